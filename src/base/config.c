@@ -1,0 +1,289 @@
+#include "base/config.h"
+
+#include "base/error.h"
+#include "base/util.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#define MAX_VALUE_BYTES 3072 /* leaves room for our own names within PATH_MAX */
+#define MAX_THREADS 512
+#define MAX_TIMEOUT_MS 86400000
+
+static const char *const tier_names[] = {"Cache", "Posix", "NFS", "Empty"};
+static const char *const device_names[] = {"host", "cuda", "none"};
+
+const char *ucm_tier_kind_name(enum ucm_tier_kind kind)
+{
+    return tier_names[kind];
+}
+
+static const char *skip_spaces(const char *text)
+{
+    while (isspace((unsigned char)*text))
+        text++;
+    return text;
+}
+
+/* The index of the word in text[0..length), whatever its case and the spaces around it, or -1. */
+static int find_word(const char *const *words, size_t count, const char *text, size_t length)
+{
+    for (; length > 0 && isspace((unsigned char)*text); length--)
+        text++;
+    while (length > 0 && isspace((unsigned char)text[length - 1]))
+        length--;
+    for (size_t i = 0; i < count; i++)
+        if (strlen(words[i]) == length && strncasecmp(words[i], text, length) == 0)
+            return (int)i;
+    return -1;
+}
+
+static bool has_tier(const struct ucm_pipeline *pipeline, enum ucm_tier_kind kind)
+{
+    for (size_t i = 0; i < pipeline->count; i++)
+        if (pipeline->tiers[i] == kind)
+            return true;
+    return false;
+}
+
+/* Each parser returns NULL, or what it expected instead. */
+
+static const char *parse_pipeline(const char *text, void *field)
+{
+    struct ucm_pipeline *pipeline = field;
+    pipeline->count = 0;
+    for (;; text++) {
+        size_t length = strcspn(text, "|");
+        int kind = find_word(tier_names, UCM_COUNT(tier_names), text, length);
+        if (kind < 0)
+            return "tiers from Cache, Posix, NFS and Empty, joined as in Cache|Posix";
+        if (has_tier(pipeline, (enum ucm_tier_kind)kind))
+            return "each tier once";
+        if (kind == UCM_TIER_CACHE && pipeline->count > 0)
+            return "Cache first";
+        if (has_tier(pipeline, UCM_TIER_EMPTY))
+            return "Empty last";
+        pipeline->tiers[pipeline->count++] = (enum ucm_tier_kind)kind;
+        text += length;
+        if (*text == '\0')
+            return NULL;
+    }
+}
+
+/* Not strtod, which follows the host program's locale. */
+static const char *read_decimal(const char *text, double *value)
+{
+    const char *start = text;
+    for (*value = 0; isdigit((unsigned char)*text); text++)
+        *value = *value * 10 + (*text - '0');
+    if (*text == '.' && isdigit((unsigned char)text[1])) {
+        double scale = 1;
+        for (text++; isdigit((unsigned char)*text); text++) {
+            scale /= 10;
+            *value += (*text - '0') * scale;
+        }
+    }
+    return text == start ? NULL : text;
+}
+
+static const char *parse_size(const char *text, void *field)
+{
+    static const char *const units[] = {"",   "B",   "KB", "KiB", "MB", "MiB",
+                                        "GB", "GiB", "TB", "TiB", "PB", "PiB"};
+    static const double scales[] = {0x1p30, 1,      1e3,  0x1p10, 1e6,  0x1p20,
+                                    1e9,    0x1p30, 1e12, 0x1p40, 1e15, 0x1p50};
+    double number;
+    const char *rest = read_decimal(skip_spaces(text), &number);
+    int unit = rest ? find_word(units, UCM_COUNT(units), rest, strlen(rest)) : -1;
+    if (unit < 0)
+        return "a number of GiB, or a size such as 512MiB or 2TB";
+    double bytes = number * scales[unit];
+    if (bytes > 0x1p60 || (number > 0 && bytes < 0x1p20))
+        return "a size from 1MiB to 1024PiB";
+    *(uint64_t *)field = (uint64_t)bytes;
+    return NULL;
+}
+
+static const char *read_whole(const char *text, unsigned most, unsigned *out)
+{
+    double value;
+    const char *rest = read_decimal(skip_spaces(text), &value);
+    if (!rest || value > most || value != (double)(unsigned)value)
+        return NULL;
+    *out = (unsigned)value;
+    return skip_spaces(rest);
+}
+
+static bool is_whole(const char *text, unsigned least, unsigned most, unsigned *out)
+{
+    const char *rest = read_whole(text, most, out);
+    return rest && *rest == '\0' && *out >= least;
+}
+
+static const char *parse_threads(const char *text, void *field)
+{
+    return is_whole(text, 1, MAX_THREADS, field) ? NULL : "a whole number from 1 to 512";
+}
+
+static const char *parse_timeout(const char *text, void *field)
+{
+    return is_whole(text, 1, MAX_TIMEOUT_MS, field) ? NULL : "milliseconds, from 1 to 86400000";
+}
+
+static const char *parse_ordinal(const char *text, void *field)
+{
+    return is_whole(text, 0, 1023, field) ? NULL : "a whole number from 0 to 1023";
+}
+
+static const char *parse_cores(const char *text, void *field)
+{
+    cpu_set_t *cores = field;
+    for (;; text++) {
+        unsigned first = 0;
+        text = read_whole(text, CPU_SETSIZE - 1, &first);
+        unsigned last = first;
+        if (text && *text == '-')
+            text = read_whole(text + 1, CPU_SETSIZE - 1, &last);
+        if (!text || last < first || (*text != ',' && *text != '\0'))
+            return "core numbers such as 0,2,4-7";
+        for (unsigned core = first; core <= last; core++)
+            CPU_SET(core, cores);
+        if (*text == '\0')
+            return NULL;
+    }
+}
+
+static const char *parse_flag(const char *text, void *field)
+{
+    static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "0", "1"};
+    int word = find_word(words, UCM_COUNT(words), text, strlen(text));
+    *(bool *)field = word % 2 == 1;
+    return word < 0 ? "true or false" : NULL;
+}
+
+static const char *parse_device(const char *text, void *field)
+{
+    int kind = find_word(device_names, UCM_COUNT(device_names), text, strlen(text));
+    if (kind < 0)
+        return "host, cuda or none";
+    *(enum ucm_device_kind *)field = (enum ucm_device_kind)kind;
+    return NULL;
+}
+
+static const char *parse_text(const char *text, void *field)
+{
+    *(const char **)field = text;
+    return *text ? NULL : "some text";
+}
+
+static const char *parse_directory(const char *text, void *field)
+{
+    struct ucm_directories *directories = field;
+    if (directories->count == UCM_MAX_DIRECTORIES)
+        return "64 directories at most";
+    directories->paths[directories->count++] = text;
+    return *text ? NULL : "a directory";
+}
+
+static const struct key {
+    const char *name;
+    const char *(*parse)(const char *text, void *field);
+    size_t offset;
+} keys[] = {
+#define FIELD(member) offsetof(struct ucm_config, member)
+    {"store_pipeline", parse_pipeline, FIELD(pipeline)},
+    {"storage_backends", parse_directory, FIELD(posix.directories)},
+    {"posix_capacity_gb", parse_size, FIELD(posix.capacity)},
+    {"nfs_storage_backends", parse_directory, FIELD(nfs.directories)},
+    {"nfs_capacity_gb", parse_size, FIELD(nfs.capacity)},
+    {"io_direct", parse_flag, FIELD(io_direct)},
+    {"posix_data_trans_concurrency", parse_threads, FIELD(io_threads)},
+    {"cache_buffer_capacity_gb", parse_size, FIELD(cache_capacity)},
+    {"cache_directory", parse_text, FIELD(cache_directory)},
+    {"cache_stream_number", parse_threads, FIELD(copy_threads)},
+    {"unique_id", parse_text, FIELD(unique_id)},
+    {"share_with_group", parse_flag, FIELD(share_with_group)},
+    {"timeout_ms", parse_timeout, FIELD(timeout_ms)},
+    {"cpu_affinity_cores", parse_cores, FIELD(cores)},
+    {"device", parse_device, FIELD(device)},
+    {"device_id", parse_ordinal, FIELD(device_id)},
+};
+
+const char *ucm_private_setting_key(size_t index)
+{
+    return index < UCM_COUNT(keys) ? keys[index].name : NULL;
+}
+
+static int apply(const struct ucm_setting *setting, struct ucm_config *config)
+{
+    if (!setting->key || !setting->value)
+        return UCM_FAIL(EINVAL, "a setting has a NULL key or value");
+    for (const struct key *key = keys; key < keys + UCM_COUNT(keys); key++) {
+        if (strcmp(key->name, setting->key) != 0)
+            continue;
+        const char *expected = strnlen(setting->value, MAX_VALUE_BYTES + 1) > MAX_VALUE_BYTES
+                                   ? "3072 bytes at most"
+                                   : key->parse(setting->value, (char *)config + key->offset);
+        if (expected)
+            return UCM_FAIL(EINVAL, "%s is '%.200s': give %s", key->name, setting->value, expected);
+        return 0;
+    }
+    return UCM_FAIL(EINVAL, "unknown setting '%.200s': docs/settings.md lists them", setting->key);
+}
+
+/* Alone, NFS takes Posix's keys, as upstream's configs expect. Beside it, it needs its own. */
+static int assign_directories(struct ucm_config *config)
+{
+    if (!has_tier(&config->pipeline, UCM_TIER_NFS))
+        return 0;
+    if (has_tier(&config->pipeline, UCM_TIER_POSIX)) {
+        if (config->nfs.directories.count == 0)
+            return UCM_FAIL(EINVAL, "store_pipeline has both Posix and NFS: give NFS a directory "
+                                    "of its own in nfs_storage_backends");
+        return 0;
+    }
+    if (config->nfs.directories.count == 0)
+        config->nfs.directories = config->posix.directories;
+    if (config->nfs.capacity == UCM_DERIVED)
+        config->nfs.capacity = config->posix.capacity;
+    return 0;
+}
+
+static unsigned default_copy_threads(const struct ucm_config *config)
+{
+    cpu_set_t cores = config->cores;
+    if (CPU_COUNT(&cores) == 0)
+        sched_getaffinity(0, sizeof cores, &cores);
+    /* A few streams saturate a GPU's link; host memory takes a few more. */
+    unsigned most = config->device == UCM_DEVICE_CUDA ? 4 : 8;
+    return (unsigned)ucm_min(ucm_max((uint64_t)CPU_COUNT(&cores), 1), most);
+}
+
+int ucm_config_parse(const struct ucm_setting *settings, size_t count, struct ucm_config *config)
+{
+    if (!settings && count > 0)
+        return UCM_FAIL(EINVAL, "settings is NULL, but its count is %zu", count);
+    *config = (struct ucm_config){
+        .pipeline = {{UCM_TIER_CACHE, UCM_TIER_POSIX}, 2},
+        .posix.capacity = UCM_DERIVED,
+        .nfs.capacity = UCM_DERIVED,
+        .cache_capacity = UCM_DERIVED,
+        .cache_directory = "/dev/shm",
+        .unique_id = "",
+        .timeout_ms = 30000,
+    };
+    for (size_t i = 0; i < count; i++) {
+        int rc = apply(&settings[i], config);
+        if (rc < 0)
+            return rc;
+    }
+    if (config->cache_capacity == 0 && has_tier(&config->pipeline, UCM_TIER_CACHE))
+        return UCM_FAIL(EINVAL, "cache_buffer_capacity_gb is 0: give 1MiB or more, or take Cache "
+                                "out of store_pipeline");
+    if (config->copy_threads == 0)
+        config->copy_threads = default_copy_threads(config);
+    if (config->io_threads == 0) /* a mount's round trips need more reads in flight */
+        config->io_threads = has_tier(&config->pipeline, UCM_TIER_NFS) ? 32 : 8;
+    return assign_directories(config);
+}

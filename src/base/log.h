@@ -1,0 +1,26 @@
+#ifndef UCM_BASE_LOG_H
+#define UCM_BASE_LOG_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+enum ucm_log_level { UCM_LOG_DEBUG, UCM_LOG_INFO, UCM_LOG_WARNING, UCM_LOG_ERROR };
+
+void ucm_log(enum ucm_log_level level, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+bool ucm_log_is_due(_Atomic int64_t *last);
+
+#define UCM_INFO(...) ucm_log(UCM_LOG_INFO, __VA_ARGS__)
+#define UCM_WARN(...) ucm_log(UCM_LOG_WARNING, __VA_ARGS__)
+
+/* For faults that can strike every record: each place in the code logs once in ten seconds. */
+#define UCM_WARN_LIMITED(...)         \
+    do {                              \
+        static _Atomic int64_t last_; \
+        if (ucm_log_is_due(&last_))   \
+            UCM_WARN(__VA_ARGS__);    \
+    } while (0)
+
+#endif

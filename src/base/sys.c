@@ -1,0 +1,127 @@
+#include "base/sys.h"
+
+#include "base/clock.h"
+#include "base/util.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+_Atomic(ucm_sys_hook_fn) ucm_sys_hook;
+
+bool ucm_sys_refused(const char *call)
+{
+    ucm_sys_hook_fn hook = atomic_load(&ucm_sys_hook);
+    int code = hook ? hook(call) : 0;
+    if (code != 0)
+        errno = code;
+    return code != 0;
+}
+
+int ucm_lock_byte(int fd, off_t byte, int64_t patience_ns)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_start = byte, .l_len = 1};
+    /* Polled, because F_OFD_SETLKW would wait for ever on a holder that is stopped. */
+    for (int64_t deadline = ucm_now() + patience_ns;; ucm_sleep(200 * UCM_MICROSECOND)) {
+        int rc = UCM_SYS(fcntl, fd, F_OFD_SETLK, &lock);
+        if (rc != -EAGAIN && rc != -EACCES)
+            return rc;
+        if (ucm_now() >= deadline)
+            return -EAGAIN;
+    }
+}
+
+void ucm_unlock_byte(int fd, off_t byte)
+{
+    struct flock lock = {.l_type = F_UNLCK, .l_start = byte, .l_len = 1};
+    fcntl(fd, F_OFD_SETLK, &lock);
+}
+
+bool ucm_bytes_are_locked(int fd, off_t first, off_t count)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_start = first, .l_len = count};
+    return UCM_SYS(fcntl, fd, F_OFD_GETLK, &lock) < 0 || lock.l_type != F_UNLCK;
+}
+
+static int make_directory(const char *path, mode_t mode)
+{
+    int rc = UCM_SYS(mkdir, path, mode);
+    if (rc == 0)
+        chmod(path, mode); /* past the umask; some mounts have no modes, so failure is no error */
+    return rc == -EEXIST ? 0 : rc;
+}
+
+int ucm_make_directories(const char *path, mode_t mode)
+{
+    int rc = make_directory(path, mode);
+    if (rc != -ENOENT)
+        return rc;
+    char parent[PATH_MAX];
+    if (snprintf(parent, sizeof parent, "%s", path) >= (int)sizeof parent)
+        return -ENAMETOOLONG;
+    for (char *slash = strchr(parent + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        rc = make_directory(parent, mode);
+        *slash = '/';
+        if (rc < 0)
+            return rc;
+    }
+    return make_directory(path, mode);
+}
+
+int ucm_free_space(const char *path, uint64_t *bytes)
+{
+    struct statvfs space = {0};
+    int rc = UCM_SYS(statvfs, path, &space);
+    *bytes = (uint64_t)space.f_bavail * space.f_frsize;
+    return rc;
+}
+
+/* The number after `label` at the start of a line, or `absent`. */
+static uint64_t read_figure(const char *path, const char *label, uint64_t absent)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return absent;
+    uint64_t figure = absent;
+    char line[256];
+    while (fgets(line, sizeof line, file)) {
+        if (strncmp(line, label, strlen(label)) != 0)
+            continue;
+        char *start = line + strlen(label), *end;
+        uint64_t value = strtoull(start, &end, 10);
+        if (end != start)
+            figure = value;
+        break;
+    }
+    fclose(file);
+    return figure;
+}
+
+static uint64_t cgroup_room(const char *limit_path, const char *stat_path, const char *anonymous,
+                            const char *shared)
+{
+    uint64_t limit = read_figure(limit_path, "", UINT64_MAX);
+    uint64_t taken = read_figure(stat_path, anonymous, 0) + read_figure(stat_path, shared, 0);
+    return limit - ucm_min(limit, taken);
+}
+
+uint64_t ucm_available_memory(void)
+{
+    uint64_t host = read_figure("/proc/meminfo", "MemAvailable:", UINT64_MAX / UCM_KIB) * UCM_KIB;
+    uint64_t v2 =
+        cgroup_room("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon ", "shmem ");
+    uint64_t v1 = cgroup_room("/sys/fs/cgroup/memory/memory.limit_in_bytes",
+                              "/sys/fs/cgroup/memory/memory.stat", "total_rss ", "total_shmem ");
+    return ucm_min(host, ucm_min(v1, v2));
+}
+
+int ucm_random(void *out, size_t bytes)
+{
+    int rc = UCM_SYS(getrandom, out, bytes, 0);
+    return rc < 0 ? rc : 0;
+}

@@ -1,0 +1,46 @@
+/* The seam that the tiers' system calls pass, so that tests can fail or stall each one. */
+#ifndef UCM_BASE_SYS_H
+#define UCM_BASE_SYS_H
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+/* Returns 0 to let the call through, or the errno that it is to fail with. */
+typedef int (*ucm_sys_hook_fn)(const char *call);
+extern _Atomic(ucm_sys_hook_fn) ucm_sys_hook;
+
+/* True, with errno set, if the hook fails this call. */
+bool ucm_sys_refused(const char *call);
+
+/* Calls a function that reports failure as -1 and errno; yields its result or -errno. */
+#define UCM_SYS(call, ...) ucm_sys_result(ucm_sys_refused(#call) ? -1 : call(__VA_ARGS__))
+
+static inline int ucm_sys_result(int64_t result)
+{
+    int code = errno;
+    if (result >= 0)
+        return (int)result;
+    return code > 0 ? -code : -EIO;
+}
+
+/* Locks of one byte that belong to the open file, not to a PID, and end with their process. */
+int ucm_lock_byte(int fd, off_t byte, int64_t patience_ns); /* -EAGAIN: another holds it */
+void ucm_unlock_byte(int fd, off_t byte);
+/* In doubt, true. Locks held through `fd` itself do not count. */
+bool ucm_bytes_are_locked(int fd, off_t first, off_t count);
+
+/* As mkdir -p. Directories that it makes get exactly `mode`. */
+int ucm_make_directories(const char *path, mode_t mode);
+
+/* Bytes that are free to this user on the file system of `path`. */
+int ucm_free_space(const char *path, uint64_t *bytes);
+
+/* Memory that can be taken without swapping, within this container's limit. */
+uint64_t ucm_available_memory(void);
+
+int ucm_random(void *out, size_t bytes);
+
+#endif

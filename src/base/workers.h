@@ -1,0 +1,32 @@
+/* A fixed set of threads behind a queue. */
+#ifndef UCM_BASE_WORKERS_H
+#define UCM_BASE_WORKERS_H
+
+#include <sched.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+struct ucm_workers;
+
+/* Embedded in the poster's own object, which lives at least until `run` is entered. */
+struct ucm_job {
+    struct ucm_job *next;
+    void (*run)(struct ucm_job *job);
+};
+
+enum ucm_lane { UCM_LANE_URGENT, UCM_LANE_NORMAL, UCM_LANE_IDLE, UCM_LANES };
+
+/* With no core in `cores`, the threads run wherever their creator may. */
+int ucm_workers_start(const char *name, unsigned threads, const cpu_set_t *cores,
+                      struct ucm_workers **out);
+
+/* Queues a list of jobs, linked by `next`. */
+void ucm_workers_post(struct ucm_workers *workers, enum ucm_lane lane, struct ucm_job *jobs);
+
+/* Waits until no job is queued or running. False if some still are at the deadline. */
+bool ucm_workers_drain(struct ucm_workers *workers, int64_t deadline);
+
+/* Waits for the jobs that run, and forgets those that are queued. */
+void ucm_workers_free(struct ucm_workers *workers);
+
+#endif

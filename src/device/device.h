@@ -1,0 +1,51 @@
+/* A device moves bytes between an engine's memory and the host's. Any thread may call. */
+#ifndef UCM_DEVICE_DEVICE_H
+#define UCM_DEVICE_DEVICE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum ucm_direction { UCM_TO_ENGINE, UCM_FROM_ENGINE };
+
+struct ucm_piece {
+    uint8_t *host;
+    uint64_t engine;
+    size_t bytes;
+    uint32_t *sum; /* if not NULL, a CRC-32C to extend over the host's bytes, in piece order */
+    /* The host bytes directly follow the previous piece's, in the same allocation. Equal addresses
+     * do not show that, and CUDA refuses a copy that spans two registrations. */
+    bool continues;
+};
+
+/* The point in the engine's work that a copy must follow. */
+struct ucm_fence {
+    void *event;
+    bool owned;
+};
+
+struct ucm_device {
+    const struct ucm_device_ops *ops;
+    size_t step_bytes; /* how much is worth a call of `copy` */
+};
+
+struct ucm_device_ops {
+    /* Returns when no byte moves any more, on failure too. */
+    int (*copy)(struct ucm_device *device, enum ucm_direction direction,
+                const struct ucm_piece *pieces, size_t count, const struct ucm_fence *fence);
+    void (*close)(struct ucm_device *device);
+
+    /* NULL where the engine's work is done by the time it hands over an address. */
+    int (*make_fence)(struct ucm_device *device, uint64_t stream, uint64_t event,
+                      struct ucm_fence *fence);
+    void (*drop_fence)(struct ucm_device *device, struct ucm_fence *fence);
+    /* Makes copies with this host memory fast; for one thread to call. NULL where all memory is
+     * alike. */
+    void (*register_memory)(struct ucm_device *device, void *memory, size_t bytes);
+    void (*unregister_memory)(struct ucm_device *device); /* all of it, before it is unmapped */
+};
+
+struct ucm_device *ucm_host_device(void);
+int ucm_cuda_device_open(unsigned ordinal, struct ucm_device **out);
+
+#endif

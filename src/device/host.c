@@ -1,0 +1,35 @@
+#include "base/kernels.h"
+#include "base/util.h"
+#include "device/device.h"
+
+static int host_copy(struct ucm_device *device, enum ucm_direction direction,
+                     const struct ucm_piece *pieces, size_t count, const struct ucm_fence *fence)
+{
+    (void)device;
+    (void)fence;
+    const struct ucm_kernels *kernels = ucm_kernels();
+    for (const struct ucm_piece *piece = pieces; piece < pieces + count; piece++) {
+        uint8_t *engine = (uint8_t *)(uintptr_t)piece->engine;
+        uint8_t *to = direction == UCM_TO_ENGINE ? engine : piece->host;
+        const uint8_t *from = direction == UCM_TO_ENGINE ? piece->host : engine;
+        if (piece->sum)
+            *piece->sum = kernels->copy_and_sum(*piece->sum, to, from, piece->bytes);
+        else
+            kernels->copy(to, from, piece->bytes);
+    }
+    kernels->fence();
+    return 0;
+}
+
+static void host_close(struct ucm_device *device)
+{
+    (void)device;
+}
+
+struct ucm_device *ucm_host_device(void)
+{
+    static const struct ucm_device_ops ops = {.copy = host_copy, .close = host_close};
+    /* Bytes just read from a file are still in the core's own cache at this step. */
+    static struct ucm_device device = {.ops = &ops, .step_bytes = 192 * UCM_KIB};
+    return &device;
+}

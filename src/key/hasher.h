@@ -1,0 +1,33 @@
+/* Digests of tagged fields, so that no two different lists of fields hash the same bytes. */
+#ifndef UCM_KEY_HASHER_H
+#define UCM_KEY_HASHER_H
+
+#include "ucm/key.h"
+
+#include <stdbool.h>
+
+/* Stored keys depend on these numbers. */
+enum ucm_tag {
+    UCM_TAG_NAME = 1,
+    UCM_TAG_VALUE = 2,
+    UCM_TAG_PARENT = 3,
+    UCM_TAG_TOKENS = 4,
+    UCM_TAG_LOOKAHEAD = 5,
+    UCM_TAG_EXTRA_PLACE = 6,
+    UCM_TAG_EXTRA_DATA = 7,
+    UCM_TAG_RECORD = 8,
+};
+
+struct ucm_hasher {
+    struct evp_md_ctx_st *context;
+    bool failed;
+};
+
+int ucm_hasher_open(struct ucm_hasher *hasher, enum ucm_hash hash);
+void ucm_hasher_add(struct ucm_hasher *hasher, enum ucm_tag tag, const void *data, size_t bytes);
+/* Gives the digest of the fields added so far, and starts the next. */
+void ucm_hasher_take(struct ucm_hasher *hasher, ucm_id *out);
+/* The digests are good only if this returns 0. */
+int ucm_hasher_close(struct ucm_hasher *hasher);
+
+#endif

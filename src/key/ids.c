@@ -1,0 +1,93 @@
+#include "base/error.h"
+#include "base/util.h"
+#include "key/hasher.h"
+
+int ucm_namespace(enum ucm_hash hash, const struct ucm_field *fields, size_t count, ucm_id *out)
+{
+    if (!out || (!fields && count > 0))
+        return UCM_FAIL(EINVAL, "ucm_namespace was given NULL");
+    for (size_t i = 0; i < count; i++)
+        if (!fields[i].name || (!fields[i].data && fields[i].bytes > 0))
+            return UCM_FAIL(EINVAL, "field %zu has a NULL name or data", i);
+
+    struct ucm_hasher hasher;
+    int rc = ucm_hasher_open(&hasher, hash);
+    if (rc < 0)
+        return rc;
+    for (size_t i = 0; i < count; i++) {
+        ucm_hasher_add(&hasher, UCM_TAG_NAME, fields[i].name, strlen(fields[i].name));
+        ucm_hasher_add(&hasher, UCM_TAG_VALUE, fields[i].data, fields[i].bytes);
+    }
+    ucm_hasher_take(&hasher, out);
+    return ucm_hasher_close(&hasher);
+}
+
+static int check_prompt(const struct ucm_prompt *prompt)
+{
+    if (!prompt || prompt->size < sizeof *prompt)
+        return UCM_FAIL(EINVAL, "the prompt is NULL, or its size is not sizeof(struct ucm_prompt)");
+    if (prompt->block_tokens == 0 || prompt->first_token % prompt->block_tokens != 0)
+        return UCM_FAIL(EINVAL, "block_tokens must be positive and divide first_token");
+    if ((!prompt->tokens && prompt->token_count > 0) ||
+        (!prompt->extras && prompt->extra_count > 0))
+        return UCM_FAIL(EINVAL, "the prompt's tokens or extras are NULL");
+    for (size_t i = 0; i < prompt->extra_count; i++) {
+        const struct ucm_extra *extra = &prompt->extras[i];
+        if (!extra->data && extra->bytes > 0)
+            return UCM_FAIL(EINVAL, "extra %zu has NULL data", i);
+        if (extra->row_bytes > 0 && extra->bytes % extra->row_bytes != 0)
+            return UCM_FAIL(EINVAL, "extra %zu is not a whole number of rows", i);
+    }
+    return 0;
+}
+
+/* Adds what `extra` has for the tokens from `start` up to `end`. */
+static void add_extra(struct ucm_hasher *hasher, const struct ucm_extra *extra, uint64_t start,
+                      uint64_t end)
+{
+    uint64_t tokens = extra->row_bytes ? extra->bytes / extra->row_bytes : 1;
+    uint64_t first = ucm_max(start, extra->token);
+    uint64_t last = ucm_min(end, extra->token + tokens);
+    if (first >= last)
+        return;
+    uint32_t place[] = {extra->kind, (uint32_t)(first - start), extra->row_bytes};
+    ucm_hasher_add(hasher, UCM_TAG_EXTRA_PLACE, place, sizeof place);
+    if (extra->row_bytes == 0)
+        ucm_hasher_add(hasher, UCM_TAG_EXTRA_DATA, extra->data, extra->bytes);
+    else
+        ucm_hasher_add(hasher, UCM_TAG_EXTRA_DATA,
+                       (const char *)extra->data + (first - extra->token) * extra->row_bytes,
+                       (last - first) * extra->row_bytes);
+}
+
+int64_t ucm_block_ids(const struct ucm_prompt *prompt, ucm_id *ids, size_t capacity)
+{
+    int rc = check_prompt(prompt);
+    if (rc < 0)
+        return rc;
+    if (!ids && capacity > 0)
+        return UCM_FAIL(EINVAL, "ids is NULL");
+    struct ucm_hasher hasher;
+    rc = ucm_hasher_open(&hasher, (enum ucm_hash)prompt->hash);
+    if (rc < 0)
+        return rc;
+
+    size_t width = prompt->block_tokens;
+    size_t usable = prompt->token_count - ucm_min(prompt->token_count, prompt->lookahead);
+    size_t count = ucm_min(usable / width, capacity);
+    for (size_t block = 0; block < count; block++) {
+        const uint32_t *tokens = prompt->tokens + block * width;
+        uint64_t start = prompt->first_token + block * width;
+        ucm_hasher_add(&hasher, UCM_TAG_PARENT, block ? &ids[block - 1] : &prompt->parent,
+                       sizeof(ucm_id));
+        ucm_hasher_add(&hasher, UCM_TAG_TOKENS, tokens, width * sizeof *tokens);
+        if (prompt->lookahead > 0)
+            ucm_hasher_add(&hasher, UCM_TAG_LOOKAHEAD, tokens + width,
+                           prompt->lookahead * sizeof *tokens);
+        for (size_t i = 0; i < prompt->extra_count; i++)
+            add_extra(&hasher, &prompt->extras[i], start, start + width);
+        ucm_hasher_take(&hasher, &ids[block]);
+    }
+    rc = ucm_hasher_close(&hasher);
+    return rc < 0 ? rc : (int64_t)count;
+}

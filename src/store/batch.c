@@ -1,0 +1,130 @@
+/* From the caller's batch to a task's spans. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/util.h"
+#include "store/task.h"
+#include "tier/evict.h"
+
+#include <stdlib.h>
+
+static bool moves_bytes(enum ucm_task_kind kind)
+{
+    return kind == UCM_TASK_LOAD || kind == UCM_TASK_DUMP;
+}
+
+static int check_addresses(const struct ucm_batch *batch)
+{
+    const struct ucm_layout *layout = batch->layout;
+    if (batch->first_shard >= layout->shard_count ||
+        batch->shard_count > layout->shard_count - batch->first_shard)
+        return UCM_FAIL(EINVAL, "the batch wants shard %llu, but a block has %u",
+                        (unsigned long long)batch->first_shard + ucm_max(batch->shard_count, 1) - 1,
+                        layout->shard_count);
+    uint32_t end =
+        batch->shard_count ? batch->first_shard + batch->shard_count : layout->shard_count;
+    size_t row = layout->first_segment[end] - layout->first_segment[batch->first_shard];
+    if (batch->address_count != batch->count * row)
+        return UCM_FAIL(EINVAL, "%zu blocks of %zu segments need %zu addresses, not %zu",
+                        batch->count, row, batch->count * row, batch->address_count);
+    if (!batch->addresses && batch->address_count > 0)
+        return UCM_FAIL(EINVAL, "addresses is NULL");
+    for (size_t i = 0; i < batch->address_count; i++)
+        if (batch->addresses[i] == 0)
+            return UCM_FAIL(EINVAL, "address %zu is null", i);
+    return 0;
+}
+
+static int check_batch(const struct ucm_task *task, const struct ucm_batch *batch)
+{
+    if (!batch || batch->size < sizeof *batch)
+        return UCM_FAIL(EINVAL, "the batch is NULL, or its size is not sizeof(struct ucm_batch)");
+    if (!batch->layout || (!batch->ids && batch->count > 0))
+        return UCM_FAIL(EINVAL, "the batch's layout or ids are NULL");
+    if (batch->count > UCM_MAX_BATCH_BLOCKS || batch->position > INT32_MAX)
+        return UCM_FAIL(EINVAL, "a batch holds %d blocks at most, from a position below 2^31",
+                        UCM_MAX_BATCH_BLOCKS);
+    if (batch->used_at_ns > INT64_MAX)
+        return UCM_FAIL(EINVAL, "used_at_ns is not a time");
+
+    bool fetches = task->kind == UCM_TASK_PREFETCH || task->kind == UCM_TASK_PIN;
+    if (!fetches && !moves_bytes(task->kind))
+        return 0;
+    if (batch->layout->part_count != 1 || batch->layout->shard_count == 0)
+        return UCM_FAIL(EINVAL, "this task needs a layout with shards and exactly one part");
+    if (fetches)
+        return task->store->cache
+                   ? 0
+                   : UCM_FAIL(EINVAL, "to prefetch or pin, put Cache in store_pipeline");
+    if (!task->store->device)
+        return UCM_FAIL(EINVAL, "this store was opened for lookups alone: give it a device");
+    if (task->kind == UCM_TASK_DUMP && batch->position % batch->layout->record_blocks != 0)
+        return UCM_FAIL(EINVAL, "a dump must start at a multiple of record_blocks");
+    return check_addresses(batch);
+}
+
+static void *copy_array(const void *items, size_t count, size_t size)
+{
+    void *copy = malloc(count * size + 1);
+    if (copy && count > 0)
+        memcpy(copy, items, count * size);
+    return copy;
+}
+
+static int cut_into_spans(struct ucm_task *task)
+{
+    const struct ucm_batch *batch = &task->batch;
+    const struct ucm_layout *layout = task->layout;
+    struct ucm_hasher hasher;
+    int rc = ucm_hasher_open(&hasher, UCM_HASH_SHA256);
+    if (rc < 0)
+        return rc;
+    struct ucm_record_ref *ref = task->refs;
+    for (size_t first = 0, i = 0; first < batch->count; first += task->spans[i++].count) {
+        uint64_t position = batch->position + first;
+        uint32_t skipped = (uint32_t)(position % layout->record_blocks);
+        uint32_t count = (uint32_t)ucm_min(layout->record_blocks - skipped, batch->count - first);
+        task->spans[i] = (struct ucm_span){
+            .task = task, .refs = ref, .first = first, .count = count, .skipped = skipped};
+        for (uint32_t part = 0; part < layout->part_count; part++, ref++) {
+            ucm_record_key(&hasher, &batch->ids[first + count - 1], &layout->parts[part],
+                           skipped + count, &ref->key);
+            ref->rank = ucm_rank((int64_t)batch->used_at_ns, position / layout->record_blocks);
+        }
+        task->span_count++;
+    }
+    return ucm_hasher_close(&hasher);
+}
+
+int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *given)
+{
+    int rc = check_batch(task, given);
+    if (rc < 0)
+        return rc;
+    struct ucm_batch *batch = &task->batch;
+    *batch = *given;
+    task->layout = ucm_layout_retain(given->layout);
+    if (!moves_bytes(task->kind)) {
+        batch->first_shard = batch->shard_count = 0;
+        batch->address_count = 0;
+    }
+    if (batch->shard_count == 0)
+        batch->shard_count = task->layout->shard_count - batch->first_shard;
+    if (batch->used_at_ns == 0)
+        batch->used_at_ns = (uint64_t)ucm_wall_time();
+
+    size_t most_spans = batch->count / task->layout->record_blocks + 2;
+    batch->ids = copy_array(given->ids, batch->count, sizeof(ucm_id));
+    batch->addresses = copy_array(given->addresses, batch->address_count, sizeof(uint64_t));
+    task->results = calloc(batch->count + 1, sizeof *task->results);
+    task->spans = calloc(most_spans, sizeof *task->spans);
+    task->refs = calloc(most_spans * task->layout->part_count, sizeof *task->refs);
+    if (!batch->ids || !batch->addresses || !task->results || !task->spans || !task->refs)
+        return UCM_OUT_OF_MEMORY();
+    for (size_t i = 0; i < batch->count; i++)
+        task->results[i] = -EINPROGRESS;
+
+    struct ucm_device *device = task->store->device;
+    if (moves_bytes(task->kind) && device->ops->make_fence)
+        rc = device->ops->make_fence(device, batch->stream, batch->event, &task->fence);
+    return rc < 0 ? rc : cut_into_spans(task);
+}

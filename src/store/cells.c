@@ -1,0 +1,85 @@
+#include "store/cells.h"
+
+#include "base/kernels.h"
+#include "store/lease.h"
+
+#define MAX_PIECES 512
+
+struct gathering {
+    struct ucm_task *task;
+    struct ucm_lease_cursor cursor;
+    const struct iovec *last_run;
+    int rc;
+    size_t count;
+    struct ucm_piece pieces[MAX_PIECES];
+};
+
+static void copy_gathered(struct gathering *gathering)
+{
+    struct ucm_task *task = gathering->task;
+    struct ucm_device *device = task->store->device;
+    if (gathering->count > 0 && gathering->rc == 0 && (gathering->rc = ucm_task_enter(task)) == 0) {
+        gathering->rc =
+            device->ops->copy(device, task->kind == UCM_TASK_DUMP ? UCM_FROM_ENGINE : UCM_TO_ENGINE,
+                              gathering->pieces, gathering->count, &task->fence);
+        ucm_task_leave(task);
+    }
+    gathering->count = 0;
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the device writes through `sum`
+static void gather(struct gathering *gathering, size_t offset, uint64_t address, size_t bytes,
+                   uint32_t *sum)
+{
+    for (size_t done = 0; done < bytes;) {
+        if (gathering->count == MAX_PIECES)
+            copy_gathered(gathering);
+        struct iovec span = ucm_lease_span(&gathering->cursor, offset + done, bytes - done);
+        struct ucm_piece *piece = &gathering->pieces[gathering->count++];
+        *piece = (struct ucm_piece){span.iov_base, address + done, span.iov_len, sum, false};
+        piece->continues = gathering->count > 1 && gathering->cursor.run == gathering->last_run &&
+                           piece[-1].host + piece[-1].bytes == piece->host;
+        gathering->last_run = gathering->cursor.run;
+        done += span.iov_len;
+    }
+}
+
+int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
+                   struct ucm_cell_range range, uint32_t *sums)
+{
+    struct ucm_task *task = span->task;
+    const struct ucm_layout *layout = task->layout;
+    const struct ucm_batch *batch = &task->batch;
+    struct ucm_shape shape = ucm_span_shape(span);
+    struct ucm_cell_range wanted = ucm_span_cells(span);
+    size_t row = batch->address_count / batch->count;
+
+    struct gathering gathering; /* its pieces are left unset: this runs for every step of a read */
+    gathering.task = task;
+    gathering.cursor = (struct ucm_lease_cursor){.run = lease->runs};
+    gathering.last_run = NULL;
+    gathering.rc = 0;
+    gathering.count = 0;
+    size_t offset = ucm_cell_offset(&shape, range.first);
+    for (size_t cell = range.first; cell < range.end && gathering.rc == 0; cell++) {
+        uint32_t shard = (uint32_t)(cell / shape.blocks), block = (uint32_t)(cell % shape.blocks);
+        uint32_t *sum = sums ? &sums[cell] : NULL;
+        if (sum)
+            *sum = ucm_cell_seed(&span->refs->key, cell);
+        if (row == 0 || cell < wanted.first || cell >= wanted.end || block < span->skipped) {
+            if (sum)
+                *sum = ucm_lease_sum(lease, offset, ucm_shard_bytes(layout, shard), *sum);
+            offset += ucm_shard_bytes(layout, shard);
+            continue;
+        }
+        uint32_t segment = layout->first_segment[shard];
+        const uint64_t *address = batch->addresses + (span->first + block - span->skipped) * row +
+                                  (segment - layout->first_segment[batch->first_shard]);
+        for (; segment < layout->first_segment[shard + 1]; segment++) {
+            gather(&gathering, offset, *address++, layout->segment_bytes[segment], sum);
+            offset += layout->segment_bytes[segment];
+        }
+    }
+    copy_gathered(&gathering);
+    return gathering.rc;
+}

@@ -1,0 +1,25 @@
+/* Copies a record's cells between its lease and the addresses of a task. */
+#ifndef UCM_STORE_CELLS_H
+#define UCM_STORE_CELLS_H
+
+#include "store/task.h"
+
+struct ucm_cell_range {
+    size_t first, end;
+};
+
+/* The cells of the task's shards, those of skipped blocks included. */
+static inline struct ucm_cell_range ucm_span_cells(const struct ucm_span *span)
+{
+    const struct ucm_batch *batch = &span->task->batch;
+    size_t blocks = (size_t)span->skipped + span->count;
+    return (struct ucm_cell_range){batch->first_shard * blocks,
+                                   ((size_t)batch->first_shard + batch->shard_count) * blocks};
+}
+
+/* Copies those cells in the range that the task has addresses for. If `sums` is not NULL, it gets
+ * the sum of every cell in the range, at the cell's index. Fails if the task has stopped. */
+int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
+                   struct ucm_cell_range range, uint32_t *sums);
+
+#endif

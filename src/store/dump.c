@@ -1,0 +1,101 @@
+#include "base/error.h"
+#include "base/util.h"
+#include "store/cells.h"
+#include "store/draft.h"
+
+static int reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lease)
+{
+    struct ucm_store *store = span->task->store;
+    for (;;) {
+        int rc = ucm_lender(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
+                                            UCM_FOR_DUMP, lease);
+        if (rc != -EAGAIN || (rc = ucm_task_check(span->task)) < 0)
+            return rc;
+        ucm_write_down_make_way(store);
+    }
+}
+
+/* -EEXIST if Cache has the record already. */
+static int reserve(const struct ucm_span *span, struct ucm_lease *lease)
+{
+    struct ucm_task *task = span->task;
+    struct ucm_store *store = task->store;
+    if (store->cache) {
+        int rc = reserve_in_cache(span, lease);
+        bool kept_below = store->lower_count > 0 && store->lowers->tier->kind != UCM_TIER_EMPTY;
+        if (rc == 0 || rc == -EEXIST || !kept_below)
+            return rc;
+    }
+    return ucm_span_take_scratch(span, !ucm_task_has_all_shards(task), lease);
+}
+
+static int publish(const struct ucm_span *span, struct ucm_draft *draft)
+{
+    struct ucm_task *task = span->task;
+    struct ucm_store *store = task->store;
+    struct ucm_shape shape = ucm_span_shape(span);
+    ucm_record_seal(&draft->lease, &shape, &draft->key, &task->batch.name_space,
+                    task->batch.position + span->first, draft->sums);
+    if (!draft->lease.lender)
+        return ucm_write_lower(store, span->refs, &draft->lease, store->lower_count);
+    int rc = ucm_lender(store)->publish(store->cache, &draft->lease, store->lower_count > 0);
+    ucm_write_down_soon(store);
+    return rc;
+}
+
+/* With the draft's lock. Returns the tier that takes the record. */
+static int add_shards(const struct ucm_span *span, struct ucm_draft *draft)
+{
+    struct ucm_store *store = span->task->store;
+    const struct ucm_batch *batch = &span->task->batch;
+    if (draft->finished)
+        return 0;
+    int rc = draft->lease.runs ? 0 : reserve(span, &draft->lease);
+    if (rc < 0) {
+        draft->finished = rc == -EEXIST;
+        if (draft->finished)
+            ucm_draft_delist(store, draft);
+        return draft->finished ? 0 : rc;
+    }
+
+    int tier = draft->lease.lender ? 0 : ucm_tier_index(store, 0);
+    rc = ucm_copy_cells(span, &draft->lease, ucm_span_cells(span), draft->sums);
+    for (uint32_t shard = batch->first_shard; shard < batch->first_shard + batch->shard_count;
+         shard++) {
+        draft->missing += draft->has_shard[shard];
+        draft->has_shard[shard] = rc == 0; /* a copy that failed may have spoilt an earlier one */
+        draft->missing -= draft->has_shard[shard];
+    }
+    if (draft->missing == 0) {
+        rc = publish(span, draft);
+        draft->finished = true;
+        ucm_draft_delist(store, draft);
+        ucm_store_return_lease(store, &draft->lease);
+    }
+    return rc < 0 ? rc : tier;
+}
+
+static void run_dump(struct ucm_job *job)
+{
+    struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
+    struct ucm_task *task = span->task;
+    int result = ucm_task_check(task);
+    if (result == 0) {
+        struct ucm_shape shape = ucm_span_shape(span);
+        struct ucm_draft *draft =
+            ucm_draft_get(task->store, &span->refs->key, &shape, !ucm_task_has_all_shards(task));
+        result = -ENOMEM;
+        if (draft) {
+            pthread_mutex_lock(&draft->lock);
+            result = add_shards(span, draft);
+            pthread_mutex_unlock(&draft->lock);
+            ucm_draft_put(task->store, draft);
+        }
+    }
+    ucm_span_finish(span, result);
+}
+
+int ucm_dump(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
+{
+    return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_CREW_DUMP, run_dump, task);
+}

@@ -1,0 +1,132 @@
+#include "store/fetch.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/util.h"
+#include "store/cells.h"
+#include "store/lease.h"
+
+#include <stdlib.h>
+
+struct arrival {
+    struct ucm_read read;
+    const struct ucm_span *span;
+    const struct ucm_lease *lease;
+    struct ucm_shape shape;
+    bool has_header;
+    struct ucm_cell_range left;
+    uint32_t *stated, *found; /* sums, by cell */
+};
+
+/* The check shares its pass with the copy, so a bad cell is already with the engine. Some attention
+ * kernels multiply unused slots by zero, where a stray NaN would spread: leave zeros instead. */
+static int scrub(const struct arrival *arrival, struct ucm_cell_range range)
+{
+    size_t offset = ucm_cell_offset(&arrival->shape, range.first);
+    ucm_lease_zero(arrival->lease, offset, ucm_cell_offset(&arrival->shape, range.end) - offset);
+    ucm_copy_cells(arrival->span, arrival->lease, range, NULL);
+    return -EBADMSG;
+}
+
+static int pass_on(struct ucm_read *read, uint64_t end)
+{
+    struct arrival *arrival = UCM_CONTAINER(read, struct arrival, read);
+    if (!arrival->has_header) {
+        if (end < arrival->shape.header_bytes)
+            return 0;
+        int rc = ucm_record_open(arrival->lease, &arrival->shape, &arrival->span->refs->key,
+                                 arrival->stated);
+        if (rc < 0)
+            return rc;
+        arrival->has_header = true;
+    }
+    struct ucm_cell_range whole = {arrival->left.first, arrival->left.first};
+    while (whole.end < arrival->left.end && ucm_cell_offset(&arrival->shape, whole.end + 1) <= end)
+        whole.end++;
+    arrival->left.first = whole.end;
+
+    int rc = ucm_copy_cells(arrival->span, arrival->lease, whole, arrival->found);
+    if (rc == 0 && memcmp(arrival->found + whole.first, arrival->stated + whole.first,
+                          (whole.end - whole.first) * sizeof(uint32_t)) != 0)
+        return scrub(arrival, whole);
+    return rc;
+}
+
+static int read_range(struct ucm_lower *lower, struct arrival *arrival, size_t start, size_t end)
+{
+    struct iovec run = {(char *)arrival->lease->runs->iov_base + start, end - start};
+    arrival->read.runs = &run;
+    arrival->read.run_count = 1;
+    arrival->read.offset = start;
+    int rc = ucm_lower_read(lower, &arrival->span->refs->key, &arrival->read);
+    arrival->read.runs = NULL;
+    return rc;
+}
+
+static int read_shards(struct ucm_lower *lower, struct arrival *arrival)
+{
+    arrival->left = ucm_span_cells(arrival->span);
+    size_t start = ucm_cell_offset(&arrival->shape, arrival->left.first);
+    size_t end =
+        ucm_round_up(ucm_cell_offset(&arrival->shape, arrival->left.end), UCM_IO_ALIGNMENT);
+    start -= start % UCM_IO_ALIGNMENT;
+    int rc = read_range(lower, arrival, 0, arrival->shape.header_bytes);
+    return rc < 0 || start == end ? rc : read_range(lower, arrival, start, end);
+}
+
+static int read_whole(struct ucm_lower *lower, struct arrival *arrival)
+{
+    arrival->left = (struct ucm_cell_range){0, arrival->shape.cells};
+    arrival->read.runs = arrival->lease->runs;
+    arrival->read.run_count = arrival->lease->run_count;
+    arrival->read.offset = 0;
+    return ucm_lower_read(lower, &arrival->span->refs->key, &arrival->read);
+}
+
+static int read_from(struct ucm_store *store, size_t index, struct arrival *arrival)
+{
+    struct ucm_lower *lower = &store->lowers[index];
+    const ucm_id *key = &arrival->span->refs->key;
+    const char *tier = ucm_tier_kind_name(lower->tier->kind);
+    arrival->has_header = false;
+    bool whole =
+        arrival->lease->lender || index > 0 || ucm_task_has_all_shards(arrival->span->task);
+    int rc = whole ? read_whole(lower, arrival) : read_shards(lower, arrival);
+
+    if (rc == -EBADMSG || rc == -ENODATA) {
+        atomic_fetch_add(&store->damaged_records, 1);
+        UCM_WARN_LIMITED("record %s in %s is damaged: removing it, to be computed again",
+                         ucm_id_hex(key).text, tier);
+        ucm_lower_remove(lower, key);
+        return -EBADMSG;
+    }
+    if (rc < 0 && rc != -ENOENT && rc != -ECANCELED && rc != -ETIMEDOUT)
+        UCM_WARN_LIMITED("load kv cache failed: record %s in %s (%s)", ucm_id_hex(key).text, tier,
+                         rc == -EMEDIUMTYPE ? "stored with other shard sizes" : ucm_describe(rc));
+    return rc;
+}
+
+int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease)
+{
+    struct ucm_store *store = span->task->store;
+    struct arrival arrival = {
+        .read = {.step_bytes = (store->device ? store->device : ucm_host_device())->step_bytes,
+                 .landed = pass_on},
+        .span = span,
+        .lease = lease,
+        .shape = ucm_span_shape(span),
+    };
+    arrival.stated = calloc(2 * arrival.shape.cells, sizeof(uint32_t));
+    if (!arrival.stated)
+        return -ENOMEM;
+    arrival.found = arrival.stated + arrival.shape.cells;
+
+    int result = -ENOENT;
+    for (size_t index = 0; index < store->lower_count && result < 0; index++) {
+        int rc = read_from(store, index, &arrival);
+        if (rc != -ENOENT)
+            result = rc < 0 ? rc : (int)index;
+    }
+    free(arrival.stated);
+    return result;
+}

@@ -1,0 +1,13 @@
+#ifndef UCM_STORE_FETCH_H
+#define UCM_STORE_FETCH_H
+
+#include "store/task.h"
+
+/* Reads the span's record from the first lower tier that has a sound copy, checking and passing on
+ * each cell as it lands. Returns the index of that tier among the lower ones.
+ *
+ * A lease from Cache gets the whole record, as does one of scratch memory if a tier above is to be
+ * filled from it. Otherwise only the header and the task's shards are read. */
+int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease);
+
+#endif

@@ -1,0 +1,135 @@
+/* Loads, prefetches and pins. Each gets hold of a record; they differ in what they do with it. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/util.h"
+#include "store/cells.h"
+#include "store/fetch.h"
+
+/* For another's fetch of the same record, after which we read a copy of our own. */
+#define FETCH_PATIENCE (2 * UCM_SECOND)
+
+/* Hands the lease to the task, which holds it until it is freed. */
+static int keep_pinned(struct ucm_span *span, struct ucm_lease *lease)
+{
+    struct ucm_store *store = span->task->store;
+    struct ucm_lender_state state;
+    int rc = ucm_lender(store)->state(store->cache, &state);
+    if (rc < 0 || (rc = ucm_task_enter(span->task)) < 0)
+        return rc;
+    if (atomic_fetch_add(&store->pinned_bytes, lease->bytes) + lease->bytes >
+        state.capacity_bytes / 2) {
+        atomic_fetch_sub(&store->pinned_bytes, lease->bytes);
+        rc = -ENOSPC;
+    } else {
+        span->pin = *lease;
+        *lease = (struct ucm_lease){0};
+    }
+    ucm_task_leave(span->task);
+    return rc;
+}
+
+static int serve_from_cache(struct ucm_span *span, struct ucm_lease *lease)
+{
+    struct ucm_shape shape = ucm_span_shape(span);
+    if (!ucm_record_has_shape(lease, &shape))
+        return -EMEDIUMTYPE;
+    if (span->task->kind == UCM_TASK_LOAD)
+        return ucm_copy_cells(span, lease, ucm_span_cells(span), NULL);
+    return span->task->kind == UCM_TASK_PIN ? keep_pinned(span, lease) : 0;
+}
+
+static int serve_from_below(struct ucm_span *span, struct ucm_lease *lease)
+{
+    struct ucm_store *store = span->task->store;
+    int lower = ucm_fetch(span, lease);
+    if (lower < 0)
+        return lower;
+    int rc = 0;
+    if (!lease->lender) {
+        ucm_write_lower(store, span->refs, lease, (size_t)lower);
+    } else {
+        /* Writing it down fills the tiers in between, and skips those that have it. */
+        rc = ucm_lender(store)->publish(store->cache, lease, lower > 0);
+        if (lower > 0)
+            ucm_write_down_soon(store);
+        if (rc == 0 && span->task->kind == UCM_TASK_PIN)
+            rc = keep_pinned(span, lease);
+    }
+    return rc < 0 && span->task->kind != UCM_TASK_LOAD ? rc : ucm_tier_index(store, (size_t)lower);
+}
+
+/* Gets the record from Cache and returns 1, or room there to fetch it into and returns 0. */
+static int find_or_reserve(struct ucm_span *span, struct ucm_lease *lease)
+{
+    struct ucm_store *store = span->task->store;
+    bool can_do_without = span->task->kind == UCM_TASK_LOAD;
+    for (int64_t deadline = ucm_now() + FETCH_PATIENCE;;) {
+        int rc = ucm_lender(store)->acquire(store->cache, span->refs, lease);
+        if (rc == 0)
+            return 1;
+        if (rc == -ENOENT && store->lower_count > 0)
+            rc = ucm_lender(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
+                                            UCM_FOR_FETCH, lease);
+        bool worth_waiting = rc == -EEXIST || rc == -EBUSY || (rc == -EAGAIN && !can_do_without);
+        if (!worth_waiting || (can_do_without && ucm_now() > deadline))
+            return rc;
+        if ((rc = ucm_task_pause(span->task)) < 0)
+            return rc;
+    }
+}
+
+static int serve(struct ucm_span *span, struct ucm_lease *lease)
+{
+    struct ucm_task *task = span->task;
+    struct ucm_store *store = task->store;
+    int rc = store->cache ? find_or_reserve(span, lease) : -ENOSPC;
+    if (rc > 0)
+        return serve_from_cache(span, lease);
+    if (rc < 0 && task->kind == UCM_TASK_LOAD && store->lower_count > 0)
+        rc = ucm_span_take_scratch(span, false, lease);
+    return rc < 0 ? rc : serve_from_below(span, lease);
+}
+
+static void run_on_reader(struct ucm_job *job)
+{
+    struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
+    struct ucm_lease lease = {0};
+    int result = ucm_task_check(span->task);
+    if (result == 0)
+        result = serve(span, &lease);
+    ucm_store_return_lease(span->task->store, &lease);
+    ucm_span_finish(span, result);
+}
+
+/* Hits in Cache are served here, where no thread ever waits for a disk. */
+static void run_on_loader(struct ucm_job *job)
+{
+    struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
+    struct ucm_store *store = span->task->store;
+    struct ucm_lease lease = {0};
+    if (ucm_lender(store)->acquire(store->cache, span->refs, &lease) < 0) {
+        job->run = run_on_reader;
+        ucm_workers_post(store->crews[UCM_CREW_READ], UCM_LANE_NORMAL, job);
+        return;
+    }
+    int result = serve_from_cache(span, &lease);
+    ucm_store_return_lease(store, &lease);
+    ucm_span_finish(span, result);
+}
+
+int ucm_load(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
+{
+    if (store && store->cache)
+        return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_CREW_LOAD, run_on_loader, task);
+    return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_CREW_READ, run_on_reader, task);
+}
+
+int ucm_prefetch(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
+{
+    return ucm_task_start(store, UCM_TASK_PREFETCH, batch, UCM_CREW_READ, run_on_reader, task);
+}
+
+int ucm_pin(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
+{
+    return ucm_task_start(store, UCM_TASK_PIN, batch, UCM_CREW_READ, run_on_reader, task);
+}

@@ -1,0 +1,118 @@
+#include "store/record.h"
+
+#include "base/kernels.h"
+#include "base/util.h"
+#include "store/lease.h"
+
+#include <errno.h>
+
+#define MAGIC "UCMKVREC"
+#define SUMMED_FROM offsetof(struct ucm_record_header, format)
+#define SIZES_AT sizeof(struct ucm_record_header)
+
+static size_t sums_at(const struct ucm_shape *shape)
+{
+    return SIZES_AT + shape->layout->shard_count * sizeof(uint32_t);
+}
+
+struct ucm_shape ucm_record_shape(const struct ucm_layout *layout, uint32_t blocks)
+{
+    struct ucm_shape shape = {layout, blocks, (size_t)blocks * layout->shard_count, 0, 0};
+    shape.header_bytes =
+        ucm_round_up(sums_at(&shape) + shape.cells * sizeof(uint32_t), UCM_IO_ALIGNMENT);
+    shape.bytes = ucm_round_up(ucm_cell_offset(&shape, shape.cells), UCM_IO_ALIGNMENT);
+    return shape;
+}
+
+size_t ucm_cell_offset(const struct ucm_shape *shape, size_t cell)
+{
+    uint32_t shard = (uint32_t)(cell / shape->blocks), block = (uint32_t)(cell % shape->blocks);
+    size_t offset = shape->header_bytes + shape->blocks * shape->layout->shard_offset[shard];
+    return block ? offset + block * ucm_shard_bytes(shape->layout, shard) : offset;
+}
+
+uint32_t ucm_cell_seed(const ucm_id *key, size_t cell)
+{
+    uint32_t index = (uint32_t)cell;
+    return ucm_crc32c(ucm_crc32c(0, key, sizeof *key), &index, sizeof index);
+}
+
+void ucm_record_key(struct ucm_hasher *hasher, const ucm_id *last_id, const struct ucm_part *part,
+                    uint32_t blocks, ucm_id *key)
+{
+    /* One field that fits one block of SHA-256: a lookup makes a key for each record and rank. */
+    struct {
+        ucm_id last_id;
+        struct ucm_part part;
+        uint32_t blocks;
+    } name = {*last_id, *part, blocks};
+    _Static_assert(sizeof name == 44, "stored keys depend on these bytes");
+    ucm_hasher_add(hasher, UCM_TAG_RECORD, &name, sizeof name);
+    ucm_hasher_take(hasher, key);
+}
+
+void ucm_record_seal(const struct ucm_lease *lease, const struct ucm_shape *shape,
+                     const ucm_id *key, const ucm_id *name_space, uint64_t first_block,
+                     const uint32_t *sums)
+{
+    struct ucm_record_header header = {.magic = MAGIC,
+                                       .format = UCM_RECORD_FORMAT,
+                                       .key = *key,
+                                       .name_space = *name_space,
+                                       .header_bytes = (uint32_t)shape->header_bytes,
+                                       .blocks = shape->blocks,
+                                       .shards = shape->layout->shard_count,
+                                       .first_block = (uint32_t)first_block};
+    uint32_t sizes[UCM_MAX_SHARDS];
+    for (uint32_t shard = 0; shard < header.shards; shard++)
+        sizes[shard] = (uint32_t)ucm_shard_bytes(shape->layout, shard);
+
+    size_t payload_end = ucm_cell_offset(shape, shape->cells);
+    ucm_lease_zero(lease, payload_end, shape->bytes - payload_end);
+    ucm_lease_zero(lease, 0, shape->header_bytes);
+    ucm_lease_put(lease, 0, &header, sizeof header);
+    ucm_lease_put(lease, SIZES_AT, sizes, header.shards * sizeof *sizes);
+    ucm_lease_put(lease, sums_at(shape), sums, shape->cells * sizeof *sums);
+    header.sum = ucm_lease_sum(lease, SUMMED_FROM, shape->header_bytes - SUMMED_FROM, 0);
+    ucm_lease_put(lease, 0, &header, sizeof header);
+}
+
+bool ucm_record_has_shape(const struct ucm_lease *lease, const struct ucm_shape *shape)
+{
+    struct ucm_record_header header;
+    ucm_lease_get(lease, 0, &header, sizeof header);
+    if (lease->bytes != shape->bytes || header.format != UCM_RECORD_FORMAT ||
+        header.header_bytes != shape->header_bytes || header.blocks != shape->blocks ||
+        header.shards != shape->layout->shard_count)
+        return false;
+    uint32_t sizes[UCM_MAX_SHARDS];
+    ucm_lease_get(lease, SIZES_AT, sizes, header.shards * sizeof *sizes);
+    for (uint32_t shard = 0; shard < header.shards; shard++)
+        if (sizes[shard] != ucm_shard_bytes(shape->layout, shard))
+            return false;
+    return true;
+}
+
+int ucm_record_open(const struct ucm_lease *lease, const struct ucm_shape *shape, const ucm_id *key,
+                    uint32_t *sums)
+{
+    struct ucm_record_header header;
+    ucm_lease_get(lease, 0, &header, sizeof header);
+    if (memcmp(header.magic, MAGIC, sizeof header.magic) != 0 || !ucm_id_equal(&header.key, key) ||
+        header.header_bytes < UCM_IO_ALIGNMENT)
+        return -EBADMSG;
+    if (header.header_bytes > shape->header_bytes) {
+        /* Only part of it was read, so its sum cannot be checked. Its own counts can. */
+        uint64_t entries = (uint64_t)header.shards * ((uint64_t)header.blocks + 1);
+        bool plausible = header.blocks == shape->blocks &&
+                         header.header_bytes ==
+                             ucm_round_up(SIZES_AT + entries * sizeof(uint32_t), UCM_IO_ALIGNMENT);
+        return plausible ? -EMEDIUMTYPE : -EBADMSG;
+    }
+    if (header.sum != ucm_lease_sum(lease, SUMMED_FROM, header.header_bytes - SUMMED_FROM, 0))
+        return -EBADMSG;
+    if (!ucm_record_has_shape(lease, shape))
+        return -EMEDIUMTYPE;
+    ucm_lease_get(lease, sums_at(shape), sums, shape->cells * sizeof *sums);
+    return 0;
+}

@@ -1,0 +1,24 @@
+/* Private memory for a record on its way through, where there is no Cache or no room in it. */
+#ifndef UCM_STORE_SCRATCH_H
+#define UCM_STORE_SCRATCH_H
+
+#include "tier/tier.h"
+
+#include <pthread.h>
+
+struct ucm_scratch {
+    pthread_mutex_t lock;
+    struct ucm_scratch_buffer *spare;
+    size_t spare_bytes, passing_bytes, lingering_bytes;
+};
+
+void ucm_scratch_init(struct ucm_scratch *scratch);
+void ucm_scratch_destroy(struct ucm_scratch *scratch);
+
+/* A lingering buffer holds a partial record, which only its dumper can finish: so beyond their
+ * limit these fail with -ENOSPC, while the others get -EAGAIN and can wait their turn. */
+int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool lingering,
+                     struct ucm_lease *out);
+void ucm_scratch_return(struct ucm_scratch *scratch, struct ucm_lease *lease);
+
+#endif

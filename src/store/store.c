@@ -1,0 +1,236 @@
+#include "store/store.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/util.h"
+#include "store/draft.h"
+#include "store/task.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#define UPKEEP_PERIOD (250 * UCM_MILLISECOND)
+
+int ucm_store_check(const struct ucm_store *store)
+{
+    if (!store)
+        return UCM_FAIL(EINVAL, "the store is NULL");
+    if (store->process != getpid())
+        return UCM_FAIL(EINVAL, "the store was opened before fork(): open one in this process");
+    return 0;
+}
+
+void ucm_store_return_lease(struct ucm_store *store, struct ucm_lease *lease)
+{
+    if (lease->lender)
+        lease->lender->ops->lender->release(lease->lender, lease);
+    else if (lease->runs)
+        ucm_scratch_return(&store->scratch, lease);
+    *lease = (struct ucm_lease){0};
+}
+
+static bool wait_for_next_upkeep(struct ucm_store *store)
+{
+    int64_t due = ucm_now() + UPKEEP_PERIOD;
+    pthread_mutex_lock(&store->lock);
+    for (bool early = true; early && !store->closing;)
+        early = ucm_cond_wait_until(&store->closing_begun, &store->lock, due);
+    bool closing = store->closing;
+    pthread_mutex_unlock(&store->lock);
+    return !closing;
+}
+
+static void keep_up(struct ucm_job *job)
+{
+    struct ucm_store *store = UCM_CONTAINER(job, struct ucm_store, upkeep);
+    uint64_t waiting = 0;
+    while (wait_for_next_upkeep(store)) {
+        ucm_drafts_expire(store, ucm_now() - 2 * store->timeout_ns);
+        if (!store->cache)
+            continue;
+        ucm_lender(store)->maintain(store->cache);
+        struct ucm_lender_state state;
+        if (ucm_lender(store)->state(store->cache, &state) < 0)
+            continue;
+        /* A record that nobody claimed for a whole period has lost its dumper. */
+        if (state.oldest_unclaimed == waiting && waiting != UINT64_MAX)
+            ucm_write_down_soon(store);
+        waiting = state.oldest_unclaimed;
+    }
+}
+
+static int open_device(struct ucm_store *store, const struct ucm_config *config)
+{
+    if (config->device == UCM_DEVICE_CUDA)
+        return ucm_cuda_device_open(config->device_id, &store->device);
+    if (config->device == UCM_DEVICE_HOST)
+        store->device = ucm_host_device();
+    return 0;
+}
+
+/* Members write down each other's records, so they must agree on the tiers below. */
+static int open_cache(struct ucm_store *store, const struct ucm_config *config)
+{
+    struct ucm_field fields[UCM_MAX_TIERS + 1] = {
+        {"unique_id", config->unique_id, strlen(config->unique_id)}};
+    size_t count = 1;
+    for (size_t i = 0; i < store->lower_count; i++)
+        if (store->lowers[i].tier->kind != UCM_TIER_EMPTY)
+            fields[count++] =
+                (struct ucm_field){"below", &store->lowers[i].tier->identity, sizeof(ucm_id)};
+    ucm_id name;
+    int rc = ucm_namespace(UCM_HASH_SHA256, fields, count, &name);
+    return rc < 0 ? rc : ucm_cache_open(config, &name, store->device, &store->cache);
+}
+
+static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
+{
+    const struct ucm_pipeline *pipeline = &config->pipeline;
+    bool has_cache = pipeline->tiers[0] == UCM_TIER_CACHE;
+    for (size_t i = has_cache; i < pipeline->count; i++) {
+        struct ucm_tier *tier = ucm_empty_tier();
+        if (pipeline->tiers[i] != UCM_TIER_EMPTY) {
+            int rc = ucm_posix_open(config, pipeline->tiers[i], &tier);
+            if (rc < 0)
+                return rc;
+        }
+        ucm_lower_init(&store->lowers[store->lower_count++], tier, store->timeout_ns);
+    }
+    return has_cache ? open_cache(store, config) : 0;
+}
+
+static int start_crews(struct ucm_store *store, const struct ucm_config *config)
+{
+    unsigned copiers = store->device ? config->copy_threads : 0;
+    const struct {
+        const char *name;
+        unsigned threads;
+    } plan[UCM_CREWS] = {
+        [UCM_CREW_LOAD] = {"ucm-load", store->cache ? copiers : 0},
+        /* Without Cache a dump is also the write. */
+        [UCM_CREW_DUMP] = {"ucm-dump", store->cache || !copiers ? copiers : config->io_threads},
+        [UCM_CREW_READ] = {"ucm-read", config->io_threads},
+        [UCM_CREW_WRITE] = {"ucm-write", UCM_WRITERS},
+        [UCM_CREW_FLUSH] = {"ucm-flush", 1},
+        [UCM_CREW_KEEP] = {"ucm-keep", 1},
+    };
+    for (size_t crew = 0; crew < UCM_CREWS; crew++) {
+        int rc = ucm_workers_start(plan[crew].name, plan[crew].threads, &config->cores,
+                                   &store->crews[crew]);
+        if (rc < 0)
+            return rc;
+    }
+    return 0;
+}
+
+void ucm_store_release(struct ucm_store *store)
+{
+    if (atomic_fetch_sub(&store->references, 1) != 1)
+        return;
+    for (size_t crew = 0; crew < UCM_CREWS; crew++)
+        ucm_workers_free(store->crews[crew]);
+    ucm_drafts_expire(store, INT64_MAX);
+    if (store->cache)
+        store->cache->ops->close(store->cache);
+    for (size_t i = 0; i < store->lower_count; i++)
+        ucm_lower_close(&store->lowers[i]);
+    if (store->device)
+        store->device->ops->close(store->device);
+    ucm_scratch_destroy(&store->scratch);
+    pthread_mutex_destroy(&store->drafts_lock);
+    pthread_cond_destroy(&store->closing_begun);
+    pthread_mutex_destroy(&store->lock);
+    free(store);
+}
+
+int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store **out)
+{
+    struct ucm_config config;
+    int rc = out ? ucm_config_parse(settings, count, &config) : UCM_FAIL(EINVAL, "out is NULL");
+    if (rc < 0)
+        return rc;
+    struct ucm_store *store = calloc(1, sizeof *store);
+    if (!store)
+        return UCM_OUT_OF_MEMORY();
+    atomic_init(&store->references, 1);
+    store->process = getpid();
+    store->timeout_ns = config.timeout_ms * UCM_MILLISECOND;
+    store->upkeep.run = keep_up;
+    pthread_mutex_init(&store->lock, NULL);
+    pthread_mutex_init(&store->drafts_lock, NULL);
+    ucm_cond_init(&store->closing_begun);
+    ucm_scratch_init(&store->scratch);
+
+    rc = open_device(store, &config);
+    if (rc == 0)
+        rc = open_tiers(store, &config);
+    if (rc == 0)
+        rc = start_crews(store, &config);
+    if (rc < 0) {
+        ucm_store_release(store);
+        return rc;
+    }
+    ucm_write_down_init(store);
+    ucm_workers_post(store->crews[UCM_CREW_KEEP], UCM_LANE_NORMAL, &store->upkeep);
+    *out = store;
+    return 0;
+}
+
+void ucm_store_close(ucm_store *store)
+{
+    if (!store || store->process != getpid())
+        return;
+    int64_t deadline = ucm_now() + store->timeout_ns;
+    pthread_mutex_lock(&store->lock);
+    for (struct ucm_task *task = store->running; task; task = task->older)
+        ucm_task_cancel(task);
+    pthread_mutex_unlock(&store->lock);
+
+    /* In this order, because each crew posts work only to those after it. */
+    bool idle = true;
+    for (size_t crew = 0; crew < UCM_CREW_WRITE; crew++)
+        idle &= ucm_workers_drain(store->crews[crew], deadline);
+    idle &= ucm_workers_drain(store->crews[UCM_CREW_FLUSH], deadline);
+    ucm_write_down_wait(store, NULL, deadline);
+
+    pthread_mutex_lock(&store->lock);
+    store->closing = true;
+    pthread_cond_signal(&store->closing_begun);
+    pthread_mutex_unlock(&store->lock);
+    deadline = (int64_t)ucm_max((uint64_t)deadline, (uint64_t)(ucm_now() + 2 * UCM_SECOND));
+    idle &= ucm_workers_drain(store->crews[UCM_CREW_KEEP], deadline);
+    idle &= ucm_workers_drain(store->crews[UCM_CREW_WRITE], deadline);
+    if (idle)
+        ucm_store_release(store);
+    else /* its memory must stay for the threads that may yet wake up in it */
+        UCM_WARN("closing without the threads that still wait for a lower tier");
+}
+
+const char *ucm_store_tier_name(const ucm_store *store, size_t index)
+{
+    if (!store)
+        return NULL;
+    if (store->cache && index-- == 0)
+        return ucm_tier_kind_name(UCM_TIER_CACHE);
+    return index < store->lower_count ? ucm_tier_kind_name(store->lowers[index].tier->kind) : NULL;
+}
+
+int ucm_store_stats(ucm_store *store, struct ucm_stats *stats)
+{
+    int rc = ucm_store_check(store);
+    if (rc < 0)
+        return rc;
+    if (!stats || stats->size < sizeof *stats)
+        return UCM_FAIL(EINVAL, "stats is NULL, or its size is not sizeof(struct ucm_stats)");
+    struct ucm_lender_state cache = {0};
+    if (store->cache && (rc = ucm_lender(store)->state(store->cache, &cache)) < 0)
+        return UCM_FAIL(-rc, "a stopped process holds Cache's lock: resume or end it");
+    *stats = (struct ucm_stats){.size = stats->size,
+                                .damaged_records = atomic_load(&store->damaged_records),
+                                .dropped_records = atomic_load(&store->dropped_records),
+                                .cache_capacity_bytes = cache.capacity_bytes,
+                                .cache_ready_bytes = cache.ready_bytes,
+                                .cache_used_bytes = cache.used_bytes};
+    return 0;
+}

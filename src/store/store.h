@@ -1,0 +1,87 @@
+/* The store's insides. */
+#ifndef UCM_STORE_STORE_H
+#define UCM_STORE_STORE_H
+
+#include "base/workers.h"
+#include "store/lower.h"
+#include "store/scratch.h"
+
+#include <stdatomic.h>
+#include <sys/types.h>
+
+#define UCM_WRITERS 4
+#define UCM_DRAFT_BUCKETS 4096
+
+/* Each kind of work has its own threads, so that none can queue behind another that hangs. */
+enum ucm_crew {
+    UCM_CREW_LOAD,  /* Cache to the engine */
+    UCM_CREW_DUMP,  /* the engine to Cache */
+    UCM_CREW_READ,  /* lookups, reads and removals in lower tiers */
+    UCM_CREW_WRITE, /* Cache to lower tiers */
+    UCM_CREW_FLUSH,
+    UCM_CREW_KEEP, /* upkeep by the clock */
+    UCM_CREWS,
+};
+
+struct ucm_writer {
+    struct ucm_job job;
+    struct ucm_store *store;
+    atomic_bool posted;
+};
+
+struct ucm_store {
+    atomic_uint references; /* the handle's and each task's */
+    pid_t process;
+    int64_t timeout_ns;
+    struct ucm_device *device; /* NULL: lookups and removals alone */
+    struct ucm_tier *cache;    /* NULL if the pipeline has none */
+    struct ucm_lower lowers[UCM_MAX_TIERS];
+    size_t lower_count;
+    struct ucm_workers *crews[UCM_CREWS];
+    struct ucm_scratch scratch;
+
+    pthread_mutex_t lock;
+    pthread_cond_t closing_begun;
+    bool closing;
+    struct ucm_task *running; /* tasks that still have jobs, newest first */
+    struct ucm_job upkeep;
+
+    pthread_mutex_t drafts_lock;
+    struct ucm_draft *drafts[UCM_DRAFT_BUCKETS];
+
+    struct ucm_writer writers[UCM_WRITERS];
+    _Atomic uint64_t lost_writes_seen;
+    _Atomic uint64_t pinned_bytes, touches_queued;
+    _Atomic uint64_t damaged_records, dropped_records;
+};
+
+void ucm_store_release(struct ucm_store *store);
+/* -EINVAL for NULL, or for a handle that came through fork(). */
+int ucm_store_check(const struct ucm_store *store);
+void ucm_store_return_lease(struct ucm_store *store, struct ucm_lease *lease);
+
+static inline const struct ucm_lender_ops *ucm_lender(const struct ucm_store *store)
+{
+    return store->cache->ops->lender;
+}
+
+/* A lower tier's index in the whole pipeline. */
+static inline int ucm_tier_index(const struct ucm_store *store, size_t lower)
+{
+    return (int)lower + (store->cache != NULL);
+}
+
+/* ---- write_down.c ---- */
+
+void ucm_write_down_init(struct ucm_store *store);
+/* Wakes the writers for the pool's unwritten records. */
+void ucm_write_down_soon(struct ucm_store *store);
+/* Waits a little for unwritten records to go, or gives one up if the tiers below have stalled. */
+void ucm_write_down_make_way(struct ucm_store *store);
+/* Writes to the first `count` lower tiers. Returns how the last of them did. */
+int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
+                    const struct ucm_lease *record, size_t count);
+/* Waits until the records that are unwritten now are not. Ends early if `task` does. */
+int ucm_write_down_wait(struct ucm_store *store, struct ucm_task *task, int64_t deadline);
+
+#endif

@@ -1,0 +1,300 @@
+#include "store/task.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/util.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+static void release(struct ucm_task *task)
+{
+    if (atomic_fetch_sub(&task->references, 1) != 1)
+        return;
+    struct ucm_store *store = task->store;
+    if (task->fence.event)
+        store->device->ops->drop_fence(store->device, &task->fence);
+    ucm_layout_free(task->layout);
+    free((void *)task->batch.ids);
+    free((void *)task->batch.addresses);
+    free(task->results);
+    free(task->spans);
+    free(task->refs);
+    pthread_cond_destroy(&task->ended);
+    pthread_mutex_destroy(&task->lock);
+    free(task);
+    ucm_store_release(store);
+}
+
+static void enlist(struct ucm_task *task)
+{
+    struct ucm_store *store = task->store;
+    pthread_mutex_lock(&store->lock);
+    task->older = store->running;
+    if (task->older)
+        task->older->newer = task;
+    store->running = task;
+    pthread_mutex_unlock(&store->lock);
+}
+
+static void delist(struct ucm_task *task)
+{
+    struct ucm_store *store = task->store;
+    pthread_mutex_lock(&store->lock);
+    *(task->newer ? &task->newer->older : &store->running) = task->older;
+    if (task->older)
+        task->older->newer = task->newer;
+    pthread_mutex_unlock(&store->lock);
+}
+
+int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
+                    struct ucm_task **out)
+{
+    int rc = out ? ucm_store_check(store) : UCM_FAIL(EINVAL, "task is NULL");
+    if (rc < 0)
+        return rc;
+    struct ucm_task *task = calloc(1, sizeof *task);
+    if (!task)
+        return UCM_OUT_OF_MEMORY();
+    atomic_fetch_add(&store->references, 1);
+    atomic_init(&task->references, 1);
+    task->store = store;
+    task->kind = kind;
+    task->deadline = ucm_now() + store->timeout_ns;
+    task->outcome = -EINPROGRESS;
+    task->jobs = 1;
+    pthread_mutex_init(&task->lock, NULL);
+    ucm_cond_init(&task->ended);
+    if (kind != UCM_TASK_FLUSH && (rc = ucm_task_take_batch(task, batch)) < 0) {
+        release(task);
+        return rc;
+    }
+    atomic_fetch_add(&task->references, 1); /* its jobs' */
+    enlist(task);
+    *out = task;
+    return 0;
+}
+
+int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
+                   enum ucm_crew crew, void (*run)(struct ucm_job *), struct ucm_task **out)
+{
+    struct ucm_task *task = NULL;
+    int rc = ucm_task_create(store, kind, batch, out || kind == UCM_TASK_PREFETCH ? &task : NULL);
+    if (rc < 0)
+        return rc;
+    if (out)
+        *out = task;
+    else
+        atomic_fetch_sub(&task->references, 1);
+
+    pthread_mutex_lock(&task->lock);
+    task->jobs += task->span_count;
+    pthread_mutex_unlock(&task->lock);
+    for (size_t i = 0; i < task->span_count; i++)
+        task->spans[i].job = (struct ucm_job){
+            .next = i + 1 < task->span_count ? &task->spans[i + 1].job : NULL, .run = run};
+    if (task->span_count > 0)
+        ucm_workers_post(store->crews[crew],
+                         kind == UCM_TASK_PREFETCH ? UCM_LANE_IDLE : UCM_LANE_NORMAL,
+                         &task->spans[0].job);
+    ucm_task_end_job(task);
+    return 0;
+}
+
+static bool is_lookup(const struct ucm_task *task)
+{
+    return task->kind == UCM_TASK_LOOKUP || task->kind == UCM_TASK_LOOKUP_PREFIX;
+}
+
+static int conclude(struct ucm_task *task)
+{
+    int outcome = task->kind == UCM_TASK_FLUSH && task->stopped ? task->stopped : task->failure;
+    int gap = 0;
+    for (int32_t *result = task->results; result < task->results + task->batch.count; result++) {
+        if (*result == -EINPROGRESS)
+            *result = task->stopped ? task->stopped : -ENOENT;
+        if (task->kind == UCM_TASK_LOOKUP_PREFIX && gap)
+            *result = gap;
+        if (*result < 0)
+            gap = *result;
+        if (outcome == 0 && *result < 0 && !(is_lookup(task) && *result == -ENOENT))
+            outcome = *result;
+    }
+    return outcome;
+}
+
+/* With the lock, after any change. There is no timer: whoever looks applies the deadline. */
+static void update(struct ucm_task *task)
+{
+    if (task->outcome != -EINPROGRESS)
+        return;
+    if (task->jobs > 0 && !task->stopped && ucm_now() >= task->deadline)
+        task->stopped = -ETIMEDOUT;
+    if (task->jobs == 0 || (task->stopped && task->entered == 0)) {
+        task->outcome = conclude(task);
+        pthread_cond_broadcast(&task->ended);
+    }
+}
+
+static int check_and_enter(struct ucm_task *task, bool entering)
+{
+    pthread_mutex_lock(&task->lock);
+    update(task);
+    int stopped = task->stopped;
+    task->entered += entering && !stopped;
+    pthread_mutex_unlock(&task->lock);
+    return stopped;
+}
+
+int ucm_task_check(struct ucm_task *task)
+{
+    return check_and_enter(task, false);
+}
+
+int ucm_task_pause(struct ucm_task *task)
+{
+    ucm_sleep(200 * UCM_MICROSECOND);
+    return ucm_task_check(task);
+}
+
+int ucm_task_enter(struct ucm_task *task)
+{
+    return check_and_enter(task, true);
+}
+
+void ucm_task_leave(struct ucm_task *task)
+{
+    pthread_mutex_lock(&task->lock);
+    task->entered--;
+    update(task);
+    pthread_mutex_unlock(&task->lock);
+}
+
+void ucm_task_report(struct ucm_task *task, size_t first, size_t count, int result)
+{
+    pthread_mutex_lock(&task->lock);
+    if (!task->stopped) {
+        for (size_t i = first; i < first + count; i++)
+            task->results[i] = result;
+        if (task->kind == UCM_TASK_FLUSH)
+            task->failure = result;
+    }
+    pthread_mutex_unlock(&task->lock);
+}
+
+void ucm_task_end_job(struct ucm_task *task)
+{
+    pthread_mutex_lock(&task->lock);
+    bool last = --task->jobs == 0;
+    update(task);
+    pthread_mutex_unlock(&task->lock);
+    if (last) {
+        delist(task);
+        release(task);
+    }
+}
+
+void ucm_span_finish(struct ucm_span *span, int result)
+{
+    ucm_task_report(span->task, span->first, span->count, result);
+    ucm_task_end_job(span->task);
+}
+
+int ucm_span_take_scratch(const struct ucm_span *span, bool lingering, struct ucm_lease *lease)
+{
+    struct ucm_task *task = span->task;
+    int rc = ucm_task_check(task);
+    for (; rc == 0; rc = ucm_task_pause(task)) {
+        rc = ucm_scratch_take(&task->store->scratch, ucm_span_shape(span).bytes, lingering, lease);
+        if (rc != -EAGAIN)
+            break;
+    }
+    return rc;
+}
+
+static int explain(int outcome)
+{
+    switch (outcome) {
+    case 0:
+    case -EINPROGRESS:
+        return outcome;
+    case -ENOENT:
+        return UCM_FAIL(ENOENT, "a block is not in the store: look it up first, or compute it");
+    case -EBADMSG:
+        return UCM_FAIL(EBADMSG, "a record failed its checksum and was removed: dump it again");
+    case -EMEDIUMTYPE:
+        return UCM_FAIL(EMEDIUMTYPE, "a block was stored with other shard sizes: use the layout "
+                                     "that dumped it, or other ids");
+    case -ENOSPC:
+        return UCM_FAIL(ENOSPC, "no room: free the disk, finish partial records, drop pins, or "
+                                "raise cache_buffer_capacity_gb");
+    case -ETIMEDOUT:
+        return UCM_FAIL(ETIMEDOUT, "the task did not end within timeout_ms");
+    case -EIO:
+        return UCM_FAIL(EIO, "a tier or the device failed: the log has the cause");
+    default:
+        return UCM_FAIL(-outcome, "the task failed: %s", ucm_describe(outcome));
+    }
+}
+
+int ucm_task_wait(ucm_task *task, int64_t timeout_us)
+{
+    int rc = task ? ucm_store_check(task->store) : UCM_FAIL(EINVAL, "the task is NULL");
+    if (rc < 0)
+        return rc;
+    bool endless = timeout_us < 0 || timeout_us > INT64_MAX / 2 / UCM_MICROSECOND;
+    int64_t until = endless ? INT64_MAX : ucm_now() + timeout_us * UCM_MICROSECOND;
+    pthread_mutex_lock(&task->lock);
+    for (update(task); task->outcome == -EINPROGRESS && ucm_now() < until; update(task)) {
+        int64_t next = task->stopped ? ucm_now() + UCM_SECOND : task->deadline;
+        ucm_cond_wait_until(&task->ended, &task->lock, next < until ? next : until);
+    }
+    int outcome = task->outcome;
+    pthread_mutex_unlock(&task->lock);
+    return explain(outcome);
+}
+
+int ucm_task_poll(ucm_task *task)
+{
+    return ucm_task_wait(task, 0);
+}
+
+void ucm_task_cancel(ucm_task *task)
+{
+    if (!task || task->store->process != getpid())
+        return;
+    pthread_mutex_lock(&task->lock);
+    if (!task->stopped && task->outcome == -EINPROGRESS)
+        task->stopped = -ECANCELED;
+    update(task);
+    pthread_mutex_unlock(&task->lock);
+}
+
+int ucm_task_results(ucm_task *task, int32_t *results, size_t count)
+{
+    int rc = task ? ucm_store_check(task->store) : UCM_FAIL(EINVAL, "the task is NULL");
+    if (rc < 0)
+        return rc;
+    if (count != task->batch.count || (!results && count > 0))
+        return UCM_FAIL(EINVAL, "results must have room for exactly %zu blocks", task->batch.count);
+    if (ucm_task_poll(task) == -EINPROGRESS)
+        return UCM_FAIL(EINPROGRESS, "the task has not ended: wait for it first");
+    if (count > 0)
+        memcpy(results, task->results, count * sizeof *results);
+    return 0;
+}
+
+void ucm_task_free(ucm_task *task)
+{
+    if (!task || task->store->process != getpid())
+        return;
+    ucm_task_cancel(task);
+    ucm_task_wait(task, -1);
+    for (struct ucm_span *span = task->spans; span < task->spans + task->span_count; span++) {
+        if (!span->pin.runs)
+            continue;
+        atomic_fetch_sub(&task->store->pinned_bytes, span->pin.bytes);
+        ucm_store_return_lease(task->store, &span->pin);
+    }
+    release(task);
+}

@@ -1,0 +1,95 @@
+/* A task is a batch cut into records, and the gate to the caller's memory: a thread touches that
+ * memory only between ucm_task_enter and ucm_task_leave, and never blocks on a tier there. So a
+ * task can end while its threads still hang. */
+#ifndef UCM_STORE_TASK_H
+#define UCM_STORE_TASK_H
+
+#include "store/record.h"
+#include "store/store.h"
+
+enum ucm_task_kind {
+    UCM_TASK_LOOKUP,
+    UCM_TASK_LOOKUP_PREFIX,
+    UCM_TASK_LOAD,
+    UCM_TASK_DUMP,
+    UCM_TASK_PREFETCH,
+    UCM_TASK_PIN,
+    UCM_TASK_REMOVE,
+    UCM_TASK_FLUSH,
+};
+
+/* The blocks of a batch that lie in one record. */
+struct ucm_span {
+    struct ucm_job job;
+    struct ucm_task *task;
+    const struct ucm_record_ref *refs; /* one for each part */
+    size_t first;                      /* in the batch */
+    uint32_t count;
+    uint32_t skipped; /* the record's blocks that come before the batch */
+    struct ucm_lease pin;
+};
+
+struct ucm_task {
+    /* Fixed once it has started. */
+    struct ucm_store *store;
+    enum ucm_task_kind kind;
+    int64_t deadline;
+    struct ucm_layout *layout;
+    struct ucm_batch batch; /* with arrays of our own, and its defaults filled in */
+    struct ucm_fence fence;
+    struct ucm_span *spans;
+    size_t span_count;
+    struct ucm_record_ref *refs;
+    struct ucm_job job; /* for a task that is one job */
+
+    struct ucm_task *newer, *older; /* under the store's lock */
+    atomic_uint references;
+
+    pthread_mutex_t lock;
+    pthread_cond_t ended;
+    size_t jobs;
+    unsigned entered;
+    int stopped; /* 0, -ECANCELED or -ETIMEDOUT */
+    int outcome; /* -EINPROGRESS until it has ended */
+    int failure; /* of a task without blocks */
+    int32_t *results;
+};
+
+/* Checks the batch and cuts it into spans. The task then has one job: its creator's. */
+int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
+                    struct ucm_task **out);
+/* Creates a task that runs `run` for each span. Without `out`, nobody will wait for it. */
+int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
+                   enum ucm_crew crew, void (*run)(struct ucm_job *), struct ucm_task **out);
+
+/* 0, or why no more work should be done. */
+int ucm_task_check(struct ucm_task *task);
+/* Pauses between two tries, then checks. */
+int ucm_task_pause(struct ucm_task *task);
+int ucm_task_enter(struct ucm_task *task);
+void ucm_task_leave(struct ucm_task *task);
+
+/* Has no effect once the task has stopped. */
+void ucm_task_report(struct ucm_task *task, size_t first, size_t count, int result);
+/* The task may be freed by this call. */
+void ucm_task_end_job(struct ucm_task *task);
+void ucm_span_finish(struct ucm_span *span, int result);
+/* Waits its turn for scratch memory that fits the span's record. */
+int ucm_span_take_scratch(const struct ucm_span *span, bool lingering, struct ucm_lease *lease);
+
+static inline struct ucm_shape ucm_span_shape(const struct ucm_span *span)
+{
+    return ucm_record_shape(span->task->layout, span->skipped + span->count);
+}
+
+static inline bool ucm_task_has_all_shards(const struct ucm_task *task)
+{
+    return task->batch.shard_count == task->layout->shard_count;
+}
+
+/* ---- batch.c ---- */
+
+/* Fills in the task's batch, layout, spans and results. */
+int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *batch);
+
+#endif

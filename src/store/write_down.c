@@ -1,0 +1,136 @@
+/* From Cache to the tiers below. The queue is in the shared pool, not in this process, so records
+ * that a killed process left unwritten are finished by whoever is there next. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/util.h"
+#include "store/task.h"
+
+int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
+                    const struct ucm_lease *record, size_t count)
+{
+    int rc = 0;
+    for (size_t i = 0; i < count; i++)
+        rc = ucm_lower_write(&store->lowers[i], ref, record);
+    if (rc < 0 && count == store->lower_count)
+        atomic_fetch_add(&store->dropped_records, 1);
+    return rc;
+}
+
+static bool write_oldest(struct ucm_store *store)
+{
+    struct ucm_record_ref ref;
+    struct ucm_lease lease = {0};
+    if (ucm_lender(store)->claim_unwritten(store->cache, &ref, &lease) < 0)
+        return false;
+    int rc = ucm_write_lower(store, &ref, &lease, store->lower_count);
+    ucm_lender(store)->mark_written(store->cache, &lease, rc < 0);
+    ucm_store_return_lease(store, &lease);
+    return true;
+}
+
+static void run_writer(struct ucm_job *job)
+{
+    struct ucm_writer *writer = UCM_CONTAINER(job, struct ucm_writer, job);
+    struct ucm_store *store = writer->store;
+    atomic_store(&writer->posted, false);
+    /* One record a turn, so that the crew's other work is not shut out, and a store that is closing
+     * does not go on with the records of those that stay. */
+    if (!write_oldest(store))
+        return;
+    pthread_mutex_lock(&store->lock);
+    bool closing = store->closing;
+    pthread_mutex_unlock(&store->lock);
+    if (!closing && !atomic_exchange(&writer->posted, true))
+        ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, job);
+}
+
+void ucm_write_down_soon(struct ucm_store *store)
+{
+    for (struct ucm_writer *writer = store->writers; writer < store->writers + UCM_WRITERS;
+         writer++)
+        if (!atomic_exchange(&writer->posted, true))
+            ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, &writer->job);
+}
+
+void ucm_write_down_init(struct ucm_store *store)
+{
+    for (size_t i = 0; i < UCM_WRITERS; i++) {
+        store->writers[i].job.run = run_writer;
+        store->writers[i].store = store;
+    }
+    struct ucm_lender_state state;
+    if (!store->cache || ucm_lender(store)->state(store->cache, &state) < 0)
+        return;
+    atomic_store(&store->lost_writes_seen, state.lost_writes);
+    if (state.oldest_unclaimed != UINT64_MAX)
+        ucm_write_down_soon(store);
+}
+
+void ucm_write_down_make_way(struct ucm_store *store)
+{
+    bool stalled = false;
+    for (size_t i = 0; i < store->lower_count; i++)
+        stalled |= ucm_lower_is_stalled(&store->lowers[i]);
+    /* The writers may all hang in that tier; from here its breaker fails the write at once. */
+    if (stalled && write_oldest(store))
+        return;
+    ucm_write_down_soon(store);
+    ucm_sleep(200 * UCM_MICROSECOND);
+}
+
+int ucm_write_down_wait(struct ucm_store *store, struct ucm_task *task, int64_t deadline)
+{
+    if (!store->cache)
+        return 0;
+    ucm_lender(store)->maintain(store->cache);
+    struct ucm_lender_state state;
+    int rc = ucm_lender(store)->state(store->cache, &state);
+    for (uint64_t newest = rc == 0 ? state.newest_write : 0;
+         rc == 0 && state.oldest_unwritten <= newest;) {
+        if (state.oldest_unclaimed <= newest)
+            ucm_write_down_soon(store);
+        ucm_sleep(UCM_MILLISECOND);
+        if (ucm_now() > deadline)
+            return -ETIMEDOUT;
+        rc = task ? ucm_task_check(task) : 0;
+        if (rc == 0)
+            rc = ucm_lender(store)->state(store->cache, &state);
+    }
+    if (rc == 0 &&
+        atomic_exchange(&store->lost_writes_seen, state.lost_writes) != state.lost_writes)
+        return -EIO;
+    return rc;
+}
+
+static bool has_earlier_dumps(const struct ucm_task *flush)
+{
+    struct ucm_store *store = flush->store;
+    pthread_mutex_lock(&store->lock);
+    const struct ucm_task *task = flush->older;
+    while (task && task->kind != UCM_TASK_DUMP)
+        task = task->older;
+    pthread_mutex_unlock(&store->lock);
+    return task != NULL;
+}
+
+static void run_flush(struct ucm_job *job)
+{
+    struct ucm_task *task = UCM_CONTAINER(job, struct ucm_task, job);
+    int rc = ucm_task_check(task);
+    while (rc == 0 && has_earlier_dumps(task))
+        rc = ucm_task_pause(task);
+    if (rc == 0)
+        rc = ucm_write_down_wait(task->store, task, task->deadline);
+    ucm_task_report(task, 0, 0, rc);
+    ucm_task_end_job(task);
+}
+
+int ucm_flush(ucm_store *store, ucm_task **task)
+{
+    int rc = ucm_task_create(store, UCM_TASK_FLUSH, NULL, task);
+    if (rc == 0) {
+        (*task)->job.run = run_flush;
+        ucm_workers_post(store->crews[UCM_CREW_FLUSH], UCM_LANE_NORMAL, &(*task)->job);
+    }
+    return rc;
+}

@@ -1,0 +1,23 @@
+/* Holds a directory to its budget, whoever writes to it. */
+#ifndef UCM_TIER_BUDGET_H
+#define UCM_TIER_BUDGET_H
+
+#include "tier/ledger.h"
+
+struct ucm_budget;
+
+/* Records `capacity` in the directory, unless it is UCM_DERIVED and one is there already, and gives
+ * the ledger's entry. `directory` must outlive the budget. */
+int ucm_budget_open(const struct ucm_directory *directory, uint64_t capacity,
+                    const cpu_set_t *cores, struct ucm_ledger_entry *entry,
+                    struct ucm_budget **out);
+/* False if a scan hangs: the budget, and its directory, must then be left as they are. */
+bool ucm_budget_close(struct ucm_budget *budget);
+
+/* Counts, evicts and clears debris in the background. */
+void ucm_budget_scan_soon(struct ucm_budget *budget);
+
+/* Before a write. -EDQUOT if eviction cannot make room in time. */
+int ucm_budget_charge(struct ucm_budget *budget, uint64_t bytes);
+
+#endif

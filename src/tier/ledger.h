@@ -1,0 +1,33 @@
+/* The file in which all writers of a directory, on any host, keep its budget and their total. */
+#ifndef UCM_TIER_LEDGER_H
+#define UCM_TIER_LEDGER_H
+
+#include "tier/directory.h"
+
+struct ucm_ledger_entry {
+    char magic[8];
+    ucm_id store_id; /* random: a directory that is emptied becomes another store */
+    uint64_t budget; /* 0 is unlimited; UCM_DERIVED until one is chosen */
+    uint64_t used;   /* an estimate that errs high, corrected by each scan */
+    uint32_t reserved;
+    uint32_t sum;
+};
+_Static_assert(sizeof(struct ucm_ledger_entry) == 48, "a stored format");
+
+struct ucm_ledger {
+    int fd;
+    struct ucm_ledger_entry entry;
+};
+
+/* Locks the ledger and reads it. One that is missing or damaged reads as new. */
+int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger);
+/* Writes it back and unlocks it. */
+int ucm_ledger_commit(struct ucm_ledger *ledger);
+/* For a directory that cannot be written. */
+int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry);
+
+/* One process at a time scans and evicts. Returns the lease, or -EAGAIN if another has it. */
+int ucm_ledger_take_lease(const struct ucm_directory *directory);
+void ucm_ledger_return_lease(int lease);
+
+#endif

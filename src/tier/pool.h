@@ -1,0 +1,136 @@
+/* The shared memory behind Cache.
+ *
+ * Any member may die at any instruction. So the slots and their extent chains are the truth, each
+ * change to them takes effect by one store to `state`, and all else (buckets, heaps, the free list)
+ * is derived, and rebuilt when the lock's owner has died.
+ */
+#ifndef UCM_TIER_POOL_H
+#define UCM_TIER_POOL_H
+
+#include "base/util.h"
+#include "tier/evict.h"
+#include "tier/tier.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#define UCM_POOL_LAYOUT 1 /* in the pool's name: raise it with any change to these structs */
+#define UCM_POOL_MEMBERS 128
+#define UCM_POOL_MEMBER_WORDS (UCM_POOL_MEMBERS / 64)
+#define UCM_POOL_SEGMENT_BYTES (32 * UCM_MIB)
+#define UCM_NO_SLOT UINT32_MAX
+
+/* Only FETCHING and READY slots can be found by key. All but READY last only while pinned. */
+enum ucm_slot_state {
+    UCM_SLOT_FREE,
+    UCM_SLOT_DRAFT,
+    UCM_SLOT_FETCHING,
+    UCM_SLOT_READY,
+    UCM_SLOT_REMOVED,
+};
+
+enum ucm_queue { UCM_QUEUE_EVICTABLE, UCM_QUEUE_UNCLAIMED, UCM_QUEUE_CLAIMED, UCM_QUEUES };
+
+/* A record has the slot of its first extent. */
+struct ucm_slot {
+    ucm_id key;
+    int64_t rank;
+    uint64_t unwritten; /* its number among the writes, or 0 once it is written down */
+    uint64_t pinned_by[UCM_POOL_MEMBER_WORDS]; /* a bit a member: a dead one's can be cleared */
+    uint32_t bytes;
+    uint32_t next_in_bucket;
+    uint8_t state;
+    uint8_t queue;  /* UCM_QUEUES: in none */
+    uint8_t writer; /* the member that claimed it, plus one */
+};
+_Static_assert(sizeof(struct ucm_slot) == 64, "layout changed: raise UCM_POOL_LAYOUT");
+
+struct ucm_pool_header {
+    uint64_t magic;  /* written last, when the pool is made */
+    uint64_t budget; /* the whole file's size at most; the geometry follows from it */
+    uint64_t asked;  /* the creator's setting */
+    uint32_t usable; /* extents that may ever be used: fewer than planned if memory ran out */
+    uint32_t grown;  /* extents that have memory behind them */
+    uint32_t fresh;  /* the first extent that was never used */
+    uint32_t free_head, free_count;
+    uint32_t queued[UCM_QUEUES];
+    uint64_t newest_write, lost_writes;
+    uint64_t members[UCM_POOL_MEMBER_WORDS];
+    pthread_mutex_t lock;
+};
+_Static_assert(offsetof(struct ucm_pool_header, lock) == 88, "raise UCM_POOL_LAYOUT");
+
+/* One member's view. */
+struct ucm_pool {
+    char path[PATH_MAX];
+    int fd;
+    unsigned member;
+    size_t mapped_bytes, data_offset, extent_bytes;
+    uint32_t extents;
+
+    struct ucm_pool_header *header;
+    struct ucm_slot *slots;
+    uint32_t *next_extent; /* of a record's chain, or of the free list */
+    uint32_t *buckets;
+    struct ucm_heap queues[UCM_QUEUES];
+    uint8_t *data;
+
+    _Atomic uint32_t *leases; /* this member's, by slot */
+    atomic_bool lock_is_stuck, has_stale_pins;
+};
+
+static inline uint32_t ucm_pool_segment_extents(const struct ucm_pool *pool)
+{
+    return (uint32_t)(UCM_POOL_SEGMENT_BYTES / pool->extent_bytes);
+}
+
+static inline uint32_t ucm_pool_extents_for(const struct ucm_pool *pool, size_t bytes)
+{
+    return (uint32_t)ucm_divide_up(bytes, pool->extent_bytes);
+}
+
+static inline bool ucm_pool_has_unwritten(const struct ucm_pool_header *header)
+{
+    return header->queued[UCM_QUEUE_UNCLAIMED] + header->queued[UCM_QUEUE_CLAIMED] > 0;
+}
+
+static inline bool ucm_member_in(const uint64_t *set, unsigned member)
+{
+    return set[member / 64] >> (member % 64) & 1;
+}
+
+static inline void ucm_member_put(uint64_t *set, unsigned member, bool in)
+{
+    uint64_t bit = UINT64_C(1) << (member % 64);
+    set[member / 64] = in ? set[member / 64] | bit : set[member / 64] & ~bit;
+}
+
+/* ---- pool_file.c: who is in the pool, and how large it is ---- */
+
+int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name);
+void ucm_pool_leave(struct ucm_pool *pool);
+void ucm_pool_reap_dead_members(struct ucm_pool *pool);
+/* Puts memory behind the segment that starts at extent `first`, and returns its bytes; 0 if the
+ * pool ends there. With `touch`, maps its pages into this process too. Call without the lock. */
+size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch);
+
+/* ---- pool_index.c: all but the first are called with the lock ---- */
+
+/* -ETIMEDOUT if a member that is stopped holds it. */
+int ucm_pool_lock(struct ucm_pool *pool);
+void ucm_pool_unlock(struct ucm_pool *pool);
+void ucm_pool_rebuild(struct ucm_pool *pool);
+/* Takes back a member's pins and claims. */
+void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member);
+
+uint32_t ucm_pool_find(const struct ucm_pool *pool, const ucm_id *key);
+uint32_t ucm_pool_free_extents(const struct ucm_pool *pool);
+/* With enough free extents, makes a draft that this member has pinned. */
+uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *ref, size_t bytes);
+void ucm_pool_set_state(struct ucm_pool *pool, uint32_t slot, enum ucm_slot_state state);
+/* After any change to a slot: frees it, or puts it in the queue that it now belongs in. */
+void ucm_pool_settle(struct ucm_pool *pool, uint32_t slot);
+/* For a slot that this member has no lease on any more. */
+void ucm_pool_unpin(struct ucm_pool *pool, uint32_t slot, unsigned member);
+
+#endif

@@ -1,0 +1,361 @@
+/* Byte 0 of a pool's file is locked by whoever joins, leaves or removes it. Byte 1 + n is locked
+ * for as long as member n lives. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/sys.h"
+#include "tier/pool.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+#define POOL_MAGIC UINT64_C(0x4c4f4f504d4355) /* "UCMPOOL" */
+#define NAME_PREFIX "ucm-pool-"
+#define GATE_BYTE 0
+#define FIRST_MEMBER_BYTE 1
+#define GATE_PATIENCE (10 * UCM_SECOND)
+#define ADOPTION_PERIOD (3600 * UCM_SECOND)
+#define LARGEST_PAGE (64 * UCM_KIB)
+#define PLANNED_EXTENTS 131072
+#define BYTES_PER_EXTENT \
+    (sizeof(struct ucm_slot) + sizeof(struct ucm_heap_node) + (2 + UCM_QUEUES) * sizeof(uint32_t))
+
+static bool has_other_members(int fd)
+{
+    return ucm_bytes_are_locked(fd, FIRST_MEMBER_BYTE, UCM_POOL_MEMBERS);
+}
+
+static bool read_header(int fd, struct ucm_pool_header *header)
+{
+    return pread(fd, header, sizeof *header, 0) == sizeof *header && header->magic == POOL_MAGIC;
+}
+
+/* A pool whose members all died goes, unless its server may yet return to write it down. */
+static void reclaim_if_abandoned(int directory, const char *name)
+{
+    int fd = openat(directory, name, O_RDWR | O_NOFOLLOW | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        return;
+    struct stat file;
+    struct ucm_pool_header header;
+    if (ucm_lock_byte(fd, GATE_BYTE, 0) == 0 && fstat(fd, &file) == 0 && file.st_nlink > 0 &&
+        file.st_uid == geteuid() && !has_other_members(fd)) {
+        bool awaited = read_header(fd, &header) && ucm_pool_has_unwritten(&header) &&
+                       ucm_wall_time() - ucm_nanoseconds(file.st_mtim) < ADOPTION_PERIOD;
+        if (!awaited && unlinkat(directory, name, 0) == 0)
+            UCM_INFO("removed %s, a Cache pool that no process uses any more", name);
+    }
+    close(fd);
+}
+
+static void reclaim_abandoned_pools(const char *path, const char *except)
+{
+    DIR *directory = opendir(path);
+    if (!directory)
+        return;
+    for (const struct dirent *entry; (entry = readdir(directory));)
+        if (strncmp(entry->d_name, NAME_PREFIX, strlen(NAME_PREFIX)) == 0 &&
+            strcmp(entry->d_name, except) != 0)
+            reclaim_if_abandoned(dirfd(directory), entry->d_name);
+    closedir(directory);
+}
+
+/* Opens the file and locks its gate. The last member may remove it meanwhile, so try again. */
+static int open_gate(struct ucm_pool *pool, bool for_group)
+{
+    mode_t mode = for_group ? 0660 : 0600;
+    for (int attempt = 0; attempt < 100; attempt++) {
+        /* Linux refuses O_CREAT on another user's file in a sticky directory. */
+        pool->fd = UCM_SYS(open, pool->path, O_RDWR | O_NOFOLLOW | O_CLOEXEC);
+        if (pool->fd == -ENOENT)
+            pool->fd = UCM_SYS(open, pool->path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+        if (pool->fd == -EEXIST)
+            continue;
+        struct stat file = {0};
+        int rc = pool->fd < 0 ? pool->fd : ucm_lock_byte(pool->fd, GATE_BYTE, GATE_PATIENCE);
+        if (rc == 0)
+            rc = UCM_SYS(fstat, pool->fd, &file);
+        if (rc < 0)
+            return UCM_FAIL(-rc,
+                            "cannot open %s (%s): set cache_directory to a tmpfs that this "
+                            "user can write",
+                            pool->path, ucm_describe(rc));
+        if ((for_group ? file.st_gid != getegid() : file.st_uid != geteuid()) ||
+            (file.st_mode & 0777 & ~mode) != 0)
+            return UCM_FAIL(EACCES,
+                            "%s is open to others, and KV reveals prompts: remove it, or "
+                            "set another unique_id",
+                            pool->path);
+        if (file.st_nlink > 0) {
+            fchmod(pool->fd, mode);
+            return 0;
+        }
+        close(pool->fd);
+        pool->fd = -1;
+    }
+    return UCM_FAIL(EAGAIN, "%s keeps being removed: stop whatever removes it", pool->path);
+}
+
+static void plan_geometry(struct ucm_pool *pool, uint64_t budget)
+{
+    pool->extent_bytes = 16 * UCM_KIB;
+    while (pool->extent_bytes < UCM_MIB && budget / pool->extent_bytes > PLANNED_EXTENTS)
+        pool->extent_bytes *= 2;
+    uint64_t most = budget / pool->extent_bytes;
+    pool->data_offset = ucm_round_up(UCM_IO_ALIGNMENT + most * BYTES_PER_EXTENT, LARGEST_PAGE);
+    pool->extents = (uint32_t)((budget - pool->data_offset) / pool->extent_bytes);
+    pool->mapped_bytes = pool->data_offset + (size_t)pool->extents * pool->extent_bytes;
+}
+
+static int map_pool(struct ucm_pool *pool)
+{
+    pool->leases = calloc(pool->extents, sizeof *pool->leases);
+    if (!pool->leases)
+        return UCM_OUT_OF_MEMORY();
+    uint8_t *base = ucm_sys_refused("mmap") ? MAP_FAILED
+                                            : mmap(NULL, pool->mapped_bytes, PROT_READ | PROT_WRITE,
+                                                   MAP_SHARED, pool->fd, 0);
+    if (base == MAP_FAILED)
+        return UCM_FAIL(ENOMEM, "cannot map %s (%s): lower cache_buffer_capacity_gb", pool->path,
+                        ucm_describe(-errno));
+    madvise(base, pool->mapped_bytes, MADV_DONTFORK);
+    madvise(base, pool->mapped_bytes, MADV_DONTDUMP);
+
+    pool->header = (struct ucm_pool_header *)base;
+    pool->slots = (struct ucm_slot *)(base + UCM_IO_ALIGNMENT);
+    struct ucm_heap_node *nodes = (struct ucm_heap_node *)(pool->slots + pool->extents);
+    pool->next_extent = (uint32_t *)(nodes + pool->extents);
+    pool->buckets = pool->next_extent + pool->extents;
+    for (size_t i = 0; i < UCM_QUEUES; i++)
+        pool->queues[i] = (struct ucm_heap){.count = &pool->header->queued[i],
+                                            .items = pool->buckets + (i + 1) * pool->extents,
+                                            .nodes = nodes};
+    pool->data = base + pool->data_offset;
+    return 0;
+}
+
+/* The pool grows to its budget unasked, so a budget beyond the machine would bring the OOM killer.
+ */
+static uint64_t choose_budget(const struct ucm_config *config)
+{
+    uint64_t memory = ucm_available_memory(), space = 0;
+    ucm_free_space(config->cache_directory, &space);
+    if (config->cache_capacity == UCM_DERIVED)
+        return ucm_min(memory / 4, space / 2);
+    uint64_t most = ucm_min(memory / 4 * 3, space / 10 * 9);
+    if (config->cache_capacity > most)
+        UCM_WARN("cache_buffer_capacity_gb asks for %.2f GiB, but %.2f GiB of memory and %.2f GiB "
+                 "of %s are free: Cache takes %.2f GiB",
+                 ucm_gib(config->cache_capacity), ucm_gib(memory), ucm_gib(space),
+                 config->cache_directory, ucm_gib(most));
+    return ucm_min(config->cache_capacity, most);
+}
+
+static int create_pool(struct ucm_pool *pool, const struct ucm_config *config)
+{
+    int rc = UCM_SYS(ftruncate, pool->fd, 0);
+    uint64_t budget = choose_budget(config);
+    if (rc == 0 && budget < UCM_MIB)
+        rc = -ENOSPC;
+    if (rc == 0) {
+        plan_geometry(pool, budget);
+        rc = UCM_SYS(ftruncate, pool->fd, (off_t)pool->mapped_bytes);
+    }
+    if (rc == 0) /* fail now, not by SIGBUS later */
+        rc = UCM_SYS(fallocate, pool->fd, 0, 0, (off_t)pool->data_offset);
+    if (rc < 0 && rc != -EOPNOTSUPP)
+        return UCM_FAIL(-rc,
+                        "cannot make Cache's pool in %s (%s): enlarge it (docker's --shm-size), "
+                        "set cache_directory, or take Cache out of store_pipeline",
+                        config->cache_directory, ucm_describe(rc));
+    rc = map_pool(pool);
+    if (rc == 0)
+        *pool->header = (struct ucm_pool_header){
+            .budget = budget, .asked = config->cache_capacity, .usable = pool->extents};
+    return rc;
+}
+
+/* With no other member alive, nothing but the slots is worth trusting. */
+static void restart_pool(struct ucm_pool *pool)
+{
+    pthread_mutexattr_t attr;
+    pthread_mutexattr_init(&attr);
+    pthread_mutexattr_setpshared(&attr, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&attr, PTHREAD_MUTEX_ROBUST);
+    pthread_mutex_init(&pool->header->lock, &attr);
+    pthread_mutexattr_destroy(&attr);
+    ucm_pool_rebuild(pool);
+    atomic_signal_fence(memory_order_seq_cst);
+    pool->header->magic = POOL_MAGIC;
+}
+
+static int take_seat(struct ucm_pool *pool)
+{
+    int rc = -EAGAIN;
+    for (pool->member = 0; pool->member < UCM_POOL_MEMBERS; pool->member++)
+        if ((rc = ucm_lock_byte(pool->fd, FIRST_MEMBER_BYTE + pool->member, 0)) != -EAGAIN)
+            break;
+    if (rc == -EAGAIN)
+        return UCM_FAIL(EUSERS, "%d stores already share %s: give some another unique_id",
+                        UCM_POOL_MEMBERS, pool->path);
+    if (rc == 0)
+        rc = ucm_pool_lock(pool);
+    if (rc < 0)
+        return UCM_FAIL(-rc, "cannot lock %s (%s): end the stopped process that uses it",
+                        pool->path, ucm_describe(rc));
+    ucm_pool_purge_member(pool, pool->member); /* whoever had the seat before */
+    ucm_member_put(pool->header->members, pool->member, true);
+    ucm_pool_unlock(pool);
+    return 0;
+}
+
+static int attach(struct ucm_pool *pool, const struct ucm_config *config)
+{
+    struct ucm_pool_header found;
+    bool shared = has_other_members(pool->fd), exists = read_header(pool->fd, &found);
+    bool differs =
+        exists && config->cache_capacity != UCM_DERIVED && config->cache_capacity != found.asked;
+    if (shared && !exists)
+        return UCM_FAIL(EIO, "%s is in use but unreadable: stop its users and remove it",
+                        pool->path);
+
+    int rc;
+    if (!exists || (differs && !shared && !ucm_pool_has_unwritten(&found))) {
+        rc = create_pool(pool, config);
+    } else {
+        if (differs)
+            UCM_WARN("cache_buffer_capacity_gb asks for %.2f GiB, but this host's pool was made "
+                     "with %.2f GiB, which holds until all its users have stopped",
+                     ucm_gib(config->cache_capacity), ucm_gib(found.budget));
+        plan_geometry(pool, found.budget);
+        rc = map_pool(pool);
+    }
+    if (rc == 0 && !shared)
+        restart_pool(pool);
+    return rc < 0 ? rc : take_seat(pool);
+}
+
+static void detach(struct ucm_pool *pool)
+{
+    if (pool->header)
+        munmap(pool->header, pool->mapped_bytes);
+    if (pool->fd >= 0) {
+        /* A forked child may hold the same open file, and would keep its locks alive. */
+        ucm_unlock_byte(pool->fd, FIRST_MEMBER_BYTE + pool->member);
+        ucm_unlock_byte(pool->fd, GATE_BYTE);
+        close(pool->fd);
+    }
+    free((void *)pool->leases);
+}
+
+int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name)
+{
+    char file[96];
+    bool group = config->share_with_group;
+    snprintf(file, sizeof file, NAME_PREFIX "v%d-%c%u-%s", UCM_POOL_LAYOUT, group ? 'g' : 'u',
+             group ? getegid() : geteuid(), ucm_id_hex(name).text);
+    snprintf(pool->path, sizeof pool->path, "%s/%s", config->cache_directory, file);
+    reclaim_abandoned_pools(config->cache_directory, file);
+
+    int rc = open_gate(pool, group);
+    if (rc == 0)
+        rc = attach(pool, config);
+    if (rc < 0) {
+        detach(pool);
+        return rc;
+    }
+    ucm_unlock_byte(pool->fd, GATE_BYTE);
+    ucm_pool_reap_dead_members(pool);
+    return 0;
+}
+
+static bool path_is_still_ours(const struct ucm_pool *pool)
+{
+    struct stat file;
+    return fstat(pool->fd, &file) == 0 && file.st_nlink > 0;
+}
+
+void ucm_pool_leave(struct ucm_pool *pool)
+{
+    bool has_gate = ucm_lock_byte(pool->fd, GATE_BYTE, GATE_PATIENCE) == 0;
+    if (ucm_pool_lock(pool) == 0) {
+        ucm_pool_purge_member(pool, pool->member);
+        bool awaited = ucm_pool_has_unwritten(pool->header);
+        ucm_pool_unlock(pool);
+        if (has_gate && !awaited && !has_other_members(pool->fd) && path_is_still_ours(pool))
+            unlink(pool->path);
+    }
+    detach(pool);
+}
+
+void ucm_pool_reap_dead_members(struct ucm_pool *pool)
+{
+    if (ucm_pool_lock(pool) < 0)
+        return;
+    /* Under the lock, because a new member takes its byte first and pins only afterwards. */
+    for (unsigned member = 0; member < UCM_POOL_MEMBERS; member++)
+        if (member != pool->member && ucm_member_in(pool->header->members, member) &&
+            !ucm_bytes_are_locked(pool->fd, FIRST_MEMBER_BYTE + member, 1))
+            ucm_pool_purge_member(pool, member);
+    bool awaited = ucm_pool_has_unwritten(pool->header);
+    ucm_pool_unlock(pool);
+    if (awaited) /* stores to a mapping leave the file's time alone */
+        futimens(pool->fd, NULL);
+}
+
+static void map_pages(uint8_t *memory, size_t bytes)
+{
+    if (madvise(memory, bytes, MADV_POPULATE_WRITE) == 0 || errno != EINVAL)
+        return;
+    /* Before Linux 5.14. Locking faults pages in without a read that would race with their users.
+     */
+    for (size_t at = 0; at < bytes; at += LARGEST_PAGE)
+        if (mlock(memory + at, ucm_min(LARGEST_PAGE, bytes - at)) == 0)
+            munlock(memory + at, ucm_min(LARGEST_PAGE, bytes - at));
+}
+
+size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)
+{
+    struct ucm_pool_header *header = pool->header;
+    if (ucm_pool_lock(pool) < 0)
+        return 0;
+    uint32_t usable = header->usable, grown = header->grown;
+    ucm_pool_unlock(pool);
+    if (first >= usable)
+        return 0;
+
+    uint32_t end = (uint32_t)ucm_min((uint64_t)first + ucm_pool_segment_extents(pool), usable);
+    size_t offset = first * pool->extent_bytes, bytes = (end - first) * pool->extent_bytes;
+    int rc = 0;
+    if (first >= grown) {
+        do /* without this, a full tmpfs is SIGBUS at the first store */
+            rc = UCM_SYS(fallocate, pool->fd, 0, (off_t)(pool->data_offset + offset), (off_t)bytes);
+        while (rc == -EINTR);
+        if (rc == -EOPNOTSUPP)
+            rc = 0;
+    }
+    if (rc == 0 && touch)
+        map_pages(pool->data + offset, bytes);
+
+    if (ucm_pool_lock(pool) < 0)
+        return 0;
+    if (header->grown == first && rc < 0)
+        header->usable = first;
+    if (header->grown == first && header->usable > first)
+        header->grown = end;
+    grown = header->grown;
+    ucm_pool_unlock(pool);
+    if (grown > first)
+        return bytes;
+    UCM_WARN_LIMITED("Cache stops growing at %.2f GiB (%s): enlarge the tmpfs under %s",
+                     ucm_gib(offset), ucm_describe(rc < 0 ? rc : -ENOSPC), pool->path);
+    return 0;
+}

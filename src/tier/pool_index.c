@@ -1,0 +1,214 @@
+#include "base/clock.h"
+#include "base/log.h"
+#include "tier/pool.h"
+
+#include <errno.h>
+
+static bool is_findable(unsigned state)
+{
+    return state == UCM_SLOT_FETCHING || state == UCM_SLOT_READY;
+}
+
+static bool is_pinned(const struct ucm_slot *slot)
+{
+    for (size_t word = 0; word < UCM_POOL_MEMBER_WORDS; word++)
+        if (slot->pinned_by[word])
+            return true;
+    return false;
+}
+
+static uint32_t *bucket_of(const struct ucm_pool *pool, const ucm_id *key)
+{
+    return &pool->buckets[ucm_id_bucket(key, pool->extents)];
+}
+
+uint32_t ucm_pool_find(const struct ucm_pool *pool, const ucm_id *key)
+{
+    uint32_t slot = *bucket_of(pool, key);
+    while (slot != UCM_NO_SLOT && !ucm_id_equal(&pool->slots[slot].key, key))
+        slot = pool->slots[slot].next_in_bucket;
+    return slot;
+}
+
+static void link_slot(struct ucm_pool *pool, uint32_t slot)
+{
+    uint32_t *bucket = bucket_of(pool, &pool->slots[slot].key);
+    pool->slots[slot].next_in_bucket = *bucket;
+    *bucket = slot;
+}
+
+static void unlink_slot(struct ucm_pool *pool, uint32_t slot)
+{
+    uint32_t *link = bucket_of(pool, &pool->slots[slot].key);
+    while (*link != slot)
+        link = &pool->slots[*link].next_in_bucket;
+    *link = pool->slots[slot].next_in_bucket;
+}
+
+void ucm_pool_set_state(struct ucm_pool *pool, uint32_t slot, enum ucm_slot_state state)
+{
+    unsigned previous = pool->slots[slot].state;
+    /* Death comes between two instructions, as a signal does: no store may cross this one. */
+    atomic_signal_fence(memory_order_seq_cst);
+    pool->slots[slot].state = (uint8_t)state;
+    atomic_signal_fence(memory_order_seq_cst);
+    if (is_findable(previous) && !is_findable(state))
+        unlink_slot(pool, slot);
+    else if (!is_findable(previous) && is_findable(state))
+        link_slot(pool, slot);
+}
+
+uint32_t ucm_pool_free_extents(const struct ucm_pool *pool)
+{
+    return pool->header->free_count + pool->header->grown - pool->header->fresh;
+}
+
+static uint32_t take_extent(struct ucm_pool *pool)
+{
+    struct ucm_pool_header *header = pool->header;
+    if (header->free_count == 0)
+        return header->fresh++;
+    uint32_t extent = header->free_head;
+    header->free_head = pool->next_extent[extent];
+    header->free_count--;
+    return extent;
+}
+
+uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *ref, size_t bytes)
+{
+    uint32_t first = take_extent(pool);
+    for (uint32_t last = first, left = ucm_pool_extents_for(pool, bytes) - 1; left > 0; left--) {
+        pool->next_extent[last] = take_extent(pool);
+        last = pool->next_extent[last];
+    }
+    struct ucm_slot *slot = &pool->slots[first];
+    *slot = (struct ucm_slot){
+        .key = ref->key, .rank = ref->rank, .bytes = (uint32_t)bytes, .queue = UCM_QUEUES};
+    ucm_member_put(slot->pinned_by, pool->member, true);
+    ucm_pool_set_state(pool, first, UCM_SLOT_DRAFT);
+    return first;
+}
+
+/* The chain joins the free list in its own order, so neighbours stay neighbours for DMA. */
+static void free_slot(struct ucm_pool *pool, uint32_t slot)
+{
+    ucm_pool_set_state(pool, slot, UCM_SLOT_FREE);
+    uint32_t extents = ucm_pool_extents_for(pool, pool->slots[slot].bytes), last = slot;
+    for (uint32_t i = 1; i < extents; i++)
+        last = pool->next_extent[last];
+    pool->next_extent[last] = pool->header->free_head;
+    pool->header->free_head = slot;
+    pool->header->free_count += extents;
+}
+
+void ucm_pool_settle(struct ucm_pool *pool, uint32_t index)
+{
+    struct ucm_slot *slot = &pool->slots[index];
+    if (slot->state == UCM_SLOT_FREE)
+        return;
+    if (slot->queue != UCM_QUEUES)
+        ucm_heap_remove(&pool->queues[slot->queue], index);
+    slot->queue = UCM_QUEUES;
+
+    if (slot->state != UCM_SLOT_READY) {
+        if (!is_pinned(slot))
+            free_slot(pool, index);
+    } else if (slot->unwritten) {
+        slot->queue = slot->writer ? UCM_QUEUE_CLAIMED : UCM_QUEUE_UNCLAIMED;
+        ucm_heap_push(&pool->queues[slot->queue], index, (int64_t)slot->unwritten);
+    } else if (!is_pinned(slot)) {
+        slot->queue = UCM_QUEUE_EVICTABLE;
+        ucm_heap_push(&pool->queues[slot->queue], index, slot->rank);
+    }
+}
+
+void ucm_pool_unpin(struct ucm_pool *pool, uint32_t index, unsigned member)
+{
+    struct ucm_slot *slot = &pool->slots[index];
+    if (!ucm_member_in(slot->pinned_by, member))
+        return;
+    if (slot->writer == member + 1)
+        slot->writer = 0;
+    ucm_member_put(slot->pinned_by, member, false);
+    ucm_pool_settle(pool, index);
+}
+
+void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member)
+{
+    for (uint32_t slot = 0; slot < pool->header->fresh; slot++)
+        ucm_pool_unpin(pool, slot, member);
+    ucm_member_put(pool->header->members, member, false);
+}
+
+/* Derives the free list, with the buckets as its scratch space. */
+static void rebuild_free_list(struct ucm_pool *pool)
+{
+    struct ucm_pool_header *header = pool->header;
+    uint32_t *in_use = pool->buckets;
+    memset(in_use, 0, pool->extents * sizeof *in_use);
+    for (uint32_t slot = 0; slot < header->fresh; slot++) {
+        if (pool->slots[slot].state == UCM_SLOT_FREE)
+            continue;
+        uint32_t left = ucm_pool_extents_for(pool, pool->slots[slot].bytes);
+        for (uint32_t extent = slot; left-- > 0; extent = pool->next_extent[extent])
+            in_use[extent] = true;
+    }
+    header->free_count = 0;
+    for (uint32_t extent = header->fresh; extent-- > 0;) {
+        if (in_use[extent])
+            continue;
+        pool->next_extent[extent] = header->free_head;
+        header->free_head = extent;
+        header->free_count++;
+    }
+}
+
+void ucm_pool_rebuild(struct ucm_pool *pool)
+{
+    rebuild_free_list(pool);
+    memset(pool->buckets, 0xFF, pool->extents * sizeof *pool->buckets);
+    memset(pool->header->queued, 0, sizeof pool->header->queued);
+    for (uint32_t slot = 0; slot < pool->header->fresh; slot++) {
+        pool->slots[slot].queue = UCM_QUEUES;
+        if (is_findable(pool->slots[slot].state))
+            link_slot(pool, slot);
+        ucm_pool_settle(pool, slot);
+    }
+}
+
+/* Gives up the pins whose leases ended while the lock could not be had. */
+static void drop_stale_pins(struct ucm_pool *pool)
+{
+    for (uint32_t slot = 0; slot < pool->header->fresh; slot++)
+        if (atomic_load(&pool->leases[slot]) == 0)
+            ucm_pool_unpin(pool, slot, pool->member);
+}
+
+int ucm_pool_lock(struct ucm_pool *pool)
+{
+    pthread_mutex_t *lock = &pool->header->lock;
+    int code = pthread_mutex_trylock(lock);
+    if (code == EBUSY) {
+        int64_t patience = atomic_load(&pool->lock_is_stuck) ? UCM_MILLISECOND : UCM_SECOND;
+        struct timespec deadline = ucm_timespec(ucm_wall_time() + patience);
+        code = pthread_mutex_timedlock(lock, &deadline);
+    }
+    if (code == EOWNERDEAD) {
+        ucm_pool_rebuild(pool);
+        code = pthread_mutex_consistent(lock);
+    }
+    atomic_store(&pool->lock_is_stuck, code != 0);
+    if (code != 0) {
+        UCM_WARN_LIMITED("a stopped process holds the lock of %s: Cache misses until it goes on",
+                         pool->path);
+        return -ETIMEDOUT;
+    }
+    if (atomic_exchange(&pool->has_stale_pins, false))
+        drop_stale_pins(pool);
+    return 0;
+}
+
+void ucm_pool_unlock(struct ucm_pool *pool)
+{
+    pthread_mutex_unlock(&pool->header->lock);
+}

@@ -1,0 +1,283 @@
+/* Posix and NFS: a file for each record. The directory is the truth, so there is nothing to load at
+ * start and any number of hosts may share it. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/sys.h"
+#include "base/util.h"
+#include "tier/budget.h"
+#include "ucm/key.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define MAX_VECTORS 256
+#define LARGE_STEP (8 * UCM_MIB)
+
+struct posix {
+    struct ucm_tier tier;
+    struct ucm_directory directory;
+    struct ucm_budget *budget; /* NULL if the directory is read-only */
+    atomic_bool direct;
+};
+
+static struct posix *as_posix(struct ucm_tier *tier)
+{
+    return UCM_CONTAINER(tier, struct posix, tier);
+}
+
+/* On NFS, a file that another host has removed is stale. */
+static int absent_if_stale(int rc)
+{
+    return rc == -ESTALE ? -ENOENT : rc;
+}
+
+static int posix_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
+                        bool *found)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (found[i])
+            continue;
+        struct ucm_path path;
+        ucm_record_path(&as_posix(tier)->directory, &refs[i].key, &path);
+        int rc = absent_if_stale(UCM_SYS(access, path.text, F_OK));
+        if (rc < 0 && rc != -ENOENT)
+            return rc;
+        found[i] = rc == 0;
+    }
+    return 0;
+}
+
+static void give_up_direct(struct posix *posix, int fd)
+{
+    fcntl(fd, F_SETFL, 0);
+    if (atomic_exchange(&posix->direct, false))
+        UCM_WARN("%s refuses direct I/O: going through the page cache instead",
+                 posix->directory.roots[0]);
+}
+
+/* Set after the open, because a refused open with O_CREAT still leaves a file behind. */
+static bool go_direct(struct posix *posix, int fd)
+{
+    if (!atomic_load(&posix->direct))
+        return false;
+    bool direct = UCM_SYS(fcntl, fd, F_SETFL, O_DIRECT) == 0;
+    if (!direct)
+        give_up_direct(posix, fd);
+    return direct;
+}
+
+/* A place in a list of runs. */
+struct cursor {
+    const struct iovec *run, *end;
+    size_t within;
+};
+
+static int next_vectors(const struct cursor *cursor, size_t bytes, struct iovec *vectors)
+{
+    int count = 0;
+    size_t within = cursor->within;
+    for (const struct iovec *run = cursor->run; run < cursor->end; run++, within = 0) {
+        size_t length = ucm_min(run->iov_len - within, bytes);
+        vectors[count++] = (struct iovec){(char *)run->iov_base + within, length};
+        bytes -= length;
+        if (bytes == 0 || count == MAX_VECTORS)
+            break;
+    }
+    return count;
+}
+
+static void advance(struct cursor *cursor, size_t bytes)
+{
+    cursor->within += bytes;
+    while (cursor->run < cursor->end && cursor->within >= cursor->run->iov_len)
+        cursor->within -= cursor->run++->iov_len;
+}
+
+/* Reads, or writes if `read` is NULL, from the cursor to its end. */
+static int transfer(struct posix *posix, int fd, struct cursor cursor, struct ucm_read *read)
+{
+    bool direct = go_direct(posix, fd);
+    size_t step = read && !direct ? read->step_bytes : LARGE_STEP;
+    off_t offset = read ? (off_t)read->offset : 0;
+    while (cursor.run < cursor.end) {
+        struct iovec vectors[MAX_VECTORS];
+        int count = next_vectors(&cursor, step, vectors);
+        int moved = read ? UCM_SYS(preadv, fd, vectors, count, offset)
+                         : UCM_SYS(pwritev, fd, vectors, count, offset);
+        if (direct && (moved == -EINVAL || moved == -EFAULT)) {
+            give_up_direct(posix, fd);
+            direct = false;
+        } else if (moved > 0) {
+            advance(&cursor, (size_t)moved);
+            offset += moved;
+            int rc = read ? read->landed(read, (uint64_t)offset) : 0;
+            if (rc < 0)
+                return rc;
+            if (direct && offset % UCM_IO_ALIGNMENT != 0) /* cut short: not a refusal */
+                direct = fcntl(fd, F_SETFL, 0) != 0;
+        } else if (moved != -EINTR) {
+            return moved == 0 ? -ENODATA : absent_if_stale(moved);
+        }
+    }
+    return 0;
+}
+
+static int posix_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read *read)
+{
+    struct posix *posix = as_posix(tier);
+    struct ucm_path path;
+    ucm_record_path(&posix->directory, key, &path);
+    int fd = absent_if_stale(UCM_SYS(open, path.text, O_RDONLY | O_CLOEXEC));
+    if (fd < 0)
+        return fd;
+    posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
+    int rc =
+        transfer(posix, fd, (struct cursor){read->runs, read->runs + read->run_count, 0}, read);
+    close(fd);
+    return rc;
+}
+
+static int set_rank(const struct ucm_path *path, int64_t rank)
+{
+    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, ucm_timespec(rank)};
+    int rc = UCM_SYS(utimensat, AT_FDCWD, path->text, times, 0);
+    if (rc == -EPERM) /* others of the group may only set it to now */
+        rc = UCM_SYS(utimensat, AT_FDCWD, path->text, NULL, 0);
+    return absent_if_stale(rc);
+}
+
+static int posix_touch(struct ucm_tier *tier, const struct ucm_record_ref *ref)
+{
+    struct posix *posix = as_posix(tier);
+    if (!posix->budget)
+        return 0;
+    struct ucm_path path;
+    ucm_record_path(&posix->directory, &ref->key, &path);
+    return set_rank(&path, ref->rank);
+}
+
+static int fill_temporary(struct posix *posix, const struct ucm_path *path,
+                          const struct ucm_lease *record)
+{
+    int fd = ucm_directory_create_file(&posix->directory, path, O_WRONLY | O_EXCL);
+    if (fd < 0)
+        return fd;
+    /* At full size from the start, so that a scan counts all of it. */
+    int rc = UCM_SYS(ftruncate, fd, (off_t)record->bytes);
+    if (rc == 0)
+        rc = transfer(posix, fd, (struct cursor){record->runs, record->runs + record->run_count, 0},
+                      NULL);
+    /* NFS reports a failed write only here. */
+    return close(fd) != 0 && rc == 0 ? -errno : rc;
+}
+
+/* There is no fsync: a record that a power cut tears fails its checksums, and is computed again. */
+static int posix_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
+                       const struct ucm_lease *record)
+{
+    struct posix *posix = as_posix(tier);
+    struct ucm_path path;
+    struct stat file = {0};
+    ucm_record_path(&posix->directory, &ref->key, &path);
+    if (UCM_SYS(stat, path.text, &file) == 0 && (size_t)file.st_size == record->bytes) {
+        if (ucm_nanoseconds(file.st_mtim) < ref->rank)
+            posix_touch(tier, ref);
+        return 0;
+    }
+
+    uint64_t writer = 0;
+    int rc = posix->budget ? ucm_budget_charge(posix->budget, record->bytes) : -EROFS;
+    if (rc == 0)
+        rc = ucm_random(&writer, sizeof writer);
+    if (rc < 0)
+        return rc;
+    struct ucm_path temporary = path;
+    size_t length = strlen(path.text);
+    snprintf(temporary.text + length, sizeof temporary.text - length,
+             ".%016" PRIx64 UCM_TEMPORARY_SUFFIX, writer);
+    rc = fill_temporary(posix, &temporary, record);
+    if (rc == 0) {
+        set_rank(&temporary, ref->rank);
+        rc = UCM_SYS(rename, temporary.text, path.text);
+    }
+    if (rc < 0)
+        unlink(temporary.text);
+    return rc;
+}
+
+static int posix_remove(struct ucm_tier *tier, const ucm_id *key)
+{
+    struct ucm_path path;
+    ucm_record_path(&as_posix(tier)->directory, key, &path);
+    int rc = absent_if_stale(UCM_SYS(unlink, path.text));
+    return rc == -ENOENT ? 0 : rc;
+}
+
+static void posix_close(struct ucm_tier *tier)
+{
+    struct posix *posix = as_posix(tier);
+    if (posix->budget && !ucm_budget_close(posix->budget))
+        return;
+    ucm_directory_close(&posix->directory);
+    free(posix);
+}
+
+/* A store that cannot be written still serves hits; a place that holds none is a mistake. */
+static int open_budget(struct posix *posix, const struct ucm_config *config, uint64_t capacity,
+                       struct ucm_ledger_entry *entry)
+{
+    const char *name = ucm_tier_kind_name(posix->tier.kind), *root = posix->directory.roots[0];
+    int rc = ucm_budget_open(&posix->directory, capacity, &config->cores, entry, &posix->budget);
+    if (rc < 0) {
+        bool read_only = rc == -EROFS || rc == -EACCES || rc == -EPERM;
+        if (!read_only || ucm_ledger_peek(&posix->directory, entry) < 0)
+            return rc;
+        UCM_WARN("%s: %s is read-only (%s): it serves hits and stores nothing", name, root,
+                 ucm_describe(rc));
+    } else if (entry->budget == 0) {
+        UCM_INFO("%s: no limit in %s", name, root);
+    } else {
+        UCM_INFO("%s: %.2f GiB in %s", name, ucm_gib(entry->budget), root);
+    }
+    return 0;
+}
+
+int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, struct ucm_tier **out)
+{
+    static const struct ucm_tier_ops ops = {.lookup = posix_lookup,
+                                            .read = posix_read,
+                                            .write = posix_write,
+                                            .touch = posix_touch,
+                                            .remove = posix_remove,
+                                            .close = posix_close};
+    struct posix *posix = calloc(1, sizeof *posix);
+    if (!posix)
+        return UCM_OUT_OF_MEMORY();
+    posix->tier = (struct ucm_tier){.ops = &ops, .kind = kind};
+    atomic_store(&posix->direct, config->io_direct);
+
+    const struct ucm_disk_config *disk = kind == UCM_TIER_NFS ? &config->nfs : &config->posix;
+    struct ucm_ledger_entry entry;
+    int rc = ucm_directory_open(&posix->directory, &disk->directories, config->share_with_group);
+    if (rc == 0)
+        rc = open_budget(posix, config, disk->capacity, &entry);
+    if (rc == 0) {
+        /* With the path, because a copy of a directory has its id too. */
+        const char *root = posix->directory.roots[0];
+        struct ucm_field fields[] = {{"store", &entry.store_id, sizeof entry.store_id},
+                                     {"path", root, strlen(root)}};
+        rc = ucm_namespace(UCM_HASH_SHA256, fields, UCM_COUNT(fields), &posix->tier.identity);
+    }
+    if (rc < 0) {
+        posix_close(&posix->tier);
+        return rc;
+    }
+    if (posix->budget && config->device != UCM_DEVICE_NONE)
+        ucm_budget_scan_soon(posix->budget);
+    *out = &posix->tier;
+    return 0;
+}

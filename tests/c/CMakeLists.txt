@@ -1,0 +1,19 @@
+find_library(CMOCKA cmocka REQUIRED)
+
+add_library(test_support OBJECT support.c)
+target_link_libraries(test_support PUBLIC ucm_objects ${CMOCKA})
+
+# Named as the driver is, so that the library's dlopen finds it once a test has linked it.
+add_library(stand_in_driver SHARED stand_in_driver.c)
+set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                                 C_VISIBILITY_PRESET default)
+target_include_directories(stand_in_driver PRIVATE ../../include ../../src)
+target_link_libraries(stand_in_driver PRIVATE Threads::Threads)
+
+foreach(suite kernels key config store budget damage faults pool cuda)
+  add_executable(test_${suite} test_${suite}.c)
+  target_link_libraries(test_${suite} PRIVATE test_support ucm_objects)
+  add_test(NAME ${suite} COMMAND test_${suite})
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 300)
+endforeach()
+target_link_libraries(test_cuda PRIVATE stand_in_driver)

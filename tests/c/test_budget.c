@@ -1,0 +1,188 @@
+#include "support.h"
+#include "tier/ledger.h"
+
+#include <unistd.h>
+
+#define BUDGET (8 * UCM_MIB) /* some 75 blocks */
+
+static void save_chain(ucm_store *store, unsigned chain, size_t blocks)
+{
+    struct engine *engine = make_engine(chain, blocks, 1);
+    save_all(store, engine);
+    free_engine(engine);
+}
+
+static size_t hits_of_chain(ucm_store *store, unsigned chain, size_t blocks)
+{
+    struct engine *engine = make_engine(chain, blocks, 1);
+    size_t hits = prefix_hits(store, engine);
+    free_engine(engine);
+    return hits;
+}
+
+static ucm_store *open_within_budget(const char *pipeline)
+{
+    return must_open(pipeline,
+                     SETTINGS("cache_buffer_capacity_gb", "8MiB", "posix_capacity_gb", "8MiB"));
+}
+
+static void an_overflowing_chain_loses_its_tail(void **state)
+{
+    (void)state;
+    const char *const tried[] = {"Cache", "Posix"};
+    for (size_t i = 0; i < UCM_COUNT(tried); i++) {
+        ucm_store *store = open_within_budget(tried[i]);
+        struct engine *engine = make_engine(1, 100, 1);
+        uint64_t used_at = (uint64_t)ucm_wall_time();
+        for (size_t first = 0; first < 100; first += 10) {
+            struct ucm_batch batch = blocks_of(engine, first, 10);
+            batch.used_at_ns = used_at;
+            assert_int_equal(run(ucm_dump, store, batch), 0);
+        }
+        EVENTUALLY(list_files(i ? disk_path : pool_path)->bytes <= BUDGET);
+        assert_in_range(prefix_hits(store, engine), 55, 80);
+        free_engine(engine);
+        ucm_store_close(store);
+    }
+}
+
+static void the_chain_that_was_looked_up_outlives_a_newer_one(void **state)
+{
+    (void)state;
+    const char *const tried[] = {"Cache", "Posix"};
+    for (size_t i = 0; i < UCM_COUNT(tried); i++) {
+        ucm_store *store = open_within_budget(tried[i]);
+        save_chain(store, 1, 30);
+        save_chain(store, 2, 30);
+        ucm_store *scheduler = open_within_budget(tried[i]);
+        assert_int_equal(hits_of_chain(scheduler, 1, 30), 30);
+        ucm_store_close(scheduler);
+        save_chain(store, 3, 30);
+        EVENTUALLY(list_files(disk_path)->bytes <= BUDGET);
+        assert_in_range(hits_of_chain(store, 2, 30), 1, 29);
+        assert_int_equal(hits_of_chain(store, 1, 30), 30);
+        ucm_store_close(store);
+    }
+}
+
+static void pinned_records_stay_and_take_half_of_cache_at_most(void **state)
+{
+    (void)state;
+    ucm_store *store = open_within_budget("Cache");
+    struct engine *engine = make_engine(1, 60, 1);
+    save_all(store, engine);
+    assert_int_equal(run(ucm_pin, store, all_of(engine)), -ENOSPC);
+    ucm_task *pin = start(ucm_pin, store, blocks_of(engine, 0, 20));
+    assert_int_equal(ucm_task_wait(pin, -1), 0);
+    save_chain(store, 2, 100);
+    assert_int_equal(prefix_hits(store, engine), 20);
+    ucm_task_free(pin);
+    save_chain(store, 3, 100);
+    assert_int_equal(prefix_hits(store, engine), 0);
+    free_engine(engine);
+    ucm_store_close(store);
+}
+
+static void a_prefix_many_times_cache_streams_through_it(void **state)
+{
+    (void)state;
+    const uint32_t record_blocks[] = {1, 32}; /* the second is larger than all of Cache */
+    for (unsigned i = 0; i < UCM_COUNT(record_blocks); i++) {
+        ucm_store *store = must_open("Cache|Posix", SETTINGS("cache_buffer_capacity_gb", "2MiB"));
+        struct engine *engine = make_engine(i, 200, record_blocks[i]);
+        save_all(store, engine);
+        assert_int_equal(run(ucm_load, store, all_of(engine)), 0);
+        assert_blocks_right(engine, 0, 200);
+        assert_true(list_files(pool_path)->bytes <= 2 * UCM_MIB);
+        free_engine(engine);
+        ucm_store_close(store);
+    }
+}
+
+static void writers_share_the_directorys_budget_and_old_files_count(void **state)
+{
+    (void)state;
+    ucm_store *first = open_within_budget("Posix");
+    save_chain(first, 0, 60);
+    ucm_store_close(first);
+
+    ucm_store *writers[] = {must_open("Posix", NULL), must_open("Posix", NULL)};
+    struct engine *engines[] = {NULL, NULL};
+    for (unsigned turn = 1; turn <= 10; turn++) {
+        ucm_task *dumps[2];
+        for (unsigned i = 0; i < 2; i++) {
+            engines[i] = make_engine(2 * turn + i, 20, 1);
+            dumps[i] = start(ucm_dump, writers[i], all_of(engines[i]));
+        }
+        for (unsigned i = 0; i < 2; i++) {
+            assert_int_equal(finish(dumps[i], 20), 0);
+            free_engine(engines[i]);
+        }
+        assert_true(list_files(disk_path)->bytes <= BUDGET * 115 / 100);
+    }
+    assert_int_equal(hits_of_chain(writers[0], 0, 60), 0);
+    assert_int_equal(hits_of_chain(writers[0], 21, 20), 20);
+    ucm_store_close(writers[0]);
+    ucm_store_close(writers[1]);
+}
+
+static void eviction_spares_files_that_are_not_ours(void **state)
+{
+    (void)state;
+    ucm_store *store = open_within_budget("Posix");
+    save_chain(store, 1, 1);
+    char stranger[PATH_MAX];
+    snprintf(stranger, sizeof stranger, "%s.bak", list_files(disk_path)->paths[0]);
+    assert_int_equal(link(list_files(disk_path)->paths[0], stranger), 0);
+    save_chain(store, 2, 150);
+    assert_int_equal(hits_of_chain(store, 1, 1), 0);
+    assert_int_equal(access(stranger, F_OK), 0);
+    ucm_store_close(store);
+}
+
+static uint64_t recorded_budget(const char *const *settings)
+{
+    ucm_store_close(must_open("Posix", settings));
+    struct ucm_directory directory = {0};
+    struct ucm_ledger_entry entry;
+    assert_int_equal(
+        ucm_directory_open(&directory, &(struct ucm_directories){{disk_path}, 1}, false), 0);
+    assert_int_equal(ucm_ledger_peek(&directory, &entry), 0);
+    ucm_directory_close(&directory);
+    return entry.budget;
+}
+
+static void both_budgets_hold_with_no_setting(void **state)
+{
+    (void)state;
+    assert_in_range(recorded_budget(NULL), UCM_MIB, UINT64_C(1) << 50);
+    assert_int_equal(recorded_budget(SETTINGS("posix_capacity_gb", "0")), 0);
+    assert_int_equal(recorded_budget(SETTINGS("posix_capacity_gb", "3")), 3 * UCM_GIB);
+    assert_int_equal(recorded_budget(NULL), 3 * UCM_GIB);
+
+    struct ucm_setting settings[] = {{"store_pipeline", "Cache"},
+                                     {"cache_directory", pool_path},
+                                     {"device", "none"},
+                                     {"cache_buffer_capacity_gb", "500TB"}};
+    uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    for (size_t count = 3; count <= 4; count++) {
+        ucm_store *store = NULL;
+        assert_int_equal(ucm_store_open(settings, count, &store), 0);
+        assert_in_range(stats_of(store).cache_capacity_bytes, 1, count == 3 ? memory / 4 : memory);
+        ucm_store_close(store);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(an_overflowing_chain_loses_its_tail),
+        TEST(the_chain_that_was_looked_up_outlives_a_newer_one),
+        TEST(pinned_records_stay_and_take_half_of_cache_at_most),
+        TEST(a_prefix_many_times_cache_streams_through_it),
+        TEST(writers_share_the_directorys_budget_and_old_files_count),
+        TEST(eviction_spares_files_that_are_not_ours),
+        TEST(both_budgets_hold_with_no_setting),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

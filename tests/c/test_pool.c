@@ -1,0 +1,235 @@
+/* Cache across processes, any of which may be killed. Children are forked while this process has no
+ * threads, as TSan requires. */
+#include "base/sys.h"
+#include "support.h"
+#include "tier/directory.h"
+#include "tier/pool.h"
+
+#include <signal.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static int ready[2];
+
+static void report_ready(void)
+{
+    if (write(ready[1], "", 1) != 1)
+        _exit(1);
+}
+
+static pid_t spawn(void (*body)(void))
+{
+    assert_int_equal(pipe(ready), 0);
+    pid_t child = fork();
+    assert_true(child >= 0);
+    if (child == 0) {
+        alarm(60);
+        body();
+        report_ready();
+        for (;;)
+            pause();
+    }
+    close(ready[1]);
+    char byte;
+    assert_int_equal(read(ready[0], &byte, 1), 1);
+    close(ready[0]);
+    return child;
+}
+
+static void kill_child(pid_t child)
+{
+    int status = 0;
+    kill(child, SIGKILL);
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_true(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+}
+
+static int hang_writes(const char *call)
+{
+    while (strcmp(call, "pwritev") == 0)
+        pause();
+    return 0;
+}
+
+static void dump_but_never_write(void)
+{
+    ucm_sys_hook = hang_writes;
+    struct engine *engine = make_engine(1, 10, 1);
+    compute_blocks(engine);
+    run(ucm_dump, must_open("Cache|Posix", NULL), all_of(engine));
+    free_engine(engine);
+}
+
+static void the_next_start_writes_down_what_a_killed_process_left(void **state)
+{
+    (void)state;
+    kill_child(spawn(dump_but_never_write));
+    ucm_store_close(must_open("Cache", NULL)); /* another pool's user must not reclaim it */
+    struct engine *engine = make_engine(1, 10, 1);
+    ucm_store *disk = must_open("Posix", NULL);
+    assert_int_equal(prefix_hits(disk, engine), 0);
+
+    ucm_store *heir = must_open("Cache|Posix", NULL);
+    assert_loads_from(heir, engine, 0);
+    EVENTUALLY(prefix_hits(disk, engine) == 10);
+    assert_loads_from(disk, engine, 0);
+    ucm_store_close(heir);
+    ucm_store_close(disk);
+    free_engine(engine);
+}
+
+static void a_survivor_writes_down_what_a_killed_process_left(void **state)
+{
+    (void)state;
+    pid_t child = spawn(dump_but_never_write);
+    ucm_store *survivor = must_open("Cache|Posix", SETTINGS("device", "none"));
+    kill_child(child);
+    struct engine *engine = make_engine(1, 10, 1);
+    ucm_store *disk = must_open("Posix", NULL);
+    EVENTUALLY(prefix_hits(disk, engine) == 10);
+    ucm_store_close(survivor);
+    ucm_store_close(disk);
+    free_engine(engine);
+}
+
+static void hold_pins_and_a_partial_record(void)
+{
+    ucm_store *store = must_open("Cache", NULL);
+    struct engine *engine = make_engine(1, 10, 1);
+    run(ucm_dump, store, blocks_of(engine, 0, 9));
+    run(ucm_dump, store, shard_of(engine, 9, 1, 0));
+    ucm_task_wait(start(ucm_pin, store, blocks_of(engine, 0, 9)), -1);
+    free_engine(engine);
+}
+
+static void a_killed_members_pins_and_drafts_are_taken_back(void **state)
+{
+    (void)state;
+    pid_t child = spawn(hold_pins_and_a_partial_record);
+    ucm_store *store = must_open("Cache", NULL);
+    struct engine *engine = make_engine(1, 10, 1);
+    assert_int_equal(run(ucm_remove, store, all_of(engine)), 0);
+    assert_true(stats_of(store).cache_used_bytes >= 10 * engine->block_bytes);
+    kill_child(child);
+    EVENTUALLY(stats_of(store).cache_used_bytes == 0);
+    ucm_store_close(store);
+    free_engine(engine);
+}
+
+static void an_abandoned_pool_is_reclaimed_and_the_last_member_removes_its_own(void **state)
+{
+    (void)state;
+    pid_t child = spawn(hold_pins_and_a_partial_record);
+    ucm_store_close(must_open("Cache", SETTINGS("unique_id", "../another one")));
+    assert_int_equal(list_files(pool_path)->count, 1);
+    kill_child(child);
+    ucm_store *one = must_open("Cache|Posix", NULL), *other = must_open("Cache|Posix", NULL);
+    assert_int_equal(list_files(pool_path)->count, 1);
+    ucm_store_close(one);
+    assert_int_equal(list_files(pool_path)->count, 1);
+    ucm_store_close(other);
+    assert_int_equal(list_files(pool_path)->count, 0);
+}
+
+static void the_creators_budget_wins(void **state)
+{
+    (void)state;
+    ucm_store *creator = must_open("Cache", NULL);
+    ucm_store *joiner = must_open("Cache", SETTINGS("cache_buffer_capacity_gb", "64MiB"));
+    assert_in_range(stats_of(joiner).cache_capacity_bytes, 15 * UCM_MIB, 16 * UCM_MIB);
+    ucm_store_close(creator);
+    ucm_store_close(joiner);
+}
+
+static void wreck_the_index_with_the_lock_held(void)
+{
+    struct engine *engine = make_engine(1, 10, 1);
+    save_all(must_open("Cache", NULL), engine);
+    free_engine(engine);
+
+    static struct ucm_pool pool;
+    struct ucm_config config = {.cache_directory = pool_path, .cache_capacity = UCM_DERIVED};
+    ucm_id name;
+    const char *hex = strrchr(list_files(pool_path)->paths[0], '-') + 1;
+    ucm_parse_record_name(hex, &name);
+    if (ucm_pool_join(&pool, &config, &name) < 0)
+        _exit(1);
+    report_ready();
+    while (list_files(disk_path)->count == 0) /* until the parent has joined too */
+        ucm_sleep(UCM_MILLISECOND);
+    ucm_pool_lock(&pool);
+    memset(pool.buckets, 0xFF, pool.extents * sizeof *pool.buckets);
+    pool.header->free_count = 50;
+    pool.header->free_head = 0;
+    raise(SIGKILL);
+}
+
+static void the_index_is_rebuilt_after_the_locks_owner_dies(void **state)
+{
+    (void)state;
+    pid_t child = spawn(wreck_the_index_with_the_lock_held);
+    ucm_store *store = must_open("Cache", NULL);
+    char signal_file[PATH_MAX];
+    snprintf(signal_file, sizeof signal_file, "%s/joined", disk_path);
+    fclose(fopen(signal_file, "w"));
+    assert_int_equal(waitpid(child, NULL, 0), child);
+
+    struct engine *old = make_engine(1, 10, 1), *new = make_engine(2, 10, 1);
+    save_all(store, new);
+    assert_loads_from(store, old, 0);
+    assert_loads_from(store, new, 0);
+    free_engine(old);
+    free_engine(new);
+    ucm_store_close(store);
+}
+
+static void churn(void)
+{
+    ucm_store *store = must_open("Cache|Posix", SETTINGS("posix_capacity_gb", "24MiB"));
+    report_ready();
+    for (unsigned turn = 0;; turn++) {
+        struct engine *engine = make_engine(turn % 20, 16, 2);
+        compute_blocks(engine);
+        run(turn % 3 ? ucm_dump : ucm_load, store, all_of(engine));
+        free_engine(engine);
+    }
+}
+
+static void a_kill_at_any_moment_leaves_only_right_records(void **state)
+{
+    (void)state;
+    size_t loaded = 0;
+    for (int round = 1; round <= 12; round++) {
+        pid_t child = spawn(churn);
+        ucm_store *store = round % 2 ? must_open("Cache|Posix", NULL) : NULL;
+        ucm_sleep(7 * UCM_MILLISECOND * round);
+        kill_child(child);
+        store = store ? store : must_open("Cache|Posix", NULL);
+        for (unsigned chain = 0; chain < 20; chain++) {
+            struct engine *engine = make_engine(chain, 16, 2);
+            run(ucm_load, store, all_of(engine));
+            for (size_t block = 0; block < 16; block++) {
+                assert_true(results[block] == -ENOENT || block_is_right(engine, block));
+                loaded += results[block] >= 0;
+            }
+            free_engine(engine);
+        }
+        ucm_store_close(store);
+        assert_int_equal(list_files(pool_path)->count, 0);
+    }
+    assert_true(loaded > 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(the_next_start_writes_down_what_a_killed_process_left),
+        TEST(a_survivor_writes_down_what_a_killed_process_left),
+        TEST(a_killed_members_pins_and_drafts_are_taken_back),
+        TEST(an_abandoned_pool_is_reclaimed_and_the_last_member_removes_its_own),
+        TEST(the_creators_budget_wins),
+        TEST(the_index_is_rebuilt_after_the_locks_owner_dies),
+        TEST(a_kill_at_any_moment_leaves_only_right_records),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
