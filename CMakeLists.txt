@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(ucm VERSION 0.1.0 LANGUAGES C)
 
 option(UCM_DEVELOPER "Build the tests, the example and the benchmarks; warnings are errors" OFF)
-set(UCM_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+set(UCM_SANITIZE "" CACHE STRING "Sanitizers, such as address;undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -17,10 +17,10 @@ add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmi
 if(UCM_DEVELOPER)
   add_compile_options(-Werror)
 endif()
-if(UCM_SANITIZE)
-  add_compile_options(-fsanitize=${UCM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_link_options(-fsanitize=${UCM_SANITIZE})
-endif()
+foreach(sanitizer IN LISTS UCM_SANITIZE)
+  add_compile_options(-fsanitize=${sanitizer} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${sanitizer})
+endforeach()
 
 find_package(Threads REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)

@@ -24,6 +24,7 @@
 #define GATE_PATIENCE (10 * UCM_SECOND)
 #define ADOPTION_PERIOD (3600 * UCM_SECOND)
 #define LARGEST_PAGE (64 * UCM_KIB)
+#define MAPPING_STEP (256 * UCM_KIB)
 #define PLANNED_EXTENTS 131072
 #define BYTES_PER_EXTENT \
     (sizeof(struct ucm_slot) + sizeof(struct ucm_heap_node) + (2 + UCM_QUEUES) * sizeof(uint32_t))
@@ -313,13 +314,13 @@ void ucm_pool_reap_dead_members(struct ucm_pool *pool)
 
 static void map_pages(uint8_t *memory, size_t bytes)
 {
-    if (madvise(memory, bytes, MADV_POPULATE_WRITE) == 0 || errno != EINVAL)
-        return;
-    /* Before Linux 5.14. Locking faults pages in without a read that would race with their users.
-     */
-    for (size_t at = 0; at < bytes; at += LARGEST_PAGE)
-        if (mlock(memory + at, ucm_min(LARGEST_PAGE, bytes - at)) == 0)
-            munlock(memory + at, ucm_min(LARGEST_PAGE, bytes - at));
+    /* In small steps, because the engine's own mmap and munmap wait for each. */
+    for (size_t at = 0; at < bytes; at += MAPPING_STEP) {
+        size_t step = ucm_min(MAPPING_STEP, bytes - at);
+        /* Before Linux 5.14, locking is the way to map pages without a racing access. */
+        if (madvise(memory + at, step, MADV_POPULATE_WRITE) != 0 && mlock(memory + at, step) == 0)
+            munlock(memory + at, step);
+    }
 }
 
 size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)

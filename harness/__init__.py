@@ -1,0 +1,1 @@
+"""Runs real vLLM servers for the demo, the benchmarks and the tests."""

@@ -1,0 +1,162 @@
+import contextlib
+import functools
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_START_SECONDS = 900
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+@functools.cache
+def has_gpu() -> bool:
+    with contextlib.suppress(OSError):
+        return subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
+    return False
+
+
+def quick_flags() -> list[str]:
+    """For a quick start, and for room beside other servers. CPUs are far quicker in float32."""
+    hardware = ["--gpu-memory-utilization", "0.2"] if has_gpu() else ["--dtype", "float32"]
+    return ["--enforce-eager", *hardware]
+
+
+def ucm_flags(settings: Mapping[str, Any] | None = None) -> list[str]:
+    config: dict[str, Any] = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
+    if settings is not None:
+        config["kv_connector_extra_config"] = settings
+    return ["--kv-transfer-config", json.dumps(config)]
+
+
+class StartError(RuntimeError):
+    """Holds the end of the server's log."""
+
+
+@dataclass(frozen=True)
+class Lookup:
+    total: int
+    local: int
+    external: int
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Server:
+    """`vllm serve` on loopback. It starts at once, and leaving its `with` stops it."""
+
+    def __init__(
+        self, model: str, flags: Sequence[str], log: Path, environment: Mapping[str, str] = {}
+    ) -> None:
+        self._port = _free_port()
+        self._log = log
+        vllm = Path(sys.executable).with_name("vllm")
+        with log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [vllm, "serve", model, *flags, "--host", "127.0.0.1", "--port", str(self._port)],
+                env={**ENVIRONMENT, **os.environ, "UC_LOGGER_LEVEL": "info", **environment},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def stop(self) -> None:
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(30)
+        self.kill()
+
+    def kill(self) -> None:
+        if self._port:
+            self._port = 0  # once: the group's number may be another's later
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def last_lookup(self) -> Lookup:
+        line = r"request_id: \S+, total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
+        return Lookup(*map(int, re.findall(line, self.log())[-1]))
+
+    def last_load(self) -> dict[str, int]:
+        """The blocks that each tier served, leaving out those that served none."""
+        tiers = re.findall(r"loaded blocks in [\d.]+ ms: (.*)", self.log())[-1]
+        return {tier: int(count) for tier, count in re.findall(r"(\w+) ([1-9]\d*)", tiers)}
+
+    def post(self, route: str, body: Mapping[str, Any] = {}) -> Any:
+        with self._request("POST", route, body) as response:
+            return json.loads(response.read() or "null")
+
+    def stream(self, route: str, body: Mapping[str, Any]) -> tuple[float, str]:
+        """The seconds until the first token, and the whole text."""
+        started, first_token, text = time.perf_counter(), None, ""
+        with self._request("POST", route, {**body, "stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    first_token = first_token or time.perf_counter()
+                    choice = json.loads(line.removeprefix(b"data: "))["choices"][0]
+                    text += choice.get("text") or choice.get("delta", {}).get("content") or ""
+        if first_token is None:
+            raise RuntimeError(f"{route} sent no token")
+        return first_token - started, text
+
+    def forget_own_cache(self) -> None:
+        """Empties vLLM's prefix cache but not UCM's. Needs VLLM_SERVER_DEV_MODE=1."""
+        deadline = time.monotonic() + 60
+        while not self.post("/reset_prefix_cache")["success"]:  # saves hold blocks for a moment
+            if time.monotonic() > deadline:
+                raise RuntimeError("vLLM's blocks were never all freed")
+            time.sleep(0.02)
+
+    def _request(
+        self, method: str, route: str, body: Mapping[str, Any] | None
+    ) -> http.client.HTTPResponse:
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=600)
+        headers = {"Content-Type": "application/json", "Connection": "close"}
+        connection.request(method, route, None if body is None else json.dumps(body), headers)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise RuntimeError(f"{route} answered {response.status}: {response.read()[:500]!r}")
+        return response
+
+    def wait_until_serving(self) -> Self:
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError, RuntimeError), self._request("GET", "/health", None):
+                return self
+            time.sleep(0.2)
+        raise StartError(f"vLLM did not start. Its log ends:\n{self.log()[-6000:]}")

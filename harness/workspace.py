@@ -1,0 +1,55 @@
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A store's directory and a place for its pool, apart from any other UCM on the machine."""
+
+    root: Path
+    pools: Path
+
+    @property
+    def disk(self) -> Path:
+        return self.root / "kv"
+
+    def store_config(self, **more: Any) -> dict[str, Any]:
+        return {"storage_backends": str(self.disk), "cache_directory": str(self.pools), **more}
+
+    def settings(self, **store: Any) -> dict[str, Any]:
+        entry = {
+            "ucm_connector_name": "UcmPipelineStore",
+            "ucm_connector_config": self.store_config(**store),
+        }
+        return {"ucm_connectors": [entry]}
+
+    def records(self) -> list[Path]:
+        return sorted(file for file in self.disk.glob("ucm-v1/*/*") if not file.suffix)
+
+    def remove_pool(self) -> None:
+        """A pool can outlive its server, and would hide a disk tier that does not work."""
+        for pool in self.pools.iterdir():
+            pool.unlink()
+
+    def drop_from_page_cache(self) -> None:
+        for record in self.records():
+            with record.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def temporary_workspace() -> Iterator[Workspace]:
+    # /var/tmp, because /tmp is often memory too.
+    made = [Path(tempfile.mkdtemp(prefix="ucm-", dir=place)) for place in ("/var/tmp", "/dev/shm")]
+    try:
+        yield Workspace(*made)
+    finally:
+        for directory in made:
+            shutil.rmtree(directory, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""UCM: a KV-cache manager for LLM serving."""

@@ -1,0 +1,177 @@
+"""The connector's settings, from vLLM's `kv_connector_extra_config` or the file that it names."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+import yaml
+
+from ucm._core import Settings
+from ucm._errors import BadInputError
+from ucm._store_settings import (
+    NFS_STORE_PIPELINE,
+    STORE_KEYS,
+    UNNEEDED_KEYS,
+    native_settings,
+    unknown_key,
+)
+
+FILE_KEY = "UCM_CONFIG_FILE"
+_MAX_FILE_BYTES = 1 << 20
+_NAME, _CONFIG = "ucm_connector_name", "ucm_connector_config"
+_PIPELINES = {"UcmPipelineStore": "Cache|Posix", "UcmNfsStore": NFS_STORE_PIPELINE}
+_UNNEEDED = {"load_only_first_rank", "enable_event_sync", "use_layerwise", "metrics_config_path"}
+_UNSUPPORTED = {"ucm_sparse_config", "hit_ratio", "ucm_connector_module_path"}
+# Upstream's connector overwrites these with what it learns from the engine.
+_FROM_THE_ENGINE = {
+    "device",
+    "device_id",
+    "role",
+    "tensor_size",
+    "tensor_size_list",
+    "shard_size",
+    "block_size",
+    "kv_block_size",
+    "io_size",
+}
+
+
+class Options(pydantic.BaseModel):
+    """The top-level keys that are ours. docs/settings.md explains each."""
+
+    model_config = pydantic.ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    chunk_tokens: int = pydantic.Field(128, ge=1, le=65536)
+    hash: Literal["sha256", "md5"] = "sha256"
+    weights_id: str | None = pydantic.Field(None, min_length=1)
+    static_weights: bool = False
+    trust_media_uuids: bool = False
+    lookup_timeout_ms: int = pydantic.Field(2000, ge=1, le=86_400_000)
+    transfer_path: Literal["auto", "torch"] = "auto"
+
+
+_TOP_KEYS = {"ucm_connectors", FILE_KEY, *Options.model_fields, *_UNNEEDED, *_UNSUPPORTED}
+
+
+@dataclass(frozen=True)
+class ConnectorConfig:
+    given: dict[str, Any]
+    options: Options
+    store: Settings
+    file: str | None
+    unneeded: list[str]
+    warnings: list[str]
+
+
+def _read_file(path: object) -> dict[str, Any]:
+    if not isinstance(path, str | os.PathLike):
+        raise BadInputError(f"{FILE_KEY} is {path!r:.100}: give the path of a YAML file")
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            text = file.read(_MAX_FILE_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise BadInputError(f"cannot read {FILE_KEY} {path} ({cause}): correct the path") from None
+    if len(text) > _MAX_FILE_BYTES:
+        raise BadInputError(f"{path} is larger than 1 MiB, so it is not a config file")
+    try:
+        # An alias can make a few lines stand for gigabytes, and no config needs one.
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+            raise BadInputError(f"{path} uses a YAML alias: write the value out")
+        content = yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInputError(f"{path}{line} is not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise BadInputError(f"{path} is not text: save it as UTF-8") from None
+    except RecursionError:
+        raise BadInputError(f"{path} nests too deeply: a config has four levels") from None
+    if content is not None and not isinstance(content, dict):
+        raise BadInputError(f"{path} must hold keys and values, such as 'ucm_connectors:'")
+    return content or {}
+
+
+def _only_entry(entries: object) -> dict[str, Any]:
+    if not entries:
+        return {}
+    if not (isinstance(entries, list) and len(entries) == 1 and isinstance(entries[0], dict)):
+        raise BadInputError(
+            f"ucm_connectors must be a list of one entry, which starts '- {_NAME}:'; "
+            "for several tiers, use store_pipeline"
+        )
+    return dict(entries[0])
+
+
+def _take_store(top: dict[str, Any], warnings: list[str]) -> tuple[str, dict[str, Any]]:
+    """Removes the store's name and config from `top`."""
+    entry = _only_entry(top.pop("ucm_connectors", None))
+    # Upstream's guides also show these two at the top.
+    entry.update({key: top.pop(key) for key in (_NAME, _CONFIG) if key in top and key not in entry})
+    config = entry.get(_CONFIG)
+    if _CONFIG in entry and config is None:
+        config = {
+            key: level.pop(key)
+            for level in (entry, top)
+            for key in list(level)
+            if key in STORE_KEYS - _UNNEEDED
+        }
+        if config:
+            warnings.append(
+                f"the config has lost its indentation: reading {', '.join(config)} "
+                f"as if indented under {_CONFIG}"
+            )
+    _check_keys(entry, {_NAME, _CONFIG, "ucm_connector_module_path"}, "ucm_connectors")
+    name = entry.get(_NAME) or "UcmPipelineStore"
+    if not isinstance(name, str) or name not in _PIPELINES:
+        raise BadInputError(f"{_NAME} is {name!r:.100}: give {' or '.join(_PIPELINES)}")
+    if not isinstance(config, dict | None):
+        raise BadInputError(f"{_CONFIG} must hold keys and values, not {config!r:.100}")
+    return name, config or {}
+
+
+def _check_keys(level: Mapping[str, Any], known: set[str], where: str) -> None:
+    for key, value in level.items():
+        if key not in known and key in STORE_KEYS:
+            raise BadInputError(f"{key} is a store's setting: indent it under {_CONFIG}")
+        if key not in known:
+            raise unknown_key(key, known | STORE_KEYS, where)
+        if key in _UNSUPPORTED and value not in (None, {}, ""):
+            raise BadInputError(f"{key} is not supported by this UCM: remove it")
+
+
+def _parse_options(top: Mapping[str, Any]) -> Options:
+    try:
+        return Options.model_validate({key: top[key] for key in top if top[key] is not None})
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise BadInputError(
+            f"{problem['loc'][0]} is {problem['input']!r:.100}: {problem['msg'].lower()}"
+        ) from None
+
+
+def read_config(inline: Mapping[str, Any] | None) -> ConnectorConfig:
+    given = dict(inline or {})
+    warnings = []
+    file = given.pop(FILE_KEY, None if given else os.environ.get(FILE_KEY) or None)
+    if file is not None:
+        _check_keys(given, _TOP_KEYS, "kv_connector_extra_config")
+        if given:
+            warnings.append(f"{file} is the whole config: ignoring the inline {', '.join(given)}")
+        given = _read_file(file)
+
+    top = dict(given)
+    name, store = _take_store(top, warnings)
+    _check_keys(top, _TOP_KEYS - {FILE_KEY}, str(file or "kv_connector_extra_config"))
+    if misplaced := sorted(store.keys() & Options.model_fields.keys()):
+        raise BadInputError(f"{misplaced[0]} belongs at the top level, not under {_CONFIG}")
+    return ConnectorConfig(
+        given=given,
+        options=_parse_options(top),
+        store=[("store_pipeline", _PIPELINES[name]), *native_settings(store, _FROM_THE_ENGINE)],
+        file=file,
+        unneeded=[*(top.keys() & _UNNEEDED), *(store.keys() & (UNNEEDED_KEYS | _FROM_THE_ENGINE))],
+        warnings=warnings,
+    )

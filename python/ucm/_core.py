@@ -1,0 +1,192 @@
+"""Stores, layouts and tasks (include/ucm/store.h, which has their contracts)."""
+
+import ctypes
+import errno
+import itertools
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ucm import _native
+from ucm._errors import BadInputError, StoreError
+from ucm._native import ID_BYTES
+
+Settings = Sequence[tuple[str, str]]
+Results = NDArray[np.int32]
+
+
+class Part(NamedTuple):
+    group: int = 0
+    first_layer: int = 0
+    layers: int = 0
+    first_head: int = 0
+    heads: int = 0
+    total_heads: int = 0
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A run of a chain, with its ids joined."""
+
+    ids: bytes
+    position: int = 0
+    used_at_ns: int = 0
+    namespace: bytes = bytes(ID_BYTES)
+
+    def __len__(self) -> int:
+        return len(self.ids) // ID_BYTES
+
+    def cut(self, first: int, end: int) -> "Blocks":
+        ids = self.ids[first * ID_BYTES : end * ID_BYTES]
+        return replace(self, ids=ids, position=self.position + first)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where a transfer's blocks lie in the engine."""
+
+    addresses: NDArray[np.uint64]
+    first_shard: int = 0
+    shard_count: int = 0
+    stream: int = 0
+    event: int = 0
+
+
+class Layout:
+    def __init__(
+        self,
+        shards: Sequence[Sequence[int]] = (),
+        parts: Sequence[Part] = (Part(),),
+        record_blocks: int = 1,
+    ) -> None:
+        """`shards` has the bytes of each shard's segments."""
+        self.shards = shards
+        self.record_blocks = record_blocks
+        segments = list(itertools.chain.from_iterable(shards))
+        spec = _native.LayoutSpec(
+            size=ctypes.sizeof(_native.LayoutSpec),
+            parts=(_native.Part * len(parts))(*(_native.Part(*part) for part in parts)),
+            part_count=len(parts),
+            record_blocks=record_blocks,
+            shard_count=len(shards),
+            shard_segments=(ctypes.c_uint32 * len(shards))(*map(len, shards)),
+            segment_bytes=(ctypes.c_uint64 * len(segments))(*segments),
+        )
+        self.handle = ctypes.c_void_p()
+        _native.check(_native.layout_create(spec, self.handle))
+        weakref.finalize(self, _native.layout_free, self.handle).atexit = False
+
+
+class Task:
+    """Dropping the last reference cancels it and waits for its end."""
+
+    def __init__(self, handle: ctypes.c_void_p, count: int) -> None:
+        self._handle = handle
+        self._count = count
+        weakref.finalize(self, _native.task_free, handle).atexit = False
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether the task has ended, however it did."""
+        if seconds is not None and seconds <= 0:
+            outcome = _native.task_poll(self._handle)
+        else:
+            outcome = _native.task_wait(self._handle, -1 if seconds is None else int(seconds * 1e6))
+        return bool(outcome != -errno.EINPROGRESS)
+
+    def finish(self) -> None:
+        """Waits for the end, and raises if a block failed."""
+        _native.check(_native.task_wait(self._handle, -1))
+
+    def cancel(self) -> None:
+        _native.task_cancel(self._handle)
+
+    def results(self) -> Results:
+        """Waits for the end. For each block, the index of its tier or a negative errno."""
+        if not self.wait(0):
+            self.wait()
+        results = np.empty(self._count, np.int32)
+        _native.check(_native.task_results(self._handle, results.ctypes.data, self._count))
+        return results
+
+
+def leading_successes(results: Results) -> int:
+    failed = results < 0
+    return int(failed.argmax()) if failed.any() else len(results)
+
+
+class Store:
+    def __init__(self, settings: Iterable[tuple[str, str]]) -> None:
+        entries = [_native.Setting(key.encode(), os.fsencode(value)) for key, value in settings]
+        self._handle = ctypes.c_void_p()
+        table = (_native.Setting * len(entries))(*entries)
+        _native.check(_native.store_open(table, len(entries), self._handle))
+        self._closer = weakref.finalize(self, _native.store_close, self._handle)
+        names = (_native.store_tier_name(self._handle, index) for index in itertools.count())
+        self.tiers: list[str] = [name.decode() for name in itertools.takewhile(bool, names)]
+
+    @property
+    def handle(self) -> ctypes.c_void_p:
+        if not self._closer.alive:
+            raise StoreError("the store is closed")
+        return self._handle
+
+    def close(self) -> None:
+        self._closer()
+
+    def stats(self) -> _native.Stats:
+        stats = _native.Stats(size=ctypes.sizeof(_native.Stats))
+        _native.check(_native.store_stats(self.handle, stats))
+        return stats
+
+    def lookup(self, layout: Layout, blocks: Blocks) -> Task:
+        return self._start(_native.lookup, _batch(layout, blocks))
+
+    def lookup_prefix(self, layout: Layout, blocks: Blocks) -> Task:
+        return self._start(_native.lookup_prefix, _batch(layout, blocks))
+
+    def load(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
+        return self._start(_native.load, _batch(layout, blocks, memory))
+
+    def dump(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
+        return self._start(_native.dump, _batch(layout, blocks, memory))
+
+    def remove(self, layout: Layout, blocks: Blocks) -> Task:
+        return self._start(_native.remove, _batch(layout, blocks))
+
+    def prefetch(self, layout: Layout, blocks: Blocks) -> None:
+        _native.check(_native.prefetch(self.handle, _batch(layout, blocks), None))
+
+    def flush(self) -> Task:
+        handle = ctypes.c_void_p()
+        _native.check(_native.flush(self.handle, handle))
+        return Task(handle, 0)
+
+    def _start(self, operation: Any, batch: _native.Batch) -> Task:
+        handle = ctypes.c_void_p()
+        _native.check(operation(self.handle, batch, handle))
+        return Task(handle, batch.count)
+
+
+def _batch(layout: Layout, blocks: Blocks, memory: Memory | None = None) -> _native.Batch:
+    batch = _native.Batch(
+        size=ctypes.sizeof(_native.Batch),
+        layout=layout.handle,
+        ids=blocks.ids,
+        count=len(blocks),
+        position=blocks.position,
+        used_at_ns=blocks.used_at_ns,
+        name_space=_native.as_id(blocks.namespace),
+    )
+    if memory is not None:
+        if memory.addresses.dtype != np.uint64 or not memory.addresses.flags.c_contiguous:
+            raise BadInputError("addresses must be one contiguous array of uint64")
+        batch.addresses = memory.addresses.ctypes.data
+        batch.address_count = memory.addresses.size
+        batch.first_shard, batch.shard_count = memory.first_shard, memory.shard_count
+        batch.stream, batch.event = memory.stream, memory.event
+    return batch

@@ -1,0 +1,91 @@
+"""Namespaces and block ids (include/ucm/key.h)."""
+
+import ctypes
+import enum
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ucm import _native
+from ucm._errors import BadInputError
+
+HASHES = {"sha256": 0, "md5": 1}
+
+
+class ExtraKind(enum.IntEnum):
+    SALT = 1
+    ADAPTER = 2
+    MEDIA = 3
+    EMBEDDINGS = 4
+    TOKEN_MASK = 5
+
+
+@dataclass(frozen=True)
+class Extra:
+    """An input other than token ids. An array has a row for each token from `token` on."""
+
+    kind: ExtraKind
+    data: bytes | NDArray[np.uint8]
+    token: int = 0
+
+
+def namespace(fields: Mapping[str, bytes], hash_name: str = "sha256") -> bytes:
+    entries = [
+        _native.Field(name.encode(), data, len(data)) for name, data in sorted(fields.items())
+    ]
+    digest = ctypes.create_string_buffer(_native.ID_BYTES)
+    table = (_native.Field * len(entries))(*entries)
+    _native.check(_native.namespace(HASHES[hash_name], table, len(entries), digest))
+    return digest.raw
+
+
+def _native_extra(extra: Extra) -> _native.Extra:
+    if isinstance(extra.data, bytes):
+        data, row_bytes = np.frombuffer(extra.data, np.uint8), 0
+    else:
+        data, row_bytes = extra.data, extra.data.shape[1]
+    if not data.flags.c_contiguous:
+        raise BadInputError("an extra's rows must be contiguous")
+    return _native.Extra(extra.kind, row_bytes, extra.token, data.ctypes.data, data.nbytes)
+
+
+def block_ids(
+    parent: bytes,
+    tokens: Sequence[int],
+    block_tokens: int,
+    *,
+    first_token: int = 0,
+    extras: Sequence[Extra] = (),
+    lookahead: int = 0,
+    hash_name: str = "sha256",
+) -> bytes:
+    """The ids of the whole blocks in `tokens`, joined."""
+    if not 0 < block_tokens < 2**32:
+        raise BadInputError(f"a block cannot hold {block_tokens} tokens")
+    try:
+        words = array("I", tokens)
+    except (OverflowError, TypeError) as error:
+        raise BadInputError(f"token ids are whole numbers below 2^32: {error}") from None
+    prompt = _native.Prompt(
+        size=ctypes.sizeof(_native.Prompt),
+        parent=_native.as_id(parent),
+        first_token=first_token,
+        tokens=words.buffer_info()[0],
+        token_count=len(words),
+        extras=(_native.Extra * len(extras))(*map(_native_extra, extras)),
+        extra_count=len(extras),
+        block_tokens=block_tokens,
+        lookahead=lookahead,
+        hash=HASHES[hash_name],
+    )
+    capacity = len(words) // block_tokens
+    ids = ctypes.create_string_buffer(capacity * _native.ID_BYTES)
+    count = _native.check(_native.block_ids(prompt, ids, capacity))
+    return ids.raw[: count * _native.ID_BYTES]
+
+
+def split_ids(ids: bytes) -> list[bytes]:
+    return [ids[at : at + _native.ID_BYTES] for at in range(0, len(ids), _native.ID_BYTES)]

@@ -1,0 +1,187 @@
+"""Every ctypes signature of libucmkv. The structs mirror include/ucm/*.h."""
+
+import ctypes
+import errno
+import os
+from collections.abc import Sequence
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint8,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from pathlib import Path
+from typing import Any
+
+import ucm
+from ucm._errors import BadInputError, StoreError
+
+ABI = 1
+ID_BYTES = 16
+MAX_RECORD_BLOCKS = 256
+MAX_SHARDS = 4096
+MAX_SEGMENTS = 65536
+
+Id = c_uint8 * ID_BYTES
+
+
+class Field(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("data", c_char_p), ("bytes", c_size_t))
+
+
+class Extra(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_uint32),
+        ("row_bytes", c_uint32),
+        ("token", c_uint64),
+        ("data", c_void_p),
+        ("bytes", c_size_t),
+    )
+
+
+class Prompt(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("parent", Id),
+        ("first_token", c_uint64),
+        ("tokens", c_void_p),
+        ("token_count", c_size_t),
+        ("extras", POINTER(Extra)),
+        ("extra_count", c_size_t),
+        ("block_tokens", c_uint32),
+        ("lookahead", c_uint32),
+        ("hash", c_uint32),
+    )
+
+
+class Setting(ctypes.Structure):
+    _fields_ = (("key", c_char_p), ("value", c_char_p))
+
+
+class Stats(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("damaged_records", c_uint64),
+        ("dropped_records", c_uint64),
+        ("cache_capacity_bytes", c_uint64),
+        ("cache_ready_bytes", c_uint64),
+        ("cache_used_bytes", c_uint64),
+    )
+
+
+class Part(ctypes.Structure):
+    _fields_ = (
+        ("group", c_uint32),
+        ("first_layer", c_uint32),
+        ("layers", c_uint32),
+        ("first_head", c_uint32),
+        ("heads", c_uint32),
+        ("total_heads", c_uint32),
+    )
+
+
+class LayoutSpec(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("parts", POINTER(Part)),
+        ("part_count", c_uint32),
+        ("record_blocks", c_uint32),
+        ("shard_count", c_uint32),
+        ("shard_segments", POINTER(c_uint32)),
+        ("segment_bytes", POINTER(c_uint64)),
+    )
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("layout", c_void_p),
+        ("ids", c_char_p),
+        ("count", c_size_t),
+        ("position", c_uint64),
+        ("used_at_ns", c_uint64),
+        ("first_shard", c_uint32),
+        ("shard_count", c_uint32),
+        ("addresses", c_void_p),
+        ("address_count", c_size_t),
+        ("stream", c_uint64),
+        ("event", c_uint64),
+        ("name_space", Id),
+    )
+
+
+def _find_library() -> str:
+    if chosen := os.environ.get("UCM_LIBRARY"):
+        return chosen
+    for directory in ucm.__path__:  # an editable install has two
+        if (library := Path(directory, "libucmkv.so")).exists():
+            return str(library)
+    raise ImportError("libucmkv.so is missing: install ucm-kv with pip, or set UCM_LIBRARY")
+
+
+_path = _find_library()
+_blocking = ctypes.CDLL(_path)
+# Dropping the GIL beside a busy thread costs far more than these calls do.
+_instant = ctypes.PyDLL(_path)
+
+
+def _bind(library: ctypes.CDLL, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+    function = library[name]
+    function.restype = result
+    function.argtypes = arguments
+    return function
+
+
+if (_found_abi := _bind(_instant, "ucm_abi", c_int, [])()) != ABI:
+    raise ImportError(f"{_path} has ABI {_found_abi}, not {ABI}: reinstall ucm-kv")
+
+_Out = POINTER(c_void_p)
+_START = [c_void_p, POINTER(Batch), _Out]
+
+last_error = _bind(_instant, "ucm_last_error", c_char_p, [])
+setting_key = _bind(_instant, "ucm_private_setting_key", c_char_p, [c_size_t])
+namespace = _bind(_blocking, "ucm_namespace", c_int, [c_int, POINTER(Field), c_size_t, c_void_p])
+block_ids = _bind(_blocking, "ucm_block_ids", c_int64, [POINTER(Prompt), c_void_p, c_size_t])
+store_open = _bind(_blocking, "ucm_store_open", c_int, [POINTER(Setting), c_size_t, _Out])
+store_close = _bind(_blocking, "ucm_store_close", None, [c_void_p])
+store_tier_name = _bind(_instant, "ucm_store_tier_name", c_char_p, [c_void_p, c_size_t])
+store_stats = _bind(_blocking, "ucm_store_stats", c_int, [c_void_p, POINTER(Stats)])
+layout_create = _bind(_instant, "ucm_layout_create", c_int, [POINTER(LayoutSpec), _Out])
+layout_free = _bind(_instant, "ucm_layout_free", None, [c_void_p])
+lookup = _bind(_blocking, "ucm_lookup", c_int, _START)
+lookup_prefix = _bind(_blocking, "ucm_lookup_prefix", c_int, _START)
+load = _bind(_blocking, "ucm_load", c_int, _START)
+dump = _bind(_blocking, "ucm_dump", c_int, _START)
+prefetch = _bind(_blocking, "ucm_prefetch", c_int, _START)
+remove = _bind(_blocking, "ucm_remove", c_int, _START)
+flush = _bind(_blocking, "ucm_flush", c_int, [c_void_p, _Out])
+task_poll = _bind(_instant, "ucm_task_poll", c_int, [c_void_p])
+task_wait = _bind(_blocking, "ucm_task_wait", c_int, [c_void_p, c_int64])
+task_cancel = _bind(_instant, "ucm_task_cancel", None, [c_void_p])
+task_results = _bind(_instant, "ucm_task_results", c_int, [c_void_p, c_void_p, c_size_t])
+task_free = _bind(_blocking, "ucm_task_free", None, [c_void_p])
+
+
+def check(result: int) -> int:
+    if result < 0:
+        kind = BadInputError if result == -errno.EINVAL else StoreError
+        raise kind(last_error().decode(errors="replace"))
+    return result
+
+
+def as_id(value: bytes) -> ctypes.Array[c_uint8]:
+    if not isinstance(value, bytes) or len(value) != ID_BYTES:
+        raise BadInputError(f"an id is {ID_BYTES} bytes, not {value!r:.60}")
+    return Id.from_buffer_copy(value)
+
+
+def has_cuda_gpu() -> bool:
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
+    except OSError:
+        return False

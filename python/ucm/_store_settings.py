@@ -1,0 +1,98 @@
+"""From a store's config, in upstream's words, to the C library's settings.
+
+Only the keys are checked here. The C library parses the values.
+"""
+
+import difflib
+import itertools
+import os
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from ucm import _native
+from ucm._core import Settings
+from ucm._errors import BadInputError
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+NFS_STORE_PIPELINE = "Cache|NFS"
+
+_NATIVE_KEYS = frozenset(
+    key.decode() for key in itertools.takewhile(bool, map(_native.setting_key, itertools.count()))
+)
+_DIRECTORY_LISTS = {"storage_backends", "nfs_storage_backends"}
+_OLDER_NAMES = {
+    "use_direct": "io_direct",
+    "stream_number": "posix_data_trans_concurrency",
+    "transferStreamNumber": "posix_data_trans_concurrency",
+}
+UNNEEDED_KEYS = frozenset(
+    """
+    buffer_number buffer_size data_dir_shard_bytes load_only_first_rank local_rank_size
+    posix_commit_concurrency posix_gc_check_interval_sec posix_gc_concurrency posix_gc_enable
+    posix_gc_max_recycle_count_per_shard posix_gc_recycle_percent posix_gc_shard_sample_ratio
+    posix_gc_trigger_threshold_ratio posix_io_engine posix_lookup_concurrency
+    posix_open_concurrency recycle_enable recycle_threshold_ratio running_queue_depth
+    shard_data_dir share_buffer_enable storage_capacity use_scatter_gather use_scatter_gatter
+    waiting_queue_depth
+    """.split()  # noqa: SIM905
+)
+STORE_KEYS = _NATIVE_KEYS | _OLDER_NAMES.keys() | UNNEEDED_KEYS
+
+
+def unknown_key(key: object, known: Iterable[str], where: str) -> BadInputError:
+    nearest = difflib.get_close_matches(str(key), sorted(known), n=1, cutoff=0)[0]
+    return BadInputError(
+        f"unknown key {str(key)!r:.100} in {where}: the nearest known one is {nearest!r}"
+    )
+
+
+def log_unneeded(keys: Iterable[str]) -> None:
+    if names := ", ".join(sorted(keys)):
+        logger.info("accepted, but with no effect in this UCM: %s", names)
+
+
+def _text(key: str, value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.12f}"
+    if isinstance(value, os.PathLike):
+        value = os.fsdecode(value)
+    if not isinstance(value, str | int) or "\0" in str(value):
+        raise BadInputError(f"{key} cannot be {value!r:.100}: give one number, word or path")
+    return str(value)
+
+
+def _values(key: str, value: object) -> list[str]:
+    many = isinstance(value, list | tuple)
+    texts = [_text(key, item) for item in (value if isinstance(value, list | tuple) else [value])]
+    if key in _DIRECTORY_LISTS:
+        paths = texts if many else [path.strip() for path in texts[0].split(":") if path.strip()]
+        return [os.path.expanduser(path) for path in paths or [""]]
+    if key == "cpu_affinity_cores":
+        return [",".join(texts)] if texts else []
+    text = _text(key, value)
+    return [os.path.expanduser(text) if key == "cache_directory" else text]
+
+
+def native_settings(config: Mapping[str, Any], callers_keys: Collection[str] = ()) -> Settings:
+    """Leaves out `callers_keys`, those that UCM does not need, and those without a value."""
+    if not isinstance(config, Mapping):
+        raise BadInputError(f"a store's config is a map of settings, not {config!r:.100}")
+    settings = []
+    for key, value in config.items():
+        if key not in STORE_KEYS and key not in callers_keys:
+            raise unknown_key(key, STORE_KEYS | set(callers_keys), "the store's config")
+        name = _OLDER_NAMES.get(key, key)
+        outranked = name != key and config.get(name) is not None
+        if not (value is None or outranked or key in callers_keys or key in UNNEEDED_KEYS):
+            settings += [(name, text) for text in _values(name, value)]
+    return settings
+
+
+def without_cache(settings: Settings) -> Settings:
+    """The same tiers less Cache. Opening them checks the rest without making a pool."""
+    tiers = dict(settings).get("store_pipeline", "Cache|Posix").split("|")
+    if tiers[0].strip().lower() == "cache":
+        tiers = tiers[1:] or ["Empty"]
+    return [*settings, ("store_pipeline", "|".join(tiers))]

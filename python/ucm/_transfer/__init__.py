@@ -1,0 +1,1 @@
+"""Moves blocks between an engine's tensors and the store. Needs torch, but no engine."""

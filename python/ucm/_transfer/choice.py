@@ -1,0 +1,90 @@
+"""Chooses a path at start-up, by sending a pattern through the engine's real tensors."""
+
+import uuid
+
+import torch
+
+from ucm._core import Blocks, Layout, Part, Settings
+from ucm._errors import StoreError
+from ucm._native import ID_BYTES
+from ucm._transfer.pages import Pages
+from ucm._transfer.path import NativePath, Path
+from ucm._transfer.torch_path import TorchPath
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+_PathKind = type[NativePath] | type[TorchPath]
+
+
+def _pattern(segment: int, rows: int, size: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(segment)
+    return torch.randint(1, 256, (rows, size), dtype=torch.uint8, generator=generator, device="cpu")
+
+
+def _send_pattern(path: Path, sources: list[int]) -> None:
+    """Dumps the blocks, and loads each into the other's place. torch writes and checks the bytes,
+    so two mistakes of the path cannot cancel out."""
+    segments = path.pages.segments
+    blocks = Blocks(bytes(range(ID_BYTES * len(sources))))
+    for number, segment in enumerate(segments):
+        segment[sources] = _pattern(number, len(sources), segment.shape[1]).to(segment.device)
+    dumped = path.dump(blocks, sources).results()
+    for segment in segments:
+        segment[sources] = 0
+    loaded = path.load(blocks, sources[::-1]).results()
+    if (dumped < 0).any() or (loaded < 0).any():
+        raise StoreError(f"a test copy failed with errors {dumped.tolist()}, {loaded.tolist()}")
+    for number, segment in enumerate(segments):
+        if not torch.equal(
+            segment[sources[::-1]].cpu(), _pattern(number, len(sources), segment.shape[1])
+        ):
+            raise StoreError(f"a test pattern came back changed from {path.pages.device}")
+
+
+def _round_trip(kind: _PathKind, pages: Pages, settings: Settings) -> None:
+    """Through a small pool of its own, so that nothing stays in the real store."""
+    sources = sorted({min(1, pages.num_blocks - 1), pages.num_blocks - 1})
+    trial = [
+        *settings,
+        ("store_pipeline", "Cache"),
+        ("unique_id", uuid.uuid4().hex),
+        ("cache_buffer_capacity_gb", f"{2 * pages.block_bytes * 21 // 20 + (2 << 20)}B"),
+    ]
+    path = kind(pages, Layout(pages.shards, record_blocks=len(sources)), trial)
+    originals = [segment[sources].cpu() for segment in pages.segments]
+    try:
+        _send_pattern(path, sources)
+    finally:
+        path.close()
+        for segment, original in zip(pages.segments, originals, strict=True):
+            segment[sources] = original.to(segment.device)
+
+
+def _open_checked(kind: _PathKind, pages: Pages, layout: Layout, settings: Settings) -> Path:
+    # The real store first: the trial's would reclaim a pool that is waiting to be adopted.
+    path = kind(pages, layout, settings)
+    try:
+        _round_trip(kind, pages, settings)
+    except BaseException:
+        path.close()
+        raise
+    logger.info("copying KV on %s by the %s path", pages.device, kind.name)
+    return path
+
+
+@torch.inference_mode()
+def open_path(
+    pages: Pages, part: Part, record_blocks: int, settings: Settings, *, torch_only: bool = False
+) -> Path:
+    """The engine must not be using its tensors yet."""
+    layout = Layout(pages.shards, [part], record_blocks)
+    if torch_only or not NativePath.reaches(pages.device):
+        return _open_checked(TorchPath, pages, layout, settings)
+    try:
+        return _open_checked(NativePath, pages, layout, settings)
+    except StoreError as error:
+        failure = str(error)
+    path = _open_checked(TorchPath, pages, layout, settings)  # a fault of the store stops here
+    logger.warning("the native path failed (%s): copying through torch instead", failure)
+    return path

@@ -1,0 +1,197 @@
+"""The path for any accelerator that torch drives: a gather on the device, one copy through pinned
+memory, and the store's host device from there. Its records are byte for byte the native path's."""
+
+import errno
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from ucm._core import Blocks, Layout, Memory, Results, Settings, Store, Task
+from ucm._errors import BadInputError
+from ucm._transfer.pages import Pages
+from ucm._transfer.path import Path, Transfer
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+_ROUND_BYTES = 16 << 20  # or one record, if that is larger
+_WORD = torch.int64
+
+
+def _in_words(view: torch.Tensor) -> torch.Tensor:
+    """Indexing kernels move one element a thread, so wider elements are faster."""
+    sizes = (view.shape[1], view.stride(0), int(view.storage_offset()))
+    return view if any(size % _WORD.itemsize for size in sizes) else view.view(_WORD)
+
+
+class _Job:
+    def __init__(self, blocks: Blocks, block_ids: np.ndarray[Any, Any], fence: Any) -> None:
+        self.blocks = blocks
+        self.block_ids = block_ids
+        self.fence = fence
+        self.outcome: Results = np.full(len(blocks), -errno.ECANCELED, np.int32)
+        self.cancelled = False
+        self.ended = threading.Event()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        return self.ended.wait(seconds)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def results(self) -> Results:
+        self.ended.wait()
+        return self.outcome
+
+
+class _Lane:
+    """A thread, a stream and buffers for one direction. While the store works on one host buffer,
+    the device works on the other."""
+
+    def __init__(self, pages: Pages, layout: Layout, name: str) -> None:
+        self._pages = pages
+        self._layout = layout
+        self._words = [_in_words(segment) for segment in pages.segments]
+        self._sizes = np.array([segment.shape[1] for segment in pages.segments], np.uint64)
+        record_bytes = pages.block_bytes * layout.record_blocks
+        self._round_blocks = max(1, _ROUND_BYTES // record_bytes) * layout.record_blocks
+        size = int(self._offsets(self._round_blocks)[-1])
+        self._device = torch.get_device_module(pages.device)
+        self._stream = self._device.Stream()
+        self._staging = torch.empty(size, dtype=torch.uint8, device=pages.device)
+        pinned = pages.device.type != "cpu"
+        self._hosts = [
+            torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in range(2)
+        ]
+        self._thread = ThreadPoolExecutor(1, name)
+        self._closing = False
+
+    def submit(
+        self,
+        work: Callable[[Store, _Job], None],
+        store: Store,
+        blocks: Blocks,
+        block_ids: Sequence[int],
+    ) -> _Job:
+        if len(blocks) != len(block_ids):
+            raise BadInputError(f"{len(blocks)} ids need as many blocks, not {len(block_ids)}")
+        fence = self._device.Event()
+        fence.record()
+        job = _Job(blocks, self._pages.checked(block_ids), fence)
+        self._thread.submit(self._run, work, store, job)
+        return job
+
+    def close(self) -> None:
+        self._closing = True
+        self._thread.shutdown()
+
+    def load(self, store: Store, job: _Job) -> None:
+        def scatter(task: Task, span: slice, host: torch.Tensor) -> None:
+            results = task.results()
+            loaded = np.flatnonzero(results >= 0)
+            index = self._index(job.block_ids[span][loaded])
+            rows = slice(None) if len(loaded) == len(results) else self._index(loaded)
+            self._staging[: len(host)].copy_(host, non_blocking=True)
+            for pages, staged in self._staged(len(results)):
+                pages.index_copy_(0, index, staged[rows])
+            self._drain()
+            job.outcome[span] = results
+
+        previous = None
+        for span, blocks, host, memory in self._rounds(job):
+            current = (store.load(self._layout, blocks, memory), span, host)
+            if previous:
+                scatter(*previous)
+            previous = current
+        if previous:
+            scatter(*previous)
+
+    def dump(self, store: Store, job: _Job) -> None:
+        previous = None
+        for span, blocks, host, memory in self._rounds(job):
+            index = self._index(job.block_ids[span])
+            for pages, staged in self._staged(len(blocks)):
+                torch.index_select(pages, 0, index, out=staged)
+            host.copy_(self._staging[: len(host)], non_blocking=True)
+            self._drain()
+            current = (span, store.dump(self._layout, blocks, memory))
+            if previous:
+                job.outcome[previous[0]] = previous[1].results()
+            previous = current
+        if previous:
+            job.outcome[previous[0]] = previous[1].results()
+
+    def _run(self, work: Callable[[Store, _Job], None], store: Store, job: _Job) -> None:
+        try:
+            if self._pages.device.index is not None:
+                self._device.set_device(self._pages.device)
+            # The engine may have made its tensors in inference mode, which is per thread.
+            with torch.inference_mode(), self._device.stream(self._stream):
+                job.fence.wait(self._stream)
+                try:
+                    work(store, job)
+                finally:
+                    self._drain()
+        except Exception:
+            logger.exception("a copy through torch failed")
+            job.outcome[job.outcome == -errno.ECANCELED] = -errno.EIO
+        finally:
+            job.ended.set()
+
+    def _offsets(self, blocks: int) -> np.ndarray[Any, Any]:
+        """Where each segment's rows start in a buffer, and where the last ends."""
+        words = -(-self._sizes.astype(np.int64) * blocks // _WORD.itemsize)
+        return np.concatenate(([0], np.cumsum(words * _WORD.itemsize))).astype(np.uint64)
+
+    def _rounds(self, job: _Job) -> Iterator[tuple[slice, Blocks, torch.Tensor, Memory]]:
+        """Cuts the job where records end."""
+        first = 0
+        for host in itertools.cycle(self._hosts):
+            if first == len(job.blocks) or job.cancelled or self._closing:
+                return
+            skipped = (job.blocks.position + first) % self._layout.record_blocks
+            end = min(first + self._round_blocks - skipped, len(job.blocks))
+            offsets = self._offsets(end - first)
+            rows = np.arange(end - first, dtype=np.uint64)[:, None]
+            memory = Memory(np.uint64(host.data_ptr()) + offsets[:-1] + rows * self._sizes)
+            yield slice(first, end), job.blocks.cut(first, end), host[: int(offsets[-1])], memory
+            first = end
+
+    def _staged(self, blocks: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        starts = self._offsets(blocks)[:-1].tolist()
+        for pages, start, size in zip(self._words, starts, self._sizes.tolist(), strict=True):
+            rows = self._staging[start : start + blocks * size]
+            yield pages, rows.view(pages.dtype).view(blocks, -1)
+
+    def _index(self, numbers: np.ndarray[Any, Any]) -> torch.Tensor:
+        return torch.from_numpy(numbers).to(self._pages.device)
+
+    def _drain(self) -> None:
+        drained = self._device.Event()
+        drained.record(self._stream)
+        drained.synchronize()
+
+
+class TorchPath(Path):
+    name = "torch"
+
+    def __init__(self, pages: Pages, layout: Layout, settings: Settings) -> None:
+        self._loads = _Lane(pages, layout, "ucm-torch-load")
+        self._dumps = _Lane(pages, layout, "ucm-torch-dump")
+        super().__init__(pages, layout, settings, "host")
+
+    def load(self, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
+        return self._loads.submit(self._loads.load, self.store, blocks, block_ids)
+
+    def dump(self, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
+        return self._dumps.submit(self._dumps.dump, self.store, blocks, block_ids)
+
+    def close(self) -> None:
+        self._loads.close()
+        self._dumps.close()
+        super().close()

@@ -1,0 +1,1 @@
+"""UCM inside vLLM. This is the only package that knows vLLM."""

@@ -1,0 +1,178 @@
+"""The digest of all that shapes KV other than the request. It holds no name, path or TP size."""
+
+import dataclasses
+import json
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import vllm
+
+from ucm._config import Options
+from ucm._ids import namespace
+from ucm._transfer.pages import KVCaches, tensors_of
+from ucm.integration.vllm._file_digests import UnknownContentError, digest_files
+from ucm.integration.vllm._messages import Greeting
+from ucm.integration.vllm._model_files import model_files
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+_PROVENANCE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
+_MODEL_FIELDS = (
+    "dtype",
+    "quantization",
+    "quantization_config",
+    "disable_sliding_window",
+    "model_impl",
+    "model_class_overrides",
+    "convert_type",
+    "hf_image_processor_config",
+)
+_MEDIA_FIELDS = (
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "video_pruning_rate",
+    "video_pruning_method",
+)
+_CACHE_FIELDS = (
+    "cache_dtype",
+    "kv_cache_dtype_skip_layers",
+    "kv_sharing_fast_prefill",
+    "kv_cache_layout",
+)
+_ATTENTION_FIELDS = ("use_non_causal", "indexer_kv_dtype")
+# vLLM sizes or chooses these kinds of RoPE by the length that it serves.
+_LENGTH_DEPENDENT_ROPE = ('"longrope"', '"su"', '"dynamic"')
+
+
+def _plain(value: Any) -> Any:
+    """As JSON that is the same in every process; or else its repr, which at worst misses."""
+    if hasattr(value, "to_dict"):
+        return _plain(value.to_dict())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _plain(vars(value))
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items() if key not in _PROVENANCE}
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):  # an array's repr leaves values out
+        return _plain(value.tolist())
+    return value if isinstance(value, str | int | float | None) else repr(value)
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(_plain(value), sort_keys=True).encode()
+
+
+def _pick(config: Any, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(config, name, None) for name in names}
+
+
+def _describe_model(model: Any) -> bytes:
+    facts = {
+        "config": model.hf_config,
+        "text_config": model.hf_text_config,
+        **_pick(model, _MODEL_FIELDS),
+        **_pick(model.multimodal_config, _MEDIA_FIELDS),
+    }
+    if any(kind.encode() in _json(model.hf_config) for kind in _LENGTH_DEPENDENT_ROPE):
+        facts["max_model_len"] = model.max_model_len
+    return _json(facts)
+
+
+def minor_version() -> str:
+    return ".".join(vllm.__version__.split(".")[:2])
+
+
+def started_at_ns(vllm_config: Any) -> int:
+    """vLLM names an instance by the time at which it was configured, before it read any weights."""
+    name = vllm_config.instance_id
+    return int(name) if name.isdigit() and len(name) > 18 else 2**63
+
+
+def _draft_model(vllm_config: Any) -> Any:
+    speculation = vllm_config.speculative_config
+    return (
+        speculation.draft_model_config
+        if speculation and speculation.uses_draft_kv_cache()
+        else None
+    )
+
+
+def _weights(vllm_config: Any, options: Options) -> bytes:
+    if vllm_config.weight_transfer_config is not None:
+        raise UnknownContentError("weight transfer is configured")
+    if options.weights_id:
+        return b"named " + options.weights_id.encode(errors="surrogatepass")
+    models = filter(None, (vllm_config.model_config, _draft_model(vllm_config)))
+    try:
+        return b"".join(
+            digest_files(model_files(model, vllm_config.load_config), started_at_ns(vllm_config))
+            for model in models
+        )
+    except UnknownContentError as error:
+        raise UnknownContentError(f"{error}, and weights_id is not set") from None
+
+
+def private_epoch(reason: object) -> bytes:
+    logger.warning(
+        "the cache is private to this run, so nothing will hit after a restart: %s", reason
+    )
+    return secrets.token_bytes(16)
+
+
+def engine_namespace(vllm_config: Any, options: Options, greetings: Iterable[Greeting]) -> bytes:
+    greetings = list(greetings)
+    fields = {
+        "vllm": minor_version().encode(),
+        "model": _describe_model(vllm_config.model_config),
+        "cache": _json(_pick(vllm_config.cache_config, _CACHE_FIELDS)),
+        "attention": _json(_pick(vllm_config.attention_config, _ATTENTION_FIELDS)),
+        "pages": _json({page for greeting in greetings for page in greeting.page_formats}),
+        "scales": _json(
+            {repr(scale) for greeting in greetings for scale in greeting.kv_scales.items()}
+        ),
+    }
+    if draft := _draft_model(vllm_config):
+        fields["draft"] = vllm_config.speculative_config.method.encode() + _describe_model(draft)
+    try:
+        fields["weights"] = _weights(vllm_config, options)
+    except UnknownContentError as reason:
+        fields["epoch"] = private_epoch(reason)
+    return namespace(fields, options.hash)
+
+
+def page_formats(kv_caches: KVCaches, layers: Mapping[str, Any]) -> list[str]:
+    """Each different way in which a layer packs one head of a block."""
+    formats = set()
+    for name, cache in kv_caches.items():
+        layer = layers.get(name)
+        backend = getattr(layer, "attn_backend", None)
+        packing = (
+            getattr(backend, "__qualname__", None),
+            type(getattr(layer, "impl", None)).__qualname__,
+            getattr(layer, "isa", None),  # vLLM's CPU kernels pack keys by instruction set
+        )
+        for tensor in tensors_of(name, cache):
+            shape = tensor.shape[2:] if tensor.ndim == 4 else tensor.shape[-2:]
+            formats.add(repr((*packing, tensor.device.type, str(tensor.dtype), tuple(shape))))
+    return sorted(formats)
+
+
+def kv_scales(kv_caches: KVCaches, layers: Mapping[str, Any]) -> dict[str, list[float]]:
+    scales = {}
+    for name in kv_caches:
+        tensors = [getattr(layers.get(name), kind, None) for kind in ("_k_scale", "_v_scale")]
+        values = [
+            value
+            for tensor in tensors
+            if isinstance(tensor, torch.Tensor)
+            for value in tensor.flatten().tolist()
+        ]
+        if any(value != 1 for value in values):
+            scales[name] = values
+    return scales

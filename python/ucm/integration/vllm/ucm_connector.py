@@ -1,0 +1,319 @@
+"""vLLM's KV connector API, translated for `_scheduler` and `_worker`."""
+
+import hashlib
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorWorkerMetadata,
+)
+
+from ucm import _ids
+from ucm._config import read_config
+from ucm._core import Layout, Part, Settings, Store
+from ucm._errors import StoreError
+from ucm._native import MAX_RECORD_BLOCKS
+from ucm._store_settings import log_unneeded, without_cache
+from ucm._transfer.choice import open_path
+from ucm._transfer.pages import KVCaches, Pages
+from ucm.integration.vllm import _engine, _namespace
+from ucm.integration.vllm._chains import Chains, RequestChain
+from ucm.integration.vllm._messages import Greeting, Plan, Report
+from ucm.integration.vllm._scheduler import Scheduler
+from ucm.integration.vllm._worker import Worker
+from ucm.logger import init_logger
+from ucm.store._view import View
+from ucm.store.pipeline.connector import UcmPipelineStore
+
+__all__ = ["RequestHasher", "UCMConnector", "UCMDirectConnector"]
+
+logger = init_logger(__name__)
+
+
+class RequestHasher:
+    """Upstream's hash of bytes or any picklable value, for programs that name their own blocks.
+
+    The connector's ids do not come from it: it covers neither the weights nor a request's extras.
+    """
+
+    def __init__(self, vllm_config: Any, rank_id: int) -> None:
+        model, ranks = vllm_config.model_config, vllm_config.parallel_config.tensor_parallel_size
+        self._prefix = f"{model.model}:{ranks}:{model.dtype}:{rank_id}".encode()
+
+    def __call__(self, input_data: Any) -> bytes:
+        data = input_data if isinstance(input_data, bytes) else pickle.dumps(input_data, protocol=5)
+        return hashlib.md5(self._prefix + data, usedforsecurity=False).digest()
+
+
+@dataclass
+class _Handshake(KVConnectorHandshakeMetadata):
+    greeting: Greeting
+
+
+@dataclass
+class _StepMetadata(KVConnectorMetadata):
+    plan: Plan
+
+
+@dataclass
+class _WorkerMetadata(KVConnectorWorkerMetadata):
+    reports: list[Report]
+
+    def aggregate(self, other: Any) -> "_WorkerMetadata":
+        return _WorkerMetadata(self.reports + other.reports)
+
+
+@contextmanager
+def _stopping_start_up() -> Iterator[None]:
+    """vLLM buries an exception in tracebacks, so the cause also gets a line of its own."""
+    try:
+        yield
+    except StoreError as error:
+        logger.error("UCM cannot start: %s", error)
+        raise error.with_traceback(None) from None
+
+
+def _with_room_to_copy(settings: Settings) -> Settings:
+    """vLLM's CPU worker binds its thread to one core, and our threads would inherit that."""
+    if len(os.sched_getaffinity(0)) > 1 or "cpu_affinity_cores" in dict(settings):
+        return settings
+    try:
+        cores = os.sched_getaffinity(os.getppid())
+    except OSError:
+        return settings
+    return [*settings, ("cpu_affinity_cores", ",".join(map(str, cores)))]
+
+
+class UCMDirectConnector(KVConnectorBase_V1):
+    """A persistent prefix cache. Whole blocks are loaded and saved beside the engine's steps."""
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        with _stopping_start_up():
+            _engine.check_version(_namespace.minor_version())
+            self._config = read_config(self._kv_transfer_config.kv_connector_extra_config)
+            _engine.check_supported(vllm_config, kv_cache_config)
+        # vLLM's default fails the request instead.
+        self._kv_transfer_config.kv_load_failure_policy = "recompute"
+        self.launch_config = self._config.given
+        self.kv_caches: KVCaches = {}
+        self.store: UcmPipelineStore | None = None
+        self._block_tokens = _engine.block_tokens(kv_cache_config)
+        self._record_blocks = min(
+            max(1, self._config.options.chunk_tokens // self._block_tokens), MAX_RECORD_BLOCKS
+        )
+        self._chains = Chains(vllm_config, self._config.options, self._block_tokens)
+        self._part = Part()
+        self._worker: Worker | None = None
+        self._scheduler: Scheduler | None = None  # until the workers' handshake, all is a miss
+        self._requests: dict[str, Any] = {}
+        if role == KVConnectorRole.SCHEDULER:
+            self._log_settings()
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        # The earliest call that sees the settings, and it comes once rather than on every rank.
+        with _stopping_start_up():
+            config = read_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
+            Store([*without_cache(config.store), ("device", "none")]).close()
+        return None if vllm_config.model_config.use_mla else "LBHNC"  # a head is one run of bytes
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def generate_hash(
+        self, block_size: int, token_ids: Sequence[int], parent_block_hash_value: bytes
+    ) -> list[bytes]:
+        """The ids of the whole blocks in `token_ids`, chained from a parent id."""
+        hash_name = self._config.options.hash
+        return _ids.split_ids(
+            _ids.block_ids(parent_block_hash_value, token_ids, block_size, hash_name=hash_name)
+        )
+
+    def shutdown(self) -> None:
+        if self._worker:
+            self._worker.close()
+        elif self.store:
+            self.store.close()
+
+    def _log_settings(self) -> None:
+        if self._config.file:
+            logger.info("Loaded UCM config from %s", self._config.file)
+        logger.info("Using UCM with config: %s", self._config.given)
+        log_unneeded(self._config.unneeded)
+        for warning in self._config.warnings:
+            logger.warning("%s", warning)
+        if (version := _namespace.minor_version()) != _engine.TESTED_VERSION:
+            logger.warning("UCM is tested on vLLM %s, not on %s", _engine.TESTED_VERSION, version)
+
+    # The scheduler's side.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        if self._scheduler:  # it comes again after a sleep
+            return
+        greetings = [handshake.greeting for handshake in metadata.values()]
+        parts = sorted({greeting.part for greeting in greetings})
+        layout = Layout(parts=parts, record_blocks=self._record_blocks)
+        with _stopping_start_up():
+            store = Store([*self._config.store, ("device", "none")])
+        self.store = UcmPipelineStore._over(View(store, layout, "none"), self.launch_config)
+        step_blocks = (
+            self._vllm_config.scheduler_config.max_num_batched_tokens // self._block_tokens
+        )
+        self._scheduler = Scheduler(
+            store,
+            layout,
+            _engine.HeldBlocks(self._kv_cache_manager.block_pool),
+            namespace=_namespace.engine_namespace(
+                self._vllm_config, self._config.options, greetings
+            ),
+            block_tokens=self._block_tokens,
+            workers=len(greetings),
+            # Half the pool, but never less than two steps can compute.
+            max_held_blocks=max(
+                self._kv_cache_config.num_blocks // 2, 2 * (step_blocks + self._record_blocks)
+            ),
+            lookup_timeout=self._config.options.lookup_timeout_ms / 1000,
+        )
+
+    def may_load_async(self, request: Any) -> bool:
+        return True
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        if not self._scheduler:
+            return 0, False
+        request_id = request.request_id
+        if request_id not in self._requests:
+            self._requests[request_id] = request
+            chain = RequestChain(self._chains, self._scheduler.namespace, request)
+            self._scheduler.add(request_id, chain, request.num_prompt_tokens)
+        tokens = self._scheduler.match(request_id, request.num_tokens, num_computed_tokens)
+        if tokens and request.skip_reading_prefix_cache:
+            tokens = 0
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if self._scheduler:
+            self._scheduler.admit(
+                request.request_id, num_external_tokens, lambda: blocks.get_block_ids()[0]
+            )
+
+    def build_connector_meta(self, scheduler_output: Any) -> KVConnectorMetadata:
+        if not self._scheduler:
+            return _StepMetadata(Plan())
+        for request_id in scheduler_output.num_scheduled_tokens:
+            if request := self._requests.get(request_id):
+                self._scheduler.advance(request_id, _finished_tokens(request), self._block_ids_of)
+        plan = self._scheduler.take_plan()
+        plan.engine_is_idle = not scheduler_output.num_scheduled_tokens
+        return _StepMetadata(plan)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if self._scheduler and connector_output.kv_connector_worker_meta:
+            for report in connector_output.kv_connector_worker_meta.reports:
+                self._scheduler.note(report)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        if self._scheduler and self._requests.pop(request.request_id, None):
+            self._scheduler.finish(request.request_id, _finished_tokens(request), block_ids)
+        return False, None
+
+    def has_pending_push_work(self) -> bool:
+        return bool(self._scheduler and self._scheduler.has_saves())
+
+    def has_pending_block_frees(self) -> bool:
+        return bool(self._scheduler and self._scheduler.will_free_blocks())
+
+    def reset_cache(self) -> bool:
+        if self._scheduler and not self._config.options.static_weights:
+            epoch = _namespace.private_epoch(
+                "a cache reset may follow a weight update, and static_weights is not set"
+            )
+            self._scheduler.change_namespace(epoch)
+            self._requests.clear()
+        return True
+
+    def _block_ids_of(self, request_id: str) -> list[int]:
+        block_ids: list[int] = self._kv_cache_manager.get_block_ids(request_id)[0]
+        return block_ids
+
+    # A worker's side.
+
+    def register_kv_caches(self, kv_caches: KVCaches) -> None:
+        self.kv_caches = kv_caches
+        ranks = self._vllm_config.parallel_config.tensor_parallel_size
+        rank = get_tensor_model_parallel_rank() if ranks > 1 else 0
+        part, is_first = _engine.part_of_rank(self._kv_cache_config, rank, ranks)
+        with _stopping_start_up():
+            path = open_path(
+                Pages(kv_caches, self._kv_cache_config.num_blocks),
+                part,
+                self._record_blocks,
+                _with_room_to_copy(self._config.store),
+                torch_only=self._config.options.transfer_path == "torch",
+            )
+        self._worker = Worker(path, saves=is_first)
+        view = View(path.store, path.layout, path.device, path.pages.device.index or 0)
+        self.store = UcmPipelineStore._over(view, self.launch_config)
+        self._part = part
+
+    def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata | None:
+        if not self._worker:
+            return None
+        layers = self._vllm_config.compilation_config.static_forward_context
+        formats = _namespace.page_formats(self.kv_caches, layers)
+        return _Handshake(
+            Greeting(self._part, formats, _namespace.kv_scales(self.kv_caches, layers))
+        )
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        if self._worker:
+            self._worker.start_loads(self._get_connector_metadata().plan)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once all its layers are loaded."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        """Saves take whole blocks, so they also work where graph replay skips this hook."""
+
+    def wait_for_save(self) -> None:
+        if self._worker:
+            self._worker.start_saves(self._get_connector_metadata().plan)
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
+        return None, self._worker.ended_loads(finished_req_ids) if self._worker else None
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_bad_blocks() if self._worker else set()
+
+    def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
+        report = self._worker.take_report() if self._worker else None
+        return _WorkerMetadata([report]) if report else None
+
+
+class UCMConnector(UCMDirectConnector):
+    """The name that users give vLLM."""
+
+    @property
+    def connector(self) -> UCMDirectConnector:
+        """Where upstream keeps the connector that it chose."""
+        return self
+
+
+def _finished_tokens(request: Any) -> int:
+    """vLLM counts a step's tokens as computed when it schedules them, drafts included."""
+    return int(min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens))

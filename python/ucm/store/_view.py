@@ -1,0 +1,148 @@
+"""What the V0 and V1 views of the C store share."""
+
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ucm import _core, _native
+from ucm._core import Blocks, Layout, Memory, Store
+from ucm._errors import BadInputError, StoreError
+from ucm._store_settings import UNNEEDED_KEYS, log_unneeded, native_settings
+from ucm.store import ucmstore, ucmstore_v1
+
+if TYPE_CHECKING:
+    import torch
+
+Start = Callable[[Layout, Blocks, Memory], _core.Task]
+
+
+def whole_number(config: Mapping[str, Any], key: str, default: int) -> int:
+    value = config.get(key)
+    if value is None:
+        return default
+    try:
+        return int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        raise BadInputError(f"{key} is {value!r:.100}: give a whole number") from None
+
+
+def as_integers(values: object, what: str) -> NDArray[np.uint64]:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise BadInputError(f"the rows of {what} differ in length") from None
+    if array.size and (array.dtype.kind not in "iu" or array.min() < 0):
+        raise BadInputError(f"{what} must be whole numbers, none negative")
+    return np.ascontiguousarray(array, np.uint64)
+
+
+def accelerator_or_host() -> str:
+    if _native.has_cuda_gpu():
+        return "cuda"
+    torch = sys.modules.get("torch")
+    if torch and hasattr(torch, "accelerator") and torch.accelerator.is_available():
+        raise BadInputError(
+            f"this store cannot reach {torch.accelerator.current_accelerator()} memory by "
+            "address: set device to host, and pass host memory"
+        )
+    return "host"
+
+
+class ViewTask(ucmstore.Task, ucmstore_v1.Task):
+    def __init__(self, task_id: int) -> None:
+        self.task_id = task_id
+        self.parts: list[_core.Task] = []
+        # Declared last, so that it is dropped last: the tasks write into it until they are freed.
+        self.memory: object = None
+
+
+class View:
+    """A store, the layout of its blocks, and the tasks that nobody has waited for yet."""
+
+    def __init__(self, store: Store, layout: Layout, device: str, device_id: int = 0) -> None:
+        self.store = store
+        self.layout = layout
+        self._device = device
+        self._device_id = device_id
+        self._task_ids = itertools.count(1)
+        self._tasks: dict[int, ViewTask] = {}
+
+    @classmethod
+    def open(
+        cls,
+        config: Mapping[str, Any],
+        own_keys: Collection[str],
+        layout: Layout,
+        device: str,
+        device_id: int,
+    ) -> "View":
+        settings = native_settings(config, own_keys)
+        log_unneeded(config.keys() & UNNEEDED_KEYS)
+        store = Store([*settings, ("device", device), ("device_id", str(max(device_id, 0)))])
+        return cls(store, layout, device, device_id)
+
+    def address(self) -> int:
+        return self.store.handle.value or 0
+
+    def lookup(self, ids: bytes) -> list[bool]:
+        found: list[bool] = (self.store.lookup(self.layout, Blocks(ids)).results() >= 0).tolist()
+        return found
+
+    def prefetch(self, ids: bytes) -> None:
+        if self.layout.shards and self.store.tiers[0] == "Cache":
+            self.store.prefetch(self.layout, Blocks(ids))
+
+    def address_of(self, tensor: "torch.Tensor") -> int:
+        kind = "cuda" if self._device == "cuda" else "cpu"
+        if not hasattr(tensor, "data_ptr"):
+            raise BadInputError(f"expected a tensor, not {type(tensor).__name__}")
+        if tensor.device.type != kind:
+            raise BadInputError(
+                f"this store moves {kind} memory, but a tensor is on {tensor.device}: "
+                "move the tensor, or set the store's device"
+            )
+        if not tensor.is_contiguous():
+            raise BadInputError("a tensor is not contiguous: pass each of its runs on its own")
+        return tensor.data_ptr()
+
+    def stream(self) -> int:
+        torch = sys.modules.get("torch")
+        if self._device != "cuda" or not torch:
+            return 0
+        return int(torch.cuda.current_stream(self._device_id).cuda_stream)
+
+    def start(
+        self, start: Start, batches: Iterable[tuple[Blocks, Memory]], keep: object
+    ) -> ViewTask:
+        task = ViewTask(next(self._task_ids))
+        task.memory = keep
+        try:
+            for blocks, memory in batches:
+                task.parts.append(start(self.layout, blocks, memory))
+        except StoreError:
+            task.parts.clear()
+            raise
+        self._tasks[task.task_id] = task
+        return task
+
+    def _known(self, task: object) -> ViewTask:
+        if not isinstance(task, ViewTask) or self._tasks.get(task.task_id) is not task:
+            raise BadInputError("the task is not this store's, or was already waited for")
+        return task
+
+    def has_ended(self, task: object) -> bool:
+        return all(part.wait(0) for part in self._known(task).parts)
+
+    def finish(self, task: object) -> None:
+        known = self._known(task)
+        for part in known.parts:
+            part.wait()
+        del self._tasks[known.task_id]
+        known.memory = None
+        for part in known.parts:
+            part.finish()

@@ -1,0 +1,8 @@
+from ucm._store_settings import NFS_STORE_PIPELINE
+from ucm.store.pipeline.connector import UcmPipelineStore
+
+
+class UcmPcStoreV1(UcmPipelineStore):
+    """The V1 factory's `UcmNfsStore`."""
+
+    _DEFAULT_PIPELINE = NFS_STORE_PIPELINE

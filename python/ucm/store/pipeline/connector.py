@@ -1,0 +1,176 @@
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ucm._core import Blocks, Layout, Memory, leading_successes
+from ucm._errors import BadInputError
+from ucm._native import ID_BYTES, MAX_SEGMENTS, MAX_SHARDS
+from ucm.store._view import Start, View, accelerator_or_host, as_integers, whole_number
+from ucm.store.ucmstore_v1 import Task, UcmKVStoreBaseV1, _Addresses
+
+if TYPE_CHECKING:
+    import torch
+
+_OWN_KEYS = {"device", "device_id", "tensor_size", "tensor_size_list", "shard_size", "block_size"}
+_Tensors = Sequence[Sequence["torch.Tensor"]]
+
+
+def _layout(config: Mapping[str, Any], needed: bool) -> Layout:
+    block = whole_number(config, "block_size", 0)
+    if block <= 0 and not needed:
+        return Layout()
+    listed = as_integers(config.get("tensor_size_list", ()), "tensor_size_list").ravel().tolist()
+    shard = whole_number(config, "shard_size", 0) or sum(listed) or block
+    tensor = whole_number(config, "tensor_size", 0) or (0 if listed else shard)
+    if block <= 0 or shard <= 0 or tensor < 0 or block % shard or (tensor and shard % tensor):
+        raise BadInputError(
+            f"tensor_size ({tensor}) must divide shard_size ({shard}), and that block_size "
+            f"({block}): all three are bytes, and a store with a device_id needs them"
+        )
+    if block // shard > MAX_SHARDS or (tensor and block // tensor > MAX_SEGMENTS):
+        raise BadInputError(f"a block has {MAX_SHARDS} shards and {MAX_SEGMENTS} tensors at most")
+    segments = [tensor] * (shard // tensor) if tensor else listed
+    if sum(segments) != shard:
+        raise BadInputError(f"tensor_size_list adds up to {sum(segments)}, not to shard_size")
+    return Layout([segments] * (block // shard))
+
+
+def _joined(block_ids: Sequence[bytes]) -> bytes:
+    for block_id in block_ids:
+        if not isinstance(block_id, bytes) or len(block_id) != ID_BYTES:
+            raise BadInputError(f"a block id is {ID_BYTES} bytes, not {block_id!r:.60}")
+    return b"".join(block_ids)
+
+
+class UcmPipelineStore(UcmKVStoreBaseV1):
+    """A pipeline of tiers, such as `Cache|Posix`. docs/api.md has its config."""
+
+    _DEFAULT_PIPELINE = "Cache|Posix"
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        if not isinstance(config, Mapping):
+            raise BadInputError(f"a store's config is a map of settings, not {config!r:.100}")
+        pipeline = config.get("store_pipeline") or self._DEFAULT_PIPELINE
+        device_id = whole_number(config, "device_id", -1)
+        if config.get("device"):
+            device = str(config["device"]).strip().lower()
+        elif device_id < 0:
+            device = "none"
+        else:  # upstream's stores without Cache take host memory on every machine
+            device = accelerator_or_host() if "cache" in str(pipeline).lower() else "host"
+        layout = _layout(config, needed=device != "none")
+        config = {**config, "store_pipeline": pipeline}
+        self._view = View.open(config, _OWN_KEYS, layout, device, device_id)
+
+    @classmethod
+    def _over(cls, view: View, config: dict[str, Any]) -> "UcmPipelineStore":
+        store = cls.__new__(cls)
+        store.config = config
+        store._view = view
+        return store
+
+    def cc_store(self) -> int:
+        """A `ucm_store *` for the C API."""
+        return self._view.address()
+
+    def lookup(self, block_ids: Sequence[bytes]) -> list[bool]:
+        return self._view.lookup(_joined(block_ids))
+
+    def lookup_on_prefix(self, block_ids: Sequence[bytes]) -> int:
+        task = self._view.store.lookup_prefix(self._view.layout, Blocks(_joined(block_ids)))
+        return leading_successes(task.results()) - 1
+
+    def prefetch(self, block_ids: Sequence[bytes]) -> None:
+        self._view.prefetch(_joined(block_ids))
+
+    def load(
+        self, block_ids: Sequence[bytes], shard_index: Sequence[int], dst_tensor: _Tensors
+    ) -> Task:
+        rows = self._addresses(dst_tensor)
+        return self._start(self._view.store.load, block_ids, shard_index, rows, keep=dst_tensor)
+
+    def dump(
+        self, block_ids: Sequence[bytes], shard_index: Sequence[int], src_tensor: _Tensors
+    ) -> Task:
+        rows = self._addresses(src_tensor)
+        return self._start(self._view.store.dump, block_ids, shard_index, rows, keep=src_tensor)
+
+    def load_data(
+        self, block_ids: Sequence[bytes], shard_index: Sequence[int], dst_addr: _Addresses
+    ) -> Task:
+        return self._start(self._view.store.load, block_ids, shard_index, dst_addr)
+
+    def dump_data(
+        self,
+        block_ids: Sequence[bytes],
+        shard_index: Sequence[int],
+        src_addr: _Addresses,
+        prerequisite_handle: int = 0,
+    ) -> Task:
+        start = self._view.store.dump
+        return self._start(start, block_ids, shard_index, src_addr, event=prerequisite_handle)
+
+    def wait(self, task: Task) -> None:
+        self._view.finish(task)
+
+    def check(self, task: Task) -> bool:
+        return self._view.has_ended(task)
+
+    def flush(self) -> None:
+        """Waits until every earlier dump is in the last tier."""
+        self._view.store.flush().finish()
+
+    def close(self) -> None:
+        """Writes down what was dumped and lets go of Cache, as a normal exit does."""
+        self._view.store.close()
+
+    def _shards(self) -> Sequence[Sequence[int]]:
+        if not self._view.layout.shards:
+            raise BadInputError("this store is for lookups alone: give it a device_id and sizes")
+        return self._view.layout.shards
+
+    def _addresses(self, tensors: _Tensors) -> list[list[int]]:
+        sizes = self._shards()[0]
+        rows = [[self._view.address_of(tensor) for tensor in row] for row in tensors]
+        for row in tensors:
+            for place, tensor in enumerate(row):
+                if tensor.nbytes != (size := sizes[place % len(sizes)]):
+                    raise BadInputError(
+                        f"a tensor has {tensor.nbytes} bytes, not tensor_size's {size}"
+                    )
+        return rows
+
+    def _start(
+        self,
+        start: Start,
+        block_ids: Sequence[bytes],
+        shard_index: Sequence[int],
+        rows: _Addresses,
+        event: int = 0,
+        keep: object = None,
+    ) -> Task:
+        return self._view.start(start, self._batches(block_ids, shard_index, rows, event), keep)
+
+    def _batches(
+        self, block_ids: Sequence[bytes], shard_index: Sequence[int], rows: _Addresses, event: int
+    ) -> Iterator[tuple[Blocks, Memory]]:
+        """One for each shard that is named; or just one, if the rows cover whole blocks."""
+        shards, ids, stream = self._shards(), _joined(block_ids), self._view.stream()
+        addresses = as_integers(rows, "addresses")
+        if not ids and not addresses.size:
+            return
+        if addresses.ndim != 2 or len(addresses) != len(block_ids):
+            raise BadInputError(f"{len(block_ids)} block ids need as many rows of addresses")
+        if addresses.shape[1] == sum(map(len, shards)):
+            yield Blocks(ids), Memory(addresses, stream=stream, event=event)
+            return
+        indexes = as_integers(shard_index, "shard_index")
+        if indexes.shape != (len(block_ids),) or indexes.max() >= len(shards):
+            raise BadInputError(f"each block id needs a shard_index from 0 to {len(shards) - 1}")
+        id_rows = np.frombuffer(ids, np.uint8).reshape(-1, ID_BYTES)
+        for shard in np.unique(indexes):
+            chosen = indexes == shard
+            memory = Memory(addresses[chosen], int(shard), 1, stream, event)
+            yield Blocks(id_rows[chosen].tobytes()), memory
