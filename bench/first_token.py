@@ -70,12 +70,13 @@ class _Run:
         self._servers["ucm"].stop()
         self._workspace.remove_pool()
         self._start("ucm")
-        if not from_page_cache:
-            self._workspace.drop_from_page_cache()
         self._say(
             f"Asking again, with the files {'in' if from_page_cache else 'out of'} the page cache"
         )
-        return self._each_prompt("Posix")
+        # Before every prompt, since some kernels drop idle pages of their own accord.
+        files = self._workspace
+        prepare = files.read_into_page_cache if from_page_cache else files.drop_from_page_cache
+        return self._each_prompt("Posix", prepare)
 
     def memory(self) -> list[Figure]:
         ucm, plain, control = (
@@ -110,12 +111,13 @@ class _Run:
         server = Server(SMALL_MODEL, flags, self._workspace.root / f"{name}.log", _ENVIRONMENT)
         self._servers[name] = self._stack.enter_context(server).wait_until_serving()
         for seed in range(3):  # an engine's first requests are slow; these fill no block
-            _ask(server, _prompt(-1 - seed, 15)[::-1])
+            _ask(server, _prompt(-1 - seed, 15))
 
-    def _each_prompt(self, tier: str | None) -> Series:
+    def _each_prompt(self, tier: str | None, prepare: Callable[[], None] = lambda: None) -> Series:
         series: Series = defaultdict(list)
         for number, prompt in enumerate(self._prompts):
             for name in self._order.sample(sorted(self._servers), len(self._servers)):
+                prepare()
                 seconds, answer = _ask(self._servers[name], prompt)
                 if self._answers.setdefault(number, answer) != answer:
                     raise RuntimeError(f"the {name} server gave another answer to prompt {number}")

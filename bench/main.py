@@ -15,7 +15,7 @@ def say(message: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     # More than 20 would not fit in the 2 GiB that vLLM's own cache has here.
-    parser.add_argument("--prompts", type=int, default=16, choices=range(2, 21), metavar="2..20")
+    parser.add_argument("--prompts", type=int, default=12, choices=range(2, 21), metavar="2..20")
     parser.add_argument("--restarts", type=int, default=3, choices=range(1, 21), metavar="1..20")
     arguments = parser.parse_args()
 

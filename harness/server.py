@@ -23,6 +23,8 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # vLLM's scheduler process spins while it waits, which would halve the speed of a shared core.
+    "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) - 1)),
 }
 
 

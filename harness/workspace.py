@@ -37,6 +37,13 @@ class Workspace:
         for pool in self.pools.iterdir():
             pool.unlink()
 
+    def read_into_page_cache(self) -> None:
+        buffer = bytearray(1 << 20)
+        for record in self.records():
+            with record.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
     def drop_from_page_cache(self) -> None:
         for record in self.records():
             with record.open("rb") as file:

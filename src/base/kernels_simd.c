@@ -151,10 +151,14 @@ SIMD static ALWAYS_INLINE size_t sum_strides(uint64_t *state, uint8_t *to, const
                     second = sum_word(second, load_word(from + at + lane + word));
                     third = sum_word(third, load_word(from + at + 2 * lane + word));
                 }
-                if (copying) {
-                    stream_line(to + at, from + at);
-                    stream_line(to + at + lane, from + at + lane);
-                    stream_line(to + at + 2 * lane, from + at + 2 * lane);
+                /* The copy goes straight through the stride: with a stream of non-temporal stores
+                 * for each lane, it is five times slower on Zen 3. The hardware's prefetcher cannot
+                 * follow the lanes, so the next stride is asked for in the same order. */
+                size_t line = done + 3 * (at - done);
+                for (size_t i = 0; i < 3; i++, line += LINE_BYTES) {
+                    __builtin_prefetch((const void *)((uintptr_t)from + line + 3 * lane));
+                    if (copying)
+                        stream_line(to + line, from + line);
                 }
             }
             *state = advance(stride, advance(stride, first) ^ second) ^ third;
