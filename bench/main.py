@@ -22,9 +22,7 @@ def main() -> None:
     say("Loading from Cache")
     figures = store_load.measure()
     figures = first_token.measure(arguments.prompts, arguments.restarts, say) + figures
-    print(
-        f"\n{SMALL_MODEL}, {first_token.PROMPT_TOKENS:,} tokens. Warm is after a restart, from files."
-    )
+    print(f"\n{SMALL_MODEL}, {first_token.PROMPT_TOKENS:,} tokens. Warm is after a restart.")
     print(markdown_table(figures))
     print("A difference within the A/A control's spread is inconclusive.")
     if not has_gpu():

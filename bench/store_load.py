@@ -20,9 +20,10 @@ def measure() -> list[Figure]:
         command = [str(part) for part in (_PROGRAM, blocks, layers, page, threads, _ROUNDS)]
         quiet = {**os.environ, "UC_LOGGER_LEVEL": "warning"}
         seconds = json.loads(subprocess.check_output(command, env=quiet))
+        shape = f"{blocks} x {layers} x {page >> 10} KiB"
         figures.append(
             ratio_figure(
-                f"Load from Cache over memcpy, {threads} threads: {blocks} x {layers} x {page >> 10} KiB",
+                f"Load from Cache over memcpy, {threads} threads: {shape}",
                 seconds["memcpy"],
                 seconds["load"],
                 control=(seconds["memcpy_again"], seconds["memcpy"]),

@@ -21,7 +21,7 @@ struct ucm_setting {
 
 UCM_API int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store **out);
 
-/* Cancels the tasks in flight and writes down what was dumped, for `timeout_ms` at most.
+/* Finishes the dumps and writes them down, for `timeout_ms` at most, and cancels other tasks.
  * The store's tasks must still be freed, before or after. */
 UCM_API void ucm_store_close(ucm_store *store);
 

@@ -21,6 +21,7 @@ from ucm._store_settings import (
 
 FILE_KEY = "UCM_CONFIG_FILE"
 _MAX_FILE_BYTES = 1 << 20
+_MAX_DEPTH = 16
 _NAME, _CONFIG = "ucm_connector_name", "ucm_connector_config"
 _PIPELINES = {"UcmPipelineStore": "Cache|Posix", "UcmNfsStore": NFS_STORE_PIPELINE}
 _UNNEEDED = {"load_only_first_rank", "enable_event_sync", "use_layerwise", "metrics_config_path"}
@@ -66,6 +67,17 @@ class ConnectorConfig:
     warnings: list[str]
 
 
+def _refuse_costly_yaml(text: bytes) -> None:
+    depth = 0
+    for event in yaml.parse(text):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"it nests too deeply, past {_MAX_DEPTH} levels")
+        if isinstance(event, yaml.AliasEvent):  # a few lines of these can stand for gigabytes
+            raise ValueError("it uses a YAML alias: write the value out")
+
+
 def _read_file(path: object) -> dict[str, Any]:
     if not isinstance(path, str | os.PathLike):
         raise BadInputError(f"{FILE_KEY} is {path!r:.100}: give the path of a YAML file")
@@ -78,17 +90,15 @@ def _read_file(path: object) -> dict[str, Any]:
     if len(text) > _MAX_FILE_BYTES:
         raise BadInputError(f"{path} is larger than 1 MiB, so it is not a config file")
     try:
-        # An alias can make a few lines stand for gigabytes, and no config needs one.
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
-            raise BadInputError(f"{path} uses a YAML alias: write the value out")
+        _refuse_costly_yaml(text)
         content = yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise BadInputError(f"{path}{line} is not valid YAML: {error.problem}") from None
     except yaml.YAMLError:
         raise BadInputError(f"{path} is not text: save it as UTF-8") from None
-    except RecursionError:
-        raise BadInputError(f"{path} nests too deeply: a config has four levels") from None
+    except ValueError as error:
+        raise BadInputError(f"{path}: {error}") from None
     if content is not None and not isinstance(content, dict):
         raise BadInputError(f"{path} must hold keys and values, such as 'ucm_connectors:'")
     return content or {}

@@ -55,6 +55,7 @@ class Memory:
     shard_count: int = 0
     stream: int = 0
     event: int = 0
+    owner: object = None  # kept alive until the task has ended
 
 
 class Layout:
@@ -82,13 +83,17 @@ class Layout:
         weakref.finalize(self, _native.layout_free, self.handle).atexit = False
 
 
+def _free_task(handle: ctypes.c_void_p, _memory: Memory | None) -> None:
+    _native.task_free(handle)
+
+
 class Task:
     """Dropping the last reference cancels it and waits for its end."""
 
-    def __init__(self, handle: ctypes.c_void_p, count: int) -> None:
+    def __init__(self, handle: ctypes.c_void_p, count: int, memory: Memory | None = None) -> None:
         self._handle = handle
         self._count = count
-        weakref.finalize(self, _native.task_free, handle).atexit = False
+        weakref.finalize(self, _free_task, handle, memory).atexit = False
 
     def wait(self, seconds: float | None = None) -> bool:
         """Whether the task has ended, however it did."""
@@ -144,19 +149,19 @@ class Store:
         return stats
 
     def lookup(self, layout: Layout, blocks: Blocks) -> Task:
-        return self._start(_native.lookup, _batch(layout, blocks))
+        return self._start(_native.lookup, layout, blocks)
 
     def lookup_prefix(self, layout: Layout, blocks: Blocks) -> Task:
-        return self._start(_native.lookup_prefix, _batch(layout, blocks))
+        return self._start(_native.lookup_prefix, layout, blocks)
 
     def load(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
-        return self._start(_native.load, _batch(layout, blocks, memory))
+        return self._start(_native.load, layout, blocks, memory)
 
     def dump(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
-        return self._start(_native.dump, _batch(layout, blocks, memory))
+        return self._start(_native.dump, layout, blocks, memory)
 
     def remove(self, layout: Layout, blocks: Blocks) -> Task:
-        return self._start(_native.remove, _batch(layout, blocks))
+        return self._start(_native.remove, layout, blocks)
 
     def prefetch(self, layout: Layout, blocks: Blocks) -> None:
         _native.check(_native.prefetch(self.handle, _batch(layout, blocks), None))
@@ -166,10 +171,12 @@ class Store:
         _native.check(_native.flush(self.handle, handle))
         return Task(handle, 0)
 
-    def _start(self, operation: Any, batch: _native.Batch) -> Task:
+    def _start(
+        self, operation: Any, layout: Layout, blocks: Blocks, memory: Memory | None = None
+    ) -> Task:
         handle = ctypes.c_void_p()
-        _native.check(operation(self.handle, batch, handle))
-        return Task(handle, batch.count)
+        _native.check(operation(self.handle, _batch(layout, blocks, memory), handle))
+        return Task(handle, len(blocks), memory)
 
 
 def _batch(layout: Layout, blocks: Blocks, memory: Memory | None = None) -> _native.Batch:

@@ -2,6 +2,7 @@
 #ifndef UCM_BASE_CONFIG_H
 #define UCM_BASE_CONFIG_H
 
+#include "base/log.h"
 #include "ucm/store.h"
 
 #include <sched.h>
@@ -42,6 +43,12 @@ struct ucm_config {
 };
 
 int ucm_config_parse(const struct ucm_setting *settings, size_t count, struct ucm_config *config);
+
+/* A store for lookups alone would only repeat what its workers print. */
+static inline enum ucm_log_level ucm_start_up_level(const struct ucm_config *config)
+{
+    return config->device == UCM_DEVICE_NONE ? UCM_LOG_DEBUG : UCM_LOG_INFO;
+}
 
 const char *ucm_tier_kind_name(enum ucm_tier_kind kind);
 

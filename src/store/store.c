@@ -184,7 +184,8 @@ void ucm_store_close(ucm_store *store)
     int64_t deadline = ucm_now() + store->timeout_ns;
     pthread_mutex_lock(&store->lock);
     for (struct ucm_task *task = store->running; task; task = task->older)
-        ucm_task_cancel(task);
+        if (task->kind != UCM_TASK_DUMP)
+            ucm_task_cancel(task);
     pthread_mutex_unlock(&store->lock);
 
     /* In this order, because each crew posts work only to those after it. */

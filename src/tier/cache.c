@@ -374,8 +374,8 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
     }
     if (device)
         ucm_workers_post(cache->grower, UCM_LANE_NORMAL, &cache->growth);
-    UCM_INFO("Cache: %.2f GiB for this host in %s", ucm_gib(cache->pool.header->budget),
-             cache->pool.path);
+    ucm_log(ucm_start_up_level(config), "Cache: %.2f GiB for this host in %s",
+            ucm_gib(cache->pool.header->budget), cache->pool.path);
     *out = &cache->tier;
     return 0;
 }

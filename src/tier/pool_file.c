@@ -25,6 +25,7 @@
 #define ADOPTION_PERIOD (3600 * UCM_SECOND)
 #define LARGEST_PAGE (64 * UCM_KIB)
 #define MAPPING_STEP (256 * UCM_KIB)
+#define LARGEST_DERIVED_BUDGET (32 * UCM_GIB) /* 64 MiB of page tables in each worker */
 #define PLANNED_EXTENTS 131072
 #define BYTES_PER_EXTENT \
     (sizeof(struct ucm_slot) + sizeof(struct ucm_heap_node) + (2 + UCM_QUEUES) * sizeof(uint32_t))
@@ -150,7 +151,7 @@ static uint64_t choose_budget(const struct ucm_config *config)
     uint64_t memory = ucm_available_memory(), space = 0;
     ucm_free_space(config->cache_directory, &space);
     if (config->cache_capacity == UCM_DERIVED)
-        return ucm_min(memory / 4, space / 2);
+        return ucm_min(ucm_min(memory / 4, space / 2), LARGEST_DERIVED_BUDGET);
     uint64_t most = ucm_min(memory / 4 * 3, space / 10 * 9);
     if (config->cache_capacity > most)
         UCM_WARN("cache_buffer_capacity_gb asks for %.2f GiB, but %.2f GiB of memory and %.2f GiB "

@@ -239,9 +239,10 @@ static int open_budget(struct posix *posix, const struct ucm_config *config, uin
         UCM_WARN("%s: %s is read-only (%s): it serves hits and stores nothing", name, root,
                  ucm_describe(rc));
     } else if (entry->budget == 0) {
-        UCM_INFO("%s: no limit in %s", name, root);
+        ucm_log(ucm_start_up_level(config), "%s: no limit in %s", name, root);
     } else {
-        UCM_INFO("%s: %.2f GiB in %s", name, ucm_gib(entry->budget), root);
+        ucm_log(ucm_start_up_level(config), "%s: %.2f GiB in %s", name, ucm_gib(entry->budget),
+                root);
     }
     return 0;
 }

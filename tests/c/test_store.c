@@ -237,6 +237,18 @@ static void a_flush_covers_dumps_that_are_still_running(void **state)
     free_engine(engine);
 }
 
+static void closing_finishes_the_dumps_in_flight(void **state)
+{
+    (void)state;
+    ucm_store *store = must_open("Cache|Posix", NULL);
+    struct engine *engine = make_engine(1, 100, 1);
+    ucm_task *dump = start(ucm_dump, store, all_of(engine));
+    ucm_store_close(store);
+    assert_int_equal(finish(dump, 100), 0);
+    assert_int_equal(list_files(disk_path)->count, 100);
+    free_engine(engine);
+}
+
 static void several_directories_share_the_records(void **state)
 {
     (void)state;
@@ -375,6 +387,7 @@ int main(void)
         TEST(a_removal_reaches_every_tier_and_partial_records),
         TEST(a_prefetch_brings_records_into_cache),
         TEST(a_flush_covers_dumps_that_are_still_running),
+        TEST(closing_finishes_the_dumps_in_flight),
         TEST(several_directories_share_the_records),
         TEST(files_are_private_unless_opened_to_the_group),
         TEST(bad_batches_are_refused_with_their_cause),

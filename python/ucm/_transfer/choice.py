@@ -1,5 +1,8 @@
 """Chooses a path at start-up, by sending a pattern through the engine's real tensors."""
 
+import os
+import shutil
+import tempfile
 import uuid
 
 import torch
@@ -45,12 +48,18 @@ def _send_pattern(path: Path, sources: list[int]) -> None:
 def _round_trip(kind: _PathKind, pages: Pages, settings: Settings) -> None:
     """Through a small pool of its own, so that nothing stays in the real store."""
     sources = sorted({min(1, pages.num_blocks - 1), pages.num_blocks - 1})
+    capacity = len(sources) * pages.block_bytes * 21 // 20 + (2 << 20)
+    directory = dict(settings).get("cache_directory", "/dev/shm")
+    if not os.path.isdir(directory) or shutil.disk_usage(directory).free < 4 * capacity:
+        directory = tempfile.gettempdir()  # a container's 64 MB is slow, but no reason to stop
     trial = [
         *settings,
         ("store_pipeline", "Cache"),
         ("unique_id", uuid.uuid4().hex),
-        ("cache_buffer_capacity_gb", f"{2 * pages.block_bytes * 21 // 20 + (2 << 20)}B"),
+        ("cache_directory", directory),
+        ("cache_buffer_capacity_gb", f"{capacity}B"),
     ]
+    logger.info("checking the %s path through a small pool of its own", kind.name)
     path = kind(pages, Layout(pages.shards, record_blocks=len(sources)), trial)
     originals = [segment[sources].cpu() for segment in pages.segments]
     try:

@@ -67,4 +67,4 @@ class NativePath(Path):
         stream = (
             torch.cuda.current_stream(self.pages.device).cuda_stream if self.device == "cuda" else 0
         )
-        return Memory(self.pages.addresses(block_ids), stream=stream)
+        return Memory(self.pages.addresses(block_ids), stream=stream, owner=self.pages)

@@ -4,6 +4,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from ucm import _core, _native
 from ucm._core import Blocks, Layout, Memory, Store
-from ucm._errors import BadInputError, StoreError
+from ucm._errors import BadInputError
 from ucm._store_settings import UNNEEDED_KEYS, log_unneeded, native_settings
 from ucm.store import ucmstore, ucmstore_v1
 
@@ -53,12 +54,10 @@ def accelerator_or_host() -> str:
     return "host"
 
 
+@dataclass(eq=False)
 class ViewTask(ucmstore.Task, ucmstore_v1.Task):
-    def __init__(self, task_id: int) -> None:
-        self.task_id = task_id
-        self.parts: list[_core.Task] = []
-        # Declared last, so that it is dropped last: the tasks write into it until they are freed.
-        self.memory: object = None
+    task_id: int
+    parts: list[_core.Task]
 
 
 class View:
@@ -119,14 +118,11 @@ class View:
     def start(
         self, start: Start, batches: Iterable[tuple[Blocks, Memory]], keep: object
     ) -> ViewTask:
-        task = ViewTask(next(self._task_ids))
-        task.memory = keep
-        try:
-            for blocks, memory in batches:
-                task.parts.append(start(self.layout, blocks, memory))
-        except StoreError:
-            task.parts.clear()
-            raise
+        parts = [
+            start(self.layout, blocks, replace(memory, owner=keep))
+            for blocks, memory in list(batches)
+        ]
+        task = ViewTask(next(self._task_ids), parts)
         self._tasks[task.task_id] = task
         return task
 
@@ -143,6 +139,5 @@ class View:
         for part in known.parts:
             part.wait()
         del self._tasks[known.task_id]
-        known.memory = None
         for part in known.parts:
             part.finish()

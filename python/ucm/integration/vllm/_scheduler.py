@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ucm._core import Blocks, Layout, Store, Task, leading_successes
+from ucm._errors import StoreError
 from ucm.integration.vllm._messages import Move, Plan, Report, printable
 from ucm.logger import init_logger
 
@@ -86,13 +87,20 @@ class Scheduler:
 
     def match(self, request_id: str, tokens: int, local_tokens: int) -> int | None:
         """How many tokens can be loaded after those that the engine has; None to be asked again."""
-        request = self._requests[request_id]
+        request = self._requests.get(request_id)
+        if request is None:
+            return 0
         request.running = False
         request.total_blocks = tokens // self._block_tokens
         request.local_blocks = local_tokens // self._block_tokens
         if not request.may_load:
             return 0
-        self._look_up(request, tokens)
+        try:
+            self._look_up(request, tokens)
+        except StoreError as error:
+            logger.warning("look up error, counted as a miss: %s", error)
+            del self._requests[request_id]
+            return 0
         if request.hits is None:
             return None
         # The engine samples from the last token, so it must compute that one.
@@ -125,7 +133,7 @@ class Scheduler:
     def advance(
         self, request_id: str, computed: int, block_ids: Callable[[str], list[int]]
     ) -> None:
-        """Saves what is due, now that the engine has finished `computed` tokens."""
+        """Saves what is due once this step is over, when `computed` tokens will have their KV."""
         request = self._requests.get(request_id)
         if request is None or computed < request.save_due or not request.running:
             return

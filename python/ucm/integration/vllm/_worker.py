@@ -1,13 +1,15 @@
 """Carries out the scheduler's plans on one rank. It knows nothing of vLLM."""
 
+import errno
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ucm._core import Results, leading_successes
+from ucm._core import Blocks, Results, leading_successes
+from ucm._errors import StoreError
 from ucm._transfer.path import Path, Transfer
 from ucm.integration.vllm._messages import Move, Plan, Report, printable
 from ucm.logger import init_logger
@@ -28,6 +30,29 @@ class _Load:
     aborted: bool = False
 
 
+@dataclass
+class _NeverStarted:
+    count: int
+
+    def wait(self, seconds: float | None = None) -> bool:
+        return True
+
+    def cancel(self) -> None:
+        """There is nothing to stop."""
+
+    def results(self) -> Results:
+        return np.full(self.count, -errno.EIO, np.int32)
+
+
+def _start(start: Callable[[Blocks, Sequence[int]], Transfer], move: Move) -> Transfer:
+    """An exception here would end the engine, where a failed transfer costs only a recompute."""
+    try:
+        return start(move.blocks, move.block_ids)
+    except StoreError as error:
+        logger.warning("a transfer could not start: %s", error)
+        return _NeverStarted(len(move.blocks))
+
+
 class Worker:
     def __init__(self, path: Path, *, saves: bool) -> None:
         """Of the ranks that hold the same KV, only one `saves`."""
@@ -43,15 +68,14 @@ class Worker:
     def start_loads(self, plan: Plan) -> None:
         self._engine_is_idle = plan.engine_is_idle
         for request_id, move in plan.loads.items():
-            transfer = self.path.load(move.blocks, move.block_ids)
+            transfer = _start(self.path.load, move)
             self._loads[request_id] = _Load(move, transfer, time.monotonic())
 
     def start_saves(self, plan: Plan) -> None:
-        """After the step's forward pass, which may still be computing blocks that a request took
-        from the engine's own prefix cache."""
+        """After the step's forward pass, which computes some of the blocks."""
         for number, move in plan.saves.items():
             if self._is_saver:
-                self._saves[number] = self.path.dump(move.blocks, move.block_ids)
+                self._saves[number] = _start(self.path.dump, move)
             else:
                 self._report.saves.append(number)
 

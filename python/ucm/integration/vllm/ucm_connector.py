@@ -213,9 +213,10 @@ class UCMDirectConnector(KVConnectorBase_V1):
     def build_connector_meta(self, scheduler_output: Any) -> KVConnectorMetadata:
         if not self._scheduler:
             return _StepMetadata(Plan())
-        for request_id in scheduler_output.num_scheduled_tokens:
+        for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
             if request := self._requests.get(request_id):
-                self._scheduler.advance(request_id, _finished_tokens(request), self._block_ids_of)
+                computed = _certain(request, request.num_computed_tokens + scheduled)
+                self._scheduler.advance(request_id, computed, self._block_ids_of)
         plan = self._scheduler.take_plan()
         plan.engine_is_idle = not scheduler_output.num_scheduled_tokens
         return _StepMetadata(plan)
@@ -227,7 +228,8 @@ class UCMDirectConnector(KVConnectorBase_V1):
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         if self._scheduler and self._requests.pop(request.request_id, None):
-            self._scheduler.finish(request.request_id, _finished_tokens(request), block_ids)
+            computed = _certain(request, request.num_computed_tokens - request.num_in_flight_tokens)
+            self._scheduler.finish(request.request_id, computed, block_ids)
         return False, None
 
     def has_pending_push_work(self) -> bool:
@@ -314,6 +316,6 @@ class UCMConnector(UCMDirectConnector):
         return self
 
 
-def _finished_tokens(request: Any) -> int:
-    """vLLM counts a step's tokens as computed when it schedules them, drafts included."""
-    return int(min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens))
+def _certain(request: Any, computed: int) -> int:
+    """vLLM counts draft tokens as computed until it rejects them, but never lists them."""
+    return int(min(computed, request.num_tokens))

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+from harness.server import ENVIRONMENT, quick_flags
+from harness.workspace import temporary_workspace
+from tests.engine.support import complete, make_model, serving
+
+os.environ.update(ENVIRONMENT)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_home(tmp_path_factory):
+    """UCM's defaults go under XDG_CACHE_HOME, and must not reach the user's real cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def cold(model):
+    """Answers from a vLLM with no connector and no prefix cache."""
+    flags = [*quick_flags(), "--no-enable-prefix-caching"]
+    with temporary_workspace() as workspace, serving(model, flags, workspace) as server:
+        yield lambda prompt, **options: complete(server, prompt, **options)

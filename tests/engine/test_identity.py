@@ -1,0 +1,193 @@
+"""What changes an id and what does not, from vLLM's own configs and requests but with no engine."""
+
+import dataclasses
+import shutil
+import time
+from types import SimpleNamespace
+
+import pytest
+import safetensors.torch
+import torch
+from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.request import Request
+
+from tests.engine.support import eventually
+from ucm._config import Options
+from ucm._core import Part
+from ucm._ids import split_ids
+from ucm.integration.vllm import _engine
+from ucm.integration.vllm._chains import Chains, RequestChain
+from ucm.integration.vllm._messages import Greeting
+from ucm.integration.vllm._namespace import engine_namespace
+from ucm.integration.vllm.ucm_connector import RequestHasher
+
+GREETING = Greeting(Part(heads=2), ["a format"], {})
+TOKENS = list(range(16))
+
+
+def configure(model, **arguments):
+    time.sleep(0.02)  # files from the engine's own instant are in doubt
+    arguments = {"dtype": "float32", "enforce_eager": True, **arguments}
+    return EngineArgs(model=str(model), **arguments).create_engine_config()
+
+
+def space(model, options=Options(), greeting=GREETING, **arguments):  # noqa: B008
+    return engine_namespace(configure(model, **arguments), options, [greeting])
+
+
+def test_names_paths_lengths_and_tensor_parallelism_leave_the_namespace(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    half = dataclasses.replace(GREETING, part=Part(heads=1))
+    assert space(model) == space(
+        copy, greeting=half, served_model_name="x", max_model_len=512, tensor_parallel_size=2
+    )
+
+
+def test_whatever_shapes_kv_changes_the_namespace(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    weights = safetensors.torch.load_file(copy / "model.safetensors")
+    weights["model.layers.0.self_attn.v_proj.weight"] *= -1
+    safetensors.torch.save_file(weights, copy / "model.safetensors")
+    spaces = [
+        space(model),
+        space(copy),
+        space(model, dtype="bfloat16"),
+        space(model, hf_overrides={"rms_norm_eps": 1e-3}),
+        space(model, greeting=dataclasses.replace(GREETING, page_formats=["another"])),
+        space(model, greeting=dataclasses.replace(GREETING, kv_scales={"layer": [0.5, 1.0]})),
+        space(model, Options(hash="md5")),
+    ]
+    assert len(set(spaces)) == len(spaces)
+
+
+def test_unreadable_weights_make_the_cache_private_unless_they_are_named(model, ucm_log):
+    assert space(model, load_format="dummy") != space(model, load_format="dummy")
+    assert "private to this run" in ucm_log.text
+    one, again, other = (
+        space(model, Options(weights_id=name), load_format="dummy") for name in "aab"
+    )
+    assert one == again != other
+
+
+@pytest.fixture(scope="module")
+def config(model):
+    return configure(model)
+
+
+def ids_of(chains, tokens=TOKENS, **extras):
+    request = Request("id", tokens, SamplingParams(), None, **extras)
+    chain = RequestChain(chains, bytes(16), request)
+    eventually(lambda: chain.ids(4) is not None)
+    return split_ids(chain.ids(16))
+
+
+def shared_blocks(left, right):
+    return len(set(left) & set(right))
+
+
+def image(name):
+    place = PlaceholderRange(offset=9, length=4)
+    return {"mm_features": [MultiModalFeatureSpec(None, "image", name, place, name)]}
+
+
+def test_media_parts_chains_where_it_starts_and_a_clients_name_needs_trust(config):
+    chains = Chains(config, Options(), 4)
+    cat, dog = (ids_of(chains, **image(digit + "0" * 63)) for digit in "12")
+    assert (len(cat), shared_blocks(cat, dog), shared_blocks(cat, ids_of(chains))) == (4, 2, 2)
+    assert ids_of(chains, **image("my-cat")) == cat[:2]
+    assert len(ids_of(Chains(config, Options(trust_media_uuids=True), 4), **image("my-cat"))) == 4
+
+
+def test_embeddings_and_their_mask_enter_the_ids(config):
+    chains = Chains(config, Options(), 4)
+    rows = torch.randn(16, 8).bfloat16()
+    changed = rows.clone()
+    changed[12, 0] += 1
+    assert (
+        shared_blocks(*(ids_of(chains, None, prompt_embeds=each) for each in (rows, changed))) == 3
+    )
+    masked = [
+        ids_of(
+            chains,
+            [0] * 16,
+            prompt_embeds=rows,
+            prompt_is_token_ids=[n == token for n in range(16)],
+        )
+        for token in (5, 6)
+    ]
+    assert shared_blocks(*masked) == 1
+
+
+def write_adapter(folder, weights):
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text("{}")
+    (folder / "adapter_model.safetensors").write_bytes(weights)
+    return str(folder)
+
+
+def test_adapters_are_known_by_contents_until_their_files_change(model, tmp_path):
+    paths = [
+        write_adapter(tmp_path / str(n), weights) for n, weights in enumerate((b"a", b"a", b"b"))
+    ]
+    chains = Chains(configure(model), Options(), 4)
+
+    def with_adapter(name, number, path):
+        return ids_of(chains, lora_request=LoRARequest(name, number, path))
+
+    one, same, other = (with_adapter(f"name{n}", n + 1, path) for n, path in enumerate(paths))
+    assert len(one) == 4
+    assert one == same
+    assert shared_blocks(one, other) == shared_blocks(one, ids_of(chains)) == 0
+
+    write_adapter(tmp_path / "0", b"replaced")
+    assert with_adapter("name0", 1, paths[0]) == []
+    assert with_adapter("name1", 2, paths[2]) == []
+
+
+def test_a_drafters_lookahead_holds_back_the_last_block(config):
+    chains = Chains(config, Options(), 4)
+    chains.lookahead = 1
+    assert len(ids_of(chains)) == 3
+    assert shared_blocks(ids_of(chains), ids_of(chains, [*TOKENS[:8], 99, *TOKENS[9:]])) == 1
+
+
+def cache_config(*specs, **more):
+    groups = [kv.KVCacheGroupSpec([f"layer.{n}"], spec) for n, spec in enumerate(specs)]
+    return kv.KVCacheConfig(8, [], groups, **more)
+
+
+SHAPE = {"block_size": 16, "num_kv_heads": 1, "head_size": 64, "dtype": torch.float32}
+
+
+def test_models_that_drop_blocks_are_refused_by_name(config):
+    full, window = kv.FullAttentionSpec(**SHAPE), kv.SlidingWindowSpec(**SHAPE, sliding_window=32)
+    _engine.check_supported(config, cache_config(full))
+    with pytest.raises(ValueError, match="SlidingWindowSpec, 2 KV-cache groups"):
+        _engine.check_supported(config, cache_config(full, window))
+    with pytest.raises(ValueError, match=r"0\.32 or later"):
+        _engine.check_version("0.11")
+
+
+def test_ranks_share_a_part_only_if_vllm_says_that_they_hold_the_same_kv():
+    spec = kv.MLAAttentionSpec(**SHAPE)
+    first, second = (
+        _engine.part_of_rank(cache_config(spec, kv_tp_replicas=2), rank, 2) for rank in (0, 1)
+    )
+    assert (first[0], first[1], second[1]) == (second[0], True, False)
+    parts = {_engine.part_of_rank(cache_config(spec), 1, ranks)[0] for ranks in (2, 4)}
+    assert len(parts) == 2
+
+
+def test_the_request_hasher_gives_upstreams_values():
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(model="m", dtype=torch.bfloat16),
+        parallel_config=SimpleNamespace(tensor_parallel_size=2),
+    )
+    seed = RequestHasher(config, 0)("UCM_HASH_SEED")
+    first = RequestHasher(config, 0)((seed, (1, 2, 3, 4)))
+    assert first.hex() == "0a8841e227c58fb0431d5d47e155dc95"
+    assert RequestHasher(config, 1)(first).hex() == "e46f920b131c96db6d5ffd54a66c2ad5"

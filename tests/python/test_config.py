@@ -1,0 +1,147 @@
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ucm._config import Options, read_config
+from ucm._core import Store
+from ucm._store_settings import STORE_KEYS, without_cache
+from ucm.utils import Config
+
+ROOT = Path(__file__).parents[2]
+CLEAN = """\
+ucm_connectors:
+  - ucm_connector_name: "UcmNfsStore"
+    ucm_connector_config:
+      storage_backends: "/mnt/test"
+      use_direct: false
+
+load_only_first_rank: false
+"""
+FLAT = re.sub(r"(?m)^ +", "", CLEAN)
+SETTINGS = [
+    ("store_pipeline", "Cache|NFS"),
+    ("storage_backends", "/mnt/test"),
+    ("io_direct", "False"),
+]
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def from_file(content):
+        file = tmp_path / "ucm.yaml"
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_config({"UCM_CONFIG_FILE": str(file)})
+
+    return from_file
+
+
+def inline(**store):
+    return {
+        "ucm_connectors": [
+            {"ucm_connector_name": "UcmPipelineStore", "ucm_connector_config": store}
+        ]
+    }
+
+
+def test_no_settings_mean_cache_and_posix():
+    config = read_config(None)
+    assert config.store == [("store_pipeline", "Cache|Posix")]
+    assert config.options == Options()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [CLEAN, CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), CLEAN.encode("utf-16")],
+    ids=["clean", "windows", "utf-16"],
+)
+def test_upstreams_example_is_read_as_it_is_saved(from_file, content):
+    config = from_file(content)
+    assert (config.store, config.unneeded, config.warnings) == (
+        SETTINGS,
+        ["load_only_first_rank"],
+        [],
+    )
+
+
+def test_the_example_works_without_its_indentation_and_says_so(from_file):
+    config = from_file(FLAT)
+    assert config.store == SETTINGS
+    assert "lost its indentation" in config.warnings[0]
+
+
+def test_inline_json_and_the_flat_form_equal_the_file(from_file):
+    given = from_file(CLEAN).given
+    assert read_config(given).store == from_file(json.dumps(given)).store == SETTINGS
+    assert read_config(given["ucm_connectors"][0]).store == SETTINGS
+    assert Config(SimpleNamespace(kv_connector_extra_config=given)).get_config() == given
+
+
+def test_the_file_is_the_whole_config_and_may_come_from_the_environment(tmp_path, monkeypatch):
+    (file := tmp_path / "ucm.yaml").write_text("chunk_tokens: 256")
+    config = read_config({"UCM_CONFIG_FILE": str(file), "hash": "md5"})
+    assert config.options == Options(chunk_tokens=256)
+    assert "ignoring the inline hash" in config.warnings[0]
+    monkeypatch.setenv("UCM_CONFIG_FILE", str(file))
+    assert read_config({}).options.chunk_tokens == 256
+    assert read_config({"hash": "md5"}).options.chunk_tokens == 128
+
+
+def test_directories_come_as_a_list_or_joined_by_colons(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    expected = [("storage_backends", "/home/me/kv"), ("storage_backends", "/b")]
+    assert read_config(inline(storage_backends="~/kv:/b")).store[1:] == expected
+    assert read_config(inline(storage_backends=["~/kv", "/b"])).store[1:] == expected
+    assert read_config(inline(storage_backends=["/a:b"])).store[1:] == [
+        ("storage_backends", "/a:b")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("ucm_connectors: [\n", "line 2 is not valid YAML"),
+        (b"\xff\x00\x81", "UTF-8"),
+        ("just words", "keys and values"),
+        ("a: &a [1]\nb: *a", "alias"),
+        ("a: " + "[" * 5000 + "]" * 5000, "nests too deeply"),
+        ("#" * 2_000_000, "1 MiB"),
+        ("ucm_conectors: []", "'ucm_conectors' .* nearest known one is 'ucm_connectors'"),
+        (CLEAN.replace("use_direct", "use_direkt"), "nearest known one is 'use_direct'"),
+        ("storage_backends: /kv", "indent it under ucm_connector_config"),
+        (CLEAN.replace("use_direct", "static_weights"), "top level"),
+        (CLEAN.replace("UcmNfsStore", "UcmTapeStore"), "UcmPipelineStore or UcmNfsStore"),
+        (CLEAN.replace('"/mnt/test"', "{a: 1}"), "storage_backends cannot be"),
+        ("ucm_connectors: [{}, {}]", "one entry"),
+        ("chunk_tokens: lots", "chunk_tokens is 'lots'"),
+        ("ucm_sparse_config: {ESA: {}}", "ucm_sparse_config is not supported"),
+    ],
+    ids=lambda value: repr(value[:24]),
+)
+def test_a_broken_file_is_refused_with_its_cause(from_file, content, words):
+    with pytest.raises(ValueError, match=words):
+        from_file(content)
+
+
+def test_a_missing_file_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"absent\.yaml \(No such file"):
+        read_config({"UCM_CONFIG_FILE": str(tmp_path / "absent.yaml")})
+
+
+def test_an_unwritable_directory_is_refused():
+    with pytest.raises(RuntimeError, match=r"cannot write to /proc/kv .* set storage_backends"):
+        Store(without_cache(read_config(inline(storage_backends="/proc/kv")).store))
+
+
+def test_the_shipped_example_is_valid():
+    config = read_config({"UCM_CONFIG_FILE": str(ROOT / "examples/ucm_config_example.yaml")})
+    assert dict(config.store)["store_pipeline"] == "Cache|Posix"
+
+
+def test_the_reference_names_every_key():
+    reference = (ROOT / "docs/settings.md").read_text()
+    assert [
+        key for key in [*STORE_KEYS, *Options.model_fields] if f"`{key}`" not in reference
+    ] == []
