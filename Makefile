@@ -36,7 +36,7 @@ gpu-check:
 lint: .venv/ucm-installed c-release
 	clang-format --dry-run --Werror $(C_FILES)
 	echo $(filter-out $(DRIVER_ABI),$(filter %.c,$(C_FILES))) | \
-	    xargs -n 4 -P $(JOBS) clang-tidy --quiet -p build/release
+	    xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/release
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

@@ -47,6 +47,45 @@ bool ucm_bytes_are_locked(int fd, off_t first, off_t count)
     return UCM_SYS(fcntl, fd, F_OFD_GETLK, &lock) < 0 || lock.l_type != F_UNLCK;
 }
 
+static _Atomic int kept_files[1024]; /* each descriptor plus one */
+
+static void close_kept_files(void)
+{
+    for (size_t i = 0; i < UCM_COUNT(kept_files); i++) {
+        int entry = atomic_exchange(&kept_files[i], 0);
+        if (entry != 0)
+            close(entry - 1);
+    }
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, close_kept_files);
+}
+
+static void replace_kept_file(int old_entry, int new_entry)
+{
+    for (size_t i = 0; i < UCM_COUNT(kept_files); i++) {
+        int expected = old_entry;
+        if (atomic_compare_exchange_strong(&kept_files[i], &expected, new_entry))
+            return;
+    }
+}
+
+void ucm_keep_from_children(int fd)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    replace_kept_file(0, fd + 1);
+}
+
+void ucm_close_unshared(int fd)
+{
+    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
+    replace_kept_file(fd + 1, 0);
+    close(fd);
+}
+
 static int make_directory(const char *path, mode_t mode)
 {
     int rc = UCM_SYS(mkdir, path, mode);
@@ -118,6 +157,15 @@ uint64_t ucm_available_memory(void)
     uint64_t v1 = cgroup_room("/sys/fs/cgroup/memory/memory.limit_in_bytes",
                               "/sys/fs/cgroup/memory/memory.stat", "total_rss ", "total_shmem ");
     return ucm_min(host, ucm_min(v1, v2));
+}
+
+void ucm_boot_id(char *text, int size)
+{
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file || !fgets(text, size, file))
+        *text = '\0';
+    if (file)
+        fclose(file);
 }
 
 int ucm_random(void *out, size_t bytes)

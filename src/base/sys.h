@@ -32,6 +32,11 @@ void ucm_unlock_byte(int fd, off_t byte);
 /* In doubt, true. Locks held through `fd` itself do not count. */
 bool ucm_bytes_are_locked(int fd, off_t first, off_t count);
 
+/* A child of fork() shares the open file, and would keep its locks alive after our death. */
+void ucm_keep_from_children(int fd);
+/* Ends the file's locks, even if a child still has it open, and closes it. */
+void ucm_close_unshared(int fd);
+
 /* As mkdir -p. Directories that it makes get exactly `mode`. */
 int ucm_make_directories(const char *path, mode_t mode);
 
@@ -40,6 +45,9 @@ int ucm_free_space(const char *path, uint64_t *bytes);
 
 /* Memory that can be taken without swapping, within this container's limit. */
 uint64_t ucm_available_memory(void);
+
+/* Text that differs after every boot; empty if the system does not say. */
+void ucm_boot_id(char *text, int size);
 
 int ucm_random(void *out, size_t bytes);
 

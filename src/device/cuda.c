@@ -100,6 +100,18 @@ static int cuda_make_fence(struct ucm_device *device, uint64_t stream, uint64_t 
     return 0;
 }
 
+/* True after an error too, which the copy then reports. */
+static bool cuda_has_passed(struct ucm_device *device, const struct ucm_fence *fence)
+{
+    struct ucm_cuda *cuda = as_cuda(device);
+    unsigned mode;
+    if (enter(cuda, &mode) != 0)
+        return true;
+    cu_result result = cuda->driver.cuEventQuery(fence->event);
+    leave(cuda, mode);
+    return result != UCM_CUDA_ERROR_NOT_READY;
+}
+
 static void cuda_drop_fence(struct ucm_device *device, struct ucm_fence *fence)
 {
     struct ucm_cuda *cuda = as_cuda(device);
@@ -238,6 +250,7 @@ int ucm_cuda_device_open(unsigned ordinal, struct ucm_device **out)
         .copy = cuda_copy,
         .close = cuda_close,
         .make_fence = cuda_make_fence,
+        .has_passed = cuda_has_passed,
         .drop_fence = cuda_drop_fence,
         .register_memory = cuda_register_memory,
         .unregister_memory = cuda_unregister_memory,

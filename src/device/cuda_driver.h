@@ -19,6 +19,7 @@ enum {
     UCM_CU_EVENT_DISABLE_TIMING = 2,
     UCM_CU_MEMHOSTREGISTER_PORTABLE = 1,
     UCM_CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+    UCM_CUDA_ERROR_NOT_READY = 600,
 };
 
 /* Symbols are named with their version: the bare names keep 32-bit signatures. */
@@ -38,6 +39,7 @@ enum {
     X(cuEventCreate, (cu_event *, unsigned))                                                    \
     X(cuEventDestroy_v2, (cu_event))                                                            \
     X(cuEventRecord, (cu_event, cu_stream))                                                     \
+    X(cuEventQuery, (cu_event))                                                                 \
     X(cuEventSynchronize, (cu_event))                                                           \
     X(cuMemAlloc_v2, (cu_address *, size_t))                                                    \
     X(cuMemFree_v2, (cu_address))                                                               \

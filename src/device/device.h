@@ -38,6 +38,7 @@ struct ucm_device_ops {
     /* NULL where the engine's work is done by the time it hands over an address. */
     int (*make_fence)(struct ucm_device *device, uint64_t stream, uint64_t event,
                       struct ucm_fence *fence);
+    bool (*has_passed)(struct ucm_device *device, const struct ucm_fence *fence);
     void (*drop_fence)(struct ucm_device *device, struct ucm_fence *fence);
     /* Makes copies with this host memory fast; for one thread to call. NULL where all memory is
      * alike. */

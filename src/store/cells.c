@@ -18,16 +18,13 @@ static void copy_gathered(struct gathering *gathering)
 {
     struct ucm_task *task = gathering->task;
     struct ucm_device *device = task->store->device;
-    if (gathering->count > 0 && gathering->rc == 0 && (gathering->rc = ucm_task_enter(task)) == 0) {
+    enum ucm_direction direction = task->kind == UCM_TASK_DUMP ? UCM_FROM_ENGINE : UCM_TO_ENGINE;
+    if (gathering->count > 0 && gathering->rc == 0)
         gathering->rc =
-            device->ops->copy(device, task->kind == UCM_TASK_DUMP ? UCM_FROM_ENGINE : UCM_TO_ENGINE,
-                              gathering->pieces, gathering->count, &task->fence);
-        ucm_task_leave(task);
-    }
+            device->ops->copy(device, direction, gathering->pieces, gathering->count, &task->fence);
     gathering->count = 0;
 }
 
-// NOLINTNEXTLINE(readability-non-const-parameter): the device writes through `sum`
 static void gather(struct gathering *gathering, size_t offset, uint64_t address, size_t bytes,
                    uint32_t *sum)
 {
@@ -36,7 +33,9 @@ static void gather(struct gathering *gathering, size_t offset, uint64_t address,
             copy_gathered(gathering);
         struct iovec span = ucm_lease_span(&gathering->cursor, offset + done, bytes - done);
         struct ucm_piece *piece = &gathering->pieces[gathering->count++];
-        *piece = (struct ucm_piece){span.iov_base, address + done, span.iov_len, sum, false};
+        *piece = (struct ucm_piece){
+            .host = span.iov_base, .engine = address + done, .bytes = span.iov_len};
+        piece->sum = sum;
         piece->continues = gathering->count > 1 && gathering->cursor.run == gathering->last_run &&
                            piece[-1].host + piece[-1].bytes == piece->host;
         gathering->last_run = gathering->cursor.run;
@@ -82,4 +81,14 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
     }
     copy_gathered(&gathering);
     return gathering.rc;
+}
+
+int ucm_copy_span(const struct ucm_span *span, const struct ucm_lease *lease, uint32_t *sums)
+{
+    int rc = ucm_task_enter(span->task);
+    if (rc < 0)
+        return rc;
+    rc = ucm_copy_cells(span, lease, ucm_span_cells(span), sums);
+    ucm_task_leave(span->task);
+    return rc;
 }

@@ -18,8 +18,11 @@ static inline struct ucm_cell_range ucm_span_cells(const struct ucm_span *span)
 }
 
 /* Copies those cells in the range that the task has addresses for. If `sums` is not NULL, it gets
- * the sum of every cell in the range, at the cell's index. Fails if the task has stopped. */
+ * the sum of every cell in the range, at the cell's index. The caller has entered the task. */
 int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
                    struct ucm_cell_range range, uint32_t *sums);
+
+/* Enters the task and copies all its cells of this record. Fails if the task has stopped. */
+int ucm_copy_span(const struct ucm_span *span, const struct ucm_lease *lease, uint32_t *sums);
 
 #endif

@@ -40,7 +40,7 @@ static int publish(const struct ucm_span *span, struct ucm_draft *draft)
         return ucm_write_lower(store, span->refs, &draft->lease, store->lower_count);
     int rc = ucm_lender(store)->publish(store->cache, &draft->lease, store->lower_count > 0);
     ucm_write_down_soon(store);
-    return rc;
+    return rc == -EEXIST ? 0 : rc;
 }
 
 /* With the draft's lock. Returns the tier that takes the record. */
@@ -51,15 +51,17 @@ static int add_shards(const struct ucm_span *span, struct ucm_draft *draft)
     if (draft->finished)
         return 0;
     int rc = draft->lease.runs ? 0 : reserve(span, &draft->lease);
-    if (rc < 0) {
-        draft->finished = rc == -EEXIST;
-        if (draft->finished)
-            ucm_draft_delist(store, draft);
-        return draft->finished ? 0 : rc;
+    if (rc == -EEXIST) {
+        draft->finished = true;
+        ucm_draft_delist(store, draft);
+        ucm_write_down_again(store, &draft->key); /* the tiers below may have lost it */
+        return 0;
     }
+    if (rc < 0)
+        return rc;
 
     int tier = draft->lease.lender ? 0 : ucm_tier_index(store, 0);
-    rc = ucm_copy_cells(span, &draft->lease, ucm_span_cells(span), draft->sums);
+    rc = ucm_copy_span(span, &draft->lease, draft->sums);
     for (uint32_t shard = batch->first_shard; shard < batch->first_shard + batch->shard_count;
          shard++) {
         draft->missing += draft->has_shard[shard];

@@ -45,10 +45,15 @@ static int pass_on(struct ucm_read *read, uint64_t end)
         whole.end++;
     arrival->left.first = whole.end;
 
-    int rc = ucm_copy_cells(arrival->span, arrival->lease, whole, arrival->found);
+    /* The task must not end between a bad copy and its scrubbing. */
+    int rc = ucm_task_enter(arrival->span->task);
+    if (rc < 0)
+        return rc;
+    rc = ucm_copy_cells(arrival->span, arrival->lease, whole, arrival->found);
     if (rc == 0 && memcmp(arrival->found + whole.first, arrival->stated + whole.first,
                           (whole.end - whole.first) * sizeof(uint32_t)) != 0)
-        return scrub(arrival, whole);
+        rc = scrub(arrival, whole);
+    ucm_task_leave(arrival->span->task);
     return rc;
 }
 

@@ -16,9 +16,9 @@ static int keep_pinned(struct ucm_span *span, struct ucm_lease *lease)
     int rc = ucm_lender(store)->state(store->cache, &state);
     if (rc < 0 || (rc = ucm_task_enter(span->task)) < 0)
         return rc;
-    if (atomic_fetch_add(&store->pinned_bytes, lease->bytes) + lease->bytes >
+    if (atomic_fetch_add(&store->pinned_bytes, lease->footprint) + lease->footprint >
         state.capacity_bytes / 2) {
-        atomic_fetch_sub(&store->pinned_bytes, lease->bytes);
+        atomic_fetch_sub(&store->pinned_bytes, lease->footprint);
         rc = -ENOSPC;
     } else {
         span->pin = *lease;
@@ -34,7 +34,7 @@ static int serve_from_cache(struct ucm_span *span, struct ucm_lease *lease)
     if (!ucm_record_has_shape(lease, &shape))
         return -EMEDIUMTYPE;
     if (span->task->kind == UCM_TASK_LOAD)
-        return ucm_copy_cells(span, lease, ucm_span_cells(span), NULL);
+        return ucm_copy_span(span, lease, NULL);
     return span->task->kind == UCM_TASK_PIN ? keep_pinned(span, lease) : 0;
 }
 
@@ -45,13 +45,17 @@ static int serve_from_below(struct ucm_span *span, struct ucm_lease *lease)
     if (lower < 0)
         return lower;
     int rc = 0;
-    if (!lease->lender) {
+    if (!store->cache || !lease->lender) {
         ucm_write_lower(store, span->refs, lease, (size_t)lower);
     } else {
         /* Writing it down fills the tiers in between, and skips those that have it. */
         rc = ucm_lender(store)->publish(store->cache, lease, lower > 0);
         if (lower > 0)
             ucm_write_down_soon(store);
+        if (rc == -EEXIST) { /* hold the copy that won */
+            ucm_store_return_lease(store, lease);
+            rc = ucm_lender(store)->acquire(store->cache, span->refs, lease);
+        }
         if (rc == 0 && span->task->kind == UCM_TASK_PIN)
             rc = keep_pinned(span, lease);
     }

@@ -33,9 +33,8 @@ static void run_touches(struct ucm_job *job)
         for (size_t i = 0; i < store->lower_count; i++)
             missing |= ucm_lower_touch(&store->lowers[i], ref) == -ENOENT;
         /* In use, but evicted below or never written: while Cache has it, no engine dumps it. */
-        if (missing && store->cache &&
-            ucm_lender(store)->mark_unwritten(store->cache, &ref->key) == 0)
-            ucm_write_down_soon(store);
+        if (missing)
+            ucm_write_down_again(store, &ref->key);
     }
     atomic_fetch_sub(&store->touches_queued, touches->count);
     free(touches);

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/sys.h"
 #include "base/util.h"
 #include "store/draft.h"
 #include "store/task.h"
@@ -69,12 +70,15 @@ static int open_device(struct ucm_store *store, const struct ucm_config *config)
     return 0;
 }
 
-/* Members write down each other's records, so they must agree on the tiers below. */
+/* Members write down each other's records, so they must agree on the tiers below. Loads from Cache
+ * are not checked, so a pool that outlived a power cut, on a disk, must not be adopted. */
 static int open_cache(struct ucm_store *store, const struct ucm_config *config)
 {
-    struct ucm_field fields[UCM_MAX_TIERS + 1] = {
-        {"unique_id", config->unique_id, strlen(config->unique_id)}};
-    size_t count = 1;
+    char boot[64];
+    ucm_boot_id(boot, sizeof boot);
+    struct ucm_field fields[2 + UCM_MAX_TIERS] = {
+        {"unique_id", config->unique_id, strlen(config->unique_id)}, {"boot", boot, strlen(boot)}};
+    size_t count = 2;
     for (size_t i = 0; i < store->lower_count; i++)
         if (store->lowers[i].tier->kind != UCM_TIER_EMPTY)
             fields[count++] =
@@ -202,10 +206,13 @@ void ucm_store_close(ucm_store *store)
     deadline = (int64_t)ucm_max((uint64_t)deadline, (uint64_t)(ucm_now() + 2 * UCM_SECOND));
     idle &= ucm_workers_drain(store->crews[UCM_CREW_KEEP], deadline);
     idle &= ucm_workers_drain(store->crews[UCM_CREW_WRITE], deadline);
-    if (idle)
+    if (idle) {
         ucm_store_release(store);
-    else /* its memory must stay for the threads that may yet wake up in it */
-        UCM_WARN("closing without the threads that still wait for a lower tier");
+        return;
+    }
+    /* The rest must stay for the threads that may yet wake up in it. */
+    ucm_drafts_expire(store, INT64_MAX);
+    UCM_WARN("closing without the threads that still wait for a lower tier");
 }
 
 const char *ucm_store_tier_name(const ucm_store *store, size_t index)

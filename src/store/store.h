@@ -76,6 +76,8 @@ static inline int ucm_tier_index(const struct ucm_store *store, size_t lower)
 void ucm_write_down_init(struct ucm_store *store);
 /* Wakes the writers for the pool's unwritten records. */
 void ucm_write_down_soon(struct ucm_store *store);
+/* Queues a record that Cache may have, for the lower tiers that lack it. */
+void ucm_write_down_again(struct ucm_store *store, const ucm_id *key);
 /* Waits a little for unwritten records to go, or gives one up if the tiers below have stalled. */
 void ucm_write_down_make_way(struct ucm_store *store);
 /* Writes to the first `count` lower tiers. Returns how the last of them did. */

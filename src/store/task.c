@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#define FENCE_POLL_PERIOD (100 * UCM_MICROSECOND)
+
 static void release(struct ucm_task *task)
 {
     if (atomic_fetch_sub(&task->references, 1) != 1)
@@ -157,9 +159,20 @@ int ucm_task_pause(struct ucm_task *task)
     return ucm_task_check(task);
 }
 
+/* A copy that is queued behind the fence cannot be called back, so none is until it has passed. */
 int ucm_task_enter(struct ucm_task *task)
 {
-    return check_and_enter(task, true);
+    struct ucm_device *device = task->store->device;
+    for (;; ucm_sleep(FENCE_POLL_PERIOD)) {
+        int rc = check_and_enter(task, true);
+        if (rc < 0 || !task->fence.event || atomic_load(&task->fence_has_passed))
+            return rc;
+        if (device->ops->has_passed(device, &task->fence)) {
+            atomic_store(&task->fence_has_passed, true);
+            return 0;
+        }
+        ucm_task_leave(task);
+    }
 }
 
 void ucm_task_leave(struct ucm_task *task)
@@ -293,7 +306,7 @@ void ucm_task_free(ucm_task *task)
     for (struct ucm_span *span = task->spans; span < task->spans + task->span_count; span++) {
         if (!span->pin.runs)
             continue;
-        atomic_fetch_sub(&task->store->pinned_bytes, span->pin.bytes);
+        atomic_fetch_sub(&task->store->pinned_bytes, span->pin.footprint);
         ucm_store_return_lease(task->store, &span->pin);
     }
     release(task);

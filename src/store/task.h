@@ -44,6 +44,7 @@ struct ucm_task {
 
     struct ucm_task *newer, *older; /* under the store's lock */
     atomic_uint references;
+    atomic_bool fence_has_passed;
 
     pthread_mutex_t lock;
     pthread_cond_t ended;
@@ -66,6 +67,7 @@ int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struc
 int ucm_task_check(struct ucm_task *task);
 /* Pauses between two tries, then checks. */
 int ucm_task_pause(struct ucm_task *task);
+/* Waits for the engine's earlier work, unless the task stops first. */
 int ucm_task_enter(struct ucm_task *task);
 void ucm_task_leave(struct ucm_task *task);
 
@@ -90,6 +92,6 @@ static inline bool ucm_task_has_all_shards(const struct ucm_task *task)
 /* ---- batch.c ---- */
 
 /* Fills in the task's batch, layout, spans and results. */
-int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *batch);
+int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *given);
 
 #endif

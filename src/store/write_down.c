@@ -52,6 +52,13 @@ void ucm_write_down_soon(struct ucm_store *store)
             ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, &writer->job);
 }
 
+void ucm_write_down_again(struct ucm_store *store, const ucm_id *key)
+{
+    if (store->cache && store->lower_count > 0 &&
+        ucm_lender(store)->mark_unwritten(store->cache, key) == 0)
+        ucm_write_down_soon(store);
+}
+
 void ucm_write_down_init(struct ucm_store *store)
 {
     for (size_t i = 0; i < UCM_WRITERS; i++) {

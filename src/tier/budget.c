@@ -176,7 +176,7 @@ static void scan(struct ucm_job *job)
     for (bool more = census != NULL; more;)
         more = scan_once(budget, census);
     free(census);
-    ucm_ledger_return_lease(lease);
+    ucm_close_unshared(lease);
 }
 
 void ucm_budget_scan_soon(struct ucm_budget *budget)
@@ -238,7 +238,7 @@ static int record_capacity(const struct ucm_directory *directory, uint64_t capac
     uint64_t free_bytes;
     struct ucm_ledger ledger;
     int rc = ucm_free_space(directory->roots[0], &free_bytes);
-    if (rc == 0)
+    if (rc >= 0)
         rc = ucm_ledger_begin(directory, &ledger);
     if (rc < 0)
         return rc;

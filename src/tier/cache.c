@@ -1,4 +1,5 @@
 /* Cache: the tier that lends the host's shared pool to the store. */
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/workers.h"
@@ -64,10 +65,12 @@ static size_t list_runs(const struct ucm_pool *pool, uint32_t slot, struct iovec
     uint32_t extent = slot, previous = slot;
     for (size_t left = pool->slots[slot].bytes;; extent = pool->next_extent[extent]) {
         /* Each segment is registered with the device on its own. */
-        bool joins = extent == previous + 1 && extent % ucm_pool_segment_extents(pool) != 0;
+        bool joins =
+            count > 0 && extent == previous + 1 && extent % ucm_pool_segment_extents(pool) != 0;
         if (!joins && runs)
             runs[count] = (struct iovec){.iov_base = pool->data + extent * pool->extent_bytes};
-        count += !joins;
+        if (!joins)
+            count++;
         size_t bytes = ucm_min(left, pool->extent_bytes);
         if (runs)
             runs[count - 1].iov_len += bytes;
@@ -86,6 +89,7 @@ static int lend(struct ucm_tier *tier, uint32_t slot, struct ucm_lease *lease)
     struct ucm_lease made = {.runs = calloc(count, sizeof(struct iovec)),
                              .run_count = count,
                              .bytes = pool->slots[slot].bytes,
+                             .footprint = ucm_round_up(pool->slots[slot].bytes, pool->extent_bytes),
                              .lender = tier,
                              .slot = slot};
     if (!made.runs) {
@@ -150,7 +154,7 @@ static int make_room(struct ucm_pool *pool, uint32_t extents)
     while (ucm_pool_free_extents(pool) < extents) {
         if (header->grown < header->usable)
             return -EINPROGRESS;
-        if (header->queued[UCM_QUEUE_EVICTABLE] == 0)
+        if (ucm_pool_free_extents(pool) + header->evictable < extents)
             return ucm_pool_has_unwritten(header) ? -EAGAIN : -ENOSPC;
         remove_slot(pool, ucm_heap_first(&pool->queues[UCM_QUEUE_EVICTABLE]));
     }
@@ -209,9 +213,11 @@ static int cache_publish(struct ucm_tier *tier, const struct ucm_lease *lease, b
         slot->unwritten = unwritten ? ++pool->header->newest_write : 0;
         ucm_pool_set_state(pool, lease->slot, UCM_SLOT_READY);
         ucm_pool_settle(pool, lease->slot);
+    } else {
+        rc = -EEXIST;
     }
     ucm_pool_unlock(pool);
-    return 0;
+    return rc;
 }
 
 static int cache_remove(struct ucm_tier *tier, const ucm_id *key)
@@ -317,8 +323,10 @@ static void grow(struct ucm_job *job)
     struct ucm_pool *pool = &cache->pool;
     for (uint32_t first = 0; !atomic_load(&cache->closing);) {
         size_t bytes = ucm_pool_grow(pool, first, true);
-        if (bytes == 0 && atomic_load(&pool->lock_is_stuck))
+        if (bytes == 0 && atomic_load(&pool->lock_is_stuck)) {
+            ucm_sleep(100 * UCM_MILLISECOND);
             continue;
+        }
         if (bytes == 0)
             return;
         if (cache->device->ops->register_memory)

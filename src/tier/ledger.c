@@ -24,18 +24,14 @@ static int open_locked(const struct ucm_directory *directory, off_t byte, int64_
     struct ucm_path path;
     ledger_path(directory, &path);
     int fd = ucm_directory_create_file(directory, &path, O_RDWR);
+    if (fd < 0)
+        return fd;
+    ucm_keep_from_children(fd);
     /* On a mount with no locks the total may drift between scans, which is better than no cache. */
-    if (fd >= 0 && ucm_lock_byte(fd, byte, patience) == -EAGAIN) {
-        close(fd);
-        return -EAGAIN;
-    }
-    return fd;
-}
-
-static void close_locked(int fd, off_t byte)
-{
-    ucm_unlock_byte(fd, byte); /* a forked child may share the open file */
-    close(fd);
+    if (ucm_lock_byte(fd, byte, patience) != -EAGAIN)
+        return fd;
+    ucm_close_unshared(fd);
+    return -EAGAIN;
 }
 
 static uint32_t sum_of(const struct ucm_ledger_entry *entry)
@@ -64,7 +60,7 @@ int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *l
         rc = ucm_random(&ledger->entry.store_id, sizeof(ucm_id));
     }
     if (rc < 0)
-        close_locked(ledger->fd, ENTRY_BYTE);
+        ucm_close_unshared(ledger->fd);
     return rc;
 }
 
@@ -72,7 +68,7 @@ int ucm_ledger_commit(struct ucm_ledger *ledger)
 {
     ledger->entry.sum = sum_of(&ledger->entry);
     int rc = UCM_SYS(pwrite, ledger->fd, &ledger->entry, sizeof ledger->entry, 0);
-    close_locked(ledger->fd, ENTRY_BYTE);
+    ucm_close_unshared(ledger->fd);
     return rc < 0 ? rc : 0;
 }
 
@@ -91,9 +87,4 @@ int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_ent
 int ucm_ledger_take_lease(const struct ucm_directory *directory)
 {
     return open_locked(directory, LEASE_BYTE, 0);
-}
-
-void ucm_ledger_return_lease(int lease)
-{
-    close_locked(lease, LEASE_BYTE);
 }

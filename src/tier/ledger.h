@@ -26,8 +26,8 @@ int ucm_ledger_commit(struct ucm_ledger *ledger);
 /* For a directory that cannot be written. */
 int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry);
 
-/* One process at a time scans and evicts. Returns the lease, or -EAGAIN if another has it. */
+/* One process at a time scans and evicts. Returns the lease, a descriptor for
+ * ucm_close_unshared, or -EAGAIN if another has it. */
 int ucm_ledger_take_lease(const struct ucm_directory *directory);
-void ucm_ledger_return_lease(int lease);
 
 #endif

@@ -53,12 +53,13 @@ struct ucm_pool_header {
     uint32_t grown;  /* extents that have memory behind them */
     uint32_t fresh;  /* the first extent that was never used */
     uint32_t free_head, free_count;
+    uint32_t evictable; /* extents */
     uint32_t queued[UCM_QUEUES];
+    _Atomic uint32_t lock;
     uint64_t newest_write, lost_writes;
     uint64_t members[UCM_POOL_MEMBER_WORDS];
-    pthread_mutex_t lock;
 };
-_Static_assert(offsetof(struct ucm_pool_header, lock) == 88, "raise UCM_POOL_LAYOUT");
+_Static_assert(sizeof(struct ucm_pool_header) == 96, "layout changed: raise UCM_POOL_LAYOUT");
 
 /* One member's view. */
 struct ucm_pool {
@@ -75,6 +76,7 @@ struct ucm_pool {
     struct ucm_heap queues[UCM_QUEUES];
     uint8_t *data;
 
+    pthread_mutex_t turn;     /* one of this member's threads at a time goes for the lock */
     _Atomic uint32_t *leases; /* this member's, by slot */
     atomic_bool lock_is_stuck, has_stale_pins;
 };
@@ -92,6 +94,12 @@ static inline uint32_t ucm_pool_extents_for(const struct ucm_pool *pool, size_t 
 static inline bool ucm_pool_has_unwritten(const struct ucm_pool_header *header)
 {
     return header->queued[UCM_QUEUE_UNCLAIMED] + header->queued[UCM_QUEUE_CLAIMED] > 0;
+}
+
+/* The byte of the pool's file that a member keeps locked for as long as it lives. */
+static inline off_t ucm_seat_byte(unsigned member)
+{
+    return 1 + (off_t)member;
 }
 
 static inline bool ucm_member_in(const uint64_t *set, unsigned member)
@@ -114,11 +122,14 @@ void ucm_pool_reap_dead_members(struct ucm_pool *pool);
  * pool ends there. With `touch`, maps its pages into this process too. Call without the lock. */
 size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch);
 
-/* ---- pool_index.c: all but the first are called with the lock ---- */
+/* ---- pool_lock.c ---- */
 
 /* -ETIMEDOUT if a member that is stopped holds it. */
 int ucm_pool_lock(struct ucm_pool *pool);
 void ucm_pool_unlock(struct ucm_pool *pool);
+
+/* ---- pool_index.c: called with the lock ---- */
+
 void ucm_pool_rebuild(struct ucm_pool *pool);
 /* Takes back a member's pins and claims. */
 void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member);
@@ -129,8 +140,8 @@ uint32_t ucm_pool_free_extents(const struct ucm_pool *pool);
 uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *ref, size_t bytes);
 void ucm_pool_set_state(struct ucm_pool *pool, uint32_t slot, enum ucm_slot_state state);
 /* After any change to a slot: frees it, or puts it in the queue that it now belongs in. */
-void ucm_pool_settle(struct ucm_pool *pool, uint32_t slot);
+void ucm_pool_settle(struct ucm_pool *pool, uint32_t index);
 /* For a slot that this member has no lease on any more. */
-void ucm_pool_unpin(struct ucm_pool *pool, uint32_t slot, unsigned member);
+void ucm_pool_unpin(struct ucm_pool *pool, uint32_t index, unsigned member);
 
 #endif

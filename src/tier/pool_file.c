@@ -1,5 +1,4 @@
-/* Byte 0 of a pool's file is locked by whoever joins, leaves or removes it. Byte 1 + n is locked
- * for as long as member n lives. */
+/* Byte 0 of a pool's file, the gate, is locked by whoever joins, leaves or removes it. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -20,7 +19,6 @@
 #define POOL_MAGIC UINT64_C(0x4c4f4f504d4355) /* "UCMPOOL" */
 #define NAME_PREFIX "ucm-pool-"
 #define GATE_BYTE 0
-#define FIRST_MEMBER_BYTE 1
 #define GATE_PATIENCE (10 * UCM_SECOND)
 #define ADOPTION_PERIOD (3600 * UCM_SECOND)
 #define LARGEST_PAGE (64 * UCM_KIB)
@@ -32,7 +30,7 @@
 
 static bool has_other_members(int fd)
 {
-    return ucm_bytes_are_locked(fd, FIRST_MEMBER_BYTE, UCM_POOL_MEMBERS);
+    return ucm_bytes_are_locked(fd, ucm_seat_byte(0), UCM_POOL_MEMBERS);
 }
 
 static bool read_header(int fd, struct ucm_pool_header *header)
@@ -98,6 +96,7 @@ static int open_gate(struct ucm_pool *pool, bool for_group)
                             pool->path);
         if (file.st_nlink > 0) {
             fchmod(pool->fd, mode);
+            ucm_keep_from_children(pool->fd);
             return 0;
         }
         close(pool->fd);
@@ -188,12 +187,7 @@ static int create_pool(struct ucm_pool *pool, const struct ucm_config *config)
 /* With no other member alive, nothing but the slots is worth trusting. */
 static void restart_pool(struct ucm_pool *pool)
 {
-    pthread_mutexattr_t attr;
-    pthread_mutexattr_init(&attr);
-    pthread_mutexattr_setpshared(&attr, PTHREAD_PROCESS_SHARED);
-    pthread_mutexattr_setrobust(&attr, PTHREAD_MUTEX_ROBUST);
-    pthread_mutex_init(&pool->header->lock, &attr);
-    pthread_mutexattr_destroy(&attr);
+    atomic_store(&pool->header->lock, 0);
     ucm_pool_rebuild(pool);
     atomic_signal_fence(memory_order_seq_cst);
     pool->header->magic = POOL_MAGIC;
@@ -203,7 +197,7 @@ static int take_seat(struct ucm_pool *pool)
 {
     int rc = -EAGAIN;
     for (pool->member = 0; pool->member < UCM_POOL_MEMBERS; pool->member++)
-        if ((rc = ucm_lock_byte(pool->fd, FIRST_MEMBER_BYTE + pool->member, 0)) != -EAGAIN)
+        if ((rc = ucm_lock_byte(pool->fd, ucm_seat_byte(pool->member), 0)) != -EAGAIN)
             break;
     if (rc == -EAGAIN)
         return UCM_FAIL(EUSERS, "%d stores already share %s: give some another unique_id",
@@ -249,12 +243,9 @@ static void detach(struct ucm_pool *pool)
 {
     if (pool->header)
         munmap(pool->header, pool->mapped_bytes);
-    if (pool->fd >= 0) {
-        /* A forked child may hold the same open file, and would keep its locks alive. */
-        ucm_unlock_byte(pool->fd, FIRST_MEMBER_BYTE + pool->member);
-        ucm_unlock_byte(pool->fd, GATE_BYTE);
-        close(pool->fd);
-    }
+    if (pool->fd >= 0)
+        ucm_close_unshared(pool->fd);
+    pthread_mutex_destroy(&pool->turn);
     free((void *)pool->leases);
 }
 
@@ -267,6 +258,7 @@ int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const 
     snprintf(pool->path, sizeof pool->path, "%s/%s", config->cache_directory, file);
     reclaim_abandoned_pools(config->cache_directory, file);
 
+    pthread_mutex_init(&pool->turn, NULL);
     int rc = open_gate(pool, group);
     if (rc == 0)
         rc = attach(pool, config);
@@ -305,7 +297,7 @@ void ucm_pool_reap_dead_members(struct ucm_pool *pool)
     /* Under the lock, because a new member takes its byte first and pins only afterwards. */
     for (unsigned member = 0; member < UCM_POOL_MEMBERS; member++)
         if (member != pool->member && ucm_member_in(pool->header->members, member) &&
-            !ucm_bytes_are_locked(pool->fd, FIRST_MEMBER_BYTE + member, 1))
+            !ucm_bytes_are_locked(pool->fd, ucm_seat_byte(member), 1))
             ucm_pool_purge_member(pool, member);
     bool awaited = ucm_pool_has_unwritten(pool->header);
     ucm_pool_unlock(pool);

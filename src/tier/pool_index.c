@@ -1,8 +1,4 @@
-#include "base/clock.h"
-#include "base/log.h"
 #include "tier/pool.h"
-
-#include <errno.h>
 
 static bool is_findable(unsigned state)
 {
@@ -106,6 +102,8 @@ void ucm_pool_settle(struct ucm_pool *pool, uint32_t index)
     struct ucm_slot *slot = &pool->slots[index];
     if (slot->state == UCM_SLOT_FREE)
         return;
+    if (slot->queue == UCM_QUEUE_EVICTABLE)
+        pool->header->evictable -= ucm_pool_extents_for(pool, slot->bytes);
     if (slot->queue != UCM_QUEUES)
         ucm_heap_remove(&pool->queues[slot->queue], index);
     slot->queue = UCM_QUEUES;
@@ -118,6 +116,7 @@ void ucm_pool_settle(struct ucm_pool *pool, uint32_t index)
         ucm_heap_push(&pool->queues[slot->queue], index, (int64_t)slot->unwritten);
     } else if (!is_pinned(slot)) {
         slot->queue = UCM_QUEUE_EVICTABLE;
+        pool->header->evictable += ucm_pool_extents_for(pool, slot->bytes);
         ucm_heap_push(&pool->queues[slot->queue], index, slot->rank);
     }
 }
@@ -168,47 +167,11 @@ void ucm_pool_rebuild(struct ucm_pool *pool)
     rebuild_free_list(pool);
     memset(pool->buckets, 0xFF, pool->extents * sizeof *pool->buckets);
     memset(pool->header->queued, 0, sizeof pool->header->queued);
+    pool->header->evictable = 0;
     for (uint32_t slot = 0; slot < pool->header->fresh; slot++) {
         pool->slots[slot].queue = UCM_QUEUES;
         if (is_findable(pool->slots[slot].state))
             link_slot(pool, slot);
         ucm_pool_settle(pool, slot);
     }
-}
-
-/* Gives up the pins whose leases ended while the lock could not be had. */
-static void drop_stale_pins(struct ucm_pool *pool)
-{
-    for (uint32_t slot = 0; slot < pool->header->fresh; slot++)
-        if (atomic_load(&pool->leases[slot]) == 0)
-            ucm_pool_unpin(pool, slot, pool->member);
-}
-
-int ucm_pool_lock(struct ucm_pool *pool)
-{
-    pthread_mutex_t *lock = &pool->header->lock;
-    int code = pthread_mutex_trylock(lock);
-    if (code == EBUSY) {
-        int64_t patience = atomic_load(&pool->lock_is_stuck) ? UCM_MILLISECOND : UCM_SECOND;
-        struct timespec deadline = ucm_timespec(ucm_wall_time() + patience);
-        code = pthread_mutex_timedlock(lock, &deadline);
-    }
-    if (code == EOWNERDEAD) {
-        ucm_pool_rebuild(pool);
-        code = pthread_mutex_consistent(lock);
-    }
-    atomic_store(&pool->lock_is_stuck, code != 0);
-    if (code != 0) {
-        UCM_WARN_LIMITED("a stopped process holds the lock of %s: Cache misses until it goes on",
-                         pool->path);
-        return -ETIMEDOUT;
-    }
-    if (atomic_exchange(&pool->has_stale_pins, false))
-        drop_stale_pins(pool);
-    return 0;
-}
-
-void ucm_pool_unlock(struct ucm_pool *pool)
-{
-    pthread_mutex_unlock(&pool->header->lock);
 }

@@ -247,6 +247,20 @@ static int open_budget(struct posix *posix, const struct ucm_config *config, uin
     return 0;
 }
 
+/* With the paths, because a copy of a directory has its id too; and with the right to write, so
+ * that a reader never claims another process's unwritten records. */
+static int identify(struct posix *posix, const ucm_id *store_id)
+{
+    bool writable = posix->budget != NULL;
+    struct ucm_field fields[2 + UCM_MAX_DIRECTORIES] = {{"store", store_id, sizeof *store_id},
+                                                        {"writable", &writable, sizeof writable}};
+    const struct ucm_directory *directory = &posix->directory;
+    for (size_t i = 0; i < directory->root_count; i++)
+        fields[2 + i] =
+            (struct ucm_field){"path", directory->roots[i], strlen(directory->roots[i])};
+    return ucm_namespace(UCM_HASH_SHA256, fields, 2 + directory->root_count, &posix->tier.identity);
+}
+
 int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, struct ucm_tier **out)
 {
     static const struct ucm_tier_ops ops = {.lookup = posix_lookup,
@@ -266,13 +280,8 @@ int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, str
     int rc = ucm_directory_open(&posix->directory, &disk->directories, config->share_with_group);
     if (rc == 0)
         rc = open_budget(posix, config, disk->capacity, &entry);
-    if (rc == 0) {
-        /* With the path, because a copy of a directory has its id too. */
-        const char *root = posix->directory.roots[0];
-        struct ucm_field fields[] = {{"store", &entry.store_id, sizeof entry.store_id},
-                                     {"path", root, strlen(root)}};
-        rc = ucm_namespace(UCM_HASH_SHA256, fields, UCM_COUNT(fields), &posix->tier.identity);
-    }
+    if (rc == 0)
+        rc = identify(posix, &entry.store_id);
     if (rc < 0) {
         posix_close(&posix->tier);
         return rc;

@@ -25,6 +25,7 @@ struct ucm_lease {
     struct iovec *runs;
     size_t run_count;
     size_t bytes;
+    size_t footprint;        /* what it takes of its lender's capacity */
     struct ucm_tier *lender; /* NULL for the store's own scratch memory */
     uint32_t slot;
 };
@@ -81,7 +82,7 @@ struct ucm_lender_ops {
      * records are written down; -ENOSPC if not. */
     int (*reserve)(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
                    enum ucm_purpose purpose, struct ucm_lease *out);
-    /* Makes a reserved record visible. The lease lives on. */
+    /* Makes a reserved record visible. The lease lives on. -EEXIST: it came too late to count. */
     int (*publish)(struct ucm_tier *tier, const struct ucm_lease *lease, bool unwritten);
     /* A reservation that was not published is discarded. */
     void (*release)(struct ucm_tier *tier, struct ucm_lease *lease);

@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 
+// NOLINTBEGIN(misc-unused-parameters): the signatures are the driver's
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
 enum {
@@ -272,6 +273,15 @@ cu_result cuEventRecord(cu_event event, cu_stream stream)
     return 0;
 }
 
+cu_result cuEventQuery(cu_event event)
+{
+    NEED_RELAXED_MODE();
+    pthread_mutex_lock(&lock);
+    bool pending = event->stream && event->stream->finished < event->mark;
+    pthread_mutex_unlock(&lock);
+    return pending ? UCM_CUDA_ERROR_NOT_READY : 0;
+}
+
 cu_result cuEventSynchronize(cu_event event)
 {
     NEED_RELAXED_MODE();
@@ -284,7 +294,7 @@ cu_result cuMemAlloc_v2(cu_address *address, size_t bytes)
     NEED_RELAXED_MODE();
     if (stand_in.no_device_memory)
         return OUT_OF_MEMORY;
-    *address = (uintptr_t)malloc(bytes) + STAND_IN_DEVICE_BIAS;
+    *address = (uintptr_t)malloc(bytes) | STAND_IN_DEVICE_BIAS;
     stand_in.live_objects++;
     stand_in.device_bytes += bytes;
     return 0;
@@ -403,3 +413,5 @@ cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsi
                                         .from = on_host(*(cu_address *)arguments[0]),
                                         .count = blocks});
 }
+
+// NOLINTEND(misc-unused-parameters)

@@ -83,6 +83,23 @@ static void pinned_records_stay_and_take_half_of_cache_at_most(void **state)
     ucm_store_close(store);
 }
 
+static void small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing(void **state)
+{
+    (void)state;
+    ucm_store *store = open_within_budget("Cache");
+    struct engine *small = make_engine_with(1, 400, 1, (uint64_t[]){100, 0});
+    save_all(store, small);
+    ucm_task *pin = start(ucm_pin, store, all_of(small));
+    assert_int_equal(ucm_task_wait(pin, -1), -ENOSPC);
+    struct engine *huge = make_engine(2, 60, 60);
+    assert_int_equal(run(ucm_dump, store, all_of(huge)), -ENOSPC);
+    assert_int_equal(prefix_hits(store, small), 400);
+    ucm_task_free(pin);
+    free_engine(small);
+    free_engine(huge);
+    ucm_store_close(store);
+}
+
 static void a_prefix_many_times_cache_streams_through_it(void **state)
 {
     (void)state;
@@ -179,6 +196,7 @@ int main(void)
         TEST(an_overflowing_chain_loses_its_tail),
         TEST(the_chain_that_was_looked_up_outlives_a_newer_one),
         TEST(pinned_records_stay_and_take_half_of_cache_at_most),
+        TEST(small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing),
         TEST(a_prefix_many_times_cache_streams_through_it),
         TEST(writers_share_the_directorys_budget_and_old_files_count),
         TEST(eviction_spares_files_that_are_not_ours),

@@ -153,6 +153,34 @@ static void a_task_that_is_cancelled_or_fails_ends_only_after_its_dma(void **sta
     ucm_store_close(store);
 }
 
+static void hang_until_set(void *flag)
+{
+    while (!atomic_load((atomic_bool *)flag))
+        ucm_sleep(UCM_MILLISECOND);
+}
+
+static void a_task_times_out_behind_an_engine_that_is_stuck(void **state)
+{
+    (void)state;
+    ucm_store *store = must_open("Cache", SETTINGS("device", "cuda", "timeout_ms", "200"));
+    struct engine *engine = on_gpu(make_engine_with(1, 4, 1, large_pages));
+    atomic_bool unstuck = false;
+    cu_stream compute = NULL;
+    cuStreamCreate(&compute, UCM_CU_STREAM_NON_BLOCKING);
+    stand_in_enqueue(compute, hang_until_set, &unstuck);
+    struct ucm_batch batch = all_of(engine);
+    batch.stream = (uintptr_t)compute;
+    ucm_task *dump = start(ucm_dump, store, batch);
+    int outcome = ucm_task_wait(dump, 20000000);
+    unstuck = true;
+    assert_int_equal(outcome, -ETIMEDOUT);
+    ucm_task_free(dump);
+    ucm_store_close(store);
+    cuStreamDestroy_v2(compute);
+    assert_int_equal(stand_in.copies, 0);
+    free_engine(engine);
+}
+
 static void a_missing_gpu_is_an_error(void **state)
 {
     (void)state;
@@ -173,6 +201,7 @@ int main(void)
         GPU_TEST(copies_work_without_a_compiler_device_memory_or_pinning),
         GPU_TEST(transfers_wait_for_the_engines_stream_or_event),
         GPU_TEST(a_task_that_is_cancelled_or_fails_ends_only_after_its_dma),
+        GPU_TEST(a_task_times_out_behind_an_engine_that_is_stuck),
         GPU_TEST(a_missing_gpu_is_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -85,6 +85,27 @@ static void a_damaged_shard_never_reaches_the_engine(void **state)
     ucm_store_close(store);
 }
 
+static void a_cancelled_load_leaves_no_damaged_bytes_either(void **state)
+{
+    (void)state;
+    struct engine *engine = make_engine_with(1, 1, 1, (uint64_t[]){UCM_MIB, 0});
+    ucm_store *store = must_open("Posix", NULL);
+    for (int64_t delay = 0; delay < 600 * UCM_MICROSECOND; delay += 5 * UCM_MICROSECOND) {
+        assert_int_equal(run(ucm_remove, store, all_of(engine)), 0);
+        save_all(store, engine);
+        flip(list_files(disk_path)->paths[0], 5000);
+        ucm_task *load = start(ucm_load, store, all_of(engine));
+        for (int64_t until = ucm_now() + delay; ucm_now() < until;)
+            sched_yield();
+        ucm_task_free(load);
+        assert_true(block_is_clear(engine, 0));
+        ucm_store_close(store); /* the reader may still be removing the file */
+        store = must_open("Posix", NULL);
+    }
+    free_engine(engine);
+    ucm_store_close(store);
+}
+
 static void a_sound_copy_further_down_replaces_a_damaged_one(void **state)
 {
     (void)state;
@@ -125,6 +146,14 @@ static void a_deleted_file_is_written_again_from_cache(void **state)
     assert_int_equal(unlink(list_files(disk_path)->paths[1]), 0);
     assert_int_equal(prefix_hits(store, engine), 3);
     EVENTUALLY(list_files(disk_path)->count == 3);
+
+    assert_int_equal(flush(store), 0);
+    ucm_store_close(store);
+    store = must_open("Cache|Posix", NULL);
+    assert_loads_from(store, engine, 1);
+    assert_int_equal(unlink(list_files(disk_path)->paths[1]), 0);
+    save_all(store, engine);
+    assert_int_equal(list_files(disk_path)->count, 3);
     free_engine(engine);
     ucm_store_close(store);
 }
@@ -136,6 +165,7 @@ int main(void)
         TEST(a_truncated_file_is_caught),
         TEST(swapped_files_are_caught),
         TEST(a_damaged_shard_never_reaches_the_engine),
+        TEST(a_cancelled_load_leaves_no_damaged_bytes_either),
         TEST(a_sound_copy_further_down_replaces_a_damaged_one),
         TEST(a_record_of_another_shape_is_refused_and_kept),
         TEST(a_deleted_file_is_written_again_from_cache),

@@ -102,16 +102,31 @@ static void hold_pins_and_a_partial_record(void)
     free_engine(engine);
 }
 
+static int lifeline[2];
+
+static void hold_pins_and_leave_a_child(void)
+{
+    hold_pins_and_a_partial_record();
+    if (fork() == 0) {
+        char byte;
+        close(lifeline[1]);
+        _exit((int)read(lifeline[0], &byte, 1));
+    }
+}
+
 static void a_killed_members_pins_and_drafts_are_taken_back(void **state)
 {
     (void)state;
-    pid_t child = spawn(hold_pins_and_a_partial_record);
+    assert_int_equal(pipe(lifeline), 0);
+    pid_t child = spawn(hold_pins_and_leave_a_child);
     ucm_store *store = must_open("Cache", NULL);
     struct engine *engine = make_engine(1, 10, 1);
     assert_int_equal(run(ucm_remove, store, all_of(engine)), 0);
     assert_true(stats_of(store).cache_used_bytes >= 10 * engine->block_bytes);
     kill_child(child);
     EVENTUALLY(stats_of(store).cache_used_bytes == 0);
+    close(lifeline[0]);
+    close(lifeline[1]);
     ucm_store_close(store);
     free_engine(engine);
 }
@@ -141,23 +156,36 @@ static void the_creators_budget_wins(void **state)
     ucm_store_close(joiner);
 }
 
+static struct ucm_pool pool;
+
+static void take_the_lock_once_the_parent_has_joined(void)
+{
+    struct ucm_config config = {.cache_directory = pool_path, .cache_capacity = UCM_DERIVED};
+    ucm_id name;
+    ucm_parse_record_name(strrchr(list_files(pool_path)->paths[0], '-') + 1, &name);
+    if (ucm_pool_join(&pool, &config, &name) < 0)
+        _exit(1);
+    report_ready();
+    while (list_files(second_disk_path)->count == 0)
+        ucm_sleep(UCM_MILLISECOND);
+    ucm_pool_lock(&pool);
+}
+
+/* Returns when the child has died or stopped. */
+static void tell_child_that_we_joined(pid_t child)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/joined", second_disk_path);
+    fclose(fopen(path, "w"));
+    assert_int_equal(waitpid(child, NULL, WUNTRACED), child);
+}
+
 static void wreck_the_index_with_the_lock_held(void)
 {
     struct engine *engine = make_engine(1, 10, 1);
     save_all(must_open("Cache", NULL), engine);
     free_engine(engine);
-
-    static struct ucm_pool pool;
-    struct ucm_config config = {.cache_directory = pool_path, .cache_capacity = UCM_DERIVED};
-    ucm_id name;
-    const char *hex = strrchr(list_files(pool_path)->paths[0], '-') + 1;
-    ucm_parse_record_name(hex, &name);
-    if (ucm_pool_join(&pool, &config, &name) < 0)
-        _exit(1);
-    report_ready();
-    while (list_files(disk_path)->count == 0) /* until the parent has joined too */
-        ucm_sleep(UCM_MILLISECOND);
-    ucm_pool_lock(&pool);
+    take_the_lock_once_the_parent_has_joined();
     memset(pool.buckets, 0xFF, pool.extents * sizeof *pool.buckets);
     pool.header->free_count = 50;
     pool.header->free_head = 0;
@@ -169,10 +197,7 @@ static void the_index_is_rebuilt_after_the_locks_owner_dies(void **state)
     (void)state;
     pid_t child = spawn(wreck_the_index_with_the_lock_held);
     ucm_store *store = must_open("Cache", NULL);
-    char signal_file[PATH_MAX];
-    snprintf(signal_file, sizeof signal_file, "%s/joined", disk_path);
-    fclose(fopen(signal_file, "w"));
-    assert_int_equal(waitpid(child, NULL, 0), child);
+    tell_child_that_we_joined(child);
 
     struct engine *old = make_engine(1, 10, 1), *new = make_engine(2, 10, 1);
     save_all(store, new);
@@ -180,6 +205,29 @@ static void the_index_is_rebuilt_after_the_locks_owner_dies(void **state)
     assert_loads_from(store, new, 0);
     free_engine(old);
     free_engine(new);
+    ucm_store_close(store);
+}
+
+static void stop_with_the_lock_held(void)
+{
+    struct engine *engine = make_engine(1, 2, 1);
+    save_all(must_open("Cache|Posix", NULL), engine);
+    free_engine(engine);
+    take_the_lock_once_the_parent_has_joined();
+    raise(SIGSTOP);
+}
+
+static void a_stopped_owner_keeps_the_lock_while_the_disk_serves(void **state)
+{
+    (void)state;
+    pid_t child = spawn(stop_with_the_lock_held);
+    ucm_store *store = must_open("Cache|Posix", NULL);
+    tell_child_that_we_joined(child);
+    struct engine *engine = make_engine(1, 2, 1);
+    assert_loads_from(store, engine, 1);
+    kill_child(child);
+    assert_loads_from(store, engine, 0);
+    free_engine(engine);
     ucm_store_close(store);
 }
 
@@ -229,6 +277,7 @@ int main(void)
         TEST(an_abandoned_pool_is_reclaimed_and_the_last_member_removes_its_own),
         TEST(the_creators_budget_wins),
         TEST(the_index_is_rebuilt_after_the_locks_owner_dies),
+        TEST(a_stopped_owner_keeps_the_lock_while_the_disk_serves),
         TEST(a_kill_at_any_moment_leaves_only_right_records),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

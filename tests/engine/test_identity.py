@@ -148,6 +148,14 @@ def test_adapters_are_known_by_contents_until_their_files_change(model, tmp_path
     assert with_adapter("name1", 2, paths[2]) == []
 
 
+def test_adapters_that_can_be_swapped_live_need_a_promise(model, tmp_path, monkeypatch):
+    request = LoRARequest("name", 1, write_adapter(tmp_path, b"a"))
+    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+    for promised, blocks in ((False, 0), (True, 4)):
+        chains = Chains(configure(model), Options(static_weights=promised), 4)
+        assert len(ids_of(chains, lora_request=request)) == blocks
+
+
 def test_a_drafters_lookahead_holds_back_the_last_block(config):
     chains = Chains(config, Options(), 4)
     chains.lookahead = 1

@@ -69,12 +69,13 @@ def store(model, cold):
         yield workspace, files
 
 
-class TestAfterARestart:
-    @pytest.fixture(scope="class")
-    def server(self, model, store):
-        with serving(model, flags(store[0]), store[0]) as server:
-            yield server
+@pytest.fixture(scope="class")
+def server(model, store):
+    with serving(model, flags(store[0]), store[0]) as server:
+        yield server
 
+
+class TestAfterARestart:
     @pytest.mark.parametrize(
         ("name", "blocks", "cached_tokens"),
         [("whole blocks", 10, 319), ("one short", 9, 288), ("one over", 10, 320)],

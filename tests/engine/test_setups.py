@@ -1,6 +1,9 @@
 """Other ways to start vLLM with UCM, each across a real restart; and ways that must not start."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -67,6 +70,36 @@ def test_no_settings_with_a_compiled_model_and_an_odd_block_size(model, cold, wo
     with serving(model, flags, workspace, **places) as server:
         assert_same(complete(server, PROMPT), cold(PROMPT))
         assert server.last_load() == {"Posix": 4}
+
+
+OFFLINE_PROGRAM = """
+import json, sys
+from vllm import LLM, SamplingParams
+model, connector, prompt = map(json.loads, sys.argv[1:])
+ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+llm = LLM(model, kv_transfer_config=connector, dtype="float32", enforce_eager=True, block_size=32,
+          distributed_executor_backend="uni", gpu_memory_utilization=0.2, speculative_config=ngram)
+turns = []
+for max_tokens in (1, 60, 4):
+    sampling = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
+    (output,) = llm.generate({"prompt_token_ids": prompt}, sampling)
+    prompt = prompt + list(output.outputs[0].token_ids)
+    turns.append([output.num_cached_tokens, llm.reset_prefix_cache()])
+print("RESULT", json.dumps([turns, prompt]))
+"""
+
+
+def test_an_engine_in_the_callers_process_holds_no_blocks_between_calls(model, cold, workspace):
+    connector = json.loads(ucm_flags(workspace.settings(cache_buffer_capacity_gb="64MiB"))[1])
+    arguments = map(json.dumps, (str(model), connector, PROMPT))
+    environment = {**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    output = subprocess.check_output(
+        [sys.executable, "-c", OFFLINE_PROGRAM, *arguments], env=environment, text=True
+    )
+    turns, tokens = json.loads(output.partition("RESULT")[2].splitlines()[0])
+    assert turns == [[0, True], [384, True], [448, True]]
+    assert tokens == PROMPT + cold(PROMPT, max_tokens=65).tokens
+    assert not list(workspace.pools.iterdir())
 
 
 @pytest.mark.parametrize(

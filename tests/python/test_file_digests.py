@@ -49,6 +49,13 @@ def test_a_hub_blob_is_trusted_by_its_name_until_it_is_overwritten(weights, tmp_
     assert digest_files([link], LATER) != digest_files([weights], LATER)
 
 
+def test_a_folder_link_that_is_newer_than_the_engine_is_unknown(weights, tmp_path):
+    time.sleep(0.02)
+    (tmp_path / "current").symlink_to(tmp_path)
+    with pytest.raises(UnknownContentError, match="current changed"):
+        digest_files([tmp_path / "current" / weights.name], weights.stat().st_ctime_ns)
+
+
 def test_a_file_that_is_newer_than_the_engine_or_missing_is_unknown(weights):
     with pytest.raises(UnknownContentError, match="changed after the engine started"):
         digest_files([weights], time.time_ns() - 60 * 10**9)

@@ -97,7 +97,8 @@ class Engine:
         request.blocks, request.computed, request.state = [], 0, "waiting"
 
     def finish(self, request):
-        self.scheduler.finish(request.name, request.computed, request.blocks)
+        self.scheduler.save_rest(request.name, request.computed, lambda _: request.blocks)
+        self.scheduler.forget(request.name)
         if request.state == "loading":
             request.state = "aborted"
         else:
@@ -211,6 +212,18 @@ def test_a_store_that_refuses_to_start_tasks_costs_a_recompute(engine):
     engine.before_loads = engine.path.store.close
     assert engine.run(range(19)).loaded == 0
     assert engine.run(range(19)).loaded == 0
+
+
+def test_blocks_that_another_connector_was_loading_are_not_saved(engine, workspace):
+    request = engine.add(range(19))
+    while engine.scheduler.match(request.name, 19, 0) is None:
+        pass
+    engine.allocate(request, 18)
+    engine.scheduler.admit(request.name, 0, lambda: request.blocks)
+    request.computed = 18
+    engine.finish(request)
+    engine.drain()
+    assert not workspace.records()
 
 
 def test_held_blocks_are_capped(workspace):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import vllm.envs
 
 from ucm._config import Options
 from ucm._ids import Extra, ExtraKind, block_ids
@@ -43,6 +44,10 @@ class Chains:
         self.lookahead: int = getattr(vllm_config, "num_prefill_lookahead_tokens", 0)
         self.adapters = Adapters(started_at_ns(vllm_config))
         lora = vllm_config.lora_config
+        # A worker then takes new weights under a running request, and the scheduler is not told.
+        self.adapters_can_be_swapped = (
+            vllm.envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING and not options.static_weights
+        )
         self.adapter_mode = [
             getattr(lora, name, None)
             for name in ("lora_dtype", "target_modules", "enable_tower_connector_lora")
@@ -59,7 +64,8 @@ class RequestChain:
         self._ids = b""
         self._adapter = chains.adapters.get(request.lora_request) if request.lora_request else None
         # A streaming session may take tokens back.
-        self._cacheable_tokens = 0 if request.resumable else 2**63
+        in_doubt = request.resumable or (self._adapter and chains.adapters_can_be_swapped)
+        self._cacheable_tokens = 0 if in_doubt else 2**63
         self._extras = _embedding_extras(request)
         if request.cache_salt:
             self._extras.append(Extra(ExtraKind.SALT, _text(request.cache_salt)))

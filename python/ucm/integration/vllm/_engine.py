@@ -36,6 +36,8 @@ def check_version(version: str) -> None:
 
 
 def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
+    if kv_cache_config is None:
+        raise BadInputError("UCM needs a third argument, kv_cache_config, as vLLM 0.32 passes it")
     parallel, groups = vllm_config.parallel_config, kv_cache_config.kv_cache_groups
     found = sorted(kind for group in groups for kind in _unsupported_kinds(group))
     if len(groups) != 1:
@@ -44,6 +46,9 @@ def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
         found.append("pipeline parallelism")
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         found.append("context parallelism")
+    # Each rank then has a scheduler of its own, and lookups end at different steps on each.
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        found.append("the external launcher with several ranks")
     if getattr(vllm_config.model_config, "is_diffusion", False):
         found.append("diffusion models")
     if found:

@@ -47,6 +47,9 @@ def _remember(memo: Path, digest: str) -> None:
 
 
 def _digest(file: Path, read_at_ns: int) -> str:
+    for folder in file.absolute().parents:
+        if folder.is_symlink() and folder.lstat().st_ctime_ns > read_at_ns:
+            raise UnknownContentError(f"{folder} changed after the engine started")
     if name := _blob_name(file):
         return name
     before = identity(file)

@@ -95,12 +95,9 @@ def started_at_ns(vllm_config: Any) -> int:
 
 
 def _draft_model(vllm_config: Any) -> Any:
-    speculation = vllm_config.speculative_config
-    return (
-        speculation.draft_model_config
-        if speculation and speculation.uses_draft_kv_cache()
-        else None
-    )
+    """For drafters without a model of their own, vLLM gives the target's config."""
+    draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
+    return None if draft is None or draft is vllm_config.model_config else draft
 
 
 def _weights(vllm_config: Any, options: Options) -> bytes:

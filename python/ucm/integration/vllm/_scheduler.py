@@ -43,7 +43,8 @@ class _Request:
     local_blocks: int = 0
 
     may_load: bool = True
-    running: bool = False  # so the engine's count of its computed tokens is true
+    # Until then the engine counts tokens as computed that are still loading, by us or by others.
+    running: bool = False
     saved: int = 0  # leading blocks that are stored or on their way
     save_due: int = 0  # the count of computed tokens at which there is more to save
 
@@ -103,15 +104,17 @@ class Scheduler:
             return 0
         if request.hits is None:
             return None
-        # The engine samples from the last token, so it must compute that one.
-        return max(0, min(request.hits * self._block_tokens, tokens - 1) - local_tokens)
+        # The engine samples from the last token, so it must compute that one. Where it is
+        # a whole block, the load must still end with its record; vLLM then
+        # steps back by itself.
+        most = tokens - 1 if self._block_tokens > 1 else tokens
+        return max(0, min(request.hits * self._block_tokens, most) - local_tokens)
 
     def admit(self, request_id: str, load_tokens: int, block_ids: Callable[[], list[int]]) -> None:
         """The request has its blocks: to load into, or else to run."""
         request = self._requests.get(request_id)
         if request is None:
             return
-        request.running = load_tokens == 0
         hits, request.hits, request.lookup = request.hits, None, None
         request.lookup_started = 0.0
         if hits is None:
@@ -135,7 +138,10 @@ class Scheduler:
     ) -> None:
         """Saves what is due once this step is over, when `computed` tokens will have their KV."""
         request = self._requests.get(request_id)
-        if request is None or computed < request.save_due or not request.running:
+        if request is None:
+            return
+        request.running = True
+        if computed < request.save_due:
             return
         record_tokens = self._block_tokens * self._layout.record_blocks
         # The prompt ends a record of its own, so that the same prompt hits in full.
@@ -147,11 +153,17 @@ class Scheduler:
             if computed < prompt_end:
                 request.save_due = min(request.save_due, prompt_end)
 
-    def finish(self, request_id: str, computed: int, block_ids: list[int]) -> None:
-        self.advance(request_id, computed, lambda _: block_ids)
-        request = self._requests.pop(request_id, None)
+    def save_rest(
+        self, request_id: str, computed: int, block_ids: Callable[[str], list[int]]
+    ) -> None:
+        """For a request that ends: its last whole blocks make a short record."""
+        request = self._requests.get(request_id)
         if request and request.running:
-            self._save(request_id, request, computed, lambda _: block_ids)
+            self.advance(request_id, computed, block_ids)
+            self._save(request_id, request, computed, block_ids)
+
+    def forget(self, request_id: str) -> None:
+        self._requests.pop(request_id, None)
 
     def take_plan(self) -> Plan:
         plan, self._plan = self._plan, Plan()

@@ -18,7 +18,7 @@ logger = init_logger(__name__)
 
 # With nothing to compute, waiting here beats a round of empty steps. It is short, because new
 # requests are not scheduled meanwhile.
-_IDLE_PATIENCE = 0.02
+_IDLE_PATIENCE = 0.03
 _WARNING_PERIOD = 10.0
 
 
@@ -27,7 +27,6 @@ class _Load:
     move: Move
     transfer: Transfer
     started: float
-    aborted: bool = False
 
 
 @dataclass
@@ -54,10 +53,12 @@ def _start(start: Callable[[Blocks, Sequence[int]], Transfer], move: Move) -> Tr
 
 
 class Worker:
-    def __init__(self, path: Path, *, saves: bool) -> None:
-        """Of the ranks that hold the same KV, only one `saves`."""
+    def __init__(self, path: Path, *, saves: bool, within_step: bool = False) -> None:
+        """Of the ranks that hold the same KV, only one `saves`. With `within_step`, a step waits
+        for its saves."""
         self.path = path
         self._is_saver = saves
+        self._within_step = within_step
         self._loads: dict[str, _Load] = {}
         self._saves: dict[int, Transfer] = {}
         self._report = Report()
@@ -67,31 +68,34 @@ class Worker:
 
     def start_loads(self, plan: Plan) -> None:
         self._engine_is_idle = plan.engine_is_idle
+        if self._within_step or not self._is_saver:
+            # Already now: with a drafter, vLLM takes the step's report before its saves start.
+            self._report.saves += plan.saves
         for request_id, move in plan.loads.items():
             transfer = _start(self.path.load, move)
             self._loads[request_id] = _Load(move, transfer, time.monotonic())
 
     def start_saves(self, plan: Plan) -> None:
         """After the step's forward pass, which computes some of the blocks."""
-        for number, move in plan.saves.items():
-            if self._is_saver:
-                self._saves[number] = _start(self.path.dump, move)
-            else:
-                self._report.saves.append(number)
+        if not self._is_saver:
+            return
+        started = {number: _start(self.path.dump, move) for number, move in plan.saves.items()}
+        if self._within_step:
+            for save in started.values():
+                self._warn_of_failure("dump kv cache failed", save.results())
+        else:
+            self._saves.update(started)
 
     def ended_loads(self, finished_requests: Iterable[str]) -> set[str]:
         if not self._loads:
             return set()
         for request_id in self._loads.keys() & finished_requests:
-            self._loads[request_id].aborted = True
             self._loads[request_id].transfer.cancel()
         if self._engine_is_idle:
             next(iter(self._loads.values())).transfer.wait(_IDLE_PATIENCE)
         ended = {request_id for request_id, load in self._loads.items() if load.transfer.wait(0)}
         for request_id in ended:
-            load = self._loads.pop(request_id)
-            if not load.aborted:
-                self._conclude(request_id, load)
+            self._conclude(request_id, self._loads.pop(request_id))
         return ended
 
     def take_bad_blocks(self) -> set[int]:
@@ -130,7 +134,7 @@ class Worker:
         )
 
     def _warn_of_failure(self, what: str, results: Results) -> None:
-        errors = results[results < 0]
+        errors = results[(results < 0) & (results != -errno.ECANCELED)]
         if len(errors) and time.monotonic() >= self._next_warning:
             self._next_warning = time.monotonic() + _WARNING_PERIOD
             logger.warning("%s: %d blocks (%s)", what, len(errors), os.strerror(-errors[0]))

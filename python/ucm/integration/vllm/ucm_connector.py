@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import vllm.envs
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -96,7 +97,9 @@ def _with_room_to_copy(settings: Settings) -> Settings:
 class UCMDirectConnector(KVConnectorBase_V1):
     """A persistent prefix cache. Whole blocks are loaded and saved beside the engine's steps."""
 
-    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+    def __init__(
+        self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any = None
+    ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         with _stopping_start_up():
             _engine.check_version(_namespace.minor_version())
@@ -112,6 +115,10 @@ class UCMDirectConnector(KVConnectorBase_V1):
             max(1, self._config.options.chunk_tokens // self._block_tokens), MAX_RECORD_BLOCKS
         )
         self._chains = Chains(vllm_config, self._config.options, self._block_tokens)
+        # An engine in its caller's process stops with its last request. Blocks that were still held
+        # then would fail a reset or a sleep, so there every save ends within its step.
+        self._steps_when_idle: bool = vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
+        self._warned_of_no_handshake = False
         self._part = Part()
         self._worker: Worker | None = None
         self._scheduler: Scheduler | None = None  # until the workers' handshake, all is a miss
@@ -153,6 +160,11 @@ class UCMDirectConnector(KVConnectorBase_V1):
         log_unneeded(self._config.unneeded)
         for warning in self._config.warnings:
             logger.warning("%s", warning)
+        if self._vllm_config.lora_config and self._chains.adapters_can_be_swapped:
+            logger.warning(
+                "requests with adapters are not cached: VLLM_ALLOW_RUNTIME_LORA_UPDATING is set, "
+                "and static_weights is not"
+            )
         if (version := _namespace.minor_version()) != _engine.TESTED_VERSION:
             logger.warning("UCM is tested on vLLM %s, not on %s", _engine.TESTED_VERSION, version)
 
@@ -161,11 +173,13 @@ class UCMDirectConnector(KVConnectorBase_V1):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         if self._scheduler:  # it comes again after a sleep
             return
+        with _stopping_start_up():
+            if not all(isinstance(handshake, _Handshake) for handshake in metadata.values()):
+                raise StoreError("vLLM gave UCM another connector's handshake: use UCM alone")
+            store = Store([*self._config.store, ("device", "none")])
         greetings = [handshake.greeting for handshake in metadata.values()]
         parts = sorted({greeting.part for greeting in greetings})
         layout = Layout(parts=parts, record_blocks=self._record_blocks)
-        with _stopping_start_up():
-            store = Store([*self._config.store, ("device", "none")])
         self.store = UcmPipelineStore._over(View(store, layout, "none"), self.launch_config)
         step_blocks = (
             self._vllm_config.scheduler_config.max_num_batched_tokens // self._block_tokens
@@ -193,6 +207,9 @@ class UCMDirectConnector(KVConnectorBase_V1):
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         if not self._scheduler:
+            if not self._warned_of_no_handshake:
+                logger.warning("nothing is cached: the workers' handshake has not reached UCM")
+            self._warned_of_no_handshake = True
             return 0, False
         request_id = request.request_id
         if request_id not in self._requests:
@@ -217,6 +234,8 @@ class UCMDirectConnector(KVConnectorBase_V1):
             if request := self._requests.get(request_id):
                 computed = _certain(request, request.num_computed_tokens + scheduled)
                 self._scheduler.advance(request_id, computed, self._block_ids_of)
+                if not self._steps_when_idle and _is_last_step(request, computed):
+                    self._scheduler.save_rest(request_id, computed, self._block_ids_of)
         plan = self._scheduler.take_plan()
         plan.engine_is_idle = not scheduler_output.num_scheduled_tokens
         return _StepMetadata(plan)
@@ -228,8 +247,12 @@ class UCMDirectConnector(KVConnectorBase_V1):
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         if self._scheduler and self._requests.pop(request.request_id, None):
-            computed = _certain(request, request.num_computed_tokens - request.num_in_flight_tokens)
-            self._scheduler.finish(request.request_id, computed, block_ids)
+            if self._steps_when_idle:
+                computed = _certain(
+                    request, request.num_computed_tokens - request.num_in_flight_tokens
+                )
+                self._scheduler.save_rest(request.request_id, computed, lambda _: block_ids)
+            self._scheduler.forget(request.request_id)
         return False, None
 
     def has_pending_push_work(self) -> bool:
@@ -266,7 +289,7 @@ class UCMDirectConnector(KVConnectorBase_V1):
                 _with_room_to_copy(self._config.store),
                 torch_only=self._config.options.transfer_path == "torch",
             )
-        self._worker = Worker(path, saves=is_first)
+        self._worker = Worker(path, saves=is_first, within_step=not self._steps_when_idle)
         view = View(path.store, path.layout, path.device, path.pages.device.index or 0)
         self.store = UcmPipelineStore._over(view, self.launch_config)
         self._part = part
@@ -319,3 +342,7 @@ class UCMConnector(UCMDirectConnector):
 def _certain(request: Any, computed: int) -> int:
     """vLLM counts draft tokens as computed until it rejects them, but never lists them."""
     return int(min(computed, request.num_tokens))
+
+
+def _is_last_step(request: Any, computed: int) -> bool:
+    return bool(computed + 1 >= request.num_prompt_tokens + request.max_tokens)
