@@ -1,5 +1,4 @@
-/* Namespaces and block ids. Any thread may call. docs/formats.md gives the bytes that are hashed.
- */
+/* Namespaces and block ids. Any thread may call. docs/formats.md gives the hashed bytes. */
 #ifndef UCM_KEY_H
 #define UCM_KEY_H
 

@@ -40,8 +40,7 @@ struct ucm_device_ops {
                       struct ucm_fence *fence);
     bool (*has_passed)(struct ucm_device *device, const struct ucm_fence *fence);
     void (*drop_fence)(struct ucm_device *device, struct ucm_fence *fence);
-    /* Makes copies with this host memory fast; for one thread to call. NULL where all memory is
-     * alike. */
+    /* Makes copies with this host memory fast. For one thread to call; NULL if all is alike. */
     void (*register_memory)(struct ucm_device *device, void *memory, size_t bytes);
     void (*unregister_memory)(struct ucm_device *device); /* all of it, before it is unmapped */
 };

@@ -1,5 +1,4 @@
-/* Cache answers on the caller's thread. Only what it lacks goes to a reader, and the lower tiers.
- */
+/* Cache answers on the caller's thread. Only what it lacks goes to the lower tiers. */
 #include "base/error.h"
 #include "base/util.h"
 #include "store/task.h"

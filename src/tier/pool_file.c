@@ -143,8 +143,7 @@ static int map_pool(struct ucm_pool *pool)
     return 0;
 }
 
-/* The pool grows to its budget unasked, so a budget beyond the machine would bring the OOM killer.
- */
+/* The pool grows to its budget unasked, so one beyond the machine would bring the OOM killer. */
 static uint64_t choose_budget(const struct ucm_config *config)
 {
     uint64_t memory = ucm_available_memory(), space = 0;

@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from vllm import SamplingParams
+from vllm.config import PoolerConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -178,6 +179,18 @@ def test_models_that_drop_blocks_are_refused_by_name(config):
         _engine.check_supported(config, cache_config(full, window))
     with pytest.raises(ValueError, match=r"0\.32 or later"):
         _engine.check_version("0.11")
+
+
+def test_a_pooler_that_needs_every_token_is_refused(model):
+    pooling = {
+        "runner": "pooling",
+        "convert": "embed",
+        "pooler_config": PoolerConfig(pooling_type="MEAN"),
+    }
+    with pytest.raises(ValueError, match="mean pooling"):
+        _engine.check_supported(
+            configure(model, **pooling), cache_config(kv.FullAttentionSpec(**SHAPE))
+        )
 
 
 def test_ranks_share_a_part_only_if_vllm_says_that_they_hold_the_same_kv():

@@ -49,6 +49,8 @@ def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
     # Each rank then has a scheduler of its own, and lookups end at different steps on each.
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         found.append("the external launcher with several ranks")
+    if not vllm_config.model_config.is_prefix_caching_supported:
+        found.append("models whose prefixes vLLM itself does not cache, as with mean pooling")
     if getattr(vllm_config.model_config, "is_diffusion", False):
         found.append("diffusion models")
     if found:
