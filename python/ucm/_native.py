@@ -71,6 +71,7 @@ class Stats(ctypes.Structure):
         ("cache_capacity_bytes", c_uint64),
         ("cache_ready_bytes", c_uint64),
         ("cache_used_bytes", c_uint64),
+        ("cache_pinned_records", c_uint64),
     )
 
 

@@ -229,16 +229,19 @@ int ucm_store_stats(ucm_store *store, struct ucm_stats *stats)
     int rc = ucm_store_check(store);
     if (rc < 0)
         return rc;
-    if (!stats || stats->size < sizeof *stats)
+    if (!stats || stats->size < offsetof(struct ucm_stats, cache_pinned_records))
         return UCM_FAIL(EINVAL, "stats is NULL, or its size is not sizeof(struct ucm_stats)");
     struct ucm_lender_state cache = {0};
-    if (store->cache && (rc = ucm_lender(store)->state(store->cache, &cache)) < 0)
-        return UCM_FAIL(-rc, "a stopped process holds Cache's lock: resume or end it");
-    *stats = (struct ucm_stats){.size = stats->size,
-                                .damaged_records = atomic_load(&store->damaged_records),
-                                .dropped_records = atomic_load(&store->dropped_records),
-                                .cache_capacity_bytes = cache.capacity_bytes,
-                                .cache_ready_bytes = cache.ready_bytes,
-                                .cache_used_bytes = cache.used_bytes};
+    int pinned = store->cache ? ucm_lender(store)->count_pinned(store->cache) : 0;
+    if (pinned < 0 || (store->cache && ucm_lender(store)->state(store->cache, &cache) < 0))
+        return UCM_FAIL(ETIMEDOUT, "a stopped process holds Cache's lock: resume or end it");
+    struct ucm_stats all = {.size = stats->size,
+                            .damaged_records = atomic_load(&store->damaged_records),
+                            .dropped_records = atomic_load(&store->dropped_records),
+                            .cache_capacity_bytes = cache.capacity_bytes,
+                            .cache_ready_bytes = cache.ready_bytes,
+                            .cache_used_bytes = cache.used_bytes,
+                            .cache_pinned_records = (uint64_t)pinned};
+    memcpy(stats, &all, ucm_min(all.size, sizeof all));
     return 0;
 }

@@ -316,6 +316,17 @@ static int cache_state(struct ucm_tier *tier, struct ucm_lender_state *state)
     return 0;
 }
 
+static int cache_count_pinned(struct ucm_tier *tier)
+{
+    struct ucm_pool *pool = &as_cache(tier)->pool;
+    int rc = ucm_pool_lock(pool);
+    if (rc < 0)
+        return rc;
+    uint32_t count = ucm_pool_pinned_slots(pool);
+    ucm_pool_unlock(pool);
+    return (int)count;
+}
+
 /* The first touch of shared memory is some twenty times slower than a copy, so it is done ahead. */
 static void grow(struct ucm_job *job)
 {
@@ -361,6 +372,7 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
         .mark_unwritten = cache_mark_unwritten,
         .maintain = cache_maintain,
         .state = cache_state,
+        .count_pinned = cache_count_pinned,
     };
     static const struct ucm_tier_ops ops = {
         .lookup = cache_lookup, .remove = cache_remove, .close = cache_close, .lender = &lender};

@@ -136,6 +136,7 @@ void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member);
 
 uint32_t ucm_pool_find(const struct ucm_pool *pool, const ucm_id *key);
 uint32_t ucm_pool_free_extents(const struct ucm_pool *pool);
+uint32_t ucm_pool_pinned_slots(const struct ucm_pool *pool);
 /* With enough free extents, makes a draft that this member has pinned. */
 uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *ref, size_t bytes);
 void ucm_pool_set_state(struct ucm_pool *pool, uint32_t slot, enum ucm_slot_state state);

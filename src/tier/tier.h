@@ -96,6 +96,8 @@ struct ucm_lender_ops {
     /* Takes back what dead processes held. Called a few times a second. */
     void (*maintain)(struct ucm_tier *tier);
     int (*state)(struct ucm_tier *tier, struct ucm_lender_state *state);
+    /* The records that are lent or reserved, to any process. Walks them all. */
+    int (*count_pinned)(struct ucm_tier *tier);
 };
 
 /* Stores that give the same `name` share a pool. One without a device does not grow it ahead. */

@@ -117,6 +117,31 @@ static void a_partial_record_expires(void **state)
     ucm_store_close(store);
 }
 
+static void stats_count_every_members_pins_and_fit_an_older_caller(void **state)
+{
+    (void)state;
+    ucm_store *store = must_open("Cache", NULL), *other = must_open("Cache", NULL);
+    struct engine *engine = make_engine(1, 4, 1);
+    assert_int_equal(run(ucm_dump, store, blocks_of(engine, 0, 3)), 0);
+    assert_int_equal(run(ucm_dump, store, shard_of(engine, 3, 1, 0)), 0);
+    ucm_task *pin = start(ucm_pin, store, blocks_of(engine, 0, 2));
+    assert_int_equal(ucm_task_wait(pin, -1), 0);
+    assert_int_equal(stats_of(other).cache_pinned_records, 3);
+
+    struct ucm_stats older = {.size = offsetof(struct ucm_stats, cache_pinned_records),
+                              .cache_pinned_records = 77};
+    assert_int_equal(ucm_store_stats(store, &older), 0);
+    assert_true(older.cache_used_bytes > 0);
+    assert_int_equal(older.cache_pinned_records, 77);
+
+    ucm_task_free(pin);
+    assert_int_equal(run(ucm_remove, store, blocks_of(engine, 3, 1)), 0);
+    assert_int_equal(stats_of(other).cache_pinned_records, 0);
+    free_engine(engine);
+    ucm_store_close(other);
+    ucm_store_close(store);
+}
+
 static void a_lookup_finds_the_longest_short_record(void **state)
 {
     (void)state;
@@ -381,6 +406,7 @@ int main(void)
         TEST(shards_move_one_by_one_in_any_order),
         TEST(two_writers_shards_are_never_merged),
         TEST(a_partial_record_expires),
+        TEST(stats_count_every_members_pins_and_fit_an_older_caller),
         TEST(a_lookup_finds_the_longest_short_record),
         TEST(a_load_from_inside_a_record_leaves_earlier_blocks_alone),
         TEST(a_hit_needs_every_ranks_part),
