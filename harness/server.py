@@ -9,13 +9,17 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START_SECONDS = 900
+_LOOKUP_LINE = r"request_id: (\S+), total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
+_LOAD_LINE = r"request_id: (\S+), loaded blocks in [\d.]+ ms: (.*)"
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -59,6 +63,23 @@ class Lookup:
     external: int
 
 
+@dataclass(frozen=True)
+class Load:
+    """One rank's load: the blocks that its lookup promised, and those that each tier served."""
+
+    request_id: str
+    promised: int
+    served: dict[str, int]
+
+    @property
+    def failed(self) -> bool:
+        return sum(self.served.values()) < self.promised
+
+
+def _served(tiers: str) -> dict[str, int]:
+    return {tier: int(count) for tier, count in re.findall(r"(\w+) ([1-9]\d*)", tiers)}
+
+
 def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -94,6 +115,13 @@ class Server:
     def pid(self) -> int:
         return self._process.pid
 
+    def processes(self) -> dict[str, Any]:
+        """The API server, the engine and the workers, as psutil's processes."""
+        root = psutil.Process(self.pid)
+        named = {child.name().removeprefix("VLLM::"): child for child in root.children(True)}
+        ours = {name: each for name, each in named.items() if name.startswith(("Engine", "Worker"))}
+        return {"API server": root, **ours}
+
     def stop(self) -> None:
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -110,14 +138,36 @@ class Server:
     def log(self) -> str:
         return self._log.read_text(errors="replace")
 
+    def lookups(self) -> list[Lookup]:
+        return [Lookup(*map(int, line[1:])) for line in re.findall(_LOOKUP_LINE, self.log())]
+
     def last_lookup(self) -> Lookup:
-        line = r"request_id: \S+, total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
-        return Lookup(*map(int, re.findall(line, self.log())[-1]))
+        return self.lookups()[-1]
+
+    def loads(self) -> list[Load]:
+        promised, loads = {}, []
+        for line in re.findall(f"{_LOOKUP_LINE}|{_LOAD_LINE}", self.log()):
+            looked_up, _, _, external, loaded, tiers = line
+            if looked_up:
+                promised[looked_up] = int(external)
+            else:
+                loads.append(Load(loaded, promised[loaded], _served(tiers)))
+        return loads
 
     def last_load(self) -> dict[str, int]:
         """The blocks that each tier served, leaving out those that served none."""
-        tiers = re.findall(r"loaded blocks in [\d.]+ ms: (.*)", self.log())[-1]
-        return {tier: int(count) for tier, count in re.findall(r"(\w+) ([1-9]\d*)", tiers)}
+        return _served(re.findall(_LOAD_LINE, self.log())[-1][1])
+
+    def metrics(self) -> dict[str, float]:
+        """vLLM's samples, each under its name and labels."""
+        with self._request("GET", "/metrics", None) as response:
+            samples = re.findall(r"^(vllm:.*) (\S+)$", response.read().decode(), re.MULTILINE)
+        return {name: float(value) for name, value in samples}
+
+    def metric(self, name: str) -> float:
+        """The sum over its labels."""
+        samples = self.metrics().items()
+        return sum(value for sample, value in samples if sample.startswith(f"vllm:{name}{{"))
 
     def post(self, route: str, body: Mapping[str, Any] = {}) -> Any:
         with self._request("POST", route, body) as response:
@@ -136,6 +186,12 @@ class Server:
             raise RuntimeError(f"{route} sent no token")
         return first_token - started, text
 
+    @contextlib.contextmanager
+    def abandoning(self, route: str, body: Mapping[str, Any]) -> Iterator[None]:
+        """Sends a request, and hangs up on leaving the `with`."""
+        with contextlib.closing(self._send("POST", route, body)):
+            yield
+
     def forget_own_cache(self) -> None:
         """Empties vLLM's prefix cache but not UCM's. Needs VLLM_SERVER_DEV_MODE=1."""
         deadline = time.monotonic() + 60
@@ -144,13 +200,18 @@ class Server:
                 raise RuntimeError("vLLM's blocks were never all freed")
             time.sleep(0.02)
 
-    def _request(
+    def _send(
         self, method: str, route: str, body: Mapping[str, Any] | None
-    ) -> http.client.HTTPResponse:
+    ) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=600)
         headers = {"Content-Type": "application/json", "Connection": "close"}
         connection.request(method, route, None if body is None else json.dumps(body), headers)
-        response = connection.getresponse()
+        return connection
+
+    def _request(
+        self, method: str, route: str, body: Mapping[str, Any] | None
+    ) -> http.client.HTTPResponse:
+        response = self._send(method, route, body).getresponse()
         if response.status != 200:
             raise RuntimeError(f"{route} answered {response.status}: {response.read()[:500]!r}")
         return response

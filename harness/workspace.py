@@ -29,8 +29,12 @@ class Workspace:
         }
         return {"ucm_connectors": [entry]}
 
+    def files(self) -> list[Path]:
+        """The records, and those that are being written."""
+        return sorted(self.disk.glob("ucm-v1/*/*"))
+
     def records(self) -> list[Path]:
-        return sorted(file for file in self.disk.glob("ucm-v1/*/*") if not file.suffix)
+        return [file for file in self.files() if not file.suffix]
 
     def remove_pool(self) -> None:
         """A pool can outlive its server, and would hide a disk tier that does not work."""
