@@ -16,7 +16,7 @@ from harness.workspace import Workspace, temporary_workspace
 from ucm._core import Blocks, Layout
 from ucm._store_settings import native_settings
 from ucm._transfer.pages import Pages
-from ucm._transfer.path import NativePath, Path, Transfer
+from ucm._transfer.path import NativePath, Path, Share, Transfer
 from ucm._transfer.torch_path import TorchPath
 
 # A 14B model's shape at tensor parallel 2, in 16 bits.
@@ -32,12 +32,12 @@ def _succeed(transfer: Transfer) -> None:
 
 
 def _open_grown(
-    kind: type[NativePath] | type[TorchPath], pages: Pages, record_blocks: int, workspace: Workspace
+    kind: type[NativePath] | type[TorchPath], share: Share, workspace: Workspace
 ) -> Path:
     config = workspace.store_config(
         store_pipeline="Cache", unique_id=kind.name, cache_buffer_capacity_gb=f"{_BYTES * 5 // 4}B"
     )
-    path = kind(pages, Layout(pages.shards, record_blocks=record_blocks), native_settings(config))
+    path = kind([share], native_settings(config))
     while (stats := path.store.stats()).cache_ready_bytes < stats.cache_capacity_bytes:
         time.sleep(0.05)
     return path
@@ -50,10 +50,8 @@ def _measure(device: torch.device, block_tokens: int, workspace: Workspace) -> l
     pages = Pages({f"layer.{number}": layer for number, layer in enumerate(memory)}, 2 * count)
     places = random.sample(range(2 * count), 2 * count)
     sources, targets = places[:count], places[count:]
-    paths = [
-        _open_grown(kind, pages, _RECORD_TOKENS // block_tokens, workspace)
-        for kind in (NativePath, TorchPath)
-    ]
+    share = Share(pages, Layout(pages.shards, record_blocks=_RECORD_TOKENS // block_tokens))
+    paths = [_open_grown(kind, share, workspace) for kind in (NativePath, TorchPath)]
     flat = torch.ones(_BYTES, dtype=torch.uint8, device=device)
     pinned = torch.ones(_BYTES, dtype=torch.uint8, pin_memory=device.type != "cpu")
     seconds: dict[str, list[float]] = defaultdict(list)
@@ -72,8 +70,12 @@ def _measure(device: torch.device, block_tokens: int, workspace: Workspace) -> l
             timed(f"{name} load", flat.copy_, pinned)
         for path in paths:
             memory[:, targets] = 0
-            timed(f"{path.name} save", lambda p, b: _succeed(p.dump(b, sources)), path, blocks)
-            timed(f"{path.name} load", lambda p, b: _succeed(p.load(b, targets)), path, blocks)
+            timed(
+                f"{path.name} save", lambda p, b: _succeed(p.dump(share, b, sources)), path, blocks
+            )
+            timed(
+                f"{path.name} load", lambda p, b: _succeed(p.load(share, b, targets)), path, blocks
+            )
             if not torch.equal(memory[:, sources], memory[:, targets]):
                 raise RuntimeError(f"the {path.name} path gave back other bytes")
     for path in paths:

@@ -9,24 +9,21 @@ import pytest
 import safetensors.torch
 import torch
 from vllm import SamplingParams
-from vllm.config import PoolerConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.request import Request
 
 from tests.engine.support import eventually
 from ucm._config import Options
 from ucm._core import Part
 from ucm._ids import split_ids
-from ucm.integration.vllm import _engine
 from ucm.integration.vllm._chains import Chains, RequestChain
 from ucm.integration.vllm._messages import Greeting
 from ucm.integration.vllm._namespace import engine_namespace
 from ucm.integration.vllm.ucm_connector import RequestHasher
 
-GREETING = Greeting(Part(heads=2), ["a format"], {})
+GREETING = Greeting([Part(heads=2)], [["a layer"]], ["a format"], {})
 TOKENS = list(range(16))
 
 
@@ -42,7 +39,7 @@ def space(model, options=Options(), greeting=GREETING, **arguments):  # noqa: B0
 
 def test_names_paths_lengths_and_tensor_parallelism_leave_the_namespace(model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy")
-    half = dataclasses.replace(GREETING, part=Part(heads=1))
+    half = dataclasses.replace(GREETING, parts=[Part(heads=1)])
     assert space(model) == space(
         copy, greeting=half, served_model_name="x", max_model_len=512, tensor_parallel_size=2
     )
@@ -162,45 +159,6 @@ def test_a_drafters_lookahead_holds_back_the_last_block(config):
     chains.lookahead = 1
     assert len(ids_of(chains)) == 3
     assert shared_blocks(ids_of(chains), ids_of(chains, [*TOKENS[:8], 99, *TOKENS[9:]])) == 1
-
-
-def cache_config(*specs, **more):
-    groups = [kv.KVCacheGroupSpec([f"layer.{n}"], spec) for n, spec in enumerate(specs)]
-    return kv.KVCacheConfig(8, [], groups, **more)
-
-
-SHAPE = {"block_size": 16, "num_kv_heads": 1, "head_size": 64, "dtype": torch.float32}
-
-
-def test_models_that_drop_blocks_are_refused_by_name(config):
-    full, window = kv.FullAttentionSpec(**SHAPE), kv.SlidingWindowSpec(**SHAPE, sliding_window=32)
-    _engine.check_supported(config, cache_config(full))
-    with pytest.raises(ValueError, match="SlidingWindowSpec, 2 KV-cache groups"):
-        _engine.check_supported(config, cache_config(full, window))
-    with pytest.raises(ValueError, match=r"0\.32 or later"):
-        _engine.check_version("0.11")
-
-
-def test_a_pooler_that_needs_every_token_is_refused(model):
-    pooling = {
-        "runner": "pooling",
-        "convert": "embed",
-        "pooler_config": PoolerConfig(pooling_type="MEAN"),
-    }
-    with pytest.raises(ValueError, match="mean pooling"):
-        _engine.check_supported(
-            configure(model, **pooling), cache_config(kv.FullAttentionSpec(**SHAPE))
-        )
-
-
-def test_ranks_share_a_part_only_if_vllm_says_that_they_hold_the_same_kv():
-    spec = kv.MLAAttentionSpec(**SHAPE)
-    first, second = (
-        _engine.part_of_rank(cache_config(spec, kv_tp_replicas=2), rank, 2) for rank in (0, 1)
-    )
-    assert (first[0], first[1], second[1]) == (second[0], True, False)
-    parts = {_engine.part_of_rank(cache_config(spec), 1, ranks)[0] for ranks in (2, 4)}
-    assert len(parts) == 2
 
 
 def test_the_request_hasher_gives_upstreams_values():

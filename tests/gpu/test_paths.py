@@ -13,7 +13,7 @@ from ucm._store_settings import native_settings
 from ucm._transfer import torch_path
 from ucm._transfer.choice import open_path
 from ucm._transfer.pages import Pages, tensors_of
-from ucm._transfer.path import NativePath
+from ucm._transfer.path import NativePath, Share
 from ucm._transfer.torch_path import TorchPath
 from ucm.store.pipeline.connector import UcmPipelineStore
 
@@ -55,9 +55,9 @@ def settings(workspace, pipeline="Cache|Posix"):
     )
 
 
-def open_kind(kind, caches, workspace):
+def share_of(caches, group=0):
     pages = Pages(caches, BLOCKS)
-    return kind(pages, Layout(pages.shards, record_blocks=4), settings(workspace))
+    return Share(pages, Layout(pages.shards, [Part(group)], record_blocks=4))
 
 
 def chain(count):
@@ -79,11 +79,12 @@ def test_each_path_loads_from_disk_what_the_other_stored(workspace, layout, writ
     for tensor in expected:
         tensor[targets[3:]] = tensor[sources[3:]]
 
-    path = open_kind(writer, caches, workspace)
-    assert path.dump(chain(22), sources).results().tolist() == [0] * 22
+    share = share_of(caches)
+    path = writer([share], settings(workspace))
+    assert path.dump(share, chain(22), sources).results().tolist() == [0] * 22
     path.close()
-    path = open_kind(reader, caches, workspace)
-    assert path.load(chain(22).cut(3, 22), targets[3:]).results().tolist() == [1] * 19
+    path = reader([share], settings(workspace))
+    assert path.load(share, chain(22).cut(3, 22), targets[3:]).results().tolist() == [1] * 19
     path.close()
     assert all(map(torch.equal, by_block(caches), expected))
 
@@ -94,18 +95,33 @@ def test_a_missing_record_fails_alone_and_leaves_its_blocks(workspace, kind):
     expected = [tensor.clone() for tensor in by_block(caches)]
     for tensor in expected:
         tensor[24:28] = tensor[4:8]
-    path = open_kind(kind, caches, workspace)
-    path.dump(chain(8).cut(4, 8), range(4, 8)).wait()
-    results = path.load(chain(12), range(20, 32)).results().tolist()
+    share = share_of(caches)
+    path = kind([share], settings(workspace))
+    path.dump(share, chain(8).cut(4, 8), range(4, 8)).wait()
+    results = path.load(share, chain(12), range(20, 32)).results().tolist()
     path.close()
     assert results == [-errno.ENOENT] * 4 + [0] * 4 + [-errno.ENOENT] * 4
     assert all(map(torch.equal, by_block(caches), expected))
 
 
+@pytest.mark.parametrize("torch_only", [False, True])
+def test_groups_of_unequal_pages_share_one_path(workspace, torch_only):
+    groups = [LAYOUTS[name]() for name in ("small pages", "large pages", "side tensor")]
+    shares = [share_of(caches, number) for number, caches in enumerate(groups)]
+    path = open_path(shares, settings(workspace), torch_only=torch_only)
+    for dump in [path.dump(share, chain(6), range(6)) for share in shares]:
+        dump.wait()
+    for load in [path.load(share, chain(6), range(6, 12)) for share in shares]:
+        load.wait()
+    path.close()
+    assert all(torch.equal(each[:6], each[6:12]) for caches in groups for each in by_block(caches))
+
+
 @BOTH_PATHS
 def test_transfers_follow_the_work_on_the_current_stream(workspace, kind):
     caches = LAYOUTS["large pages"]()
-    path = open_kind(kind, caches, workspace)
+    share = share_of(caches)
+    path = kind([share], settings(workspace))
     device = torch.get_device_module(DEVICE)
 
     def fill_late(value):
@@ -116,9 +132,9 @@ def test_transfers_follow_the_work_on_the_current_stream(workspace, kind):
 
     with device.stream(device.Stream()):
         fill_late(7)
-        path.dump(chain(8), range(8)).wait()
+        path.dump(share, chain(8), range(8)).wait()
         fill_late(0)
-        path.load(chain(8), range(8, 16)).wait()
+        path.load(share, chain(8), range(8, 16)).wait()
     device.synchronize()
     path.close()
     assert all((tensor[8:16] == 7).all() and not tensor[:8].any() for tensor in caches.values())
@@ -126,9 +142,10 @@ def test_transfers_follow_the_work_on_the_current_stream(workspace, kind):
 
 @BOTH_PATHS
 def test_a_block_outside_the_engine_is_refused(workspace, kind):
-    path = open_kind(kind, LAYOUTS["small pages"](), workspace)
+    share = share_of(LAYOUTS["small pages"]())
+    path = kind([share], settings(workspace))
     with pytest.raises(BadInputError, match="outside"):
-        path.load(chain(1), [BLOCKS])
+        path.load(share, chain(1), [BLOCKS])
     path.close()
 
 
@@ -136,7 +153,7 @@ def test_a_block_outside_the_engine_is_refused(workspace, kind):
 def test_the_start_up_round_trip_passes_natively_and_leaves_no_trace(workspace, layout):
     caches = LAYOUTS[layout]()
     before = [tensor.clone() for tensor in by_block(caches)]
-    path = open_path(Pages(caches, BLOCKS), Part(), 4, settings(workspace))
+    path = open_path([share_of(caches)], settings(workspace))
     assert path.name == "native"
     assert path.store.stats().cache_used_bytes == 0
     path.close()
@@ -148,7 +165,7 @@ def test_the_start_up_round_trip_passes_natively_and_leaves_no_trace(workspace, 
 def test_a_native_path_that_garbles_gives_way_to_torch_and_says_so(workspace, monkeypatch, ucm_log):
     right = Pages.addresses
     monkeypatch.setattr(Pages, "addresses", lambda pages, ids: right(pages, [n - 1 for n in ids]))
-    path = open_path(Pages(LAYOUTS["small pages"](), BLOCKS), Part(), 4, settings(workspace))
+    path = open_path([share_of(LAYOUTS["small pages"]())], settings(workspace))
     path.close()
     assert path.name == "torch"
     assert "native path failed (a test pattern came back changed" in ucm_log.text
@@ -157,9 +174,7 @@ def test_a_native_path_that_garbles_gives_way_to_torch_and_says_so(workspace, mo
 def test_start_up_stops_if_no_path_works(workspace, monkeypatch):
     monkeypatch.setattr(torch, "index_select", lambda *args, out: out.zero_())
     with pytest.raises(StoreError, match="came back changed"):
-        open_path(
-            Pages(LAYOUTS["small pages"](), BLOCKS), Part(), 4, settings(workspace), torch_only=True
-        )
+        open_path([share_of(LAYOUTS["small pages"]())], settings(workspace), torch_only=True)
 
 
 def test_layers_that_share_a_cache_are_stored_once():

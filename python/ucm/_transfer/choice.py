@@ -4,14 +4,14 @@ import os
 import shutil
 import tempfile
 import uuid
+from collections.abc import Sequence
 
 import torch
 
-from ucm._core import Blocks, Layout, Part, Settings
+from ucm._core import Blocks, Layout, Settings
 from ucm._errors import StoreError
 from ucm._native import ID_BYTES
-from ucm._transfer.pages import Pages
-from ucm._transfer.path import NativePath, Path
+from ucm._transfer.path import NativePath, Path, Share
 from ucm._transfer.torch_path import TorchPath
 from ucm.logger import init_logger
 
@@ -25,34 +25,35 @@ def _pattern(segment: int, rows: int, size: int) -> torch.Tensor:
     return torch.randint(1, 256, (rows, size), dtype=torch.uint8, generator=generator, device="cpu")
 
 
-def _send_pattern(path: Path, sources: list[int]) -> None:
+def _send_pattern(path: Path, share: Share, blocks: Blocks, sources: list[int]) -> None:
     """Dumps the blocks, and loads each into the other's place. torch writes and checks the bytes,
     so two mistakes of the path cannot cancel out."""
-    segments = path.pages.segments
-    blocks = Blocks(bytes(range(ID_BYTES * len(sources))))
+    segments = share.pages.segments
     for number, segment in enumerate(segments):
         segment[sources] = _pattern(number, len(sources), segment.shape[1]).to(segment.device)
-    dumped = path.dump(blocks, sources).results()
+    dumped = path.dump(share, blocks, sources).results()
     for segment in segments:
         segment[sources] = 0
-    loaded = path.load(blocks, sources[::-1]).results()
+    loaded = path.load(share, blocks, sources[::-1]).results()
     if (dumped < 0).any() or (loaded < 0).any():
         raise StoreError(f"a test copy failed with errors {dumped.tolist()}, {loaded.tolist()}")
     for number, segment in enumerate(segments):
         if not torch.equal(
             segment[sources[::-1]].cpu(), _pattern(number, len(sources), segment.shape[1])
         ):
-            raise StoreError(f"a test pattern came back changed from {path.pages.device}")
+            raise StoreError(f"a test pattern came back changed from {share.pages.device}")
 
 
-def _round_trip(kind: _PathKind, pages: Pages, settings: Settings) -> None:
+def _round_trip(kind: _PathKind, shares: Sequence[Share], settings: Settings) -> None:
     """Through a small pool of its own, so that nothing stays in the real store."""
-    sources = sorted({min(1, pages.num_blocks - 1), pages.num_blocks - 1})
-    capacity = len(sources) * pages.block_bytes * 21 // 20 + (2 << 20)
+    last = shares[0].pages.num_blocks - 1
+    sources = sorted({min(1, last), last})
+    trials = [Share(each.pages, Layout(each.pages.shards, record_blocks=2)) for each in shares]
+    capacity = len(sources) * max(each.pages.block_bytes for each in shares) * 21 // 20 + (2 << 20)
     directory = dict(settings).get("cache_directory", "/dev/shm")
     if not os.path.isdir(directory) or shutil.disk_usage(directory).free < 4 * capacity:
         directory = tempfile.gettempdir()  # a container's 64 MB is slow, but no reason to stop
-    trial = [
+    small_pool = [
         *settings,
         ("store_pipeline", "Cache"),
         ("unique_id", uuid.uuid4().hex),
@@ -60,40 +61,40 @@ def _round_trip(kind: _PathKind, pages: Pages, settings: Settings) -> None:
         ("cache_buffer_capacity_gb", f"{capacity}B"),
     ]
     logger.info("checking the %s path through a small pool of its own", kind.name)
-    path = kind(pages, Layout(pages.shards, record_blocks=len(sources)), trial)
-    originals = [segment[sources].cpu() for segment in pages.segments]
+    path = kind(trials, small_pool)
     try:
-        _send_pattern(path, sources)
+        for share in trials:
+            originals = [segment[sources].cpu() for segment in share.pages.segments]
+            try:
+                _send_pattern(path, share, Blocks(os.urandom(ID_BYTES * len(sources))), sources)
+            finally:
+                for segment, original in zip(share.pages.segments, originals, strict=True):
+                    segment[sources] = original.to(segment.device)
     finally:
         path.close()
-        for segment, original in zip(pages.segments, originals, strict=True):
-            segment[sources] = original.to(segment.device)
 
 
-def _open_checked(kind: _PathKind, pages: Pages, layout: Layout, settings: Settings) -> Path:
+def _open_checked(kind: _PathKind, shares: Sequence[Share], settings: Settings) -> Path:
     # The real store first: the trial's would reclaim a pool that is waiting to be adopted.
-    path = kind(pages, layout, settings)
+    path = kind(shares, settings)
     try:
-        _round_trip(kind, pages, settings)
+        _round_trip(kind, shares, settings)
     except BaseException:
         path.close()
         raise
-    logger.info("copying KV on %s by the %s path", pages.device, kind.name)
+    logger.info("copying KV on %s by the %s path", shares[0].pages.device, kind.name)
     return path
 
 
 @torch.inference_mode()
-def open_path(
-    pages: Pages, part: Part, record_blocks: int, settings: Settings, *, torch_only: bool = False
-) -> Path:
+def open_path(shares: Sequence[Share], settings: Settings, *, torch_only: bool = False) -> Path:
     """The engine must not be using its tensors yet."""
-    layout = Layout(pages.shards, [part], record_blocks)
-    if torch_only or not NativePath.reaches(pages.device):
-        return _open_checked(TorchPath, pages, layout, settings)
+    if torch_only or not NativePath.reaches(shares[0].pages.device):
+        return _open_checked(TorchPath, shares, settings)
     try:
-        return _open_checked(NativePath, pages, layout, settings)
+        return _open_checked(NativePath, shares, settings)
     except StoreError as error:
         failure = str(error)
-    path = _open_checked(TorchPath, pages, layout, settings)  # a fault of the store stops here
+    path = _open_checked(TorchPath, shares, settings)  # a fault of the store stops here
     logger.warning("the native path failed (%s): copying through torch instead", failure)
     return path

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 import torch
@@ -20,24 +21,29 @@ class Transfer(Protocol):
     def results(self) -> Results: ...
 
 
+@dataclass(frozen=True, eq=False)
+class Share:
+    """One rank's pages of one KV-cache group, and the records that they make."""
+
+    pages: Pages
+    layout: Layout
+
+
 class Path(ABC):
     """A transfer follows all that is on the engine's current stream when it is started."""
 
     name: ClassVar[str]
 
-    def __init__(self, pages: Pages, layout: Layout, settings: Settings, device: str) -> None:
-        self.pages = pages
-        self.layout = layout
+    def __init__(self, shares: Sequence[Share], settings: Settings, device: str) -> None:
         self.device = device
-        self.store = Store(
-            [*settings, ("device", device), ("device_id", str(pages.device.index or 0))]
-        )
+        self.device_id = shares[0].pages.device.index or 0
+        self.store = Store([*settings, ("device", device), ("device_id", str(self.device_id))])
 
     @abstractmethod
-    def load(self, blocks: Blocks, block_ids: Sequence[int]) -> Transfer: ...
+    def load(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer: ...
 
     @abstractmethod
-    def dump(self, blocks: Blocks, block_ids: Sequence[int]) -> Transfer: ...
+    def dump(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer: ...
 
     def close(self) -> None:
         self.store.close()
@@ -48,8 +54,9 @@ class NativePath(Path):
 
     name = "native"
 
-    def __init__(self, pages: Pages, layout: Layout, settings: Settings) -> None:
-        super().__init__(pages, layout, settings, "cuda" if pages.device.type == "cuda" else "host")
+    def __init__(self, shares: Sequence[Share], settings: Settings) -> None:
+        is_cuda = shares[0].pages.device.type == "cuda"
+        super().__init__(shares, settings, "cuda" if is_cuda else "host")
 
     @staticmethod
     def reaches(device: torch.device) -> bool:
@@ -57,14 +64,12 @@ class NativePath(Path):
         nvidia = torch.version.hip is None and getattr(torch.version, "maca", None) is None
         return device.type == "cpu" or (device.type == "cuda" and nvidia)
 
-    def load(self, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
-        return self.store.load(self.layout, blocks, self._memory(block_ids))
+    def load(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
+        return self.store.load(share.layout, blocks, self._memory(share.pages, block_ids))
 
-    def dump(self, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
-        return self.store.dump(self.layout, blocks, self._memory(block_ids))
+    def dump(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
+        return self.store.dump(share.layout, blocks, self._memory(share.pages, block_ids))
 
-    def _memory(self, block_ids: Sequence[int]) -> Memory:
-        stream = (
-            torch.cuda.current_stream(self.pages.device).cuda_stream if self.device == "cuda" else 0
-        )
-        return Memory(self.pages.addresses(block_ids), stream=stream, owner=self.pages)
+    def _memory(self, pages: Pages, block_ids: Sequence[int]) -> Memory:
+        stream = torch.cuda.current_stream(pages.device).cuda_stream if self.device == "cuda" else 0
+        return Memory(pages.addresses(block_ids), stream=stream, owner=pages)

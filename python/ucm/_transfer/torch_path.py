@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ucm._core import Blocks, Layout, Memory, Results, Settings, Store, Task
+from ucm._core import Blocks, Memory, Results, Settings, Store, Task
 from ucm._errors import BadInputError
-from ucm._transfer.pages import Pages
-from ucm._transfer.path import Path, Transfer
+from ucm._transfer.path import Path, Share, Transfer
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -29,8 +28,36 @@ def _in_words(view: torch.Tensor) -> torch.Tensor:
     return view if any(size % _WORD.itemsize for size in sizes) else view.view(_WORD)
 
 
+class _Packing:
+    """How a round of a share's blocks lies in a buffer: segment by segment, a row for each block."""
+
+    def __init__(self, share: Share) -> None:
+        self.layout = share.layout
+        self.sizes = np.array([segment.shape[1] for segment in share.pages.segments], np.uint64)
+        record_bytes = share.pages.block_bytes * self.layout.record_blocks
+        self.round_blocks = max(1, _ROUND_BYTES // record_bytes) * self.layout.record_blocks
+        self.round_bytes = int(self.offsets(self.round_blocks)[-1])
+        self._words = [_in_words(segment) for segment in share.pages.segments]
+
+    def offsets(self, blocks: int) -> np.ndarray[Any, Any]:
+        """Where each segment's rows start in a buffer, and where the last ends."""
+        words = -(-self.sizes.astype(np.int64) * blocks // _WORD.itemsize)
+        return np.concatenate(([0], np.cumsum(words * _WORD.itemsize))).astype(np.uint64)
+
+    def pairs(
+        self, buffer: torch.Tensor, blocks: int
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each segment's pages, and its rows in the buffer."""
+        starts = self.offsets(blocks)[:-1].tolist()
+        for pages, start, size in zip(self._words, starts, self.sizes.tolist(), strict=True):
+            yield pages, buffer[start : start + blocks * size].view(pages.dtype).view(blocks, -1)
+
+
 class _Job:
-    def __init__(self, blocks: Blocks, block_ids: np.ndarray[Any, Any], fence: Any) -> None:
+    def __init__(
+        self, packing: _Packing, blocks: Blocks, block_ids: np.ndarray[Any, Any], fence: Any
+    ) -> None:
+        self.packing = packing
         self.blocks = blocks
         self.block_ids = block_ids
         self.fence = fence
@@ -53,18 +80,14 @@ class _Lane:
     """A thread, a stream and buffers for one direction. While the store works on one host buffer,
     the device works on the other."""
 
-    def __init__(self, pages: Pages, layout: Layout, name: str) -> None:
-        self._pages = pages
-        self._layout = layout
-        self._words = [_in_words(segment) for segment in pages.segments]
-        self._sizes = np.array([segment.shape[1] for segment in pages.segments], np.uint64)
-        record_bytes = pages.block_bytes * layout.record_blocks
-        self._round_blocks = max(1, _ROUND_BYTES // record_bytes) * layout.record_blocks
-        size = int(self._offsets(self._round_blocks)[-1])
-        self._device = torch.get_device_module(pages.device)
+    def __init__(self, shares: Sequence[Share], name: str) -> None:
+        self._packings = {share: _Packing(share) for share in shares}
+        size = max(packing.round_bytes for packing in self._packings.values())
+        self._place = shares[0].pages.device
+        self._device = torch.get_device_module(self._place)
         self._stream = self._device.Stream()
-        self._staging = torch.empty(size, dtype=torch.uint8, device=pages.device)
-        pinned = pages.device.type != "cpu"
+        self._staging = torch.empty(size, dtype=torch.uint8, device=self._place)
+        pinned = self._place.type != "cpu"
         self._hosts = [
             torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in range(2)
         ]
@@ -75,6 +98,7 @@ class _Lane:
         self,
         work: Callable[[Store, _Job], None],
         store: Store,
+        share: Share,
         blocks: Blocks,
         block_ids: Sequence[int],
     ) -> _Job:
@@ -82,7 +106,7 @@ class _Lane:
             raise BadInputError(f"{len(blocks)} ids need as many blocks, not {len(block_ids)}")
         fence = self._device.Event()
         fence.record()
-        job = _Job(blocks, self._pages.checked(block_ids), fence)
+        job = _Job(self._packings[share], blocks, share.pages.checked(block_ids), fence)
         self._thread.submit(self._run, work, store, job)
         return job
 
@@ -97,14 +121,14 @@ class _Lane:
             index = self._index(job.block_ids[span][loaded])
             rows = slice(None) if len(loaded) == len(results) else self._index(loaded)
             self._staging[: len(host)].copy_(host, non_blocking=True)
-            for pages, staged in self._staged(len(results)):
+            for pages, staged in job.packing.pairs(self._staging, len(results)):
                 pages.index_copy_(0, index, staged[rows])
             self._drain()
             job.outcome[span] = results
 
         previous = None
         for span, blocks, host, memory in self._rounds(job):
-            current = (store.load(self._layout, blocks, memory), span, host)
+            current = (store.load(job.packing.layout, blocks, memory), span, host)
             if previous:
                 scatter(*previous)
             previous = current
@@ -115,11 +139,11 @@ class _Lane:
         previous = None
         for span, blocks, host, memory in self._rounds(job):
             index = self._index(job.block_ids[span])
-            for pages, staged in self._staged(len(blocks)):
+            for pages, staged in job.packing.pairs(self._staging, len(blocks)):
                 torch.index_select(pages, 0, index, out=staged)
             host.copy_(self._staging[: len(host)], non_blocking=True)
             self._drain()
-            current = (span, store.dump(self._layout, blocks, memory))
+            current = (span, store.dump(job.packing.layout, blocks, memory))
             if previous:
                 job.outcome[previous[0]] = previous[1].results()
             previous = current
@@ -128,8 +152,8 @@ class _Lane:
 
     def _run(self, work: Callable[[Store, _Job], None], store: Store, job: _Job) -> None:
         try:
-            if self._pages.device.index is not None:
-                self._device.set_device(self._pages.device)
+            if self._place.index is not None:
+                self._device.set_device(self._place)
             # The engine may have made its tensors in inference mode, which is per thread.
             with torch.inference_mode(), self._device.stream(self._stream):
                 job.fence.wait(self._stream)
@@ -143,33 +167,22 @@ class _Lane:
         finally:
             job.ended.set()
 
-    def _offsets(self, blocks: int) -> np.ndarray[Any, Any]:
-        """Where each segment's rows start in a buffer, and where the last ends."""
-        words = -(-self._sizes.astype(np.int64) * blocks // _WORD.itemsize)
-        return np.concatenate(([0], np.cumsum(words * _WORD.itemsize))).astype(np.uint64)
-
     def _rounds(self, job: _Job) -> Iterator[tuple[slice, Blocks, torch.Tensor, Memory]]:
         """Cuts the job where records end."""
-        first = 0
+        first, packing = 0, job.packing
         for host in itertools.cycle(self._hosts):
             if first == len(job.blocks) or job.cancelled or self._closing:
                 return
-            skipped = (job.blocks.position + first) % self._layout.record_blocks
-            end = min(first + self._round_blocks - skipped, len(job.blocks))
-            offsets = self._offsets(end - first)
+            skipped = (job.blocks.position + first) % packing.layout.record_blocks
+            end = min(first + packing.round_blocks - skipped, len(job.blocks))
+            offsets = packing.offsets(end - first)
             rows = np.arange(end - first, dtype=np.uint64)[:, None]
-            memory = Memory(np.uint64(host.data_ptr()) + offsets[:-1] + rows * self._sizes)
+            memory = Memory(np.uint64(host.data_ptr()) + offsets[:-1] + rows * packing.sizes)
             yield slice(first, end), job.blocks.cut(first, end), host[: int(offsets[-1])], memory
             first = end
 
-    def _staged(self, blocks: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        starts = self._offsets(blocks)[:-1].tolist()
-        for pages, start, size in zip(self._words, starts, self._sizes.tolist(), strict=True):
-            rows = self._staging[start : start + blocks * size]
-            yield pages, rows.view(pages.dtype).view(blocks, -1)
-
     def _index(self, numbers: np.ndarray[Any, Any]) -> torch.Tensor:
-        return torch.from_numpy(numbers).to(self._pages.device)
+        return torch.from_numpy(numbers).to(self._place)
 
     def _drain(self) -> None:
         drained = self._device.Event()
@@ -180,16 +193,16 @@ class _Lane:
 class TorchPath(Path):
     name = "torch"
 
-    def __init__(self, pages: Pages, layout: Layout, settings: Settings) -> None:
-        self._loads = _Lane(pages, layout, "ucm-torch-load")
-        self._dumps = _Lane(pages, layout, "ucm-torch-dump")
-        super().__init__(pages, layout, settings, "host")
+    def __init__(self, shares: Sequence[Share], settings: Settings) -> None:
+        self._loads = _Lane(shares, "ucm-torch-load")
+        self._dumps = _Lane(shares, "ucm-torch-dump")
+        super().__init__(shares, settings, "host")
 
-    def load(self, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
-        return self._loads.submit(self._loads.load, self.store, blocks, block_ids)
+    def load(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
+        return self._loads.submit(self._loads.load, self.store, share, blocks, block_ids)
 
-    def dump(self, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
-        return self._dumps.submit(self._dumps.dump, self.store, blocks, block_ids)
+    def dump(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
+        return self._dumps.submit(self._dumps.dump, self.store, share, blocks, block_ids)
 
     def close(self) -> None:
         self._loads.close()

@@ -1,32 +1,22 @@
-"""What the connector needs to know of an engine's shape, and the shapes that it refuses."""
+"""The engines that the connector refuses, and its hold on an engine's blocks."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ucm._core import Part
 from ucm._errors import BadInputError
+from ucm.integration.vllm import _kv_config
+from ucm.integration.vllm._groups import Geometry, Kind
 
-TESTED_VERSION = "0.32"
+TESTED_VERSIONS = ("0.32", "0.35")
 _OLDEST_VERSION = (0, 32)
-# Those that keep every block of a request, each a function of its prefix alone.
-_WHOLE_PREFIX_SPECS = {"FullAttentionSpec", "MLAAttentionSpec"}
 
 
-def _layer_specs(group: Any) -> list[Any]:
-    # vLLM 0.32 has one spec for the group, which may wrap one for each layer.
-    spec = getattr(group, "kv_cache_spec", group)
-    return list(spec.kv_cache_specs.values()) if hasattr(spec, "kv_cache_specs") else [spec]
-
-
-def _unsupported_kinds(group: Any) -> set[str]:
-    specs = _layer_specs(group)
-    if hasattr(group, "manager_cls"):  # later versions name the policy apart from the pages
-        kinds = {group.manager_cls.__name__} - {"FullAttentionManager"}
-    else:
-        kinds = {type(spec).__name__ for spec in specs} - _WHOLE_PREFIX_SPECS
-    if any(getattr(spec, "non_causal", False) for spec in specs):
-        kinds.add("non-causal attention")
-    return kinds
+def _refuse(found: Iterable[str]) -> None:
+    if names := ", ".join(found):
+        raise BadInputError(
+            f"UCM does not support {names}: start vLLM without --kv-transfer-config"
+        )
 
 
 def check_version(version: str) -> None:
@@ -37,55 +27,72 @@ def check_version(version: str) -> None:
 
 def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
     if kv_cache_config is None:
-        raise BadInputError("UCM needs a third argument, kv_cache_config, as vLLM 0.32 passes it")
-    parallel, groups = vllm_config.parallel_config, kv_cache_config.kv_cache_groups
-    found = sorted(kind for group in groups for kind in _unsupported_kinds(group))
-    if len(groups) != 1:
-        found.append(f"{len(groups)} KV-cache groups")
-    if parallel.pipeline_parallel_size > 1:
-        found.append("pipeline parallelism")
+        raise BadInputError(
+            "UCM was given no kv_cache_config, as by the UCMConnectorV1 wrapper of an older "
+            "vLLM-Ascend: upgrade that, or set kv_connector_module_path to "
+            "ucm.integration.vllm.ucm_connector"
+        )
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    found = sorted(_kv_config.unsupported_kinds(kv_cache_config))
+    if not kv_cache_config.kv_cache_groups:
+        found.append("models with no KV cache")
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         found.append("context parallelism")
     # Each rank then has a scheduler of its own, and lookups end at different steps on each.
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         found.append("the external launcher with several ranks")
-    if not vllm_config.model_config.is_prefix_caching_supported:
+    # Pure Mamba models count as unsupported too, but vLLM caches them if it is told to.
+    is_pure_mamba = model.is_attention_free and not model.pooler_config
+    if not model.is_prefix_caching_supported and not is_pure_mamba:
         found.append("models whose prefixes vLLM itself does not cache, as with mean pooling")
-    if getattr(vllm_config.model_config, "is_diffusion", False):
+    if model.is_diffusion:
         found.append("diffusion models")
-    if found:
+    _refuse(found)
+
+
+def check_states(vllm_config: Any, geometry: Geometry) -> None:
+    has_states = any(group.kind is Kind.STATE for group in geometry.groups)
+    if has_states and not vllm_config.cache_config.enable_prefix_caching:
         raise BadInputError(
-            f"UCM does not support {', '.join(found)}: start vLLM without --kv-transfer-config"
+            "with its prefix cache off, vLLM keeps no Mamba or gated-delta state for UCM to save: "
+            "start it with --enable-prefix-caching"
         )
 
 
-def block_tokens(kv_cache_config: Any) -> int:
-    return int(_layer_specs(kv_cache_config.kv_cache_groups[0])[0].block_size)
+def check_layers(layers: Mapping[str, Any]) -> None:
+    """From 0.35 on, only a layer's class tells that a prompt's KV depends on its later tokens."""
+    classes = {base.__name__ for layer in layers.values() for base in type(layer).__mro__}
+    _refuse(["non-causal attention"] if "PrefillPrefixLMAttention" in classes else [])
 
 
-def part_of_rank(kv_cache_config: Any, rank: int, ranks: int) -> tuple[Part, bool]:
-    """The rank's share of each block, and whether it is the first of the ranks that hold it."""
-    group = kv_cache_config.kv_cache_groups[0]
-    replicas = getattr(kv_cache_config, "kv_tp_replicas", 1)
-    heads = max(spec.num_kv_heads for spec in _layer_specs(group))
-    part = Part(
-        layers=len(group.layer_names),
-        first_head=rank // replicas * heads,
-        heads=heads,
-        total_heads=ranks // replicas * heads,
-    )
-    return part, rank % replicas == 0
+def check_wrapped(geometry: Geometry) -> None:
+    """For a connector inside a wrapper that passes on only the older part of vLLM's API."""
+    if not geometry.recovers_by_block:
+        raise BadInputError(
+            "a wrapper around UCM, such as vLLM-Ascend's UCMConnectorV1, cannot report a failed "
+            "load of a hybrid or sliding-window model: set kv_connector_module_path to "
+            "ucm.integration.vllm.ucm_connector, which leaves the wrapper out"
+        )
 
 
 class HeldBlocks:
-    """Keeps blocks from reuse while they are saved, past their request's end or preemption."""
+    """Keeps blocks from reuse while they are saved, whatever becomes of their request."""
 
     def __init__(self, block_pool: Any) -> None:
         self._pool = block_pool
+        self._holds: Counter[int] = Counter()  # however many, they are one reference in the pool
 
     def hold(self, block_ids: Sequence[int]) -> None:
-        self._pool.touch([self._pool.blocks[number] for number in block_ids])
+        self._pool.touch([self._pool.blocks[n] for n in block_ids if n not in self._holds])
+        self._holds.update(block_ids)
 
     def release(self, block_ids: Sequence[int]) -> None:
+        self._holds.subtract(block_ids)
         # Tail first, which is the order in which vLLM's own cache then evicts them.
-        self._pool.free_blocks([self._pool.blocks[number] for number in reversed(block_ids)])
+        free = [number for number in reversed(block_ids) if not self._holds[number]]
+        for number in free:
+            del self._holds[number]
+        self._pool.free_blocks([self._pool.blocks[number] for number in free])
+
+    def some_will_be_free(self) -> bool:
+        return any(self._pool.blocks[number].ref_cnt == 1 for number in self._holds)

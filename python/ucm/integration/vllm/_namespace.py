@@ -122,6 +122,12 @@ def private_epoch(reason: object) -> bytes:
     return secrets.token_bytes(16)
 
 
+def _groups(greetings: list[Greeting]) -> list[set[str]]:
+    """The layers of each group, over all pipeline stages."""
+    by_group = zip(*(greeting.layer_names for greeting in greetings), strict=True)
+    return [set().union(*stages) for stages in by_group]
+
+
 def engine_namespace(vllm_config: Any, options: Options, greetings: Iterable[Greeting]) -> bytes:
     greetings = list(greetings)
     fields = {
@@ -130,6 +136,7 @@ def engine_namespace(vllm_config: Any, options: Options, greetings: Iterable[Gre
         "cache": _json(_pick(vllm_config.cache_config, _CACHE_FIELDS)),
         "attention": _json(_pick(vllm_config.attention_config, _ATTENTION_FIELDS)),
         "pages": _json({page for greeting in greetings for page in greeting.page_formats}),
+        "groups": _json(_groups(greetings)),
         "scales": _json(
             {repr(scale) for greeting in greetings for scale in greeting.kv_scales.items()}
         ),

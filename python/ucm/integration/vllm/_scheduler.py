@@ -2,20 +2,27 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from ucm._core import Blocks, Layout, Store, Task, leading_successes
+from ucm._core import Blocks, Layout, Store
 from ucm._errors import StoreError
+from ucm._rate_limit import warn_limited
+from ucm.integration.vllm._groups import Geometry, Group, Kind
 from ucm.integration.vllm._messages import Move, Plan, Report, printable
+from ucm.integration.vllm._saves import Saves
+from ucm.integration.vllm._search import Hit, Search
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
 
-# A local disk answers well within this, which spares the request a whole step of the engine.
-_LOOKUP_PATIENCE = 0.002
 # While a request waits for room, others may store its prefix.
 _LOOKUP_LIFETIME = 1.0
+# Stands in a block table for what the engine has dropped, or never had.
+NULL_BLOCK = 0
+
+# Gives a request's block table in each group. It is called only when needed, since it copies them.
+Tables = Callable[[], Sequence[list[int]]]
 
 
 class Chain(Protocol):
@@ -23,68 +30,53 @@ class Chain(Protocol):
         """The ids of the cacheable blocks among the first `tokens`; None until they are known."""
 
 
-class BlockPool(Protocol):
-    def hold(self, block_ids: Sequence[int]) -> None: ...
-
-    def release(self, block_ids: Sequence[int]) -> None: ...
-
-
 @dataclass
 class _Request:
-    chain: Chain
-    prompt_tokens: int
+    chain: Chain | None
+    prompt_end: int  # where a load of the same prompt would end
+    saved: list[int]  # for each group, the leading blocks that are stored, on their way, or gone
     used_at_ns: int = field(default_factory=time.time_ns)
 
-    lookup: Task | None = None
-    lookup_started: float = 0.0
-    ids: bytes = b""
-    hits: int | None = None  # leading blocks that are stored
-    total_blocks: int = 0
-    local_blocks: int = 0
+    search: Search | None = None
+    search_started: float = 0.0
+    hit: Hit | None = None
+    tokens: int = 0  # at the latest match, as is the next
+    local_tokens: int = 0
 
     may_load: bool = True
     # Until then the engine counts tokens as computed that are still loading, by us or by others.
     running: bool = False
-    saved: int = 0  # leading blocks that are stored or on their way
     save_due: int = 0  # the count of computed tokens at which there is more to save
-
-
-@dataclass
-class _Save:
-    request_id: str
-    block_ids: list[int]
-    workers_left: int
 
 
 class Scheduler:
     def __init__(
         self,
         store: Store,
-        layout: Layout,
-        pool: BlockPool,
+        layouts: Sequence[Layout],
+        geometry: Geometry,
+        saves: Saves,
         *,
         namespace: bytes,
-        block_tokens: int,
-        workers: int,
-        max_held_blocks: int,
         lookup_timeout: float,
     ) -> None:
         self.namespace = namespace
+        self.saves = saves
         self._store = store
-        self._layout = layout
-        self._pool = pool
-        self._block_tokens = block_tokens
-        self._workers = workers
-        self._max_held_blocks = max_held_blocks
+        self._layouts = layouts
+        self._geometry = geometry
         self._lookup_timeout = lookup_timeout
         self._requests: dict[str, _Request] = {}
-        self._saves: dict[int, _Save] = {}
-        self._saves_started = 0
-        self._held_blocks = 0
-        self._plan = Plan()
+        self._loads: dict[str, list[Move]] = {}
+        # Those that drop blocks come first: when room is short, the others can wait.
+        self._groups_of_pages = sorted(
+            (group for group in geometry.groups if group.kind is not Kind.STATE),
+            key=lambda group: group.kind is Kind.FULL,
+        )
 
     def add(self, request_id: str, chain: Chain, prompt_tokens: int) -> None:
-        self._requests[request_id] = _Request(chain, prompt_tokens)
+        saved = [0] * len(self._geometry.groups)
+        self._requests[request_id] = _Request(chain, self._geometry.reusable(prompt_tokens), saved)
 
     def match(self, request_id: str, tokens: int, local_tokens: int) -> int | None:
         """How many tokens can be loaded after those that the engine has; None to be asked again."""
@@ -92,50 +84,40 @@ class Scheduler:
         if request is None:
             return 0
         request.running = False
-        request.total_blocks = tokens // self._block_tokens
-        request.local_blocks = local_tokens // self._block_tokens
+        request.tokens, request.local_tokens = tokens, local_tokens
         if not request.may_load:
             return 0
         try:
-            self._look_up(request, tokens)
+            self._look_up(request)
         except StoreError as error:
-            logger.warning("look up error, counted as a miss: %s", error)
+            warn_limited(logger, "look up error, counted as a miss: %s", error)
             del self._requests[request_id]
             return 0
-        if request.hits is None:
+        if request.hit is None:
             return None
-        # The engine samples from the last token, so it must compute that one. Where it is
-        # a whole block, the load must still end with its record; vLLM then
-        # steps back by itself.
-        most = tokens - 1 if self._block_tokens > 1 else tokens
-        return max(0, min(request.hits * self._block_tokens, most) - local_tokens)
+        return max(0, self._geometry.claim(request.hit.tokens, tokens) - local_tokens)
 
-    def admit(self, request_id: str, load_tokens: int, block_ids: Callable[[], list[int]]) -> None:
+    def admit(self, request_id: str, load_tokens: int, tables: Tables) -> None:
         """The request has its blocks: to load into, or else to run."""
         request = self._requests.get(request_id)
         if request is None:
             return
-        hits, request.hits, request.lookup = request.hits, None, None
-        request.lookup_started = 0.0
-        if hits is None:
+        hit, request.hit, request.search, request.search_started = request.hit, None, None, 0.0
+        if hit is None:
             return
-        request.saved, request.save_due = hits, 0
-        first = request.local_blocks
-        end = first - (-load_tokens // self._block_tokens)
+        request.saved, request.save_due = list(hit.saved), 0
+        step = self._geometry.step_tokens
         logger.info(
             "request_id: %s, total_blocks_num: %d, hit hbm: %d, hit external: %d",
             printable(request_id),
-            request.total_blocks,
-            first,
-            end - first,
+            request.tokens // step,
+            request.local_tokens // step,
+            -(-load_tokens // step),
         )
         if load_tokens:
-            blocks = self._blocks(request, request.ids).cut(first, end)
-            self._plan.loads[request_id] = Move(blocks, block_ids()[first:end])
+            self._loads[request_id] = self._moves_to_load(request, hit, load_tokens, tables())
 
-    def advance(
-        self, request_id: str, computed: int, block_ids: Callable[[str], list[int]]
-    ) -> None:
+    def advance(self, request_id: str, computed: int, tables: Tables) -> None:
         """Saves what is due once this step is over, when `computed` tokens will have their KV."""
         request = self._requests.get(request_id)
         if request is None:
@@ -143,101 +125,149 @@ class Scheduler:
         request.running = True
         if computed < request.save_due:
             return
-        record_tokens = self._block_tokens * self._layout.record_blocks
+        sizes = map(self._record_tokens, self._groups_of_pages)
+        next_ends = [computed - computed % size + size for size in sizes]
         # The prompt ends a record of its own, so that the same prompt hits in full.
-        prompt_end = request.prompt_tokens - request.prompt_tokens % self._block_tokens
-        ends = [prompt_end] if computed >= prompt_end else []
-        ends.append(computed - computed % record_tokens)
-        if all(self._save(request_id, request, end, block_ids) for end in ends):
-            request.save_due = ends[-1] + record_tokens
-            if computed < prompt_end:
-                request.save_due = min(request.save_due, prompt_end)
+        if computed < request.prompt_end:
+            next_ends.append(request.prompt_end)
+        elif not self._save(request, request.prompt_end, tables):
+            return
+        if self._save(request, computed, tables, whole_records=True):
+            request.save_due = min(next_ends, default=0)
 
-    def save_rest(
-        self, request_id: str, computed: int, block_ids: Callable[[str], list[int]]
-    ) -> None:
+    def save_rest(self, request_id: str, computed: int, tables: Tables) -> None:
         """For a request that ends: its last whole blocks make a short record."""
         request = self._requests.get(request_id)
         if request and request.running:
-            self.advance(request_id, computed, block_ids)
-            self._save(request_id, request, computed, block_ids)
+            self.advance(request_id, computed, tables)
+            self._save(request, self._geometry.align(computed), tables)
+
+    def save_state(self, request_id: str, number: int, block_id: int, tokens: int) -> None:
+        """Once this step is over, the block holds a group's recurrent state after `tokens`."""
+        request, geometry = self._requests.get(request_id), self._geometry
+        group = geometry.groups[number]
+        end = tokens // group.block_tokens
+        is_state = group.kind is Kind.STATE and block_id != NULL_BLOCK
+        if not request or not is_state or request.saved[number] == end or self.saves.room < 1:
+            return
+        chain = self._chain(request, tokens)
+        if chain is not None and geometry.covered(chain) == tokens:
+            self.saves.plan(Move(number, geometry.cut(chain, group, end - 1, end), [block_id]))
 
     def forget(self, request_id: str) -> None:
         self._requests.pop(request_id, None)
 
     def take_plan(self) -> Plan:
-        plan, self._plan = self._plan, Plan()
-        return plan
+        loads, self._loads = self._loads, {}
+        return Plan(loads, self.saves.take_planned(), self.saves.hold_blocks)
 
     def note(self, report: Report) -> None:
-        for request_id, first_bad in report.failed_loads:
+        for request_id, number, first_bad in report.failed_loads:
             if request := self._requests.get(request_id):
                 request.may_load = False  # or one bad record could keep it waiting for ever
-                request.saved, request.save_due = min(request.saved, first_bad), 0
+                request.saved[number] = min(request.saved[number], first_bad)
+                request.save_due = 0
         for number in report.saves:
-            save = self._saves[number]
-            save.workers_left -= 1
-            if save.workers_left == 0:
-                del self._saves[number]
-                self._held_blocks -= len(save.block_ids)
-                self._pool.release(save.block_ids)
-
-    def has_saves(self) -> bool:
-        return bool(self._saves)
-
-    def will_free_blocks(self) -> bool:
-        return any(save.request_id not in self._requests for save in self._saves.values())
+            self.saves.note_end(number)
 
     def change_namespace(self, namespace: bytes) -> None:
-        """Requests that hold KV from before are forgotten, so none of it is saved from now on."""
+        """Until they are added again, today's requests load and save nothing more."""
         self.namespace = namespace
-        self._requests.clear()
+        for request in self._requests.values():
+            request.chain = request.search = None
+            request.hit = request.hit and _bound_to_fail(request.hit)
 
-    def _blocks(self, request: _Request, ids: bytes) -> Blocks:
-        return Blocks(ids, used_at_ns=request.used_at_ns, namespace=self.namespace)
+    def _chain(self, request: _Request, tokens: int) -> Blocks | None:
+        try:
+            ids = request.chain.ids(tokens) if request.chain else b""
+        except StoreError as error:
+            warn_limited(logger, "a request is not cached: %s", error)
+            ids = b""
+        return None if ids is None else Blocks(ids, 0, request.used_at_ns, self.namespace)
 
-    def _look_up(self, request: _Request, tokens: int) -> None:
-        """Moves the request's lookup on. An older answer stands until there is a new one."""
+    def _record_tokens(self, group: Group) -> int:
+        return self._geometry.record_blocks[group.number] * group.block_tokens
+
+    def _look_up(self, request: _Request) -> None:
+        """Moves the request's search on. An older answer stands until there is a new one."""
         now = time.monotonic()
-        is_stale = request.hits is not None and now > request.lookup_started + _LOOKUP_LIFETIME
-        if request.lookup is None and (request.hits is None or is_stale):
-            ids = request.chain.ids(tokens)
-            request.lookup_started = request.lookup_started or now
-            if ids is None and now < request.lookup_started + self._lookup_timeout:
-                return
-            request.ids, request.lookup_started = ids or b"", now
+        is_stale = request.hit is not None and now > request.search_started + _LOOKUP_LIFETIME
+        if request.search is None and (request.hit is None or is_stale):
             request.used_at_ns = time.time_ns()
-            request.lookup = self._store.lookup_prefix(
-                self._layout, self._blocks(request, request.ids)
+            chain = self._chain(request, request.tokens)
+            request.search_started = request.search_started or now
+            if chain is None and now < request.search_started + self._lookup_timeout:
+                return
+            request.search_started = now
+            request.search = Search(
+                self._store, self._layouts, self._geometry, chain or Blocks(b""), request.tokens
             )
-            request.lookup.wait(_LOOKUP_PATIENCE)
-        if request.lookup is None:
-            return
-        if now > request.lookup_started + self._lookup_timeout:
-            request.lookup.cancel()  # what it has found so far still counts
-        if request.lookup.wait(0):
-            request.hits, request.lookup = leading_successes(request.lookup.results()), None
+        if request.search and (
+            hit := request.search.poll(give_up=now > request.search_started + self._lookup_timeout)
+        ):
+            request.hit, request.search = hit, None
+
+    def _moves_to_load(
+        self, request: _Request, hit: Hit, load_tokens: int, tables: Sequence[list[int]]
+    ) -> list[Move]:
+        geometry, claimed = self._geometry, request.local_tokens + load_tokens
+        if claimed != geometry.claim(hit.tokens, request.tokens) and not geometry.keeps_all:
+            hit = _bound_to_fail(hit)  # a state is good only at its own place
+        moves = []
+        for group, table in zip(geometry.groups, tables, strict=True):
+            end = -(-claimed // group.block_tokens)
+            first = _after_last_null(table, request.local_tokens // group.block_tokens, end)
+            if first < end:
+                blocks = geometry.cut(hit.chain, group, first, end)
+                moves.append(Move(group.number, blocks, table[first:end]))
+        return moves
 
     def _save(
-        self, request_id: str, request: _Request, tokens: int, block_ids: Callable[[str], list[int]]
+        self, request: _Request, tokens: int, tables: Tables, *, whole_records: bool = False
     ) -> bool:
-        """Saves the whole blocks among the first `tokens`. False if some must wait."""
-        if tokens // self._block_tokens <= request.saved:
+        """Saves the blocks among the first `tokens`. False if some must wait."""
+        geometry = self._geometry
+
+        def end_of(group: Group, tokens: int) -> int:
+            odd_tokens = tokens % self._record_tokens(group) if whole_records else 0
+            return (tokens - odd_tokens) // group.block_tokens
+
+        due = [
+            group
+            for group in self._groups_of_pages
+            if end_of(group, tokens) > request.saved[group.number]
+        ]
+        if not due:
             return True
-        ids = request.chain.ids(tokens)
-        if ids is None:
+        chain = self._chain(request, tokens)
+        if chain is None:
             return False
-        blocks = self._blocks(request, ids)
-        record_blocks = self._layout.record_blocks
-        first = request.saved - request.saved % record_blocks
-        room = self._max_held_blocks - self._held_blocks
-        end = min(len(blocks), first + room - room % record_blocks)
-        if end > request.saved:
-            held = block_ids(request_id)[first:end]
-            self._pool.hold(held)
-            self._held_blocks += len(held)
-            self._saves_started += 1
-            self._saves[self._saves_started] = _Save(request_id, held, self._workers)
-            self._plan.saves[self._saves_started] = Move(blocks.cut(first, end), held)
-            request.saved = end
-        return request.saved >= len(blocks)
+        if len(chain) < tokens // geometry.id_tokens:  # the rest can never be cached
+            tokens, whole_records = geometry.covered(chain), False
+        table_of = tables()
+        for group in due:
+            self._save_group(request, chain, group, end_of(group, tokens), table_of[group.number])
+        return all(request.saved[group.number] >= end_of(group, tokens) for group in due)
+
+    def _save_group(
+        self, request: _Request, chain: Blocks, group: Group, wanted: int, table: list[int]
+    ) -> None:
+        saved = request.saved[group.number]
+        record_blocks = self._geometry.record_blocks[group.number]
+        first = _after_last_null(table, saved - saved % record_blocks, wanted)
+        first += -first % record_blocks
+        end = min(wanted, first + self.saves.room - self.saves.room % record_blocks)
+        if end > max(first, saved):
+            blocks = self._geometry.cut(chain, group, first, end)
+            self.saves.plan(Move(group.number, blocks, table[first:end]))
+        request.saved[group.number] = max(saved, end)
+
+
+def _bound_to_fail(hit: Hit) -> Hit:
+    """An offer cannot be taken back, but the engine recomputes what fails to load."""
+    return replace(hit, chain=Blocks(bytes(len(hit.chain.ids))))
+
+
+def _after_last_null(table: list[int], first: int, end: int) -> int:
+    run = table[first:end]
+    return first + len(run) - run[::-1].index(NULL_BLOCK) if NULL_BLOCK in run else first

@@ -3,15 +3,16 @@
 import errno
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ucm._core import Blocks, Results, leading_successes
 from ucm._errors import StoreError
-from ucm._transfer.path import Path, Transfer
-from ucm.integration.vllm._messages import Move, Plan, Report, printable
+from ucm._rate_limit import warn_limited
+from ucm._transfer.path import Path, Share, Transfer
+from ucm.integration.vllm._messages import FailedLoad, Move, Plan, Report, printable
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -19,14 +20,16 @@ logger = init_logger(__name__)
 # With nothing to compute, waiting here beats a round of empty steps. It is short, because new
 # requests are not scheduled meanwhile.
 _IDLE_PATIENCE = 0.03
-_WARNING_PERIOD = 10.0
 
 
 @dataclass
 class _Load:
-    move: Move
-    transfer: Transfer
-    started: float
+    transfers: list[tuple[Move, Transfer]]
+    started: float = field(default_factory=time.monotonic)
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        return all(each.wait(max(0, deadline - time.monotonic())) for _, each in self.transfers)
 
 
 @dataclass
@@ -43,60 +46,52 @@ class _NeverStarted:
         return np.full(self.count, -errno.EIO, np.int32)
 
 
-def _start(start: Callable[[Blocks, Sequence[int]], Transfer], move: Move) -> Transfer:
-    """An exception here would end the engine, where a failed transfer costs only a recompute."""
-    try:
-        return start(move.blocks, move.block_ids)
-    except StoreError as error:
-        logger.warning("a transfer could not start: %s", error)
-        return _NeverStarted(len(move.blocks))
-
-
 class Worker:
-    def __init__(self, path: Path, *, saves: bool, within_step: bool = False) -> None:
-        """Of the ranks that hold the same KV, only one `saves`. With `within_step`, a step waits
-        for its saves."""
+    def __init__(self, path: Path, shares: Mapping[int, Share], to_save: Collection[int]) -> None:
+        """`shares` has the groups that this rank has layers of. It saves only some of them, because
+        other ranks may hold the same KV."""
         self.path = path
-        self._is_saver = saves
-        self._within_step = within_step
+        self._shares = shares
+        self._groups_to_save = to_save
         self._loads: dict[str, _Load] = {}
         self._saves: dict[int, Transfer] = {}
         self._report = Report()
         self._bad_blocks: set[int] = set()
         self._engine_is_idle = False
-        self._next_warning = 0.0
 
     def start_loads(self, plan: Plan) -> None:
         self._engine_is_idle = plan.engine_is_idle
-        if self._within_step or not self._is_saver:
-            # Already now: with a drafter, vLLM takes the step's report before its saves start.
-            self._report.saves += plan.saves
-        for request_id, move in plan.loads.items():
-            transfer = _start(self.path.load, move)
-            self._loads[request_id] = _Load(move, transfer, time.monotonic())
+        for request_id, moves in plan.loads.items():
+            ours = (move for move in moves if move.group in self._shares)
+            self._loads[request_id] = _Load(
+                [(move, self._start(self.path.load, move)) for move in ours]
+            )
 
     def start_saves(self, plan: Plan) -> None:
         """After the step's forward pass, which computes some of the blocks."""
-        if not self._is_saver:
-            return
-        started = {number: _start(self.path.dump, move) for number, move in plan.saves.items()}
-        if self._within_step:
-            for save in started.values():
-                self._warn_of_failure("dump kv cache failed", save.results())
-        else:
+        started = {
+            number: self._start(self.path.dump, move)
+            for number, move in plan.saves.items()
+            if move.group in self._groups_to_save
+        }
+        if plan.blocks_are_held:
             self._saves.update(started)
+            self._report.saves += plan.saves.keys() - started.keys()
+        else:
+            for save in started.values():
+                _warn_of_failure("dump kv cache failed", save.results())
 
-    def ended_loads(self, finished_requests: Iterable[str]) -> set[str]:
+    def ended_loads(self, finished_requests: Iterable[str]) -> dict[str, bool]:
+        """By request, whether the load succeeded."""
         if not self._loads:
-            return set()
+            return {}
         for request_id in self._loads.keys() & finished_requests:
-            self._loads[request_id].transfer.cancel()
+            for _, transfer in self._loads[request_id].transfers:
+                transfer.cancel()
         if self._engine_is_idle:
-            next(iter(self._loads.values())).transfer.wait(_IDLE_PATIENCE)
-        ended = {request_id for request_id, load in self._loads.items() if load.transfer.wait(0)}
-        for request_id in ended:
-            self._conclude(request_id, self._loads.pop(request_id))
-        return ended
+            next(iter(self._loads.values())).wait(_IDLE_PATIENCE)
+        ended = [request_id for request_id, load in self._loads.items() if load.wait(0)]
+        return {each: self._conclude(each, self._loads.pop(each)) for each in ended}
 
     def take_bad_blocks(self) -> set[int]:
         bad, self._bad_blocks = self._bad_blocks, set()
@@ -104,7 +99,7 @@ class Worker:
 
     def take_report(self) -> Report | None:
         for number in [number for number, save in self._saves.items() if save.wait(0)]:
-            self._warn_of_failure("dump kv cache failed", self._saves.pop(number).results())
+            _warn_of_failure("dump kv cache failed", self._saves.pop(number).results())
             self._report.saves.append(number)
         if not self._report.saves and not self._report.failed_loads:
             return None
@@ -116,25 +111,39 @@ class Worker:
             save.wait()
         self.path.close()
 
-    def _conclude(self, request_id: str, load: _Load) -> None:
-        results = load.transfer.results()
-        good = leading_successes(results)
-        if good < len(results):
-            self._warn_of_failure("load kv cache failed, so computing it", results)
-            self._bad_blocks.update(load.move.block_ids[good:])
-            self._report.failed_loads.append((request_id, load.move.blocks.position + good))
-        counts = np.bincount(results[:good], minlength=len(self.path.store.tiers))
+    def _start(
+        self, start: Callable[[Share, Blocks, Sequence[int]], Transfer], move: Move
+    ) -> Transfer:
+        """An exception here would end the engine; a failed transfer costs only a recompute."""
+        try:
+            return start(self._shares[move.group], move.blocks, move.block_ids)
+        except StoreError as error:
+            warn_limited(logger, "a transfer could not start: %s", error)
+            return _NeverStarted(len(move.blocks))
+
+    def _conclude(self, request_id: str, load: _Load) -> bool:
+        tiers = self.path.store.tiers
+        counts, succeeded = np.zeros(len(tiers), np.int64), True
+        for move, transfer in load.transfers:
+            results = transfer.results()
+            good = leading_successes(results)
+            counts += np.bincount(results[:good], minlength=len(tiers))
+            if good < len(results):
+                succeeded = False
+                _warn_of_failure("load kv cache failed, so computing it", results)
+                self._bad_blocks.update(move.block_ids[good:])
+                failure = FailedLoad(request_id, move.group, move.blocks.position + good)
+                self._report.failed_loads.append(failure)
         logger.info(
             "request_id: %s, loaded blocks in %.1f ms: %s",
             printable(request_id),
             (time.monotonic() - load.started) * 1000,
-            ", ".join(
-                f"{tier} {count}" for tier, count in zip(self.path.store.tiers, counts, strict=True)
-            ),
+            ", ".join(f"{tier} {count}" for tier, count in zip(tiers, counts, strict=True)),
         )
+        return succeeded
 
-    def _warn_of_failure(self, what: str, results: Results) -> None:
-        errors = results[(results < 0) & (results != -errno.ECANCELED)]
-        if len(errors) and time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + _WARNING_PERIOD
-            logger.warning("%s: %d blocks (%s)", what, len(errors), os.strerror(-errors[0]))
+
+def _warn_of_failure(what: str, results: Results) -> None:
+    errors = results[(results < 0) & (results != -errno.ECANCELED)]
+    if len(errors):
+        warn_limited(logger, what + ": %d blocks (%s)", len(errors), os.strerror(-errors[0]))

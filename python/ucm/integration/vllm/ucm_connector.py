@@ -3,32 +3,34 @@
 import hashlib
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import vllm.envs
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorRole,
+    KVConnectorTransferResults,
     KVConnectorWorkerMetadata,
+    SupportsHMA,
 )
 
 from ucm import _ids
 from ucm._config import read_config
 from ucm._core import Layout, Part, Settings, Store
 from ucm._errors import StoreError
-from ucm._native import MAX_RECORD_BLOCKS
 from ucm._store_settings import log_unneeded, without_cache
 from ucm._transfer.choice import open_path
-from ucm._transfer.pages import KVCaches, Pages
-from ucm.integration.vllm import _engine, _namespace
+from ucm._transfer.pages import KVCaches
+from ucm.integration.vllm import _engine, _kv_config, _namespace
 from ucm.integration.vllm._chains import Chains, RequestChain
 from ucm.integration.vllm._messages import Greeting, Plan, Report
+from ucm.integration.vllm._saves import Saves
 from ucm.integration.vllm._scheduler import Scheduler
 from ucm.integration.vllm._worker import Worker
 from ucm.logger import init_logger
@@ -94,7 +96,7 @@ def _with_room_to_copy(settings: Settings) -> Settings:
     return [*settings, ("cpu_affinity_cores", ",".join(map(str, cores)))]
 
 
-class UCMDirectConnector(KVConnectorBase_V1):
+class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     """A persistent prefix cache. Whole blocks are loaded and saved beside the engine's steps."""
 
     def __init__(
@@ -105,23 +107,20 @@ class UCMDirectConnector(KVConnectorBase_V1):
             _engine.check_version(_namespace.minor_version())
             self._config = read_config(self._kv_transfer_config.kv_connector_extra_config)
             _engine.check_supported(vllm_config, kv_cache_config)
+            options = self._config.options
+            self._geometry = _kv_config.geometry(vllm_config, kv_cache_config, options.chunk_tokens)
+            _engine.check_states(vllm_config, self._geometry)
         # vLLM's default fails the request instead.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self.launch_config = self._config.given
         self.kv_caches: KVCaches = {}
         self.store: UcmPipelineStore | None = None
-        self._block_tokens = _engine.block_tokens(kv_cache_config)
-        self._record_blocks = min(
-            max(1, self._config.options.chunk_tokens // self._block_tokens), MAX_RECORD_BLOCKS
-        )
-        self._chains = Chains(vllm_config, self._config.options, self._block_tokens)
-        # An engine in its caller's process stops with its last request. Blocks that were still held
-        # then would fail a reset or a sleep, so there every save ends within its step.
-        self._steps_when_idle: bool = vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
+        self._chains = Chains(vllm_config, options, self._geometry.id_tokens)
         self._warned_of_no_handshake = False
-        self._part = Part()
+        self._parts: dict[Part, bool] = {}
         self._worker: Worker | None = None
         self._scheduler: Scheduler | None = None  # until the workers' handshake, all is a miss
+        self._held: _engine.HeldBlocks | None = None
         self._requests: dict[str, Any] = {}
         if role == KVConnectorRole.SCHEDULER:
             self._log_settings()
@@ -160,45 +159,56 @@ class UCMDirectConnector(KVConnectorBase_V1):
         log_unneeded(self._config.unneeded)
         for warning in self._config.warnings:
             logger.warning("%s", warning)
-        if self._vllm_config.lora_config and self._chains.adapters_can_be_swapped:
-            logger.warning(
-                "requests with adapters are not cached: VLLM_ALLOW_RUNTIME_LORA_UPDATING is set, "
-                "and static_weights is not"
-            )
-        if (version := _namespace.minor_version()) != _engine.TESTED_VERSION:
-            logger.warning("UCM is tested on vLLM %s, not on %s", _engine.TESTED_VERSION, version)
+        if (version := _namespace.minor_version()) not in _engine.TESTED_VERSIONS:
+            tested = " and ".join(_engine.TESTED_VERSIONS)
+            logger.warning("UCM is tested on vLLM %s, not on %s", tested, version)
 
     # The scheduler's side.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
-        if self._scheduler:  # it comes again after a sleep
+        self._meet_workers(metadata.values())
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, Any]) -> None:
+        self._meet_workers(metadata.values())
+
+    def _meet_workers(self, handshakes: Collection[Any]) -> None:
+        if self._scheduler:  # they come again after a sleep
             return
+        geometry = self._geometry
         with _stopping_start_up():
-            if not all(isinstance(handshake, _Handshake) for handshake in metadata.values()):
+            if not all(isinstance(handshake, _Handshake) for handshake in handshakes):
                 raise StoreError("vLLM gave UCM another connector's handshake: use UCM alone")
+            if self._kv_cache_manager is None:
+                _engine.check_wrapped(geometry)
             store = Store([*self._config.store, ("device", "none")])
-        greetings = [handshake.greeting for handshake in metadata.values()]
-        parts = sorted({greeting.part for greeting in greetings})
-        layout = Layout(parts=parts, record_blocks=self._record_blocks)
-        self.store = UcmPipelineStore._over(View(store, layout, "none"), self.launch_config)
-        step_blocks = (
-            self._vllm_config.scheduler_config.max_num_batched_tokens // self._block_tokens
-        )
+        greetings = [handshake.greeting for handshake in handshakes]
+        parts = sorted({part for greeting in greetings for part in greeting.parts})
+        layouts = [
+            Layout(parts=[part for part in parts if part.group == number], record_blocks=blocks)
+            for number, blocks in enumerate(geometry.record_blocks)
+        ]
+        self.store = UcmPipelineStore._over(View(store, layouts[0], "none"), self.launch_config)
+        # An engine in its caller's process stops with its last request. Blocks that were still held
+        # then would fail a reset or a sleep.
+        if self._kv_cache_manager is not None and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING:
+            self._held = _engine.HeldBlocks(self._kv_cache_manager.block_pool)
         self._scheduler = Scheduler(
             store,
-            layout,
-            _engine.HeldBlocks(self._kv_cache_manager.block_pool),
+            layouts,
+            geometry,
+            Saves(self._held, len(greetings), self._max_held_blocks()),
             namespace=_namespace.engine_namespace(
                 self._vllm_config, self._config.options, greetings
             ),
-            block_tokens=self._block_tokens,
-            workers=len(greetings),
-            # Half the pool, but never less than two steps can compute.
-            max_held_blocks=max(
-                self._kv_cache_config.num_blocks // 2, 2 * (step_blocks + self._record_blocks)
-            ),
             lookup_timeout=self._config.options.lookup_timeout_ms / 1000,
         )
+
+    def _max_held_blocks(self) -> int:
+        """Half the pool, but never less than two steps can compute."""
+        tokens = self._vllm_config.scheduler_config.max_num_batched_tokens
+        tokens += self._geometry.record_tokens
+        step_blocks = sum(tokens // group.block_tokens for group in self._geometry.groups)
+        return int(max(self._kv_cache_config.num_blocks // 2, 2 * step_blocks))
 
     def may_load_async(self, request: Any) -> bool:
         return True
@@ -217,25 +227,27 @@ class UCMDirectConnector(KVConnectorBase_V1):
             chain = RequestChain(self._chains, self._scheduler.namespace, request)
             self._scheduler.add(request_id, chain, request.num_prompt_tokens)
         tokens = self._scheduler.match(request_id, request.num_tokens, num_computed_tokens)
-        if tokens and request.skip_reading_prefix_cache:
-            tokens = 0
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._scheduler:
-            self._scheduler.admit(
-                request.request_id, num_external_tokens, lambda: blocks.get_block_ids()[0]
-            )
+            self._scheduler.admit(request.request_id, num_external_tokens, blocks.get_block_ids)
 
     def build_connector_meta(self, scheduler_output: Any) -> KVConnectorMetadata:
         if not self._scheduler:
             return _StepMetadata(Plan())
+        block_state = scheduler_output.kv_connector_block_state
+        for request_id, states in block_state.boundary_state_offloads.items():
+            for group, block_id, tokens in states:
+                self._scheduler.save_state(request_id, group, block_id, tokens)
         for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
             if request := self._requests.get(request_id):
-                computed = _certain(request, request.num_computed_tokens + scheduled)
-                self._scheduler.advance(request_id, computed, self._block_ids_of)
-                if not self._steps_when_idle and _is_last_step(request, computed):
-                    self._scheduler.save_rest(request_id, computed, self._block_ids_of)
+                tables = partial(block_state.get_block_ids, request_id)
+                computed = request.num_computed_tokens + scheduled
+                self._scheduler.advance(request_id, self._certain(request, computed), tables)
+                # What is not held cannot be saved after its request's end.
+                if not self._held and _is_last_step(request, computed):
+                    self._scheduler.save_rest(request_id, self._certain(request, computed), tables)
         plan = self._scheduler.take_plan()
         plan.engine_is_idle = not scheduler_output.num_scheduled_tokens
         return _StepMetadata(plan)
@@ -246,20 +258,24 @@ class UCMDirectConnector(KVConnectorBase_V1):
                 self._scheduler.note(report)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
-        if self._scheduler and self._requests.pop(request.request_id, None):
-            if self._steps_when_idle:
-                computed = _certain(
-                    request, request.num_computed_tokens - request.num_in_flight_tokens
-                )
-                self._scheduler.save_rest(request.request_id, computed, lambda _: block_ids)
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, None]:
+        if self._scheduler:
+            if self._requests.pop(request.request_id, None) and self._held:
+                computed = request.num_computed_tokens - request.num_in_flight_tokens
+                certain = self._certain(request, computed)
+                self._scheduler.save_rest(request.request_id, certain, lambda: block_ids)
             self._scheduler.forget(request.request_id)
         return False, None
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler and self._scheduler.has_saves())
+        return bool(self._scheduler and self._scheduler.saves.are_under_way())
 
     def has_pending_block_frees(self) -> bool:
-        return bool(self._scheduler and self._scheduler.will_free_blocks())
+        return bool(self._held and self._held.some_will_be_free())
 
     def reset_cache(self) -> bool:
         if self._scheduler and not self._config.options.static_weights:
@@ -270,38 +286,49 @@ class UCMDirectConnector(KVConnectorBase_V1):
             self._requests.clear()
         return True
 
-    def _block_ids_of(self, request_id: str) -> list[int]:
-        block_ids: list[int] = self._kv_cache_manager.get_block_ids(request_id)[0]
-        return block_ids
+    def _certain(self, request: Any, computed: int) -> int:
+        """vLLM counts draft tokens as computed until it rejects them, but never lists them. And a
+        drafter's KV is final only once the tokens that it looks ahead to are known."""
+        return int(max(0, min(computed, request.num_tokens - self._geometry.lookahead)))
 
     # A worker's side.
 
     def register_kv_caches(self, kv_caches: KVCaches) -> None:
         self.kv_caches = kv_caches
-        ranks = self._vllm_config.parallel_config.tensor_parallel_size
-        rank = get_tensor_model_parallel_rank() if ranks > 1 else 0
-        part, is_first = _engine.part_of_rank(self._kv_cache_config, rank, ranks)
+        config = self._kv_cache_config
+        self._parts = _kv_config.parts_of_rank(self._vllm_config, config)
         with _stopping_start_up():
+            _engine.check_layers(self._vllm_config.compilation_config.static_forward_context)
+            caches = _kv_config.caches_by_group(kv_caches, config)
+            shares = {
+                part.group: _kv_config.share(
+                    caches[part.group], config, part, self._geometry.record_blocks[part.group]
+                )
+                for part in self._parts
+            }
+            if not shares:
+                raise StoreError("a pipeline stage has no KV cache: use fewer stages")
             path = open_path(
-                Pages(kv_caches, self._kv_cache_config.num_blocks),
-                part,
-                self._record_blocks,
+                list(shares.values()),
                 _with_room_to_copy(self._config.store),
                 torch_only=self._config.options.transfer_path == "torch",
             )
-        self._worker = Worker(path, saves=is_first, within_step=not self._steps_when_idle)
-        view = View(path.store, path.layout, path.device, path.pages.device.index or 0)
+        to_save = {part.group for part, is_first in self._parts.items() if is_first}
+        self._worker = Worker(path, shares, to_save)
+        view = View(path.store, shares[min(shares)].layout, path.device, path.device_id)
         self.store = UcmPipelineStore._over(view, self.launch_config)
-        self._part = part
 
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata | None:
         if not self._worker:
             return None
         layers = self._vllm_config.compilation_config.static_forward_context
-        formats = _namespace.page_formats(self.kv_caches, layers)
-        return _Handshake(
-            Greeting(self._part, formats, _namespace.kv_scales(self.kv_caches, layers))
+        greeting = Greeting(
+            list(self._parts),
+            [list(group.layer_names) for group in self._kv_cache_config.kv_cache_groups],
+            _namespace.page_formats(self.kv_caches, layers),
+            _namespace.kv_scales(self.kv_caches, layers),
         )
+        return _Handshake(greeting)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
@@ -319,11 +346,21 @@ class UCMDirectConnector(KVConnectorBase_V1):
         if self._worker:
             self._worker.start_saves(self._get_connector_metadata().plan)
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
-        return None, self._worker.ended_loads(finished_req_ids) if self._worker else None
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        ended = self._worker.ended_loads(finished_req_ids) if self._worker else {}
+        failed = {request_id for request_id, succeeded in ended.items() if not succeeded}
+        return KVConnectorTransferResults(
+            finished_recving=set(ended),
+            failed_recving=set() if self._geometry.recovers_by_block else failed,
+        )
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        """For wrappers that do not know `get_transfer_results`."""
+        return None, self.get_transfer_results(finished_req_ids).finished_recving
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.take_bad_blocks() if self._worker else set()
+        bad_blocks = self._worker.take_bad_blocks() if self._worker else set()
+        return bad_blocks if self._geometry.recovers_by_block else set()
 
     def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
         report = self._worker.take_report() if self._worker else None
@@ -337,11 +374,6 @@ class UCMConnector(UCMDirectConnector):
     def connector(self) -> UCMDirectConnector:
         """Where upstream keeps the connector that it chose."""
         return self
-
-
-def _certain(request: Any, computed: int) -> int:
-    """vLLM counts draft tokens as computed until it rejects them, but never lists them."""
-    return int(min(computed, request.num_tokens))
 
 
 def _is_last_step(request: Any, computed: int) -> bool:

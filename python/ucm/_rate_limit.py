@@ -1,0 +1,15 @@
+"""Warnings about faults that can strike every request."""
+
+import logging
+import time
+
+_PERIOD = 10.0  # as in the C library
+_next_due: dict[str, float] = {}
+
+
+def warn_limited(logger: logging.Logger, message: str, *arguments: object) -> None:
+    """Each `message` is logged once a period, whatever its arguments."""
+    now = time.monotonic()
+    if now >= _next_due.get(message, now):
+        _next_due[message] = now + _PERIOD
+        logger.warning(message, *arguments)

@@ -1,0 +1,102 @@
+"""An engine's KV-cache groups, and where their records end. It knows nothing of vLLM."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ucm._core import Blocks
+from ucm._native import ID_BYTES, MAX_RECORD_BLOCKS
+
+
+class Kind(enum.Enum):
+    """What the next token needs of those before it."""
+
+    FULL = "all of them"
+    WINDOW = "the last `span`, itself included"
+    CHUNK = "those since the last multiple of `span`"
+    STATE = "one recurrent state"
+
+
+@dataclass(frozen=True)
+class Group:
+    number: int
+    kind: Kind
+    block_tokens: int
+    span: int = 0
+    compressed: bool = False  # several tokens share an entry
+
+    def first_needed(self, tokens: int) -> int:
+        """The first block that a request still needs once it has `tokens`."""
+        match self.kind:
+            case Kind.FULL:
+                return 0
+            case Kind.WINDOW:
+                return max(0, tokens - self.span + 1) // self.block_tokens
+            case Kind.CHUNK:
+                return (tokens - tokens % self.span) // self.block_tokens
+            case Kind.STATE:
+                return max(0, tokens - 1) // self.block_tokens
+
+
+class Geometry:
+    def __init__(self, groups: Sequence[Group], chunk_tokens: int, lookahead: int = 0) -> None:
+        """`lookahead` is the tokens past a block that its id covers."""
+        self.groups = groups
+        self.lookahead = lookahead
+        sizes = [group.block_tokens for group in groups]
+        self.id_tokens = math.gcd(*sizes)  # one chain of ids serves every group
+        self.step_tokens = math.lcm(*sizes)  # saves and hits end at its multiples
+        kinds = {group.kind for group in groups}
+        # A state may turn up at any step, and the other groups' records must end there too.
+        steps = 1 if Kind.STATE in kinds else chunk_tokens // self.step_tokens
+        most_steps = MAX_RECORD_BLOCKS * min(sizes) // self.step_tokens
+        # Every group has a record that ends at each multiple of this.
+        self.record_tokens = self.step_tokens * max(1, min(steps, most_steps))
+        self.record_blocks = [self._record_blocks(group) for group in groups]
+        self.keeps_all = kinds == {Kind.FULL}
+        # Whether a load that fails can keep its leading blocks. vLLM allows that for one group, and
+        # a window that ended sooner would need blocks that were never loaded.
+        self.recovers_by_block = self.keeps_all and len(groups) == 1
+        # Whether the engine can compute the last token again, in a block that was loaded whole.
+        self._rewinds = (
+            Kind.STATE not in kinds
+            and not any(group.compressed for group in groups)
+            and (self.keeps_all or min(sizes) > 1)
+        )
+
+    def align(self, tokens: int) -> int:
+        return max(0, tokens - tokens % self.step_tokens)
+
+    def reusable(self, tokens: int) -> int:
+        """Where the longest load for a prompt of this length ends."""
+        return self.align(tokens - max(self.lookahead, 0 if self._rewinds else 1))
+
+    def claim(self, loaded: int, tokens: int) -> int:
+        """How many of a prompt's `tokens` count as computed. The engine samples from the last one,
+        so it must compute that. Where that token is a whole block, vLLM steps back by itself."""
+        return min(loaded, tokens - 1) if self.id_tokens > 1 or not self._rewinds else loaded
+
+    def covered(self, chain: Blocks) -> int:
+        return self.align(len(chain) * self.id_tokens)
+
+    def cut(self, chain: Blocks, group: Group, first: int, end: int) -> Blocks:
+        """A run of the group's blocks, each named by the last id within it."""
+        stride = group.block_tokens // self.id_tokens
+        ids = np.frombuffer(chain.ids, f"V{ID_BYTES}")[(first + 1) * stride - 1 : end * stride]
+        return Blocks(ids[::stride].tobytes(), first, chain.used_at_ns, chain.namespace)
+
+    def _record_blocks(self, group: Group) -> int:
+        """A record is saved when it fills, so the engine must still have its first block then."""
+        if group.kind is Kind.STATE:
+            return 1
+        whole = self.record_tokens // group.block_tokens
+        for blocks in range(min(whole, MAX_RECORD_BLOCKS), 1, -1):
+            tokens = blocks * group.block_tokens
+            outlives_window = group.kind is Kind.WINDOW and tokens > group.span
+            straddles_chunks = group.kind is Kind.CHUNK and group.span % tokens
+            if whole % blocks == 0 and not outlives_window and not straddles_chunks:
+                return blocks
+        return 1

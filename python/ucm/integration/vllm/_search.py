@@ -1,0 +1,114 @@
+"""Finds the longest prefix that every group and rank has stored. It knows nothing of vLLM."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ucm._core import Blocks, Layout, Results, Store, Task, leading_successes
+from ucm.integration.vllm._groups import Geometry, Group, Kind
+
+# A local disk answers well within this, which spares the request a whole step of the engine.
+_PATIENCE = 0.002
+
+
+@dataclass(frozen=True)
+class Hit:
+    chain: Blocks
+    tokens: int  # where a load ends
+    saved: list[int]  # for each group, the leading blocks that need no saving
+
+
+class Search:
+    """Goes in rounds, so that a miss of the full-attention groups asks for nothing else."""
+
+    def __init__(
+        self,
+        store: Store,
+        layouts: Sequence[Layout],
+        geometry: Geometry,
+        chain: Blocks,
+        prompt_tokens: int,
+    ) -> None:
+        # The rounds hold no reference to the search, so dropping it cancels their tasks at once.
+        self._rounds = _Rounds(store, layouts, geometry, chain, prompt_tokens).run()
+        self._tasks: list[Task] = []
+
+    def poll(self, *, give_up: bool) -> Hit | None:
+        """With `give_up`, only what has been found so far, or is in Cache, counts."""
+        is_new = False
+        while True:
+            if give_up:
+                for task in self._tasks:
+                    task.cancel()
+            if not all(task.wait(_PATIENCE if is_new else 0) for task in self._tasks):
+                return None
+            try:
+                self._tasks, is_new = next(self._rounds), True
+            except StopIteration as end:
+                hit: Hit = end.value
+                return hit
+
+
+@dataclass(frozen=True)
+class _Rounds:
+    store: Store
+    layouts: Sequence[Layout]
+    geometry: Geometry
+    chain: Blocks
+    prompt_tokens: int
+
+    def run(self) -> Generator[list[Task], None, Hit]:
+        geometry = self.geometry
+        full = [group for group in geometry.groups if group.kind is Kind.FULL]
+        local = [group for group in geometry.groups if group.kind is not Kind.FULL]
+        end = min(geometry.reusable(self.prompt_tokens), geometry.covered(self.chain))
+
+        found = yield from self._ask(self.store.lookup_prefix, full, lambda _: 0, end)
+        stored = dict(zip(full, map(leading_successes, found), strict=True))
+        ends = {blocks * group.block_tokens for group, blocks in stored.items()} or {end}
+        end = geometry.align(min(ends))
+        if ends != {end}:  # a short record of one group need not end one of another
+            end -= end % geometry.record_tokens
+        if local and end:
+            end = yield from self._last_end_with(local, end)
+        saved = [stored.get(group, end // group.block_tokens) for group in geometry.groups]
+        return Hit(self.chain, end, saved)
+
+    def _last_end_with(self, groups: list[Group], end: int) -> Generator[list[Task], None, int]:
+        """The last end of a record, up to `end`, at which these groups have all that they need."""
+        found = yield from self._ask(
+            self.store.lookup_prefix, groups, lambda group: self._first_needed(group, end), end
+        )
+        if all((results >= 0).all() for results in found):
+            return end
+        record_tokens = self.geometry.record_tokens
+        end -= end % record_tokens or record_tokens
+        found = yield from self._ask(self.store.lookup, groups, lambda _: 0, end)
+        misses_before = [np.concatenate(([0], np.cumsum(results < 0))) for results in found]
+        while end and any(
+            misses[end // group.block_tokens] > misses[self._first_needed(group, end)]
+            for group, misses in zip(groups, misses_before, strict=True)
+        ):
+            end -= record_tokens
+        return end
+
+    def _first_needed(self, group: Group, end: int) -> int:
+        return group.first_needed(self.geometry.claim(end, self.prompt_tokens))
+
+    def _ask(
+        self,
+        lookup: Callable[[Layout, Blocks], Task],
+        groups: list[Group],
+        first: Callable[[Group], int],
+        end: int,
+    ) -> Generator[list[Task], None, list[Results]]:
+        tasks = [
+            lookup(
+                self.layouts[group.number],
+                self.geometry.cut(self.chain, group, first(group), end // group.block_tokens),
+            )
+            for group in groups
+        ]
+        yield tasks
+        return [task.results() for task in tasks]

@@ -1,0 +1,260 @@
+"""vLLM's engine core over scripted workers, with the checks that hold whatever it is asked to do."""
+
+import itertools
+import pickle
+import random
+from collections import Counter, defaultdict
+from concurrent.futures import Future
+from dataclasses import replace
+
+import vllm.envs
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.request import Request
+
+from tests.protocol import models
+from tests.protocol.late_path import LatePath
+from tests.protocol.script import Script
+from tests.protocol.worker import ScriptedWorker
+from ucm._ids import block_ids, split_ids
+
+MAX_LENGTH = 160
+CHUNK_TOKENS = 16
+_MOST_STEPS = 100_000
+
+
+def _executor_class(engine):
+    class ScriptedExecutor(Executor):
+        supports_pp = True
+
+        def _init_executor(self):
+            ranks = range(self.parallel_config.world_size)
+            engine.workers = [ScriptedWorker(self.vllm_config, rank, engine) for rank in ranks]
+
+        def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
+            return [getattr(worker, method)(*args, **kwargs or {}) for worker in engine.workers]
+
+        def execute_model(self, scheduler_output, non_block=False):
+            message = pickle.dumps(scheduler_output)
+            outputs = [worker.execute_model(pickle.loads(message)) for worker in engine.workers]
+            self._output = Future()
+            self._output.set_result(self.kv_output_aggregator.aggregate(outputs))
+            return self._output
+
+        def sample_tokens(self, grammar_output, non_block=False):
+            return self._output
+
+        def check_health(self):
+            """It cannot fail."""
+
+        @classmethod
+        def supports_async_scheduling(cls):
+            return True
+
+    return ScriptedExecutor
+
+
+def _transfer(connector, settings, module=None):
+    return {
+        "kv_connector": connector,
+        "kv_connector_module_path": module,
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": settings,
+    }
+
+
+def _start_core(config, blocks):
+    while True:
+        config.cache_config.num_gpu_blocks_override = blocks
+        try:
+            return EngineCore(config, config.parallel_config.distributed_executor_backend, True)
+        except ValueError as error:
+            if "KV cache is needed" not in str(error):
+                raise
+        blocks += 4
+
+
+class Engine:
+    def __init__(
+        self,
+        workspace,
+        model="full",
+        *,
+        drafter=None,
+        pipeline="Cache|Posix",
+        connector="UCMConnector",
+        module=None,
+        multi=False,
+        settings=None,
+        registered=lambda tensors: tensors,
+        blocks=400,
+        seed=0,
+        **arguments,
+    ):
+        """`arguments` are vLLM's. `registered` gives the tensors that the connector is shown.
+        The pool has `blocks`, or else little more than the least that vLLM starts with."""
+        self.layers = list(models.MODELS[model] if isinstance(model, str) else model)
+        self.registered = registered
+        self.chance = random.Random(seed)
+        self.delays, self.load_failures, self.save_failures = (0, 0), 0, 0
+        self.before_load, self.after_save = lambda: None, lambda group: None
+        self.weights = 0
+        self.counts = Counter()
+        self.scripts, self.first_computed, self.named = {}, {}, {}
+        self.answers, self.live = defaultdict(list), set()
+        self.workers = []
+
+        store = workspace.settings(store_pipeline=pipeline, cache_buffer_capacity_gb="32MiB")
+        ucm = {"chunk_tokens": CHUNK_TOKENS, "weights_id": "scripted", "lookup_timeout_ms": 60_000}
+        transfer = _transfer(connector, {**store, **ucm, **(settings or {})}, module)
+        if multi:
+            transfer = _transfer("MultiConnector", {"connectors": [transfer]})
+            transfer["kv_load_failure_policy"] = "recompute"  # UCM cannot reach this config
+        transfer = KVTransferConfig(**transfer)
+        config = self._configure(workspace, drafter, kv_transfer_config=transfer, **arguments)
+        try:
+            self.core = _start_core(config, blocks)
+        except BaseException:
+            for worker in self.workers:
+                worker.shutdown()
+            raise
+        finally:
+            vllm.envs.disable_envs_cache()
+        self.scheduler = self.core.scheduler
+        self.pool = self.scheduler.kv_cache_manager.block_pool
+        self.ucm = _unwrapped(self.scheduler.connector)
+        for worker in self.workers:
+            rank = _unwrapped(worker.connector)._worker
+            rank.path = LatePath(rank, worker)
+
+    def _configure(self, workspace, drafter, **arguments):
+        folder = models.model_folder(workspace.root, len(self.layers))
+        if drafter:
+            last = self.layers[-1]
+            drafts = {"method": "eagle", "model": models.model_folder(workspace.root, 1)}
+            arguments["speculative_config"] = {**drafts, "num_speculative_tokens": drafter}
+            self.layers.append(replace(last if last.kind != "state" else models.FULL, draft=True))
+        defaults = {
+            "block_size": models.BLOCK,
+            "max_model_len": MAX_LENGTH,
+            "max_num_batched_tokens": 64,
+            "max_num_seqs": 8,
+            "async_scheduling": False,
+            "enable_prefix_caching": True,
+        }
+        config = EngineArgs(
+            model=folder,
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            dtype="float16",
+            distributed_executor_backend=_executor_class(self),
+            **{**defaults, **arguments},
+        ).create_engine_config()
+        if models.STATE in self.layers:  # as vLLM sets them for a hybrid's model class
+            cache, ranks = config.cache_config, config.parallel_config.tensor_parallel_size
+            caching, latent = cache.enable_prefix_caching, models.LATENT in self.layers
+            cache.mamba_cache_mode = "align" if caching else "none"
+            cache.mamba_block_size = models.BLOCK if caching else MAX_LENGTH
+            cache.mamba_page_size_padded = 64 * (1 if latent else max(1, models.HEADS // ranks))
+        return config
+
+    def stop(self):
+        self.scheduler.shutdown()
+        self.core.model_executor.shutdown()
+
+    def add(self, prompt, max_tokens=1, priority=0, **sampling):
+        name = str(len(self.scripts))
+        self.scripts[name] = Script(prompt, max_tokens)
+        self._name_blocks(self.scripts[name])
+        self.live.add(name)
+        parameters = SamplingParams(max_tokens=max_tokens, ignore_eos=True, **sampling)
+        hasher = self.core.request_block_hasher
+        self.core.add_request(
+            Request(name, list(prompt), parameters, None, priority=priority, block_hasher=hasher)
+        )
+        return name
+
+    def abort(self, name):
+        self.counts[f"aborts when {self.stage(name)}"] += 1
+        self.live.remove(name)
+        self.core.abort_requests([name])
+
+    def stage(self, name):
+        return self.scheduler.requests[name].status.name
+
+    def step(self):
+        preemptions, namespace = self._preemptions(), self.ucm._scheduler.namespace
+        outputs, executed = self.core.step_fn()
+        self.core.post_step(executed)
+        if self.ucm._scheduler.namespace != namespace:
+            for name in self.live:
+                self._name_blocks(self.scripts[name])
+        self.counts["preemptions"] += self._preemptions() > preemptions
+        for output in (each for batch in (outputs or {}).values() for each in batch.outputs):
+            name = output.request_id
+            assert name in self.live, "a request went on after its end"
+            self.answers[name] += output.new_token_ids
+            if output.finished:
+                self.live.remove(name)
+                assert self.answers[name] == self.scripts[name].answer
+
+    def step_until(self, condition):
+        for _ in range(_MOST_STEPS):
+            if condition():
+                return
+            self.step()
+        raise AssertionError("the engine is stuck")
+
+    def drain(self):
+        """As vLLM's loop, which sleeps once the scheduler says that there is no work."""
+        self.step_until(self._is_idle)
+        assert not self.live, "a request never ended"
+        assert self.pool.get_num_free_blocks() == self.pool.num_gpu_blocks - 1
+        assert not self.ucm._requests
+        assert not self.ucm._scheduler._requests
+
+    def run(self, prompt, max_tokens=1, **sampling):
+        """The tokens that the request did not have to compute, without vLLM's own cache."""
+        self.drain()
+        assert self.core.reset_prefix_cache()
+        name = self.add(prompt, max_tokens, **sampling)
+        self.drain()
+        return self.first_computed[name]
+
+    def sleep_and_wake(self, *, new_weights):
+        """As vLLM's loop does it: abort, step until idle, reset all caches, and drop the memory."""
+        for name in list(self.live):
+            self.abort(name)
+        self.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+        self.step_until(self._is_idle)
+        self.core.sleep()
+        self.weights += new_weights
+        self.core.wake_up()
+
+    def pinned_records(self):
+        store = self.ucm._scheduler._store
+        store.flush().wait()
+        return store.stats().cache_pinned_records
+
+    def _is_idle(self):
+        return not self.scheduler.has_requests() and not self.core.batch_queue
+
+    def _preemptions(self):
+        return sum(request.num_preemptions for request in self.scheduler.requests.values())
+
+    def _name_blocks(self, script):
+        lookahead = int(self.layers[-1].draft)
+        ids = block_ids(
+            self.ucm._scheduler.namespace, script.tokens[:-1], models.BLOCK, lookahead=lookahead
+        )
+        for end, name in zip(itertools.count(models.BLOCK, models.BLOCK), split_ids(ids)):
+            self.named[name] = (script, end, self.weights)
+
+
+def _unwrapped(connector):
+    inner = getattr(connector, "sub_connectors", None) or [getattr(connector, "inner", connector)]
+    return inner[0]

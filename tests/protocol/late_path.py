@@ -1,0 +1,84 @@
+"""Stands between a worker and its real path, so that transfers run late, out of order, or fail."""
+
+import errno
+
+import numpy as np
+
+from tests.protocol.worker import GARBAGE
+from ucm._native import ID_BYTES
+
+
+class LateTransfer:
+    """Does all its work at the moment at which it ends."""
+
+    def __init__(self, work, polls):
+        self._work, self._polls_left = work, polls
+        self._results = None
+        self._cancelled = False
+
+    def wait(self, seconds=None):
+        self._polls_left -= 1
+        if self._results is None and (seconds is None or self._polls_left < 0):
+            self._results = self._work(self._cancelled)
+        return self._results is not None
+
+    def cancel(self):
+        self._cancelled = True
+
+    def results(self):
+        self.wait()
+        return self._results
+
+
+class LatePath:
+    def __init__(self, rank, worker):
+        self._path, self._worker, self._engine = rank.path, worker, worker.engine
+        self._groups = {share: group for group, share in rank._shares.items()}
+        self.store, self.close = rank.path.store, rank.path.close
+
+    def load(self, share, blocks, block_ids):
+        def work(cancelled):
+            results = self._path.load(share, blocks, block_ids).results()
+            if cancelled or self._engine.chance.random() < self._engine.load_failures:
+                first = self._engine.chance.randrange(len(results))
+                results[first:] = -errno.ECANCELED if cancelled else -errno.EIO
+            self._spoil(share, np.array(block_ids)[results < 0])
+            self._engine.counts["failed loads" if (results < 0).any() else "loads"] += 1
+            self._engine.counts["loaded blocks"] += (results >= 0).sum()
+            return results
+
+        self._spoil(share, block_ids)
+        self._engine.before_load()
+        return self._late(work)
+
+    def dump(self, share, blocks, block_ids):
+        def work(_cancelled):
+            self._audit(share, blocks, block_ids)
+            if self._engine.chance.random() < self._engine.save_failures:
+                return np.full(len(blocks), -errno.ENOSPC, np.int32)
+            self._engine.counts["saved blocks"] += len(blocks)
+            results = self._path.dump(share, blocks, block_ids).results()
+            self._engine.after_save(self._groups[share])
+            return results
+
+        return self._late(work)
+
+    def _late(self, work):
+        assert self.store.handle  # a closed store raises, as it does when a real transfer starts
+        return LateTransfer(work, self._engine.chance.randint(*self._engine.delays))
+
+    def _caches(self, share):
+        return [cache for cache in self._worker.caches if cache.group == self._groups[share]]
+
+    def _spoil(self, share, block_ids):
+        for cache in self._caches(share):
+            cache.words[block_ids] = GARBAGE
+
+    def _audit(self, share, blocks, block_ids):
+        """Each block must hold all that its id names, just when it is read."""
+        for row, block_id in enumerate(block_ids):
+            script, end, weights = self._engine.named[blocks.ids[row * ID_BYTES :][:ID_BYTES]]
+            for cache in self._caches(share):
+                positions = np.arange(end - cache.words.shape[2], end)
+                words = cache.words[block_id].swapaxes(0, 1)
+                assert cache.holds(words, script, positions, weights), "a wrong block was saved"

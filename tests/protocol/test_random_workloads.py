@@ -1,0 +1,136 @@
+"""Seeded traffic with faults. The checks are in the rig, and so hold in every test of this folder:
+
+- each request ends once, with its script's answer (`Engine.step`)
+- the block pool returns to empty, with no new traffic (`Engine.drain`)
+- no block is stored that was not fully computed (`LatePath._audit`)
+- no block that a step reads holds another's bytes (`ScriptedWorker`)
+
+UCM_TEST_SEEDS sets the number of seeds for each setup.
+"""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+
+from harness.workspace import temporary_workspace
+from tests.protocol.engine import MAX_LENGTH, Engine
+from tests.protocol.models import MODELS
+from tests.protocol.script import VOCABULARY
+from tests.protocol.wrappers import ASCEND
+
+SEEDS = range(int(os.environ.get("UCM_TEST_SEEDS", 2)))
+EVENTS = 250
+SETUPS = {
+    "plain": {},
+    "asynchronous": {"async_scheduling": True, "tensor_parallel_size": 2},
+    "drafter": {"drafter": 2},
+    "asynchronous drafter": {"drafter": 3, "async_scheduling": True},
+    "pipeline": {"pipeline_parallel_size": 2, "tensor_parallel_size": 2},
+}
+# vLLM refuses a drafter for chunked-local layers.
+CASES = [
+    (model, setup)
+    for model in MODELS
+    for setup in SETUPS
+    if "chunked" not in model or "drafter" not in setup
+]
+
+
+def new_prompt(chance, engine, earlier):
+    """Whole repeats, next turns, shared prefixes and fresh prompts."""
+    stem = []
+    if earlier and chance.random() < 0.85:
+        script = chance.choice(earlier[-12:])
+        whole = script.prompt + script.answer
+        stem = chance.choice([script.prompt, whole, whole[: chance.randrange(len(whole))]])
+    fresh = chance.choices(range(VOCABULARY), k=chance.choice([0, 0, 1, 3, 9, 40]) + (not stem))
+    return (stem + fresh)[: MAX_LENGTH - 40]
+
+
+def damage(chance, workspace):
+    if records := workspace.records():
+        record = chance.choice(records)
+        if chance.random() < 0.5:
+            record.unlink(missing_ok=True)
+        else:
+            record.write_bytes(b"damage")
+
+
+def live_one_life(engine, chance, workspace, earlier):
+    engine.delays = (0, chance.choice([0, 2, 12]))
+    engine.load_failures = engine.save_failures = 0.06
+    for _ in range(EVENTS):
+        event = chance.random()
+        if event < 0.25 and len(engine.live) < 6:
+            prompt = new_prompt(chance, engine, earlier)
+            name = engine.add(prompt, chance.choice([1, 5, 30]), priority=chance.randrange(3))
+            earlier.append(engine.scripts[name])
+        elif event < 0.29 and engine.live:
+            engine.abort(chance.choice(sorted(engine.live)))
+        elif event < 0.35:
+            damage(chance, workspace)
+        elif event < 0.355:
+            engine.sleep_and_wake(new_weights=not engine.ucm._config.options.static_weights)
+        elif event < 0.4:
+            engine.core.reset_prefix_cache()
+        engine.step()
+    engine.drain()
+    assert engine.pinned_records() == 0
+
+
+def work(model, seed, **setup):
+    """Two engines in turn on one store. Returns what happened to them."""
+    chance, counts, earlier = random.Random(f"{model}{setup}{seed}"), Counter(), []
+    own_cache = "state" in model or chance.random() < 0.6
+    with temporary_workspace() as workspace:
+        for _ in range(2):
+            options = {
+                "seed": chance.random(),
+                "pipeline": chance.choice(["Cache|Posix", "Posix"]),
+                "settings": {"static_weights": chance.random() < 0.7},
+                "scheduling_policy": chance.choice(["fcfs", "priority"]),
+                "enable_prefix_caching": own_cache,
+                "prefix_cache_retention_interval": chance.choice([0, None]),
+                "max_num_batched_tokens": chance.choice([24, 64]),
+                "blocks": chance.choice([30, 30, 100, 400]),
+            }
+            engine = Engine(workspace, model, **options, **setup)
+            try:
+                live_one_life(engine, chance, workspace, earlier)
+            finally:
+                engine.stop()
+            counts += engine.counts
+    return counts
+
+
+def assert_eventful(counts):
+    assert counts["saved blocks"]
+    assert counts["loads"]
+
+
+@pytest.mark.parametrize(("model", "setup"), CASES)
+def test_the_invariants_hold(model, setup):
+    assert_eventful(sum((work(model, seed, **SETUPS[setup]) for seed in SEEDS), Counter()))
+
+
+@pytest.mark.parametrize("setup", ["plain", "asynchronous", "drafter"])
+@pytest.mark.parametrize("model", ["full", "latent"])
+def test_the_invariants_hold_inside_ascends_wrapper(model, setup):
+    counts = (work(model, seed, **SETUPS[setup], **ASCEND) for seed in SEEDS)
+    assert_eventful(sum(counts, Counter()))
+
+
+@pytest.mark.parametrize("model", ["full", "window hybrid", "state hybrid"])
+def test_the_invariants_hold_in_the_callers_process(model, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    assert_eventful(sum((work(model, seed, async_scheduling=True) for seed in SEEDS), Counter()))
+
+
+def test_the_workloads_reach_every_stage():
+    counts = sum((work("window hybrid", seed) for seed in range(6)), Counter())
+    stages = ("WAITING", "WAITING_FOR_REMOTE_KVS", "RUNNING")
+    assert {"preemptions", "failed loads", *(f"aborts when {stage}" for stage in stages)} <= {
+        *counts
+    }

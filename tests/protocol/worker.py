@@ -1,0 +1,241 @@
+"""A rank that computes nothing, but keeps block tables and a real KV cache as vLLM's runners do.
+Each step checks all the KV that attention would read, so a wrong byte shows at once."""
+
+import copy
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.model_executor.layers import attention
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from tests.protocol import models
+
+GARBAGE = -1
+
+
+@dataclass
+class Running:
+    script: object
+    tables: list
+    computed: int
+    known: int  # the prompt's tokens and those sampled
+    state_slot: int
+
+
+class Cache:
+    """One layer's pages, as words."""
+
+    def __init__(self, number, layer, group, tensor, first_head, config):
+        self.layer, self.group = layer, group
+        self._own_cache_blurs_drafts = config.cache_config.enable_prefix_caching and not hasattr(
+            config, "num_hash_lookahead_tokens"
+        )
+        self.words = tensor.view(torch.uint8).numpy().view(np.int64)  # block, head, token, word
+        heads = first_head + np.arange(self.words.shape[1])
+        self._salt = (number * 100 + heads)[:, None]
+
+    def right(self, script, positions, weights):
+        return script.marks[positions + self.layer.draft, None, None] + self._salt + 10**6 * weights
+
+    def holds(self, words, script, positions, weights):
+        is_right = words == self.right(script, positions, weights)
+        # Before 0.35, vLLM's own cache shares a block between prompts whose next tokens differ.
+        if self.layer.draft and self._own_cache_blurs_drafts:
+            is_right[(positions + 1) % self.layer.block == 0] = True
+        return is_right.all()
+
+    def places(self, table, positions):
+        blocks = np.array(table)[positions // self.layer.block]
+        assert blocks.all(), "a position that is needed has no block"
+        return (
+            blocks,
+            slice(None),
+            0 if self.layer.kind == "state" else positions % self.layer.block,
+        )
+
+
+class ScriptedWorker:
+    def __init__(self, vllm_config, rank, engine):
+        self.config = copy.copy(vllm_config)
+        self.config.parallel_config = copy.copy(vllm_config.parallel_config)
+        self.config.parallel_config.rank = rank
+        self.engine = engine
+        self.connector = None
+        self._requests = {}
+        parallel = self.config.parallel_config
+        self._rank = rank % parallel.tensor_parallel_size
+        first, end = vllm_config.model_config.get_layers_start_end_indices(parallel)
+        if rank >= parallel.world_size - parallel.tensor_parallel_size:
+            end = len(engine.layers)  # the last stage has the drafter
+        self._layers = {f"model.layers.{number}.attn": number for number in range(first, end)}
+
+    def __getattr__(self, name):
+        """vLLM's other calls need nothing of a scripted worker."""
+        return lambda *arguments, **options: None
+
+    def get_kv_cache_spec(self):
+        return {
+            name: models.cache_spec(self.engine.layers[number], self.config)
+            for name, number in self._layers.items()
+        }
+
+    get_kv_cache_layer_configs = get_kv_cache_spec
+
+    def get_supported_kv_cache_layouts(self):
+        return ["LBNHC", "LBHNC"]
+
+    def determine_available_memory(self):
+        return 1 << 20
+
+    def compile_or_warm_up_model(self):
+        return SimpleNamespace(language_model=0, encoder=0)
+
+    def initialize_from_config(self, kv_cache_configs):
+        config = kv_cache_configs[self.config.parallel_config.rank]
+        layout = self.config.cache_config.get_resolved_kv_cache_layout()
+        tensors = allocate_kv_cache(config, torch.device("cpu"), layout)
+        self.caches = [
+            Cache(number, layer, group, tensors[name], self._first_head(layer), self.config)
+            for group, members in enumerate(config.kv_cache_groups)
+            for name in members.layer_names
+            for number, layer in [(self._layers[name], self.engine.layers[self._layers[name]])]
+        ]
+        self.sleep()
+        if any(cache.layer.kind == "non-causal" for cache in self.caches):
+            layer = object.__new__(attention.PrefillPrefixLMAttention)
+            self.config.compilation_config.static_forward_context["prefix"] = layer
+        self.connector = KVConnectorFactory.create_connector(
+            self.config, KVConnectorRole.WORKER, config
+        )
+        self.connector.register_kv_caches(self.engine.registered(tensors))
+
+    def get_kv_connector_handshake_metadata(self):
+        parallel = self.config.parallel_config
+        place = divmod(parallel.rank, parallel.tensor_parallel_size)
+        return {place: self.connector.get_handshake_metadata()}
+
+    def sleep(self, level=1):
+        for cache in self.caches:
+            cache.words[:] = GARBAGE
+
+    def shutdown(self):
+        if self.connector:
+            self.connector.shutdown()
+
+    def take_draft_token_ids(self):
+        drafts = [0] * self.config.num_speculative_tokens
+        return DraftTokenIds(list(self._requests), [drafts] * len(self._requests))
+
+    def execute_model(self, step):
+        """The layer hooks are never called, as under graph replay."""
+        self._update_requests(step)
+        for cache in self.caches:
+            if cache.layer.kind != "state":
+                cache.words[step.new_block_ids_to_zero or []] = 0
+            for source, target in step.kv_cache_block_copies or ():
+                cache.words[target] = cache.words[source]
+        connector = self.connector
+        connector.handle_preemptions(step.kv_connector_metadata)
+        connector.bind_connector_metadata(step.kv_connector_metadata)
+        sampled = [
+            self._forward(self._requests[name], tokens, step.scheduled_spec_decode_tokens.get(name))
+            for name, tokens in step.num_scheduled_tokens.items()
+        ]
+        connector.start_load_kv(None)
+        # With a drafter, vLLM's older runner takes the step's results before it starts the saves.
+        if not self.config.speculative_config:
+            connector.wait_for_save()
+        results = connector.get_transfer_results(step.finished_req_ids)
+        transfers = KVConnectorOutput(
+            finished_sending=results.finished_sending,
+            finished_recving=results.finished_recving,
+            failed_recving=results.failed_recving,
+            invalid_block_ids=connector.get_block_ids_with_load_errors(),
+            kv_connector_worker_meta=connector.build_connector_worker_meta(),
+        )
+        if self.config.speculative_config:
+            connector.wait_for_save()
+        connector.clear_connector_metadata()
+        names = list(step.num_scheduled_tokens)
+        rows = {"req_id_to_index": {name: row for row, name in enumerate(names)}}
+        return ModelRunnerOutput(
+            req_ids=names,
+            sampled_token_ids=sampled,
+            kv_connector_output=transfers,
+            **({} if models.HAS_MANAGER_CONFIGS else rows),
+        )
+
+    def _first_head(self, layer):
+        if layer.kind == "state":
+            return self._rank
+        ranks = self.config.parallel_config.tensor_parallel_size
+        return 0 if layer.latent else self._rank * models.HEADS // ranks
+
+    def _update_requests(self, step):
+        for name in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
+            self._requests.pop(name, None)
+        for new in step.scheduled_new_reqs:
+            known = len(new.prefill_token_ids or new.prompt_token_ids)
+            self._admit(new.req_id, new.block_ids, new.num_computed_tokens, known)
+        old = step.scheduled_cached_reqs
+        for name, blocks, computed, outputs in zip(
+            old.req_ids,
+            old.new_block_ids,
+            old.num_computed_tokens,
+            old.num_output_tokens,
+            strict=True,
+        ):
+            if name in getattr(old, "resumed_req_ids", ()):
+                self._admit(name, blocks, computed, len(self.engine.scripts[name].prompt) + outputs)
+            elif blocks:
+                for table, more in zip(self._requests[name].tables, blocks, strict=True):
+                    table += more
+
+    def _admit(self, name, block_ids, computed, known):
+        script, tables = self.engine.scripts[name], [list(table) for table in block_ids]
+        self._requests[name] = Running(script, tables, computed, known, computed - 1)
+        self.engine.first_computed.setdefault(name, computed)
+
+    def _forward(self, request, tokens, drafts):
+        start, drafts = request.computed, len(drafts or ())
+        accepted = int(request.script.marks[start] >> 8) % (drafts + 1)
+        end, scheduled_end = start + tokens - drafts + accepted, start + tokens
+        for cache in self.caches:
+            step = self._recur if cache.layer.kind == "state" else self._attend
+            step(cache, request, end, scheduled_end)
+        request.computed, request.state_slot = end, scheduled_end - 1
+        if end < request.known:
+            return []
+        sampled, request.known = request.script.tokens[request.known : end + 1], end + 1
+        return sampled
+
+    def _attend(self, cache, request, end, scheduled_end):
+        table, start, weights = request.tables[cache.group], request.computed, self.engine.weights
+        read, written = np.arange(cache.layer.first_needed(start), start), np.arange(start, end)
+        found = cache.words[cache.places(table, read)]
+        assert cache.holds(found, request.script, read, weights), "wrong KV"
+        cache.words[cache.places(table, np.arange(end, scheduled_end))] = GARBAGE
+        cache.words[cache.places(table, written)] = cache.right(request.script, written, weights)
+
+    def _recur(self, cache, request, end, scheduled_end):
+        """The running state lies in the block of the step's last token. Where accepted drafts pass
+        the end of a block, that block also gets the state at its end."""
+        table, start, block = request.tables[cache.group], request.computed, cache.layer.block
+
+        def place(position):
+            return cache.places(table, np.array([position]))
+
+        def state(tokens):
+            return cache.right(request.script, np.array([tokens - 1]), self.engine.weights)
+
+        if start:
+            assert (cache.words[place(request.state_slot)] == state(start)).all(), "wrong KV"
+        cache.words[place(scheduled_end - 1)] = state(end)
+        boundary = end - end % block
+        if start < boundary and start + 1 >= request.known:
+            cache.words[place(boundary - 1)] = state(boundary)
