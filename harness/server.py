@@ -73,6 +73,7 @@ class Load:
 
     @property
     def failed(self) -> bool:
+        """Exact for a model with one KV-cache group. A hybrid's other groups may hide a failure."""
         return sum(self.served.values()) < self.promised
 
 
