@@ -1,6 +1,8 @@
 #include "base/config.h"
+#include "base/arguments.h"
 
 #include "base/error.h"
+#include "base/sys.h"
 #include "base/util.h"
 
 #include <ctype.h>
@@ -254,7 +256,7 @@ static unsigned default_copy_threads(const struct ucm_config *config)
 {
     cpu_set_t cores = config->cores;
     if (CPU_COUNT(&cores) == 0)
-        sched_getaffinity(0, sizeof cores, &cores);
+        UCM_SYS(sched_getaffinity, 0, sizeof cores, &cores);
     /* A few streams saturate a GPU's link; host memory takes a few more. */
     unsigned most = config->device == UCM_DEVICE_CUDA ? 4 : 8;
     return (unsigned)ucm_min(ucm_max((uint64_t)CPU_COUNT(&cores), 1), most);
@@ -262,8 +264,8 @@ static unsigned default_copy_threads(const struct ucm_config *config)
 
 int ucm_config_parse(const struct ucm_setting *settings, size_t count, struct ucm_config *config)
 {
-    if (!settings && count > 0)
-        return UCM_FAIL(EINVAL, "settings is NULL, but its count is %zu", count);
+    if (!UCM_POINTS_IF_ANY(settings, count))
+        return UCM_FAIL(EINVAL, "settings is NULL or misaligned, but its count is %zu", count);
     *config = (struct ucm_config){
         .pipeline = {{UCM_TIER_CACHE, UCM_TIER_POSIX}, 2},
         .posix.capacity = UCM_DERIVED,

@@ -45,11 +45,18 @@ void ucm_log(enum ucm_log_level level, const char *format, ...)
             message);
 }
 
+static _Atomic int64_t forgotten_until;
+
+void ucm_log_forget_limits(void)
+{
+    atomic_store(&forgotten_until, ucm_now());
+}
+
 bool ucm_log_is_due(_Atomic int64_t *last)
 {
     int64_t now = ucm_now();
     int64_t previous = atomic_load(last);
-    if (previous != 0 && now - previous < 10 * UCM_SECOND)
+    if (previous > atomic_load(&forgotten_until) && now - previous < 10 * UCM_SECOND)
         return false;
     return atomic_compare_exchange_strong(last, &previous, now);
 }

@@ -3,9 +3,11 @@
 #include "base/clock.h"
 #include "base/util.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -16,10 +18,52 @@ _Atomic(ucm_sys_hook_fn) ucm_sys_hook;
 bool ucm_sys_refused(const char *call)
 {
     ucm_sys_hook_fn hook = atomic_load(&ucm_sys_hook);
-    int code = hook ? hook(call) : 0;
-    if (code != 0)
-        errno = code;
+    if (!hook)
+        return false;
+    int before = errno, code = hook(call);
+    errno = code != 0 ? code : before;
     return code != 0;
+}
+
+bool ucm_is_denial(int rc)
+{
+    return rc == -EROFS || rc == -EACCES || rc == -EPERM;
+}
+
+bool ucm_is_mistake(int rc)
+{
+    return ucm_is_denial(rc) || rc == -ENOENT || rc == -ENOTDIR || rc == -EISDIR || rc == -ELOOP ||
+           rc == -ENAMETOOLONG || rc == -EINVAL;
+}
+
+int ucm_close(int fd)
+{
+    int rc = ucm_sys_result(close(fd));
+    return ucm_sys_refused("close") ? -errno : rc;
+}
+
+void *ucm_map(int fd, size_t bytes)
+{
+    int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+    void *memory = UCM_SYS_POINTER(mmap, NULL, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+int ucm_list_directory(const char *path, int (*visit)(int directory, const char *name, void *state),
+                       void *state)
+{
+    DIR *directory = UCM_SYS_POINTER(opendir, path);
+    if (!directory)
+        return -errno;
+    int rc = 0;
+    for (bool more = true; more && rc >= 0;) {
+        errno = 0;
+        const struct dirent *entry = UCM_SYS_POINTER(readdir, directory);
+        more = entry != NULL;
+        rc = more ? visit(dirfd(directory), entry->d_name, state) : -errno;
+    }
+    closedir(directory);
+    return rc;
 }
 
 int ucm_lock_byte(int fd, off_t byte, int64_t patience_ns)
@@ -90,7 +134,7 @@ static int make_directory(const char *path, mode_t mode)
 {
     int rc = UCM_SYS(mkdir, path, mode);
     if (rc == 0)
-        chmod(path, mode); /* past the umask; some mounts have no modes, so failure is no error */
+        UCM_SYS(chmod, path, mode); /* past the umask; some mounts have no modes, and fail this */
     return rc == -EEXIST ? 0 : rc;
 }
 
@@ -123,7 +167,7 @@ int ucm_free_space(const char *path, uint64_t *bytes)
 /* The number after `label` at the start of a line, or `absent`. */
 static uint64_t read_figure(const char *path, const char *label, uint64_t absent)
 {
-    FILE *file = fopen(path, "re");
+    FILE *file = UCM_SYS_POINTER(fopen, path, "re");
     if (!file)
         return absent;
     uint64_t figure = absent;
@@ -161,7 +205,7 @@ uint64_t ucm_available_memory(void)
 
 void ucm_boot_id(char *text, int size)
 {
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    FILE *file = UCM_SYS_POINTER(fopen, "/proc/sys/kernel/random/boot_id", "re");
     if (!file || !fgets(text, size, file))
         *text = '\0';
     if (file)

@@ -1,4 +1,5 @@
-/* The seam that the tiers' system calls pass, so that tests can fail or stall each one. */
+/* The seam that every system call and allocation passes, so that tests can fail or stall each one.
+ * Only calls that give something back and cannot fail, such as munmap, go around it. */
 #ifndef UCM_BASE_SYS_H
 #define UCM_BASE_SYS_H
 
@@ -17,6 +18,10 @@ bool ucm_sys_refused(const char *call);
 
 /* Calls a function that reports failure as -1 and errno; yields its result or -errno. */
 #define UCM_SYS(call, ...) ucm_sys_result(ucm_sys_refused(#call) ? -1 : call(__VA_ARGS__))
+/* For one that reports it as NULL and errno. */
+#define UCM_SYS_POINTER(call, ...) (ucm_sys_refused(#call) ? NULL : call(__VA_ARGS__))
+/* For one that returns the errno; yields 0 or its negative. */
+#define UCM_SYS_CODE(call, ...) (-(ucm_sys_refused(#call) ? errno : call(__VA_ARGS__)))
 
 static inline int ucm_sys_result(int64_t result)
 {
@@ -25,6 +30,19 @@ static inline int ucm_sys_result(int64_t result)
         return (int)result;
     return code > 0 ? -code : -EIO;
 }
+
+/* Whether an error at start comes of a wrong setting, rather than of a fault that may pass. */
+bool ucm_is_mistake(int rc);
+/* Whether it says that this user may not change a file. */
+bool ucm_is_denial(int rc);
+
+/* The descriptor is closed even if this fails. */
+int ucm_close(int fd);
+/* Readable and writable: of the file, or private if `fd` is -1. NULL and errno on failure. */
+void *ucm_map(int fd, size_t bytes);
+/* Calls `visit` with each name in a directory, until it returns an error. */
+int ucm_list_directory(const char *path, int (*visit)(int directory, const char *name, void *state),
+                       void *state);
 
 /* Locks of one byte that belong to the open file, not to a PID, and end with their process. */
 int ucm_lock_byte(int fd, off_t byte, int64_t patience_ns); /* -EAGAIN: another holds it */

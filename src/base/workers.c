@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/sys.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -12,10 +13,10 @@ struct lane {
 
 struct ucm_workers {
     pthread_mutex_t lock;
-    pthread_cond_t posted, drained;
+    pthread_cond_t posted, drained, spare_called;
     struct lane lanes[UCM_LANES];
     size_t unfinished;
-    bool stopping;
+    bool stopping, has_spare, wants_spare;
     unsigned count;
     pthread_t threads[];
 };
@@ -33,11 +34,14 @@ static struct ucm_job *take_job(struct ucm_workers *workers)
     return NULL;
 }
 
-static void *work(void *argument)
+static void *serve(struct ucm_workers *workers, bool is_spare)
 {
-    struct ucm_workers *workers = argument;
     pthread_mutex_lock(&workers->lock);
     while (!workers->stopping) {
+        if (is_spare && !workers->wants_spare) {
+            pthread_cond_wait(&workers->spare_called, &workers->lock);
+            continue;
+        }
         struct ucm_job *job = take_job(workers);
         if (!job) {
             pthread_cond_wait(&workers->posted, &workers->lock);
@@ -53,41 +57,67 @@ static void *work(void *argument)
     return NULL;
 }
 
+static void *work(void *workers)
+{
+    return serve(workers, false);
+}
+
+static void *stand_by(void *workers)
+{
+    return serve(workers, true);
+}
+
 int ucm_workers_start(const char *name, unsigned threads, const cpu_set_t *cores,
                       struct ucm_workers **out)
 {
-    struct ucm_workers *workers = calloc(1, sizeof *workers + threads * sizeof(pthread_t));
+    struct ucm_workers *workers =
+        UCM_SYS_POINTER(calloc, 1, sizeof *workers + (threads + 1) * sizeof(pthread_t));
     if (!workers)
         return UCM_OUT_OF_MEMORY();
     pthread_mutex_init(&workers->lock, NULL);
     ucm_cond_init(&workers->posted);
     ucm_cond_init(&workers->drained);
+    ucm_cond_init(&workers->spare_called);
 
     /* Signals belong to the host program's threads. */
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int code = 0;
-    while (code == 0 && workers->count < threads) {
+    int rc = 0;
+    while (rc == 0 && workers->count < threads) {
         pthread_t *thread = &workers->threads[workers->count];
-        code = pthread_create(thread, NULL, work, workers);
-        if (code != 0)
+        rc = UCM_SYS_CODE(pthread_create, thread, NULL, work, workers);
+        if (rc < 0)
             break;
         workers->count++;
-        pthread_setname_np(*thread, name);
+        (void)UCM_SYS_CODE(pthread_setname_np, *thread, name);
         if (CPU_COUNT(cores) > 0)
-            code = pthread_setaffinity_np(*thread, sizeof *cores, cores);
+            rc = UCM_SYS_CODE(pthread_setaffinity_np, *thread, sizeof *cores, cores);
     }
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 
-    if (code != 0) {
+    if (rc < 0) {
         ucm_workers_free(workers);
-        return UCM_FAIL(code, "cannot start %u threads (%s): check %s", threads,
-                        ucm_describe(-code),
-                        code == EINVAL ? "cpu_affinity_cores" : "this user's limit on processes");
+        return UCM_FAIL(-rc, "cannot start %u threads (%s): check %s", threads, ucm_describe(rc),
+                        rc == -EINVAL ? "cpu_affinity_cores" : "this user's limit on processes");
     }
     *out = workers;
     return 0;
+}
+
+void ucm_workers_use_spare(struct ucm_workers *workers, bool wanted)
+{
+    pthread_mutex_lock(&workers->lock);
+    pthread_t *thread = &workers->threads[workers->count];
+    if (wanted && !workers->has_spare) {
+        workers->has_spare = UCM_SYS_CODE(pthread_create, thread, NULL, stand_by, workers) == 0;
+        workers->count += workers->has_spare;
+    }
+    if (wanted != workers->wants_spare) {
+        workers->wants_spare = wanted;
+        pthread_cond_broadcast(wanted ? &workers->spare_called : &workers->posted);
+    }
+    pthread_mutex_unlock(&workers->lock);
 }
 
 void ucm_workers_post(struct ucm_workers *workers, enum ucm_lane lane, struct ucm_job *jobs)
@@ -128,12 +158,14 @@ void ucm_workers_free(struct ucm_workers *workers)
         return;
     pthread_mutex_lock(&workers->lock);
     workers->stopping = true;
+    pthread_cond_signal(&workers->spare_called);
     pthread_cond_broadcast(&workers->posted);
     pthread_mutex_unlock(&workers->lock);
     for (unsigned i = 0; i < workers->count; i++)
         pthread_join(workers->threads[i], NULL);
     pthread_cond_destroy(&workers->posted);
     pthread_cond_destroy(&workers->drained);
+    pthread_cond_destroy(&workers->spare_called);
     pthread_mutex_destroy(&workers->lock);
     free(workers);
 }

@@ -23,6 +23,10 @@ int ucm_workers_start(const char *name, unsigned threads, const cpu_set_t *cores
 /* Queues a list of jobs, linked by `next`. */
 void ucm_workers_post(struct ucm_workers *workers, enum ucm_lane lane, struct ucm_job *jobs);
 
+/* Has one more thread take jobs, or stop doing so, for when the others may all hang. For one
+ * thread to call, whose signal mask and cores the spare gets. */
+void ucm_workers_use_spare(struct ucm_workers *workers, bool wanted);
+
 /* Waits until no job is queued or running. False if some still are at the deadline. */
 bool ucm_workers_drain(struct ucm_workers *workers, int64_t deadline);
 

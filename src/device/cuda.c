@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/sys.h"
 
 #include <stdlib.h>
 
@@ -125,7 +126,8 @@ static void cuda_drop_fence(struct ucm_device *device, struct ucm_fence *fence)
 static void cuda_register_memory(struct ucm_device *device, void *memory, size_t bytes)
 {
     struct ucm_cuda *cuda = as_cuda(device);
-    void **registered = realloc(cuda->registered, (cuda->registered_count + 1) * sizeof(void *));
+    void **registered =
+        UCM_SYS_POINTER(realloc, cuda->registered, (cuda->registered_count + 1) * sizeof(void *));
     if (!registered)
         return;
     cuda->registered = registered;
@@ -255,7 +257,7 @@ int ucm_cuda_device_open(unsigned ordinal, struct ucm_device **out)
         .register_memory = cuda_register_memory,
         .unregister_memory = cuda_unregister_memory,
     };
-    struct ucm_cuda *cuda = calloc(1, sizeof *cuda);
+    struct ucm_cuda *cuda = UCM_SYS_POINTER(calloc, 1, sizeof *cuda);
     if (!cuda)
         return UCM_OUT_OF_MEMORY();
     cuda->device = (struct ucm_device){.ops = &ops, .step_bytes = UCM_CUDA_STAGING_BYTES};

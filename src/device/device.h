@@ -35,6 +35,8 @@ struct ucm_device_ops {
                 const struct ucm_piece *pieces, size_t count, const struct ucm_fence *fence);
     void (*close)(struct ucm_device *device);
 
+    /* In doubt, true. NULL where a copy with a wrong address only fails. */
+    bool (*has_memory_at)(uint64_t address);
     /* NULL where the engine's work is done by the time it hands over an address. */
     int (*make_fence)(struct ucm_device *device, uint64_t stream, uint64_t event,
                       struct ucm_fence *fence);

@@ -1,6 +1,10 @@
 #include "base/kernels.h"
+#include "base/sys.h"
 #include "base/util.h"
 #include "device/device.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
 
 static int host_copy(struct ucm_device *device, enum ucm_direction direction,
                      const struct ucm_piece *pieces, size_t count, const struct ucm_fence *fence)
@@ -21,6 +25,13 @@ static int host_copy(struct ucm_device *device, enum ucm_direction direction,
     return 0;
 }
 
+/* MS_ASYNC does nothing but find the mapping. */
+static bool host_has_memory_at(uint64_t address)
+{
+    uint64_t page = address - address % (uint64_t)getpagesize();
+    return UCM_SYS(msync, (void *)(uintptr_t)page, 1, MS_ASYNC) != -ENOMEM;
+}
+
 static void host_close(struct ucm_device *device)
 {
     (void)device;
@@ -28,7 +39,8 @@ static void host_close(struct ucm_device *device)
 
 struct ucm_device *ucm_host_device(void)
 {
-    static const struct ucm_device_ops ops = {.copy = host_copy, .close = host_close};
+    static const struct ucm_device_ops ops = {
+        .copy = host_copy, .close = host_close, .has_memory_at = host_has_memory_at};
     /* Bytes just read from a file are still in the core's own cache at this step. */
     static struct ucm_device device = {.ops = &ops, .step_bytes = 192 * UCM_KIB};
     return &device;

@@ -1,11 +1,12 @@
+#include "base/arguments.h"
 #include "base/error.h"
 #include "base/util.h"
 #include "key/hasher.h"
 
 int ucm_namespace(enum ucm_hash hash, const struct ucm_field *fields, size_t count, ucm_id *out)
 {
-    if (!out || (!fields && count > 0))
-        return UCM_FAIL(EINVAL, "ucm_namespace was given NULL");
+    if (!out || !UCM_POINTS_IF_ANY(fields, count))
+        return UCM_FAIL(EINVAL, "fields or out is NULL or misaligned");
     for (size_t i = 0; i < count; i++)
         if (!fields[i].name || (!fields[i].data && fields[i].bytes > 0))
             return UCM_FAIL(EINVAL, "field %zu has a NULL name or data", i);
@@ -24,13 +25,15 @@ int ucm_namespace(enum ucm_hash hash, const struct ucm_field *fields, size_t cou
 
 static int check_prompt(const struct ucm_prompt *prompt)
 {
-    if (!prompt || prompt->size < sizeof *prompt)
-        return UCM_FAIL(EINVAL, "the prompt is NULL, or its size is not sizeof(struct ucm_prompt)");
+    if (!UCM_POINTS(prompt) || prompt->size < sizeof *prompt)
+        return UCM_FAIL(
+            EINVAL,
+            "the prompt is NULL or misaligned, or its size is not sizeof(struct ucm_prompt)");
     if (prompt->block_tokens == 0 || prompt->first_token % prompt->block_tokens != 0)
         return UCM_FAIL(EINVAL, "block_tokens must be positive and divide first_token");
-    if ((!prompt->tokens && prompt->token_count > 0) ||
-        (!prompt->extras && prompt->extra_count > 0))
-        return UCM_FAIL(EINVAL, "the prompt's tokens or extras are NULL");
+    if (!UCM_POINTS_IF_ANY(prompt->tokens, prompt->token_count) ||
+        !UCM_POINTS_IF_ANY(prompt->extras, prompt->extra_count))
+        return UCM_FAIL(EINVAL, "the prompt's tokens or extras are NULL or misaligned");
     for (size_t i = 0; i < prompt->extra_count; i++) {
         const struct ucm_extra *extra = &prompt->extras[i];
         if (!extra->data && extra->bytes > 0)

@@ -1,6 +1,8 @@
 /* From the caller's batch to a task's spans. */
+#include "base/arguments.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/sys.h"
 #include "base/util.h"
 #include "store/task.h"
 #include "tier/evict.h"
@@ -12,7 +14,37 @@ static bool moves_bytes(enum ucm_task_kind kind)
     return kind == UCM_TASK_LOAD || kind == UCM_TASK_DUMP;
 }
 
-static int check_addresses(const struct ucm_batch *batch)
+/* Asking about every address would cost more than the copy. A wild one is mostly an extreme. */
+static int check_reach(struct ucm_device *device, const struct ucm_batch *batch, size_t row)
+{
+    const uint64_t *bytes =
+        batch->layout->segment_bytes + batch->layout->first_segment[batch->first_shard];
+    size_t lowest = 0, highest = 0;
+    uint64_t last_byte = 0;
+    for (size_t i = 0, segment = 0; i < batch->address_count; i++, segment++) {
+        segment = segment == row ? 0 : segment;
+        uint64_t address = batch->addresses[i];
+        if (address == 0)
+            return UCM_FAIL(EINVAL, "address %zu is null", i);
+        if (address < batch->addresses[lowest])
+            lowest = i;
+        uint64_t last = address + ucm_min(bytes[segment] - 1, UINT64_MAX - address);
+        if (last > last_byte) {
+            last_byte = last;
+            highest = i;
+        }
+    }
+    if (batch->address_count == 0 || !device->ops->has_memory_at)
+        return 0;
+    bool low_is_there = device->ops->has_memory_at(batch->addresses[lowest]);
+    if (low_is_there && device->ops->has_memory_at(last_byte))
+        return 0;
+    return UCM_FAIL(EINVAL,
+                    "address %zu does not lie in this process's memory: check the store's device",
+                    low_is_there ? highest : lowest);
+}
+
+static int check_addresses(struct ucm_device *device, const struct ucm_batch *batch)
 {
     const struct ucm_layout *layout = batch->layout;
     if (batch->first_shard >= layout->shard_count ||
@@ -26,20 +58,20 @@ static int check_addresses(const struct ucm_batch *batch)
     if (batch->address_count != batch->count * row)
         return UCM_FAIL(EINVAL, "%zu blocks of %zu segments need %zu addresses, not %zu",
                         batch->count, row, batch->count * row, batch->address_count);
-    if (!batch->addresses && batch->address_count > 0)
-        return UCM_FAIL(EINVAL, "addresses is NULL");
-    for (size_t i = 0; i < batch->address_count; i++)
-        if (batch->addresses[i] == 0)
-            return UCM_FAIL(EINVAL, "address %zu is null", i);
-    return 0;
+    if (!UCM_POINTS_IF_ANY(batch->addresses, batch->address_count))
+        return UCM_FAIL(EINVAL, "addresses is NULL or misaligned");
+    return check_reach(device, batch, row);
 }
 
 static int check_batch(const struct ucm_task *task, const struct ucm_batch *batch)
 {
-    if (!batch || batch->size < sizeof *batch)
-        return UCM_FAIL(EINVAL, "the batch is NULL, or its size is not sizeof(struct ucm_batch)");
-    if (!batch->layout || (!batch->ids && batch->count > 0))
-        return UCM_FAIL(EINVAL, "the batch's layout or ids are NULL");
+    if (!UCM_POINTS(batch) || batch->size < sizeof *batch)
+        return UCM_FAIL(
+            EINVAL, "the batch is NULL or misaligned, or its size is not sizeof(struct ucm_batch)");
+    if (!ucm_is_handle(batch->layout, UCM_HANDLE_LAYOUT))
+        return UCM_FAIL(EINVAL, "the batch's layout is NULL, freed, or not from ucm_layout_create");
+    if (!batch->ids && batch->count > 0)
+        return UCM_FAIL(EINVAL, "the batch's ids are NULL");
     if (batch->count > UCM_MAX_BATCH_BLOCKS || batch->position > INT32_MAX)
         return UCM_FAIL(EINVAL, "a batch holds %d blocks at most, from a position below 2^31",
                         UCM_MAX_BATCH_BLOCKS);
@@ -59,12 +91,12 @@ static int check_batch(const struct ucm_task *task, const struct ucm_batch *batc
         return UCM_FAIL(EINVAL, "this store was opened for lookups alone: give it a device");
     if (task->kind == UCM_TASK_DUMP && batch->position % batch->layout->record_blocks != 0)
         return UCM_FAIL(EINVAL, "a dump must start at a multiple of record_blocks");
-    return check_addresses(batch);
+    return check_addresses(task->store->device, batch);
 }
 
 static void *copy_array(const void *items, size_t count, size_t size)
 {
-    void *copy = malloc(count * size + 1);
+    void *copy = UCM_SYS_POINTER(malloc, count * size + 1);
     if (copy && count > 0)
         memcpy(copy, items, count * size);
     return copy;
@@ -115,9 +147,9 @@ int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *given)
     size_t most_spans = batch->count / task->layout->record_blocks + 2;
     batch->ids = copy_array(given->ids, batch->count, sizeof(ucm_id));
     batch->addresses = copy_array(given->addresses, batch->address_count, sizeof(uint64_t));
-    task->results = calloc(batch->count + 1, sizeof *task->results);
-    task->spans = calloc(most_spans, sizeof *task->spans);
-    task->refs = calloc(most_spans * task->layout->part_count, sizeof *task->refs);
+    task->results = UCM_SYS_POINTER(calloc, batch->count + 1, sizeof *task->results);
+    task->spans = UCM_SYS_POINTER(calloc, most_spans, sizeof *task->spans);
+    task->refs = UCM_SYS_POINTER(calloc, most_spans * task->layout->part_count, sizeof *task->refs);
     if (!batch->ids || !batch->addresses || !task->results || !task->spans || !task->refs)
         return UCM_OUT_OF_MEMORY();
     for (size_t i = 0; i < batch->count; i++)

@@ -1,6 +1,7 @@
 #include "store/draft.h"
 
 #include "base/clock.h"
+#include "base/sys.h"
 #include "base/util.h"
 
 #include <stdlib.h>
@@ -13,7 +14,8 @@ static struct ucm_draft **bucket_of(struct ucm_store *store, const ucm_id *key)
 static struct ucm_draft *make_draft(const ucm_id *key, const struct ucm_shape *shape)
 {
     uint32_t shards = shape->layout->shard_count;
-    struct ucm_draft *draft = calloc(1, sizeof *draft + shape->cells * sizeof(uint32_t) + shards);
+    struct ucm_draft *draft =
+        UCM_SYS_POINTER(calloc, 1, sizeof *draft + shape->cells * sizeof(uint32_t) + shards);
     if (!draft)
         return NULL;
     draft->key = *key;
@@ -27,7 +29,7 @@ static struct ucm_draft *make_draft(const ucm_id *key, const struct ucm_shape *s
 static void free_draft(struct ucm_store *store, struct ucm_draft *draft)
 {
     ucm_store_return_lease(store, &draft->lease);
-    ucm_layout_free(draft->layout);
+    ucm_layout_release(draft->layout);
     pthread_mutex_destroy(&draft->lock);
     free(draft);
 }

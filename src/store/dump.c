@@ -22,8 +22,7 @@ static int reserve(const struct ucm_span *span, struct ucm_lease *lease)
     struct ucm_store *store = task->store;
     if (store->cache) {
         int rc = reserve_in_cache(span, lease);
-        bool kept_below = store->lower_count > 0 && store->lowers->tier->kind != UCM_TIER_EMPTY;
-        if (rc == 0 || rc == -EEXIST || !kept_below)
+        if (rc == 0 || rc == -EEXIST || !ucm_keeps_below(store))
             return rc;
     }
     return ucm_span_take_scratch(span, !ucm_task_has_all_shards(task), lease);

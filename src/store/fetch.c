@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/sys.h"
 #include "base/util.h"
 #include "store/cells.h"
 #include "store/lease.h"
@@ -28,9 +29,8 @@ static int scrub(const struct arrival *arrival, struct ucm_cell_range range)
     return -EBADMSG;
 }
 
-static int pass_on(struct ucm_read *read, uint64_t end)
+static int pass_on(struct arrival *arrival, uint64_t end)
 {
-    struct arrival *arrival = UCM_CONTAINER(read, struct arrival, read);
     if (!arrival->has_header) {
         if (end < arrival->shape.header_bytes)
             return 0;
@@ -54,6 +54,13 @@ static int pass_on(struct ucm_read *read, uint64_t end)
                           (whole.end - whole.first) * sizeof(uint32_t)) != 0)
         rc = scrub(arrival, whole);
     ucm_task_leave(arrival->span->task);
+    return rc;
+}
+
+static int landed(struct ucm_read *read, uint64_t end)
+{
+    int rc = pass_on(UCM_CONTAINER(read, struct arrival, read), end);
+    read->refused = rc < 0;
     return rc;
 }
 
@@ -88,27 +95,44 @@ static int read_whole(struct ucm_lower *lower, struct arrival *arrival)
     return ucm_lower_read(lower, &arrival->span->refs->key, &arrival->read);
 }
 
+static int count_damage(struct ucm_store *store, const struct ucm_tier *tier, const ucm_id *key)
+{
+    atomic_fetch_add(&store->damaged_records, 1);
+    UCM_WARN_LIMITED("record %s in %s is damaged: dropping it, to be computed again",
+                     ucm_id_hex(key).text, ucm_tier_kind_name(tier->kind));
+    return -EBADMSG;
+}
+
 static int read_from(struct ucm_store *store, size_t index, struct arrival *arrival)
 {
     struct ucm_lower *lower = &store->lowers[index];
     const ucm_id *key = &arrival->span->refs->key;
-    const char *tier = ucm_tier_kind_name(lower->tier->kind);
     arrival->has_header = false;
     bool whole =
         arrival->lease->lender || index > 0 || ucm_task_has_all_shards(arrival->span->task);
     int rc = whole ? read_whole(lower, arrival) : read_shards(lower, arrival);
 
     if (rc == -EBADMSG || rc == -ENODATA) {
-        atomic_fetch_add(&store->damaged_records, 1);
-        UCM_WARN_LIMITED("record %s in %s is damaged: removing it, to be computed again",
-                         ucm_id_hex(key).text, tier);
         ucm_lower_remove(lower, key);
-        return -EBADMSG;
+        return count_damage(store, lower->tier, key);
     }
-    if (rc < 0 && rc != -ENOENT && rc != -ECANCELED && rc != -ETIMEDOUT)
-        UCM_WARN_LIMITED("load kv cache failed: record %s in %s (%s)", ucm_id_hex(key).text, tier,
-                         rc == -EMEDIUMTYPE ? "stored with other shard sizes" : ucm_describe(rc));
+    if (rc == -EMEDIUMTYPE)
+        UCM_WARN_LIMITED("load kv cache failed: record %s in %s (stored with other shard sizes)",
+                         ucm_id_hex(key).text, ucm_tier_kind_name(lower->tier->kind));
     return rc;
+}
+
+int ucm_check_adopted(const struct ucm_span *span, const struct ucm_lease *lease)
+{
+    struct ucm_store *store = span->task->store;
+    struct ucm_shape shape = ucm_span_shape(span);
+    int rc = ucm_record_verify(lease, &shape, &span->refs->key);
+    if (rc == 0)
+        ucm_lender(store)->mark_checked(store->cache, lease);
+    if (rc != -EBADMSG)
+        return rc;
+    store->cache->ops->remove(store->cache, &span->refs->key);
+    return count_damage(store, store->cache, &span->refs->key);
 }
 
 int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease)
@@ -116,12 +140,12 @@ int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease)
     struct ucm_store *store = span->task->store;
     struct arrival arrival = {
         .read = {.step_bytes = (store->device ? store->device : ucm_host_device())->step_bytes,
-                 .landed = pass_on},
+                 .landed = landed},
         .span = span,
         .lease = lease,
         .shape = ucm_span_shape(span),
     };
-    arrival.stated = calloc(2 * arrival.shape.cells, sizeof(uint32_t));
+    arrival.stated = UCM_SYS_POINTER(calloc, 2 * arrival.shape.cells, sizeof(uint32_t));
     if (!arrival.stated)
         return -ENOMEM;
     arrival.found = arrival.stated + arrival.shape.cells;
@@ -133,5 +157,8 @@ int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease)
             result = rc < 0 ? rc : (int)index;
     }
     free(arrival.stated);
+    if (result == -ENOENT && span->task->kind == UCM_TASK_LOAD)
+        UCM_WARN_LIMITED("record %s is in no tier: it was evicted, deleted or never stored",
+                         ucm_id_hex(&span->refs->key).text);
     return result;
 }

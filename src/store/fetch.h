@@ -10,4 +10,7 @@
  * filled from it. Otherwise only the header and the task's shards are read. */
 int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease);
 
+/* Checks the span's record in Cache, whose lease is `unchecked`, and drops it if it is damaged. */
+int ucm_check_adopted(const struct ucm_span *span, const struct ucm_lease *lease);
+
 #endif

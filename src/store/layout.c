@@ -1,25 +1,29 @@
 #include "store/layout.h"
 
+#include "base/arguments.h"
 #include "base/error.h"
+#include "base/sys.h"
 #include "base/util.h"
 
 #include <stdlib.h>
 
 static int check_spec(const struct ucm_layout_spec *spec, size_t *segments)
 {
-    if (!spec || spec->size < sizeof *spec)
-        return UCM_FAIL(EINVAL,
-                        "the spec is NULL, or its size is not sizeof(struct ucm_layout_spec)");
-    if (!spec->parts || spec->part_count < 1 || spec->part_count > UCM_MAX_PARTS)
-        return UCM_FAIL(EINVAL, "a layout needs 1 to %d parts", UCM_MAX_PARTS);
+    if (!UCM_POINTS(spec) || spec->size < sizeof *spec)
+        return UCM_FAIL(
+            EINVAL,
+            "the spec is NULL or misaligned, or its size is not sizeof(struct ucm_layout_spec)");
+    if (!UCM_POINTS(spec->parts) || spec->part_count < 1 || spec->part_count > UCM_MAX_PARTS)
+        return UCM_FAIL(EINVAL, "a layout needs an aligned array of 1 to %d parts", UCM_MAX_PARTS);
     if (spec->record_blocks < 1 || spec->record_blocks > UCM_MAX_RECORD_BLOCKS)
         return UCM_FAIL(EINVAL, "a record holds 1 to %d blocks, not %u", UCM_MAX_RECORD_BLOCKS,
                         spec->record_blocks);
     if (spec->shard_count > UCM_MAX_SHARDS)
         return UCM_FAIL(EINVAL, "a block has %d shards at most, not %u", UCM_MAX_SHARDS,
                         spec->shard_count);
-    if (spec->shard_count > 0 && (!spec->shard_segments || !spec->segment_bytes))
-        return UCM_FAIL(EINVAL, "shard_segments or segment_bytes is NULL");
+    if (spec->shard_count > 0 &&
+        (!UCM_POINTS(spec->shard_segments) || !UCM_POINTS(spec->segment_bytes)))
+        return UCM_FAIL(EINVAL, "shard_segments or segment_bytes is NULL or misaligned");
 
     *segments = 0;
     for (uint32_t shard = 0; shard < spec->shard_count; shard++)
@@ -43,15 +47,18 @@ static int check_spec(const struct ucm_layout_spec *spec, size_t *segments)
 int ucm_layout_create(const struct ucm_layout_spec *spec, ucm_layout **out)
 {
     size_t segments = 0;
-    int rc = out ? check_spec(spec, &segments) : UCM_FAIL(EINVAL, "out is NULL");
+    int rc = UCM_POINTS(out) ? check_spec(spec, &segments)
+                             : UCM_FAIL(EINVAL, "out is NULL or misaligned");
     if (rc < 0)
         return rc;
     size_t edges = (size_t)spec->shard_count + 1;
     ucm_layout *layout =
-        calloc(1, sizeof *layout + (segments + edges) * sizeof(uint64_t) +
-                      edges * sizeof(uint32_t) + spec->part_count * sizeof(struct ucm_part));
+        UCM_SYS_POINTER(calloc, 1,
+                        sizeof *layout + (segments + edges) * sizeof(uint64_t) +
+                            edges * sizeof(uint32_t) + spec->part_count * sizeof(struct ucm_part));
     if (!layout)
         return UCM_OUT_OF_MEMORY();
+    atomic_init(&layout->handle_kind, UCM_HANDLE_LAYOUT);
     atomic_init(&layout->references, 1);
     layout->part_count = spec->part_count;
     layout->record_blocks = spec->record_blocks;
@@ -83,8 +90,16 @@ struct ucm_layout *ucm_layout_retain(const struct ucm_layout *layout)
     return shared;
 }
 
-void ucm_layout_free(ucm_layout *layout)
+void ucm_layout_release(struct ucm_layout *layout)
 {
     if (layout && atomic_fetch_sub(&layout->references, 1) == 1)
         free(layout);
+}
+
+void ucm_layout_free(ucm_layout *layout)
+{
+    if (!ucm_is_handle(layout, UCM_HANDLE_LAYOUT))
+        return;
+    atomic_store(&layout->handle_kind, UCM_HANDLE_NONE);
+    ucm_layout_release(layout);
 }

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 struct ucm_layout {
+    atomic_uint handle_kind;
     atomic_uint references;
     uint32_t part_count, record_blocks, shard_count;
     struct ucm_part *parts;
@@ -16,6 +17,7 @@ struct ucm_layout {
 };
 
 struct ucm_layout *ucm_layout_retain(const struct ucm_layout *layout);
+void ucm_layout_release(struct ucm_layout *layout);
 
 static inline uint64_t ucm_shard_bytes(const struct ucm_layout *layout, uint32_t shard)
 {

@@ -1,4 +1,5 @@
 /* Loads, prefetches and pins. Each gets hold of a record; they differ in what they do with it. */
+#include "base/arguments.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/util.h"
@@ -30,6 +31,9 @@ static int keep_pinned(struct ucm_span *span, struct ucm_lease *lease)
 
 static int serve_from_cache(struct ucm_span *span, struct ucm_lease *lease)
 {
+    int rc = lease->unchecked ? ucm_check_adopted(span, lease) : 0;
+    if (rc < 0)
+        return rc;
     struct ucm_shape shape = ucm_span_shape(span);
     if (!ucm_record_has_shape(lease, &shape))
         return -EMEDIUMTYPE;
@@ -123,7 +127,7 @@ static void run_on_loader(struct ucm_job *job)
 
 int ucm_load(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
 {
-    if (store && store->cache)
+    if (ucm_is_handle(store, UCM_HANDLE_STORE) && store->cache)
         return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_CREW_LOAD, run_on_loader, task);
     return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_CREW_READ, run_on_reader, task);
 }

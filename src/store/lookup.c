@@ -1,11 +1,13 @@
 /* Cache answers on the caller's thread. Only what it lacks goes to the lower tiers. */
 #include "base/error.h"
+#include "base/sys.h"
 #include "base/util.h"
 #include "store/task.h"
 
 #include <stdlib.h>
 
 #define MAX_REFS UCM_MAX_PARTS /* in one call of a tier */
+#define MAX_REFS_BELOW 64      /* so that a slow tier's call ends within the deadline */
 #define MAX_QUEUED_TOUCHES 262144
 
 struct search {
@@ -56,7 +58,8 @@ static struct touches *make_touches(struct ucm_task *task)
     if (store->lower_count == 0 || atomic_load(&store->touches_queued) > MAX_QUEUED_TOUCHES)
         return NULL;
     size_t most = task->span_count * task->layout->part_count;
-    struct touches *touches = malloc(sizeof *touches + most * sizeof *touches->refs);
+    struct touches *touches =
+        UCM_SYS_POINTER(malloc, sizeof *touches + most * sizeof *touches->refs);
     if (touches)
         *touches = (struct touches){.job.run = run_touches, .store = store};
     return touches;
@@ -123,7 +126,8 @@ static void find_short_record(const struct search *search, const struct ucm_span
 static size_t search_spans(const struct search *search, size_t next, bool final)
 {
     struct ucm_task *task = search->task;
-    size_t widest = MAX_REFS / task->layout->part_count;
+    size_t widest =
+        ucm_max((search->lower_count ? MAX_REFS_BELOW : MAX_REFS) / task->layout->part_count, 1);
     for (size_t window = 1; next < task->span_count && ucm_task_check(task) == 0; window *= 2) {
         window = ucm_min(ucm_min(window, widest), task->span_count - next);
         int tiers[MAX_REFS];
@@ -163,8 +167,7 @@ static void run_on_reader(struct ucm_job *job)
 static bool can_ask_below(struct ucm_store *store)
 {
     for (size_t i = 0; i < store->lower_count; i++)
-        if (store->lowers[i].tier->kind != UCM_TIER_EMPTY &&
-            !ucm_lower_is_stalled(&store->lowers[i]))
+        if (store->lowers[i].tier->kind != UCM_TIER_EMPTY && ucm_lower_is_up(&store->lowers[i]))
             return true;
     return false;
 }

@@ -3,94 +3,164 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/sys.h"
+#include "base/util.h"
 
-struct ucm_lower_call {
-    struct ucm_lower_call *older;
-    int64_t started;
-};
+#define LEAST_PATIENCE (2 * UCM_SECOND) /* at start, so that a mistake is not missed */
 
-void ucm_lower_init(struct ucm_lower *lower, struct ucm_tier *tier, int64_t deadline_ns)
+/* The key of the note that says that the tier's latest read failed. */
+static const ucm_id any_record;
+
+static const char *name_of(const struct ucm_lower *lower)
 {
-    *lower = (struct ucm_lower){.tier = tier, .deadline_ns = deadline_ns};
-    pthread_mutex_init(&lower->lock, NULL);
+    return lower->breaker.tier_name;
+}
+
+static void run_connection(struct ucm_job *job)
+{
+    struct ucm_lower *lower = UCM_CONTAINER(job, struct ucm_lower, connection);
+    struct ucm_call call;
+    ucm_breaker_begin(&lower->breaker, UCM_CALL_OTHER, &call);
+    lower->outcome = lower->tier->ops->connect(lower->tier, &lower->identity);
+    ucm_breaker_end(&lower->breaker, &call, false);
+    snprintf(lower->failure, sizeof lower->failure, "%s", ucm_last_error());
+    atomic_store(&lower->connected, lower->outcome == 0);
+}
+
+static void warn_of_absence(const struct ucm_lower *lower)
+{
+    UCM_WARN_LIMITED("going without %s until it can be reached: %s", name_of(lower),
+                     lower->failure);
+}
+
+int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct ucm_config *config)
+{
+    int64_t deadline_ns = config->timeout_ms * UCM_MILLISECOND;
+    *lower = (struct ucm_lower){.tier = tier, .connection.run = run_connection};
+    ucm_breaker_init(&lower->breaker, ucm_tier_kind_name(tier->kind), deadline_ns);
+    atomic_store(&lower->connected, !tier->ops->connect);
+    if (!tier->ops->connect)
+        return 0;
+    int rc = ucm_workers_start("ucm-connect", 1, &config->cores, &lower->connector);
+    if (rc < 0)
+        return rc;
+    ucm_workers_post(lower->connector, UCM_LANE_NORMAL, &lower->connection);
+    int64_t patience = deadline_ns > LEAST_PATIENCE ? deadline_ns : LEAST_PATIENCE;
+    if (!ucm_workers_drain(lower->connector, ucm_now() + patience))
+        return 0; /* the breaker will say so */
+    if (ucm_is_mistake(lower->outcome))
+        return UCM_FAIL(-lower->outcome, "%s", lower->failure);
+    if (lower->outcome < 0) {
+        warn_of_absence(lower);
+        return 0;
+    }
+    tier->identity = lower->identity;
+    ucm_workers_free(lower->connector);
+    lower->connector = NULL;
+    return 0;
+}
+
+void ucm_lower_keep_up(struct ucm_lower *lower)
+{
+    if (!ucm_workers_drain(lower->connector, 0) || atomic_load(&lower->connected))
+        return;
+    warn_of_absence(lower);
+    ucm_workers_post(lower->connector, UCM_LANE_NORMAL, &lower->connection);
+}
+
+bool ucm_lower_drain(struct ucm_lower *lower, int64_t deadline)
+{
+    return ucm_workers_drain(lower->connector, deadline);
 }
 
 void ucm_lower_close(struct ucm_lower *lower)
 {
+    ucm_workers_free(lower->connector);
     lower->tier->ops->close(lower->tier);
-    pthread_mutex_destroy(&lower->lock);
+    ucm_breaker_destroy(&lower->breaker);
 }
 
-static const char *name_of(const struct ucm_lower *lower)
+bool ucm_lower_is_up(struct ucm_lower *lower)
 {
-    return ucm_tier_kind_name(lower->tier->kind);
+    return !ucm_breaker_is_stalled(&lower->breaker) && atomic_load(&lower->connected);
 }
 
-bool ucm_lower_is_stalled(struct ucm_lower *lower)
+static bool begin(struct ucm_lower *lower, enum ucm_call_kind kind, struct ucm_call *call)
 {
-    pthread_mutex_lock(&lower->lock);
-    const struct ucm_lower_call *oldest = lower->calls;
-    while (oldest && oldest->older)
-        oldest = oldest->older;
-    bool stalled = oldest && ucm_now() - oldest->started > lower->deadline_ns;
-    pthread_mutex_unlock(&lower->lock);
-    if (stalled)
-        UCM_WARN_LIMITED("%s has not answered within timeout_ms: going without it until it does",
-                         name_of(lower));
-    return stalled;
+    return atomic_load(&lower->connected) && ucm_breaker_begin(&lower->breaker, kind, call);
 }
 
-static bool begin(struct ucm_lower *lower, struct ucm_lower_call *call)
+int ucm_lower_read(struct ucm_lower *lower, const ucm_id *key, struct ucm_read *read)
 {
-    if (ucm_lower_is_stalled(lower))
-        return false;
-    pthread_mutex_lock(&lower->lock);
-    *call = (struct ucm_lower_call){.older = lower->calls, .started = ucm_now()};
-    lower->calls = call;
-    pthread_mutex_unlock(&lower->lock);
-    return true;
-}
-
-static int end(struct ucm_lower *lower, const struct ucm_lower_call *call, int rc)
-{
-    pthread_mutex_lock(&lower->lock);
-    struct ucm_lower_call **link = &lower->calls;
-    while (*link != call)
-        link = &(*link)->older;
-    *link = call->older;
-    pthread_mutex_unlock(&lower->lock);
+    struct ucm_call call;
+    if (!begin(lower, UCM_CALL_READ, &call))
+        return -ETIMEDOUT;
+    read->refused = false;
+    int rc = lower->tier->ops->read(lower->tier, key, read);
+    bool failed = rc < 0 && !read->refused && rc != -ENOENT && rc != -ENODATA && rc != -EBADMSG;
+    ucm_breaker_end(&lower->breaker, &call, failed);
+    ucm_note_put(&lower->notes, &any_record, failed ? UCM_NOTE_UNREAD : UCM_NOTE_NONE);
+    if (!failed)
+        return rc;
+    if (ucm_note_get(&lower->notes, key) == UCM_NOTE_NONE)
+        ucm_note_put(&lower->notes, key, UCM_NOTE_UNREAD);
+    UCM_WARN_LIMITED("load kv cache failed: record %s in %s (%s)", ucm_id_hex(key).text,
+                     name_of(lower), ucm_describe(rc));
     return rc;
+}
+
+static int ignore_bytes(struct ucm_read *read, uint64_t end)
+{
+    (void)read, (void)end;
+    return 0;
+}
+
+/* A tier that lists its records but cannot read them would have every hit fail. So after a failed
+ * read, a hit counts only once a trial has passed. */
+static bool can_read(struct ucm_lower *lower, const ucm_id *key)
+{
+    if (ucm_note_get(&lower->notes, &any_record) == UCM_NOTE_NONE)
+        return true;
+    _Alignas(UCM_IO_ALIGNMENT) uint8_t page[UCM_IO_ALIGNMENT];
+    struct ucm_read trial = {.runs = &(struct iovec){page, sizeof page},
+                             .run_count = 1,
+                             .step_bytes = sizeof page,
+                             .landed = ignore_bytes};
+    return ucm_lower_read(lower, key, &trial) == 0;
 }
 
 int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
                      bool *found)
 {
-    struct ucm_lower_call call;
-    if (!begin(lower, &call))
+    struct ucm_call call;
+    if (!begin(lower, UCM_CALL_LOOKUP, &call))
         return -ETIMEDOUT;
-    int rc = end(lower, &call, lower->tier->ops->lookup(lower->tier, refs, count, found));
+    bool found_above[UCM_MAX_PARTS];
+    memcpy(found_above, found, count * sizeof *found);
+    int rc = lower->tier->ops->lookup(lower->tier, refs, count, found);
+    ucm_breaker_end(&lower->breaker, &call, rc < 0);
     if (rc < 0)
         UCM_WARN_LIMITED("look up error in %s (%s): counted as a miss", name_of(lower),
                          ucm_describe(rc));
+    for (size_t i = 0; i < count; i++)
+        if (found[i] && !found_above[i])
+            found[i] = ucm_note_get(&lower->notes, &refs[i].key) != UCM_NOTE_HIDDEN &&
+                       can_read(lower, &refs[i].key);
     return rc;
-}
-
-int ucm_lower_read(struct ucm_lower *lower, const ucm_id *key, struct ucm_read *read)
-{
-    struct ucm_lower_call call;
-    if (!begin(lower, &call))
-        return -ETIMEDOUT;
-    return end(lower, &call, lower->tier->ops->read(lower->tier, key, read));
 }
 
 int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
                     const struct ucm_lease *record)
 {
-    struct ucm_lower_call call;
-    if (!begin(lower, &call))
+    struct ucm_call call;
+    if (!begin(lower, UCM_CALL_WRITE, &call))
         return -ETIMEDOUT;
-    int rc = end(lower, &call, lower->tier->ops->write(lower->tier, ref, record));
-    if (rc < 0)
+    bool replace = ucm_note_get(&lower->notes, &ref->key) != UCM_NOTE_NONE;
+    int rc = lower->tier->ops->write(lower->tier, ref, record, replace);
+    ucm_breaker_end(&lower->breaker, &call, rc < 0);
+    if (replace && (rc == 0 || ucm_is_denial(rc)))
+        ucm_note_put(&lower->notes, &ref->key, rc == 0 ? UCM_NOTE_NONE : UCM_NOTE_HIDDEN);
+    if (rc < 0 && !lower->tier->read_only) /* which it said at start */
         UCM_WARN_LIMITED("dump kv cache failed in %s (%s): the record is not kept there",
                          name_of(lower), ucm_describe(rc));
     return rc;
@@ -98,18 +168,24 @@ int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
 
 int ucm_lower_touch(struct ucm_lower *lower, const struct ucm_record_ref *ref)
 {
-    struct ucm_lower_call call;
+    struct ucm_call call;
     if (!lower->tier->ops->touch)
         return 0;
-    if (!begin(lower, &call))
+    if (!begin(lower, UCM_CALL_OTHER, &call))
         return -ETIMEDOUT;
-    return end(lower, &call, lower->tier->ops->touch(lower->tier, ref));
+    int rc = lower->tier->ops->touch(lower->tier, ref);
+    ucm_breaker_end(&lower->breaker, &call, rc < 0 && rc != -ENOENT);
+    return rc;
 }
 
 int ucm_lower_remove(struct ucm_lower *lower, const ucm_id *key)
 {
-    struct ucm_lower_call call;
-    if (!begin(lower, &call))
-        return -ETIMEDOUT;
-    return end(lower, &call, lower->tier->ops->remove(lower->tier, key));
+    struct ucm_call call;
+    int rc = -ETIMEDOUT;
+    if (begin(lower, UCM_CALL_OTHER, &call)) {
+        rc = lower->tier->ops->remove(lower->tier, key);
+        ucm_breaker_end(&lower->breaker, &call, rc < 0);
+    }
+    ucm_note_put(&lower->notes, key, rc < 0 ? UCM_NOTE_HIDDEN : UCM_NOTE_NONE);
+    return rc;
 }

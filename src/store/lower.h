@@ -1,30 +1,45 @@
-/* A lower tier behind its breaker. A thread that hangs in a tier cannot be called back; but while
- * one has hung past the deadline, every new call fails at once with -ETIMEDOUT. Service resumes
- * when it returns. */
+/* A lower tier behind its breaker. Calls that are kept from it fail with -ETIMEDOUT. */
 #ifndef UCM_STORE_LOWER_H
 #define UCM_STORE_LOWER_H
 
-#include "tier/tier.h"
-
-#include <pthread.h>
+#include "base/workers.h"
+#include "store/breaker.h"
+#include "store/notes.h"
 
 struct ucm_lower {
     struct ucm_tier *tier;
-    int64_t deadline_ns;
-    pthread_mutex_t lock;
-    struct ucm_lower_call *calls; /* in flight, newest first */
+    struct ucm_breaker breaker;
+    struct ucm_notes notes; /* for the store to set, before the first call */
+
+    atomic_bool connected;
+    struct ucm_workers *connector; /* NULL if the tier was reached at start */
+    struct ucm_job connection;
+    /* Of the latest attempt, to be read while the connector is idle. */
+    int outcome;
+    char failure[1024];
+    ucm_id identity;
 };
 
-void ucm_lower_init(struct ucm_lower *lower, struct ucm_tier *tier, int64_t deadline_ns);
+/* Waits for the tier until its deadline at most, and fails only for a mistake in the settings:
+ * after a fault, ucm_lower_keep_up goes on trying. Needs ucm_lower_close, even if it fails. */
+int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct ucm_config *config);
+/* Called a few times a second. */
+void ucm_lower_keep_up(struct ucm_lower *lower);
+/* False if an attempt to connect still hangs at the deadline: the tier must then stay open. */
+bool ucm_lower_drain(struct ucm_lower *lower, int64_t deadline);
 void ucm_lower_close(struct ucm_lower *lower);
-bool ucm_lower_is_stalled(struct ucm_lower *lower);
 
+/* False while every call would fail at once. */
+bool ucm_lower_is_up(struct ucm_lower *lower);
+
+/* For UCM_MAX_PARTS records at most. */
 int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
                      bool *found);
 int ucm_lower_read(struct ucm_lower *lower, const ucm_id *key, struct ucm_read *read);
 int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
                     const struct ucm_lease *record);
 int ucm_lower_touch(struct ucm_lower *lower, const struct ucm_record_ref *ref);
+/* A record that cannot be removed is hidden from lookups instead. */
 int ucm_lower_remove(struct ucm_lower *lower, const ucm_id *key);
 
 #endif

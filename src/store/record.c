@@ -1,10 +1,12 @@
 #include "store/record.h"
 
 #include "base/kernels.h"
+#include "base/sys.h"
 #include "base/util.h"
 #include "store/lease.h"
 
 #include <errno.h>
+#include <stdlib.h>
 
 #define MAGIC "UCMKVREC"
 #define SUMMED_FROM offsetof(struct ucm_record_header, format)
@@ -115,4 +117,20 @@ int ucm_record_open(const struct ucm_lease *lease, const struct ucm_shape *shape
         return -EMEDIUMTYPE;
     ucm_lease_get(lease, sums_at(shape), sums, shape->cells * sizeof *sums);
     return 0;
+}
+
+int ucm_record_verify(const struct ucm_lease *lease, const struct ucm_shape *shape,
+                      const ucm_id *key)
+{
+    if (lease->bytes != shape->bytes)
+        return -EBADMSG;
+    uint32_t *sums = UCM_SYS_POINTER(calloc, shape->cells, sizeof *sums);
+    int rc = sums ? ucm_record_open(lease, shape, key, sums) : -ENOMEM;
+    for (size_t cell = 0; cell < shape->cells && rc == 0; cell++) {
+        size_t offset = ucm_cell_offset(shape, cell), end = ucm_cell_offset(shape, cell + 1);
+        if (ucm_lease_sum(lease, offset, end - offset, ucm_cell_seed(key, cell)) != sums[cell])
+            rc = -EBADMSG;
+    }
+    free(sums);
+    return rc;
 }

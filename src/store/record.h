@@ -53,6 +53,10 @@ void ucm_record_seal(const struct ucm_lease *lease, const struct ucm_shape *shap
 int ucm_record_open(const struct ucm_lease *lease, const struct ucm_shape *shape, const ucm_id *key,
                     uint32_t *sums);
 
+/* The same for a whole record and all its cells. One of another length counts as damaged. */
+int ucm_record_verify(const struct ucm_lease *lease, const struct ucm_shape *shape,
+                      const ucm_id *key);
+
 /* For a record that never left memory. */
 bool ucm_record_has_shape(const struct ucm_lease *lease, const struct ucm_shape *shape);
 

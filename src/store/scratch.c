@@ -1,5 +1,6 @@
 #include "store/scratch.h"
 
+#include "base/sys.h"
 #include "base/util.h"
 
 #include <errno.h>
@@ -23,15 +24,15 @@ static void free_buffer(struct ucm_scratch_buffer *buffer)
 
 static struct ucm_scratch_buffer *make_buffer(size_t bytes)
 {
-    struct ucm_scratch_buffer *buffer = malloc(sizeof *buffer);
+    struct ucm_scratch_buffer *buffer = UCM_SYS_POINTER(malloc, sizeof *buffer);
     if (!buffer)
         return NULL;
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) {
+    void *memory = ucm_map(-1, bytes);
+    if (!memory) {
         free(buffer);
         return NULL;
     }
-    madvise(memory, bytes, MADV_HUGEPAGE);
+    UCM_SYS(madvise, memory, bytes, MADV_HUGEPAGE);
     buffer->run = (struct iovec){memory, bytes};
     return buffer;
 }

@@ -1,5 +1,6 @@
 #include "store/store.h"
 
+#include "base/arguments.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -13,13 +14,18 @@
 
 #define UPKEEP_PERIOD (250 * UCM_MILLISECOND)
 
-int ucm_store_check(const struct ucm_store *store)
+int ucm_store_check_process(const struct ucm_store *store)
 {
-    if (!store)
-        return UCM_FAIL(EINVAL, "the store is NULL");
     if (store->process != getpid())
         return UCM_FAIL(EINVAL, "the store was opened before fork(): open one in this process");
     return 0;
+}
+
+int ucm_store_check(const struct ucm_store *store)
+{
+    if (!ucm_is_handle(store, UCM_HANDLE_STORE))
+        return UCM_FAIL(EINVAL, "the store is NULL, closed, or not from ucm_store_open");
+    return ucm_store_check_process(store);
 }
 
 void ucm_store_return_lease(struct ucm_store *store, struct ucm_lease *lease)
@@ -42,12 +48,27 @@ static bool wait_for_next_upkeep(struct ucm_store *store)
     return !closing;
 }
 
+/* Threads that hang in one tier must not keep the work that is queued behind them from the other
+ * tiers, or from failing. With one tier, unwritten records may as well wait for it. */
+static void keep_lowers_up(struct ucm_store *store)
+{
+    bool stalled = false;
+    for (size_t i = 0; i < store->lower_count; i++) {
+        ucm_lower_keep_up(&store->lowers[i]);
+        stalled |= ucm_breaker_is_stalled(&store->lowers[i].breaker);
+    }
+    ucm_workers_use_spare(store->crews[UCM_CREW_READ], stalled);
+    ucm_workers_use_spare(store->crews[UCM_CREW_DUMP], stalled);
+    ucm_workers_use_spare(store->crews[UCM_CREW_WRITE], stalled && store->lower_count > 1);
+}
+
 static void keep_up(struct ucm_job *job)
 {
     struct ucm_store *store = UCM_CONTAINER(job, struct ucm_store, upkeep);
     uint64_t waiting = 0;
     while (wait_for_next_upkeep(store)) {
         ucm_drafts_expire(store, ucm_now() - 2 * store->timeout_ns);
+        keep_lowers_up(store);
         if (!store->cache)
             continue;
         ucm_lender(store)->maintain(store->cache);
@@ -70,8 +91,8 @@ static int open_device(struct ucm_store *store, const struct ucm_config *config)
     return 0;
 }
 
-/* Members write down each other's records, so they must agree on the tiers below. Loads from Cache
- * are not checked, so a pool that outlived a power cut, on a disk, must not be adopted. */
+/* Members write down each other's records, so they must agree on the tiers below. A pool that
+ * outlived a power cut, on a disk, is not adopted. */
 static int open_cache(struct ucm_store *store, const struct ucm_config *config)
 {
     char boot[64];
@@ -99,9 +120,18 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
             if (rc < 0)
                 return rc;
         }
-        ucm_lower_init(&store->lowers[store->lower_count++], tier, store->timeout_ns);
+        int rc = ucm_lower_open(&store->lowers[store->lower_count++], tier, config);
+        if (rc < 0)
+            return rc;
     }
-    return has_cache ? open_cache(store, config) : 0;
+    int rc = has_cache ? open_cache(store, config) : 0;
+    if (rc < 0 && (ucm_is_mistake(rc) || !ucm_keeps_below(store)))
+        return rc;
+    if (rc < 0)
+        UCM_WARN("going without Cache: %s", ucm_last_error());
+    for (size_t i = 0; i < store->lower_count; i++)
+        store->lowers[i].notes = ucm_notes_on(store->lowers[i].tier, store->cache);
+    return 0;
 }
 
 static int start_crews(struct ucm_store *store, const struct ucm_config *config)
@@ -148,13 +178,22 @@ void ucm_store_release(struct ucm_store *store)
     free(store);
 }
 
+static bool drain_lowers(struct ucm_store *store, int64_t deadline)
+{
+    bool idle = true;
+    for (size_t i = 0; i < store->lower_count; i++)
+        idle &= ucm_lower_drain(&store->lowers[i], deadline);
+    return idle;
+}
+
 int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store **out)
 {
     struct ucm_config config;
-    int rc = out ? ucm_config_parse(settings, count, &config) : UCM_FAIL(EINVAL, "out is NULL");
+    int rc = UCM_POINTS(out) ? ucm_config_parse(settings, count, &config)
+                             : UCM_FAIL(EINVAL, "out is NULL or misaligned");
     if (rc < 0)
         return rc;
-    struct ucm_store *store = calloc(1, sizeof *store);
+    struct ucm_store *store = UCM_SYS_POINTER(calloc, 1, sizeof *store);
     if (!store)
         return UCM_OUT_OF_MEMORY();
     atomic_init(&store->references, 1);
@@ -172,31 +211,39 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
     if (rc == 0)
         rc = start_crews(store, &config);
     if (rc < 0) {
-        ucm_store_release(store);
+        if (drain_lowers(store, ucm_now() + store->timeout_ns))
+            ucm_store_release(store);
         return rc;
     }
     ucm_write_down_init(store);
     ucm_workers_post(store->crews[UCM_CREW_KEEP], UCM_LANE_NORMAL, &store->upkeep);
+    atomic_store(&store->handle_kind, UCM_HANDLE_STORE);
     *out = store;
     return 0;
 }
 
-void ucm_store_close(ucm_store *store)
+static bool drain_tasks(struct ucm_store *store, int64_t deadline)
 {
-    if (!store || store->process != getpid())
-        return;
-    int64_t deadline = ucm_now() + store->timeout_ns;
-    pthread_mutex_lock(&store->lock);
-    for (struct ucm_task *task = store->running; task; task = task->older)
-        if (task->kind != UCM_TASK_DUMP)
-            ucm_task_cancel(task);
-    pthread_mutex_unlock(&store->lock);
-
     /* In this order, because each crew posts work only to those after it. */
     bool idle = true;
     for (size_t crew = 0; crew < UCM_CREW_WRITE; crew++)
         idle &= ucm_workers_drain(store->crews[crew], deadline);
-    idle &= ucm_workers_drain(store->crews[UCM_CREW_FLUSH], deadline);
+    return ucm_workers_drain(store->crews[UCM_CREW_FLUSH], deadline) && idle;
+}
+
+void ucm_store_close(ucm_store *store)
+{
+    if (!ucm_is_handle(store, UCM_HANDLE_STORE) || store->process != getpid())
+        return;
+    atomic_store(&store->handle_kind, UCM_HANDLE_NONE);
+    int64_t deadline = ucm_now() + store->timeout_ns;
+    pthread_mutex_lock(&store->lock);
+    for (struct ucm_task *task = store->running; task; task = task->older)
+        if (task->kind != UCM_TASK_DUMP)
+            ucm_task_stop(task);
+    pthread_mutex_unlock(&store->lock);
+
+    drain_tasks(store, deadline);
     ucm_write_down_wait(store, NULL, deadline);
 
     pthread_mutex_lock(&store->lock);
@@ -204,9 +251,10 @@ void ucm_store_close(ucm_store *store)
     pthread_cond_signal(&store->closing_begun);
     pthread_mutex_unlock(&store->lock);
     deadline = (int64_t)ucm_max((uint64_t)deadline, (uint64_t)(ucm_now() + 2 * UCM_SECOND));
+    bool idle = drain_tasks(store, deadline);
     idle &= ucm_workers_drain(store->crews[UCM_CREW_KEEP], deadline);
     idle &= ucm_workers_drain(store->crews[UCM_CREW_WRITE], deadline);
-    if (idle) {
+    if (idle && drain_lowers(store, deadline)) {
         ucm_store_release(store);
         return;
     }
@@ -217,7 +265,7 @@ void ucm_store_close(ucm_store *store)
 
 const char *ucm_store_tier_name(const ucm_store *store, size_t index)
 {
-    if (!store)
+    if (!ucm_is_handle(store, UCM_HANDLE_STORE))
         return NULL;
     if (store->cache && index-- == 0)
         return ucm_tier_kind_name(UCM_TIER_CACHE);
@@ -229,8 +277,9 @@ int ucm_store_stats(ucm_store *store, struct ucm_stats *stats)
     int rc = ucm_store_check(store);
     if (rc < 0)
         return rc;
-    if (!stats || stats->size < offsetof(struct ucm_stats, cache_pinned_records))
-        return UCM_FAIL(EINVAL, "stats is NULL, or its size is not sizeof(struct ucm_stats)");
+    if (!UCM_POINTS(stats) || stats->size < offsetof(struct ucm_stats, cache_pinned_records))
+        return UCM_FAIL(EINVAL,
+                        "stats is NULL or misaligned, or its size is not sizeof(struct ucm_stats)");
     struct ucm_lender_state cache = {0};
     int pinned = store->cache ? ucm_lender(store)->count_pinned(store->cache) : 0;
     if (pinned < 0 || (store->cache && ucm_lender(store)->state(store->cache, &cache) < 0))

@@ -30,6 +30,7 @@ struct ucm_writer {
 };
 
 struct ucm_store {
+    atomic_uint handle_kind;
     atomic_uint references; /* the handle's and each task's */
     pid_t process;
     int64_t timeout_ns;
@@ -56,13 +57,19 @@ struct ucm_store {
 };
 
 void ucm_store_release(struct ucm_store *store);
-/* -EINVAL for NULL, or for a handle that came through fork(). */
+/* -EINVAL for what is not an open store, or one that came through fork(). */
 int ucm_store_check(const struct ucm_store *store);
+int ucm_store_check_process(const struct ucm_store *store);
 void ucm_store_return_lease(struct ucm_store *store, struct ucm_lease *lease);
 
 static inline const struct ucm_lender_ops *ucm_lender(const struct ucm_store *store)
 {
     return store->cache->ops->lender;
+}
+
+static inline bool ucm_keeps_below(const struct ucm_store *store)
+{
+    return store->lower_count > 0 && store->lowers->tier->kind != UCM_TIER_EMPTY;
 }
 
 /* A lower tier's index in the whole pipeline. */

@@ -1,7 +1,9 @@
 #include "store/task.h"
 
+#include "base/arguments.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/sys.h"
 #include "base/util.h"
 
 #include <stdlib.h>
@@ -16,7 +18,7 @@ static void release(struct ucm_task *task)
     struct ucm_store *store = task->store;
     if (task->fence.event)
         store->device->ops->drop_fence(store->device, &task->fence);
-    ucm_layout_free(task->layout);
+    ucm_layout_release(task->layout);
     free((void *)task->batch.ids);
     free((void *)task->batch.addresses);
     free(task->results);
@@ -52,14 +54,16 @@ static void delist(struct ucm_task *task)
 int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
                     struct ucm_task **out)
 {
-    int rc = out ? ucm_store_check(store) : UCM_FAIL(EINVAL, "task is NULL");
+    int rc =
+        UCM_POINTS(out) ? ucm_store_check(store) : UCM_FAIL(EINVAL, "task is NULL or misaligned");
     if (rc < 0)
         return rc;
-    struct ucm_task *task = calloc(1, sizeof *task);
+    struct ucm_task *task = UCM_SYS_POINTER(calloc, 1, sizeof *task);
     if (!task)
         return UCM_OUT_OF_MEMORY();
     atomic_fetch_add(&store->references, 1);
     atomic_init(&task->references, 1);
+    atomic_init(&task->handle_kind, UCM_HANDLE_TASK);
     task->store = store;
     task->kind = kind;
     task->deadline = ucm_now() + store->timeout_ns;
@@ -81,7 +85,8 @@ int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struc
                    enum ucm_crew crew, void (*run)(struct ucm_job *), struct ucm_task **out)
 {
     struct ucm_task *task = NULL;
-    int rc = ucm_task_create(store, kind, batch, out || kind == UCM_TASK_PREFETCH ? &task : NULL);
+    bool can_return = out ? UCM_POINTS(out) : kind == UCM_TASK_PREFETCH;
+    int rc = ucm_task_create(store, kind, batch, can_return ? &task : NULL);
     if (rc < 0)
         return rc;
     if (out)
@@ -234,7 +239,7 @@ static int explain(int outcome)
     case -ENOENT:
         return UCM_FAIL(ENOENT, "a block is not in the store: look it up first, or compute it");
     case -EBADMSG:
-        return UCM_FAIL(EBADMSG, "a record failed its checksum and was removed: dump it again");
+        return UCM_FAIL(EBADMSG, "a record failed its checksum and was dropped: dump it again");
     case -EMEDIUMTYPE:
         return UCM_FAIL(EMEDIUMTYPE, "a block was stored with other shard sizes: use the layout "
                                      "that dumped it, or other ids");
@@ -242,7 +247,8 @@ static int explain(int outcome)
         return UCM_FAIL(ENOSPC, "no room: free the disk, finish partial records, drop pins, or "
                                 "raise cache_buffer_capacity_gb");
     case -ETIMEDOUT:
-        return UCM_FAIL(ETIMEDOUT, "the task did not end within timeout_ms");
+        return UCM_FAIL(ETIMEDOUT,
+                        "the task did not end within timeout_ms, or its tier does not answer");
     case -EIO:
         return UCM_FAIL(EIO, "a tier or the device failed: the log has the cause");
     default:
@@ -250,9 +256,21 @@ static int explain(int outcome)
     }
 }
 
+static int check_handle(const struct ucm_task *task)
+{
+    if (!ucm_is_handle(task, UCM_HANDLE_TASK))
+        return UCM_FAIL(EINVAL, "the task is NULL, freed, or not one that a store started");
+    return ucm_store_check_process(task->store);
+}
+
+static bool is_ours(const struct ucm_task *task)
+{
+    return ucm_is_handle(task, UCM_HANDLE_TASK) && task->store->process == getpid();
+}
+
 int ucm_task_wait(ucm_task *task, int64_t timeout_us)
 {
-    int rc = task ? ucm_store_check(task->store) : UCM_FAIL(EINVAL, "the task is NULL");
+    int rc = check_handle(task);
     if (rc < 0)
         return rc;
     bool endless = timeout_us < 0 || timeout_us > INT64_MAX / 2 / UCM_MICROSECOND;
@@ -272,10 +290,8 @@ int ucm_task_poll(ucm_task *task)
     return ucm_task_wait(task, 0);
 }
 
-void ucm_task_cancel(ucm_task *task)
+void ucm_task_stop(struct ucm_task *task)
 {
-    if (!task || task->store->process != getpid())
-        return;
     pthread_mutex_lock(&task->lock);
     if (!task->stopped && task->outcome == -EINPROGRESS)
         task->stopped = -ECANCELED;
@@ -283,13 +299,20 @@ void ucm_task_cancel(ucm_task *task)
     pthread_mutex_unlock(&task->lock);
 }
 
+void ucm_task_cancel(ucm_task *task)
+{
+    if (is_ours(task))
+        ucm_task_stop(task);
+}
+
 int ucm_task_results(ucm_task *task, int32_t *results, size_t count)
 {
-    int rc = task ? ucm_store_check(task->store) : UCM_FAIL(EINVAL, "the task is NULL");
+    int rc = check_handle(task);
     if (rc < 0)
         return rc;
-    if (count != task->batch.count || (!results && count > 0))
-        return UCM_FAIL(EINVAL, "results must have room for exactly %zu blocks", task->batch.count);
+    if (count != task->batch.count || !UCM_POINTS_IF_ANY(results, count))
+        return UCM_FAIL(EINVAL, "results must be aligned, with room for exactly %zu blocks",
+                        task->batch.count);
     if (ucm_task_poll(task) == -EINPROGRESS)
         return UCM_FAIL(EINPROGRESS, "the task has not ended: wait for it first");
     if (count > 0)
@@ -299,10 +322,11 @@ int ucm_task_results(ucm_task *task, int32_t *results, size_t count)
 
 void ucm_task_free(ucm_task *task)
 {
-    if (!task || task->store->process != getpid())
+    if (!is_ours(task))
         return;
-    ucm_task_cancel(task);
+    ucm_task_stop(task);
     ucm_task_wait(task, -1);
+    atomic_store(&task->handle_kind, UCM_HANDLE_NONE);
     for (struct ucm_span *span = task->spans; span < task->spans + task->span_count; span++) {
         if (!span->pin.runs)
             continue;

@@ -30,6 +30,8 @@ struct ucm_span {
 };
 
 struct ucm_task {
+    atomic_uint handle_kind;
+
     /* Fixed once it has started. */
     struct ucm_store *store;
     enum ucm_task_kind kind;
@@ -63,6 +65,8 @@ int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const stru
 int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
                    enum ucm_crew crew, void (*run)(struct ucm_job *), struct ucm_task **out);
 
+/* As ucm_task_cancel, also for a task that its caller has freed. */
+void ucm_task_stop(struct ucm_task *task);
 /* 0, or why no more work should be done. */
 int ucm_task_check(struct ucm_task *task);
 /* Pauses between two tries, then checks. */

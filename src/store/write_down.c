@@ -77,7 +77,7 @@ void ucm_write_down_make_way(struct ucm_store *store)
 {
     bool stalled = false;
     for (size_t i = 0; i < store->lower_count; i++)
-        stalled |= ucm_lower_is_stalled(&store->lowers[i]);
+        stalled |= !ucm_lower_is_up(&store->lowers[i]);
     /* The writers may all hang in that tier; from here its breaker fails the write at once. */
     if (stalled && write_oldest(store))
         return;

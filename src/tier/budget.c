@@ -4,164 +4,120 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "base/sys.h"
 #include "base/util.h"
 #include "base/workers.h"
-#include "tier/evict.h"
+#include "tier/census.h"
 
-#include <dirent.h>
-#include <fcntl.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#define MAX_CANDIDATES 262144 /* 13 MiB; a larger excess takes more scans */
 #define MAX_CREDIT (64 * UCM_MIB)
 #define REMOVALS_PER_REPORT 64
 #define SCAN_PERIOD (600 * UCM_SECOND)
-#define DEBRIS_AGE (600 * UCM_SECOND)
 #define PATIENCE (2 * UCM_SECOND)
 
 struct ucm_budget {
     const struct ucm_directory *directory;
-    _Atomic uint64_t limit;  /* as last seen in the ledger, to restore one that is lost */
-    _Atomic uint64_t credit; /* charged but not yet written: most writes skip the ledger */
-    _Atomic uint64_t wanted; /* by the write that last found no room */
+    /* As last seen in the ledger, to restore one that is lost. */
+    _Atomic uint64_t limit, used, store_tag;
+    atomic_bool limit_is_new; /* it is the setting, which the ledger has yet to take */
+    _Atomic uint64_t credit;  /* charged but not yet written: most writes skip the ledger */
+    _Atomic uint64_t wanted;  /* by the write that last found no room */
     _Atomic int64_t last_scan;
     atomic_bool scan_posted, closing;
     struct ucm_workers *scanner;
     struct ucm_job scan;
 };
 
-struct candidate {
-    ucm_id key;
-    uint64_t bytes;
-};
-
-/* The lowest-ranked records seen so far. The heap has the highest of them on top. */
-struct census {
-    uint64_t total_bytes;
-    uint32_t count;
-    struct ucm_heap heap;
-    uint32_t items[MAX_CANDIDATES];
-    struct ucm_heap_node nodes[MAX_CANDIDATES];
-    struct candidate candidates[MAX_CANDIDATES];
-};
+/* A figure taken from a full disk would stay when the disk has been cleared. */
+static int derive_limit(const struct ucm_directory *directory, uint64_t *limit)
+{
+    uint64_t free_bytes;
+    int rc = ucm_free_space(directory->roots[0], &free_bytes);
+    *limit = ucm_min(free_bytes / 2, UINT64_C(1) << 60);
+    return rc == 0 && *limit < UCM_MIB ? -ENOSPC : rc;
+}
 
 static int begin(struct ucm_budget *budget, struct ucm_ledger *ledger)
 {
     int rc = ucm_ledger_begin(budget->directory, ledger);
     if (rc < 0)
         return rc;
-    if (ledger->entry.budget == UCM_DERIVED) {
-        ledger->entry.budget = atomic_load(&budget->limit);
-        atomic_store(&budget->last_scan, 0); /* its total is lost too */
+    struct ucm_ledger_entry *entry = &ledger->entry;
+    if (entry->budget == UCM_DERIVED || atomic_load(&budget->limit_is_new))
+        entry->budget = atomic_load(&budget->limit);
+    if (entry->budget == UCM_DERIVED &&
+        (rc = derive_limit(budget->directory, &entry->budget)) < 0) {
+        ucm_close_unshared(ledger->fd);
+        return rc;
     }
-    atomic_store(&budget->limit, ledger->entry.budget);
+    uint64_t tag;
+    memcpy(&tag, &entry->store_id, sizeof tag);
+    if (atomic_exchange(&budget->store_tag, tag) !=
+        tag) { /* another ledger, maybe the same files */
+        entry->used = ucm_max(entry->used, atomic_load(&budget->used));
+        atomic_store(&budget->last_scan, 0);
+    }
     return 0;
 }
 
-/* Adds to the ledger's total, and gives the new one if `used` is not NULL. */
-static int adjust(struct ucm_budget *budget, int64_t change, uint64_t *used)
+static int commit(struct ucm_budget *budget, struct ucm_ledger *ledger)
+{
+    int rc = ucm_ledger_commit(ledger);
+    if (rc == 0) {
+        atomic_store(&budget->limit, ledger->entry.budget);
+        atomic_store(&budget->used, ledger->entry.used);
+        atomic_store(&budget->limit_is_new, false);
+    }
+    return rc;
+}
+
+/* Takes `less` off the ledger's total, then adds `more`. Gives the new one in `used`. */
+static int adjust(struct ucm_budget *budget, uint64_t less, uint64_t more, uint64_t *used)
 {
     struct ucm_ledger ledger;
     int rc = begin(budget, &ledger);
     if (rc < 0)
         return rc;
-    int64_t total = (int64_t)ledger.entry.used + change;
-    ledger.entry.used = total > 0 ? (uint64_t)total : 0;
-    if (used)
-        *used = ledger.entry.used;
-    return ucm_ledger_commit(&ledger);
+    *used = ledger.entry.used = ledger.entry.used - ucm_min(ledger.entry.used, less) + more;
+    return commit(budget, &ledger);
 }
 
-static void consider(struct census *census, const ucm_id *key, const struct stat *file)
+/* Removes records, lowest first, until `excess` bytes are gone. False if none were. */
+static bool evict(struct ucm_budget *budget, struct ucm_census *census, uint64_t excess,
+                  uint64_t *used)
 {
-    int64_t order = -ucm_nanoseconds(file->st_mtim);
-    uint32_t item = census->count;
-    if (item == MAX_CANDIDATES) {
-        item = ucm_heap_first(&census->heap);
-        if (census->nodes[item].order >= order)
-            return;
-        ucm_heap_remove(&census->heap, item);
-    }
-    census->candidates[item] = (struct candidate){*key, (uint64_t)file->st_size};
-    ucm_heap_push(&census->heap, item, order);
-}
-
-static int count_bucket(const struct ucm_directory *directory, unsigned bucket,
-                        struct census *census)
-{
-    struct ucm_path path;
-    ucm_bucket_path(directory, bucket, &path);
-    DIR *files = opendir(path.text);
-    if (!files)
-        return errno == ENOENT || errno == ENOTDIR ? 0 : -errno;
-    for (const struct dirent *entry; (entry = readdir(files));) {
-        ucm_id key;
-        struct stat file;
-        const char *rest = ucm_parse_record_name(entry->d_name, &key);
-        bool temporary = rest && strstr(rest, UCM_TEMPORARY_SUFFIX);
-        if (!rest || (*rest && !temporary) ||
-            fstatat(dirfd(files), entry->d_name, &file, AT_SYMLINK_NOFOLLOW) != 0)
-            continue;
-        bool debris = temporary && ucm_wall_time() - ucm_nanoseconds(file.st_ctim) > DEBRIS_AGE;
-        if (debris && unlinkat(dirfd(files), entry->d_name, 0) == 0)
-            continue;
-        census->total_bytes += (uint64_t)file.st_size;
-        if (!temporary)
-            consider(census, &key, &file);
-    }
-    closedir(files);
-    return 0;
-}
-
-/* Removes candidates, lowest first, until `excess` bytes are gone. Returns the bytes removed. */
-static uint64_t evict(struct ucm_budget *budget, struct census *census, uint64_t excess)
-{
-    /* Each removal frees the heap's last place, which makes this a heapsort. */
-    uint32_t count = census->count;
-    while (census->count > 0) {
-        uint32_t highest = ucm_heap_first(&census->heap);
-        ucm_heap_remove(&census->heap, highest);
-        census->items[census->count] = highest;
-    }
     uint64_t removed = 0, reported = 0;
-    for (uint32_t i = 0; i < count && removed < excess && !atomic_load(&budget->closing); i++) {
-        const struct candidate *victim = &census->candidates[census->items[i]];
-        struct ucm_path path;
-        ucm_record_path(budget->directory, &victim->key, &path);
-        if (UCM_SYS(unlink, path.text) == 0)
-            removed += victim->bytes;
-        if ((i + 1) % REMOVALS_PER_REPORT == 0 &&
-            adjust(budget, -(int64_t)(removed - reported), NULL) == 0)
+    for (uint32_t i = 0; i < census->count && removed < excess && !atomic_load(&budget->closing);
+         i++) {
+        removed += ucm_census_evict(census, i);
+        if ((i + 1) % REMOVALS_PER_REPORT == 0 && adjust(budget, removed - reported, 0, used) == 0)
             reported = removed;
     }
-    adjust(budget, -(int64_t)(removed - reported), NULL);
-    return removed;
+    return adjust(budget, removed - reported, 0, used) == 0 && removed > 0;
 }
 
 /* True if there is still more to evict. */
-static bool scan_once(struct ucm_budget *budget, struct census *census)
+static bool scan_once(struct ucm_budget *budget, struct ucm_census *census)
 {
-    census->total_bytes = census->count = 0;
-    census->heap = (struct ucm_heap){&census->count, census->items, census->nodes};
     uint64_t used = 0;
-    if (adjust(budget, 0, &used) < 0)
+    if (adjust(budget, 0, 0, &used) < 0)
         return false;
-    for (unsigned bucket = 0; bucket < UCM_FAN_OUT; bucket++)
-        if (atomic_load(&budget->closing) || count_bucket(budget->directory, bucket, census) < 0)
-            return false;
+    int rc = ucm_census_take(census, budget->directory, &budget->closing);
+    if (rc < 0 && rc != -ECANCELED)
+        UCM_WARN_LIMITED("cannot list %s (%s): nothing is evicted there for now",
+                         budget->directory->roots[0], ucm_describe(rc));
     /* What was charged during the scan stays on top, seen or not: the total errs high. */
-    if (adjust(budget, (int64_t)census->total_bytes - (int64_t)used, &used) < 0)
+    if (rc < 0 || adjust(budget, used, census->total_bytes, &used) < 0)
         return false;
 
     uint64_t limit = atomic_load(&budget->limit), wanted = atomic_exchange(&budget->wanted, 0);
     uint64_t target = ucm_min(limit / 10 * 9, limit - ucm_min(limit, wanted));
     if (limit == 0 || used + wanted <= limit / 20 * 19 || census->total_bytes <= target)
         return false;
-    return evict(budget, census, census->total_bytes - target) > 0 &&
-           adjust(budget, 0, &used) == 0 && used > limit;
+    return evict(budget, census, census->total_bytes - target, &used) && used > limit;
 }
 
 static void scan(struct ucm_job *job)
@@ -172,7 +128,7 @@ static void scan(struct ucm_job *job)
     int lease = ucm_ledger_take_lease(budget->directory);
     if (lease < 0)
         return;
-    struct census *census = malloc(sizeof *census); /* its pages are touched only as it fills */
+    struct ucm_census *census = UCM_SYS_POINTER(malloc, sizeof *census);
     for (bool more = census != NULL; more;)
         more = scan_once(budget, census);
     free(census);
@@ -195,36 +151,42 @@ static bool spend_credit(struct ucm_budget *budget, uint64_t bytes)
 }
 
 /* -EAGAIN: no room until some is evicted. */
-static int charge_ledger(struct ucm_budget *budget, uint64_t bytes)
+static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
 {
     struct ucm_ledger ledger;
     int rc = begin(budget, &ledger);
     if (rc < 0)
         return rc;
     uint64_t limit = ledger.entry.budget ? ledger.entry.budget : UINT64_MAX / 2;
-    uint64_t credit = ucm_min(limit / 1024, MAX_CREDIT);
-    uint64_t used = ledger.entry.used + bytes + credit;
-    bool fits = bytes <= limit && used <= limit + limit / 10;
-    if (fits)
+    uint64_t cost = bytes + UCM_BUCKET_BYTES, credit = ucm_min(limit / 1024, MAX_CREDIT);
+    uint64_t used = ledger.entry.used + cost + credit;
+    bool fits = cost <= limit && used <= limit + limit / 10;
+    /* With the lock: a scan that begins after the charge forgets it, and so must find the file. */
+    int sized = fits ? UCM_SYS(ftruncate, fd, (off_t)bytes) : 0;
+    if (fits && sized == 0)
         ledger.entry.used = used;
-    rc = ucm_ledger_commit(&ledger);
-    if (rc < 0 || bytes > limit)
-        return rc < 0 ? rc : -EDQUOT;
+    rc = commit(budget, &ledger);
+    if (rc < 0 || sized < 0)
+        return rc < 0 ? rc : sized;
+    if (cost > limit)
+        return -EDQUOT;
 
     if (fits)
-        atomic_fetch_add(&budget->credit, credit);
+        atomic_store(&budget->credit, credit);
     else
-        atomic_store(&budget->wanted, bytes);
+        atomic_store(&budget->wanted, cost);
     int64_t last_scan = atomic_load(&budget->last_scan);
     if (used > limit || last_scan == 0 || ucm_now() - last_scan > SCAN_PERIOD)
         ucm_budget_scan_soon(budget);
     return fits ? 0 : -EAGAIN;
 }
 
-int ucm_budget_charge(struct ucm_budget *budget, uint64_t bytes)
+int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes)
 {
     for (int64_t deadline = ucm_now() + PATIENCE;; ucm_sleep(2 * UCM_MILLISECOND)) {
-        int rc = spend_credit(budget, bytes) ? 0 : charge_ledger(budget, bytes);
+        int rc = spend_credit(budget, bytes + UCM_BUCKET_BYTES)
+                     ? UCM_SYS(ftruncate, fd, (off_t)bytes)
+                     : charge_ledger(budget, fd, bytes);
         if (rc != -EAGAIN)
             return rc;
         if (ucm_now() > deadline)
@@ -232,40 +194,27 @@ int ucm_budget_charge(struct ucm_budget *budget, uint64_t bytes)
     }
 }
 
-static int record_capacity(const struct ucm_directory *directory, uint64_t capacity,
-                           struct ucm_ledger_entry *entry)
+int ucm_budget_record(struct ucm_budget *budget, struct ucm_ledger_entry *entry)
 {
-    uint64_t free_bytes;
     struct ucm_ledger ledger;
-    int rc = ucm_free_space(directory->roots[0], &free_bytes);
-    if (rc >= 0)
-        rc = ucm_ledger_begin(directory, &ledger);
+    int rc = begin(budget, &ledger);
     if (rc < 0)
         return rc;
-    if (capacity != UCM_DERIVED)
-        ledger.entry.budget = capacity;
-    else if (ledger.entry.budget == UCM_DERIVED)
-        ledger.entry.budget = ucm_max(free_bytes / 2, UCM_MIB);
     *entry = ledger.entry;
-    return ucm_ledger_commit(&ledger);
+    return commit(budget, &ledger);
 }
 
 int ucm_budget_open(const struct ucm_directory *directory, uint64_t capacity,
-                    const cpu_set_t *cores, struct ucm_ledger_entry *entry, struct ucm_budget **out)
+                    const cpu_set_t *cores, struct ucm_budget **out)
 {
-    int rc = record_capacity(directory, capacity, entry);
-    if (rc < 0)
-        return UCM_FAIL(-rc,
-                        "cannot write to %s (%s): set storage_backends to a directory that "
-                        "this user can write",
-                        directory->roots[0], ucm_describe(rc));
-    struct ucm_budget *budget = calloc(1, sizeof *budget);
+    struct ucm_budget *budget = UCM_SYS_POINTER(calloc, 1, sizeof *budget);
     if (!budget)
         return UCM_OUT_OF_MEMORY();
     budget->directory = directory;
     budget->scan.run = scan;
-    atomic_store(&budget->limit, entry->budget);
-    rc = ucm_workers_start("ucm-evict", 1, cores, &budget->scanner);
+    atomic_store(&budget->limit, capacity);
+    atomic_store(&budget->limit_is_new, capacity != UCM_DERIVED);
+    int rc = ucm_workers_start("ucm-evict", 1, cores, &budget->scanner);
     if (rc < 0)
         free(budget);
     else

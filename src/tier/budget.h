@@ -6,18 +6,20 @@
 
 struct ucm_budget;
 
-/* Records `capacity` in the directory, unless it is UCM_DERIVED and one is there already, and gives
- * the ledger's entry. `directory` must outlive the budget. */
+/* Touches no file. `directory` must outlive the budget. */
 int ucm_budget_open(const struct ucm_directory *directory, uint64_t capacity,
-                    const cpu_set_t *cores, struct ucm_ledger_entry *entry,
-                    struct ucm_budget **out);
+                    const cpu_set_t *cores, struct ucm_budget **out);
+/* Records the capacity in the directory, unless it is UCM_DERIVED and one is there already, and
+ * gives the ledger's entry. If this fails, the first write that reaches the ledger does it. */
+int ucm_budget_record(struct ucm_budget *budget, struct ucm_ledger_entry *entry);
 /* False if a scan hangs: the budget, and its directory, must then be left as they are. */
 bool ucm_budget_close(struct ucm_budget *budget);
 
 /* Counts, evicts and clears debris in the background. */
 void ucm_budget_scan_soon(struct ucm_budget *budget);
 
-/* Before a write. -EDQUOT if eviction cannot make room in time. */
-int ucm_budget_charge(struct ucm_budget *budget, uint64_t bytes);
+/* Charges for an empty file and gives it its full size, so that a scan counts all of it. -EDQUOT if
+ * eviction cannot make room in time. */
+int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes);
 
 #endif

@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/sys.h"
 #include "base/workers.h"
 #include "tier/pool.h"
 
@@ -82,16 +83,17 @@ static size_t list_runs(const struct ucm_pool *pool, uint32_t slot, struct iovec
 }
 
 /* Called without the lock: the chain of a pinned slot cannot change. */
-static int lend(struct ucm_tier *tier, uint32_t slot, struct ucm_lease *lease)
+static int lend(struct ucm_tier *tier, uint32_t slot, bool unchecked, struct ucm_lease *lease)
 {
     const struct ucm_pool *pool = &as_cache(tier)->pool;
     size_t count = list_runs(pool, slot, NULL);
-    struct ucm_lease made = {.runs = calloc(count, sizeof(struct iovec)),
+    struct ucm_lease made = {.runs = UCM_SYS_POINTER(calloc, count, sizeof(struct iovec)),
                              .run_count = count,
                              .bytes = pool->slots[slot].bytes,
                              .footprint = ucm_round_up(pool->slots[slot].bytes, pool->extent_bytes),
                              .lender = tier,
-                             .slot = slot};
+                             .slot = slot,
+                             .unchecked = unchecked};
     if (!made.runs) {
         cache_release(tier, &made);
         return -ENOMEM;
@@ -135,8 +137,9 @@ static int cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref
         pin(pool, slot);
         raise_rank(pool, slot, ref->rank);
     }
+    bool unchecked = rc == 0 && pool->slots[slot].unchecked;
     ucm_pool_unlock(pool);
-    return rc < 0 ? rc : lend(tier, slot, out);
+    return rc < 0 ? rc : lend(tier, slot, unchecked, out);
 }
 
 static void remove_slot(struct ucm_pool *pool, uint32_t slot)
@@ -193,7 +196,7 @@ static int cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref
         uint32_t grown = pool->header->grown;
         ucm_pool_unlock(pool);
         if (slot != -EINPROGRESS)
-            return slot < 0 ? (int)slot : lend(tier, (uint32_t)slot, out);
+            return slot < 0 ? (int)slot : lend(tier, (uint32_t)slot, false, out);
         ucm_pool_grow(pool, grown, false); /* the grower has fallen behind */
     }
 }
@@ -252,7 +255,7 @@ static int cache_claim_unwritten(struct ucm_tier *tier, struct ucm_record_ref *r
         ucm_pool_settle(pool, slot);
     }
     ucm_pool_unlock(pool);
-    return slot == UCM_NO_SLOT ? -ENOENT : lend(tier, slot, out);
+    return slot == UCM_NO_SLOT ? -ENOENT : lend(tier, slot, false, out);
 }
 
 static void cache_mark_written(struct ucm_tier *tier, const struct ucm_lease *lease, bool lost)
@@ -280,6 +283,21 @@ static int cache_mark_unwritten(struct ucm_tier *tier, const ucm_id *key)
     }
     ucm_pool_unlock(pool);
     return slot == UCM_NO_SLOT ? -ENOENT : 0;
+}
+
+static void cache_mark_checked(struct ucm_tier *tier, const struct ucm_lease *lease)
+{
+    struct ucm_pool *pool = &as_cache(tier)->pool;
+    if (ucm_pool_lock(pool) < 0)
+        return;
+    pool->slots[lease->slot].unchecked = false;
+    ucm_pool_unlock(pool);
+}
+
+static _Atomic uint64_t *cache_notes(struct ucm_tier *tier, uint32_t *count)
+{
+    *count = as_cache(tier)->pool.extents;
+    return as_cache(tier)->pool.notes;
 }
 
 static void cache_maintain(struct ucm_tier *tier)
@@ -370,6 +388,8 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
         .claim_unwritten = cache_claim_unwritten,
         .mark_written = cache_mark_written,
         .mark_unwritten = cache_mark_unwritten,
+        .mark_checked = cache_mark_checked,
+        .notes = cache_notes,
         .maintain = cache_maintain,
         .state = cache_state,
         .count_pinned = cache_count_pinned,
@@ -377,7 +397,7 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
     static const struct ucm_tier_ops ops = {
         .lookup = cache_lookup, .remove = cache_remove, .close = cache_close, .lender = &lender};
 
-    struct cache *cache = calloc(1, sizeof *cache);
+    struct cache *cache = UCM_SYS_POINTER(calloc, 1, sizeof *cache);
     if (!cache)
         return UCM_OUT_OF_MEMORY();
     cache->tier = (struct ucm_tier){.ops = &ops, .kind = UCM_TIER_CACHE, .identity = *name};

@@ -1,14 +1,22 @@
 #include "tier/directory.h"
 
 #include "base/error.h"
+#include "base/kernels.h"
+#include "base/log.h"
 #include "base/sys.h"
 #include "base/util.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define FORMAT_DIRECTORY "ucm-v1"
+#define TEMPORARY_SUFFIX ".tmp"
+#define WRITER_DIGITS 16 /* half for its host, and half random */
+
+static const char digits[] = "0123456789abcdef";
 
 static int default_parent(struct ucm_path *path)
 {
@@ -24,42 +32,70 @@ static int default_parent(struct ucm_path *path)
 
 static int add_root(struct ucm_directory *directory, const char *parent)
 {
+    char *copy = UCM_SYS_POINTER(strdup, parent);
+    directory->given[directory->root_count] = copy;
+    directory->root_count += copy != NULL;
+    return copy ? 0 : UCM_OUT_OF_MEMORY();
+}
+
+static int identify_host(uint32_t *host)
+{
+    char boot[64];
+    ucm_boot_id(boot, sizeof boot);
+    *host = ucm_crc32c(0, boot, strlen(boot));
+    int rc = *boot ? 0 : ucm_random(host, sizeof *host);
+    return rc < 0 ? UCM_FAIL(-rc, "cannot draw a random number (%s)", ucm_describe(rc)) : 0;
+}
+
+int ucm_directory_init(struct ucm_directory *directory, const struct ucm_directories *given,
+                       bool for_group)
+{
+    *directory = (struct ucm_directory){.file_mode = for_group ? 0660 : 0600,
+                                        .directory_mode = for_group ? 02770 : 0700};
+    int rc = identify_host(&directory->host);
+    for (size_t i = 0; i < given->count && rc == 0; i++)
+        rc = add_root(directory, given->paths[i]);
+    struct ucm_path parent;
+    if (rc == 0 && given->count == 0 && (rc = default_parent(&parent)) == 0)
+        rc = add_root(directory, parent.text);
+    return rc;
+}
+
+static int find_root(struct ucm_directory *directory, size_t index)
+{
+    const char *parent = directory->given[index];
     char root[PATH_MAX];
     int length = snprintf(root, sizeof root, "%s/" FORMAT_DIRECTORY, parent);
     int rc =
         length < PATH_MAX ? ucm_make_directories(root, directory->directory_mode) : -ENAMETOOLONG;
-    char *resolved = realpath(root, NULL);
-    if (!resolved) {
+    free(directory->roots[index]);
+    directory->roots[index] = UCM_SYS_POINTER(realpath, root, NULL);
+    if (!directory->roots[index]) {
         rc = rc < 0 ? rc : -errno;
         return UCM_FAIL(-rc,
                         "cannot write to %s (%s): set storage_backends to a directory that "
                         "this user can write",
                         parent, ucm_describe(rc));
     }
-    directory->roots[directory->root_count++] = resolved;
-    if (strlen(resolved) > PATH_MAX - 128)
+    if (strlen(directory->roots[index]) > PATH_MAX - 128)
         return UCM_FAIL(ENAMETOOLONG, "%.200s... is too long a path: choose a shorter one", parent);
     return 0;
 }
 
-int ucm_directory_open(struct ucm_directory *directory, const struct ucm_directories *given,
-                       bool for_group)
+int ucm_directory_connect(struct ucm_directory *directory)
 {
-    directory->file_mode = for_group ? 0660 : 0600;
-    directory->directory_mode = for_group ? 02770 : 0700;
     int rc = 0;
-    for (size_t i = 0; i < given->count && rc == 0; i++)
-        rc = add_root(directory, given->paths[i]);
-    struct ucm_path parent;
-    if (given->count == 0 && (rc = default_parent(&parent)) == 0)
-        rc = add_root(directory, parent.text);
+    for (size_t i = 0; i < directory->root_count && rc == 0; i++)
+        rc = find_root(directory, i);
     return rc;
 }
 
 void ucm_directory_close(struct ucm_directory *directory)
 {
-    for (size_t i = 0; i < directory->root_count; i++)
+    for (size_t i = 0; i < directory->root_count; i++) {
+        free(directory->given[i]);
         free(directory->roots[i]);
+    }
 }
 
 unsigned ucm_bucket_of(const ucm_id *key)
@@ -81,15 +117,59 @@ void ucm_record_path(const struct ucm_directory *directory, const ucm_id *key,
     snprintf(path->text + length, sizeof path->text - length, "/%s", ucm_id_hex(key).text);
 }
 
-const char *ucm_parse_record_name(const char *name, ucm_id *key)
+static uint32_t read_hex(const char *text, size_t length)
 {
-    static const char digits[] = "0123456789abcdef";
-    if (strspn(name, digits) != 2 * sizeof *key)
-        return NULL;
-    for (size_t i = 0; i < sizeof *key; i++, name += 2)
-        key->bytes[i] =
-            (uint8_t)((strchr(digits, name[0]) - digits) << 4 | (strchr(digits, name[1]) - digits));
-    return name;
+    uint32_t value = 0;
+    for (size_t i = 0; i < length; i++)
+        value = value << 4 | (uint32_t)(strchr(digits, text[i]) - digits);
+    return value;
+}
+
+struct bucket_search {
+    size_t root, root_count;
+    bool *exists;
+    int count;
+};
+
+static int note_bucket(int directory, const char *name, void *state)
+{
+    (void)directory;
+    struct bucket_search *search = state;
+    if (strspn(name, digits) == 3 && name[3] == '\0' &&
+        read_hex(name, 3) % search->root_count == search->root) {
+        search->exists[read_hex(name, 3)] = true;
+        search->count++;
+    }
+    return 0;
+}
+
+int ucm_directory_find_buckets(const struct ucm_directory *directory, bool *exists)
+{
+    memset(exists, 0, UCM_FAN_OUT * sizeof *exists);
+    struct bucket_search search = {.root_count = directory->root_count, .exists = exists};
+    for (; search.root < directory->root_count; search.root++) {
+        int rc = ucm_list_directory(directory->roots[search.root], note_bucket, &search);
+        if (rc < 0 && rc != -ENOENT)
+            return rc;
+    }
+    return search.count;
+}
+
+struct ucm_file_name ucm_parse_file_name(const char *name)
+{
+    struct ucm_file_name file = {.kind = UCM_FILE_FOREIGN};
+    if (strspn(name, digits) != 2 * sizeof file.key)
+        return file;
+    for (size_t i = 0; i < sizeof file.key; i++, name += 2)
+        file.key.bytes[i] = (uint8_t)read_hex(name, 2);
+    if (*name == '\0') {
+        file.kind = UCM_FILE_RECORD;
+    } else if (*name++ == '.' && strspn(name, digits) == WRITER_DIGITS &&
+               strcmp(name + WRITER_DIGITS, TEMPORARY_SUFFIX) == 0) {
+        file.kind = UCM_FILE_TEMPORARY;
+        file.host = read_hex(name, WRITER_DIGITS / 2);
+    }
+    return file;
 }
 
 int ucm_directory_create_file(const struct ucm_directory *directory, const struct ucm_path *path,
@@ -104,6 +184,46 @@ int ucm_directory_create_file(const struct ucm_directory *directory, const struc
         fd = rc < 0 ? rc : UCM_SYS(open, path->text, flags, directory->file_mode);
     }
     if (fd >= 0 && (directory->file_mode & S_IRWXG))
-        fchmod(fd, directory->file_mode); /* past the umask */
+        UCM_SYS(fchmod, fd, directory->file_mode); /* past the umask */
     return fd;
+}
+
+static int add_unique_suffix(struct ucm_path *path, uint32_t host, const char *suffix)
+{
+    uint32_t draw = 0;
+    int rc = ucm_random(&draw, sizeof draw);
+    size_t length = strlen(path->text);
+    snprintf(path->text + length, sizeof path->text - length, ".%08" PRIx32 "%08" PRIx32 "%s", host,
+             draw, suffix);
+    return rc;
+}
+
+int ucm_directory_create_temporary(const struct ucm_directory *directory, const ucm_id *key,
+                                   struct ucm_path *path)
+{
+    ucm_record_path(directory, key, path);
+    int rc = add_unique_suffix(path, directory->host, TEMPORARY_SUFFIX);
+    int fd = rc < 0 ? rc : ucm_directory_create_file(directory, path, O_WRONLY | O_EXCL);
+    if (fd >= 0)
+        ucm_lock_byte(fd, 0, 0); /* on a mount with no locks, debris goes by its age */
+    if (fd != -ENOTDIR && fd != -ELOOP && fd != -ENOENT)
+        return fd;
+    struct ucm_path bucket;
+    ucm_bucket_path(directory, ucm_bucket_of(key), &bucket);
+    if (UCM_SYS(unlink, bucket.text) < 0)
+        return fd;
+    UCM_WARN_LIMITED("%s was not a directory: making it again", bucket.text);
+    return -ENOENT;
+}
+
+int ucm_directory_vacate(const struct ucm_path *path)
+{
+    int rc = UCM_SYS(unlink, path->text);
+    if (rc == -EISDIR)
+        rc = UCM_SYS(rmdir, path->text);
+    if (rc != -ENOTEMPTY && rc != -EEXIST)
+        return rc;
+    struct ucm_path aside = *path;
+    rc = add_unique_suffix(&aside, 0, ".stray");
+    return rc < 0 ? rc : UCM_SYS(rename, path->text, aside.text);
 }

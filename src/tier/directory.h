@@ -7,33 +7,53 @@
 #include <sys/types.h>
 
 #define UCM_FAN_OUT 4096
-#define UCM_TEMPORARY_SUFFIX ".tmp"
+#define UCM_BUCKET_BYTES 4096 /* what a bucket's own directory is taken to use */
 
 struct ucm_directory {
+    char *given[UCM_MAX_DIRECTORIES];
     /* Usually mounts of one file system. Each serves a fixed share of the buckets. */
     char *roots[UCM_MAX_DIRECTORIES];
     size_t root_count;
     mode_t file_mode, directory_mode;
+    uint32_t host; /* the same for all processes of one running kernel */
 };
 
 struct ucm_path {
     char text[PATH_MAX];
 };
 
-/* Fails only if a root neither exists nor can be made. */
-int ucm_directory_open(struct ucm_directory *directory, const struct ucm_directories *given,
+/* Touches no file of the store. Needs ucm_directory_close, even if it fails. */
+int ucm_directory_init(struct ucm_directory *directory, const struct ucm_directories *given,
                        bool for_group);
+/* Finds the roots. Fails only if one neither exists nor can be made, and may be called again. */
+int ucm_directory_connect(struct ucm_directory *directory);
 void ucm_directory_close(struct ucm_directory *directory);
 
 unsigned ucm_bucket_of(const ucm_id *key);
 void ucm_bucket_path(const struct ucm_directory *directory, unsigned bucket, struct ucm_path *path);
 void ucm_record_path(const struct ucm_directory *directory, const ucm_id *key,
                      struct ucm_path *path);
-/* What follows the key in a file's name, or NULL if the name is not one of ours. */
-const char *ucm_parse_record_name(const char *name, ucm_id *key);
+/* Marks the buckets that exist, of UCM_FAN_OUT. Returns how many do. */
+int ucm_directory_find_buckets(const struct ucm_directory *directory, bool *exists);
+
+enum ucm_file_kind { UCM_FILE_FOREIGN, UCM_FILE_RECORD, UCM_FILE_TEMPORARY };
+
+struct ucm_file_name {
+    enum ucm_file_kind kind;
+    ucm_id key;
+    uint32_t host; /* of a temporary file's writer */
+};
+
+struct ucm_file_name ucm_parse_file_name(const char *name);
 
 /* Opens with O_CREAT, making the file's directory if it has gone. Returns the descriptor. */
 int ucm_directory_create_file(const struct ucm_directory *directory, const struct ucm_path *path,
                               int flags);
+/* Makes an empty file for a record to be written to, and returns its descriptor. Its first byte is
+ * locked until that is closed, which tells it from what a killed writer left. */
+int ucm_directory_create_temporary(const struct ucm_directory *directory, const ucm_id *key,
+                                   struct ucm_path *path);
+/* Frees one of our names, whatever has it. A directory that holds something is only renamed. */
+int ucm_directory_vacate(const struct ucm_path *path);
 
 #endif

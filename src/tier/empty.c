@@ -18,7 +18,7 @@ static int empty_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read 
 }
 
 static int empty_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
-                       const struct ucm_lease *record)
+                       const struct ucm_lease *record, bool replace)
 {
     return 0;
 }

@@ -2,28 +2,40 @@
 
 #include "base/clock.h"
 #include "base/kernels.h"
+#include "base/log.h"
 #include "base/sys.h"
 #include "base/util.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define MAGIC "UCMLEDG1"
 #define ENTRY_BYTE 0
 #define LEASE_BYTE 1
 #define PATIENCE (2 * UCM_SECOND)
+#define LARGEST_FIGURE (UINT64_C(1) << 61)
 
 static void ledger_path(const struct ucm_directory *directory, struct ucm_path *path)
 {
     snprintf(path->text, sizeof path->text, "%s/ledger", directory->roots[0]);
 }
 
-/* Opened anew each time: the lock then parts threads too, and NFS drops what it had cached. */
-static int open_locked(const struct ucm_directory *directory, off_t byte, int64_t patience)
+static int open_file(const struct ucm_directory *directory)
 {
     struct ucm_path path;
     ledger_path(directory, &path);
-    int fd = ucm_directory_create_file(directory, &path, O_RDWR);
+    struct stat file = {0};
+    if (UCM_SYS(lstat, path.text, &file) == 0 && !S_ISREG(file.st_mode) &&
+        ucm_directory_vacate(&path) == 0)
+        UCM_WARN_LIMITED("%s was not a file: making it again", path.text);
+    return ucm_directory_create_file(directory, &path, O_RDWR);
+}
+
+/* Opened anew each time: the lock then parts threads too, and NFS drops what it had cached. */
+static int open_locked(const struct ucm_directory *directory, off_t byte, int64_t patience)
+{
+    int fd = open_file(directory);
     if (fd < 0)
         return fd;
     ucm_keep_from_children(fd);
@@ -39,14 +51,24 @@ static uint32_t sum_of(const struct ucm_ledger_entry *entry)
     return ucm_crc32c(0, entry, offsetof(struct ucm_ledger_entry, sum));
 }
 
+int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *entry)
+{
+    if (count < sizeof *entry)
+        return -EBADMSG;
+    memcpy(entry, bytes, sizeof *entry);
+    bool sound =
+        memcmp(entry->magic, MAGIC, sizeof entry->magic) == 0 && entry->sum == sum_of(entry);
+    bool in_range =
+        entry->used <= LARGEST_FIGURE &&
+        (entry->budget == 0 || (entry->budget >= UCM_MIB && entry->budget <= LARGEST_FIGURE));
+    return sound && in_range ? 0 : -EBADMSG;
+}
+
 static int read_entry(int fd, struct ucm_ledger_entry *entry)
 {
-    *entry = (struct ucm_ledger_entry){0};
-    int got = UCM_SYS(pread, fd, entry, sizeof *entry, 0);
-    if (got < 0)
-        return got;
-    bool whole = got == sizeof *entry && memcmp(entry->magic, MAGIC, sizeof entry->magic) == 0;
-    return whole && entry->sum == sum_of(entry) ? 0 : -EBADMSG;
+    uint8_t bytes[sizeof *entry];
+    int got = UCM_SYS(pread, fd, bytes, sizeof bytes, 0);
+    return got < 0 ? got : ucm_ledger_parse(bytes, (size_t)got, entry);
 }
 
 int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger)
@@ -69,18 +91,20 @@ int ucm_ledger_commit(struct ucm_ledger *ledger)
     ledger->entry.sum = sum_of(&ledger->entry);
     int rc = UCM_SYS(pwrite, ledger->fd, &ledger->entry, sizeof ledger->entry, 0);
     ucm_close_unshared(ledger->fd);
-    return rc < 0 ? rc : 0;
+    if (rc < 0)
+        return rc;
+    return rc == sizeof ledger->entry ? 0 : -ENOSPC;
 }
 
 int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry)
 {
     struct ucm_path path;
     ledger_path(directory, &path);
-    int fd = UCM_SYS(open, path.text, O_RDONLY | O_CLOEXEC);
+    int fd = UCM_SYS(open, path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
         return fd;
     int rc = read_entry(fd, entry);
-    close(fd);
+    ucm_close(fd);
     return rc;
 }
 

@@ -19,6 +19,9 @@ struct ucm_ledger {
     struct ucm_ledger_entry entry;
 };
 
+/* -EBADMSG unless the bytes begin with a sound entry. */
+int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *entry);
+
 /* Locks the ledger and reads it. One that is missing or damaged reads as new. */
 int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger);
 /* Writes it back and unlocks it. */

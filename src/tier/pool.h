@@ -14,7 +14,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#define UCM_POOL_LAYOUT 1 /* in the pool's name: raise it with any change to these structs */
+#define UCM_POOL_LAYOUT 2 /* in the pool's name: raise it with any change to these structs */
 #define UCM_POOL_MEMBERS 128
 #define UCM_POOL_MEMBER_WORDS (UCM_POOL_MEMBERS / 64)
 #define UCM_POOL_SEGMENT_BYTES (32 * UCM_MIB)
@@ -42,6 +42,7 @@ struct ucm_slot {
     uint8_t state;
     uint8_t queue;  /* UCM_QUEUES: in none */
     uint8_t writer; /* the member that claimed it, plus one */
+    uint8_t unchecked;
 };
 _Static_assert(sizeof(struct ucm_slot) == 64, "layout changed: raise UCM_POOL_LAYOUT");
 
@@ -71,7 +72,8 @@ struct ucm_pool {
 
     struct ucm_pool_header *header;
     struct ucm_slot *slots;
-    uint32_t *next_extent; /* of a record's chain, or of the free list */
+    _Atomic uint64_t *notes; /* as many as extents */
+    uint32_t *next_extent;   /* of a record's chain, or of the free list */
     uint32_t *buckets;
     struct ucm_heap queues[UCM_QUEUES];
     uint8_t *data;
@@ -131,6 +133,9 @@ void ucm_pool_unlock(struct ucm_pool *pool);
 /* ---- pool_index.c: called with the lock ---- */
 
 void ucm_pool_rebuild(struct ucm_pool *pool);
+/* For a pool with no members, whose file anything may have happened to: forgets their pins, and
+ * marks the records as unchecked. False if the slots make no sense. */
+bool ucm_pool_take_over(struct ucm_pool *pool);
 /* Takes back a member's pins and claims. */
 void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member);
 

@@ -5,7 +5,6 @@
 #include "base/sys.h"
 #include "tier/pool.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -25,8 +24,9 @@
 #define MAPPING_STEP (256 * UCM_KIB)
 #define LARGEST_DERIVED_BUDGET (32 * UCM_GIB) /* 64 MiB of page tables in each worker */
 #define PLANNED_EXTENTS 131072
-#define BYTES_PER_EXTENT \
-    (sizeof(struct ucm_slot) + sizeof(struct ucm_heap_node) + (2 + UCM_QUEUES) * sizeof(uint32_t))
+#define BYTES_PER_EXTENT                                                         \
+    (sizeof(struct ucm_slot) + sizeof(uint64_t) + sizeof(struct ucm_heap_node) + \
+     (2 + UCM_QUEUES) * sizeof(uint32_t))
 
 static bool has_other_members(int fd)
 {
@@ -35,37 +35,53 @@ static bool has_other_members(int fd)
 
 static bool read_header(int fd, struct ucm_pool_header *header)
 {
-    return pread(fd, header, sizeof *header, 0) == sizeof *header && header->magic == POOL_MAGIC;
+    return UCM_SYS(pread, fd, header, sizeof *header, 0) == sizeof *header &&
+           header->magic == POOL_MAGIC;
 }
 
-/* A pool whose members all died goes, unless its server may yet return to write it down. */
-static void reclaim_if_abandoned(int directory, const char *name)
+/* Removes a pool whose members all died. With `spare_awaited`, not if its server may yet return to
+ * write it down: then returns when it was last used, and otherwise 0. */
+static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_awaited)
 {
-    int fd = openat(directory, name, O_RDWR | O_NOFOLLOW | O_CLOEXEC | O_NONBLOCK);
+    int fd = UCM_SYS(openat, directory, name, O_RDWR | O_NOFOLLOW | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0)
-        return;
-    struct stat file;
+        return 0;
+    struct stat file = {0};
     struct ucm_pool_header header;
-    if (ucm_lock_byte(fd, GATE_BYTE, 0) == 0 && fstat(fd, &file) == 0 && file.st_nlink > 0 &&
-        file.st_uid == geteuid() && !has_other_members(fd)) {
-        bool awaited = read_header(fd, &header) && ucm_pool_has_unwritten(&header) &&
-                       ucm_wall_time() - ucm_nanoseconds(file.st_mtim) < ADOPTION_PERIOD;
-        if (!awaited && unlinkat(directory, name, 0) == 0)
+    bool spared = false;
+    if (ucm_lock_byte(fd, GATE_BYTE, 0) == 0 && UCM_SYS(fstat, fd, &file) == 0 &&
+        file.st_nlink > 0 && file.st_uid == geteuid() && !has_other_members(fd)) {
+        spared = spare_awaited && read_header(fd, &header) && ucm_pool_has_unwritten(&header) &&
+                 ucm_wall_time() - ucm_nanoseconds(file.st_mtim) < ADOPTION_PERIOD;
+        if (!spared && UCM_SYS(unlinkat, directory, name, 0) == 0)
             UCM_INFO("removed %s, a Cache pool that no process uses any more", name);
     }
-    close(fd);
+    ucm_close_unshared(fd);
+    return spared ? ucm_nanoseconds(file.st_mtim) : 0;
 }
 
-static void reclaim_abandoned_pools(const char *path, const char *except)
+struct sweep {
+    const char *our_name;
+    char spared[NAME_MAX + 1];
+    int64_t spared_used_at;
+};
+
+/* Only the newest is spared, or a server that takes another name at each start would fill memory.
+ */
+static int sweep_file(int directory, const char *name, void *state)
 {
-    DIR *directory = opendir(path);
-    if (!directory)
-        return;
-    for (const struct dirent *entry; (entry = readdir(directory));)
-        if (strncmp(entry->d_name, NAME_PREFIX, strlen(NAME_PREFIX)) == 0 &&
-            strcmp(entry->d_name, except) != 0)
-            reclaim_if_abandoned(dirfd(directory), entry->d_name);
-    closedir(directory);
+    struct sweep *sweep = state;
+    if (strncmp(name, NAME_PREFIX, strlen(NAME_PREFIX)) != 0 || strcmp(name, sweep->our_name) == 0)
+        return 0;
+    int64_t used_at = reclaim_if_abandoned(directory, name, true);
+    bool is_newest = used_at > sweep->spared_used_at;
+    if (used_at != 0 && *sweep->spared)
+        reclaim_if_abandoned(directory, is_newest ? sweep->spared : name, false);
+    if (is_newest) {
+        snprintf(sweep->spared, sizeof sweep->spared, "%s", name);
+        sweep->spared_used_at = used_at;
+    }
+    return 0;
 }
 
 /* Opens the file and locks its gate. The last member may remove it meanwhile, so try again. */
@@ -95,11 +111,11 @@ static int open_gate(struct ucm_pool *pool, bool for_group)
                             "set another unique_id",
                             pool->path);
         if (file.st_nlink > 0) {
-            fchmod(pool->fd, mode);
+            UCM_SYS(fchmod, pool->fd, mode);
             ucm_keep_from_children(pool->fd);
             return 0;
         }
-        close(pool->fd);
+        ucm_close(pool->fd);
         pool->fd = -1;
     }
     return UCM_FAIL(EAGAIN, "%s keeps being removed: stop whatever removes it", pool->path);
@@ -118,21 +134,20 @@ static void plan_geometry(struct ucm_pool *pool, uint64_t budget)
 
 static int map_pool(struct ucm_pool *pool)
 {
-    pool->leases = calloc(pool->extents, sizeof *pool->leases);
+    pool->leases = UCM_SYS_POINTER(calloc, pool->extents, sizeof *pool->leases);
     if (!pool->leases)
         return UCM_OUT_OF_MEMORY();
-    uint8_t *base = ucm_sys_refused("mmap") ? MAP_FAILED
-                                            : mmap(NULL, pool->mapped_bytes, PROT_READ | PROT_WRITE,
-                                                   MAP_SHARED, pool->fd, 0);
-    if (base == MAP_FAILED)
+    uint8_t *base = ucm_map(pool->fd, pool->mapped_bytes);
+    if (!base)
         return UCM_FAIL(ENOMEM, "cannot map %s (%s): lower cache_buffer_capacity_gb", pool->path,
                         ucm_describe(-errno));
-    madvise(base, pool->mapped_bytes, MADV_DONTFORK);
-    madvise(base, pool->mapped_bytes, MADV_DONTDUMP);
+    UCM_SYS(madvise, base, pool->mapped_bytes, MADV_DONTFORK);
+    UCM_SYS(madvise, base, pool->mapped_bytes, MADV_DONTDUMP);
 
     pool->header = (struct ucm_pool_header *)base;
     pool->slots = (struct ucm_slot *)(base + UCM_IO_ALIGNMENT);
-    struct ucm_heap_node *nodes = (struct ucm_heap_node *)(pool->slots + pool->extents);
+    pool->notes = (_Atomic uint64_t *)(pool->slots + pool->extents);
+    struct ucm_heap_node *nodes = (struct ucm_heap_node *)(pool->notes + pool->extents);
     pool->next_extent = (uint32_t *)(nodes + pool->extents);
     pool->buckets = pool->next_extent + pool->extents;
     for (size_t i = 0; i < UCM_QUEUES; i++)
@@ -143,6 +158,32 @@ static int map_pool(struct ucm_pool *pool)
     return 0;
 }
 
+static void unmap_pool(struct ucm_pool *pool)
+{
+    if (pool->header)
+        munmap(pool->header, pool->mapped_bytes);
+    free((void *)pool->leases);
+    pool->header = NULL;
+    pool->leases = NULL;
+}
+
+/* Without this, a full tmpfs is SIGBUS at the first store. */
+static int back_with_memory(struct ucm_pool *pool, size_t offset, size_t bytes)
+{
+    int rc;
+    do
+        rc = UCM_SYS(fallocate, pool->fd, 0, (off_t)offset, (off_t)bytes);
+    while (rc == -EINTR);
+    if (rc != -EOPNOTSUPP && rc != -ENOSYS && rc != -EPERM && rc != -EINVAL)
+        return rc;
+    /* Writing zeros instead could spoil what another member has stored there meanwhile. */
+    rc = UCM_SYS(madvise, (uint8_t *)pool->header + offset, bytes, MADV_POPULATE_WRITE);
+    if (rc != -EINVAL)
+        return rc < 0 ? -ENOSPC : 0;
+    uint64_t space = 0; /* before Linux 5.14 */
+    return ucm_free_space(pool->path, &space) == 0 && space >= bytes ? 0 : -ENOSPC;
+}
+
 /* The pool grows to its budget unasked, so one beyond the machine would bring the OOM killer. */
 static uint64_t choose_budget(const struct ucm_config *config)
 {
@@ -151,7 +192,7 @@ static uint64_t choose_budget(const struct ucm_config *config)
     if (config->cache_capacity == UCM_DERIVED)
         return ucm_min(ucm_min(memory / 4, space / 2), LARGEST_DERIVED_BUDGET);
     uint64_t most = ucm_min(memory / 4 * 3, space / 10 * 9);
-    if (config->cache_capacity > most)
+    if (config->cache_capacity > most && most >= UCM_MIB)
         UCM_WARN("cache_buffer_capacity_gb asks for %.2f GiB, but %.2f GiB of memory and %.2f GiB "
                  "of %s are free: Cache takes %.2f GiB",
                  ucm_gib(config->cache_capacity), ucm_gib(memory), ucm_gib(space),
@@ -169,27 +210,49 @@ static int create_pool(struct ucm_pool *pool, const struct ucm_config *config)
         plan_geometry(pool, budget);
         rc = UCM_SYS(ftruncate, pool->fd, (off_t)pool->mapped_bytes);
     }
-    if (rc == 0) /* fail now, not by SIGBUS later */
-        rc = UCM_SYS(fallocate, pool->fd, 0, 0, (off_t)pool->data_offset);
-    if (rc < 0 && rc != -EOPNOTSUPP)
+    if (rc == 0 && (rc = map_pool(pool)) < 0)
+        return rc;
+    if (rc == 0)
+        rc = back_with_memory(pool, 0, pool->data_offset);
+    if (rc < 0)
         return UCM_FAIL(-rc,
                         "cannot make Cache's pool in %s (%s): enlarge it (docker's --shm-size), "
                         "set cache_directory, or take Cache out of store_pipeline",
                         config->cache_directory, ucm_describe(rc));
-    rc = map_pool(pool);
-    if (rc == 0)
-        *pool->header = (struct ucm_pool_header){
-            .budget = budget, .asked = config->cache_capacity, .usable = pool->extents};
-    return rc;
+    *pool->header = (struct ucm_pool_header){
+        .budget = budget, .asked = config->cache_capacity, .usable = pool->extents};
+    return 0;
+}
+
+/* Plans the geometry that the header states. False if the file does not have it. */
+static bool has_geometry(struct ucm_pool *pool, const struct ucm_pool_header *header)
+{
+    struct stat file = {0};
+    if (UCM_SYS(fstat, pool->fd, &file) < 0 || header->budget < UCM_MIB ||
+        header->budget - (uint64_t)file.st_size >= UCM_MIB)
+        return false;
+    plan_geometry(pool, header->budget);
+    return pool->mapped_bytes == (size_t)file.st_size;
 }
 
 /* With no other member alive, nothing but the slots is worth trusting. */
-static void restart_pool(struct ucm_pool *pool)
+static int start_pool(struct ucm_pool *pool, const struct ucm_config *config, bool adopt)
 {
+    int rc = adopt ? map_pool(pool) : 0;
+    if (rc == 0 && adopt && !ucm_pool_take_over(pool)) {
+        UCM_WARN("%s is damaged: starting with an empty Cache", pool->path);
+        unmap_pool(pool);
+        adopt = false;
+    }
+    if (rc == 0 && !adopt && (rc = create_pool(pool, config)) < 0)
+        UCM_SYS(unlink, pool->path);
+    if (rc < 0)
+        return rc;
     atomic_store(&pool->header->lock, 0);
     ucm_pool_rebuild(pool);
     atomic_signal_fence(memory_order_seq_cst);
     pool->header->magic = POOL_MAGIC;
+    return 0;
 }
 
 static int take_seat(struct ucm_pool *pool)
@@ -215,37 +278,29 @@ static int take_seat(struct ucm_pool *pool)
 static int attach(struct ucm_pool *pool, const struct ucm_config *config)
 {
     struct ucm_pool_header found;
-    bool shared = has_other_members(pool->fd), exists = read_header(pool->fd, &found);
+    bool shared = has_other_members(pool->fd);
+    bool exists = read_header(pool->fd, &found) && has_geometry(pool, &found);
     bool differs =
         exists && config->cache_capacity != UCM_DERIVED && config->cache_capacity != found.asked;
     if (shared && !exists)
         return UCM_FAIL(EIO, "%s is in use but unreadable: stop its users and remove it",
                         pool->path);
 
-    int rc;
-    if (!exists || (differs && !shared && !ucm_pool_has_unwritten(&found))) {
-        rc = create_pool(pool, config);
-    } else {
-        if (differs)
-            UCM_WARN("cache_buffer_capacity_gb asks for %.2f GiB, but this host's pool was made "
-                     "with %.2f GiB, which holds until all its users have stopped",
-                     ucm_gib(config->cache_capacity), ucm_gib(found.budget));
-        plan_geometry(pool, found.budget);
-        rc = map_pool(pool);
-    }
-    if (rc == 0 && !shared)
-        restart_pool(pool);
+    bool adopt = exists && (!differs || shared || ucm_pool_has_unwritten(&found));
+    if (adopt && differs)
+        UCM_WARN("cache_buffer_capacity_gb asks for %.2f GiB, but this host's pool was made "
+                 "with %.2f GiB, which holds until all its users have stopped",
+                 ucm_gib(config->cache_capacity), ucm_gib(found.budget));
+    int rc = shared ? map_pool(pool) : start_pool(pool, config, adopt);
     return rc < 0 ? rc : take_seat(pool);
 }
 
 static void detach(struct ucm_pool *pool)
 {
-    if (pool->header)
-        munmap(pool->header, pool->mapped_bytes);
+    unmap_pool(pool);
     if (pool->fd >= 0)
         ucm_close_unshared(pool->fd);
     pthread_mutex_destroy(&pool->turn);
-    free((void *)pool->leases);
 }
 
 int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name)
@@ -255,7 +310,7 @@ int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const 
     snprintf(file, sizeof file, NAME_PREFIX "v%d-%c%u-%s", UCM_POOL_LAYOUT, group ? 'g' : 'u',
              group ? getegid() : geteuid(), ucm_id_hex(name).text);
     snprintf(pool->path, sizeof pool->path, "%s/%s", config->cache_directory, file);
-    reclaim_abandoned_pools(config->cache_directory, file);
+    ucm_list_directory(config->cache_directory, sweep_file, &(struct sweep){.our_name = file});
 
     pthread_mutex_init(&pool->turn, NULL);
     int rc = open_gate(pool, group);
@@ -272,8 +327,8 @@ int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const 
 
 static bool path_is_still_ours(const struct ucm_pool *pool)
 {
-    struct stat file;
-    return fstat(pool->fd, &file) == 0 && file.st_nlink > 0;
+    struct stat file = {0};
+    return UCM_SYS(fstat, pool->fd, &file) == 0 && file.st_nlink > 0;
 }
 
 void ucm_pool_leave(struct ucm_pool *pool)
@@ -284,7 +339,7 @@ void ucm_pool_leave(struct ucm_pool *pool)
         bool awaited = ucm_pool_has_unwritten(pool->header);
         ucm_pool_unlock(pool);
         if (has_gate && !awaited && !has_other_members(pool->fd) && path_is_still_ours(pool))
-            unlink(pool->path);
+            UCM_SYS(unlink, pool->path);
     }
     detach(pool);
 }
@@ -301,7 +356,7 @@ void ucm_pool_reap_dead_members(struct ucm_pool *pool)
     bool awaited = ucm_pool_has_unwritten(pool->header);
     ucm_pool_unlock(pool);
     if (awaited) /* stores to a mapping leave the file's time alone */
-        futimens(pool->fd, NULL);
+        UCM_SYS(futimens, pool->fd, NULL);
 }
 
 static void map_pages(uint8_t *memory, size_t bytes)
@@ -310,7 +365,8 @@ static void map_pages(uint8_t *memory, size_t bytes)
     for (size_t at = 0; at < bytes; at += MAPPING_STEP) {
         size_t step = ucm_min(MAPPING_STEP, bytes - at);
         /* Before Linux 5.14, locking is the way to map pages without a racing access. */
-        if (madvise(memory + at, step, MADV_POPULATE_WRITE) != 0 && mlock(memory + at, step) == 0)
+        if (UCM_SYS(madvise, memory + at, step, MADV_POPULATE_WRITE) < 0 &&
+            UCM_SYS(mlock, memory + at, step) == 0)
             munlock(memory + at, step);
     }
 }
@@ -327,14 +383,7 @@ size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)
 
     uint32_t end = (uint32_t)ucm_min((uint64_t)first + ucm_pool_segment_extents(pool), usable);
     size_t offset = first * pool->extent_bytes, bytes = (end - first) * pool->extent_bytes;
-    int rc = 0;
-    if (first >= grown) {
-        do /* without this, a full tmpfs is SIGBUS at the first store */
-            rc = UCM_SYS(fallocate, pool->fd, 0, (off_t)(pool->data_offset + offset), (off_t)bytes);
-        while (rc == -EINTR);
-        if (rc == -EOPNOTSUPP)
-            rc = 0;
-    }
+    int rc = first >= grown ? back_with_memory(pool, pool->data_offset + offset, bytes) : 0;
     if (rc == 0 && touch)
         map_pages(pool->data + offset, bytes);
 

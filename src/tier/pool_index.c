@@ -148,19 +148,53 @@ void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member)
     ucm_member_put(pool->header->members, member, false);
 }
 
-/* Derives the free list, with the buckets as its scratch space. */
-static void rebuild_free_list(struct ucm_pool *pool)
+/* Marks the extents of records, with the buckets as scratch space. False if the chains cross or
+ * leave the pool. */
+static bool mark_used_extents(struct ucm_pool *pool)
 {
-    struct ucm_pool_header *header = pool->header;
-    uint32_t *in_use = pool->buckets;
+    uint32_t *in_use = pool->buckets, fresh = pool->header->fresh;
     memset(in_use, 0, pool->extents * sizeof *in_use);
-    for (uint32_t slot = 0; slot < header->fresh; slot++) {
+    for (uint32_t slot = 0; slot < fresh; slot++) {
         if (pool->slots[slot].state == UCM_SLOT_FREE)
             continue;
         uint32_t left = ucm_pool_extents_for(pool, pool->slots[slot].bytes);
-        for (uint32_t extent = slot; left-- > 0; extent = pool->next_extent[extent])
+        if (pool->slots[slot].bytes < UCM_IO_ALIGNMENT)
+            return false;
+        for (uint32_t extent = slot; left-- > 0; extent = pool->next_extent[extent]) {
+            if (extent >= fresh || in_use[extent])
+                return false;
             in_use[extent] = true;
+        }
     }
+    return true;
+}
+
+bool ucm_pool_take_over(struct ucm_pool *pool)
+{
+    struct ucm_pool_header *header = pool->header;
+    bool ends_a_segment =
+        header->grown == pool->extents || header->grown % ucm_pool_segment_extents(pool) == 0;
+    if (header->fresh > header->grown || header->grown > pool->extents || !ends_a_segment ||
+        !mark_used_extents(pool))
+        return false;
+    header->usable = pool->extents; /* there may be memory now */
+    memset(header->members, 0, sizeof header->members);
+    for (uint32_t index = 0; index < pool->extents; index++) {
+        struct ucm_slot *slot = &pool->slots[index];
+        if (index >= header->fresh || slot->state != UCM_SLOT_READY)
+            slot->state = UCM_SLOT_FREE;
+        memset(slot->pinned_by, 0, sizeof slot->pinned_by);
+        slot->writer = 0;
+        slot->unchecked = true;
+    }
+    return true;
+}
+
+static void rebuild_free_list(struct ucm_pool *pool)
+{
+    struct ucm_pool_header *header = pool->header;
+    const uint32_t *in_use = pool->buckets;
+    mark_used_extents(pool);
     header->free_count = 0;
     for (uint32_t extent = header->fresh; extent-- > 0;) {
         if (in_use[extent])

@@ -42,8 +42,8 @@ static bool take_word(struct ucm_pool *pool, int64_t patience)
         if (seen == 0)
             return true;
         struct timespec period = ucm_timespec(DEATH_CHECK_PERIOD);
-        if (syscall(SYS_futex, word, FUTEX_WAIT, wanted, &period, NULL, 0) != 0 &&
-            errno == ETIMEDOUT && take_from_the_dead(pool, wanted))
+        int rc = UCM_SYS(syscall, SYS_futex, word, FUTEX_WAIT, wanted, &period, NULL, 0);
+        if (rc < 0 && rc != -EAGAIN && take_from_the_dead(pool, wanted))
             return true;
     }
     return false;
@@ -76,6 +76,6 @@ int ucm_pool_lock(struct ucm_pool *pool)
 void ucm_pool_unlock(struct ucm_pool *pool)
 {
     if (atomic_exchange(&pool->header->lock, 0) & HAS_WAITERS)
-        syscall(SYS_futex, &pool->header->lock, FUTEX_WAKE, 1, NULL, NULL, 0);
+        UCM_SYS(syscall, SYS_futex, &pool->header->lock, FUTEX_WAKE, 1, NULL, NULL, 0);
     pthread_mutex_unlock(&pool->turn);
 }

@@ -9,18 +9,20 @@
 #include "ucm/key.h"
 
 #include <fcntl.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #define MAX_VECTORS 256
 #define LARGE_STEP (8 * UCM_MIB)
+#define WRITE_ATTEMPTS 4
 
 struct posix {
     struct ucm_tier tier;
     struct ucm_directory directory;
-    struct ucm_budget *budget; /* NULL if the directory is read-only */
+    struct ucm_budget *budget;
+    enum ucm_log_level start_up_level;
+    bool scans_at_start;
     atomic_bool direct;
 };
 
@@ -29,31 +31,35 @@ static struct posix *as_posix(struct ucm_tier *tier)
     return UCM_CONTAINER(tier, struct posix, tier);
 }
 
-/* On NFS, a file that another host has removed is stale. */
-static int absent_if_stale(int rc)
+/* On NFS, a file that another host has removed is stale. A path that leads nowhere for any other
+ * reason is mended by the next write. */
+static int absent_if_lost(int rc)
 {
-    return rc == -ESTALE ? -ENOENT : rc;
+    return rc == -ESTALE || rc == -ENOTDIR || rc == -ELOOP ? -ENOENT : rc;
 }
 
 static int posix_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
                         bool *found)
 {
+    int denial = 0;
     for (size_t i = 0; i < count; i++) {
         if (found[i])
             continue;
         struct ucm_path path;
         ucm_record_path(&as_posix(tier)->directory, &refs[i].key, &path);
-        int rc = absent_if_stale(UCM_SYS(access, path.text, F_OK));
-        if (rc < 0 && rc != -ENOENT)
+        int rc = absent_if_lost(UCM_SYS(access, path.text, F_OK));
+        if (ucm_is_denial(rc)) /* may be one bucket's alone */
+            denial = rc;
+        else if (rc < 0 && rc != -ENOENT)
             return rc;
         found[i] = rc == 0;
     }
-    return 0;
+    return denial;
 }
 
 static void give_up_direct(struct posix *posix, int fd)
 {
-    fcntl(fd, F_SETFL, 0);
+    UCM_SYS(fcntl, fd, F_SETFL, 0);
     if (atomic_exchange(&posix->direct, false))
         UCM_WARN("%s refuses direct I/O: going through the page cache instead",
                  posix->directory.roots[0]);
@@ -118,12 +124,26 @@ static int transfer(struct posix *posix, int fd, struct cursor cursor, struct uc
             if (rc < 0)
                 return rc;
             if (direct && offset % UCM_IO_ALIGNMENT != 0) /* cut short: not a refusal */
-                direct = fcntl(fd, F_SETFL, 0) != 0;
+                direct = UCM_SYS(fcntl, fd, F_SETFL, 0) < 0;
         } else if (moved != -EINTR) {
-            return moved == 0 ? -ENODATA : absent_if_stale(moved);
+            return moved == 0 ? -ENODATA : absent_if_lost(moved);
         }
     }
     return 0;
+}
+
+/* Without O_NONBLOCK, a FIFO in a record's place would hold the thread for ever. */
+static int open_record(const struct ucm_path *path)
+{
+    int fd = UCM_SYS(open, path->text, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0)
+        return fd == -EACCES || fd == -ENXIO ? -EBADMSG : absent_if_lost(fd);
+    struct stat file = {0};
+    int rc = absent_if_lost(UCM_SYS(fstat, fd, &file));
+    if (rc == 0 && S_ISREG(file.st_mode))
+        return fd;
+    ucm_close(fd);
+    return rc < 0 ? rc : -EBADMSG;
 }
 
 static int posix_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read *read)
@@ -131,13 +151,13 @@ static int posix_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read 
     struct posix *posix = as_posix(tier);
     struct ucm_path path;
     ucm_record_path(&posix->directory, key, &path);
-    int fd = absent_if_stale(UCM_SYS(open, path.text, O_RDONLY | O_CLOEXEC));
+    int fd = open_record(&path);
     if (fd < 0)
         return fd;
-    posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
+    (void)UCM_SYS_CODE(posix_fadvise, fd, 0, 0, POSIX_FADV_SEQUENTIAL);
     int rc =
         transfer(posix, fd, (struct cursor){read->runs, read->runs + read->run_count, 0}, read);
-    close(fd);
+    ucm_close(fd);
     return rc;
 }
 
@@ -147,65 +167,68 @@ static int set_rank(const struct ucm_path *path, int64_t rank)
     int rc = UCM_SYS(utimensat, AT_FDCWD, path->text, times, 0);
     if (rc == -EPERM) /* others of the group may only set it to now */
         rc = UCM_SYS(utimensat, AT_FDCWD, path->text, NULL, 0);
-    return absent_if_stale(rc);
+    return absent_if_lost(rc);
 }
 
 static int posix_touch(struct ucm_tier *tier, const struct ucm_record_ref *ref)
 {
     struct posix *posix = as_posix(tier);
-    if (!posix->budget)
+    if (tier->read_only)
         return 0;
     struct ucm_path path;
     ucm_record_path(&posix->directory, &ref->key, &path);
     return set_rank(&path, ref->rank);
 }
 
-static int fill_temporary(struct posix *posix, const struct ucm_path *path,
-                          const struct ucm_lease *record)
+static int fill(struct posix *posix, int fd, const struct ucm_lease *record)
 {
-    int fd = ucm_directory_create_file(&posix->directory, path, O_WRONLY | O_EXCL);
-    if (fd < 0)
-        return fd;
-    /* At full size from the start, so that a scan counts all of it. */
-    int rc = UCM_SYS(ftruncate, fd, (off_t)record->bytes);
+    int rc = ucm_budget_charge(posix->budget, fd, record->bytes);
     if (rc == 0)
         rc = transfer(posix, fd, (struct cursor){record->runs, record->runs + record->run_count, 0},
                       NULL);
-    /* NFS reports a failed write only here. */
-    return close(fd) != 0 && rc == 0 ? -errno : rc;
+    int closed = ucm_close(fd); /* NFS reports a failed write only here */
+    return rc < 0 ? rc : closed;
 }
 
 /* There is no fsync: a record that a power cut tears fails its checksums, and is computed again. */
+static int write_file(struct posix *posix, const struct ucm_record_ref *ref,
+                      const struct ucm_path *path, const struct ucm_lease *record)
+{
+    struct ucm_path temporary;
+    int fd = ucm_directory_create_temporary(&posix->directory, &ref->key, &temporary);
+    if (fd < 0)
+        return fd;
+    int rc = fill(posix, fd, record);
+    if (rc == 0) {
+        set_rank(&temporary, ref->rank);
+        rc = UCM_SYS(rename, temporary.text, path->text);
+    }
+    if (rc == -EISDIR && ucm_directory_vacate(path) == 0)
+        rc = UCM_SYS(rename, temporary.text, path->text);
+    if (rc < 0)
+        UCM_SYS(unlink, temporary.text);
+    return rc;
+}
+
 static int posix_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
-                       const struct ucm_lease *record)
+                       const struct ucm_lease *record, bool replace)
 {
     struct posix *posix = as_posix(tier);
     struct ucm_path path;
     struct stat file = {0};
     ucm_record_path(&posix->directory, &ref->key, &path);
-    if (UCM_SYS(stat, path.text, &file) == 0 && (size_t)file.st_size == record->bytes) {
+    if (!replace && UCM_SYS(stat, path.text, &file) == 0 && S_ISREG(file.st_mode) &&
+        (size_t)file.st_size == record->bytes) {
         if (ucm_nanoseconds(file.st_mtim) < ref->rank)
             posix_touch(tier, ref);
         return 0;
     }
-
-    uint64_t writer = 0;
-    int rc = posix->budget ? ucm_budget_charge(posix->budget, record->bytes) : -EROFS;
-    if (rc == 0)
-        rc = ucm_random(&writer, sizeof writer);
-    if (rc < 0)
-        return rc;
-    struct ucm_path temporary = path;
-    size_t length = strlen(path.text);
-    snprintf(temporary.text + length, sizeof temporary.text - length,
-             ".%016" PRIx64 UCM_TEMPORARY_SUFFIX, writer);
-    rc = fill_temporary(posix, &temporary, record);
-    if (rc == 0) {
-        set_rank(&temporary, ref->rank);
-        rc = UCM_SYS(rename, temporary.text, path.text);
-    }
-    if (rc < 0)
-        unlink(temporary.text);
+    if (tier->read_only)
+        return -EROFS;
+    /* A scan takes a bucket that is still empty, and a file before its lock or after it. */
+    int rc = -ENOENT;
+    for (int attempt = 0; attempt < WRITE_ATTEMPTS && rc == -ENOENT; attempt++)
+        rc = write_file(posix, ref, &path, record);
     return rc;
 }
 
@@ -213,7 +236,7 @@ static int posix_remove(struct ucm_tier *tier, const ucm_id *key)
 {
     struct ucm_path path;
     ucm_record_path(&as_posix(tier)->directory, key, &path);
-    int rc = absent_if_stale(UCM_SYS(unlink, path.text));
+    int rc = absent_if_lost(ucm_directory_vacate(&path));
     return rc == -ENOENT ? 0 : rc;
 }
 
@@ -227,67 +250,97 @@ static void posix_close(struct ucm_tier *tier)
 }
 
 /* A store that cannot be written still serves hits; a place that holds none is a mistake. */
-static int open_budget(struct posix *posix, const struct ucm_config *config, uint64_t capacity,
-                       struct ucm_ledger_entry *entry)
+static int do_without_ledger(struct posix *posix, int cause, struct ucm_ledger_entry *entry)
 {
     const char *name = ucm_tier_kind_name(posix->tier.kind), *root = posix->directory.roots[0];
-    int rc = ucm_budget_open(&posix->directory, capacity, &config->cores, entry, &posix->budget);
-    if (rc < 0) {
-        bool read_only = rc == -EROFS || rc == -EACCES || rc == -EPERM;
-        if (!read_only || ucm_ledger_peek(&posix->directory, entry) < 0)
-            return rc;
-        UCM_WARN("%s: %s is read-only (%s): it serves hits and stores nothing", name, root,
-                 ucm_describe(rc));
-    } else if (entry->budget == 0) {
-        ucm_log(ucm_start_up_level(config), "%s: no limit in %s", name, root);
-    } else {
-        ucm_log(ucm_start_up_level(config), "%s: %.2f GiB in %s", name, ucm_gib(entry->budget),
-                root);
+    bool buckets[UCM_FAN_OUT], has_ledger = ucm_ledger_peek(&posix->directory, entry) == 0;
+    if (!has_ledger)
+        entry->store_id = (ucm_id){{0}};
+    if (!ucm_is_mistake(cause)) {
+        UCM_WARN("%s: cannot write to %s (%s): it serves hits, and stores again once it can", name,
+                 root, ucm_describe(cause));
+        return 0;
     }
+    if (!ucm_is_denial(cause) ||
+        (!has_ledger && ucm_directory_find_buckets(&posix->directory, buckets) <= 0))
+        return UCM_FAIL(-cause,
+                        "cannot write to %s (%s): set storage_backends to a directory that "
+                        "this user can write",
+                        root, ucm_describe(cause));
+    UCM_WARN("%s: %s is read-only (%s): it serves hits and stores nothing", name, root,
+             ucm_describe(cause));
+    posix->tier.read_only = true;
     return 0;
+}
+
+static void announce(const struct posix *posix, uint64_t budget)
+{
+    const char *name = ucm_tier_kind_name(posix->tier.kind), *root = posix->directory.roots[0];
+    if (budget == 0)
+        ucm_log(posix->start_up_level, "%s: no limit in %s", name, root);
+    else
+        ucm_log(posix->start_up_level, "%s: %.2f GiB in %s", name, ucm_gib(budget), root);
 }
 
 /* With the paths, because a copy of a directory has its id too; and with the right to write, so
  * that a reader never claims another process's unwritten records. */
-static int identify(struct posix *posix, const ucm_id *store_id)
+static int identify(const struct posix *posix, const ucm_id *store_id, char *const *paths,
+                    ucm_id *identity)
 {
-    bool writable = posix->budget != NULL;
+    bool writable = !posix->tier.read_only;
     struct ucm_field fields[2 + UCM_MAX_DIRECTORIES] = {{"store", store_id, sizeof *store_id},
                                                         {"writable", &writable, sizeof writable}};
-    const struct ucm_directory *directory = &posix->directory;
-    for (size_t i = 0; i < directory->root_count; i++)
-        fields[2 + i] =
-            (struct ucm_field){"path", directory->roots[i], strlen(directory->roots[i])};
-    return ucm_namespace(UCM_HASH_SHA256, fields, 2 + directory->root_count, &posix->tier.identity);
+    size_t count = posix->directory.root_count;
+    for (size_t i = 0; i < count; i++)
+        fields[2 + i] = (struct ucm_field){"path", paths[i], strlen(paths[i])};
+    return ucm_namespace(UCM_HASH_SHA256, fields, 2 + count, identity);
+}
+
+static int posix_connect(struct ucm_tier *tier, ucm_id *identity)
+{
+    struct posix *posix = as_posix(tier);
+    int rc = ucm_directory_connect(&posix->directory);
+    if (rc < 0)
+        return rc;
+    struct ucm_ledger_entry entry;
+    rc = ucm_budget_record(posix->budget, &entry);
+    if (rc < 0) {
+        rc = do_without_ledger(posix, rc, &entry);
+    } else {
+        announce(posix, entry.budget);
+        if (posix->scans_at_start)
+            ucm_budget_scan_soon(posix->budget);
+    }
+    return rc < 0 ? rc : identify(posix, &entry.store_id, posix->directory.roots, identity);
 }
 
 int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, struct ucm_tier **out)
 {
-    static const struct ucm_tier_ops ops = {.lookup = posix_lookup,
+    static const struct ucm_tier_ops ops = {.connect = posix_connect,
+                                            .lookup = posix_lookup,
                                             .read = posix_read,
                                             .write = posix_write,
                                             .touch = posix_touch,
                                             .remove = posix_remove,
                                             .close = posix_close};
-    struct posix *posix = calloc(1, sizeof *posix);
+    struct posix *posix = UCM_SYS_POINTER(calloc, 1, sizeof *posix);
     if (!posix)
         return UCM_OUT_OF_MEMORY();
     posix->tier = (struct ucm_tier){.ops = &ops, .kind = kind};
+    posix->start_up_level = ucm_start_up_level(config);
+    posix->scans_at_start = config->device != UCM_DEVICE_NONE;
     atomic_store(&posix->direct, config->io_direct);
 
     const struct ucm_disk_config *disk = kind == UCM_TIER_NFS ? &config->nfs : &config->posix;
-    struct ucm_ledger_entry entry;
-    int rc = ucm_directory_open(&posix->directory, &disk->directories, config->share_with_group);
+    int rc = ucm_directory_init(&posix->directory, &disk->directories, config->share_with_group);
     if (rc == 0)
-        rc = open_budget(posix, config, disk->capacity, &entry);
+        rc = ucm_budget_open(&posix->directory, disk->capacity, &config->cores, &posix->budget);
     if (rc == 0)
-        rc = identify(posix, &entry.store_id);
+        rc = identify(posix, &(ucm_id){{0}}, posix->directory.given, &posix->tier.identity);
     if (rc < 0) {
         posix_close(&posix->tier);
         return rc;
     }
-    if (posix->budget && config->device != UCM_DEVICE_NONE)
-        ucm_budget_scan_soon(posix->budget);
     *out = &posix->tier;
     return 0;
 }

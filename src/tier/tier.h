@@ -10,6 +10,7 @@
 #include "device/device.h"
 
 #include <limits.h>
+#include <stdatomic.h>
 #include <sys/uio.h>
 
 /* Of every record's length, and of the offsets and memory in a read or write. */
@@ -28,6 +29,7 @@ struct ucm_lease {
     size_t footprint;        /* what it takes of its lender's capacity */
     struct ucm_tier *lender; /* NULL for the store's own scratch memory */
     uint32_t slot;
+    bool unchecked; /* the record lay in a file that no process had open */
 };
 
 struct ucm_read {
@@ -37,23 +39,29 @@ struct ucm_read {
     size_t step_bytes; /* how often `landed` would like to hear */
     /* Told the offset up to which bytes have arrived. An error ends the read with that error. */
     int (*landed)(struct ucm_read *read, uint64_t end);
+    bool refused; /* by `landed`, so that the error is not the tier's */
 };
 
 struct ucm_tier {
     const struct ucm_tier_ops *ops;
     enum ucm_tier_kind kind;
     ucm_id identity; /* equal for tiers that hold the same records */
+    bool read_only;  /* known once it is connected */
 };
 
 struct ucm_tier_ops {
+    /* Reaches the medium, and gives a surer identity than the settings did. Is called until it
+     * succeeds, and before any other but `close`. NULL: nothing to do. */
+    int (*connect)(struct ucm_tier *tier, ucm_id *identity);
     /* Sets found[i] for the records that it holds, and skips those already set. */
     int (*lookup)(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
                   bool *found);
-    /* -ENOENT if absent; -ENODATA if the record ends before the runs do. */
+    /* -ENOENT if absent; -ENODATA if the record ends before the runs do; -EBADMSG if what has
+     * its place cannot be read as one. */
     int (*read)(struct ucm_tier *tier, const ucm_id *key, struct ucm_read *read);
-    /* Readers see all of the record or none. One that is already there is kept. */
+    /* Readers see all of the record or none. One that is there is kept, unless `replace`. */
     int (*write)(struct ucm_tier *tier, const struct ucm_record_ref *ref,
-                 const struct ucm_lease *record);
+                 const struct ucm_lease *record, bool replace);
     /* Gives a record its new rank; -ENOENT if absent. NULL: nothing to do. */
     int (*touch)(struct ucm_tier *tier, const struct ucm_record_ref *ref);
     /* An absent record is no error. -EBUSY: ask again shortly. */
@@ -92,6 +100,10 @@ struct ucm_lender_ops {
                            struct ucm_lease *out);
     void (*mark_written)(struct ucm_tier *tier, const struct ucm_lease *lease, bool lost);
     int (*mark_unwritten)(struct ucm_tier *tier, const ucm_id *key);
+
+    void (*mark_checked)(struct ucm_tier *tier, const struct ucm_lease *lease);
+    /* Words that all its users share, zero at first, for the store's own notes. */
+    _Atomic uint64_t *(*notes)(struct ucm_tier *tier, uint32_t *count);
 
     /* Takes back what dead processes held. Called a few times a second. */
     void (*maintain)(struct ucm_tier *tier);

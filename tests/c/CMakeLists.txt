@@ -1,6 +1,6 @@
 find_library(CMOCKA cmocka REQUIRED)
 
-add_library(test_support OBJECT support.c)
+add_library(test_support OBJECT support.c mishaps.c)
 target_link_libraries(test_support PUBLIC ucm_objects ${CMOCKA})
 
 # Named as the driver is, so that the library's dlopen finds it once a test has linked it.
@@ -10,7 +10,8 @@ set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 target_include_directories(stand_in_driver PRIVATE ../../include ../../src)
 target_link_libraries(stand_in_driver PRIVATE Threads::Threads)
 
-foreach(suite kernels key config store budget damage faults pool cuda)
+foreach(suite kernels key config store arguments budget damage faults hangs every_call pool writers
+              cuda)
   add_executable(test_${suite} test_${suite}.c)
   target_link_libraries(test_${suite} PRIVATE test_support ucm_objects)
   add_test(NAME ${suite} COMMAND test_${suite})

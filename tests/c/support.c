@@ -1,9 +1,10 @@
 #include "support.h"
 
-#include "base/sys.h"
+#include "mishaps.h"
 
 #include <ftw.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 char disk_path[64], second_disk_path[64], pool_path[64];
 _Thread_local int32_t results[MAX_BLOCKS];
@@ -17,19 +18,14 @@ int make_directories(void **state)
     return mkdtemp(disk_path) && mkdtemp(second_disk_path) && mkdtemp(pool_path) ? 0 : -1;
 }
 
-static int remove_entry(const char *path, const struct stat *file, int type, struct FTW *walk)
-{
-    (void)file, (void)type, (void)walk;
-    return remove(path);
-}
-
 int remove_directories(void **state)
 {
     (void)state;
+    relent();
     atomic_store(&ucm_sys_hook, NULL);
     const char *paths[] = {disk_path, second_disk_path, pool_path};
     for (size_t i = 0; i < UCM_COUNT(paths); i++)
-        nftw(paths[i], remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+        remove_tree(paths[i]);
     return 0;
 }
 
@@ -272,18 +268,22 @@ static struct listing listing;
 
 static int list_entry(const char *path, const struct stat *file, int type, struct FTW *walk)
 {
+    listing.directories += type == FTW_D && walk->level > 1;
     if (type != FTW_F || strcmp(path + walk->base, "ledger") == 0)
         return 0;
     if (listing.count < MAX_BLOCKS)
         snprintf(listing.paths[listing.count], sizeof *listing.paths, "%s", path);
     listing.count++;
+    listing.temporary += strstr(path, ".tmp") != NULL;
     listing.bytes += (uint64_t)file->st_size;
     return 0;
 }
 
 const struct listing *list_files(const char *directory)
 {
-    listing.count = listing.bytes = 0;
-    assert_int_equal(nftw(directory, list_entry, 16, FTW_PHYS), 0);
+    assert_int_equal(access(directory, F_OK), 0);
+    do /* a bucket may go while it is walked */
+        listing.count = listing.temporary = listing.directories = listing.bytes = 0;
+    while (nftw(directory, list_entry, 16, FTW_PHYS) != 0 && errno == ENOENT);
     return &listing;
 }

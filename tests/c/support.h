@@ -81,7 +81,7 @@ size_t prefix_hits(ucm_store *store, struct engine *engine);
 struct ucm_stats stats_of(ucm_store *store);
 
 struct listing {
-    size_t count;
+    size_t count, temporary, directories; /* the last are buckets */
     uint64_t bytes;
     char paths[MAX_BLOCKS][160]; /* the first ones */
 };

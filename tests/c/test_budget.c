@@ -1,6 +1,8 @@
-#include "support.h"
+#include "mishaps.h"
 #include "tier/ledger.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define BUDGET (8 * UCM_MIB) /* some 75 blocks */
@@ -143,6 +145,95 @@ static void writers_share_the_directorys_budget_and_old_files_count(void **state
     ucm_store_close(writers[1]);
 }
 
+static void files_that_are_deleted_behind_its_back_do_not_stop_writes(void **state)
+{
+    (void)state;
+    ucm_store *store = open_within_budget("Posix");
+    for (unsigned chain = 0; chain < 4; chain++) {
+        save_chain(store, chain, 60);
+        assert_int_equal(hits_of_chain(store, chain, 60), 60);
+        const struct listing *files = list_files(disk_path);
+        for (size_t i = 0; i < files->count; i++)
+            assert_int_equal(unlink(files->paths[i]), 0);
+    }
+    ucm_store_close(store);
+}
+
+static void a_ledger_that_is_lost_under_a_store_comes_back_with_its_budget_and_total(void **state)
+{
+    (void)state;
+    char ledger[PATH_MAX];
+    snprintf(ledger, sizeof ledger, "%s/ucm-v1/ledger", disk_path);
+    ucm_store *store = open_within_budget("Posix");
+    save_chain(store, 0, 70);
+    for (unsigned chain = 1; chain <= 2; chain++) {
+        strike("opendir", HANG); /* so that no scan puts the total right */
+        assert_int_equal(chain == 1 ? unlink(ledger) : truncate(ledger, 20), 0);
+        struct engine *engine = make_engine(chain, 30, 1);
+        ucm_task *dump = start(ucm_dump, store, all_of(engine));
+        EVENTUALLY(hanging == 1);
+        ucm_task_wait(dump, 200000);
+        assert_true(list_files(disk_path)->bytes <= BUDGET * 115 / 100);
+        relent();
+        ucm_task_free(dump);
+        save_all(store, engine);
+        assert_int_equal(prefix_hits(store, engine), 30);
+        free_engine(engine);
+    }
+    ucm_store_close(store);
+}
+
+static void records_from_the_far_future_go_first(void **state)
+{
+    (void)state;
+    ucm_store *store = open_within_budget("Posix");
+    save_chain(store, 1, 60);
+    const struct listing *files = list_files(disk_path);
+    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {.tv_sec = time(NULL) + 100000000}};
+    for (size_t i = 0; i < files->count; i++)
+        assert_int_equal(utimensat(AT_FDCWD, files->paths[i], times, 0), 0);
+    save_chain(store, 2, 50);
+    assert_int_equal(hits_of_chain(store, 2, 50), 50);
+    ucm_store_close(store);
+}
+
+static int count_listings(const char *call)
+{
+    struck += strcmp(call, "opendir") == 0;
+    return 0;
+}
+
+static void many_small_records_spread_over_bounded_directories_that_no_lookup_lists(void **state)
+{
+    (void)state;
+    ucm_store *store = must_open("Posix", NULL);
+    for (unsigned chain = 0; chain < 16; chain++) {
+        struct engine *engine = make_engine_with(chain, MAX_BLOCKS, 1, (uint64_t[]){16, 0});
+        save_all(store, engine);
+        free_engine(engine);
+    }
+    ucm_store_close(store);
+    assert_int_equal(list_files(disk_path)->count, 16 * MAX_BLOCKS);
+    assert_in_range(list_files(disk_path)->directories, 3000, UCM_FAN_OUT);
+    for (unsigned bucket = 0; bucket < UCM_FAN_OUT; bucket++) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s/ucm-v1/%03x", disk_path, bucket);
+        assert_true(count_entries(path) <= 16); /* two on average */
+    }
+
+    struck = 0;
+    ucm_sys_hook = count_listings;
+    store = must_open("Posix", SETTINGS("device", "none"));
+    assert_int_equal(hits_of_chain(store, 7, MAX_BLOCKS), MAX_BLOCKS);
+    assert_int_equal(hits_of_chain(store, 16, MAX_BLOCKS), 0);
+    ucm_store_close(store);
+    assert_int_equal(struck, 0);
+
+    store = must_open("Posix", SETTINGS("posix_capacity_gb", "1MiB"));
+    EVENTUALLY(list_files(disk_path)->directories < UCM_MIB / 8192);
+    ucm_store_close(store);
+}
+
 static void eviction_spares_files_that_are_not_ours(void **state)
 {
     (void)state;
@@ -160,10 +251,11 @@ static void eviction_spares_files_that_are_not_ours(void **state)
 static uint64_t recorded_budget(const char *const *settings)
 {
     ucm_store_close(must_open("Posix", settings));
-    struct ucm_directory directory = {0};
+    struct ucm_directory directory;
     struct ucm_ledger_entry entry;
     assert_int_equal(
-        ucm_directory_open(&directory, &(struct ucm_directories){{disk_path}, 1}, false), 0);
+        ucm_directory_init(&directory, &(struct ucm_directories){{disk_path}, 1}, false), 0);
+    assert_int_equal(ucm_directory_connect(&directory), 0);
     assert_int_equal(ucm_ledger_peek(&directory, &entry), 0);
     ucm_directory_close(&directory);
     return entry.budget;
@@ -199,6 +291,10 @@ int main(void)
         TEST(small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing),
         TEST(a_prefix_many_times_cache_streams_through_it),
         TEST(writers_share_the_directorys_budget_and_old_files_count),
+        TEST(files_that_are_deleted_behind_its_back_do_not_stop_writes),
+        TEST(a_ledger_that_is_lost_under_a_store_comes_back_with_its_budget_and_total),
+        TEST(records_from_the_far_future_go_first),
+        TEST(many_small_records_spread_over_bounded_directories_that_no_lookup_lists),
         TEST(eviction_spares_files_that_are_not_ours),
         TEST(both_budgets_hold_with_no_setting),
     };

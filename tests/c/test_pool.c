@@ -1,59 +1,18 @@
 /* Cache across processes, any of which may be killed. Children are forked while this process has no
  * threads, as TSan requires. */
-#include "base/sys.h"
-#include "support.h"
+#include "mishaps.h"
 #include "tier/directory.h"
 #include "tier/pool.h"
 
+#include <fcntl.h>
 #include <signal.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-static int ready[2];
-
-static void report_ready(void)
-{
-    if (write(ready[1], "", 1) != 1)
-        _exit(1);
-}
-
-static pid_t spawn(void (*body)(void))
-{
-    assert_int_equal(pipe(ready), 0);
-    pid_t child = fork();
-    assert_true(child >= 0);
-    if (child == 0) {
-        alarm(60);
-        body();
-        report_ready();
-        for (;;)
-            pause();
-    }
-    close(ready[1]);
-    char byte;
-    assert_int_equal(read(ready[0], &byte, 1), 1);
-    close(ready[0]);
-    return child;
-}
-
-static void kill_child(pid_t child)
-{
-    int status = 0;
-    kill(child, SIGKILL);
-    assert_int_equal(waitpid(child, &status, 0), child);
-    assert_true(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
-}
-
-static int hang_writes(const char *call)
-{
-    while (strcmp(call, "pwritev") == 0)
-        pause();
-    return 0;
-}
-
 static void dump_but_never_write(void)
 {
-    ucm_sys_hook = hang_writes;
+    strike("pwritev", HANG);
     struct engine *engine = make_engine(1, 10, 1);
     compute_blocks(engine);
     run(ucm_dump, must_open("Cache|Posix", NULL), all_of(engine));
@@ -161,8 +120,7 @@ static struct ucm_pool pool;
 static void take_the_lock_once_the_parent_has_joined(void)
 {
     struct ucm_config config = {.cache_directory = pool_path, .cache_capacity = UCM_DERIVED};
-    ucm_id name;
-    ucm_parse_record_name(strrchr(list_files(pool_path)->paths[0], '-') + 1, &name);
+    ucm_id name = ucm_parse_file_name(strrchr(list_files(pool_path)->paths[0], '-') + 1).key;
     if (ucm_pool_join(&pool, &config, &name) < 0)
         _exit(1);
     report_ready();
@@ -268,6 +226,140 @@ static void a_kill_at_any_moment_leaves_only_right_records(void **state)
     assert_true(loaded > 0);
 }
 
+static unsigned calls_to_live;
+
+static int die_when_counted_down(const char *call)
+{
+    static _Atomic unsigned calls;
+    (void)call;
+    if (++calls == calls_to_live)
+        raise(SIGKILL);
+    return 0;
+}
+
+static void live_until_counted_down(void)
+{
+    report_ready();
+    ucm_sys_hook = die_when_counted_down;
+    ucm_store *store = must_open("Cache|Posix", small_crews);
+    save_all(store, make_engine(1, 2, 1));
+    ucm_store_close(store);
+    _exit(0);
+}
+
+static void after_a_kill_at_each_system_call_the_next_start_works_and_clears_up(void **state)
+{
+    (void)state;
+    struct engine *engine = make_engine(1, 2, 1);
+    for (int status = -1; status != 0;) {
+        calls_to_live++;
+        assert_true(waitpid(spawn(live_until_counted_down), &status, 0) > 0);
+        assert_true(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));
+
+        ucm_store *store = must_open("Cache|Posix", small_crews);
+        assert_string_equal(ucm_store_tier_name(store, 0), "Cache");
+        save_all(store, engine);
+        assert_loads_from(store, engine, 0);
+        EVENTUALLY(list_files(disk_path)->count == 2);
+        ucm_store_close(store);
+        assert_int_equal(list_files(pool_path)->count, 0);
+        store = must_open("Posix", small_crews);
+        assert_loads_from(store, engine, 0);
+        ucm_store_close(store);
+        remove_tree(disk_path);
+    }
+    assert_true(calls_to_live > 100);
+    free_engine(engine);
+}
+
+static unsigned restarts;
+
+static void start_under_a_new_name_and_hang_in_writes(void)
+{
+    char name[16];
+    snprintf(name, sizeof name, "run %u", restarts);
+    strike("pwritev", HANG);
+    ucm_store *store = must_open("Cache|Posix", SETTINGS("unique_id", name));
+    struct engine *engine = make_engine(restarts, 2, 1);
+    assert_int_equal(run(ucm_dump, store, all_of(engine)), 0);
+    EVENTUALLY(hanging == 2 && list_files(disk_path)->temporary == 2);
+    free_engine(engine);
+}
+
+static void ten_kills_in_mid_write_pile_up_neither_pools_nor_debris(void **state)
+{
+    (void)state;
+    for (restarts = 0; restarts < 10; restarts++) {
+        kill_child(spawn(start_under_a_new_name_and_hang_in_writes));
+        assert_in_range(list_files(pool_path)->count, 1, 2);
+    }
+    ucm_store *store = must_open("Posix", NULL);
+    EVENTUALLY(list_files(disk_path)->count == 0);
+    ucm_store_close(store);
+}
+
+static void fill_cache(void)
+{
+    struct engine *engine = make_engine(1, 6, 1);
+    save_all(must_open("Cache", small_crews), engine);
+    free_engine(engine);
+}
+
+static void assert_left_pool_serves_only_right_blocks(size_t *served)
+{
+    ucm_store *store = must_open("Cache", small_crews);
+    struct engine *engine = make_engine(1, 6, 1), *other = make_engine(2, 8, 1);
+    run(ucm_load, store, all_of(engine));
+    for (size_t block = 0; block < 6; block++) {
+        assert_true(results[block] < 0 ? block_is_clear(engine, block)
+                                       : block_is_right(engine, block));
+        *served += results[block] >= 0;
+    }
+    save_all(store, engine);
+    assert_loads_from(store, engine, 0);
+    assert_int_equal(stats_of(store).cache_pinned_records, 0);
+    save_all(store, other);
+    assert_int_equal(run(ucm_load, store, blocks_of(other, 0, 2)), 0);
+    assert_blocks_right(other, 0, 2);
+    free_engine(engine);
+    free_engine(other);
+    ucm_store_close(store);
+}
+
+static void a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses(void **state)
+{
+    (void)state;
+    kill_child(spawn(fill_cache));
+    static uint8_t left[UCM_MIB], spoilt[UCM_MIB];
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s", list_files(pool_path)->paths[0]);
+    int fd = open(path, O_RDONLY);
+    assert_int_equal(read(fd, left, sizeof left), sizeof left);
+    close(fd);
+
+    /* The header, then the slots and their chains, then the records, then the length. */
+    const struct {
+        size_t first, end, step, width;
+    } sweeps[] = {
+        {0, 96, 4, 4}, {4096, 4096 + 64, 4, 4}, {4096, 12288, 200, 200}, {65536, 700000, 49999, 1}};
+    size_t served = 0, cases = 0;
+    for (size_t i = 0; i <= UCM_COUNT(sweeps); i++) {
+        bool cuts = i == UCM_COUNT(sweeps);
+        for (size_t at = cuts ? 0 : sweeps[i].first; at < (cuts ? UCM_MIB : sweeps[i].end);
+             at += cuts ? 4 * at + 100 : sweeps[i].step, cases++) {
+            memcpy(spoilt, left, sizeof left);
+            for (size_t byte = 0; !cuts && byte < sweeps[i].width; byte++)
+                spoilt[at + byte] ^= 0x91;
+            size_t length = cuts ? at : sizeof spoilt;
+            fd = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+            assert_int_equal(write(fd, spoilt, length), length);
+            close(fd);
+            assert_left_pool_serves_only_right_blocks(&served);
+        }
+    }
+    assert_in_range(served, cases, 6 * cases - 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -279,6 +371,9 @@ int main(void)
         TEST(the_index_is_rebuilt_after_the_locks_owner_dies),
         TEST(a_stopped_owner_keeps_the_lock_while_the_disk_serves),
         TEST(a_kill_at_any_moment_leaves_only_right_records),
+        TEST(after_a_kill_at_each_system_call_the_next_start_works_and_clears_up),
+        TEST(ten_kills_in_mid_write_pile_up_neither_pools_nor_debris),
+        TEST(a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -208,6 +208,36 @@ static void a_hit_needs_every_ranks_part(void **state)
     ucm_store_close(worker);
 }
 
+static void one_ranks_lost_file_is_a_miss_until_that_rank_stores_it_again(void **state)
+{
+    (void)state;
+    ucm_store *store = must_open("Posix", NULL);
+    const struct ucm_part parts[] = {{.heads = 1}, {.first_head = 1, .heads = 1}};
+    struct engine *ranks[] = {make_engine(1, 1, 1), make_engine(1, 1, 1)};
+    struct engine *both = make_engine(1, 1, 1);
+    ucm_layout_free(both->layout);
+    both->spec.parts = parts;
+    both->spec.part_count = 2;
+    assert_int_equal(ucm_layout_create(&both->spec, &both->layout), 0);
+    for (size_t rank = 0; rank < 2; rank++) {
+        ucm_layout_free(ranks[rank]->layout);
+        ranks[rank]->part = parts[rank];
+        assert_int_equal(ucm_layout_create(&ranks[rank]->spec, &ranks[rank]->layout), 0);
+        save_all(store, ranks[rank]);
+    }
+    for (size_t file = 0; file < 2; file++) {
+        assert_int_equal(prefix_hits(store, both), 1);
+        assert_int_equal(run(ucm_remove, store, all_of(ranks[file])), 0);
+        assert_int_equal(list_files(disk_path)->count, 1);
+        assert_int_equal(prefix_hits(store, both), 0);
+        save_all(store, ranks[file]);
+        free_engine(ranks[file]);
+    }
+    assert_int_equal(prefix_hits(store, both), 1);
+    free_engine(both);
+    ucm_store_close(store);
+}
+
 static void a_removal_reaches_every_tier_and_partial_records(void **state)
 {
     (void)state;
@@ -314,50 +344,6 @@ static void files_are_private_unless_opened_to_the_group(void **state)
     }
 }
 
-static void assert_refused(operation starter, ucm_store *store, struct ucm_batch batch,
-                           const char *words)
-{
-    ucm_task *task = NULL;
-    assert_int_equal(starter(store, &batch, &task), -EINVAL);
-    assert_null(task);
-    if (!strstr(ucm_last_error(), words))
-        fail_msg("%s", ucm_last_error());
-}
-
-static void bad_batches_are_refused_with_their_cause(void **state)
-{
-    (void)state;
-    ucm_store *store = must_open("Posix", NULL);
-    ucm_store *scheduler = must_open("Posix", SETTINGS("device", "none"));
-    struct engine *engine = make_engine(1, 4, 2);
-    assert_refused(ucm_load, NULL, all_of(engine), "NULL");
-    assert_refused(ucm_load, scheduler, all_of(engine), "lookups alone");
-    assert_refused(ucm_pin, store, all_of(engine), "Cache");
-    assert_refused(ucm_dump, store, blocks_of(engine, 1, 3), "multiple of record_blocks");
-    assert_refused(ucm_lookup, store, (struct ucm_batch){0}, "size");
-
-    struct ucm_batch batch = all_of(engine);
-    batch.address_count--;
-    assert_refused(ucm_load, store, batch, "need 16 addresses");
-    batch = all_of(engine);
-    batch.first_shard = 3;
-    assert_refused(ucm_load, store, batch, "a block has 3");
-    batch = all_of(engine);
-    engine->addresses[5] = 0;
-    assert_refused(ucm_dump, store, batch, "address 5 is null");
-    batch.count = UCM_MAX_BATCH_BLOCKS + 1;
-    assert_refused(ucm_lookup, store, batch, "at most");
-
-    ucm_layout *layout = NULL;
-    engine->segment_bytes[0] = UCM_MAX_RECORD_BYTES;
-    assert_int_equal(ucm_layout_create(&engine->spec, &layout), -EINVAL);
-    assert_int_equal(ucm_task_poll(NULL), -EINVAL);
-    assert_int_equal(run(ucm_load, store, blocks_of(engine, 0, 0)), 0);
-    free_engine(engine);
-    ucm_store_close(scheduler);
-    ucm_store_close(store);
-}
-
 /* Returns the store if all went right: only the main thread may assert. */
 static void *use_store(void *store)
 {
@@ -410,13 +396,13 @@ int main(void)
         TEST(a_lookup_finds_the_longest_short_record),
         TEST(a_load_from_inside_a_record_leaves_earlier_blocks_alone),
         TEST(a_hit_needs_every_ranks_part),
+        TEST(one_ranks_lost_file_is_a_miss_until_that_rank_stores_it_again),
         TEST(a_removal_reaches_every_tier_and_partial_records),
         TEST(a_prefetch_brings_records_into_cache),
         TEST(a_flush_covers_dumps_that_are_still_running),
         TEST(closing_finishes_the_dumps_in_flight),
         TEST(several_directories_share_the_records),
         TEST(files_are_private_unless_opened_to_the_group),
-        TEST(bad_batches_are_refused_with_their_cause),
         TEST(threads_and_handles_share_a_small_cache),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

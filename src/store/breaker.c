@@ -1,0 +1,63 @@
+#include "store/breaker.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+
+#define SLOW (250 * UCM_MILLISECOND)
+#define SLOW_FAILURES_TO_REST 3
+#define REST_PER_FAILURE_TIME 4
+
+void ucm_breaker_init(struct ucm_breaker *breaker, const char *tier_name, int64_t deadline_ns)
+{
+    *breaker = (struct ucm_breaker){.tier_name = tier_name, .deadline_ns = deadline_ns};
+    pthread_mutex_init(&breaker->lock, NULL);
+}
+
+void ucm_breaker_destroy(struct ucm_breaker *breaker)
+{
+    pthread_mutex_destroy(&breaker->lock);
+}
+
+bool ucm_breaker_is_stalled(struct ucm_breaker *breaker)
+{
+    pthread_mutex_lock(&breaker->lock);
+    const struct ucm_call *oldest = breaker->calls;
+    while (oldest && oldest->older)
+        oldest = oldest->older;
+    bool stalled = oldest && ucm_now() - oldest->started > breaker->deadline_ns;
+    pthread_mutex_unlock(&breaker->lock);
+    if (stalled)
+        UCM_WARN_LIMITED("%s has not answered within timeout_ms: going without it until it does",
+                         breaker->tier_name);
+    return stalled;
+}
+
+bool ucm_breaker_begin(struct ucm_breaker *breaker, enum ucm_call_kind kind, struct ucm_call *call)
+{
+    if (ucm_breaker_is_stalled(breaker))
+        return false;
+    pthread_mutex_lock(&breaker->lock);
+    *call = (struct ucm_call){.kind = kind, .older = breaker->calls, .started = ucm_now()};
+    bool allowed = call->started >= breaker->kinds[kind].rests_until;
+    if (allowed)
+        breaker->calls = call;
+    pthread_mutex_unlock(&breaker->lock);
+    return allowed;
+}
+
+void ucm_breaker_end(struct ucm_breaker *breaker, const struct ucm_call *call, bool failed)
+{
+    pthread_mutex_lock(&breaker->lock);
+    struct ucm_call **link = &breaker->calls;
+    while (*link != call)
+        link = &(*link)->older;
+    *link = call->older;
+
+    int64_t now = ucm_now(), took = now - call->started, rest = REST_PER_FAILURE_TIME * took;
+    unsigned *failures = &breaker->kinds[call->kind].slow_failures;
+    *failures = failed && took >= SLOW ? *failures + 1 : 0;
+    if (rest > breaker->deadline_ns)
+        rest = breaker->deadline_ns;
+    breaker->kinds[call->kind].rests_until = *failures >= SLOW_FAILURES_TO_REST ? now + rest : 0;
+    pthread_mutex_unlock(&breaker->lock);
+}

@@ -1,0 +1,123 @@
+#include "tier/census.h"
+
+#include "base/clock.h"
+#include "base/sys.h"
+#include "base/util.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define DEBRIS_AGE (600 * UCM_SECOND)
+#define CLOCK_SKEW_SECONDS 86400
+
+static void consider(struct ucm_census *census, const ucm_id *key, const struct stat *file)
+{
+    /* What a wrong clock has put far ahead would outlast all that is in use. */
+    time_t latest = ucm_wall_time() / UCM_SECOND + CLOCK_SKEW_SECONDS;
+    bool is_plausible = file->st_mtim.tv_sec >= 0 && file->st_mtim.tv_sec <= latest;
+    int64_t order = is_plausible ? -ucm_nanoseconds(file->st_mtim) : 0;
+    uint32_t item = census->heap_size;
+    if (item == UCM_MAX_CANDIDATES) {
+        item = ucm_heap_first(&census->heap);
+        if (census->nodes[item].order >= order)
+            return;
+        ucm_heap_remove(&census->heap, item);
+    }
+    census->candidates[item] = (struct ucm_candidate){*key, (uint64_t)file->st_size};
+    ucm_heap_push(&census->heap, item, order);
+}
+
+static bool is_locked(int directory, const char *name)
+{
+    int fd = UCM_SYS(openat, directory, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0)
+        return true;
+    bool locked = ucm_bytes_are_locked(fd, 0, 1);
+    ucm_close(fd);
+    return locked;
+}
+
+/* Some mounts keep their locks on each host, so another host's writer is judged by time alone. */
+static bool is_debris(const struct ucm_census *census, int directory, const char *name,
+                      const struct stat *file)
+{
+    return ucm_wall_time() - ucm_nanoseconds(file->st_ctim) > DEBRIS_AGE ||
+           (ucm_parse_file_name(name).host == census->directory->host &&
+            !is_locked(directory, name));
+}
+
+static int count_file(int directory, const char *name, void *state)
+{
+    struct ucm_census *census = state;
+    struct ucm_file_name parsed = ucm_parse_file_name(name);
+    if (parsed.kind == UCM_FILE_FOREIGN || ucm_bucket_of(&parsed.key) != census->bucket)
+        return 0;
+    struct stat file = {0};
+    int rc = UCM_SYS(fstatat, directory, name, &file, AT_SYMLINK_NOFOLLOW);
+    if (rc == -ENOENT && parsed.kind == UCM_FILE_TEMPORARY) /* published since it was listed */
+        rc = UCM_SYS(fstatat, directory, ucm_id_hex(&parsed.key).text, &file, AT_SYMLINK_NOFOLLOW);
+    if (rc < 0)
+        return rc == -ENOENT || rc == -ESTALE ? 0 : rc;
+    if (parsed.kind == UCM_FILE_RECORD)
+        consider(census, &parsed.key, &file);
+    else if (is_debris(census, directory, name, &file) &&
+             UCM_SYS(unlinkat, directory, name, 0) == 0)
+        return 0;
+    census->total_bytes += (uint64_t)file.st_size;
+    census->files[census->bucket]++;
+    return 0;
+}
+
+static bool remove_if_empty(const struct ucm_census *census, unsigned bucket)
+{
+    struct ucm_path path;
+    ucm_bucket_path(census->directory, bucket, &path);
+    return census->files[bucket] == 0 && UCM_SYS(rmdir, path.text) == 0;
+}
+
+static int count_bucket(struct ucm_census *census)
+{
+    struct ucm_path path;
+    ucm_bucket_path(census->directory, census->bucket, &path);
+    census->files[census->bucket] = 0;
+    int rc = ucm_list_directory(path.text, count_file, census);
+    if (rc == 0 && !remove_if_empty(census, census->bucket))
+        census->total_bytes += UCM_BUCKET_BYTES;
+    /* A bucket that cannot be entered takes no writes either, and must not stop the others. */
+    return ucm_is_mistake(rc) || rc == -ESTALE ? 0 : rc;
+}
+
+int ucm_census_take(struct ucm_census *census, const struct ucm_directory *directory,
+                    const atomic_bool *stop)
+{
+    census->directory = directory;
+    census->total_bytes = census->heap_size = 0;
+    census->heap = (struct ucm_heap){&census->heap_size, census->items, census->nodes};
+    bool exists[UCM_FAN_OUT];
+    int rc = ucm_directory_find_buckets(directory, exists);
+    for (census->bucket = 0; census->bucket < UCM_FAN_OUT && rc >= 0; census->bucket++)
+        if (exists[census->bucket])
+            rc = atomic_load(stop) ? -ECANCELED : count_bucket(census);
+
+    /* Each removal frees the heap's last place, which makes this a heapsort. */
+    census->count = census->heap_size;
+    while (census->heap_size > 0) {
+        uint32_t highest = ucm_heap_first(&census->heap);
+        ucm_heap_remove(&census->heap, highest);
+        census->items[census->heap_size] = highest;
+    }
+    return rc < 0 ? rc : 0;
+}
+
+uint64_t ucm_census_evict(struct ucm_census *census, uint32_t nth)
+{
+    const struct ucm_candidate *victim = &census->candidates[census->items[nth]];
+    struct ucm_path path;
+    ucm_record_path(census->directory, &victim->key, &path);
+    if (UCM_SYS(unlink, path.text) < 0)
+        return 0;
+    unsigned bucket = ucm_bucket_of(&victim->key);
+    census->files[bucket]--;
+    return victim->bytes + (remove_if_empty(census, bucket) ? UCM_BUCKET_BYTES : 0);
+}

@@ -1,0 +1,38 @@
+/* What a directory holds, by a walk through it that also clears away debris. */
+#ifndef UCM_TIER_CENSUS_H
+#define UCM_TIER_CENSUS_H
+
+#include "tier/directory.h"
+#include "tier/evict.h"
+
+#include <stdatomic.h>
+
+#define UCM_MAX_CANDIDATES 262144 /* 13 MiB; a larger excess takes more walks */
+
+struct ucm_candidate {
+    ucm_id key;
+    uint64_t bytes;
+};
+
+/* Needs no setting up, and its pages are touched only as it fills. */
+struct ucm_census {
+    uint64_t total_bytes;
+    uint32_t count; /* of the lowest-ranked records, which are the candidates for eviction */
+
+    const struct ucm_directory *directory;
+    unsigned bucket;
+    uint32_t files[UCM_FAN_OUT];
+    uint32_t heap_size;
+    struct ucm_heap heap; /* the highest-ranked candidate is on top */
+    uint32_t items[UCM_MAX_CANDIDATES];
+    struct ucm_heap_node nodes[UCM_MAX_CANDIDATES];
+    struct ucm_candidate candidates[UCM_MAX_CANDIDATES];
+};
+
+/* Fails rather than count too little. -ECANCELED once `stop` is set. */
+int ucm_census_take(struct ucm_census *census, const struct ucm_directory *directory,
+                    const atomic_bool *stop);
+/* Removes the candidate that is the nth lowest, and returns the bytes that this freed. */
+uint64_t ucm_census_evict(struct ucm_census *census, uint32_t nth);
+
+#endif
