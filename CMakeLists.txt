@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(ucm VERSION 0.1.0 LANGUAGES C)
 
 option(UCM_DEVELOPER "Build the tests, the example and the benchmarks; warnings are errors" OFF)
+option(UCM_FUZZ "Build the fuzzers; needs Clang" OFF)
 set(UCM_SANITIZE "" CACHE STRING "Sanitizers, such as address;undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -21,6 +22,9 @@ foreach(sanitizer IN LISTS UCM_SANITIZE)
   add_compile_options(-fsanitize=${sanitizer} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${sanitizer})
 endforeach()
+if(UCM_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
 
 find_package(Threads REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
@@ -47,8 +51,12 @@ else()
   install(DIRECTORY include/ucm TYPE INCLUDE)
 endif()
 
+enable_testing()
+if(UCM_DEVELOPER OR UCM_FUZZ)
+  add_subdirectory(tests/fuzz)
+endif()
+
 if(UCM_DEVELOPER)
-  enable_testing()
   add_subdirectory(tests/c)
 
   add_executable(round_trip examples/round_trip.c)

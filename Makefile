@@ -1,5 +1,5 @@
-.PHONY: demo test check bench gpu-check lint format lock test-c test-sanitizers \
-        test-python test-engine build-packages test-packages c-release
+.PHONY: demo test check bench gpu-check lint format lock test-c test-sanitizers test-fuzz \
+        test-python test-engine build-packages test-packages fuzz-packages c-release
 .NOTPARALLEL:
 
 BIN := .venv/bin
@@ -13,12 +13,12 @@ PYTHON ?= python3
 # $(call build,NAME,CMAKE FLAGS) builds all the C into build/NAME.
 build = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DUCM_DEVELOPER=ON $(2) && \
         cmake --build build/$(1)
-ctest = ctest --test-dir build/$(1) --output-on-failure
+ctest = ctest --test-dir build/$(1) --output-on-failure -j $(JOBS)
 
 demo: .venv/ucm-installed
 	$(BIN)/python -m examples.demo
 
-test: check test-sanitizers test-engine
+test: check test-sanitizers test-fuzz test-engine
 
 check: lint test-c test-python
 
@@ -56,6 +56,12 @@ test-sanitizers: test-packages
 	$(call build,tsan,-DCMAKE_BUILD_TYPE=RelWithDebInfo -DUCM_SANITIZE=thread)
 	$(NO_ASLR) $(call ctest,tsan)
 
+FUZZ_RUNS ?= 100000
+test-fuzz: fuzz-packages
+	$(call build,fuzz,-DUCM_DEVELOPER=OFF -DUCM_FUZZ=ON -DUCM_FUZZ_RUNS=$(FUZZ_RUNS) \
+	    -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=RelWithDebInfo -DUCM_SANITIZE='address;undefined')
+	$(NO_ASLR) $(call ctest,fuzz)
+
 test-python: .venv/ucm-installed
 	$(BIN)/pytest tests/python tests/gpu
 
@@ -76,6 +82,12 @@ build-packages:
 
 test-packages: build-packages
 	@scripts/system-packages libcmocka-dev clang-format clang-tidy
+
+# Older releases have no libclang-rt-dev: there libFuzzer comes with Clang.
+fuzz-packages: build-packages
+	@scripts/system-packages clang
+	@ls $$(clang -print-resource-dir)/lib/*/libclang_rt.fuzzer* >/dev/null 2>&1 || \
+	    scripts/system-packages libclang-rt-dev
 
 .venv/tools-installed: scripts/make-venv $(wildcard requirements/*) | build-packages
 	scripts/make-venv

@@ -1,0 +1,102 @@
+/* Seals a record, lets the input edit it, and may mend the header's sum to get behind that check.
+ */
+#include "base/kernels.h"
+#include "fuzz.h"
+#include "store/record.h"
+
+#define MOST_SHARDS 8
+#define HEADER_SUMMED_FROM offsetof(struct ucm_record_header, format)
+
+static const ucm_id key = {{1, 2, 3}};
+
+static ucm_layout *take_layout(struct input *input)
+{
+    uint32_t segments[MOST_SHARDS];
+    uint64_t bytes[MOST_SHARDS];
+    struct ucm_layout_spec spec = {sizeof spec,
+                                   &(struct ucm_part){0},
+                                   1,
+                                   UCM_MAX_RECORD_BLOCKS,
+                                   1 + (uint32_t)(take(input, 1) % MOST_SHARDS),
+                                   segments,
+                                   bytes};
+    for (uint32_t shard = 0; shard < spec.shard_count; shard++) {
+        segments[shard] = 1;
+        bytes[shard] = 1 + take(input, 1) % 8;
+    }
+    ucm_layout *layout = NULL;
+    REQUIRE(ucm_layout_create(&spec, &layout) == 0);
+    return layout;
+}
+
+static void seal(const struct ucm_lease *lease, const struct ucm_shape *shape, uint32_t *sums)
+{
+    uint8_t *bytes = lease->runs->iov_base;
+    memset(bytes, 0x5A, shape->bytes);
+    for (size_t cell = 0; cell < shape->cells; cell++) {
+        size_t at = ucm_cell_offset(shape, cell);
+        sums[cell] = ucm_crc32c(ucm_cell_seed(&key, cell), bytes + at,
+                                ucm_cell_offset(shape, cell + 1) - at);
+    }
+    ucm_record_seal(lease, shape, &key, &key, 0, sums);
+}
+
+static void edit(struct input *input, uint8_t *bytes, const struct ucm_shape *shape)
+{
+    bool mends_sum = take(input, 1) % 2;
+    while (input->left > 0) {
+        size_t reach = take(input, 1) % 2 ? shape->bytes : 128;
+        size_t at = take(input, 2) % reach;
+        bytes[at] = (uint8_t)take(input, 1);
+    }
+    struct ucm_record_header *header = (struct ucm_record_header *)bytes;
+    if (mends_sum && header->header_bytes >= sizeof *header && header->header_bytes <= shape->bytes)
+        header->sum =
+            ucm_crc32c(0, bytes + HEADER_SUMMED_FROM, header->header_bytes - HEADER_SUMMED_FROM);
+}
+
+static bool are_equal(const uint8_t *a, const uint8_t *b, size_t first, size_t end)
+{
+    return memcmp(a + first, b + first, end - first) == 0;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct input input = {data, size};
+    ucm_layout *layout = take_layout(&input);
+    uint64_t blocks = take(&input, 1);
+    struct ucm_shape shape =
+        ucm_record_shape(layout, blocks == 255 ? 256 : 1 + (uint32_t)blocks % 4);
+    uint8_t *bytes = malloc(shape.bytes), *sound = malloc(shape.bytes);
+    uint32_t *sums = calloc(shape.cells, sizeof *sums);
+    REQUIRE(bytes && sound && sums);
+    struct ucm_lease lease = {
+        .runs = &(struct iovec){bytes, shape.bytes}, .run_count = 1, .bytes = shape.bytes};
+    seal(&lease, &shape, sums);
+    memcpy(sound, bytes, shape.bytes);
+    edit(&input, bytes, &shape);
+
+    int opened = ucm_record_open(&lease, &shape, &key, sums);
+    int verified = ucm_record_verify(&lease, &shape, &key);
+    REQUIRE(opened == 0 || opened == -EBADMSG || opened == -EMEDIUMTYPE);
+    REQUIRE(opened == 0 ? verified == 0 || verified == -EBADMSG : verified == opened);
+
+    size_t sums_at = sizeof(struct ucm_record_header) + layout->shard_count * sizeof(uint32_t);
+    bool header_is_sound = are_equal(bytes, sound, 0, shape.header_bytes);
+    bool cells_are_sound =
+        are_equal(bytes, sound, shape.header_bytes, ucm_cell_offset(&shape, shape.cells));
+    if (header_is_sound)
+        REQUIRE(opened == 0 && (verified == 0) == cells_are_sound);
+    if (opened ==
+        0) { /* all but the namespace, the place in the chain and the sums is as expected */
+        REQUIRE(header_is_sound || !are_equal(bytes, sound, 8, 12));
+        REQUIRE(are_equal(bytes, sound, 0, 8) && are_equal(bytes, sound, 12, 32));
+        REQUIRE(are_equal(bytes, sound, 48, 60) && are_equal(bytes, sound, 64, sums_at));
+        REQUIRE(memcmp(sums, bytes + sums_at, shape.cells * sizeof *sums) == 0);
+    }
+    free(bytes);
+    free(sound);
+    free(sums);
+    ucm_layout_free(layout);
+    return 0;
+}
