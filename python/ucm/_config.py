@@ -1,6 +1,8 @@
 """The connector's settings, from vLLM's `kv_connector_extra_config` or the file that it names."""
 
+import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +55,13 @@ class Options(pydantic.BaseModel):
     lookup_timeout_ms: int = pydantic.Field(2000, ge=1, le=86_400_000)
     transfer_path: Literal["auto", "torch"] = "auto"
 
+    @pydantic.field_validator(
+        "hash", "transfer_path", "static_weights", "trust_media_uuids", mode="before"
+    )
+    @classmethod
+    def _in_any_case(cls, value: object) -> object:
+        return value.strip().lower() if isinstance(value, str) else value
+
 
 _TOP_KEYS = {"ucm_connectors", FILE_KEY, *Options.model_fields, *_UNNEEDED, *_UNSUPPORTED}
 
@@ -78,7 +87,7 @@ def _refuse_costly_yaml(text: bytes) -> None:
             raise ValueError("it uses a YAML alias: write the value out")
 
 
-def _read_file(path: object) -> dict[str, Any]:
+def _read_file(path: object) -> bytes:
     if not isinstance(path, str | os.PathLike):
         raise BadInputError(f"{FILE_KEY} is {path!r:.100}: give the path of a YAML file")
     try:
@@ -89,12 +98,26 @@ def _read_file(path: object) -> dict[str, Any]:
         raise BadInputError(f"cannot read {FILE_KEY} {path} ({cause}): correct the path") from None
     if len(text) > _MAX_FILE_BYTES:
         raise BadInputError(f"{path} is larger than 1 MiB, so it is not a config file")
-    try:
+    return text
+
+
+def _load(text: bytes) -> object:
+    try:  # YAML refuses JSON that is indented with tabs
+        return json.loads(text)
+    except (ValueError, RecursionError):
         _refuse_costly_yaml(text)
-        content = yaml.safe_load(text)
+        return yaml.safe_load(text)
+
+
+def _parse_file(path: object, text: bytes) -> dict[str, Any]:
+    try:
+        content = _load(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInputError(f"{path}{line} is not valid YAML: {error.problem}") from None
+        raise BadInputError(
+            f"{path}{line} is not valid YAML: {error.problem}. Check its indentation, "
+            "which takes plain spaces"
+        ) from None
     except yaml.YAMLError:
         raise BadInputError(f"{path} is not text: save it as UTF-8") from None
     except ValueError as error:
@@ -102,6 +125,14 @@ def _read_file(path: object) -> dict[str, Any]:
     if content is not None and not isinstance(content, dict):
         raise BadInputError(f"{path} must hold keys and values, such as 'ucm_connectors:'")
     return content or {}
+
+
+def _is_flattened(text: bytes) -> bool:
+    """Whether a file has keys that nest, and yet no indented line."""
+    lines = text.decode(json.detect_encoding(text), errors="replace").splitlines()
+    code = [line.partition("#")[0].rstrip() for line in lines]
+    nests = any(re.match(r"[-\s]*ucm_\w+_config:$|ucm_connectors:\s*-", line) for line in code)
+    return nests and not any(line.startswith((" ", "\t")) for line in code)
 
 
 def _only_entry(entries: object) -> dict[str, Any]:
@@ -135,7 +166,7 @@ def _take_store(top: dict[str, Any], warnings: list[str]) -> tuple[str, dict[str
             )
     _check_keys(entry, {_NAME, _CONFIG, "ucm_connector_module_path"}, "ucm_connectors")
     name = entry.get(_NAME) or "UcmPipelineStore"
-    if not isinstance(name, str) or name not in _PIPELINES:
+    if not isinstance(name, str) or (name := name.strip()) not in _PIPELINES:
         raise BadInputError(f"{_NAME} is {name!r:.100}: give {' or '.join(_PIPELINES)}")
     if not isinstance(config, dict | None):
         raise BadInputError(f"{_CONFIG} must hold keys and values, not {config!r:.100}")
@@ -145,7 +176,9 @@ def _take_store(top: dict[str, Any], warnings: list[str]) -> tuple[str, dict[str
 def _check_keys(level: Mapping[str, Any], known: set[str], where: str) -> None:
     for key, value in level.items():
         if key not in known and key in STORE_KEYS:
-            raise BadInputError(f"{key} is a store's setting: indent it under {_CONFIG}")
+            raise BadInputError(
+                f"the store's key {key} has lost its indentation: indent it under {_CONFIG}"
+            )
         if key not in known:
             raise unknown_key(key, known | STORE_KEYS, where)
         if key in _UNSUPPORTED and value not in (None, {}, ""):
@@ -163,15 +196,24 @@ def _parse_options(top: Mapping[str, Any]) -> Options:
 
 
 def read_config(inline: Mapping[str, Any] | None) -> ConnectorConfig:
+    if not isinstance(inline, Mapping | None):
+        raise BadInputError(f"kv_connector_extra_config is a map of settings, not {inline!r:.100}")
     given = dict(inline or {})
-    warnings = []
     file = given.pop(FILE_KEY, None if given else os.environ.get(FILE_KEY) or None)
-    if file is not None:
-        _check_keys(given, _TOP_KEYS, "kv_connector_extra_config")
-        if given:
-            warnings.append(f"{file} is the whole config: ignoring the inline {', '.join(given)}")
-        given = _read_file(file)
+    if file is None:
+        return _interpret(given, None, [])
+    _check_keys(given, _TOP_KEYS, "kv_connector_extra_config")
+    ignored = [f"{file} is the whole config: ignoring the inline {', '.join(given)}"]
+    text = _read_file(file)
+    try:
+        return _interpret(_parse_file(file, text), file, ignored if given else [])
+    except BadInputError as error:
+        if _is_flattened(text):
+            raise BadInputError(f"{file} seems to have lost its indentation: {error}") from None
+        raise
 
+
+def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> ConnectorConfig:
     top = dict(given)
     name, store = _take_store(top, warnings)
     _check_keys(top, _TOP_KEYS - {FILE_KEY}, str(file or "kv_connector_extra_config"))

@@ -6,6 +6,7 @@ Only the keys are checked here. The C library parses the values.
 import difflib
 import itertools
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -60,7 +61,17 @@ def _text(key: str, value: object) -> str:
         value = os.fsdecode(value)
     if not isinstance(value, str | int) or "\0" in str(value):
         raise BadInputError(f"{key} cannot be {value!r:.100}: give one number, word or path")
-    return str(value)
+    return str(value).strip()
+
+
+def _path(key: str, text: str) -> str:
+    """Refuses what would otherwise become a directory with that very name."""
+    path = os.path.expanduser(text)
+    if re.search(r"^[~$]|,\s*[/~]", path):
+        raise BadInputError(
+            f"{key} is {text!r:.100}: write the path out, and give several as a list"
+        )
+    return path
 
 
 def _values(key: str, value: object) -> list[str]:
@@ -68,11 +79,11 @@ def _values(key: str, value: object) -> list[str]:
     texts = [_text(key, item) for item in (value if isinstance(value, list | tuple) else [value])]
     if key in _DIRECTORY_LISTS:
         paths = texts if many else [path.strip() for path in texts[0].split(":") if path.strip()]
-        return [os.path.expanduser(path) for path in paths or [""]]
+        return [_path(key, path) for path in paths or [""]]
     if key == "cpu_affinity_cores":
         return [",".join(texts)] if texts else []
     text = _text(key, value)
-    return [os.path.expanduser(text) if key == "cache_directory" else text]
+    return [_path(key, text) if key == "cache_directory" else text]
 
 
 def native_settings(config: Mapping[str, Any], callers_keys: Collection[str] = ()) -> Settings:

@@ -1,9 +1,12 @@
+import itertools
 import json
+import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from ucm._config import Options, read_config
 from ucm._core import Store
@@ -52,11 +55,23 @@ def test_no_settings_mean_cache_and_posix():
     assert config.options == Options()
 
 
-@pytest.mark.parametrize(
-    "content",
-    [CLEAN, CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), CLEAN.encode("utf-16")],
-    ids=["clean", "windows", "utf-16"],
-)
+AS_JSON = yaml.safe_load(CLEAN)
+SAVED_FORMS = {
+    "clean": CLEAN,
+    "windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "big-endian utf-16": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "json": json.dumps(AS_JSON),
+    "json with tabs": json.dumps(AS_JSON, indent="\t"),
+    "windows json": json.dumps(AS_JSON, indent="\t").replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16 json": json.dumps(AS_JSON, indent="\t").encode("utf-16"),
+    "padded values": CLEAN.replace(': "', ': " ').replace('"\n', ' "\n'),
+    "a list of one path": CLEAN.replace('"/mnt/test"', "\n        - /mnt/test"),
+}
+
+
+@pytest.mark.parametrize("content", SAVED_FORMS.values(), ids=SAVED_FORMS)
 def test_upstreams_example_is_read_as_it_is_saved(from_file, content):
     config = from_file(content)
     assert (config.store, config.unneeded, config.warnings) == (
@@ -70,6 +85,61 @@ def test_the_example_works_without_its_indentation_and_says_so(from_file):
     config = from_file(FLAT)
     assert config.store == SETTINGS
     assert "lost its indentation" in config.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        FLAT.replace("use_direct", "use_direkt"),
+        FLAT.replace("use_direct: false", "block_size: 4096"),
+        FLAT.replace("load_only", "- ucm_connector_name: Other\nload_only"),
+        FLAT.replace("use_direct: false", "cpu_affinity_cores:\nfirst: 0"),
+        (FLAT + "ucm_sparse_config:\nESA:\nlocal_window_sz: 2").encode("utf-16"),
+        FLAT.replace("\n", " "),
+        CLEAN.replace("      use_direct", "use_direct"),
+        CLEAN.replace("      use_direct", "    use_direct"),
+        CLEAN.replace("      use_direct", "     use_direct"),
+        CLEAN.replace("    ucm_connector_config", "  ucm_connector_config"),
+        CLEAN.replace("  ", "\t"),
+        CLEAN.replace("  ", "\N{NO-BREAK SPACE}" * 2),
+    ],
+    ids=itertools.count(),
+)
+def test_a_file_that_cannot_be_read_for_its_indentation_is_told_so(from_file, content):
+    with pytest.raises(ValueError, match="its indentation"):
+        from_file(content)
+
+
+def test_a_mistake_in_a_sound_file_is_not_blamed_on_indentation(from_file):
+    for content in (CLEAN.replace("use_direct", "use_direkt"), "chunk_tokenz: 1\nhash: md5"):
+        with pytest.raises(ValueError, match="unknown key") as refusal:
+            from_file(content)
+        assert "its indentation" not in str(refusal.value)
+
+
+def test_values_as_people_type_them_open_the_same_store(from_file, workspace, monkeypatch):
+    monkeypatch.setenv("HOME", str(workspace.root))
+
+    def opened(pipeline, directory, size, flag, chunk, hash_name):
+        config = from_file(
+            f"ucm_connectors:\n- ucm_connector_config:\n    store_pipeline: {pipeline}\n"
+            f"    storage_backends: {directory}\n    cache_buffer_capacity_gb: {size}\n"
+            f"    cache_directory: {workspace.pools}\n    share_with_group: {flag}\n"
+            f"static_weights: {flag}\nchunk_tokens: {chunk}\nhash: {hash_name}\n"
+        )
+        store = Store(config.store)
+        pools = [(pool.name, pool.stat().st_size) for pool in workspace.pools.iterdir()]
+        store.close()
+        return config.options, store.tiers, pools  # a pool's name is a digest of the tiers below
+
+    clean = opened("Cache|NFS", workspace.disk, 0.0078125, "true", 64, "md5")
+    assert clean[:2] == (
+        Options(static_weights=True, chunk_tokens=64, hash="md5"),
+        ["Cache", "NFS"],
+    )
+    assert clean[2][0][0].split("-")[3] == f"g{os.getegid()}"
+    assert opened("cache|nfs", "~/kv", "8MiB", '"true"', '"64"', "MD5") == clean
+    assert opened("Cache | NFS", "[~/kv/]", '"8 mib"', '" Yes "', "64.0", '"md5 "') == clean
 
 
 def test_inline_json_and_the_flat_form_equal_the_file(from_file):
@@ -114,6 +184,10 @@ def test_directories_come_as_a_list_or_joined_by_colons(monkeypatch):
         (CLEAN.replace("use_direct", "static_weights"), "top level"),
         (CLEAN.replace("UcmNfsStore", "UcmTapeStore"), "UcmPipelineStore or UcmNfsStore"),
         (CLEAN.replace('"/mnt/test"', "{a: 1}"), "storage_backends cannot be"),
+        (CLEAN.replace("/mnt/test", "/mnt/a, /mnt/b"), "several as a list"),
+        (CLEAN.replace("/mnt/test", "$HOME/kv"), "write the path out"),
+        (CLEAN.replace("/mnt/test", "~no-such-user/kv"), "write the path out"),
+        ("[" * 5000 + "]" * 5000, "nests too deeply"),
         ("ucm_connectors: [{}, {}]", "one entry"),
         ("chunk_tokens: lots", "chunk_tokens is 'lots'"),
         ("ucm_sparse_config: {ESA: {}}", "ucm_sparse_config is not supported"),

@@ -93,6 +93,14 @@ def test_the_nfs_store_takes_whole_blocks_and_outlives_its_pool(open_store, work
     assert torch.equal(source, target)
 
 
+def test_caches_budget_is_for_the_host_however_many_ranks_ask_for_it(open_store, workspace):
+    ranks = [open_store(cache_buffer_capacity_gb="16MiB") for _ in range(2)]
+    dump_all(ranks[0], blocks())
+    assert ranks[1].lookup(IDS) == [True] * 4
+    (pool,) = workspace.pools.iterdir()
+    assert 15 << 20 < pool.stat().st_size <= 16 << 20
+
+
 def test_a_shards_tensors_may_differ_in_size(open_store):
     store = open_store(sizes={"tensor_size_list": [400, 40], "block_size": 440})
     source, target = ([torch.randn(100), torch.randn(10)] for _ in range(2))

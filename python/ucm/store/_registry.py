@@ -23,7 +23,7 @@ class Registry(Generic[Base]):
         self._places[name] = (module_path, class_name)
 
     def create(self, name: str, config: dict[str, Any], module_path: str | None = None) -> Base:
-        if not module_path and name not in self._places:
+        if not isinstance(name, str) or not (module_path or name in self._places):
             raise BadInputError(f"no connector is named {name!r}: use {', '.join(self._places)}")
         module_path, class_name = (module_path, name) if module_path else self._places[name]
         found: Any = getattr(importlib.import_module(module_path), class_name, None)

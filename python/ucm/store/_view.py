@@ -1,11 +1,12 @@
 """What the V0 and V1 views of the C store share."""
 
+import contextlib
 import itertools
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from ucm.store import ucmstore, ucmstore_v1
 if TYPE_CHECKING:
     import torch
 
+Item = TypeVar("Item")
 Start = Callable[[Layout, Blocks, Memory], _core.Task]
 
 
@@ -32,11 +34,21 @@ def whole_number(config: Mapping[str, Any], key: str, default: int) -> int:
         raise BadInputError(f"{key} is {value!r:.100}: give a whole number") from None
 
 
+def as_list(values: Iterable[Item], what: str) -> list[Item]:
+    """A copy, since the caller may change its own list while a task needs what was in it."""
+    if not isinstance(values, str | bytes):
+        with contextlib.suppress(TypeError):
+            return list(values)
+    raise BadInputError(f"{what} must be a list, not {values!r:.60}")
+
+
 def as_integers(values: object, what: str) -> NDArray[np.uint64]:
     try:
         array = np.asarray(values)
     except ValueError:
         raise BadInputError(f"the rows of {what} differ in length") from None
+    except (TypeError, RuntimeError):
+        raise BadInputError(f"{what} must be whole numbers in host memory") from None
     if array.size and (array.dtype.kind not in "iu" or array.min() < 0):
         raise BadInputError(f"{what} must be whole numbers, none negative")
     return np.ascontiguousarray(array, np.uint64)
@@ -105,8 +117,11 @@ class View:
                 f"this store moves {kind} memory, but a tensor is on {tensor.device}: "
                 "move the tensor, or set the store's device"
             )
-        if not tensor.is_contiguous():
+        if str(tensor.layout) != "torch.strided" or not tensor.is_contiguous():
             raise BadInputError("a tensor is not contiguous: pass each of its runs on its own")
+        end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes
+        if tensor.untyped_storage().nbytes() < end:
+            raise BadInputError("a tensor's storage was freed or shrunk: pass one that has memory")
         return tensor.data_ptr()
 
     def stream(self) -> int:

@@ -10,7 +10,7 @@ from ucm._ids import namespace
 from ucm._native import MAX_SHARDS
 from ucm._store_settings import NFS_STORE_PIPELINE
 from ucm.logger import init_logger
-from ucm.store._view import Start, View, accelerator_or_host, as_integers, whole_number
+from ucm.store._view import Start, View, accelerator_or_host, as_integers, as_list, whole_number
 from ucm.store.ucmstore import Task, UcmKVStoreBase
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def _layout(config: Mapping[str, Any]) -> Layout:
 
 
 def _native_ids(block_ids: Sequence[str]) -> list[bytes]:
+    block_ids = as_list(block_ids, "block ids")
     for block_id in block_ids:
         if not isinstance(block_id, str):
             raise BadInputError(f"a V0 block id is text, not {block_id!r:.60}")
@@ -138,6 +139,7 @@ class UcmNfsStore(UcmKVStoreBase):
         offset: Sequence[int],
         tensors: Sequence["torch.Tensor"],
     ) -> Task:
+        tensors = as_list(tensors, "tensors")
         addresses = [self._view.address_of(tensor) for tensor in tensors]
         sizes = [tensor.nbytes for tensor in tensors]
         return self._view.start(start, self._batches(block_ids, offset, addresses, sizes), tensors)
@@ -153,17 +155,15 @@ class UcmNfsStore(UcmKVStoreBase):
         shards = self._view.layout.shards
         if not shards:
             raise BadInputError("this store is for lookups alone: set role to worker")
-        if not len(block_ids) == len(offset) == len(address) == len(size):
-            raise BadInputError("block ids, offsets, addresses and sizes must be equally many")
         piece, ids = shards[0][0], _native_ids(block_ids)
         block_bytes = piece * (len(shards) - 1)
-        addresses = as_integers(address, "addresses")
-        offsets, sizes = (
-            as_integers(offset, "offsets").tolist(),
-            as_integers(size, "sizes").tolist(),
-        )
+        addresses = as_integers(as_list(address, "addresses"), "addresses")
+        offsets = as_integers(as_list(offset, "offsets"), "offsets")
+        sizes = as_integers(as_list(size, "sizes"), "sizes")
+        if not (len(ids),) == offsets.shape == addresses.shape == sizes.shape:
+            raise BadInputError("block ids, offsets, addresses and sizes must be equally many")
         rows_by_range: dict[tuple[int, int], list[int]] = {}
-        for row, (start, length) in enumerate(zip(offsets, sizes, strict=True)):
+        for row, (start, length) in enumerate(zip(offsets.tolist(), sizes.tolist(), strict=True)):
             if start % piece or length % piece or not start < start + length <= block_bytes:
                 raise BadInputError(
                     f"{length} bytes at offset {start} are not whole pieces of io_size ({piece}) "

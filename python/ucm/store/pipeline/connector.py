@@ -6,7 +6,7 @@ import numpy as np
 from ucm._core import Blocks, Layout, Memory, leading_successes
 from ucm._errors import BadInputError
 from ucm._native import ID_BYTES, MAX_SEGMENTS, MAX_SHARDS
-from ucm.store._view import Start, View, accelerator_or_host, as_integers, whole_number
+from ucm.store._view import Start, View, accelerator_or_host, as_integers, as_list, whole_number
 from ucm.store.ucmstore_v1 import Task, UcmKVStoreBaseV1, _Addresses
 
 if TYPE_CHECKING:
@@ -20,7 +20,8 @@ def _layout(config: Mapping[str, Any], needed: bool) -> Layout:
     block = whole_number(config, "block_size", 0)
     if block <= 0 and not needed:
         return Layout()
-    listed = as_integers(config.get("tensor_size_list", ()), "tensor_size_list").ravel().tolist()
+    sizes = config.get("tensor_size_list")
+    listed = as_integers(() if sizes is None else sizes, "tensor_size_list").ravel().tolist()
     shard = whole_number(config, "shard_size", 0) or sum(listed) or block
     tensor = whole_number(config, "tensor_size", 0) or (0 if listed else shard)
     if block <= 0 or shard <= 0 or tensor < 0 or block % shard or (tensor and shard % tensor):
@@ -37,6 +38,7 @@ def _layout(config: Mapping[str, Any], needed: bool) -> Layout:
 
 
 def _joined(block_ids: Sequence[bytes]) -> bytes:
+    block_ids = as_list(block_ids, "block ids")
     for block_id in block_ids:
         if not isinstance(block_id, bytes) or len(block_id) != ID_BYTES:
             raise BadInputError(f"a block id is {ID_BYTES} bytes, not {block_id!r:.60}")
@@ -88,14 +90,12 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
     def load(
         self, block_ids: Sequence[bytes], shard_index: Sequence[int], dst_tensor: _Tensors
     ) -> Task:
-        rows = self._addresses(dst_tensor)
-        return self._start(self._view.store.load, block_ids, shard_index, rows, keep=dst_tensor)
+        return self._start_with_tensors(self._view.store.load, block_ids, shard_index, dst_tensor)
 
     def dump(
         self, block_ids: Sequence[bytes], shard_index: Sequence[int], src_tensor: _Tensors
     ) -> Task:
-        rows = self._addresses(src_tensor)
-        return self._start(self._view.store.dump, block_ids, shard_index, rows, keep=src_tensor)
+        return self._start_with_tensors(self._view.store.dump, block_ids, shard_index, src_tensor)
 
     def load_data(
         self, block_ids: Sequence[bytes], shard_index: Sequence[int], dst_addr: _Addresses
@@ -109,8 +109,11 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
         src_addr: _Addresses,
         prerequisite_handle: int = 0,
     ) -> Task:
+        event = as_integers([prerequisite_handle or 0], "prerequisite_handle")
+        if event.ndim != 1:
+            raise BadInputError("prerequisite_handle is one event's handle, or 0")
         start = self._view.store.dump
-        return self._start(start, block_ids, shard_index, src_addr, event=prerequisite_handle)
+        return self._start(start, block_ids, shard_index, src_addr, event=int(event[0]))
 
     def wait(self, task: Task) -> None:
         self._view.finish(task)
@@ -131,8 +134,11 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
             raise BadInputError("this store is for lookups alone: give it a device_id and sizes")
         return self._view.layout.shards
 
-    def _addresses(self, tensors: _Tensors) -> list[list[int]]:
+    def _start_with_tensors(
+        self, start: Start, block_ids: Sequence[bytes], shard_index: Sequence[int], given: _Tensors
+    ) -> Task:
         sizes = self._shards()[0]
+        tensors = [as_list(row, "a row of tensors") for row in as_list(given, "tensors")]
         rows = [[self._view.address_of(tensor) for tensor in row] for row in tensors]
         for row in tensors:
             for place, tensor in enumerate(row):
@@ -140,7 +146,7 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
                     raise BadInputError(
                         f"a tensor has {tensor.nbytes} bytes, not tensor_size's {size}"
                     )
-        return rows
+        return self._start(start, block_ids, shard_index, rows, keep=tensors)
 
     def _start(
         self,
@@ -161,13 +167,14 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
         addresses = as_integers(rows, "addresses")
         if not ids and not addresses.size:
             return
-        if addresses.ndim != 2 or len(addresses) != len(block_ids):
-            raise BadInputError(f"{len(block_ids)} block ids need as many rows of addresses")
+        count = len(ids) // ID_BYTES
+        if addresses.ndim != 2 or len(addresses) != count:
+            raise BadInputError(f"{count} block ids need as many rows of addresses")
         if addresses.shape[1] == sum(map(len, shards)):
             yield Blocks(ids), Memory(addresses, stream=stream, event=event)
             return
         indexes = as_integers(shard_index, "shard_index")
-        if indexes.shape != (len(block_ids),) or indexes.max() >= len(shards):
+        if indexes.shape != (count,) or indexes.max() >= len(shards):
             raise BadInputError(f"each block id needs a shard_index from 0 to {len(shards) - 1}")
         id_rows = np.frombuffer(ids, np.uint8).reshape(-1, ID_BYTES)
         for shard in np.unique(indexes):
