@@ -19,6 +19,8 @@ struct ucm_setting {
     const char *value;
 };
 
+/* Fails for a mistake in the settings. After a fault, such as a mount that hangs or no shared
+ * memory, it goes on without that tier: ucm_store_tier_name says whether there is a Cache. */
 UCM_API int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store **out);
 
 /* Finishes the dumps and writes them down, for `timeout_ms` at most, and cancels other tasks.
@@ -30,7 +32,7 @@ UCM_API const char *ucm_store_tier_name(const ucm_store *store, size_t index);
 
 struct ucm_stats {
     size_t size;
-    uint64_t damaged_records;      /* that this handle read, found wrong and removed */
+    uint64_t damaged_records;      /* that this handle read, found wrong and dropped */
     uint64_t dropped_records;      /* that this handle could not write to the last tier */
     uint64_t cache_capacity_bytes; /* room for records, once the pool has grown */
     uint64_t cache_ready_bytes;    /* of those, mapped into this process so far */
@@ -132,7 +134,8 @@ UCM_API int ucm_task_wait(ucm_task *task, int64_t timeout_us);
 UCM_API void ucm_task_cancel(ucm_task *task);
 /* After the end, gives each of the batch's `count` blocks the index of the tier that had or took
  * it, or a negative errno: -ENOENT absent, -EBADMSG damaged, -EMEDIUMTYPE stored with other shard
- * sizes, -ENOSPC no room, -ETIMEDOUT, -ECANCELED, or what the system reported. */
+ * sizes, -ENOSPC no room, -ETIMEDOUT late or its tier out of service, -ECANCELED, or what the
+ * system reported. */
 UCM_API int ucm_task_results(ucm_task *task, int32_t *results, size_t count);
 /* Cancels the task if it runs, waits for its end, and lets go of its pins. */
 UCM_API void ucm_task_free(ucm_task *task);

@@ -84,9 +84,9 @@ static int check_batch(const struct ucm_task *task, const struct ucm_batch *batc
     if (batch->layout->part_count != 1 || batch->layout->shard_count == 0)
         return UCM_FAIL(EINVAL, "this task needs a layout with shards and exactly one part");
     if (fetches)
-        return task->store->cache
-                   ? 0
-                   : UCM_FAIL(EINVAL, "to prefetch or pin, put Cache in store_pipeline");
+        return task->store->cache ? 0
+                                  : UCM_FAIL(EINVAL, "this store has no Cache to prefetch or pin "
+                                                     "in: see store_pipeline and the log");
     if (!task->store->device)
         return UCM_FAIL(EINVAL, "this store was opened for lookups alone: give it a device");
     if (task->kind == UCM_TASK_DUMP && batch->position % batch->layout->record_blocks != 0)
