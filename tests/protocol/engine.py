@@ -1,4 +1,4 @@
-"""vLLM's engine core over scripted workers, with the checks that hold whatever it is asked to do."""
+"""vLLM's engine core over scripted workers, with the checks that always hold."""
 
 import itertools
 import pickle
@@ -24,7 +24,7 @@ from ucm._ids import block_ids, split_ids
 
 MAX_LENGTH = 160
 CHUNK_TOKENS = 16
-_MOST_STEPS = 100_000
+_MOST_STEPS = 20_000
 
 
 def _executor_class(engine):
@@ -207,7 +207,8 @@ class Engine:
             if condition():
                 return
             self.step()
-        raise AssertionError("the engine is stuck")
+        stages = {name: self.stage(name) for name in self.scheduler.requests}
+        raise AssertionError(f"stuck with {stages}, {self.pool.get_num_free_blocks()} free blocks")
 
     def drain(self):
         """As vLLM's loop, which sleeps once the scheduler says that there is no work."""

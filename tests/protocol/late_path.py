@@ -81,4 +81,5 @@ class LatePath:
             for cache in self._caches(share):
                 positions = np.arange(end - cache.words.shape[2], end)
                 words = cache.words[block_id].swapaxes(0, 1)
-                assert cache.holds(words, script, positions, weights), "a wrong block was saved"
+                is_right = cache.holds(words, script, positions, weights)
+                assert is_right, f"a wrong block was saved: {cache.layer} up to token {end}"

@@ -9,7 +9,7 @@ _MARGIN = 16  # for steps that are scheduled past a request's end
 
 
 class Script:
-    """A token's mark is a hash of all tokens up to it. It gives the token's KV, and the next token."""
+    """A token's mark is a hash of all tokens up to it. It gives its KV and the next token."""
 
     def __init__(self, prompt, max_tokens):
         self.prompt, self.max_tokens = list(prompt), max_tokens

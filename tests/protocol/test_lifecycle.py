@@ -1,6 +1,7 @@
 """A request's way through vLLM's protocol, one hard case at a time."""
 
 import logging
+import random
 
 import pytest
 
@@ -94,6 +95,35 @@ def test_slow_saves_survive_preemption_in_a_nearly_full_pool(start, model, async
     assert engine.counts["preemptions"]
     engine = start(model)
     assert sum(engine.run(prompt, max_tokens=3) for prompt in prompts)
+
+
+@KINDS
+@pytest.mark.parametrize("failures", [0, 0.3])
+def test_many_loads_never_deadlock_a_small_pool(start, model, failures):
+    engine, chance = start(model, pipeline="Cache", blocks=10), random.Random(0)
+    prompts = [prompt_of(seed, chance.randint(20, 110)) for seed in range(6)]
+    for prompt in prompts:
+        engine.run(prompt)
+    engine.delays, engine.load_failures = (0, 4), failures
+    for _ in range(4):
+        assert engine.core.reset_prefix_cache()
+        for prompt in chance.choices(prompts, k=6):
+            engine.add(prompt + prompt_of(chance.random(), chance.choice([0, 40])))
+        engine.drain()
+    assert engine.counts["loads"] + engine.counts["failed loads"] >= 18
+
+
+@KINDS
+def test_loads_run_side_by_side_where_there_is_room(start, model):
+    engine = start(model)
+    prompts = [prompt_of(seed, 50) for seed in range(4)]
+    for prompt in prompts:
+        engine.run(prompt)
+    engine.core.reset_prefix_cache()
+    engine.delays = (5, 5)
+    names = [engine.add(prompt) for prompt in prompts]
+    engine.step()
+    assert {engine.stage(name) for name in names} == {"WAITING_FOR_REMOTE_KVS"}
 
 
 def test_a_preempted_request_resumes_from_what_it_stored(start):

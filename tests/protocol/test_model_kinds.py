@@ -1,4 +1,4 @@
-"""What hits, for each kind of model. Blocks hold 4 tokens, and records 16 unless there are states."""
+"""What hits, for each kind of model. A block holds 4 tokens, and a record up to 16."""
 
 from dataclasses import replace
 
@@ -86,6 +86,17 @@ def test_a_hit_needs_a_state_in_every_group(start, workspace):
         assert engine.run(PROMPT) == 72
 
 
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_state_whose_block_was_given_away_is_not_saved(start, asynchronous):
+    """Accepted drafts pass a block's end, so its state is offered a step late."""
+    options = {"prefix_cache_retention_interval": None, "async_scheduling": asynchronous}
+    engine = start("pure state", drafter=3, blocks=60, **options)
+    for seed in range(6):
+        engine.add(prompt_of(seed, 10), max_tokens=60)
+    engine.drain()
+    assert engine.counts["saved blocks"]
+
+
 def test_no_state_is_claimed_where_vllm_kept_none(start):
     engine = start("state hybrid")
     engine.run(PROMPT)
@@ -135,6 +146,12 @@ def test_kv_of_another_shape_misses(start, other):
     assert start(**{"model": [WINDOW, FULL] * 2, **other}).run(PROMPT) == 0
 
 
+def test_caches_budget_is_for_all_ranks_together(start, workspace):
+    start(tensor_parallel_size=2, pipeline_parallel_size=2).run(PROMPT)
+    (pool,) = workspace.pools.iterdir()
+    assert pool.stat().st_size <= 32 << 20
+
+
 def test_equal_pages_in_another_order_miss(start, monkeypatch):
     start().run(PROMPT)
     monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", "LBNHC")
@@ -151,6 +168,11 @@ def test_a_drafters_kv_is_restored_and_stored_once(start, asynchronous):
     turn = PROMPT[:33] + Script(PROMPT[:33], 50).answer
     assert start(**options).run(turn) == 80
     assert start(**options).run([*turn[:80], turn[80] + 1]) == 64  # its last entry would differ
+
+
+def test_every_pipeline_stage_saves_beside_a_drafter(start):
+    start(drafter=2, pipeline_parallel_size=2).run(PROMPT)
+    assert start(drafter=2, pipeline_parallel_size=2).run(PROMPT) == 72
 
 
 def test_a_tensor_beside_the_pages_is_restored(start):

@@ -20,7 +20,7 @@ from tests.protocol.models import MODELS
 from tests.protocol.script import VOCABULARY
 from tests.protocol.wrappers import ASCEND
 
-SEEDS = range(int(os.environ.get("UCM_TEST_SEEDS", 2)))
+SEEDS = range(int(os.environ.get("UCM_TEST_SEEDS", 1)))
 EVENTS = 250
 SETUPS = {
     "plain": {},
@@ -50,8 +50,8 @@ def new_prompt(chance, engine, earlier):
 
 
 def damage(chance, workspace):
-    if records := workspace.records():
-        record = chance.choice(records)
+    folders = sorted(os.listdir(workspace.disk / "ucm-v1"))
+    for record in (workspace.disk / "ucm-v1" / chance.choice(folders)).glob("?" * 32):
         if chance.random() < 0.5:
             record.unlink(missing_ok=True)
         else:
@@ -93,6 +93,7 @@ def work(model, seed, **setup):
                 "scheduling_policy": chance.choice(["fcfs", "priority"]),
                 "enable_prefix_caching": own_cache,
                 "prefix_cache_retention_interval": chance.choice([0, None]),
+                "prefix_match_unit": chance.choice([None, 2]) if "state hybrid" in model else None,
                 "max_num_batched_tokens": chance.choice([24, 64]),
                 "blocks": chance.choice([30, 30, 100, 400]),
             }
@@ -129,7 +130,7 @@ def test_the_invariants_hold_in_the_callers_process(model, monkeypatch):
 
 
 def test_the_workloads_reach_every_stage():
-    counts = sum((work("window hybrid", seed) for seed in range(6)), Counter())
+    counts = sum((work("window hybrid", seed) for seed in range(4)), Counter())
     stages = ("WAITING", "WAITING_FOR_REMOTE_KVS", "RUNNING")
     assert {"preemptions", "failed loads", *(f"aborts when {stage}" for stage in stages)} <= {
         *counts

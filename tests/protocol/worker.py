@@ -70,8 +70,9 @@ class ScriptedWorker:
         parallel = self.config.parallel_config
         self._rank = rank % parallel.tensor_parallel_size
         first, end = vllm_config.model_config.get_layers_start_end_indices(parallel)
-        if rank >= parallel.world_size - parallel.tensor_parallel_size:
-            end = len(engine.layers)  # the last stage has the drafter
+        self._is_last_stage = rank >= parallel.world_size - parallel.tensor_parallel_size
+        if self._is_last_stage:
+            end = len(engine.layers)  # with the drafter
         self._layers = {f"model.layers.{number}.attn": number for number in range(first, end)}
 
     def __getattr__(self, name):
@@ -147,8 +148,10 @@ class ScriptedWorker:
             for name, tokens in step.num_scheduled_tokens.items()
         ]
         connector.start_load_kv(None)
-        # With a drafter, vLLM's older runner takes the step's results before it starts the saves.
-        if not self.config.speculative_config:
+        # With a drafter, vLLM takes the step's results first; and its older runner then tells only
+        # the last pipeline stage to save.
+        saves_late = self.config.speculative_config and step.num_scheduled_tokens
+        if not saves_late:
             connector.wait_for_save()
         results = connector.get_transfer_results(step.finished_req_ids)
         transfers = KVConnectorOutput(
@@ -158,7 +161,7 @@ class ScriptedWorker:
             invalid_block_ids=connector.get_block_ids_with_load_errors(),
             kv_connector_worker_meta=connector.build_connector_worker_meta(),
         )
-        if self.config.speculative_config:
+        if saves_late and self._is_last_stage:
             connector.wait_for_save()
         connector.clear_connector_metadata()
         names = list(step.num_scheduled_tokens)

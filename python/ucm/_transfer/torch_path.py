@@ -29,7 +29,7 @@ def _in_words(view: torch.Tensor) -> torch.Tensor:
 
 
 class _Packing:
-    """How a round of a share's blocks lies in a buffer: segment by segment, a row for each block."""
+    """How a round of a share's blocks lies in a buffer: by segment, a row for each block."""
 
     def __init__(self, share: Share) -> None:
         self.layout = share.layout

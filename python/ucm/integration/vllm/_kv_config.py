@@ -80,7 +80,7 @@ def _replicas(group: Any, ranks: int) -> int:
 
 
 def parts_of_rank(vllm_config: Any, kv_cache_config: Any) -> dict[Part, bool]:
-    """The rank's part of each group that it has layers of, and whether it is the first to hold it."""
+    """The rank's part of each group that it has layers of, and whether it is the first holder."""
     parallel = vllm_config.parallel_config
     ranks = parallel.tensor_parallel_size
     rank = parallel.rank % ranks

@@ -10,6 +10,7 @@ from ucm._errors import StoreError
 from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._groups import Geometry, Group, Kind
 from ucm.integration.vllm._messages import Move, Plan, Report, printable
+from ucm.integration.vllm._parking import Parking
 from ucm.integration.vllm._saves import Saves
 from ucm.integration.vllm._search import Hit, Search
 from ucm.logger import init_logger
@@ -56,12 +57,14 @@ class Scheduler:
         layouts: Sequence[Layout],
         geometry: Geometry,
         saves: Saves,
+        parking: Parking,
         *,
         namespace: bytes,
         lookup_timeout: float,
     ) -> None:
         self.namespace = namespace
         self.saves = saves
+        self._parking = parking
         self._store = store
         self._layouts = layouts
         self._geometry = geometry
@@ -75,6 +78,7 @@ class Scheduler:
         )
 
     def add(self, request_id: str, chain: Chain, prompt_tokens: int) -> None:
+        self.forget(request_id)
         saved = [0] * len(self._geometry.groups)
         self._requests[request_id] = _Request(chain, self._geometry.reusable(prompt_tokens), saved)
 
@@ -95,7 +99,11 @@ class Scheduler:
             return 0
         if request.hit is None:
             return None
-        return max(0, self._geometry.claim(request.hit.tokens, tokens) - local_tokens)
+        claimed = self._geometry.claim(request.hit.tokens, tokens)
+        if claimed <= local_tokens:
+            return 0
+        has_room = self._parking.has_room(self._parking.needs(tokens, claimed))
+        return claimed - local_tokens if has_room else None
 
     def admit(self, request_id: str, load_tokens: int, tables: Tables) -> None:
         """The request has its blocks: to load into, or else to run."""
@@ -115,7 +123,9 @@ class Scheduler:
             -(-load_tokens // step),
         )
         if load_tokens:
-            self._loads[request_id] = self._moves_to_load(request, hit, load_tokens, tables())
+            claimed = request.local_tokens + load_tokens
+            self._parking.park(request_id, self._parking.needs(request.tokens, claimed))
+            self._loads[request_id] = self._moves_to_load(request, hit, claimed, tables())
 
     def advance(self, request_id: str, computed: int, tables: Tables) -> None:
         """Saves what is due once this step is over, when `computed` tokens will have their KV."""
@@ -123,6 +133,7 @@ class Scheduler:
         if request is None:
             return
         request.running = True
+        self._parking.leave(request_id)
         if computed < request.save_due:
             return
         sizes = map(self._record_tokens, self._groups_of_pages)
@@ -147,7 +158,7 @@ class Scheduler:
         request, geometry = self._requests.get(request_id), self._geometry
         group = geometry.groups[number]
         end = tokens // group.block_tokens
-        is_state = group.kind is Kind.STATE and block_id != NULL_BLOCK
+        is_state = group.kind is Kind.STATE
         if not request or not is_state or request.saved[number] == end or self.saves.room < 1:
             return
         chain = self._chain(request, tokens)
@@ -156,8 +167,10 @@ class Scheduler:
 
     def forget(self, request_id: str) -> None:
         self._requests.pop(request_id, None)
+        self._parking.leave(request_id)
 
     def take_plan(self) -> Plan:
+        self._parking.end_step()
         loads, self._loads = self._loads, {}
         return Plan(loads, self.saves.take_planned(), self.saves.hold_blocks)
 
@@ -208,9 +221,9 @@ class Scheduler:
             request.hit, request.search = hit, None
 
     def _moves_to_load(
-        self, request: _Request, hit: Hit, load_tokens: int, tables: Sequence[list[int]]
+        self, request: _Request, hit: Hit, claimed: int, tables: Sequence[list[int]]
     ) -> list[Move]:
-        geometry, claimed = self._geometry, request.local_tokens + load_tokens
+        geometry = self._geometry
         if claimed != geometry.claim(hit.tokens, request.tokens) and not geometry.keeps_all:
             hit = _bound_to_fail(hit)  # a state is good only at its own place
         moves = []

@@ -57,26 +57,30 @@ class Worker:
         self._saves: dict[int, Transfer] = {}
         self._report = Report()
         self._bad_blocks: set[int] = set()
-        self._engine_is_idle = False
+        self._plan = Plan()
 
     def start_loads(self, plan: Plan) -> None:
-        self._engine_is_idle = plan.engine_is_idle
+        # With a drafter, vLLM's older runner tells only the last pipeline stage to save.
+        if self._plan.blocks_are_held:
+            self.start_saves()
+        self._plan = plan
         for request_id, moves in plan.loads.items():
             ours = (move for move in moves if move.group in self._shares)
             self._loads[request_id] = _Load(
                 [(move, self._start(self.path.load, move)) for move in ours]
             )
 
-    def start_saves(self, plan: Plan) -> None:
+    def start_saves(self) -> None:
         """After the step's forward pass, which computes some of the blocks."""
+        saves, self._plan.saves = self._plan.saves, {}
         started = {
             number: self._start(self.path.dump, move)
-            for number, move in plan.saves.items()
+            for number, move in saves.items()
             if move.group in self._groups_to_save
         }
-        if plan.blocks_are_held:
+        if self._plan.blocks_are_held:
             self._saves.update(started)
-            self._report.saves += plan.saves.keys() - started.keys()
+            self._report.saves += saves.keys() - started.keys()
         else:
             for save in started.values():
                 _warn_of_failure("dump kv cache failed", save.results())
@@ -88,7 +92,7 @@ class Worker:
         for request_id in self._loads.keys() & finished_requests:
             for _, transfer in self._loads[request_id].transfers:
                 transfer.cancel()
-        if self._engine_is_idle:
+        if self._plan.engine_is_idle:
             next(iter(self._loads.values())).wait(_IDLE_PATIENCE)
         ended = [request_id for request_id, load in self._loads.items() if load.wait(0)]
         return {each: self._conclude(each, self._loads.pop(each)) for each in ended}

@@ -30,6 +30,7 @@ from ucm._transfer.pages import KVCaches
 from ucm.integration.vllm import _engine, _kv_config, _namespace
 from ucm.integration.vllm._chains import Chains, RequestChain
 from ucm.integration.vllm._messages import Greeting, Plan, Report
+from ucm.integration.vllm._parking import Parking
 from ucm.integration.vllm._saves import Saves
 from ucm.integration.vllm._scheduler import Scheduler
 from ucm.integration.vllm._worker import Worker
@@ -197,6 +198,12 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             layouts,
             geometry,
             Saves(self._held, len(greetings), self._max_held_blocks()),
+            Parking(
+                geometry,
+                self._kv_cache_config.num_blocks - 1,  # one is the null block
+                self._vllm_config.max_in_flight_tokens,
+                self._vllm_config.num_speculative_tokens,
+            ),
             namespace=_namespace.engine_namespace(
                 self._vllm_config, self._config.options, greetings
             ),
@@ -238,8 +245,9 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             return _StepMetadata(Plan())
         block_state = scheduler_output.kv_connector_block_state
         for request_id, states in block_state.boundary_state_offloads.items():
-            for group, block_id, tokens in states:
-                self._scheduler.save_state(request_id, group, block_id, tokens)
+            for state in states:
+                if _engine.state_is_intact(self._kv_cache_manager, request_id, *state):
+                    self._scheduler.save_state(request_id, *state)
         for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
             if request := self._requests.get(request_id):
                 tables = partial(block_state.get_block_ids, request_id)
@@ -344,7 +352,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_save(self) -> None:
         if self._worker:
-            self._worker.start_saves(self._get_connector_metadata().plan)
+            self._worker.start_saves()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         ended = self._worker.ended_loads(finished_req_ids) if self._worker else {}
