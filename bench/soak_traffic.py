@@ -8,7 +8,16 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.soak_corpus import ROUTE, Conversation, Question, Verdict, ask, judge, request_body
+from bench.soak_corpus import (
+    MOST_TOKENS,
+    ROUTE,
+    Conversation,
+    Question,
+    Verdict,
+    ask,
+    judge,
+    request_body,
+)
 from harness.server import Server
 
 ABANDONED = "abandoned"  # in the ids of requests whose client hangs up
@@ -79,8 +88,9 @@ class Traffic:
     ) -> None:
         body = request_body(question.prompt, len(question.cold), cache_salt=salt, request_id=name)
         if patience is not None:
-            endless = {"request_id": f"{ABANDONED}-{name}", "max_tokens": None}
-            with self._server.abandoning(ROUTE, body | endless):
+            body["request_id"] = f"{ABANDONED}-{name}"
+            body["max_tokens"] = MOST_TOKENS - len(question.prompt)
+            with self._server.abandoning(ROUTE, body):
                 time.sleep(patience)
             with self._lock:
                 self.abandoned += 1
