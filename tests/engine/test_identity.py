@@ -1,10 +1,13 @@
 """What changes an id and what does not, from vLLM's own configs and requests but with no engine."""
 
 import dataclasses
+import json
 import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -12,6 +15,7 @@ from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from tests.engine.support import eventually
@@ -60,6 +64,43 @@ def test_whatever_shapes_kv_changes_the_namespace(model, tmp_path):
         space(model, Options(hash="md5")),
     ]
     assert len(set(spaces)) == len(spaces)
+
+
+def test_it_counts_which_of_a_folders_weight_files_is_loaded(model, tmp_path):
+    def space_with(folder, loaded, spare):
+        shutil.copytree(model, folder)
+        (folder / "model.safetensors").write_bytes(loaded)
+        (folder / "spare.safetensors").write_bytes(spare)
+        index = {"weight_map": {"a": "model.safetensors"}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        return space(folder)
+
+    one, other = (safetensors.torch.save({"a": torch.tensor([n])}) for n in (1, 2))
+    assert (
+        space_with(tmp_path / "first", one, other)
+        == space_with(tmp_path / "copy", one, other)
+        != space_with(tmp_path / "swapped", other, one)
+    )
+
+
+def test_a_processors_config_and_the_models_that_a_config_names_count(model, tmp_path):
+    copy, encoder = (shutil.copytree(model, tmp_path / name) for name in ("copy", "encoder"))
+    overrides = {"hf_overrides": {"audio_model_id": str(encoder)}}
+    spaces = [space(copy, **overrides), space(copy, **overrides)]
+    for file in (copy / "processor_config.json", encoder / "model.safetensors"):
+        file.write_text("{}")
+        spaces.append(space(copy, **overrides))
+    assert len(set(spaces)) == 3
+
+
+def test_a_drafters_kv_dtype_and_loader_count(model, ucm_log):
+    def space_with(**more):
+        drafter = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 2}
+        return space(model, speculative_config=drafter | more)
+
+    assert space_with() == space_with() != space_with(kv_cache_dtype="fp8")
+    space_with(draft_load_config={"load_format": "dummy"})
+    assert "private to this run" in ucm_log.text
 
 
 def test_unreadable_weights_make_the_cache_private_unless_they_are_named(model, ucm_log):
@@ -127,31 +168,92 @@ def write_adapter(folder, weights):
     return str(folder)
 
 
-def test_adapters_are_known_by_contents_until_their_files_change(model, tmp_path):
+@pytest.fixture(scope="module")
+def lora_config(model):
+    return configure(model, enable_lora=True)
+
+
+@pytest.fixture
+def with_adapter(lora_config):
+    chains = Chains(lora_config, Options(), 4)
+    return lambda *adapter: ids_of(chains, lora_request=LoRARequest(*adapter))
+
+
+def add_adapter(*adapter, meanwhile=lambda: None):
+    core = SimpleNamespace(model_executor=SimpleNamespace(add_lora=lambda _: meanwhile()))
+    EngineCore.add_lora(core, LoRARequest(*adapter))
+
+
+def test_adapters_are_known_by_contents_until_their_files_change(with_adapter, tmp_path):
     paths = [
         write_adapter(tmp_path / str(n), weights) for n, weights in enumerate((b"a", b"a", b"b"))
     ]
-    chains = Chains(configure(model), Options(), 4)
-
-    def with_adapter(name, number, path):
-        return ids_of(chains, lora_request=LoRARequest(name, number, path))
-
     one, same, other = (with_adapter(f"name{n}", n + 1, path) for n, path in enumerate(paths))
     assert len(one) == 4
     assert one == same
-    assert shared_blocks(one, other) == shared_blocks(one, ids_of(chains)) == 0
+    assert shared_blocks(one, other) == 0
 
     write_adapter(tmp_path / "0", b"replaced")
     assert with_adapter("name0", 1, paths[0]) == []
     assert with_adapter("name1", 2, paths[2]) == []
+    assert len(with_adapter("fresh", 9, paths[0])) == 4
+    assert with_adapter("name0", 9, paths[0]) == []  # vLLM has the old weights' KV by that name
 
 
-def test_adapters_that_can_be_swapped_live_need_a_promise(model, tmp_path, monkeypatch):
-    request = LoRARequest("name", 1, write_adapter(tmp_path, b"a"))
-    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
-    for promised, blocks in ((False, 0), (True, 4)):
-        chains = Chains(configure(model), Options(static_weights=promised), 4)
-        assert len(ids_of(chains, lora_request=request)) == blocks
+def test_only_the_files_that_vllm_reads_name_an_adapter(with_adapter, tmp_path):
+    def ids(number, weights, spare):
+        path = write_adapter(tmp_path / str(number), weights)
+        Path(path, "adapter_model.bin").write_bytes(spare)
+        return with_adapter(path, number, path)
+
+    assert ids(1, b"a", b"b") == ids(2, b"a", b"c") != ids(3, b"b", b"a")
+
+
+def test_an_adapter_added_in_place_ends_the_chain_of_a_running_request(lora_config, tmp_path):
+    old, new = (write_adapter(tmp_path / name, name.encode()) for name in ("old", "new"))
+    request = Request("id", TOKENS, SamplingParams(), None, lora_request=LoRARequest("a", 1, old))
+    chain = RequestChain(Chains(lora_config, Options(), 4), bytes(16), request)
+    eventually(lambda: chain.ids(4))
+    add_adapter("a", 1, new)
+    assert chain.ids(16) == b""
+
+
+def test_an_adapter_that_is_read_again_at_every_step_is_not_cached(with_adapter, tmp_path):
+    base_model_name, load_inplace = None, True
+    assert with_adapter("a", 1, write_adapter(tmp_path, b"a"), base_model_name, load_inplace) == []
+
+
+def test_an_adapter_that_changes_while_it_is_added_is_not_cached(with_adapter, tmp_path):
+    path = write_adapter(tmp_path, b"a")
+    add_adapter("a", 1, path, meanwhile=lambda: write_adapter(tmp_path, b"b"))
+    assert with_adapter("a", 1, path) == []
+
+
+def test_an_adapter_that_failed_to_be_added_can_be_mended(with_adapter, tmp_path):
+    with pytest.raises(FileNotFoundError):
+        add_adapter("a", 1, str(tmp_path), meanwhile=(tmp_path / "adapter_config.json").read_text)
+    add_adapter("a", 2, write_adapter(tmp_path, b"a"))
+    assert len(with_adapter("a", 2, str(tmp_path))) == 4
+
+
+def test_an_adapter_from_the_hub_is_cached_once_it_has_been_fetched(
+    with_adapter, tmp_path, monkeypatch
+):
+    path = write_adapter(tmp_path, b"a")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    assert with_adapter("on use", 1, "someone/adapter") == []
+    add_adapter("added", 2, "someone/adapter")
+    assert with_adapter("added", 2, "someone/adapter") == with_adapter("local", 3, path) != []
+
+
+def test_no_adapter_is_cached_if_vllm_adds_them_in_an_unknown_way(
+    lora_config, tmp_path, monkeypatch, ucm_log
+):
+    monkeypatch.setattr(EngineCore, "add_lora", lambda self, several_requests: None)
+    request = LoRARequest("a", 1, write_adapter(tmp_path, b"a"))
+    assert ids_of(Chains(lora_config, Options(), 4), lora_request=request) == []
+    assert "cannot tell when this version of vLLM loads it" in ucm_log.text
 
 
 def test_a_drafters_lookahead_holds_back_the_last_block(config):

@@ -56,6 +56,18 @@ def test_a_folder_link_that_is_newer_than_the_engine_is_unknown(weights, tmp_pat
         digest_files([tmp_path / "current" / weights.name], weights.stat().st_ctime_ns)
 
 
+def test_a_folder_that_was_moved_into_place_after_the_start_is_unknown(weights, tmp_path):
+    (folder := tmp_path / "next").mkdir()
+    shutil.copy(weights, folder)
+    started = time.time_ns()
+    time.sleep(0.02)
+    (folder / "notes.txt").touch()
+    assert digest_files([folder / weights.name], started) == digest_files([weights], LATER)
+    time.sleep(0.02)
+    with pytest.raises(UnknownContentError, match="current changed"):
+        digest_files([folder.rename(tmp_path / "current") / weights.name], started)
+
+
 def test_a_file_that_is_newer_than_the_engine_or_missing_is_unknown(weights):
     with pytest.raises(UnknownContentError, match="changed after the engine started"):
         digest_files([weights], time.time_ns() - 60 * 10**9)

@@ -1,26 +1,57 @@
 """Names LoRA adapters by their contents."""
 
+import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from ucm.integration.vllm._file_digests import UnknownContentError, digest_files, identity
-from ucm.integration.vllm._model_files import adapter_files
+from ucm.integration.vllm._model_files import adapter_files, is_fetched_on_use
+from ucm.integration.vllm.patch import _added_adapters
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
 
+# Two writes within one tick of the kernel's clock leave the same ctime.
+_CLOCK_TICK = 0.02
+_ANY_TIME = 2**63
+
+
+def _identify(path: str) -> list[str] | None:
+    try:
+        return [identity(file) for file in adapter_files(path)]
+    except (OSError, UnknownContentError):
+        return None
+
+
+def _settled_files(path: str) -> list[str] | None:
+    """Any write after this returns changes their identity."""
+    files = _identify(path)
+    time.sleep(_CLOCK_TICK)
+    return files
+
+
+def _keys(request: Any) -> tuple[int, str]:
+    return request.lora_int_id, request.lora_name
+
+
+def _source(request: Any) -> tuple[str, bool]:
+    return request.lora_path, getattr(request, "is_3d_lora_weight", False)
+
 
 class Adapter:
-    """Workers keep an adapter by its number, and may read its files again at any time. So once the
-    files behind a number or a name change, nobody knows which weights are in use."""
+    """Workers keep an adapter by its number, and may read its files again at any time; vLLM keeps
+    its KV by its name. So once the files behind either change, nobody knows which weights count."""
 
-    def __init__(self, request: Any, started_at_ns: int, thread: ThreadPoolExecutor) -> None:
+    def __init__(self, request: Any, thread: ThreadPoolExecutor) -> None:
         self._name = request.lora_name
         self._path = request.lora_path
+        self._source = _source(request)
         self._in_doubt = False
-        self._files = self._identify_files()
+        self.files = _settled_files(self._path)
         self._digest: Future[bytes] = thread.submit(
-            lambda: digest_files(adapter_files(self._path), started_at_ns)
+            lambda: digest_files(adapter_files(self._path), _ANY_TIME)
         )
 
     def digest(self) -> bytes | None:
@@ -28,39 +59,61 @@ class Adapter:
         if not self._digest.done():
             return None
         if error := self._digest.exception():
-            self._doubt(str(error))
-        elif self._identify_files() != self._files:
-            self._doubt("its files have changed")
+            self.doubt(str(error))
+        elif _identify(self._path) != self.files:
+            self.doubt("its files have changed")
         return b"" if self._in_doubt else self._digest.result()
 
-    def confirm(self, request: Any) -> None:
-        if request.lora_path != self._path:
-            self._doubt("its name or number now stands for other files")
+    def stands_for(self, request: Any) -> bool:
+        is_same = _source(request) == self._source and _identify(self._path) == self.files
+        return is_same and not self._in_doubt
 
-    def _identify_files(self) -> list[str] | None:
-        try:
-            return [identity(file) for file in adapter_files(self._path)]
-        except (OSError, UnknownContentError):
-            return None
-
-    def _doubt(self, reason: str) -> None:
+    def doubt(self, reason: str) -> None:
         if not self._in_doubt:
             logger.warning("adapter %r is not cached until a restart: %s", self._name, reason)
         self._in_doubt = True
 
 
 class Adapters:
-    def __init__(self, started_at_ns: int) -> None:
-        self._started_at_ns = started_at_ns
+    """Workers load an adapter for a request that names it, or earlier, when told to add it."""
+
+    def __init__(self, lora_config: Any) -> None:
         self._thread = ThreadPoolExecutor(1, "ucm-adapters")
         self._known: dict[int | str, Adapter] = {}
+        self._sees_additions = lora_config is not None and _added_adapters.watch(self)
 
     def get(self, request: Any) -> Adapter:
-        keys = (request.lora_int_id, request.lora_name)
-        known = [self._known[key] for key in keys if key in self._known]
-        for earlier in known:
-            earlier.confirm(request)
-        adapter = known[0] if known else Adapter(request, self._started_at_ns, self._thread)
-        for key in keys:
+        is_loaded = request.lora_int_id in self._known
+        adapter = self._register(request)
+        if not self._sees_additions:
+            adapter.doubt("UCM cannot tell when this version of vLLM loads it")
+        elif request.load_inplace:  # too often to tell which files a step has read
+            adapter.doubt("with load_inplace, vLLM reads its files again at every step")
+        elif not is_loaded and is_fetched_on_use(request.lora_path):
+            adapter.doubt("a worker may fetch a newer one from the Hub, so name a folder instead")
+        return adapter
+
+    @contextmanager
+    def adding(self, request: Any) -> Iterator[None]:
+        """One that fails to load is not noted, so that it can be mended and added again."""
+        self._confirm(request)
+        files = _settled_files(request.lora_path)  # None if they are yet to be downloaded
+        yield
+        adapter = self._register(request)
+        if files not in (None, adapter.files):
+            adapter.doubt("its files changed while it was loaded")
+
+    def _confirm(self, request: Any) -> list[Adapter]:
+        """Those that are known by the request's number or name."""
+        known = [self._known[key] for key in _keys(request) if key in self._known]
+        if not all(adapter.stands_for(request) for adapter in known):
+            for adapter in known:
+                adapter.doubt("the files behind its name or number have changed")
+        return known
+
+    def _register(self, request: Any) -> Adapter:
+        known = self._confirm(request)
+        adapter = known[0] if known else Adapter(request, self._thread)
+        for key in _keys(request):
             self._known.setdefault(key, adapter)
         return adapter

@@ -5,16 +5,26 @@ from typing import Any
 
 import numpy as np
 import torch
-import vllm.envs
 
 from ucm._config import Options
 from ucm._ids import Extra, ExtraKind, block_ids
 from ucm._native import ID_BYTES
+from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._adapters import Adapters
-from ucm.integration.vllm._namespace import started_at_ns
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
 
 # vLLM passes a client's own name for a media item on in place of its hash.
 _CONTENT_HASH = re.compile("[0-9a-f]{64}|[0-9a-f]{128}")
+_ADAPTER_FIELDS = (
+    "lora_dtype",
+    "target_modules",
+    "enable_embedding_modules",
+    "enable_tower_connector_lora",
+    "enable_mixed_moe_lora_format",
+    "enable_moe_shared_loras",
+)
 
 
 def _text(value: str) -> bytes:
@@ -35,6 +45,14 @@ def _embedding_extras(request: Any) -> list[Extra]:
     return extras
 
 
+def _numbers_media(vllm_config: Any) -> bool:
+    """With no cache of its own, vLLM names media by a count that starts again with each run. Mixed
+    with processor options, such a name looks like a hash."""
+    media = vllm_config.model_config.multimodal_config
+    has_no_processor_cache = media is not None and media.mm_processor_cache_gb == 0
+    return has_no_processor_cache and not vllm_config.cache_config.enable_prefix_caching
+
+
 class Chains:
     """Makes each request's chain, with what all of an engine's requests share."""
 
@@ -42,16 +60,20 @@ class Chains:
         self.options = options
         self.block_tokens = block_tokens
         self.lookahead: int = getattr(vllm_config, "num_prefill_lookahead_tokens", 0)
-        self.adapters = Adapters(started_at_ns(vllm_config))
         lora = vllm_config.lora_config
-        # A worker then takes new weights under a running request, and the scheduler is not told.
-        self.adapters_can_be_swapped = (
-            vllm.envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING and not options.static_weights
-        )
-        self.adapter_mode = [
-            getattr(lora, name, None)
-            for name in ("lora_dtype", "target_modules", "enable_tower_connector_lora")
-        ]
+        self.adapters = Adapters(lora)
+        self.adapter_mode = [getattr(lora, name, None) for name in _ADAPTER_FIELDS]
+        self._media_are_numbered = _numbers_media(vllm_config)
+
+    def names_contents(self, media_name: str) -> bool:
+        if self._media_are_numbered:
+            warn_limited(
+                logger,
+                "media are not cached, because vLLM does not hash them: start it with "
+                "--enable-prefix-caching or with --mm-processor-cache-gb above 0",
+            )
+            return False
+        return self.options.trust_media_uuids or bool(_CONTENT_HASH.fullmatch(media_name))
 
 
 class RequestChain:
@@ -64,8 +86,7 @@ class RequestChain:
         self._ids = b""
         self._adapter = chains.adapters.get(request.lora_request) if request.lora_request else None
         # A streaming session may take tokens back.
-        in_doubt = request.resumable or (self._adapter and chains.adapters_can_be_swapped)
-        self._cacheable_tokens = 0 if in_doubt else 2**63
+        self._cacheable_tokens = 0 if request.resumable else 2**63
         self._extras = _embedding_extras(request)
         if request.cache_salt:
             self._extras.append(Extra(ExtraKind.SALT, _text(request.cache_salt)))
@@ -102,7 +123,7 @@ class RequestChain:
     def _add_media(self, item: Any) -> None:
         place = item.mm_position
         name = item.mm_hash or item.identifier
-        if self._chains.options.trust_media_uuids or _CONTENT_HASH.fullmatch(name):
+        if self._chains.names_contents(name):
             description = _text(repr((item.modality, name, place.length)))
             self._extras.append(Extra(ExtraKind.MEDIA, description, place.offset))
         else:

@@ -46,6 +46,12 @@ def _remember(memo: Path, digest: str) -> None:
         os.replace(draft.name, memo)
 
 
+def _was_moved(folder: Path, since_ns: int) -> bool:
+    """A move leaves the times of a folder's files, and sets its ctime but not its mtime."""
+    status = folder.stat()
+    return status.st_ctime_ns > max(since_ns, status.st_mtime_ns)
+
+
 def _digest(file: Path, read_at_ns: int) -> str:
     for folder in file.absolute().parents:
         if folder.is_symlink() and folder.lstat().st_ctime_ns > read_at_ns:
@@ -56,6 +62,8 @@ def _digest(file: Path, read_at_ns: int) -> str:
     downloaded = file.is_symlink() and file.resolve().parent.name == "blobs"
     if not downloaded and max(file.stat().st_ctime_ns, file.lstat().st_ctime_ns) > read_at_ns:
         raise UnknownContentError(f"{file} changed after the engine started")
+    if not downloaded and _was_moved(file.parent, read_at_ns):
+        raise UnknownContentError(f"{file.parent} changed after the engine started")
     memo = _memo_directory() / before
     with contextlib.suppress(OSError, UnicodeError):
         if _DIGEST.fullmatch(known := memo.read_text()):
@@ -74,7 +82,8 @@ def digest_files(files: Sequence[Path], read_at_ns: int) -> bytes:
     """One digest of the files' contents, whatever their names, as they were at `read_at_ns`."""
     try:
         with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
-            digests = sorted(threads.map(lambda file: _digest(file, read_at_ns), files))
+            jobs = {file: threads.submit(_digest, file, read_at_ns) for file in set(files)}
+        digests = sorted(jobs[file].result() for file in files)
     except OSError as error:
         raise UnknownContentError(f"cannot read {error.filename} ({error.strerror})") from None
     return hashlib.sha256("".join(digests).encode()).digest()

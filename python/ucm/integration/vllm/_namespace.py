@@ -26,6 +26,7 @@ _MODEL_FIELDS = (
     "quantization_config",
     "disable_sliding_window",
     "model_impl",
+    "code_revision",
     "model_class_overrides",
     "convert_type",
     "hf_image_processor_config",
@@ -35,12 +36,15 @@ _MEDIA_FIELDS = (
     "media_io_kwargs",
     "video_pruning_rate",
     "video_pruning_method",
+    "mm_encoder_attn_dtype",
 )
 _CACHE_FIELDS = (
     "cache_dtype",
     "kv_cache_dtype_skip_layers",
     "kv_sharing_fast_prefill",
     "kv_cache_layout",
+    "use_replayssm",
+    "use_kda_recoverssm",
 )
 _ATTENTION_FIELDS = ("use_non_causal", "indexer_kv_dtype")
 # vLLM sizes or chooses these kinds of RoPE by the length that it serves.
@@ -105,11 +109,13 @@ def _weights(vllm_config: Any, options: Options) -> bytes:
         raise UnknownContentError("weight transfer is configured")
     if options.weights_id:
         return b"named " + options.weights_id.encode(errors="surrogatepass")
-    models = filter(None, (vllm_config.model_config, _draft_model(vllm_config)))
+    models = [(vllm_config.model_config, vllm_config.load_config)]
+    if draft := _draft_model(vllm_config):
+        models.append((draft, vllm_config.speculative_config.draft_load_config or models[0][1]))
     try:
         return b"".join(
-            digest_files(model_files(model, vllm_config.load_config), started_at_ns(vllm_config))
-            for model in models
+            digest_files(model_files(model, loading), started_at_ns(vllm_config))
+            for model, loading in models
         )
     except UnknownContentError as error:
         raise UnknownContentError(f"{error}, and weights_id is not set") from None
@@ -142,12 +148,20 @@ def engine_namespace(vllm_config: Any, options: Options, greetings: Iterable[Gre
         ),
     }
     if draft := _draft_model(vllm_config):
-        fields["draft"] = vllm_config.speculative_config.method.encode() + _describe_model(draft)
+        drafting = _json(_pick(vllm_config.speculative_config, ("method", "kv_cache_dtype")))
+        fields["draft"] = drafting + _describe_model(draft)
     try:
         fields["weights"] = _weights(vllm_config, options)
     except UnknownContentError as reason:
         fields["epoch"] = private_epoch(reason)
     return namespace(fields, options.hash)
+
+
+def _parts_of_state(layer: Any) -> tuple[Any, ...]:
+    """A state's page is plain bytes, of one size however its parts are arranged."""
+    if not hasattr(layer, "get_state_shape"):
+        return ()
+    return *layer.get_state_shape(), *layer.get_state_dtype()
 
 
 def page_formats(kv_caches: KVCaches, layers: Mapping[str, Any]) -> list[str]:
@@ -160,6 +174,7 @@ def page_formats(kv_caches: KVCaches, layers: Mapping[str, Any]) -> list[str]:
             getattr(backend, "__qualname__", None),
             type(getattr(layer, "impl", None)).__qualname__,
             getattr(layer, "isa", None),  # vLLM's CPU kernels pack keys by instruction set
+            *_parts_of_state(layer),
         )
         for tensor in tensors_of(name, cache):
             shape = tensor.shape[2:] if tensor.ndim == 4 else tensor.shape[-2:]
