@@ -2,9 +2,10 @@ import os
 
 import pytest
 
+from harness.models import make_model
 from harness.server import ENVIRONMENT, quick_flags
 from harness.workspace import temporary_workspace
-from tests.engine.support import complete, make_model, serving
+from tests.engine.support import complete, serving
 
 os.environ.update(ENVIRONMENT)
 

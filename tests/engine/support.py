@@ -6,33 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import tokenizers
-import torch
-import transformers
 
+from harness.models import VOCABULARY
 from harness.server import Server
-
-VOCABULARY = 512
-
-
-def make_model(folder):
-    """Small, but with weights large enough that wrong KV moves the logprobs."""
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=256,
-        intermediate_size=512,
-        num_hidden_layers=4,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=2048,
-        initializer_range=0.08,
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    words = tokenizers.models.WordLevel({f"t{n}": n for n in range(VOCABULARY)}, "t0")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 def prompt_of(seed, length):
@@ -72,6 +48,16 @@ def complete(server, prompt, max_tokens=4, **more):
 def assert_same(answer, cold_answer):
     assert answer.tokens == cold_answer.tokens
     assert answer.logprobs == pytest.approx(cold_answer.logprobs, abs=2e-4)
+
+
+def assert_answer(answer, cold_answer, cached_tokens):
+    assert_same(answer, cold_answer)
+    assert answer.cached_tokens == cached_tokens
+
+
+def assert_differs(answer, other):
+    """By far more than `assert_same` lets pass."""
+    assert answer.logprobs != pytest.approx(other.logprobs, abs=0.05)
 
 
 def eventually(condition):
