@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #define UPKEEP_PERIOD (250 * UCM_MILLISECOND)
+#define GRACE (2 * UCM_SECOND) /* for threads that have nothing left to do, unless they hang */
 
 int ucm_store_check_process(const struct ucm_store *store)
 {
@@ -178,11 +179,11 @@ void ucm_store_release(struct ucm_store *store)
     free(store);
 }
 
-static bool drain_lowers(struct ucm_store *store, int64_t deadline)
+static bool drain_lowers(struct ucm_store *store)
 {
     bool idle = true;
     for (size_t i = 0; i < store->lower_count; i++)
-        idle &= ucm_lower_drain(&store->lowers[i], deadline);
+        idle &= ucm_lower_drain(&store->lowers[i], ucm_now() + GRACE);
     return idle;
 }
 
@@ -211,7 +212,7 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
     if (rc == 0)
         rc = start_crews(store, &config);
     if (rc < 0) {
-        if (drain_lowers(store, ucm_now() + store->timeout_ns))
+        if (drain_lowers(store))
             ucm_store_release(store);
         return rc;
     }
@@ -250,11 +251,11 @@ void ucm_store_close(ucm_store *store)
     store->closing = true;
     pthread_cond_signal(&store->closing_begun);
     pthread_mutex_unlock(&store->lock);
-    deadline = (int64_t)ucm_max((uint64_t)deadline, (uint64_t)(ucm_now() + 2 * UCM_SECOND));
+    deadline = (int64_t)ucm_max((uint64_t)deadline, (uint64_t)(ucm_now() + GRACE));
     bool idle = drain_tasks(store, deadline);
     idle &= ucm_workers_drain(store->crews[UCM_CREW_KEEP], deadline);
     idle &= ucm_workers_drain(store->crews[UCM_CREW_WRITE], deadline);
-    if (idle && drain_lowers(store, deadline)) {
+    if (idle && drain_lowers(store)) {
         ucm_store_release(store);
         return;
     }

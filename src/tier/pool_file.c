@@ -47,7 +47,7 @@ static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_
     if (fd < 0)
         return 0;
     struct stat file = {0};
-    struct ucm_pool_header header;
+    struct ucm_pool_header header = {0};
     bool spared = false;
     if (ucm_lock_byte(fd, GATE_BYTE, 0) == 0 && UCM_SYS(fstat, fd, &file) == 0 &&
         file.st_nlink > 0 && file.st_uid == geteuid() && !has_other_members(fd)) {
@@ -66,8 +66,7 @@ struct sweep {
     int64_t spared_used_at;
 };
 
-/* Only the newest is spared, or a server that takes another name at each start would fill memory.
- */
+/* Only the newest is spared, or a server with a new name at each start would fill memory. */
 static int sweep_file(int directory, const char *name, void *state)
 {
     struct sweep *sweep = state;
@@ -167,7 +166,7 @@ static void unmap_pool(struct ucm_pool *pool)
     pool->leases = NULL;
 }
 
-/* Without this, a full tmpfs is SIGBUS at the first store. */
+/* Without this, a full tmpfs is SIGBUS at the first store. The pool is mapped already. */
 static int back_with_memory(struct ucm_pool *pool, size_t offset, size_t bytes)
 {
     int rc;
@@ -204,15 +203,15 @@ static int create_pool(struct ucm_pool *pool, const struct ucm_config *config)
 {
     int rc = UCM_SYS(ftruncate, pool->fd, 0);
     uint64_t budget = choose_budget(config);
-    if (rc == 0 && budget < UCM_MIB)
+    if (rc >= 0 && budget < UCM_MIB)
         rc = -ENOSPC;
-    if (rc == 0) {
+    if (rc >= 0) {
         plan_geometry(pool, budget);
         rc = UCM_SYS(ftruncate, pool->fd, (off_t)pool->mapped_bytes);
     }
-    if (rc == 0 && (rc = map_pool(pool)) < 0)
+    if (rc >= 0 && (rc = map_pool(pool)) < 0)
         return rc;
-    if (rc == 0)
+    if (rc >= 0)
         rc = back_with_memory(pool, 0, pool->data_offset);
     if (rc < 0)
         return UCM_FAIL(-rc,
@@ -277,7 +276,7 @@ static int take_seat(struct ucm_pool *pool)
 
 static int attach(struct ucm_pool *pool, const struct ucm_config *config)
 {
-    struct ucm_pool_header found;
+    struct ucm_pool_header found = {0};
     bool shared = has_other_members(pool->fd);
     bool exists = read_header(pool->fd, &found) && has_geometry(pool, &found);
     bool differs =

@@ -10,11 +10,16 @@ set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 target_include_directories(stand_in_driver PRIVATE ../../include ../../src)
 target_link_libraries(stand_in_driver PRIVATE Threads::Threads)
 
-foreach(suite kernels key config store arguments budget damage faults hangs every_call pool writers
-              cuda)
+set(suites writers hangs pool damage budget store faults cuda arguments config key kernels)
+# It starts some ten thousand threads, which takes ThreadSanitizer minutes.
+if(NOT "thread" IN_LIST UCM_SANITIZE)
+  list(PREPEND suites every_call)
+endif()
+
+foreach(suite IN LISTS suites)
   add_executable(test_${suite} test_${suite}.c)
   target_link_libraries(test_${suite} PRIVATE test_support ucm_objects)
   add_test(NAME ${suite} COMMAND test_${suite})
-  set_tests_properties(${suite} PROPERTIES TIMEOUT 300)
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 600)
 endforeach()
 target_link_libraries(test_cuda PRIVATE stand_in_driver)

@@ -3,8 +3,7 @@
 
 #define SMALL_SETTINGS                                                                           \
     SETTINGS("cache_buffer_capacity_gb", "1MiB", "posix_capacity_gb", "1MiB", "io_direct", "on", \
-             "posix_data_trans_concurrency", "1", "cache_stream_number", "1", "timeout_ms",      \
-             "300")
+             "posix_data_trans_concurrency", "1", "cache_stream_number", "1", "timeout_ms", "300")
 
 static _Atomic unsigned calls, first_to_fail, last_to_fail;
 

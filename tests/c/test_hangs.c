@@ -205,16 +205,16 @@ static void lookups_return_and_cache_answers_while_metadata_and_writes_are_stuck
     ucm_store_close(store);
 }
 
-static void look_up_and_cancel(ucm_store *store, struct engine *engine, unsigned turns)
+static void look_up_and_cancel(ucm_store *store, struct engine *engine, size_t turns)
 {
     const operation others[] = {ucm_lookup, ucm_load, ucm_pin, ucm_prefetch, ucm_dump};
-    for (unsigned turn = 0; turn < turns; turn++) {
+    for (size_t turn = 0; turn < turns; turn++) {
         struct ucm_batch batch = blocks_of(engine, turn * 7 % (engine->blocks - 4), 4);
         assert_int_equal(run(ucm_lookup_prefix, store, batch), 0);
         assert_true(results[3] >= 0);
         ucm_task *task = start(others[turn % UCM_COUNT(others)], store, batch);
         if (turn % 3 == 0)
-            ucm_task_wait(task, turn % 100);
+            ucm_task_wait(task, (int64_t)(turn % 100));
         ucm_task_free(task);
     }
 }
