@@ -1,13 +1,15 @@
 .PHONY: demo test check bench gpu-check lint format lock test-c test-sanitizers test-fuzz \
-        test-python test-engine build-packages test-packages fuzz-packages c-release
+        test-python test-protocol test-engine soak build-packages test-packages fuzz-packages \
+        c-release
 .NOTPARALLEL:
 
 BIN := .venv/bin
 JOBS := $(shell nproc)
-C_FILES := $(shell find include src tests examples bench -name '*.[ch]')
+C_FILES := $(shell find include src tests examples bench harness -name '*.[ch]')
 LIBRARY_SOURCES := $(filter include/% src/%,$(C_FILES)) CMakeLists.txt pyproject.toml
 # Needs the CUDA toolkit's header, so only gpu-check compiles it.
 DRIVER_ABI := tests/gpu/driver_abi.c
+NEWEST_VLLM := .venv/vllm-newest
 PYTHON ?= python3
 
 # $(call build,NAME,CMAKE FLAGS) builds all the C into build/NAME.
@@ -18,12 +20,15 @@ ctest = ctest --test-dir build/$(1) --output-on-failure -j $(JOBS)
 demo: .venv/ucm-installed
 	$(BIN)/python -m examples.demo
 
-test: check test-sanitizers test-fuzz test-engine
+test: check test-sanitizers test-fuzz test-protocol test-engine
 
 check: lint test-c test-python
 
 bench: .venv/ucm-installed c-release
 	$(BIN)/python -m bench.main
+
+soak: .venv/ucm-installed
+	$(BIN)/python -m bench.soak $(SOAK_FLAGS)
 
 # For a machine with a GPU, torch, pytest and the CUDA toolkit. It downloads nothing.
 gpu-check:
@@ -65,6 +70,11 @@ test-fuzz: fuzz-packages
 test-python: .venv/ucm-installed
 	$(BIN)/pytest tests/python tests/gpu
 
+# On the oldest vLLM, which is the one installed, and on the newest.
+test-protocol: .venv/ucm-installed $(NEWEST_VLLM)
+	printf '%s\n' . $(NEWEST_VLLM) | \
+	    xargs -P $(JOBS) -I PLACE env PYTHONPATH=PLACE $(BIN)/pytest -q -p no:cacheprovider tests/protocol
+
 test-engine: .venv/ucm-installed
 	$(BIN)/pytest tests/engine --durations=5
 
@@ -92,6 +102,12 @@ fuzz-packages: build-packages
 .venv/tools-installed: scripts/make-venv $(wildcard requirements/*) | build-packages
 	scripts/make-venv
 	touch $@
+
+$(NEWEST_VLLM): .venv/tools-installed
+	rm -rf $@ $@.part
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode \
+	    --target $@.part -r requirements/vllm-newest.txt
+	mv $@.part $@
 
 .venv/ucm-installed: .venv/tools-installed $(LIBRARY_SOURCES)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-build-isolation --no-deps \

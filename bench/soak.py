@@ -84,8 +84,8 @@ class _Soak:
             "  wrong": f"{len(traffic.wrong):,}",
             "  failed": f"{len(traffic.failures):,}",
             "Preemptions": f"{self._preemptions:,}",
-            **{f"Tokens hit in {tier}": f"{count:,}" for tier, count in self._hits().items()},
-            "Failed loads": f"at least {self._failed_loads():,} of {len(self._server.loads()):,}",
+            **{f"Blocks loaded from {tier}": f"{count:,}" for tier, count in self._hits().items()},
+            "Failed loads": f"{self._failed_loads():,} of {len(self._server.loads()):,}",
             "Faults: spells, calls or files": "",
             **{
                 f"  {k}": f"{n}, {saboteur.struck[k]:,}" for k, n in sorted(saboteur.spells.items())
@@ -129,19 +129,14 @@ class _Soak:
         memory = "+".join(f"{each.private_bytes / MIB:.0f}" for each in self._usage[-1].values())
         return (
             f"{traffic.requests:,} requests, {len(traffic.wrong)} wrong, "
-            f"{len(traffic.failures)} failed; {hits['Cache']:,} tokens from Cache, "
+            f"{len(traffic.failures)} failed; {hits['Cache']:,} blocks from Cache, "
             f"{hits['Posix']:,} from Posix; {self._failed_loads():,} failed loads; "
             f"{self._disk.records_added:,} records written; {memory} MiB"
         )
 
     def _hits(self) -> Counter[str]:
-        tokens = Counter(vLLM=BLOCK_TOKENS * sum(each.local for each in self._server.lookups()))
-        for load in self._server.loads():
-            # A hybrid's load has blocks of several groups for the same tokens.
-            blocks = max(load.promised, sum(load.served.values()))
-            for tier, count in load.served.items():
-                tokens[tier] += BLOCK_TOKENS * load.promised * count // blocks
-        return tokens
+        """Blocks, of all KV-cache groups, by tier."""
+        return sum((Counter(load.served) for load in self._server.loads()), Counter())
 
     def _failed_loads(self) -> int:
         """A load that is cancelled for a client that left has not failed."""

@@ -65,16 +65,11 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Load:
-    """One rank's load: the blocks that its lookup promised, and those that each tier served."""
+    """One rank's load."""
 
     request_id: str
-    promised: int
-    served: dict[str, int]
-
-    @property
-    def failed(self) -> bool:
-        """Exact for a model with one KV-cache group. A hybrid's other groups may hide a failure."""
-        return sum(self.served.values()) < self.promised
+    served: dict[str, int]  # blocks, by tier
+    failed: bool
 
 
 def _served(tiers: str) -> dict[str, int]:
@@ -146,18 +141,12 @@ class Server:
         return self.lookups()[-1]
 
     def loads(self) -> list[Load]:
-        promised, loads = {}, []
-        for line in re.findall(f"{_LOOKUP_LINE}|{_LOAD_LINE}", self.log()):
-            looked_up, _, _, external, loaded, tiers = line
-            if looked_up:
-                promised[looked_up] = int(external)
-            else:
-                loads.append(Load(loaded, promised[loaded], _served(tiers)))
-        return loads
+        lines = re.findall(_LOAD_LINE, self.log())
+        return [Load(name, _served(tiers), "then failed" in tiers) for name, tiers in lines]
 
     def last_load(self) -> dict[str, int]:
         """The blocks that each tier served, leaving out those that served none."""
-        return _served(re.findall(_LOAD_LINE, self.log())[-1][1])
+        return self.loads()[-1].served
 
     def metrics(self) -> dict[str, float]:
         """vLLM's samples, each under its name and labels."""

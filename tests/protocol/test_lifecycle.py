@@ -55,14 +55,12 @@ def test_a_record_that_vanishes_after_its_lookup_is_stored_again(start, workspac
     assert engine.run(PROMPT) == 72
 
 
-def test_repeated_failures_log_one_line(start, ucm_log, monkeypatch):
+def test_saves_that_keep_failing_log_one_line(start, ucm_log, monkeypatch):
     monkeypatch.setattr(_rate_limit, "_next_due", {})
     monkeypatch.setattr(_rate_limit, "_PERIOD", 3600)
     engine = start()
-    engine.run(PROMPT)
-    engine.load_failures = 1
-    for _ in range(3):
-        engine.run(PROMPT)
+    engine.save_failures = 1
+    assert [engine.run(PROMPT) for _ in range(3)] == [0, 0, 0]
     assert [each.levelno for each in ucm_log.records].count(logging.WARNING) == 1
 
 

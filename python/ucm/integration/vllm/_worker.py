@@ -83,7 +83,7 @@ class Worker:
             self._report.saves += saves.keys() - started.keys()
         else:
             for save in started.values():
-                _warn_of_failure("dump kv cache failed", save.results())
+                self._conclude_save(save)
 
     def ended_loads(self, finished_requests: Iterable[str]) -> dict[str, bool]:
         """By request, whether the load succeeded."""
@@ -103,7 +103,7 @@ class Worker:
 
     def take_report(self) -> Report | None:
         for number in [number for number, save in self._saves.items() if save.wait(0)]:
-            _warn_of_failure("dump kv cache failed", self._saves.pop(number).results())
+            self._conclude_save(self._saves.pop(number))
             self._report.saves.append(number)
         if not self._report.saves and not self._report.failed_loads:
             return None
@@ -126,28 +126,31 @@ class Worker:
             return _NeverStarted(len(move.blocks))
 
     def _conclude(self, request_id: str, load: _Load) -> bool:
+        """The library has warned of the cause of any failure."""
         tiers = self.path.store.tiers
-        counts, succeeded = np.zeros(len(tiers), np.int64), True
+        counts, error = np.zeros(len(tiers), np.int64), 0
         for move, transfer in load.transfers:
             results = transfer.results()
             good = leading_successes(results)
             counts += np.bincount(results[:good], minlength=len(tiers))
             if good < len(results):
-                succeeded = False
-                _warn_of_failure("load kv cache failed, so computing it", results)
+                error = -results[good]
                 self._bad_blocks.update(move.block_ids[good:])
                 failure = FailedLoad(request_id, move.group, move.blocks.position + good)
                 self._report.failed_loads.append(failure)
         logger.info(
-            "request_id: %s, loaded blocks in %.1f ms: %s",
+            "request_id: %s, loaded blocks in %.1f ms: %s%s",
             printable(request_id),
             (time.monotonic() - load.started) * 1000,
             ", ".join(f"{tier} {count}" for tier, count in zip(tiers, counts, strict=True)),
+            f"; then failed ({os.strerror(error)})" if error else "",
         )
-        return succeeded
+        return not error
 
-
-def _warn_of_failure(what: str, results: Results) -> None:
-    errors = results[(results < 0) & (results != -errno.ECANCELED)]
-    if len(errors):
-        warn_limited(logger, what + ": %d blocks (%s)", len(errors), os.strerror(-errors[0]))
+    def _conclude_save(self, save: Transfer) -> None:
+        """The library warns of a lower tier's faults, but not of Cache's lack of room."""
+        results = save.results()
+        errors = results[results < 0]
+        if len(errors) and "Cache" in self.path.store.tiers:
+            reason = os.strerror(-errors[0])
+            warn_limited(logger, "dump kv cache failed: %d blocks (%s)", len(errors), reason)
