@@ -44,6 +44,10 @@ MODELS = {
     "window hybrid": [WINDOW, WINDOW, FULL] * 2,
     "wide window hybrid": [Layer("window", 40), FULL] * 2,
     "two block sizes": [Layer("window", 21, 2 * BLOCK, page=HALF_HEADS), FULL] * 2,
+    "window within a block": [
+        Layer("window", 5, page={"head_size": 16, "head_size_v": 16}),
+        Layer(block=4 * BLOCK),
+    ],
     "chunked-local hybrid": [Layer("chunk", 24), FULL] * 2,
     "state hybrid": [STATE, STATE, STATE, FULL] * 2,
     "latent state hybrid": [STATE, LATENT] * 2,

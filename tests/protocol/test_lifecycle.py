@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tests.protocol.late_path import LateTransfer
 from tests.protocol.script import prompt_of
 from tests.protocol.wrappers import ASCEND
 from ucm import _rate_limit
@@ -176,6 +177,32 @@ def test_sleep_keeps_the_cache_if_the_weights_are_static(start, model):
     engine.step_until(lambda: engine.answers)
     engine.sleep_and_wake(new_weights=False)
     assert engine.run(PROMPT) == 72
+
+
+def test_a_handshake_after_waking_reads_nothing_of_the_model(start, monkeypatch):
+    (worker,) = start().workers
+    first = worker.connector.get_handshake_metadata()
+    monkeypatch.setattr(worker.config.compilation_config, "static_forward_context", None)
+    assert worker.connector.get_handshake_metadata() == first
+
+
+def test_a_worker_waits_for_a_load_only_if_no_request_runs(start, monkeypatch):
+    engine = start(pipeline_parallel_size=2)
+    engine.run(PROMPT)
+    engine.core.reset_prefix_cache()
+    waits, wait = [], LateTransfer.wait
+    monkeypatch.setattr(
+        LateTransfer,
+        "wait",
+        lambda each, seconds=None: waits.append(seconds) or wait(each, seconds),
+    )
+    other = engine.add([1], max_tokens=10)
+    engine.delays = (100, 100)
+    engine.add(PROMPT)
+    engine.step_until(lambda: len(engine.answers[other]) == 9)
+    assert set(waits) == {0}
+    engine.drain()
+    assert any(waits)
 
 
 @KINDS

@@ -9,6 +9,8 @@ from tests.protocol.models import FULL, LATENT, MODELS, STATE, WINDOW
 from tests.protocol.script import Script, prompt_of
 
 PROMPT = prompt_of("kinds", 75)
+STAGES = {"pipeline_parallel_size": 2}
+NARROW = "window within a block"
 WITHOUT_STATES = [name for name in MODELS if "state" not in name]
 WINDOWED = [name for name in WITHOUT_STATES if {each.kind for each in MODELS[name]} != {"full"}]
 
@@ -29,7 +31,7 @@ def records_by_group(engine, workspace, prompt):
 def test_a_prompt_hits_after_a_restart(start, model, parallel):
     ranks = dict(zip(("tensor_parallel_size", "pipeline_parallel_size"), parallel, strict=True))
     assert start(model, **ranks).run(PROMPT) == 0
-    assert start(model, **ranks).run(PROMPT, max_tokens=9) == 72
+    assert start(model, **ranks).run(PROMPT, max_tokens=9) == (64 if model == NARROW else 72)
 
 
 @pytest.mark.parametrize("model", WITHOUT_STATES)
@@ -37,7 +39,8 @@ def test_the_next_turn_and_a_shared_prefix_hit(start, model):
     engine = start(model)
     engine.run(PROMPT, max_tokens=30)
     assert engine.run(PROMPT + Script(PROMPT, 30).answer + [1, 2, 3]) == (
-        96 if model == "window" else 104  # only full attention's short records are searched for
+        # Only full attention's short records are searched for.
+        96 if model in ("window", NARROW) else 104
     )
     assert engine.run(PROMPT[:55] + prompt_of("other", 20)) == 48
 
@@ -63,6 +66,13 @@ def test_only_the_window_is_loaded(start, model):
     engine.run(PROMPT)
     groups = len(engine.scheduler.kv_cache_config.kv_cache_groups)
     assert engine.counts["loaded blocks"] == {1: 3, 3: 3 + 3 + 18}[groups]
+
+
+def test_a_windows_blocks_that_no_hit_can_need_are_not_saved(start):
+    engine = start(NARROW)
+    engine.run(PROMPT[:64])
+    assert engine.counts["saved blocks"] == 4 + 4 * 2
+    assert [engine.run(PROMPT[:end]) for end in (32, 33, 64)] == [31, 32, 63]
 
 
 @pytest.mark.parametrize("model", WINDOWED)
@@ -95,6 +105,13 @@ def test_a_state_whose_block_was_given_away_is_not_saved(start, asynchronous):
         engine.add(prompt_of(seed, 10), max_tokens=60)
     engine.drain()
     assert engine.counts["saved blocks"]
+
+
+def test_a_pipeline_with_a_drafter_saves_only_the_prompts_states(start):
+    engine = start("pure state", drafter=1, prefix_cache_retention_interval=None, **STAGES)
+    engine.run(PROMPT[:21], max_tokens=40)
+    turn = PROMPT[:21] + Script(PROMPT[:21], 40).answer
+    assert 0 < engine.run(turn) <= 20
 
 
 def test_no_state_is_claimed_where_vllm_kept_none(start):
@@ -171,8 +188,8 @@ def test_a_drafters_kv_is_restored_and_stored_once(start, asynchronous):
 
 
 def test_every_pipeline_stage_saves_beside_a_drafter(start):
-    start(drafter=2, pipeline_parallel_size=2).run(PROMPT)
-    assert start(drafter=2, pipeline_parallel_size=2).run(PROMPT) == 72
+    start(drafter=2, **STAGES).run(PROMPT)
+    assert start(drafter=2, **STAGES).run(PROMPT) == 72
 
 
 def test_a_tensor_beside_the_pages_is_restored(start):

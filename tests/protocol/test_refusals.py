@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-import vllm
-from vllm.config import PoolerConfig
+import vllm.envs
+from vllm.config import ParallelConfig, PoolerConfig
 
 from tests.protocol.models import FULL, QUANTISED, Layer
 from tests.protocol.wrappers import ASCEND, OLDER_ASCEND
+from ucm.integration.vllm.ucm_connector import UCMConnector
 
 MEAN_POOLING = {
     "runner": "pooling",
@@ -66,6 +67,14 @@ def test_what_is_not_supported_is_refused_by_name(start, case, ucm_log):
 def test_a_prompt_that_attends_to_its_later_tokens_is_refused(start):
     with pytest.raises(ValueError, match="non-causal"):
         start([replace(FULL, kind="non-causal")])
+
+
+def test_a_pipeline_on_the_older_ray_executor_is_refused(start, monkeypatch):
+    engine = start(pipeline_parallel_size=2)
+    monkeypatch.setattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", False, raising=False)
+    monkeypatch.setattr(ParallelConfig, "use_ray", True)
+    with pytest.raises(ValueError, match="VLLM_USE_RAY_V2_EXECUTOR_BACKEND=0"):
+        UCMConnector(engine.core.vllm_config, engine.ucm.role, engine.scheduler.kv_cache_config)
 
 
 def test_an_older_vllm_is_refused(start, monkeypatch):

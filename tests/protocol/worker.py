@@ -129,6 +129,8 @@ class ScriptedWorker:
             self.connector.shutdown()
 
     def take_draft_token_ids(self):
+        if self.config.parallel_config.pipeline_parallel_size > 1:
+            return None  # they would reach the scheduler before the token that they follow
         drafts = [0] * self.config.num_speculative_tokens
         return DraftTokenIds(list(self._requests), [drafts] * len(self._requests))
 

@@ -59,7 +59,7 @@ class Chains:
     def __init__(self, vllm_config: Any, options: Options, block_tokens: int) -> None:
         self.options = options
         self.block_tokens = block_tokens
-        self.lookahead: int = getattr(vllm_config, "num_prefill_lookahead_tokens", 0)
+        self.lookahead: int = vllm_config.num_prefill_lookahead_tokens
         lora = vllm_config.lora_config
         self.adapters = Adapters(lora)
         self.adapter_mode = [getattr(lora, name, None) for name in _ADAPTER_FIELDS]

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import vllm.envs
+
 from ucm._errors import BadInputError
 from ucm.integration.vllm import _kv_config
 from ucm.integration.vllm._groups import Geometry, Kind
@@ -41,6 +43,10 @@ def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
     # Each rank then has a scheduler of its own, and lookups end at different steps on each.
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         found.append("the external launcher with several ranks")
+    # It drops the reports of all stages but the last.
+    has_older_ray = not getattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True)
+    if has_older_ray and parallel.use_ray and parallel.pipeline_parallel_size > 1:
+        found.append("pipeline parallelism with VLLM_USE_RAY_V2_EXECUTOR_BACKEND=0")
     # Pure Mamba models count as unsupported too, but vLLM caches them if it is told to.
     is_pure_mamba = model.is_attention_free and not model.pooler_config
     if not model.is_prefix_caching_supported and not is_pure_mamba:

@@ -88,6 +88,20 @@ class Geometry:
         ids = np.frombuffer(chain.ids, f"V{ID_BYTES}")[(first + 1) * stride - 1 : end * stride]
         return Blocks(ids[::stride].tobytes(), first, chain.used_at_ns, chain.namespace)
 
+    def useful_runs(self, group: Group, first: int, end: int) -> list[range]:
+        """The records among these blocks that a hit could need. A window that is shorter than
+        `step_tokens` has others."""
+        if group.kind is Kind.FULL or group.span >= self.step_tokens:
+            return [range(first, end)]
+        runs: list[range] = []
+        for start in range(first, end, self.record_blocks[group.number]):
+            stop = min(start + self.record_blocks[group.number], end)
+            next_hit = self.align(start * group.block_tokens) + self.step_tokens
+            if group.first_needed(next_hit - 1) < stop:
+                joins_last = runs and runs[-1].stop == start
+                runs.append(range(runs.pop().start if joins_last else start, stop))
+        return runs
+
     def _record_blocks(self, group: Group) -> int:
         """A record is saved when it fills, so the engine must still have its first block then."""
         if group.kind is Kind.STATE:

@@ -169,6 +169,9 @@ class Scheduler:
         self._requests.pop(request_id, None)
         self._parking.leave(request_id)
 
+    def has_running_requests(self) -> bool:
+        return any(request.running for request in self._requests.values())
+
     def take_plan(self) -> Plan:
         self._parking.end_step()
         loads, self._loads = self._loads, {}
@@ -271,8 +274,9 @@ class Scheduler:
         first += -first % record_blocks
         end = min(wanted, first + self.saves.room - self.saves.room % record_blocks)
         if end > max(first, saved):
-            blocks = self._geometry.cut(chain, group, first, end)
-            self.saves.plan(Move(group.number, blocks, table[first:end]))
+            for run in self._geometry.useful_runs(group, first, end):
+                blocks = self._geometry.cut(chain, group, run.start, run.stop)
+                self.saves.plan(Move(group.number, blocks, table[run.start : run.stop]))
         request.saved[group.number] = max(saved, end)
 
 

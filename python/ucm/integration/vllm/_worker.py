@@ -63,6 +63,8 @@ class Worker:
         # With a drafter, vLLM's older runner tells only the last pipeline stage to save.
         if self._plan.blocks_are_held:
             self.start_saves()
+        elif self._plan.saves:
+            warn_limited(logger, "this stage saves nothing: unset VLLM_ENABLE_V1_MULTIPROCESSING=0")
         self._plan = plan
         for request_id, moves in plan.loads.items():
             ours = (move for move in moves if move.group in self._shares)

@@ -119,6 +119,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self._chains = Chains(vllm_config, options, self._geometry.id_tokens)
         self._warned_of_no_handshake = False
         self._parts: dict[Part, bool] = {}
+        self._handshake: _Handshake | None = None
         self._worker: Worker | None = None
         self._scheduler: Scheduler | None = None  # until the workers' handshake, all is a miss
         self._held: _engine.HeldBlocks | None = None
@@ -246,7 +247,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         block_state = scheduler_output.kv_connector_block_state
         for request_id, states in block_state.boundary_state_offloads.items():
             for state in states:
-                if _engine.state_is_intact(self._kv_cache_manager, request_id, *state):
+                if self._state_is_there(request_id, *state):
                     self._scheduler.save_state(request_id, *state)
         for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
             if request := self._requests.get(request_id):
@@ -257,7 +258,12 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
                 if not self._held and _is_last_step(request, computed):
                     self._scheduler.save_rest(request_id, self._certain(request, computed), tables)
         plan = self._scheduler.take_plan()
-        plan.engine_is_idle = not scheduler_output.num_scheduled_tokens
+        # A pipeline has empty steps between full ones, and data-parallel ranks wait for each other.
+        plan.engine_is_idle = (
+            not scheduler_output.num_scheduled_tokens
+            and not self._scheduler.has_running_requests()
+            and self._vllm_config.parallel_config.data_parallel_size == 1
+        )
         return _StepMetadata(plan)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -294,6 +300,16 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             self._requests.clear()
         return True
 
+    def _state_is_there(self, request_id: str, group: int, block_id: int, tokens: int) -> bool:
+        request, config = self._requests.get(request_id), self._vllm_config
+        # Earlier stages learn which drafts were accepted, and copy the state, some steps later.
+        may_be_late = (
+            config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
+        )
+        if not request or (may_be_late and tokens >= request.num_prompt_tokens):
+            return False
+        return _engine.state_is_intact(self._kv_cache_manager, request_id, group, block_id, tokens)
+
     def _certain(self, request: Any, computed: int) -> int:
         """vLLM counts draft tokens as computed until it rejects them, but never lists them. And a
         drafter's KV is final only once the tokens that it looks ahead to are known."""
@@ -327,16 +343,19 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self.store = UcmPipelineStore._over(view, self.launch_config)
 
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata | None:
-        if not self._worker:
-            return None
+        # vLLM asks again on waking, when the memory of the layers' scales may not be mapped yet.
+        if self._worker and not self._handshake:
+            self._handshake = _Handshake(self._greeting())
+        return self._handshake
+
+    def _greeting(self) -> Greeting:
         layers = self._vllm_config.compilation_config.static_forward_context
-        greeting = Greeting(
+        return Greeting(
             list(self._parts),
             [list(group.layer_names) for group in self._kv_cache_config.kv_cache_groups],
             _namespace.page_formats(self.kv_caches, layers),
             _namespace.kv_scales(self.kv_caches, layers),
         )
-        return _Handshake(greeting)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:

@@ -1,0 +1,14 @@
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_each_test_that_the_guarantees_name_exists():
+    sources = [*ROOT.glob("tests/*/test_*.py"), *ROOT.glob("tests/c/test_*.c")]
+    code = "".join(source.read_text() for source in sources)
+    tests = set(re.findall(r"(?:def test_|static void )(\w+)\(", code))
+    page = (ROOT / "docs/guarantees.md").read_text().partition("## Not promised")[0]
+    named = set(re.findall(r"`([a-z]+(?:_[a-z]+){2,})`", page))
+    assert len(named) > 50
+    assert named - tests == set()
