@@ -131,9 +131,12 @@ class Engine:
             rank = _unwrapped(worker.connector)._worker
             rank.path = LatePath(rank, worker)
 
-    def _configure(self, workspace, drafter, **arguments):
+    def _configure(self, workspace, drafter, drafter_has_kv=True, **arguments):
         folder = models.model_folder(workspace.root, len(self.layers))
-        if drafter:
+        if drafter and not drafter_has_kv:
+            drafts = {"method": "ngram", "prompt_lookup_max": 3}
+            arguments["speculative_config"] = {**drafts, "num_speculative_tokens": drafter}
+        elif drafter:
             last = self.layers[-1]
             drafts = {"method": "eagle", "model": models.model_folder(workspace.root, 1)}
             arguments["speculative_config"] = {**drafts, "num_speculative_tokens": drafter}
@@ -187,10 +190,10 @@ class Engine:
         return self.scheduler.requests[name].status.name
 
     def step(self):
-        preemptions, namespace = self._preemptions(), self.ucm._scheduler.namespace
+        preemptions, namespace = self._preemptions(), self.ucm._side.scheduler.namespace
         outputs, executed = self.core.step_fn()
         self.core.post_step(executed)
-        if self.ucm._scheduler.namespace != namespace:
+        if self.ucm._side.scheduler.namespace != namespace:
             for name in self.live:
                 self._name_blocks(self.scripts[name])
         self.counts["preemptions"] += self._preemptions() > preemptions
@@ -215,8 +218,8 @@ class Engine:
         self.step_until(self._is_idle)
         assert not self.live, "a request never ended"
         assert self.pool.get_num_free_blocks() == self.pool.num_gpu_blocks - 1
-        assert not self.ucm._requests
-        assert not self.ucm._scheduler._requests
+        assert not self.ucm._side._requests
+        assert not self.ucm._side.scheduler._requests
 
     def run(self, prompt, max_tokens=1, **sampling):
         """The tokens that the request did not have to compute, without vLLM's own cache."""
@@ -237,7 +240,7 @@ class Engine:
         self.core.wake_up()
 
     def pinned_records(self):
-        store = self.ucm._scheduler._store
+        store = self.ucm._side.scheduler._store
         store.flush().wait()
         return store.stats().cache_pinned_records
 
@@ -250,7 +253,10 @@ class Engine:
     def _name_blocks(self, script):
         lookahead = int(self.layers[-1].draft)
         ids = block_ids(
-            self.ucm._scheduler.namespace, script.tokens[:-1], models.BLOCK, lookahead=lookahead
+            self.ucm._side.scheduler.namespace,
+            script.tokens[:-1],
+            models.BLOCK,
+            lookahead=lookahead,
         )
         for end, name in zip(itertools.count(models.BLOCK, models.BLOCK), split_ids(ids)):
             self.named[name] = (script, end, self.weights)

@@ -107,8 +107,15 @@ def test_a_state_whose_block_was_given_away_is_not_saved(start, asynchronous):
     assert engine.counts["saved blocks"]
 
 
+def test_a_state_that_has_taken_the_prompts_last_token_is_not_used(start):
+    engine = start("state hybrid")
+    engine.run(PROMPT[:49])
+    assert engine.run(PROMPT[:48]) == 0
+
+
 def test_a_pipeline_with_a_drafter_saves_only_the_prompts_states(start):
-    engine = start("pure state", drafter=1, prefix_cache_retention_interval=None, **STAGES)
+    options = {"drafter": 1, "drafter_has_kv": False, "prefix_cache_retention_interval": None}
+    engine = start("pure state", **options, **STAGES)
     engine.run(PROMPT[:21], max_tokens=40)
     turn = PROMPT[:21] + Script(PROMPT[:21], 40).answer
     assert 0 < engine.run(turn) <= 20

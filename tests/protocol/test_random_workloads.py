@@ -26,6 +26,7 @@ SETUPS = {
     "plain": {},
     "asynchronous": {"async_scheduling": True, "tensor_parallel_size": 2},
     "drafter": {"drafter": 2},
+    "n-gram drafter": {"drafter": 3, "drafter_has_kv": False},
     "asynchronous drafter": {"drafter": 3, "async_scheduling": True},
     "pipeline": {"pipeline_parallel_size": 2, "tensor_parallel_size": 2},
 }

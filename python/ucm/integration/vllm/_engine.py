@@ -81,12 +81,6 @@ def check_wrapped(geometry: Geometry) -> None:
         )
 
 
-def state_is_intact(manager: Any, request_id: str, group: int, block_id: int, tokens: int) -> bool:
-    """vLLM may offer a state from an earlier step whose block it has since freed and given out."""
-    is_own = block_id in manager.get_block_ids(request_id)[group]
-    return is_own and manager.block_pool.blocks[block_id].block_hash_num_tokens == tokens
-
-
 class HeldBlocks:
     """Keeps blocks from reuse while they are saved, whatever becomes of their request."""
 

@@ -1,4 +1,4 @@
-"""vLLM's KV connector API, translated for `_scheduler` and `_worker`."""
+"""vLLM's KV connector API, passed on to `_scheduler_side` and `_worker`."""
 
 import hashlib
 import os
@@ -6,10 +6,8 @@ import pickle
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import vllm.envs
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -22,17 +20,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from ucm import _ids
 from ucm._config import read_config
-from ucm._core import Layout, Part, Settings, Store
+from ucm._core import Part, Settings, Store
 from ucm._errors import StoreError
+from ucm._rate_limit import warn_limited
 from ucm._store_settings import log_unneeded, without_cache
 from ucm._transfer.choice import open_path
 from ucm._transfer.pages import KVCaches
 from ucm.integration.vllm import _engine, _kv_config, _namespace
-from ucm.integration.vllm._chains import Chains, RequestChain
 from ucm.integration.vllm._messages import Greeting, Plan, Report
-from ucm.integration.vllm._parking import Parking
-from ucm.integration.vllm._saves import Saves
-from ucm.integration.vllm._scheduler import Scheduler
+from ucm.integration.vllm._scheduler_side import SchedulerSide
 from ucm.integration.vllm._worker import Worker
 from ucm.logger import init_logger
 from ucm.store._view import View
@@ -116,14 +112,10 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self.launch_config = self._config.given
         self.kv_caches: KVCaches = {}
         self.store: UcmPipelineStore | None = None
-        self._chains = Chains(vllm_config, options, self._geometry.id_tokens)
-        self._warned_of_no_handshake = False
         self._parts: dict[Part, bool] = {}
         self._handshake: _Handshake | None = None
         self._worker: Worker | None = None
-        self._scheduler: Scheduler | None = None  # until the workers' handshake, all is a miss
-        self._held: _engine.HeldBlocks | None = None
-        self._requests: dict[str, Any] = {}
+        self._side: SchedulerSide | None = None  # until the workers' handshake, all is a miss
         if role == KVConnectorRole.SCHEDULER:
             self._log_settings()
 
@@ -174,49 +166,24 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self._meet_workers(metadata.values())
 
     def _meet_workers(self, handshakes: Collection[Any]) -> None:
-        if self._scheduler:  # they come again after a sleep
+        if self._side:  # they come again after a sleep
             return
-        geometry = self._geometry
         with _stopping_start_up():
             if not all(isinstance(handshake, _Handshake) for handshake in handshakes):
                 raise StoreError("vLLM gave UCM another connector's handshake: use UCM alone")
             if self._kv_cache_manager is None:
-                _engine.check_wrapped(geometry)
+                _engine.check_wrapped(self._geometry)
             store = Store([*self._config.store, ("device", "none")])
-        greetings = [handshake.greeting for handshake in handshakes]
-        parts = sorted({part for greeting in greetings for part in greeting.parts})
-        layouts = [
-            Layout(parts=[part for part in parts if part.group == number], record_blocks=blocks)
-            for number, blocks in enumerate(geometry.record_blocks)
-        ]
-        self.store = UcmPipelineStore._over(View(store, layouts[0], "none"), self.launch_config)
-        # An engine in its caller's process stops with its last request. Blocks that were still held
-        # then would fail a reset or a sleep.
-        if self._kv_cache_manager is not None and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING:
-            self._held = _engine.HeldBlocks(self._kv_cache_manager.block_pool)
-        self._scheduler = Scheduler(
+        self._side = SchedulerSide(
+            self._vllm_config,
+            self._kv_cache_manager,
+            self._config.options,
+            self._geometry,
             store,
-            layouts,
-            geometry,
-            Saves(self._held, len(greetings), self._max_held_blocks()),
-            Parking(
-                geometry,
-                self._kv_cache_config.num_blocks - 1,  # one is the null block
-                self._vllm_config.max_in_flight_tokens,
-                self._vllm_config.num_speculative_tokens,
-            ),
-            namespace=_namespace.engine_namespace(
-                self._vllm_config, self._config.options, greetings
-            ),
-            lookup_timeout=self._config.options.lookup_timeout_ms / 1000,
+            [handshake.greeting for handshake in handshakes],
         )
-
-    def _max_held_blocks(self) -> int:
-        """Half the pool, but never less than two steps can compute."""
-        tokens = self._vllm_config.scheduler_config.max_num_batched_tokens
-        tokens += self._geometry.record_tokens
-        step_blocks = sum(tokens // group.block_tokens for group in self._geometry.groups)
-        return int(max(self._kv_cache_config.num_blocks // 2, 2 * step_blocks))
+        view = View(store, self._side.layouts[0], "none")
+        self.store = UcmPipelineStore._over(view, self.launch_config)
 
     def may_load_async(self, request: Any) -> bool:
         return True
@@ -224,52 +191,25 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if not self._scheduler:
-            if not self._warned_of_no_handshake:
-                logger.warning("nothing is cached: the workers' handshake has not reached UCM")
-            self._warned_of_no_handshake = True
+        if not self._side:
+            warn_limited(logger, "nothing is cached: the workers' handshake has not reached UCM")
             return 0, False
-        request_id = request.request_id
-        if request_id not in self._requests:
-            self._requests[request_id] = request
-            chain = RequestChain(self._chains, self._scheduler.namespace, request)
-            self._scheduler.add(request_id, chain, request.num_prompt_tokens)
-        tokens = self._scheduler.match(request_id, request.num_tokens, num_computed_tokens)
+        tokens = self._side.match(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if self._scheduler:
-            self._scheduler.admit(request.request_id, num_external_tokens, blocks.get_block_ids)
+        if self._side:
+            self._side.scheduler.admit(
+                request.request_id, num_external_tokens, blocks.get_block_ids
+            )
 
     def build_connector_meta(self, scheduler_output: Any) -> KVConnectorMetadata:
-        if not self._scheduler:
-            return _StepMetadata(Plan())
-        block_state = scheduler_output.kv_connector_block_state
-        for request_id, states in block_state.boundary_state_offloads.items():
-            for state in states:
-                if self._state_is_there(request_id, *state):
-                    self._scheduler.save_state(request_id, *state)
-        for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
-            if request := self._requests.get(request_id):
-                tables = partial(block_state.get_block_ids, request_id)
-                computed = request.num_computed_tokens + scheduled
-                self._scheduler.advance(request_id, self._certain(request, computed), tables)
-                # What is not held cannot be saved after its request's end.
-                if not self._held and _is_last_step(request, computed):
-                    self._scheduler.save_rest(request_id, self._certain(request, computed), tables)
-        plan = self._scheduler.take_plan()
-        # A pipeline has empty steps between full ones, and data-parallel ranks wait for each other.
-        plan.engine_is_idle = (
-            not scheduler_output.num_scheduled_tokens
-            and not self._scheduler.has_running_requests()
-            and self._vllm_config.parallel_config.data_parallel_size == 1
-        )
-        return _StepMetadata(plan)
+        return _StepMetadata(self._side.plan(scheduler_output) if self._side else Plan())
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if self._scheduler and connector_output.kv_connector_worker_meta:
+        if self._side and connector_output.kv_connector_worker_meta:
             for report in connector_output.kv_connector_worker_meta.reports:
-                self._scheduler.note(report)
+                self._side.scheduler.note(report)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -277,43 +217,23 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, None]:
-        if self._scheduler:
-            if self._requests.pop(request.request_id, None) and self._held:
-                computed = request.num_computed_tokens - request.num_in_flight_tokens
-                certain = self._certain(request, computed)
-                self._scheduler.save_rest(request.request_id, certain, lambda: block_ids)
-            self._scheduler.forget(request.request_id)
+        if self._side:
+            self._side.finish(request, block_ids)
         return False, None
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler and self._scheduler.saves.are_under_way())
+        return bool(self._side and self._side.scheduler.saves.are_under_way())
 
     def has_pending_block_frees(self) -> bool:
-        return bool(self._held and self._held.some_will_be_free())
+        return bool(self._side and self._side.will_free_blocks())
 
     def reset_cache(self) -> bool:
-        if self._scheduler and not self._config.options.static_weights:
+        if self._side and not self._config.options.static_weights:
             epoch = _namespace.private_epoch(
                 "a cache reset may follow a weight update, and static_weights is not set"
             )
-            self._scheduler.change_namespace(epoch)
-            self._requests.clear()
+            self._side.change_namespace(epoch)
         return True
-
-    def _state_is_there(self, request_id: str, group: int, block_id: int, tokens: int) -> bool:
-        request, config = self._requests.get(request_id), self._vllm_config
-        # Earlier stages learn which drafts were accepted, and copy the state, some steps later.
-        may_be_late = (
-            config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
-        )
-        if not request or (may_be_late and tokens >= request.num_prompt_tokens):
-            return False
-        return _engine.state_is_intact(self._kv_cache_manager, request_id, group, block_id, tokens)
-
-    def _certain(self, request: Any, computed: int) -> int:
-        """vLLM counts draft tokens as computed until it rejects them, but never lists them. And a
-        drafter's KV is final only once the tokens that it looks ahead to are known."""
-        return int(max(0, min(computed, request.num_tokens - self._geometry.lookahead)))
 
     # A worker's side.
 
@@ -401,7 +321,3 @@ class UCMConnector(UCMDirectConnector):
     def connector(self) -> UCMDirectConnector:
         """Where upstream keeps the connector that it chose."""
         return self
-
-
-def _is_last_step(request: Any, computed: int) -> bool:
-    return bool(computed + 1 >= request.num_prompt_tokens + request.max_tokens)
