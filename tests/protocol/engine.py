@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import random
+import time
 from collections import Counter, defaultdict
 from concurrent.futures import Future
 from dataclasses import replace
@@ -239,10 +240,11 @@ class Engine:
         self.weights += new_weights
         self.core.wake_up()
 
-    def pinned_records(self):
-        store = self.ucm._side.scheduler._store
-        store.flush().wait()
-        return store.stats().cache_pinned_records
+    def assert_no_pins(self):
+        deadline = time.monotonic() + 60  # writes to the disk pin their records for a moment
+        while self.ucm._side.scheduler._store.stats().cache_pinned_records:
+            assert time.monotonic() < deadline, "a record stays pinned"
+            time.sleep(0.01)
 
     def _is_idle(self):
         return not self.scheduler.has_requests() and not self.core.batch_queue

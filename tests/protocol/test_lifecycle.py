@@ -18,7 +18,7 @@ ASYNCHRONOUS = pytest.mark.parametrize("asynchronous", [False, True])
 @KINDS
 @ASYNCHRONOUS
 def test_an_abort_at_any_step_frees_its_blocks_once(start, model, asynchronous):
-    engine = start(model, async_scheduling=asynchronous, tensor_parallel_size=2)
+    engine = start(model, async_scheduling=asynchronous, tensor_parallel_size=2, pipeline="Cache")
     engine.run(PROMPT[:43])
     engine.delays = (1, 4)
     for steps in range(14):
@@ -126,7 +126,7 @@ def test_loads_run_side_by_side_where_there_is_room(start, model):
 
 
 def test_a_preempted_request_resumes_from_what_it_stored(start):
-    engine = start(blocks=10, enable_prefix_caching=False)
+    engine = start(blocks=10, enable_prefix_caching=False, pipeline="Cache")
     for seed in range(2):
         engine.add(prompt_of(seed, 35), max_tokens=100)
     engine.drain()
@@ -143,7 +143,7 @@ def test_blocks_come_back_after_slow_and_failing_saves_with_no_new_traffic(start
     engine.step_until(lambda: not engine.live)
     assert engine.pool.get_usage() > 0
     engine.drain()
-    assert engine.pinned_records() == 0
+    engine.assert_no_pins()
 
 
 def test_saves_hold_half_the_pool_at_most(start):
@@ -166,7 +166,7 @@ def test_lookups_that_are_never_loaded_pin_nothing(start):
         assert engine.ucm.get_num_new_matched_tokens(request, 0) == (72, True)
         engine.abort(name)
     engine.drain()
-    assert engine.pinned_records() == 0
+    engine.assert_no_pins()
 
 
 @KINDS

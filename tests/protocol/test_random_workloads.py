@@ -1,7 +1,8 @@
-"""Seeded traffic with faults. The checks are in the rig, and so hold in every test of this folder:
+"""Seeded traffic with faults. The checks are in the rig:
 
 - each request ends once, with its script's answer (`Engine.step`)
 - the block pool returns to empty, with no new traffic (`Engine.drain`)
+- pins return to zero (`Engine.assert_no_pins`)
 - no block is stored that was not fully computed (`LatePath._audit`)
 - no block that a step reads holds another's bytes (`ScriptedWorker`)
 
@@ -78,7 +79,7 @@ def live_one_life(engine, chance, workspace, earlier):
             engine.core.reset_prefix_cache()
         engine.step()
     engine.drain()
-    assert engine.pinned_records() == 0
+    engine.assert_no_pins()
 
 
 def work(model, seed, **setup):
