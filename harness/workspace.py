@@ -30,8 +30,10 @@ class Workspace:
         return {"ucm_connectors": [entry]}
 
     def files(self) -> list[Path]:
-        """The records, and those that are being written."""
-        return sorted(self.disk.glob("ucm-v1/*/*"))
+        """Records and temporary files. Unlike a glob, a walk survives a bucket's removal."""
+        root = self.disk / "ucm-v1"
+        buckets = (each for each in os.walk(root) if Path(each[0]).parent == root)
+        return sorted(Path(bucket, name) for bucket, _, names in buckets for name in names)
 
     def records(self) -> list[Path]:
         return [file for file in self.files() if not file.suffix]

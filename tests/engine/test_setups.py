@@ -1,5 +1,6 @@
 """Other ways to start vLLM with UCM, each across a real restart; and ways that must not start."""
 
+import glob
 import json
 import os
 import subprocess
@@ -65,7 +66,7 @@ def test_no_settings_with_a_compiled_model_and_an_odd_block_size(model, cold, wo
     places = {"XDG_CACHE_HOME": str(workspace.root)}
     with serving(model, flags, workspace, **places) as server:
         assert_same(complete(server, PROMPT), cold(PROMPT))
-        eventually(lambda: len(list(workspace.root.glob("ucm/ucm-v1/*/" + "?" * 32))) == 4)
+        eventually(lambda: len(glob.glob("ucm/ucm-v1/*/" + "?" * 32, root_dir=workspace.root)) == 4)
         assert "enforce_eager=False" in server.log()
     with serving(model, flags, workspace, **places) as server:
         assert_same(complete(server, PROMPT), cold(PROMPT))

@@ -9,6 +9,7 @@
 UCM_TEST_SEEDS sets the number of seeds for each setup.
 """
 
+import glob
 import os
 import random
 from collections import Counter
@@ -52,8 +53,9 @@ def new_prompt(chance, engine, earlier):
 
 
 def damage(chance, workspace):
-    folders = sorted(os.listdir(workspace.disk / "ucm-v1"))
-    for record in (workspace.disk / "ucm-v1" / chance.choice(folders)).glob("?" * 32):
+    root = workspace.disk / "ucm-v1"
+    bucket = root / chance.choice(sorted(os.listdir(root)))
+    for record in (bucket / name for name in glob.glob("?" * 32, root_dir=bucket)):
         if chance.random() < 0.5:
             record.unlink(missing_ok=True)
         else:
