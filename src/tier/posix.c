@@ -6,6 +6,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 #include "tier/budget.h"
+#include "tier/file_io.h"
 #include "ucm/key.h"
 
 #include <fcntl.h>
@@ -13,8 +14,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define MAX_VECTORS 256
-#define LARGE_STEP (8 * UCM_MIB)
 #define WRITE_ATTEMPTS 4
 
 struct posix {
@@ -23,7 +22,7 @@ struct posix {
     struct ucm_budget *budget;
     enum ucm_log_level start_up_level;
     bool scans_at_start;
-    atomic_bool direct;
+    struct ucm_file_io io;
 };
 
 static struct posix *as_posix(struct ucm_tier *tier)
@@ -57,81 +56,6 @@ static int posix_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs
     return denial;
 }
 
-static void give_up_direct(struct posix *posix, int fd)
-{
-    UCM_SYS(fcntl, fd, F_SETFL, 0);
-    if (atomic_exchange(&posix->direct, false))
-        UCM_WARN("%s refuses direct I/O: going through the page cache instead",
-                 posix->directory.roots[0]);
-}
-
-/* Set after the open, because a refused open with O_CREAT still leaves a file behind. */
-static bool go_direct(struct posix *posix, int fd)
-{
-    if (!atomic_load(&posix->direct))
-        return false;
-    bool direct = UCM_SYS(fcntl, fd, F_SETFL, O_DIRECT) == 0;
-    if (!direct)
-        give_up_direct(posix, fd);
-    return direct;
-}
-
-/* A place in a list of runs. */
-struct cursor {
-    const struct iovec *run, *end;
-    size_t within;
-};
-
-static int next_vectors(const struct cursor *cursor, size_t bytes, struct iovec *vectors)
-{
-    int count = 0;
-    size_t within = cursor->within;
-    for (const struct iovec *run = cursor->run; run < cursor->end; run++, within = 0) {
-        size_t length = ucm_min(run->iov_len - within, bytes);
-        vectors[count++] = (struct iovec){(char *)run->iov_base + within, length};
-        bytes -= length;
-        if (bytes == 0 || count == MAX_VECTORS)
-            break;
-    }
-    return count;
-}
-
-static void advance(struct cursor *cursor, size_t bytes)
-{
-    cursor->within += bytes;
-    while (cursor->run < cursor->end && cursor->within >= cursor->run->iov_len)
-        cursor->within -= cursor->run++->iov_len;
-}
-
-/* Reads, or writes if `read` is NULL, from the cursor to its end. */
-static int transfer(struct posix *posix, int fd, struct cursor cursor, struct ucm_read *read)
-{
-    bool direct = go_direct(posix, fd);
-    size_t step = read && !direct ? read->step_bytes : LARGE_STEP;
-    off_t offset = read ? (off_t)read->offset : 0;
-    while (cursor.run < cursor.end) {
-        struct iovec vectors[MAX_VECTORS];
-        int count = next_vectors(&cursor, step, vectors);
-        int moved = read ? UCM_SYS(preadv, fd, vectors, count, offset)
-                         : UCM_SYS(pwritev, fd, vectors, count, offset);
-        if (direct && (moved == -EINVAL || moved == -EFAULT)) {
-            give_up_direct(posix, fd);
-            direct = false;
-        } else if (moved > 0) {
-            advance(&cursor, (size_t)moved);
-            offset += moved;
-            int rc = read ? read->landed(read, (uint64_t)offset) : 0;
-            if (rc < 0)
-                return rc;
-            if (direct && offset % UCM_IO_ALIGNMENT != 0) /* cut short: not a refusal */
-                direct = UCM_SYS(fcntl, fd, F_SETFL, 0) < 0;
-        } else if (moved != -EINTR) {
-            return moved == 0 ? -ENODATA : absent_if_lost(moved);
-        }
-    }
-    return 0;
-}
-
 /* Without O_NONBLOCK, a FIFO in a record's place would hold the thread for ever. */
 static int open_record(const struct ucm_path *path)
 {
@@ -154,11 +78,9 @@ static int posix_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read 
     int fd = open_record(&path);
     if (fd < 0)
         return fd;
-    (void)UCM_SYS_CODE(posix_fadvise, fd, 0, 0, POSIX_FADV_SEQUENTIAL);
-    int rc =
-        transfer(posix, fd, (struct cursor){read->runs, read->runs + read->run_count, 0}, read);
+    int rc = ucm_file_read(&posix->io, fd, read);
     ucm_close(fd);
-    return rc;
+    return read->refused ? rc : absent_if_lost(rc);
 }
 
 static int set_rank(const struct ucm_path *path, int64_t rank)
@@ -184,8 +106,7 @@ static int fill(struct posix *posix, int fd, const struct ucm_lease *record)
 {
     int rc = ucm_budget_charge(posix->budget, fd, record->bytes);
     if (rc == 0)
-        rc = transfer(posix, fd, (struct cursor){record->runs, record->runs + record->run_count, 0},
-                      NULL);
+        rc = absent_if_lost(ucm_file_write(&posix->io, fd, record));
     int closed = ucm_close(fd); /* NFS reports a failed write only here */
     return rc < 0 ? rc : closed;
 }
@@ -329,7 +250,8 @@ int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, str
     posix->tier = (struct ucm_tier){.ops = &ops, .kind = kind};
     posix->start_up_level = ucm_start_up_level(config);
     posix->scans_at_start = config->device != UCM_DEVICE_NONE;
-    atomic_store(&posix->direct, config->io_direct);
+    posix->io.directory = &posix->directory;
+    atomic_store(&posix->io.direct, config->io_direct);
 
     const struct ucm_disk_config *disk = kind == UCM_TIER_NFS ? &config->nfs : &config->posix;
     int rc = ucm_directory_init(&posix->directory, &disk->directories, config->share_with_group);
