@@ -36,7 +36,7 @@ gpu-check:
 	cmake --build build/gpu --parallel $(JOBS)
 	nvcc -Isrc -c $(DRIVER_ABI) -o build/gpu/driver_abi.o
 	export PYTHONPATH=python UCM_LIBRARY=$(CURDIR)/build/gpu/libucmkv.so UCM_TEST_DEVICE=cuda && \
-	    $(PYTHON) -m pytest tests/gpu && $(PYTHON) -m bench.device_copy
+	    $(PYTHON) -m pytest tests/gpu && $(PYTHON) -m bench.device_main
 
 lint: .venv/ucm-installed c-release
 	clang-format --dry-run --Werror $(C_FILES)

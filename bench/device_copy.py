@@ -1,104 +1,85 @@
-"""Scattered pages between a device and Cache, against one pinned copy of the same bytes.
+"""Scattered pages between a GPU and Cache, against one pinned copy of the same bytes."""
 
-`make gpu-check` runs this on a GPU. UCM_TEST_DEVICE=cpu runs it anywhere.
-"""
-
+import ctypes
 import os
-import random
-import time
-from collections import defaultdict
-from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
+import numpy as np
 import torch
 
-from bench.figures import Figure, markdown_table, ratio_figure
-from harness.workspace import Workspace, temporary_workspace
-from ucm._core import Blocks, Layout
-from ucm._store_settings import native_settings
-from ucm._transfer.pages import Pages
-from ucm._transfer.path import NativePath, Path, Share, Transfer
+from bench.device_rig import Rig, Stopwatch
+from bench.figures import Figure, ratio_figure
+from ucm._core import Blocks
+from ucm._transfer.path import NativePath
 from ucm._transfer.torch_path import TorchPath
 
-# A 14B model's shape at tensor parallel 2, in 16 bits.
-_LAYERS, _HEADS, _HEAD_BYTES = 48, 4, 2 * 128 * 2
-_TOKENS, _RECORD_TOKENS = 8192, 128
-_BYTES = _LAYERS * _HEADS * _HEAD_BYTES * _TOKENS
-_ROUNDS = 7
+_TOKENS = 16384
+_KV_HEADS = 4  # a 14B model's at tensor parallel 2
+_ROUNDS = 9
+_SOURCE_ACCESS_ORDER_ANY = 3
 
 
-def _succeed(transfer: Transfer) -> None:
-    if (transfer.results() < 0).any():
-        raise RuntimeError(f"a transfer failed: {transfer.results().min()}")
-
-
-def _open_grown(
-    kind: type[NativePath] | type[TorchPath], share: Share, workspace: Workspace
-) -> Path:
-    config = workspace.store_config(
-        store_pipeline="Cache", unique_id=kind.name, cache_buffer_capacity_gb=f"{_BYTES * 5 // 4}B"
+def _batched_memcpy(rig: Rig, pinned: torch.Tensor, way: str, stream: torch.cuda.Stream) -> None:
+    """The driver's own call for scattered copies, in CUDA 13's form."""
+    pages = rig.share.pages.addresses(rig.targets if way == "load" else rig.sources).ravel()
+    sizes = np.full(len(pages), pinned.nbytes // len(pages), np.uint64)
+    host = np.uint64(pinned.data_ptr()) + np.arange(len(pages), dtype=np.uint64) * sizes
+    arrays = (pages, host, sizes) if way == "load" else (host, pages, sizes)
+    result = ctypes.CDLL("libcuda.so.1").cuMemcpyBatchAsync_v2(
+        *(ctypes.c_void_p(array.ctypes.data) for array in arrays),
+        ctypes.c_size_t(len(pages)),
+        (ctypes.c_uint * 6)(_SOURCE_ACCESS_ORDER_ANY),
+        (ctypes.c_size_t * 1)(0),
+        ctypes.c_size_t(1),
+        ctypes.c_void_p(stream.cuda_stream),
     )
-    path = kind([share], native_settings(config))
-    while (stats := path.store.stats()).cache_ready_bytes < stats.cache_capacity_bytes:
-        time.sleep(0.05)
-    return path
+    if result:
+        raise RuntimeError(f"cuMemcpyBatchAsync failed with error {result}")
 
 
-def _measure(device: torch.device, block_tokens: int, workspace: Workspace) -> list[Figure]:
-    count = _TOKENS // block_tokens
-    shape = (_LAYERS, 2 * count, _HEADS, block_tokens, _HEAD_BYTES)
-    memory = torch.randint(256, shape, dtype=torch.uint8, device=device)
-    pages = Pages({f"layer.{number}": layer for number, layer in enumerate(memory)}, 2 * count)
-    places = random.sample(range(2 * count), 2 * count)
-    sources, targets = places[:count], places[count:]
-    share = Share(pages, Layout(pages.shards, record_blocks=_RECORD_TOKENS // block_tokens))
-    paths = [_open_grown(kind, share, workspace) for kind in (NativePath, TorchPath)]
-    flat = torch.ones(_BYTES, dtype=torch.uint8, device=device)
-    pinned = torch.ones(_BYTES, dtype=torch.uint8, pin_memory=device.type != "cpu")
-    seconds: dict[str, list[float]] = defaultdict(list)
+def _time_copies(block_tokens: int) -> dict[str, list[float]]:
+    rig, watch, stream = Rig(_TOKENS, block_tokens, _KV_HEADS), Stopwatch(), torch.cuda.Stream()
+    flat = torch.randint(256, (rig.bytes,), dtype=torch.uint8, device="cuda")
+    pinned = torch.empty(rig.bytes, dtype=torch.uint8, pin_memory=True)
+    has_batches = hasattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync_v2")
+    with ExitStack() as stack:
+        paths = [stack.enter_context(rig.opened(kind)) for kind in (NativePath, TorchPath)]
+        for _ in range(1 + _ROUNDS):
+            for name in ("pinned", "control"):
+                watch.time(f"{name} save", partial(pinned.copy_, flat))
+                watch.time(f"{name} load", partial(flat.copy_, pinned))
+            for way in ("save", "load") if has_batches else ():
+                watch.time(f"batched {way}", partial(_batched_memcpy, rig, pinned, way, stream))
+            if has_batches:
+                rig.check_and_clear("batched memcpy")
+            for path in paths:
+                blocks = Blocks(os.urandom(16 * len(rig.sources)))
+                watch.time(f"{path.name} save", partial(rig.save, path, blocks))
+                watch.time(f"{path.name} load", partial(rig.load, path, blocks))
+                rig.check_and_clear(f"the {path.name} path")
+    return watch.after_warm_up()
 
-    def timed(name: str, work: Callable[..., object], *arguments: object) -> None:
-        torch.get_device_module(device).synchronize()
-        started = time.perf_counter()
-        work(*arguments)
-        torch.get_device_module(device).synchronize()
-        seconds[name].append(time.perf_counter() - started)
 
-    for _ in range(_ROUNDS):
-        blocks = Blocks(os.urandom(16 * count))
-        for name in ("pinned", "control"):
-            timed(f"{name} save", pinned.copy_, flat)
-            timed(f"{name} load", flat.copy_, pinned)
-        for path in paths:
-            memory[:, targets] = 0
-            timed(
-                f"{path.name} save", lambda p, b: _succeed(p.dump(share, b, sources)), path, blocks
-            )
-            timed(
-                f"{path.name} load", lambda p, b: _succeed(p.load(share, b, targets)), path, blocks
-            )
-            if not torch.equal(memory[:, sources], memory[:, targets]):
-                raise RuntimeError(f"the {path.name} path gave back other bytes")
-    for path in paths:
-        path.close()
-    return [
-        ratio_figure(
-            f"{block_tokens}-token pages, {way}: {path.name} path over one pinned copy",
-            seconds[f"pinned {way}"],
-            seconds[f"{path.name} {way}"],
-            control=(seconds[f"control {way}"], seconds[f"pinned {way}"]),
-        )
-        for way in ("load", "save")
-        for path in paths
+def measure() -> list[Figure]:
+    rivals = [
+        ("pinned", "one pinned copy", 0.9),
+        ("batched", "batched memcpy", 1),
+        ("torch", "the torch path", 1),
     ]
-
-
-def main() -> None:
-    device = torch.device(os.environ.get("UCM_TEST_DEVICE", "cuda"))
-    with temporary_workspace() as workspace:
-        figures = [figure for tokens in (16, 128) for figure in _measure(device, tokens, workspace)]
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
-    print(f"{_BYTES >> 20} MiB on {name}, as speed over speed:\n{markdown_table(figures)}")
-
-
-if __name__ == "__main__":
-    main()
+    figures = []
+    for block_tokens in (16, 128):
+        seconds = _time_copies(block_tokens)
+        figures += [
+            ratio_figure(
+                f"{way.title()} of {block_tokens}-token pages, speed over {title}",
+                seconds[f"{rival} {way}"],
+                seconds[f"native {way}"],
+                control=(seconds[f"control {way}"], seconds[f"pinned {way}"]),
+                least=least,
+            )
+            for way in ("load", "save")
+            for rival, title, least in rivals
+            if f"{rival} {way}" in seconds
+        ]
+    return figures

@@ -1,0 +1,11 @@
+"""The benchmarks of `make gpu-check`. docs/benchmarks.md gives the method."""
+
+import torch
+
+from bench import device_copy, device_model
+from bench.figures import markdown_table
+
+if __name__ == "__main__":
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for section in (device_copy, device_model):
+        print(markdown_table(section.measure()), flush=True)
