@@ -51,7 +51,7 @@ static inline uint32_t ucm_id_bucket(const ucm_id *key, uint32_t buckets)
 {
     uint32_t word;
     memcpy(&word, key->bytes + 8, sizeof word);
-    return word % buckets;
+    return (uint32_t)((uint64_t)word * buckets >> 32);
 }
 
 struct ucm_hex {

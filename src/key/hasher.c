@@ -1,44 +1,83 @@
+/* SHA-256 goes through OpenSSL's older calls: for inputs this short, EVP costs more than the hash.
+ */
+#define OPENSSL_SUPPRESS_DEPRECATED
 #include "key/hasher.h"
 
 #include "base/error.h"
 #include "base/util.h"
 
+#include <endian.h>
 #include <openssl/evp.h>
 
 int ucm_hasher_open(struct ucm_hasher *hasher, enum ucm_hash hash)
 {
     if (hash != UCM_HASH_SHA256 && hash != UCM_HASH_MD5)
         return UCM_FAIL(EINVAL, "unknown hash %u: use UCM_HASH_SHA256", (unsigned)hash);
-    *hasher = (struct ucm_hasher){.context = EVP_MD_CTX_new()};
-    if (!hasher->context)
+    *hasher = (struct ucm_hasher){0};
+    if (hash == UCM_HASH_SHA256) {
+        SHA256_Init(&hasher->sha256);
+        return 0;
+    }
+    hasher->md5 = EVP_MD_CTX_new();
+    if (!hasher->md5)
         return UCM_OUT_OF_MEMORY();
-    if (!EVP_DigestInit_ex(hasher->context, hash == UCM_HASH_MD5 ? EVP_md5() : EVP_sha256(),
-                           NULL)) {
-        EVP_MD_CTX_free(hasher->context);
+    if (!EVP_DigestInit_ex(hasher->md5, EVP_md5(), NULL)) {
+        EVP_MD_CTX_free(hasher->md5);
         return UCM_FAIL(ENOTSUP,
                         "OpenSSL refuses this hash, as it does MD5 in FIPS mode: use sha256");
     }
     return 0;
 }
 
+static uint64_t prefix_of(enum ucm_tag tag, size_t bytes)
+{
+    return (uint64_t)bytes << 8 | (uint8_t)tag;
+}
+
+static void update(struct ucm_hasher *hasher, const void *data, size_t bytes)
+{
+    hasher->failed |= !(hasher->md5 ? EVP_DigestUpdate(hasher->md5, data, bytes)
+                                    : SHA256_Update(&hasher->sha256, data, bytes));
+}
+
 void ucm_hasher_add(struct ucm_hasher *hasher, enum ucm_tag tag, const void *data, size_t bytes)
 {
-    uint64_t prefix = (uint64_t)bytes << 8 | (uint8_t)tag;
-    hasher->failed |= !EVP_DigestUpdate(hasher->context, &prefix, sizeof prefix) ||
-                      !EVP_DigestUpdate(hasher->context, data, bytes);
+    uint64_t prefix = prefix_of(tag, bytes);
+    update(hasher, &prefix, sizeof prefix);
+    update(hasher, data, bytes);
 }
 
 void ucm_hasher_take(struct ucm_hasher *hasher, ucm_id *out)
 {
     uint8_t digest[EVP_MAX_MD_SIZE] = {0};
-    /* A NULL type keeps the algorithm, and spares OpenSSL 3 a search of its providers. */
-    hasher->failed |= !EVP_DigestFinal_ex(hasher->context, digest, NULL) ||
-                      !EVP_DigestInit_ex(hasher->context, NULL, NULL);
+    if (hasher->md5) /* a NULL type spares OpenSSL 3 a search of its providers */
+        hasher->failed |= !EVP_DigestFinal_ex(hasher->md5, digest, NULL) ||
+                          !EVP_DigestInit_ex(hasher->md5, NULL, NULL);
+    else
+        hasher->failed |= !SHA256_Final(digest, &hasher->sha256) || !SHA256_Init(&hasher->sha256);
     memcpy(out->bytes, digest, sizeof out->bytes);
 }
 
 int ucm_hasher_close(struct ucm_hasher *hasher)
 {
-    EVP_MD_CTX_free(hasher->context);
+    EVP_MD_CTX_free(hasher->md5);
     return hasher->failed ? UCM_FAIL(EIO, "OpenSSL failed to compute a digest") : 0;
+}
+
+void ucm_digest_short_field(enum ucm_tag tag, const void *data, size_t bytes, ucm_id *out)
+{
+    uint8_t block[SHA256_CBLOCK] = {0};
+    uint64_t prefix = prefix_of(tag, bytes), bits = htobe64(8 * (sizeof prefix + bytes));
+    memcpy(block, &prefix, sizeof prefix);
+    memcpy(block + sizeof prefix, data, bytes);
+    block[sizeof prefix + bytes] = 0x80;
+    memcpy(block + sizeof block - sizeof bits, &bits, sizeof bits);
+
+    SHA256_CTX state;
+    SHA256_Init(&state);
+    SHA256_Transform(&state, block);
+    for (size_t i = 0; i < sizeof *out / sizeof *state.h; i++) {
+        uint32_t word = htobe32(state.h[i]);
+        memcpy(out->bytes + i * sizeof word, &word, sizeof word);
+    }
 }

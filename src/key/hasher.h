@@ -4,6 +4,7 @@
 
 #include "ucm/key.h"
 
+#include <openssl/sha.h>
 #include <stdbool.h>
 
 /* Stored keys depend on these numbers. */
@@ -19,7 +20,8 @@ enum ucm_tag {
 };
 
 struct ucm_hasher {
-    struct evp_md_ctx_st *context;
+    struct evp_md_ctx_st *md5; /* NULL for SHA-256 */
+    SHA256_CTX sha256;
     bool failed;
 };
 
@@ -29,5 +31,8 @@ void ucm_hasher_add(struct ucm_hasher *hasher, enum ucm_tag tag, const void *dat
 void ucm_hasher_take(struct ucm_hasher *hasher, ucm_id *out);
 /* The digests are good only if this returns 0. */
 int ucm_hasher_close(struct ucm_hasher *hasher);
+
+/* The SHA-256 digest of one field of 47 bytes at most, which is a single block of the hash. */
+void ucm_digest_short_field(enum ucm_tag tag, const void *data, size_t bytes, ucm_id *out);
 
 #endif

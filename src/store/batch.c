@@ -102,29 +102,25 @@ static void *copy_array(const void *items, size_t count, size_t size)
     return copy;
 }
 
-static int cut_into_spans(struct ucm_task *task)
+static void cut_into_spans(struct ucm_task *task)
 {
     const struct ucm_batch *batch = &task->batch;
     const struct ucm_layout *layout = task->layout;
-    struct ucm_hasher hasher;
-    int rc = ucm_hasher_open(&hasher, UCM_HASH_SHA256);
-    if (rc < 0)
-        return rc;
+    uint64_t record = batch->position / layout->record_blocks;
+    uint32_t skipped = (uint32_t)(batch->position % layout->record_blocks);
     struct ucm_record_ref *ref = task->refs;
     for (size_t first = 0, i = 0; first < batch->count; first += task->spans[i++].count) {
-        uint64_t position = batch->position + first;
-        uint32_t skipped = (uint32_t)(position % layout->record_blocks);
         uint32_t count = (uint32_t)ucm_min(layout->record_blocks - skipped, batch->count - first);
         task->spans[i] = (struct ucm_span){
             .task = task, .refs = ref, .first = first, .count = count, .skipped = skipped};
         for (uint32_t part = 0; part < layout->part_count; part++, ref++) {
-            ucm_record_key(&hasher, &batch->ids[first + count - 1], &layout->parts[part],
-                           skipped + count, &ref->key);
-            ref->rank = ucm_rank((int64_t)batch->used_at_ns, position / layout->record_blocks);
+            ucm_record_key(&batch->ids[first + count - 1], &layout->parts[part], skipped + count,
+                           &ref->key);
+            ref->rank = ucm_rank((int64_t)batch->used_at_ns, record + i);
         }
         task->span_count++;
+        skipped = 0;
     }
-    return ucm_hasher_close(&hasher);
 }
 
 int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *given)
@@ -158,5 +154,9 @@ int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *given)
     struct ucm_device *device = task->store->device;
     if (moves_bytes(task->kind) && device->ops->make_fence)
         rc = device->ops->make_fence(device, batch->stream, batch->event, &task->fence);
-    return rc < 0 ? rc : cut_into_spans(task);
+    if (rc < 0)
+        return rc;
+    cut_into_spans(task);
+    ucm_task_count_uses(task);
+    return 0;
 }

@@ -102,22 +102,18 @@ static void report_hit(const struct search *search, const struct ucm_span *span,
 static void find_short_record(const struct search *search, const struct ucm_span *span)
 {
     const struct ucm_task *task = search->task;
-    struct ucm_hasher hasher;
-    if (span->count == 1 || ucm_hasher_open(&hasher, UCM_HASH_SHA256) < 0)
-        return;
     int tier = -ENOENT;
     for (uint32_t blocks = span->count - 1; blocks > 0 && tier < 0; blocks--) {
         struct ucm_record_ref refs[UCM_MAX_PARTS];
         for (uint32_t part = 0; part < task->layout->part_count; part++) {
-            refs[part].rank = span->refs->rank;
-            ucm_record_key(&hasher, &task->batch.ids[span->first + blocks - 1],
-                           &task->layout->parts[part], span->skipped + blocks, &refs[part].key);
+            refs[part] = span->refs[part];
+            ucm_record_key(&task->batch.ids[span->first + blocks - 1], &task->layout->parts[part],
+                           span->skipped + blocks, &refs[part].key);
         }
         probe(search, refs, 1, &tier);
         if (tier >= 0)
             report_hit(search, span, refs, blocks, tier);
     }
-    ucm_hasher_close(&hasher);
 }
 
 /* Goes through the spans from `next` on. Without `final`, stops at the first that is missing and

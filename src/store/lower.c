@@ -149,6 +149,13 @@ int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs,
     return rc;
 }
 
+static struct ucm_record_ref with_bonus(const struct ucm_lower *lower, struct ucm_record_ref ref)
+{
+    if (lower->bonus)
+        ref.rank = ucm_bonus_add(lower->bonus, ref.rank, ref.level);
+    return ref;
+}
+
 int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
                     const struct ucm_lease *record)
 {
@@ -156,7 +163,8 @@ int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
     if (!begin(lower, UCM_CALL_WRITE, &call))
         return -ETIMEDOUT;
     bool replace = ucm_note_get(&lower->notes, &ref->key) != UCM_NOTE_NONE;
-    int rc = lower->tier->ops->write(lower->tier, ref, record, replace);
+    struct ucm_record_ref ranked = with_bonus(lower, *ref);
+    int rc = lower->tier->ops->write(lower->tier, &ranked, record, replace);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
     if (replace && (rc == 0 || ucm_is_denial(rc)))
         ucm_note_put(&lower->notes, &ref->key, rc == 0 ? UCM_NOTE_NONE : UCM_NOTE_HIDDEN);
@@ -173,7 +181,8 @@ int ucm_lower_touch(struct ucm_lower *lower, const struct ucm_record_ref *ref)
         return 0;
     if (!begin(lower, UCM_CALL_OTHER, &call))
         return -ETIMEDOUT;
-    int rc = lower->tier->ops->touch(lower->tier, ref);
+    struct ucm_record_ref ranked = with_bonus(lower, *ref);
+    int rc = lower->tier->ops->touch(lower->tier, &ranked);
     ucm_breaker_end(&lower->breaker, &call, rc < 0 && rc != -ENOENT);
     return rc;
 }

@@ -5,11 +5,14 @@
 #include "base/workers.h"
 #include "store/breaker.h"
 #include "store/notes.h"
+#include "tier/bonus.h"
 
 struct ucm_lower {
     struct ucm_tier *tier;
     struct ucm_breaker breaker;
-    struct ucm_notes notes; /* for the store to set, before the first call */
+    /* For the store to set, before the first call. */
+    struct ucm_notes notes;
+    const struct ucm_bonus *bonus; /* may be NULL */
 
     atomic_bool connected;
     struct ucm_workers *connector; /* NULL if the tier was reached at start */

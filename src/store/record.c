@@ -3,6 +3,7 @@
 #include "base/kernels.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "key/hasher.h"
 #include "store/lease.h"
 
 #include <errno.h>
@@ -39,8 +40,8 @@ uint32_t ucm_cell_seed(const ucm_id *key, size_t cell)
     return ucm_crc32c(ucm_crc32c(0, key, sizeof *key), &index, sizeof index);
 }
 
-void ucm_record_key(struct ucm_hasher *hasher, const ucm_id *last_id, const struct ucm_part *part,
-                    uint32_t blocks, ucm_id *key)
+void ucm_record_key(const ucm_id *last_id, const struct ucm_part *part, uint32_t blocks,
+                    ucm_id *key)
 {
     /* One field that fits one block of SHA-256: a lookup makes a key for each record and rank. */
     struct {
@@ -49,8 +50,7 @@ void ucm_record_key(struct ucm_hasher *hasher, const ucm_id *last_id, const stru
         uint32_t blocks;
     } name = {*last_id, *part, blocks};
     _Static_assert(sizeof name == 44, "stored keys depend on these bytes");
-    ucm_hasher_add(hasher, UCM_TAG_RECORD, &name, sizeof name);
-    ucm_hasher_take(hasher, key);
+    ucm_digest_short_field(UCM_TAG_RECORD, &name, sizeof name, key);
 }
 
 void ucm_record_seal(const struct ucm_lease *lease, const struct ucm_shape *shape,

@@ -6,7 +6,6 @@
 #ifndef UCM_STORE_RECORD_H
 #define UCM_STORE_RECORD_H
 
-#include "key/hasher.h"
 #include "store/layout.h"
 #include "tier/tier.h"
 
@@ -40,8 +39,8 @@ size_t ucm_cell_offset(const struct ucm_shape *shape, size_t cell);
 /* A cell's sum starts from this, so that no cell passes in another record or place. */
 uint32_t ucm_cell_seed(const ucm_id *key, size_t cell);
 
-void ucm_record_key(struct ucm_hasher *hasher, const ucm_id *last_id, const struct ucm_part *part,
-                    uint32_t blocks, ucm_id *key);
+void ucm_record_key(const ucm_id *last_id, const struct ucm_part *part, uint32_t blocks,
+                    ucm_id *key);
 
 /* Writes the header, and zeroes the padding so that no other record's bytes leave in it. */
 void ucm_record_seal(const struct ucm_lease *lease, const struct ucm_shape *shape,

@@ -8,6 +8,7 @@
 #include "base/util.h"
 #include "store/draft.h"
 #include "store/task.h"
+#include "ucm/key.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -132,6 +133,7 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
         UCM_WARN("going without Cache: %s", ucm_last_error());
     for (size_t i = 0; i < store->lower_count; i++)
         store->lowers[i].notes = ucm_notes_on(store->lowers[i].tier, store->cache);
+    ucm_uses_open(store);
     return 0;
 }
 
@@ -166,6 +168,7 @@ void ucm_store_release(struct ucm_store *store)
     for (size_t crew = 0; crew < UCM_CREWS; crew++)
         ucm_workers_free(store->crews[crew]);
     ucm_drafts_expire(store, INT64_MAX);
+    ucm_uses_close(store);
     if (store->cache)
         store->cache->ops->close(store->cache);
     for (size_t i = 0; i < store->lower_count; i++)

@@ -5,6 +5,7 @@
 #include "base/workers.h"
 #include "store/lower.h"
 #include "store/scratch.h"
+#include "tier/history.h"
 
 #include <stdatomic.h>
 #include <sys/types.h>
@@ -38,6 +39,7 @@ struct ucm_store {
     struct ucm_tier *cache;    /* NULL if the pipeline has none */
     struct ucm_lower lowers[UCM_MAX_TIERS];
     size_t lower_count;
+    struct ucm_history history; /* Cache's, or else this handle's own */
     struct ucm_workers *crews[UCM_CREWS];
     struct ucm_scratch scratch;
 
@@ -77,6 +79,14 @@ static inline int ucm_tier_index(const struct ucm_store *store, size_t lower)
 {
     return (int)lower + (store->cache != NULL);
 }
+
+/* ---- uses.c ---- */
+
+/* Once the tiers are open. With no memory for a history, they evict by recency alone. */
+void ucm_uses_open(struct ucm_store *store);
+void ucm_uses_close(struct ucm_store *store);
+/* Gives the refs of a new task their levels. */
+void ucm_task_count_uses(struct ucm_task *task);
 
 /* ---- write_down.c ---- */
 

@@ -141,6 +141,12 @@ void ucm_budget_scan_soon(struct ucm_budget *budget)
         ucm_workers_post(budget->scanner, UCM_LANE_NORMAL, &budget->scan);
 }
 
+uint64_t ucm_budget_limit(const struct ucm_budget *budget)
+{
+    uint64_t limit = atomic_load(&budget->limit);
+    return limit == UCM_DERIVED ? 0 : limit;
+}
+
 static bool spend_credit(struct ucm_budget *budget, uint64_t bytes)
 {
     uint64_t credit = atomic_load(&budget->credit);

@@ -15,6 +15,9 @@ int ucm_budget_record(struct ucm_budget *budget, struct ucm_ledger_entry *entry)
 /* False if a scan hangs: the budget, and its directory, must then be left as they are. */
 bool ucm_budget_close(struct ucm_budget *budget);
 
+/* In bytes, as last seen in the ledger; 0 if there is none, or none is known. Touches no file. */
+uint64_t ucm_budget_limit(const struct ucm_budget *budget);
+
 /* Counts, evicts and clears debris in the background. */
 void ucm_budget_scan_soon(struct ucm_budget *budget);
 

@@ -15,7 +15,7 @@ struct cache {
     struct ucm_workers *grower;
     struct ucm_job growth;
     _Atomic uint64_t ready_bytes;
-    atomic_bool closing;
+    atomic_bool closing, has_mapped_tables;
 };
 
 static struct cache *as_cache(struct ucm_tier *tier)
@@ -29,12 +29,14 @@ static uint32_t find_ready(const struct ucm_pool *pool, const ucm_id *key)
     return slot != UCM_NO_SLOT && pool->slots[slot].state == UCM_SLOT_READY ? slot : UCM_NO_SLOT;
 }
 
-static void raise_rank(struct ucm_pool *pool, uint32_t slot, int64_t rank)
+static void raise_rank(struct ucm_pool *pool, uint32_t index, const struct ucm_record_ref *ref)
 {
-    if (rank > pool->slots[slot].rank) {
-        pool->slots[slot].rank = rank;
-        ucm_pool_settle(pool, slot);
-    }
+    struct ucm_slot *slot = &pool->slots[index];
+    if (ref->rank <= slot->rank && ref->level <= slot->level)
+        return;
+    slot->rank = ref->rank > slot->rank ? ref->rank : slot->rank;
+    slot->level = (uint8_t)ucm_max(ref->level, slot->level);
+    ucm_pool_settle(pool, index);
 }
 
 static void pin(struct ucm_pool *pool, uint32_t slot)
@@ -114,7 +116,7 @@ static int cache_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs
         uint32_t slot = found[i] ? UCM_NO_SLOT : find_ready(pool, &refs[i].key);
         if (slot != UCM_NO_SLOT) {
             found[i] = true;
-            raise_rank(pool, slot, refs[i].rank);
+            raise_rank(pool, slot, &refs[i]);
         }
     }
     ucm_pool_unlock(pool);
@@ -135,7 +137,7 @@ static int cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref
         rc = -EBUSY;
     } else {
         pin(pool, slot);
-        raise_rank(pool, slot, ref->rank);
+        raise_rank(pool, slot, ref);
     }
     bool unchecked = rc == 0 && pool->slots[slot].unchecked;
     ucm_pool_unlock(pool);
@@ -159,7 +161,7 @@ static int make_room(struct ucm_pool *pool, uint32_t extents)
             return -EINPROGRESS;
         if (ucm_pool_free_extents(pool) + header->evictable < extents)
             return ucm_pool_has_unwritten(header) ? -EAGAIN : -ENOSPC;
-        remove_slot(pool, ucm_heap_first(&pool->queues[UCM_QUEUE_EVICTABLE]));
+        remove_slot(pool, ucm_pool_next_victim(pool));
     }
     return 0;
 }
@@ -169,7 +171,7 @@ static int64_t reserve_slot(struct ucm_pool *pool, const struct ucm_record_ref *
 {
     uint32_t slot = ucm_pool_find(pool, &ref->key);
     if (slot != UCM_NO_SLOT && pool->slots[slot].state == UCM_SLOT_READY) {
-        raise_rank(pool, slot, ref->rank);
+        raise_rank(pool, slot, ref);
         return -EEXIST;
     }
     if (slot != UCM_NO_SLOT && purpose == UCM_FOR_FETCH)
@@ -248,7 +250,8 @@ static int cache_claim_unwritten(struct ucm_tier *tier, struct ucm_record_ref *r
     uint32_t slot = UCM_NO_SLOT;
     if (pool->header->queued[UCM_QUEUE_UNCLAIMED] > 0) {
         slot = ucm_heap_first(&pool->queues[UCM_QUEUE_UNCLAIMED]);
-        *ref = (struct ucm_record_ref){pool->slots[slot].key, pool->slots[slot].rank};
+        *ref = (struct ucm_record_ref){pool->slots[slot].key, pool->slots[slot].rank,
+                                       pool->slots[slot].level};
         pin(pool, slot); /* first: a dead member's claims are found by its pins */
         atomic_signal_fence(memory_order_seq_cst);
         pool->slots[slot].writer = (uint8_t)(pool->member + 1);
@@ -300,9 +303,30 @@ static _Atomic uint64_t *cache_notes(struct ucm_tier *tier, uint32_t *count)
     return as_cache(tier)->pool.notes;
 }
 
+static const struct ucm_history *cache_history(struct ucm_tier *tier)
+{
+    return &as_cache(tier)->pool.history;
+}
+
+static uint64_t cache_room(struct ucm_tier *tier)
+{
+    struct ucm_pool *pool = &as_cache(tier)->pool;
+    if (ucm_pool_lock(pool) < 0)
+        return 0;
+    uint64_t records = 0;
+    for (unsigned level = 0; level < UCM_LEVELS; level++)
+        records += pool->header->queued[level];
+    uint64_t room = records * pool->header->usable / ucm_max(pool->header->evictable, 1);
+    ucm_pool_unlock(pool);
+    return room;
+}
+
 static void cache_maintain(struct ucm_tier *tier)
 {
-    ucm_pool_reap_dead_members(&as_cache(tier)->pool);
+    struct cache *cache = as_cache(tier);
+    ucm_pool_reap_dead_members(&cache->pool);
+    if (!atomic_exchange(&cache->has_mapped_tables, true))
+        ucm_pool_map_tables(&cache->pool);
 }
 
 static uint64_t oldest_in(const struct ucm_pool *pool, enum ucm_queue queue)
@@ -390,12 +414,16 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
         .mark_unwritten = cache_mark_unwritten,
         .mark_checked = cache_mark_checked,
         .notes = cache_notes,
+        .history = cache_history,
         .maintain = cache_maintain,
         .state = cache_state,
         .count_pinned = cache_count_pinned,
     };
-    static const struct ucm_tier_ops ops = {
-        .lookup = cache_lookup, .remove = cache_remove, .close = cache_close, .lender = &lender};
+    static const struct ucm_tier_ops ops = {.lookup = cache_lookup,
+                                            .remove = cache_remove,
+                                            .room = cache_room,
+                                            .close = cache_close,
+                                            .lender = &lender};
 
     struct cache *cache = UCM_SYS_POINTER(calloc, 1, sizeof *cache);
     if (!cache)

@@ -5,18 +5,22 @@
 #include "base/util.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #define DEBRIS_AGE (600 * UCM_SECOND)
 #define CLOCK_SKEW_SECONDS 86400
 
-static void consider(struct ucm_census *census, const ucm_id *key, const struct stat *file)
+int64_t ucm_file_rank(const struct stat *file)
 {
     /* What a wrong clock has put far ahead would outlast all that is in use. */
     time_t latest = ucm_wall_time() / UCM_SECOND + CLOCK_SKEW_SECONDS;
     bool is_plausible = file->st_mtim.tv_sec >= 0 && file->st_mtim.tv_sec <= latest;
-    int64_t order = is_plausible ? -ucm_nanoseconds(file->st_mtim) : 0;
+    return is_plausible ? ucm_nanoseconds(file->st_mtim) : 0;
+}
+
+static void consider(struct ucm_census *census, const ucm_id *key, const struct stat *file)
+{
+    int64_t order = -ucm_file_rank(file);
     uint32_t item = census->heap_size;
     if (item == UCM_MAX_CANDIDATES) {
         item = ucm_heap_first(&census->heap);

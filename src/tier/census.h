@@ -6,6 +6,7 @@
 #include "tier/evict.h"
 
 #include <stdatomic.h>
+#include <sys/stat.h>
 
 #define UCM_MAX_CANDIDATES 262144 /* 13 MiB; a larger excess takes more walks */
 
@@ -28,6 +29,9 @@ struct ucm_census {
     struct ucm_heap_node nodes[UCM_MAX_CANDIDATES];
     struct ucm_candidate candidates[UCM_MAX_CANDIDATES];
 };
+
+/* The rank that a record's file holds. */
+int64_t ucm_file_rank(const struct stat *file);
 
 /* Fails rather than count too little. -ECANCELED once `stop` is set. */
 int ucm_census_take(struct ucm_census *census, const struct ucm_directory *directory,

@@ -1,8 +1,11 @@
-/* The order in which Cache and Posix evict: lowest rank first. */
+/* The order in which Cache and Posix evict: lowest first, by a record's rank plus the tier's bonus
+ * (bonus.h) for its level (history.h). */
 #ifndef UCM_TIER_EVICT_H
 #define UCM_TIER_EVICT_H
 
 #include <stdint.h>
+
+#define UCM_LEVELS 6 /* for 1 use, 2, up to 4, 8, 16, and more */
 
 /* The least recently used chain goes first, from its tail: a prefix is usable only up to its first
  * gap, so losing the head would strand all that follows. A rank is a time, so that a file can keep

@@ -8,13 +8,12 @@
 #define UCM_TIER_POOL_H
 
 #include "base/util.h"
-#include "tier/evict.h"
-#include "tier/tier.h"
+#include "tier/history.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 
-#define UCM_POOL_LAYOUT 2 /* in the pool's name: raise it with any change to these structs */
+#define UCM_POOL_LAYOUT 3 /* in the pool's name: raise it with any change to these structs */
 #define UCM_POOL_MEMBERS 128
 #define UCM_POOL_MEMBER_WORDS (UCM_POOL_MEMBERS / 64)
 #define UCM_POOL_SEGMENT_BYTES (32 * UCM_MIB)
@@ -29,7 +28,8 @@ enum ucm_slot_state {
     UCM_SLOT_REMOVED,
 };
 
-enum ucm_queue { UCM_QUEUE_EVICTABLE, UCM_QUEUE_UNCLAIMED, UCM_QUEUE_CLAIMED, UCM_QUEUES };
+/* Evictable records come first, in a queue for each level, so that a new bonus holds at once. */
+enum ucm_queue { UCM_QUEUE_UNCLAIMED = UCM_LEVELS, UCM_QUEUE_CLAIMED, UCM_QUEUES };
 
 /* A record has the slot of its first extent. */
 struct ucm_slot {
@@ -43,6 +43,7 @@ struct ucm_slot {
     uint8_t queue;  /* UCM_QUEUES: in none */
     uint8_t writer; /* the member that claimed it, plus one */
     uint8_t unchecked;
+    uint8_t level;
 };
 _Static_assert(sizeof(struct ucm_slot) == 64, "layout changed: raise UCM_POOL_LAYOUT");
 
@@ -60,7 +61,7 @@ struct ucm_pool_header {
     uint64_t newest_write, lost_writes;
     uint64_t members[UCM_POOL_MEMBER_WORDS];
 };
-_Static_assert(sizeof(struct ucm_pool_header) == 96, "layout changed: raise UCM_POOL_LAYOUT");
+_Static_assert(sizeof(struct ucm_pool_header) == 120, "layout changed: raise UCM_POOL_LAYOUT");
 
 /* One member's view. */
 struct ucm_pool {
@@ -76,6 +77,7 @@ struct ucm_pool {
     uint32_t *next_extent;   /* of a record's chain, or of the free list */
     uint32_t *buckets;
     struct ucm_heap queues[UCM_QUEUES];
+    struct ucm_history history;
     uint8_t *data;
 
     pthread_mutex_t turn;     /* one of this member's threads at a time goes for the lock */
@@ -123,6 +125,8 @@ void ucm_pool_reap_dead_members(struct ucm_pool *pool);
 /* Puts memory behind the segment that starts at extent `first`, and returns its bytes; 0 if the
  * pool ends there. With `touch`, maps its pages into this process too. Call without the lock. */
 size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch);
+/* Maps the pages of all but the records into this process, so that lookups need not. */
+void ucm_pool_map_tables(struct ucm_pool *pool);
 
 /* ---- pool_lock.c ---- */
 
@@ -142,6 +146,8 @@ void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member);
 uint32_t ucm_pool_find(const struct ucm_pool *pool, const ucm_id *key);
 uint32_t ucm_pool_free_extents(const struct ucm_pool *pool);
 uint32_t ucm_pool_pinned_slots(const struct ucm_pool *pool);
+/* For a pool that has an evictable record. */
+uint32_t ucm_pool_next_victim(const struct ucm_pool *pool);
 /* With enough free extents, makes a draft that this member has pinned. */
 uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *ref, size_t bytes);
 void ucm_pool_set_state(struct ucm_pool *pool, uint32_t slot, enum ucm_slot_state state);

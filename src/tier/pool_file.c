@@ -24,6 +24,7 @@
 #define MAPPING_STEP (256 * UCM_KIB)
 #define LARGEST_DERIVED_BUDGET (32 * UCM_GIB) /* 64 MiB of page tables in each worker */
 #define PLANNED_EXTENTS 131072
+#define GHOSTS_PER_EXTENT 16
 #define BYTES_PER_EXTENT                                                         \
     (sizeof(struct ucm_slot) + sizeof(uint64_t) + sizeof(struct ucm_heap_node) + \
      (2 + UCM_QUEUES) * sizeof(uint32_t))
@@ -126,7 +127,11 @@ static void plan_geometry(struct ucm_pool *pool, uint64_t budget)
     while (pool->extent_bytes < UCM_MIB && budget / pool->extent_bytes > PLANNED_EXTENTS)
         pool->extent_bytes *= 2;
     uint64_t most = budget / pool->extent_bytes;
-    pool->data_offset = ucm_round_up(UCM_IO_ALIGNMENT + most * BYTES_PER_EXTENT, LARGEST_PAGE);
+    pool->history.set_count =
+        (uint32_t)ucm_min(most * GHOSTS_PER_EXTENT / UCM_HISTORY_WAYS, UCM_HISTORY_MOST_SETS);
+    pool->data_offset = ucm_round_up(UCM_IO_ALIGNMENT + most * BYTES_PER_EXTENT +
+                                         ucm_history_bytes(pool->history.set_count),
+                                     LARGEST_PAGE);
     pool->extents = (uint32_t)((budget - pool->data_offset) / pool->extent_bytes);
     pool->mapped_bytes = pool->data_offset + (size_t)pool->extents * pool->extent_bytes;
 }
@@ -154,6 +159,8 @@ static int map_pool(struct ucm_pool *pool)
                                             .items = pool->buckets + (i + 1) * pool->extents,
                                             .nodes = nodes};
     pool->data = base + pool->data_offset;
+    pool->history.memory =
+        (struct ucm_history_memory *)(pool->data - ucm_history_bytes(pool->history.set_count));
     return 0;
 }
 
@@ -368,6 +375,11 @@ static void map_pages(uint8_t *memory, size_t bytes)
             UCM_SYS(mlock, memory + at, step) == 0)
             munlock(memory + at, step);
     }
+}
+
+void ucm_pool_map_tables(struct ucm_pool *pool)
+{
+    map_pages((uint8_t *)pool->header, pool->data_offset);
 }
 
 size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)

@@ -68,6 +68,23 @@ uint32_t ucm_pool_pinned_slots(const struct ucm_pool *pool)
     return count;
 }
 
+uint32_t ucm_pool_next_victim(const struct ucm_pool *pool)
+{
+    uint32_t victim = UCM_NO_SLOT;
+    int64_t lowest = 0;
+    for (unsigned level = 0; level < UCM_LEVELS; level++) {
+        if (pool->header->queued[level] == 0)
+            continue;
+        uint32_t slot = ucm_heap_first(&pool->queues[level]);
+        int64_t order = ucm_bonus_add(pool->history.memory->bonuses, pool->slots[slot].rank, level);
+        if (victim == UCM_NO_SLOT || order < lowest) {
+            victim = slot;
+            lowest = order;
+        }
+    }
+    return victim;
+}
+
 static uint32_t take_extent(struct ucm_pool *pool)
 {
     struct ucm_pool_header *header = pool->header;
@@ -87,8 +104,11 @@ uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *r
         last = pool->next_extent[last];
     }
     struct ucm_slot *slot = &pool->slots[first];
-    *slot = (struct ucm_slot){
-        .key = ref->key, .rank = ref->rank, .bytes = (uint32_t)bytes, .queue = UCM_QUEUES};
+    *slot = (struct ucm_slot){.key = ref->key,
+                              .rank = ref->rank,
+                              .level = ref->level,
+                              .bytes = (uint32_t)bytes,
+                              .queue = UCM_QUEUES};
     ucm_member_put(slot->pinned_by, pool->member, true);
     ucm_pool_set_state(pool, first, UCM_SLOT_DRAFT);
     return first;
@@ -111,7 +131,7 @@ void ucm_pool_settle(struct ucm_pool *pool, uint32_t index)
     struct ucm_slot *slot = &pool->slots[index];
     if (slot->state == UCM_SLOT_FREE)
         return;
-    if (slot->queue == UCM_QUEUE_EVICTABLE)
+    if (slot->queue < UCM_LEVELS)
         pool->header->evictable -= ucm_pool_extents_for(pool, slot->bytes);
     if (slot->queue != UCM_QUEUES)
         ucm_heap_remove(&pool->queues[slot->queue], index);
@@ -124,7 +144,7 @@ void ucm_pool_settle(struct ucm_pool *pool, uint32_t index)
         slot->queue = slot->writer ? UCM_QUEUE_CLAIMED : UCM_QUEUE_UNCLAIMED;
         ucm_heap_push(&pool->queues[slot->queue], index, (int64_t)slot->unwritten);
     } else if (!is_pinned(slot)) {
-        slot->queue = UCM_QUEUE_EVICTABLE;
+        slot->queue = slot->level;
         pool->header->evictable += ucm_pool_extents_for(pool, slot->bytes);
         ucm_heap_push(&pool->queues[slot->queue], index, slot->rank);
     }
@@ -185,6 +205,7 @@ bool ucm_pool_take_over(struct ucm_pool *pool)
             slot->state = UCM_SLOT_FREE;
         memset(slot->pinned_by, 0, sizeof slot->pinned_by);
         slot->writer = 0;
+        slot->level %= UCM_LEVELS;
         slot->unchecked = true;
     }
     return true;

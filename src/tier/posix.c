@@ -6,6 +6,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 #include "tier/budget.h"
+#include "tier/census.h"
 #include "tier/file_io.h"
 #include "ucm/key.h"
 
@@ -23,6 +24,7 @@ struct posix {
     enum ucm_log_level start_up_level;
     bool scans_at_start;
     struct ucm_file_io io;
+    _Atomic uint64_t usual_bytes; /* of a record, as a running mean */
 };
 
 static struct posix *as_posix(struct ucm_tier *tier)
@@ -92,14 +94,41 @@ static int set_rank(const struct ucm_path *path, int64_t rank)
     return absent_if_lost(rc);
 }
 
+/* A rank never falls, or a head could sink below the tails of its other chains. */
+static int raise_rank(const struct posix *posix, const struct ucm_path *path,
+                      const struct stat *file, int64_t rank)
+{
+    return posix->tier.read_only || ucm_file_rank(file) >= rank ? 0 : set_rank(path, rank);
+}
+
+static void note_size(struct posix *posix, uint64_t bytes)
+{
+    uint64_t usual = atomic_load(&posix->usual_bytes);
+    atomic_store(&posix->usual_bytes, usual ? usual - usual / 64 + bytes / 64 : bytes);
+}
+
+static uint64_t posix_room(struct ucm_tier *tier)
+{
+    struct posix *posix = as_posix(tier);
+    uint64_t usual = atomic_load(&posix->usual_bytes), limit = ucm_budget_limit(posix->budget);
+    if (usual == 0)
+        return 0;
+    /* Few records have a bucket each, and many share them all. */
+    uint64_t buckets = ucm_min(limit / (usual + UCM_BUCKET_BYTES), UCM_FAN_OUT);
+    return (limit - buckets * UCM_BUCKET_BYTES) / usual;
+}
+
 static int posix_touch(struct ucm_tier *tier, const struct ucm_record_ref *ref)
 {
     struct posix *posix = as_posix(tier);
-    if (tier->read_only)
-        return 0;
     struct ucm_path path;
+    struct stat file = {0};
     ucm_record_path(&posix->directory, &ref->key, &path);
-    return set_rank(&path, ref->rank);
+    int rc = absent_if_lost(UCM_SYS(stat, path.text, &file));
+    if (rc < 0)
+        return tier->read_only ? 0 : rc;
+    note_size(posix, (uint64_t)file.st_size);
+    return raise_rank(posix, &path, &file, ref->rank);
 }
 
 static int fill(struct posix *posix, int fd, const struct ucm_lease *record)
@@ -138,10 +167,10 @@ static int posix_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
     struct ucm_path path;
     struct stat file = {0};
     ucm_record_path(&posix->directory, &ref->key, &path);
+    note_size(posix, record->bytes);
     if (!replace && UCM_SYS(stat, path.text, &file) == 0 && S_ISREG(file.st_mode) &&
         (size_t)file.st_size == record->bytes) {
-        if (ucm_nanoseconds(file.st_mtim) < ref->rank)
-            posix_touch(tier, ref);
+        raise_rank(posix, &path, &file, ref->rank);
         return 0;
     }
     if (tier->read_only)
@@ -243,6 +272,7 @@ int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, str
                                             .write = posix_write,
                                             .touch = posix_touch,
                                             .remove = posix_remove,
+                                            .room = posix_room,
                                             .close = posix_close};
     struct posix *posix = UCM_SYS_POINTER(calloc, 1, sizeof *posix);
     if (!posix)

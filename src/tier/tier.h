@@ -18,7 +18,8 @@
 
 struct ucm_record_ref {
     ucm_id key;
-    int64_t rank; /* see evict.h */
+    int64_t rank; /* see evict.h; a tier that lends no memory gets it with its bonus added */
+    uint8_t level;
 };
 
 /* Memory that holds one record. A run never spans two allocations. */
@@ -62,10 +63,13 @@ struct ucm_tier_ops {
     /* Readers see all of the record or none. One that is there is kept, unless `replace`. */
     int (*write)(struct ucm_tier *tier, const struct ucm_record_ref *ref,
                  const struct ucm_lease *record, bool replace);
-    /* Gives a record its new rank; -ENOENT if absent. NULL: nothing to do. */
+    /* Raises a record to its new rank; -ENOENT if absent. NULL: nothing to do. */
     int (*touch)(struct ucm_tier *tier, const struct ucm_record_ref *ref);
     /* An absent record is no error. -EBUSY: ask again shortly. */
     int (*remove)(struct ucm_tier *tier, const ucm_id *key);
+    /* About how many records of the usual size it can hold; 0 if there is no telling, or no limit.
+     * Never hangs, and may be called before `connect`. NULL: it evicts nothing. */
+    uint64_t (*room)(struct ucm_tier *tier);
     void (*close)(struct ucm_tier *tier);
     const struct ucm_lender_ops *lender;
 };
@@ -104,6 +108,8 @@ struct ucm_lender_ops {
     void (*mark_checked)(struct ucm_tier *tier, const struct ucm_lease *lease);
     /* Words that all its users share, zero at first, for the store's own notes. */
     _Atomic uint64_t *(*notes)(struct ucm_tier *tier, uint32_t *count);
+    /* The history that all its users share. It evicts by the first bonus there. */
+    const struct ucm_history *(*history)(struct ucm_tier *tier);
 
     /* Takes back what dead processes held. Called a few times a second. */
     void (*maintain)(struct ucm_tier *tier);

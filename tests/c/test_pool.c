@@ -340,8 +340,11 @@ static void a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses(void *
     /* The header, then the slots and their chains, then the records, then the length. */
     const struct {
         size_t first, end, step, width;
-    } sweeps[] = {
-        {0, 96, 4, 4}, {4096, 4096 + 64, 4, 4}, {4096, 12288, 200, 200}, {65536, 700000, 49999, 1}};
+    } sweeps[] = {{0, 120, 4, 4},
+                  {4096, 4096 + 64, 4, 4},
+                  {4096, 12288, 200, 200},
+                  {32768, 65536, 4096, 4096},
+                  {65536, 700000, 49999, 1}};
     size_t served = 0, cases = 0;
     for (size_t i = 0; i <= UCM_COUNT(sweeps); i++) {
         bool cuts = i == UCM_COUNT(sweeps);

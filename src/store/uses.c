@@ -1,0 +1,51 @@
+/* Tells the history what tasks use, and has each tier's bonus follow. */
+#include "base/sys.h"
+#include "store/task.h"
+
+#include <sys/mman.h>
+
+void ucm_uses_open(struct ucm_store *store)
+{
+    if (store->cache) {
+        store->history = *ucm_lender(store)->history(store->cache);
+    } else {
+        store->history = (struct ucm_history){ucm_map(-1, ucm_history_bytes(UCM_HISTORY_MOST_SETS)),
+                                              UCM_HISTORY_MOST_SETS};
+    }
+    for (size_t i = 0; i < store->lower_count && store->history.memory; i++)
+        store->lowers[i].bonus = &store->history.memory->bonuses[ucm_tier_index(store, i)];
+}
+
+void ucm_uses_close(struct ucm_store *store)
+{
+    if (!store->cache && store->history.memory)
+        munmap(store->history.memory, ucm_history_bytes(store->history.set_count));
+}
+
+/* A request is one lookup, or several with one time, whatever it goes on to load and dump. Only
+ * the blocks of its answer are new to a dump. */
+static enum ucm_counting counting_for(enum ucm_task_kind kind)
+{
+    if (kind == UCM_TASK_LOOKUP || kind == UCM_TASK_LOOKUP_PREFIX)
+        return UCM_COUNT_ALL;
+    return kind == UCM_TASK_DUMP ? UCM_COUNT_NEW : UCM_COUNT_NONE;
+}
+
+void ucm_task_count_uses(struct ucm_task *task)
+{
+    struct ucm_store *store = task->store;
+    if (!store->history.memory)
+        return;
+    struct ucm_chain chain = {task->refs, task->span_count, task->layout->part_count,
+                              (int64_t)task->batch.used_at_ns};
+    enum ucm_counting counting = counting_for(task->kind);
+    size_t first_lower = (size_t)ucm_tier_index(store, 0), tiers = first_lower + store->lower_count;
+    uint32_t tick = ucm_history_use(&store->history, &chain, counting, tiers);
+    for (size_t i = 0; i < tiers && counting == UCM_COUNT_ALL; i++) {
+        struct ucm_tier *tier =
+            i < first_lower ? store->cache : store->lowers[i - first_lower].tier;
+        struct ucm_bonus *bonus = &store->history.memory->bonuses[i];
+        if (tier->ops->room && ucm_bonus_is_due(bonus, tick))
+            ucm_bonus_tune(bonus, tick, chain.used_at_ns, tier->ops->room(tier));
+    }
+}
