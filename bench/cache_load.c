@@ -1,7 +1,7 @@
 /* Loads from Cache against memcpy of the same pages on as many threads. Prints one JSON object:
- * the seconds of each interleaved round, with a second memcpy series as the control.
+ * the seconds of each interleaved round, with a second series of loads as the control.
  *
- *     cache_load BLOCKS LAYERS PAGE_BYTES THREADS ROUNDS
+ *     cache_load BLOCKS LAYERS PAGE_BYTES RECORD_BLOCKS THREADS ROUNDS
  */
 #include <ucm/store.h>
 
@@ -12,9 +12,9 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { LOAD, MEMCPY, MEMCPY_AGAIN, SERIES, MAX_THREADS = 64, MAX_ROUNDS = 100 };
+enum { LOAD, LOAD_AGAIN, MEMCPY, SERIES, MAX_THREADS = 64, MAX_ROUNDS = 100 };
 
-static size_t blocks, layers, page_bytes, threads, rounds;
+static size_t blocks, layers, page_bytes, record_blocks, threads, rounds;
 static uint8_t *source;
 static uint64_t *addresses;
 
@@ -87,8 +87,9 @@ static ucm_layout *make_layout(void)
         ones[layer] = 1;
         sizes[layer] = page_bytes;
     }
-    struct ucm_layout_spec spec = {sizeof spec, &(struct ucm_part){0}, 1, 1, (uint32_t)layers, ones,
-                                   sizes};
+    struct ucm_layout_spec spec = {
+        sizeof spec, &(struct ucm_part){0}, 1, (uint32_t)record_blocks, (uint32_t)layers, ones,
+        sizes};
     ucm_layout *layout = NULL;
     require(ucm_layout_create(&spec, &layout) == 0, "ucm_layout_create");
     return layout;
@@ -108,7 +109,7 @@ static void scatter(const uint8_t *engine, ucm_id *ids)
 
 static void print_series(double times[SERIES][MAX_ROUNDS])
 {
-    static const char *const names[] = {"load", "memcpy", "memcpy_again"};
+    static const char *const names[] = {"load", "load_again", "memcpy"};
     for (size_t series = 0; series < SERIES; series++) {
         printf("%s\"%s\": [", series ? "], " : "{", names[series]);
         for (size_t round = 0; round < rounds; round++)
@@ -119,12 +120,13 @@ static void print_series(double times[SERIES][MAX_ROUNDS])
 
 int main(int argc, char **argv)
 {
-    size_t *arguments[] = {&blocks, &layers, &page_bytes, &threads, &rounds};
-    for (int i = 1; i < argc && i <= 5; i++)
+    size_t *arguments[] = {&blocks, &layers, &page_bytes, &record_blocks, &threads, &rounds};
+    for (int i = 1; i < argc && i <= 6; i++)
         *arguments[i - 1] = strtoul(argv[i], NULL, 10);
     if (!blocks || !layers || layers > UCM_MAX_SHARDS || !page_bytes || page_bytes % 4096 ||
-        !threads || threads > MAX_THREADS || !rounds || rounds > MAX_ROUNDS) {
-        fprintf(stderr, "usage: %s BLOCKS LAYERS PAGE_BYTES THREADS ROUNDS\n", argv[0]);
+        !record_blocks || !threads || threads > MAX_THREADS || !rounds || rounds > MAX_ROUNDS) {
+        fprintf(stderr, "usage: %s BLOCKS LAYERS PAGE_BYTES RECORD_BLOCKS THREADS ROUNDS\n",
+                argv[0]);
         return 2;
     }
     size_t pages = blocks * layers, bytes = pages * page_bytes;
@@ -157,7 +159,7 @@ int main(int argc, char **argv)
     for (size_t turn = 0; turn < rounds * SERIES; turn++) {
         size_t round = turn / SERIES, series = (turn + round) % SERIES;
         double start = seconds();
-        if (series == LOAD)
+        if (series != MEMCPY)
             run(ucm_load, store, &batch);
         else
             copy_with_memcpy();

@@ -1,32 +1,117 @@
 """`make bench`. docs/benchmarks.md gives the method."""
 
 import argparse
-import sys
+import subprocess
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
 
-from bench import first_token, store_load
-from bench.figures import markdown_table
-from harness.server import SMALL_MODEL, has_gpu
+from bench import first_token, hashing, results, store_files, store_load
+from bench.arena import SHAPES
+from bench.environments import PEERS, program
+from bench.figures import Figure, markdown_table
+from bench.options import Options
+from bench.rounds import say
+
+SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
+    "cache": store_load.measure,
+    "save": store_files.measure_saves,
+    "load": store_files.measure_loads,
+    "direct": store_files.measure_direct_loads,
+    "pipeline": store_files.measure_pipeline,
+    "lookup": store_files.measure_lookups,
+    "hash": hashing.measure,
+    "first-token": lambda options: first_token.measure(options.prompts, options.restarts, say),
+}
+_LEGEND = """\
+Against peers, a figure is UCM's speed over the fastest one's. The A/A control is the same ratio of
+two identical set-ups, and a difference within its quartiles is inconclusive."""
 
 
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+def _count(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; by default all")
+    add("--results", type=Path, default=results.RESULTS, help="the folder for samples and plots")
+    add("--report", action="store_true", help="measure nothing: print and plot what is saved")
+    add("--rounds", type=_count, default=9, help="of a store's row; the quick rows take more")
+    add("--mib", type=_count, default=1024, help="that a store moves in a round")
+    add("--shape", choices=SHAPES, help="only blocks of this size")
+    add(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a setting for UCM in the rows on files, in place of its default",
+    )
+    add("--prompts", type=_count, default=12, help="of each length, for the first token")
+    add("--restarts", type=_count, default=3, help="of each server, for the first token")
+    arguments = parser.parse_intermixed_args()
+    for section in arguments.sections:
+        if section not in SECTIONS:
+            parser.error(f"there is no section {section!r}: choose from {', '.join(SECTIONS)}")
+    return arguments
+
+
+def _print(section: str, figures: list[Figure]) -> None:
+    notes = "".join(
+        f"\n- {figure.name.strip()}: {figure.note}" for figure in figures if figure.note
+    )
+    print(f"\n## {section}\n\n{markdown_table(figures)}\n{notes}", flush=True)
+
+
+def _measure(section: str, arguments: argparse.Namespace) -> bool:
+    """A section that fails does not cost the others their run."""
+    options = Options(
+        rounds=arguments.rounds,
+        size=arguments.mib << 20,
+        shapes=[arguments.shape] if arguments.shape else list(SHAPES),
+        settings=arguments.set,
+        prompts=arguments.prompts,
+        restarts=arguments.restarts,
+    )
+    started = time.monotonic()
+    try:
+        figures = SECTIONS[section](options)
+    except Exception:
+        traceback.print_exc()
+        return False
+    results.save(arguments.results, section, figures)
+    _print(section, figures)
+    say(f"{section} took {time.monotonic() - started:.0f} s")
+    return True
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    # More than 20 would not fit in the 2 GiB that vLLM's own cache has here.
-    parser.add_argument("--prompts", type=int, default=12, choices=range(2, 21), metavar="2..20")
-    parser.add_argument("--restarts", type=int, default=3, choices=range(1, 21), metavar="1..20")
-    arguments = parser.parse_args()
-
-    say("Loading from Cache")
-    figures = store_load.measure()
-    figures = first_token.measure(arguments.prompts, arguments.restarts, say) + figures
-    print(f"\n{SMALL_MODEL}, {first_token.PROMPT_TOKENS:,} tokens. Warm is after a restart.")
-    print(markdown_table(figures))
-    print("A difference within the A/A control's spread is inconclusive.")
-    if not has_gpu():
-        print("A CPU computes slowly, which flatters cold over warm.")
+    arguments = _parse()
+    sections = arguments.sections or list(SECTIONS)
+    plot = [str(program(PEERS)), "-m", "bench.plots", str(arguments.results.resolve())]
+    print(_LEGEND)
+    failed = []
+    if arguments.report:
+        saved = results.load(arguments.results)
+        for section in sections:
+            _print(section, saved.get(section, [Figure(section, "not run")]))
+    else:
+        failed = [section for section in sections if not _measure(section, arguments)]
+    subprocess.run(plot, cwd=results.ROOT, check=True)
+    if failed:
+        raise SystemExit(f"These sections failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -3,31 +3,26 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
-from bench.figures import Figure, ratio_figure
+from bench.arena import SHAPES, Shape
+from bench.figures import UCM, UCM_AGAIN, Figure, speed_figure
+from bench.options import Options
+from bench.results import ROOT
 
-_PROGRAM = Path(__file__).parent.parent / "build/release/cache_load"
-_ROUNDS = 30
-# Blocks, layers and a page's bytes. The first is the 2,064-token prompt of the other figures.
-_SHAPES = ((16, 30, 192 << 10), (1456, 30, 24 << 10), (42, 48, 512 << 10))
+_PROGRAM = ROOT / "build/release/cache_load"
+_MAX_ROUNDS = 100
 
 
-def measure() -> list[Figure]:
+def _figure(shape: Shape, rounds: int) -> Figure:
     threads = min(len(os.sched_getaffinity(0)), 8)
-    figures = []
-    for blocks, layers, page in _SHAPES:
-        command = [str(part) for part in (_PROGRAM, blocks, layers, page, threads, _ROUNDS)]
-        quiet = {**os.environ, "UC_LOGGER_LEVEL": "warning"}
-        seconds = json.loads(subprocess.check_output(command, env=quiet))
-        shape = f"{blocks} x {layers} x {page >> 10} KiB"
-        figures.append(
-            ratio_figure(
-                f"Load from Cache over memcpy, {threads} threads: {shape}",
-                seconds["memcpy"],
-                seconds["load"],
-                control=(seconds["memcpy_again"], seconds["memcpy"]),
-                least=0.8,
-            )
-        )
-    return figures
+    sizes = (shape.blocks, shape.layers, shape.page_bytes, shape.record_blocks, threads, rounds)
+    quiet = {**os.environ, "UC_LOGGER_LEVEL": "warning"}
+    seconds = json.loads(subprocess.check_output([str(_PROGRAM), *map(str, sizes)], env=quiet))
+    samples = {UCM: seconds["load"], UCM_AGAIN: seconds["load_again"], "memcpy": seconds["memcpy"]}
+    name, note = f"Load from Cache, {shape}", f"{threads} threads each"
+    return speed_figure(name, samples, least=0.95, size=shape.size, note=note)
+
+
+def measure(options: Options) -> list[Figure]:
+    rounds = min(3 * options.rounds, _MAX_ROUNDS)
+    return [_figure(SHAPES[name].with_size(options.size), rounds) for name in options.shapes]

@@ -1,0 +1,88 @@
+"""An engine's memory, which all contestants share. They save one half and load the other."""
+
+import hashlib
+import mmap
+import os
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+_WORDS_IN_PAGE = mmap.PAGESIZE // 8
+_WORDS_IN_PIECE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    page_bytes: int
+    record_blocks: int
+    blocks: int
+
+    def __str__(self) -> str:
+        return f"{self.layers} x {self.page_bytes >> 10} KiB"
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layers * self.page_bytes
+
+    @property
+    def size(self) -> int:
+        return self.blocks * self.block_bytes
+
+    def with_size(self, size: int) -> "Shape":
+        records = max(2, size // (self.block_bytes * self.record_blocks))
+        return Shape(self.layers, self.page_bytes, self.record_blocks, records * self.record_blocks)
+
+    def pages(self) -> NDArray[np.uint64]:
+        """Offsets by block and layer: a pool for each layer, and the blocks anywhere in it."""
+        pools = np.arange(self.layers, dtype=np.uint64) * np.uint64(self.blocks)
+        return (_shuffled(self.blocks)[:, None] + pools) * np.uint64(self.page_bytes)
+
+    def runs(self, run_blocks: int) -> NDArray[np.uint64]:
+        """Offsets of contiguous runs of blocks, for a store that takes nothing else."""
+        return _shuffled(self.blocks // run_blocks) * np.uint64(run_blocks * self.block_bytes)
+
+
+# Blocks of 16 tokens go eight to a record, as the connector stores them.
+SHAPES = {"small": Shape(30, 24 << 10, 8, 0), "large": Shape(48, 512 << 10, 1, 0)}
+
+
+def _shuffled(count: int) -> NDArray[np.uint64]:
+    return np.random.default_rng(0).permutation(count).astype(np.uint64)
+
+
+def keys(count: int, key_bytes: int) -> list[bytes]:
+    return [hashlib.sha256(b"%d" % number).digest()[:key_bytes] for number in range(count)]
+
+
+class Arena:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        memory = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self.source, self.target = np.frombuffer(memory, np.uint8).reshape(2, -1)
+
+    @classmethod
+    def create(cls, size: int) -> "Arena":
+        descriptor = os.memfd_create("arena")
+        os.ftruncate(descriptor, 2 * size)
+        arena = cls(descriptor)
+        words = arena.source.view(np.uint64)
+        generator = np.random.SFC64(0)
+        for at in range(0, len(words), _WORDS_IN_PIECE):
+            piece = words[at : at + _WORDS_IN_PIECE]
+            piece[:] = generator.random_raw(len(piece))
+        return arena
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    def spoil_target(self, size: int) -> None:
+        self.target[:size].view(np.uint64)[::_WORDS_IN_PAGE] = 0
+
+    def target_is_right(self, size: int) -> bool:
+        source, target = (half[:size].view(np.uint64) for half in (self.source, self.target))
+        return all(
+            np.array_equal(source[at : at + _WORDS_IN_PIECE], target[at : at + _WORDS_IN_PIECE])
+            for at in range(0, len(source), _WORDS_IN_PIECE)
+        )

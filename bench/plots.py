@@ -1,0 +1,91 @@
+"""Draws the saved results: `python -m bench.plots FOLDER`, in an environment with matplotlib."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure as Canvas
+
+from bench import results
+from bench.figures import UCM, UCM_AGAIN, Figure, noise, peers_in, ratio_quartiles
+
+# The first figures of these sections, and how many.
+_HEADLINE = {"first-token": 4, "load": 2, "save": 2, "direct": 2, "lookup": 1, "hash": 1}
+_STYLES = {
+    "vLLM": ("#0072b2", "o"),
+    "LMCache": ("#d55e00", "s"),
+    "upstream": ("#009e73", "D"),
+    "fio": ("#cc79a7", "^"),
+}
+_OTHER_STYLE = ("#333333", "o")
+_TICKS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
+
+Pair = tuple[Sequence[float], Sequence[float]]
+
+
+def _pairs(figure: Figure) -> tuple[dict[str, Pair], Pair | None]:
+    """The ratios to draw, and the control."""
+    samples = figure.samples
+    if UCM in samples:
+        peers = {peer: (samples[peer], samples[UCM]) for peer in peers_in(samples)}
+        return peers, (samples[UCM_AGAIN], samples[UCM])
+    has_control = "control over" in samples
+    control = (samples["control over"], samples["control under"]) if has_control else None
+    return {"the row's own ratio": (samples["over"], samples["under"])}, control
+
+
+def _draw_row(axes: Any, row: int, figure: Figure) -> None:
+    pairs, control = _pairs(figure)
+    if control:
+        factor = noise(*control)
+        band = (factor - 1 / factor, 0.8, 1 / factor)
+        axes.barh(row, *band, color="#dddddd", label="A/A control")
+    for place, (name, pair) in enumerate(pairs.items()):
+        low, middle, high = ratio_quartiles(*pair)
+        color, marker = _STYLES.get(name, _OTHER_STYLE)
+        height = row + 0.18 * (place - (len(pairs) - 1) / 2)
+        axes.plot([low, high], [height, height], color=color, linewidth=1)
+        axes.plot(middle, height, marker, color=color, markersize=4.5, label=name)
+
+
+def _draw(figures: Sequence[Figure], file: Path) -> None:
+    figures = [figure for figure in figures if figure.samples]
+    if not figures:
+        return
+    canvas = Canvas(figsize=(8, 1.1 + 0.3 * len(figures)), layout="constrained")
+    axes = canvas.subplots()
+    axes.set_xscale("log")
+    axes.use_sticky_edges = False
+    for row, figure in enumerate(figures):
+        _draw_row(axes, row, figure)
+    axes.axvline(1, color="#555555", linewidth=0.8, zorder=1)
+    low, high = axes.get_xlim()
+    low, high = min(low, 0.48), max(high, 2.1)
+    axes.set_xticks(_TICKS, [f"{tick:g}x" for tick in _TICKS])
+    axes.set_yticks(range(len(figures)), [figure.name.strip() for figure in figures])
+    axes.set(xlim=(low, high), ylim=(len(figures) - 0.5, -0.5), axisbelow=True)
+    axes.minorticks_off()
+    axes.grid(axis="x", color="#eeeeee")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("UCM's speed over each peer's: median and quartiles")
+    legend = {
+        label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    canvas.legend(legend.values(), legend, loc="outside upper right", ncols=6, frameon=False)
+    canvas.savefig(file, metadata={"Date": None})
+
+
+def main(folder: Path) -> None:
+    matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "ucm"})
+    saved = results.load(folder)
+    for section, figures in saved.items():
+        _draw(figures, folder / f"{section}.svg")
+    headline = [each for name, count in _HEADLINE.items() for each in saved.get(name, [])[:count]]
+    _draw([figure for figure in headline if UCM in figure.samples], folder / "headline.svg")
+    print(f"\nThe samples and plots are in {folder}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
