@@ -1,13 +1,13 @@
 #include "base/sys.h"
 
 #include "base/clock.h"
+#include "base/placement.h"
 #include "base/util.h"
 
 #include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -44,9 +44,23 @@ int ucm_close(int fd)
 
 void *ucm_map(int fd, size_t bytes)
 {
-    int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
-    void *memory = UCM_SYS_POINTER(mmap, NULL, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
-    return memory == MAP_FAILED ? NULL : memory;
+    int private = MAP_PRIVATE | MAP_ANONYMOUS;
+    size_t length = ucm_round_up(bytes, (uint64_t)getpagesize());
+    char *room =
+        UCM_SYS_POINTER(mmap, NULL, length + UCM_HUGE_PAGE_BYTES, PROT_NONE, private, -1, 0);
+    if (!room || room == MAP_FAILED)
+        return NULL;
+    size_t before = -(uintptr_t)room % UCM_HUGE_PAGE_BYTES;
+    char *memory = UCM_SYS_POINTER(mmap, room + before, length, PROT_READ | PROT_WRITE,
+                                   MAP_FIXED | (fd < 0 ? private : MAP_SHARED), fd, 0);
+    if (!memory || memory == MAP_FAILED) {
+        munmap(room, length + UCM_HUGE_PAGE_BYTES);
+        return NULL;
+    }
+    if (before > 0)
+        munmap(room, before);
+    munmap(memory + length, UCM_HUGE_PAGE_BYTES - before);
+    return memory;
 }
 
 int ucm_list_directory(const char *path, int (*visit)(int directory, const char *name, void *state),

@@ -7,7 +7,15 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/mman.h>
 #include <sys/types.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux 6.1 */
+#endif
 
 /* Returns 0 to let the call through, or the errno that it is to fail with. */
 typedef int (*ucm_sys_hook_fn)(const char *call);
@@ -38,7 +46,8 @@ bool ucm_is_denial(int rc);
 
 /* The descriptor is closed even if this fails. */
 int ucm_close(int fd);
-/* Readable and writable: of the file, or private if `fd` is -1. NULL and errno on failure. */
+/* Readable and writable: of the file, or private if `fd` is -1. It starts where a huge page
+ * could. NULL and errno on failure. */
 void *ucm_map(int fd, size_t bytes);
 /* Calls `visit` with each name in a directory, until it returns an error. */
 int ucm_list_directory(const char *path, int (*visit)(int directory, const char *name, void *state),

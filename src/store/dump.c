@@ -25,7 +25,9 @@ static int reserve(const struct ucm_span *span, struct ucm_lease *lease)
         if (rc == 0 || rc == -EEXIST || !ucm_keeps_below(store))
             return rc;
     }
-    return ucm_span_take_scratch(span, !ucm_task_has_all_shards(task), lease);
+    ucm_precedence_give_way(&store->precedence); /* this dump is also the write */
+    return ucm_task_take_scratch(task, ucm_span_shape(span).bytes, !ucm_task_has_all_shards(task),
+                                 lease);
 }
 
 static int publish(const struct ucm_span *span, struct ucm_draft *draft)

@@ -66,12 +66,18 @@ static int landed(struct ucm_read *read, uint64_t end)
 
 static int read_range(struct ucm_lower *lower, struct arrival *arrival, size_t start, size_t end)
 {
-    struct iovec run = {(char *)arrival->lease->runs->iov_base + start, end - start};
-    arrival->read.runs = &run;
-    arrival->read.run_count = 1;
+    struct iovec *runs = UCM_SYS_POINTER(calloc, arrival->lease->run_count, sizeof *runs);
+    if (!runs)
+        return -ENOMEM;
+    struct ucm_lease_cursor cursor = {.run = arrival->lease->runs};
+    size_t count = 0;
+    for (size_t at = start; at < end; at += runs[count++].iov_len)
+        runs[count] = ucm_lease_span(&cursor, at, end - at);
+    arrival->read.runs = runs;
+    arrival->read.run_count = count;
     arrival->read.offset = start;
     int rc = ucm_lower_read(lower, &arrival->span->refs->key, &arrival->read);
-    arrival->read.runs = NULL;
+    free(runs);
     return rc;
 }
 
@@ -89,10 +95,7 @@ static int read_shards(struct ucm_lower *lower, struct arrival *arrival)
 static int read_whole(struct ucm_lower *lower, struct arrival *arrival)
 {
     arrival->left = (struct ucm_cell_range){0, arrival->shape.cells};
-    arrival->read.runs = arrival->lease->runs;
-    arrival->read.run_count = arrival->lease->run_count;
-    arrival->read.offset = 0;
-    return ucm_lower_read(lower, &arrival->span->refs->key, &arrival->read);
+    return read_range(lower, arrival, 0, arrival->shape.bytes);
 }
 
 static int count_damage(struct ucm_store *store, const struct ucm_tier *tier, const ucm_id *key)
@@ -139,8 +142,7 @@ int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease)
 {
     struct ucm_store *store = span->task->store;
     struct arrival arrival = {
-        .read = {.step_bytes = (store->device ? store->device : ucm_host_device())->step_bytes,
-                 .landed = landed},
+        .read = {.step_bytes = store->read_step_bytes, .landed = landed},
         .span = span,
         .lease = lease,
         .shape = ucm_span_shape(span),

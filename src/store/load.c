@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "store/cells.h"
 #include "store/fetch.h"
+#include "store/window.h"
 
 /* For another's fetch of the same record, after which we read a copy of our own. */
 #define FETCH_PATIENCE (2 * UCM_SECOND)
@@ -66,6 +67,17 @@ static int serve_from_below(struct ucm_span *span, struct ucm_lease *lease)
     return rc < 0 && span->task->kind != UCM_TASK_LOAD ? rc : ucm_tier_index(store, (size_t)lower);
 }
 
+/* For a record that no tier above is to be filled from. */
+static int serve_through_window(struct ucm_span *span)
+{
+    struct ucm_window window;
+    int rc = ucm_window_open(span, &window);
+    if (rc == 0)
+        rc = ucm_fetch(span, &window.record);
+    ucm_window_close(span->task->store, &window);
+    return rc < 0 ? rc : ucm_tier_index(span->task->store, 0);
+}
+
 /* Gets the record from Cache and returns 1, or room there to fetch it into and returns 0. */
 static int find_or_reserve(struct ucm_span *span, struct ucm_lease *lease)
 {
@@ -93,8 +105,10 @@ static int serve(struct ucm_span *span, struct ucm_lease *lease)
     int rc = store->cache ? find_or_reserve(span, lease) : -ENOSPC;
     if (rc > 0)
         return serve_from_cache(span, lease);
-    if (rc < 0 && task->kind == UCM_TASK_LOAD && store->lower_count > 0)
-        rc = ucm_span_take_scratch(span, false, lease);
+    if (rc < 0 && task->kind == UCM_TASK_LOAD && store->lower_count == 1)
+        return serve_through_window(span);
+    if (rc < 0 && task->kind == UCM_TASK_LOAD && store->lower_count > 1)
+        rc = ucm_task_take_scratch(task, ucm_span_shape(span).bytes, false, lease);
     return rc < 0 ? rc : serve_from_below(span, lease);
 }
 

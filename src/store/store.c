@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #define UPKEEP_PERIOD (250 * UCM_MILLISECOND)
+#define DIRECT_STEP_BYTES (4 * UCM_MIB) /* nothing reads ahead of a direct read */
 #define GRACE (2 * UCM_SECOND) /* for threads that have nothing left to do, unless they hang */
 
 int ucm_store_check_process(const struct ucm_store *store)
@@ -86,11 +87,14 @@ static void keep_up(struct ucm_job *job)
 
 static int open_device(struct ucm_store *store, const struct ucm_config *config)
 {
+    int rc = 0;
     if (config->device == UCM_DEVICE_CUDA)
-        return ucm_cuda_device_open(config->device_id, &store->device);
+        rc = ucm_cuda_device_open(config->device_id, &store->device);
     if (config->device == UCM_DEVICE_HOST)
         store->device = ucm_host_device();
-    return 0;
+    const struct ucm_device *copier = store->device ? store->device : ucm_host_device();
+    store->read_step_bytes = config->io_direct ? DIRECT_STEP_BYTES : copier->step_bytes;
+    return rc;
 }
 
 /* Members write down each other's records, so they must agree on the tiers below. A pool that

@@ -4,6 +4,7 @@
 
 #include "base/workers.h"
 #include "store/lower.h"
+#include "store/precedence.h"
 #include "store/scratch.h"
 #include "tier/history.h"
 
@@ -35,6 +36,7 @@ struct ucm_store {
     atomic_uint references; /* the handle's and each task's */
     pid_t process;
     int64_t timeout_ns;
+    size_t read_step_bytes;
     struct ucm_device *device; /* NULL: lookups and removals alone */
     struct ucm_tier *cache;    /* NULL if the pipeline has none */
     struct ucm_lower lowers[UCM_MAX_TIERS];
@@ -42,6 +44,7 @@ struct ucm_store {
     struct ucm_history history; /* Cache's, or else this handle's own */
     struct ucm_workers *crews[UCM_CREWS];
     struct ucm_scratch scratch;
+    struct ucm_precedence precedence;
 
     pthread_mutex_t lock;
     pthread_cond_t closing_begun;

@@ -76,6 +76,8 @@ int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const stru
         return rc;
     }
     atomic_fetch_add(&task->references, 1); /* its jobs' */
+    if (kind == UCM_TASK_LOAD)
+        ucm_precedence_begin_load(&store->precedence);
     enlist(task);
     *out = task;
     return 0;
@@ -139,6 +141,8 @@ static void update(struct ucm_task *task)
         task->stopped = -ETIMEDOUT;
     if (task->jobs == 0 || (task->stopped && task->entered == 0)) {
         task->outcome = conclude(task);
+        if (task->kind == UCM_TASK_LOAD)
+            ucm_precedence_end_load(&task->store->precedence);
         pthread_cond_broadcast(&task->ended);
     }
 }
@@ -218,12 +222,12 @@ void ucm_span_finish(struct ucm_span *span, int result)
     ucm_task_end_job(span->task);
 }
 
-int ucm_span_take_scratch(const struct ucm_span *span, bool lingering, struct ucm_lease *lease)
+int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool lingering,
+                          struct ucm_lease *lease)
 {
-    struct ucm_task *task = span->task;
     int rc = ucm_task_check(task);
     for (; rc == 0; rc = ucm_task_pause(task)) {
-        rc = ucm_scratch_take(&task->store->scratch, ucm_span_shape(span).bytes, lingering, lease);
+        rc = ucm_scratch_take(&task->store->scratch, bytes, lingering, lease);
         if (rc != -EAGAIN)
             break;
     }

@@ -80,8 +80,9 @@ void ucm_task_report(struct ucm_task *task, size_t first, size_t count, int resu
 /* The task may be freed by this call. */
 void ucm_task_end_job(struct ucm_task *task);
 void ucm_span_finish(struct ucm_span *span, int result);
-/* Waits its turn for scratch memory that fits the span's record. */
-int ucm_span_take_scratch(const struct ucm_span *span, bool lingering, struct ucm_lease *lease);
+/* Waits its turn for scratch memory. */
+int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool lingering,
+                          struct ucm_lease *lease);
 
 static inline struct ucm_shape ucm_span_shape(const struct ucm_span *span)
 {

@@ -5,9 +5,11 @@
 #include "base/util.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/statfs.h>
 
 #define MAX_VECTORS 256
-#define LARGE_STEP (8 * UCM_MIB)
+#define WRITE_STEP (8 * UCM_MIB)
 
 static void give_up_direct(struct ucm_file_io *io, int fd)
 {
@@ -59,7 +61,7 @@ static void advance(struct cursor *cursor, size_t bytes)
 static int transfer(struct ucm_file_io *io, int fd, struct cursor cursor, struct ucm_read *read)
 {
     bool direct = go_direct(io, fd);
-    size_t step = read && !direct ? read->step_bytes : LARGE_STEP;
+    size_t step = read ? read->step_bytes : WRITE_STEP;
     off_t offset = read ? (off_t)read->offset : 0;
     while (cursor.run < cursor.end) {
         struct iovec vectors[MAX_VECTORS];
@@ -90,8 +92,20 @@ int ucm_file_read(struct ucm_file_io *io, int fd, struct ucm_read *read)
     return transfer(io, fd, (struct cursor){read->runs, read->runs + read->run_count, 0}, read);
 }
 
+/* Asked once, since on a mount it is a round trip. */
+static bool is_ext4(struct ucm_file_io *io, int fd)
+{
+    struct statfs system = {0};
+    if (atomic_load(&io->file_system) == 0 && UCM_SYS(fstatfs, fd, &system) == 0)
+        atomic_store(&io->file_system, (unsigned)system.f_type);
+    return atomic_load(&io->file_system) == EXT4_SUPER_MAGIC;
+}
+
 int ucm_file_write(struct ucm_file_io *io, int fd, const struct ucm_lease *record)
 {
+    /* Or it books each block on its own, which takes a fifth of the write's time. */
+    if (is_ext4(io, fd))
+        UCM_SYS(fallocate, fd, 0, 0, (off_t)record->bytes);
     return transfer(io, fd, (struct cursor){record->runs, record->runs + record->run_count, 0},
                     NULL);
 }

@@ -6,7 +6,8 @@
 
 struct ucm_file_io {
     const struct ucm_directory *directory;
-    atomic_bool direct; /* until the file system refuses it */
+    atomic_bool direct;      /* until the file system refuses it */
+    atomic_uint file_system; /* its magic number, once a write has asked */
 };
 
 int ucm_file_read(struct ucm_file_io *io, int fd, struct ucm_read *read);

@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/placement.h"
 #include "base/sys.h"
 #include "tier/pool.h"
 
@@ -11,16 +12,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
-
 #define POOL_MAGIC UINT64_C(0x4c4f4f504d4355) /* "UCMPOOL" */
 #define NAME_PREFIX "ucm-pool-"
 #define GATE_BYTE 0
 #define GATE_PATIENCE (10 * UCM_SECOND)
 #define ADOPTION_PERIOD (3600 * UCM_SECOND)
 #define LARGEST_PAGE (64 * UCM_KIB)
+#define LEAST_ALIGNED_BUDGET (256 * UCM_MIB) /* that can spare up to a huge page */
 #define MAPPING_STEP (256 * UCM_KIB)
 #define LARGEST_DERIVED_BUDGET (32 * UCM_GIB) /* 64 MiB of page tables in each worker */
 #define PLANNED_EXTENTS 131072
@@ -129,9 +127,9 @@ static void plan_geometry(struct ucm_pool *pool, uint64_t budget)
     uint64_t most = budget / pool->extent_bytes;
     pool->history.set_count =
         (uint32_t)ucm_min(most * GHOSTS_PER_EXTENT / UCM_HISTORY_WAYS, UCM_HISTORY_MOST_SETS);
-    pool->data_offset = ucm_round_up(UCM_IO_ALIGNMENT + most * BYTES_PER_EXTENT +
-                                         ucm_history_bytes(pool->history.set_count),
-                                     LARGEST_PAGE);
+    pool->data_offset = ucm_round_up(
+        UCM_IO_ALIGNMENT + most * BYTES_PER_EXTENT + ucm_history_bytes(pool->history.set_count),
+        budget < LEAST_ALIGNED_BUDGET ? LARGEST_PAGE : UCM_HUGE_PAGE_BYTES);
     pool->extents = (uint32_t)((budget - pool->data_offset) / pool->extent_bytes);
     pool->mapped_bytes = pool->data_offset + (size_t)pool->extents * pool->extent_bytes;
 }
@@ -147,6 +145,7 @@ static int map_pool(struct ucm_pool *pool)
                         ucm_describe(-errno));
     UCM_SYS(madvise, base, pool->mapped_bytes, MADV_DONTFORK);
     UCM_SYS(madvise, base, pool->mapped_bytes, MADV_DONTDUMP);
+    ucm_interleave(base, pool->mapped_bytes);
 
     pool->header = (struct ucm_pool_header *)base;
     pool->slots = (struct ucm_slot *)(base + UCM_IO_ALIGNMENT);
@@ -394,6 +393,8 @@ size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)
 
     uint32_t end = (uint32_t)ucm_min((uint64_t)first + ucm_pool_segment_extents(pool), usable);
     size_t offset = first * pool->extent_bytes, bytes = (end - first) * pool->extent_bytes;
+    if (touch)
+        ucm_make_huge(pool->data + offset, bytes);
     int rc = first >= grown ? back_with_memory(pool, pool->data_offset + offset, bytes) : 0;
     if (rc == 0 && touch)
         map_pages(pool->data + offset, bytes);

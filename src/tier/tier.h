@@ -37,7 +37,7 @@ struct ucm_read {
     const struct iovec *runs;
     size_t run_count;
     uint64_t offset;
-    size_t step_bytes; /* how often `landed` would like to hear */
+    size_t step_bytes; /* the most that may land before `landed` hears: runs may repeat */
     /* Told the offset up to which bytes have arrived. An error ends the read with that error. */
     int (*landed)(struct ucm_read *read, uint64_t end);
     bool refused; /* by `landed`, so that the error is not the tier's */

@@ -168,7 +168,8 @@ static _Atomic bool has_fallocate;
 static int run_out_of_shared_memory(const char *call)
 {
     static _Thread_local bool fell_back;
-    bool backs = has_fallocate ? strcmp(call, "fallocate") == 0 : fell_back;
+    bool backs =
+        has_fallocate ? strcmp(call, "fallocate") == 0 : fell_back && strcmp(call, "madvise") == 0;
     fell_back = !has_fallocate && strcmp(call, "fallocate") == 0;
     if (fell_back)
         return EOPNOTSUPP;

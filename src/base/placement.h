@@ -1,0 +1,17 @@
+/* Where shared memory lies. Both are wishes: on a host that refuses them, all works as before. */
+#ifndef UCM_BASE_PLACEMENT_H
+#define UCM_BASE_PLACEMENT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define UCM_HUGE_PAGE_BYTES ((size_t)2 << 20)
+
+/* Deals a mapping's future pages out over the NUMA nodes, unless the user has set a policy. Ranks
+ * on every node use the same records, and one node should not have to find all the memory. */
+void ucm_interleave(void *memory, size_t bytes);
+
+/* Backs the aligned part of a mapping of tmpfs with huge pages, keeping its contents. */
+void ucm_make_huge(uint8_t *memory, size_t bytes);
+
+#endif

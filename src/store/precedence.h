@@ -1,0 +1,23 @@
+/* Loads go before writes to lower tiers, since a request waits for a load. Writes keep a share of
+ * the time, so that loads which hang, or never pause, cannot fill Cache with unwritten records. */
+#ifndef UCM_STORE_PRECEDENCE_H
+#define UCM_STORE_PRECEDENCE_H
+
+#include "base/clock.h"
+
+#include <stdatomic.h>
+
+#define UCM_LOADS_TURN (200 * UCM_MILLISECOND)
+#define UCM_SHARED_TURN (50 * UCM_MILLISECOND)
+
+struct ucm_precedence {
+    atomic_uint loads;
+    _Atomic int64_t loading_since;
+};
+
+void ucm_precedence_begin_load(struct ucm_precedence *precedence);
+void ucm_precedence_end_load(struct ucm_precedence *precedence);
+/* Returns when a write may start: after UCM_LOADS_TURN at most. */
+void ucm_precedence_give_way(struct ucm_precedence *precedence);
+
+#endif

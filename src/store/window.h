@@ -1,0 +1,17 @@
+/* A little scratch memory that stands for a whole record, because its runs repeat. Cells that are
+ * passed on as they land then never leave the CPU's cache, and a record of any size fits. */
+#ifndef UCM_STORE_WINDOW_H
+#define UCM_STORE_WINDOW_H
+
+#include "store/task.h"
+
+struct ucm_window {
+    struct ucm_lease scratch;
+    struct ucm_lease record; /* keeps the header, the latest step and the cell that it began in */
+};
+
+/* Needs ucm_window_close, even if it fails. */
+int ucm_window_open(const struct ucm_span *span, struct ucm_window *window);
+void ucm_window_close(struct ucm_store *store, struct ucm_window *window);
+
+#endif
