@@ -1,12 +1,16 @@
 #include "device/cuda.h"
 
 #include "base/error.h"
+#include "base/kernels.h"
 #include "base/log.h"
 #include "base/sys.h"
 
 #include <stdlib.h>
 
 #define MOVES_BYTES (UCM_CUDA_MAX_MOVES * sizeof(struct ucm_move))
+/* The driver cuts it to its range. Without it, our kernel waits for all of the model's that is
+ * queued. */
+#define HIGHEST_PRIORITY (-100)
 
 static struct ucm_cuda *as_cuda(struct ucm_device *device)
 {
@@ -59,6 +63,13 @@ static void return_channel(struct ucm_cuda *cuda, struct ucm_cuda_channel *chann
     pthread_mutex_unlock(&cuda->lock);
 }
 
+static void extend_sums(const struct ucm_piece *pieces, size_t count)
+{
+    for (const struct ucm_piece *piece = pieces; piece < pieces + count; piece++)
+        if (piece->sum)
+            *piece->sum = ucm_crc32c(*piece->sum, piece->host, piece->bytes);
+}
+
 static int cuda_copy(struct ucm_device *device, enum ucm_direction direction,
                      const struct ucm_piece *pieces, size_t count, const struct ucm_fence *fence)
 {
@@ -71,6 +82,7 @@ static int cuda_copy(struct ucm_device *device, enum ucm_direction direction,
         return_channel(cuda, channel);
         leave(cuda, mode);
     }
+    extend_sums(pieces, count); /* a core is slower than the link, so it must not hold a channel */
     if (result != 0)
         UCM_WARN_LIMITED("a copy to or from the GPU failed: %s", error_name(cuda, result));
     return result == 0 ? 0 : -EIO;
@@ -196,7 +208,7 @@ static cu_result add_staging(const struct ucm_cuda_driver *driver, struct ucm_cu
     if (result != 0)
         return result;
     channel->moves = moves;
-    result = driver->cuMemAlloc_v2(&staging, UCM_CUDA_STAGING_BYTES + MOVES_BYTES);
+    result = driver->cuMemAlloc_v2(&staging, UCM_CUDA_STAGING_BYTES);
     if (result == 0)
         channel->staging = staging;
     return result;
@@ -213,7 +225,8 @@ static cu_result open_channels(struct ucm_cuda *cuda)
     for (size_t i = 0; i < (size_t)2 * UCM_CUDA_CHANNELS; i++) {
         struct ucm_cuda_channel *channel =
             &cuda->channels[i / UCM_CUDA_CHANNELS][i % UCM_CUDA_CHANNELS];
-        cu_result result = driver->cuStreamCreate(&channel->stream, UCM_CU_STREAM_NON_BLOCKING);
+        cu_result result = driver->cuStreamCreateWithPriority(
+            &channel->stream, UCM_CU_STREAM_NON_BLOCKING, HIGHEST_PRIORITY);
         if (result == 0)
             result = driver->cuEventCreate(&channel->drained, UCM_CU_EVENT_BLOCKING_SYNC |
                                                                   UCM_CU_EVENT_DISABLE_TIMING);
@@ -223,7 +236,7 @@ static cu_result open_channels(struct ucm_cuda *cuda)
             staging = add_staging(driver, channel);
     }
     if (staging != 0)
-        UCM_WARN("no scatter kernel or staging buffer on the GPU (%s): pages under 64 KiB will "
+        UCM_WARN("no scatter kernel or staging buffer on the GPU (%s): pages will "
                  "move one DMA each, which is slower",
                  error_name(cuda, staging));
     return 0;

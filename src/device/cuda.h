@@ -18,8 +18,8 @@
 struct ucm_cuda_channel {
     cu_stream stream;
     cu_event drained;
-    cu_address staging;     /* followed by the device's copy of `moves`; 0 means DMA alone */
-    struct ucm_move *moves; /* in pinned memory */
+    cu_address staging;     /* 0 means DMA alone */
+    struct ucm_move *moves; /* in pinned memory, where the kernel reads them */
     bool busy;
 };
 

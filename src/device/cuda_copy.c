@@ -1,9 +1,9 @@
 /* Large pieces move by DMA. Small ones share one DMA to a staging buffer and a kernel, because a
- * DMA costs microseconds to start, in which the link could move tens of kilobytes. */
-#include "base/kernels.h"
+ * DMA costs microseconds to start, in which the link could move a hundred kilobytes. */
 #include "device/cuda.h"
 
-#define DMA_BYTES (64 * UCM_KIB)
+#define DMA_BYTES UCM_MIB
+#define MOVE_BYTES (32 * UCM_KIB) /* for one block of threads */
 #define KERNEL_THREADS 256
 
 struct transfer {
@@ -40,32 +40,36 @@ static void drain(struct transfer *transfer)
     transfer->moves_queued = 0;
 }
 
-/* Runs the kernel between the staging buffer and the pieces, which lie in it back to back. */
-static void launch(struct transfer *transfer, const struct ucm_piece *pieces, size_t count)
+static size_t moves_for(const struct ucm_piece *piece)
 {
-    const struct ucm_cuda_driver *driver = &transfer->cuda->driver;
+    return ucm_divide_up(piece->bytes, MOVE_BYTES);
+}
+
+/* Runs the kernel between the staging buffer and the pieces, which lie in it back to back. */
+static void launch(struct transfer *transfer, const struct ucm_piece *pieces, size_t count,
+                   size_t move_count)
+{
     const struct ucm_cuda_channel *channel = transfer->channel;
-    if (transfer->moves_queued + count > UCM_CUDA_MAX_MOVES)
+    if (transfer->moves_queued + move_count > UCM_CUDA_MAX_MOVES)
         drain(transfer); /* the stream may not have read the table yet */
     if (transfer->result != 0)
         return;
 
-    struct ucm_move *moves = channel->moves + transfer->moves_queued;
-    transfer->moves_queued += count;
+    struct ucm_move *table = channel->moves + transfer->moves_queued, *move = table;
+    transfer->moves_queued += move_count;
     uint64_t staged = channel->staging;
-    for (size_t i = 0; i < count; staged += pieces[i++].bytes)
-        moves[i] = transfer->direction == UCM_TO_ENGINE
-                       ? (struct ucm_move){pieces[i].engine, staged, pieces[i].bytes}
-                       : (struct ucm_move){staged, pieces[i].engine, pieces[i].bytes};
-
-    cu_address table = channel->staging + UCM_CUDA_STAGING_BYTES;
-    void *arguments[] = {&table};
-    transfer->result =
-        driver->cuMemcpyHtoDAsync_v2(table, moves, count * sizeof *moves, channel->stream);
-    if (transfer->result == 0)
-        transfer->result =
-            driver->cuLaunchKernel(transfer->cuda->kernel, (unsigned)count, 1, 1, KERNEL_THREADS, 1,
-                                   1, 0, channel->stream, arguments, NULL);
+    for (const struct ucm_piece *piece = pieces; piece < pieces + count; staged += piece++->bytes) {
+        for (size_t at = 0; at < piece->bytes; at += MOVE_BYTES) {
+            uint64_t bytes = ucm_min(MOVE_BYTES, piece->bytes - at);
+            *move++ = transfer->direction == UCM_TO_ENGINE
+                          ? (struct ucm_move){piece->engine + at, staged + at, bytes}
+                          : (struct ucm_move){staged + at, piece->engine + at, bytes};
+        }
+    }
+    void *arguments[] = {(void *)&table};
+    transfer->result = transfer->cuda->driver.cuLaunchKernel(
+        transfer->cuda->kernel, (unsigned)move_count, 1, 1, KERNEL_THREADS, 1, 1, 0,
+        channel->stream, arguments, NULL);
 }
 
 static bool suits_kernel(const struct ucm_piece *piece)
@@ -81,30 +85,26 @@ static size_t queue_run(struct transfer *transfer, const struct ucm_piece *piece
            pieces[direct].engine == pieces[0].engine + bytes)
         bytes += pieces[direct++].bytes;
 
-    size_t staged = 0, staged_bytes = 0;
+    size_t staged = 0, staged_bytes = 0, moves = 0;
     if (transfer->channel->staging && bytes < DMA_BYTES)
-        while (staged < ucm_min(count, UCM_CUDA_MAX_MOVES) && suits_kernel(&pieces[staged]) &&
+        while (staged < count && suits_kernel(&pieces[staged]) &&
                (staged == 0 || pieces[staged].continues) &&
-               staged_bytes + pieces[staged].bytes <= UCM_CUDA_STAGING_BYTES)
+               staged_bytes + pieces[staged].bytes <= UCM_CUDA_STAGING_BYTES &&
+               moves + moves_for(&pieces[staged]) <= UCM_CUDA_MAX_MOVES) {
+            moves += moves_for(&pieces[staged]);
             staged_bytes += pieces[staged++].bytes;
+        }
 
     if (staged <= direct) {
         dma(transfer, pieces[0].host, pieces[0].engine, bytes);
         return direct;
     }
     if (transfer->direction == UCM_FROM_ENGINE)
-        launch(transfer, pieces, staged);
+        launch(transfer, pieces, staged, moves);
     dma(transfer, pieces[0].host, transfer->channel->staging, staged_bytes);
     if (transfer->direction == UCM_TO_ENGINE)
-        launch(transfer, pieces, staged);
+        launch(transfer, pieces, staged, moves);
     return staged;
-}
-
-static void extend_sums(const struct ucm_piece *pieces, size_t count)
-{
-    for (const struct ucm_piece *piece = pieces; piece < pieces + count; piece++)
-        if (piece->sum)
-            *piece->sum = ucm_crc32c(*piece->sum, piece->host, piece->bytes);
 }
 
 cu_result ucm_cuda_copy(const struct ucm_cuda *cuda, const struct ucm_cuda_channel *channel,
@@ -115,11 +115,6 @@ cu_result ucm_cuda_copy(const struct ucm_cuda *cuda, const struct ucm_cuda_chann
     transfer.result = cuda->driver.cuStreamWaitEvent(channel->stream, fence, 0);
     for (size_t done = 0; done < count && transfer.result == 0;)
         done += queue_run(&transfer, pieces + done, count - done);
-
-    if (direction == UCM_TO_ENGINE)
-        extend_sums(pieces, count); /* while the DMA runs */
     drain(&transfer);
-    if (direction == UCM_FROM_ENGINE)
-        extend_sums(pieces, count);
     return transfer.result;
 }

@@ -32,7 +32,7 @@ enum {
     X(cuCtxPushCurrent_v2, (cu_context))                                                        \
     X(cuCtxPopCurrent_v2, (cu_context *))                                                       \
     X(cuThreadExchangeStreamCaptureMode, (unsigned *))                                          \
-    X(cuStreamCreate, (cu_stream *, unsigned))                                                  \
+    X(cuStreamCreateWithPriority, (cu_stream *, unsigned, int))                                 \
     X(cuStreamDestroy_v2, (cu_stream))                                                          \
     X(cuStreamWaitEvent, (cu_stream, cu_event, unsigned))                                       \
     X(cuStreamSynchronize, (cu_stream))                                                         \

@@ -207,7 +207,7 @@ cu_result cuThreadExchangeStreamCaptureMode(unsigned *mode)
     return 0;
 }
 
-cu_result cuStreamCreate(cu_stream *out, unsigned flags)
+cu_result cuStreamCreateWithPriority(cu_stream *out, unsigned flags, int priority)
 {
     struct CUstream_st *stream = calloc(1, sizeof *stream);
     if (!stream)
@@ -348,9 +348,10 @@ cu_result cuMemFreeHost(void *memory)
     return result;
 }
 
-static cu_result copy(cu_stream stream, void *to, const void *from, const char *host, size_t bytes)
+enum place { PAGEABLE, PINNED, ASTRIDE };
+
+static enum place place_of(const char *host, size_t bytes)
 {
-    NEED_CONTEXT();
     bool inside = false, astride = false;
     pthread_mutex_lock(&lock);
     for (size_t i = 0; i < MAX_REGIONS; i++) {
@@ -360,12 +361,19 @@ static cu_result copy(cu_stream stream, void *to, const void *from, const char *
         astride |= host < pinned[i].start || host + bytes > pinned[i].end;
     }
     pthread_mutex_unlock(&lock);
-    if (astride)
+    return astride ? ASTRIDE : inside ? PINNED : PAGEABLE;
+}
+
+static cu_result copy(cu_stream stream, void *to, const void *from, const char *host, size_t bytes)
+{
+    NEED_CONTEXT();
+    enum place place = place_of(host, bytes);
+    if (place == ASTRIDE)
         return broken("a copy that crosses the edge of a pinned region");
     if (stand_in.copies_until_failure > 0 && --stand_in.copies_until_failure == 0)
         return FAILED;
     stand_in.copies++;
-    stand_in.pageable_copies += !inside;
+    stand_in.pageable_copies += place == PAGEABLE;
     return submit(stream, (struct work){.run = run_copy, .to = to, .from = from, .count = bytes});
 }
 
@@ -408,10 +416,11 @@ cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsi
     NEED_CONTEXT();
     if (!function || blocks == 0 || threads == 0 || threads > 1024)
         return broken("a launch with no function or an impossible shape");
+    const char *table = *(const char **)arguments[0];
+    if (place_of(table, blocks * sizeof(struct ucm_move)) != PINNED)
+        return broken("a kernel that reads host memory which is not pinned");
     stand_in.launches++;
-    return submit(stream, (struct work){.run = run_kernel,
-                                        .from = on_host(*(cu_address *)arguments[0]),
-                                        .count = blocks});
+    return submit(stream, (struct work){.run = run_kernel, .from = table, .count = blocks});
 }
 
 // NOLINTEND(misc-unused-parameters)

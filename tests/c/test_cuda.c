@@ -3,7 +3,7 @@
 #include "support.h"
 
 static const uint64_t small_pages[] = {16384, 16384, 4096, 0};
-static const uint64_t large_pages[] = {131072, 65536, 0};
+static const uint64_t large_pages[] = {UCM_MIB, UCM_MIB, UCM_MIB, 0};
 
 static int set_up(void **state)
 {
@@ -49,8 +49,7 @@ static void round_trip(struct engine *engine)
 static void large_pages_move_by_dma_from_pinned_memory(void **state)
 {
     (void)state;
-    round_trip(
-        make_engine_with(1, 200, 1, large_pages)); /* enough to cross into a second segment */
+    round_trip(make_engine_with(1, 12, 1, large_pages)); /* which cross into a second segment */
     assert_int_equal(stand_in.launches, 0);
     assert_int_equal(stand_in.pageable_copies, 0);
 }
@@ -60,14 +59,14 @@ static void small_pages_share_a_dma_and_a_kernel(void **state)
     (void)state;
     round_trip(make_engine_with(1, 64, 8, small_pages));
     assert_int_equal(stand_in.launches, 3 * 8);
-    assert_int_equal(stand_in.copies, 2 * stand_in.launches);
+    assert_int_equal(stand_in.copies, stand_in.launches);
     assert_true(stand_in.device_bytes / 2 <= 64 * UCM_MIB);
 }
 
 static void records_beyond_the_staging_buffer_and_odd_sizes_arrive(void **state)
 {
     (void)state;
-    round_trip(make_engine_with(1, 512, 256, (uint64_t[]){49152, 16, 32, 16384, 1024, 4096, 0}));
+    round_trip(make_engine_with(1, 512, 256, (uint64_t[]){49168, 16, 32, 16384, 1024, 4096, 0}));
     round_trip(make_engine(2, 12, 4));
 }
 
@@ -103,7 +102,7 @@ static void transfers_wait_for_the_engines_stream_or_event(void **state)
     cu_stream compute = NULL;
     cu_event event = NULL;
     cuCtxPushCurrent_v2(NULL);
-    cuStreamCreate(&compute, UCM_CU_STREAM_NON_BLOCKING);
+    cuStreamCreateWithPriority(&compute, UCM_CU_STREAM_NON_BLOCKING, 0);
     cuEventCreate(&event, 0);
     cuCtxPopCurrent_v2(NULL);
 
@@ -130,23 +129,23 @@ static void a_task_that_is_cancelled_or_fails_ends_only_after_its_dma(void **sta
 {
     (void)state;
     ucm_store *store = open_on_gpu("Cache");
-    struct engine *engine = on_gpu(make_engine_with(1, 128, 32, large_pages));
+    struct engine *engine = on_gpu(make_engine_with(1, 12, 4, large_pages));
     save_all(store, engine);
     int copies = stand_in.copies;
     ucm_task *load = start(ucm_load, store, all_of(engine));
     EVENTUALLY(stand_in.copies > copies);
     ucm_task_cancel(load);
-    finish(load, 128);
+    finish(load, 12);
     assert_int_equal(stand_in.queued, 0);
 
-    stand_in.copies_until_failure = 40;
-    assert_int_equal(run(ucm_load, store, blocks_of(engine, 0, 32)), -EIO);
+    stand_in.copies_until_failure = 5;
+    assert_int_equal(run(ucm_load, store, blocks_of(engine, 0, 4)), -EIO);
     assert_int_equal(stand_in.queued, 0);
     assert_loads_from(store, engine, 0);
     free_engine(engine);
 
-    engine = on_gpu(make_engine_with(2, 32, 32, large_pages));
-    stand_in.copies_until_failure = 40;
+    engine = on_gpu(make_engine_with(2, 4, 4, large_pages));
+    stand_in.copies_until_failure = 5;
     assert_int_equal(run(ucm_dump, store, all_of(engine)), -EIO);
     assert_int_equal(prefix_hits(store, engine), 0);
     free_engine(engine);
@@ -166,7 +165,7 @@ static void a_task_times_out_behind_an_engine_that_is_stuck(void **state)
     struct engine *engine = on_gpu(make_engine_with(1, 4, 1, large_pages));
     atomic_bool unstuck = false;
     cu_stream compute = NULL;
-    cuStreamCreate(&compute, UCM_CU_STREAM_NON_BLOCKING);
+    cuStreamCreateWithPriority(&compute, UCM_CU_STREAM_NON_BLOCKING, 0);
     stand_in_enqueue(compute, hang_until_set, &unstuck);
     struct ucm_batch batch = all_of(engine);
     batch.stream = (uintptr_t)compute;
