@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from bench.device_rig import Rig, Stopwatch
+from bench.device_rig import Rig, Stopwatch, new_stream
 from bench.figures import Figure, ratio_figure
 from ucm._core import Blocks
 from ucm._transfer.path import NativePath
@@ -39,7 +39,7 @@ def _batched_memcpy(rig: Rig, pinned: torch.Tensor, way: str, stream: torch.cuda
 
 
 def _time_copies(block_tokens: int) -> dict[str, list[float]]:
-    rig, watch, stream = Rig(_TOKENS, block_tokens, _KV_HEADS), Stopwatch(), torch.cuda.Stream()
+    rig, watch, stream = Rig(_TOKENS, block_tokens, _KV_HEADS), Stopwatch(), new_stream()
     flat = torch.randint(256, (rig.bytes,), dtype=torch.uint8, device="cuda")
     pinned = torch.empty(rig.bytes, dtype=torch.uint8, pin_memory=True)
     has_batches = hasattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync_v2")

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.device_rig import HEAD_SIZE, LAYERS, Rig, Stopwatch
+from bench.device_rig import HEAD_SIZE, LAYERS, Rig, Stopwatch, new_stream
 from bench.figures import Figure, ratio_figure
 from ucm._core import Blocks
 from ucm._transfer.path import NativePath
@@ -48,7 +48,7 @@ class _Model:
         """`hidden` is requests x tokens x width."""
         for _ in range(LAYERS):
             mixed = functional.linear(functional.rms_norm(hidden, [_HIDDEN]), self._qkv)
-            heads = mixed.unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2)
+            heads = torch.unflatten(mixed, -1, (-1, HEAD_SIZE)).transpose(1, 2)
             queries, keys, values = heads.split([_HEADS, _KV_HEADS, _KV_HEADS], dim=1)
             with sdpa_kernel(_FUSED, set_priority=True):
                 attended = functional.scaled_dot_product_attention(
@@ -74,17 +74,18 @@ def _decoder(model: _Model) -> Callable[[], object]:
     def decode() -> torch.Tensor:
         for _ in range(_DECODE_STEPS):
             graph.replay()
+        torch.cuda.current_stream().synchronize()
         return hidden  # the graph reads it, so it must live as long
 
     return decode
 
 
 @contextmanager
-def _again_and_again(work: Callable[[], None]) -> Iterator[None]:
+def _again_and_again(work: Callable[[], object]) -> Iterator[None]:
     stop = threading.Event()
 
     def repeat() -> None:
-        with torch.cuda.stream(torch.cuda.Stream()):  # or it would wait for the model's steps
+        with torch.cuda.stream(new_stream()):  # or it would wait for the model's steps
             while not stop.is_set():
                 work()
 
@@ -114,7 +115,7 @@ def measure() -> list[Figure]:
             with _again_and_again(restore):
                 watch.time("decode beside loads", decode, this_stream=True)
             watch.time("decode again", decode)
-            with _again_and_again(lambda: (decode(), torch.cuda.current_stream().synchronize())[1]):
+            with _again_and_again(decode):
                 watch.time("restore beside decode", restore, this_stream=True)
             rig.check_and_clear("a restore beside the model")
     seconds = watch.after_warm_up()

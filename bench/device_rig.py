@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from typing import Any
 
 import torch
 
@@ -33,6 +34,10 @@ class Stopwatch:
 
     def after_warm_up(self) -> dict[str, list[float]]:
         return {name: series[1:] for name, series in self._seconds.items()}
+
+
+def new_stream() -> Any:
+    return torch.get_device_module("cuda").Stream()
 
 
 def _succeed(transfer: Transfer) -> None:
