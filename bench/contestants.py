@@ -1,7 +1,6 @@
 """Stores side by side on one arena and one disk, and the trials that they are timed in."""
 
 import mmap
-import os
 import shutil
 import statistics
 import tempfile
@@ -15,6 +14,7 @@ from bench import store_drivers
 from bench.arena import Arena, Shape
 from bench.environments import OURS, PEERS, UPSTREAM, Remote
 from bench.figures import UCM, UCM_AGAIN
+from bench.page_cache import drop_from_page_cache, read_into_page_cache
 from bench.store_drivers import Setup, data_files
 from harness.workspace import Workspace, temporary_workspace
 
@@ -87,20 +87,12 @@ class Contestant:
 
     def load_from_page_cache(self) -> float:
         self._make_files()
-        buffer = bytearray(1 << 18)
-        # Each time, since some kernels drop idle pages of their own accord.
-        for path in data_files(self._directory):
-            with path.open("rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
+        read_into_page_cache(data_files(self._directory))
         return self._checked_load()
 
     def load_from_disk(self) -> float:
         self._make_files()
-        for path in data_files(self._directory):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_from_page_cache(data_files(self._directory))
         return self._checked_load()
 
     def look_up(self) -> float:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 
 UCM = "UCM"
 UCM_AGAIN = "UCM again"
+_CONTROL = ("control over", "control under")
 
 Samples = Mapping[str, Sequence[float]]
+Pair = tuple[Sequence[float], Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,28 @@ def noise(first: Sequence[float], second: Sequence[float]) -> float:
     return max(high, 1 / low)
 
 
+def as_samples(control: Pair | None) -> Samples:
+    return dict(zip(_CONTROL, control, strict=True)) if control else {}
+
+
+def control_in(samples: Samples) -> Pair | None:
+    for over, under in (_CONTROL, (UCM_AGAIN, UCM)):
+        if over in samples:
+            return samples[over], samples[under]
+    return None
+
+
+def neighbours(series: Sequence[float]) -> Pair:
+    """A control from one series whose samples are alike: each against the one before."""
+    return series[1:], series[:-1]
+
+
 def ratio_figure(
     name: str,
     over: Sequence[float],
     under: Sequence[float],
     *,
-    control: tuple[Sequence[float], Sequence[float]] | None = None,
+    control: Pair | None = None,
     least: float | None = None,
     most: float | None = None,
 ) -> Figure:
@@ -70,7 +88,6 @@ def ratio_figure(
     if most is not None:
         target, met = f"<= {most:g}", ratio <= most
     times = " / ".join(f"{statistics.median(series) * 1000:.1f}" for series in (over, under))
-    controls = {"control over": control[0], "control under": control[1]} if control else {}
     return Figure(
         name,
         describe_ratio(over, under) + (" inconclusive" if cannot_tell_from(1) else ""),
@@ -79,12 +96,12 @@ def ratio_figure(
         met=met,
         detail=f"{times} ms, n={len(over)}",
         close=cannot_tell_from(least) or cannot_tell_from(most),
-        samples={"over": over, "under": under, **controls},
+        samples={"over": over, "under": under, **as_samples(control)},
     )
 
 
 def peers_in(samples: Samples) -> list[str]:
-    return [name for name in samples if name not in (UCM, UCM_AGAIN)]
+    return [name for name in samples if name not in (UCM, UCM_AGAIN, *_CONTROL)]
 
 
 def speed_figure(
@@ -93,7 +110,7 @@ def speed_figure(
     """UCM's speed over the fastest peer's. With `size` in bytes, the medians are in GB/s."""
     medians = {each: statistics.median(samples[each]) for each in (UCM, *peers_in(samples))}
     fastest = min(peers_in(samples), key=medians.__getitem__)
-    control = (samples[UCM_AGAIN], samples[UCM])
+    control = control_in(samples)
     figure = ratio_figure(name, samples[fastest], samples[UCM], control=control, least=least)
     values = {each: size / time / 1e9 if size else time * 1000 for each, time in medians.items()}
     listed = ", ".join(f"{each} {value:.{2 * (value < 100)}f}" for each, value in values.items())

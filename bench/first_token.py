@@ -1,155 +1,161 @@
-"""Time to the first token on three servers side by side: one with UCM, and two without."""
+"""Time to the first token on three servers side by side: UCM, LMCache and no connector."""
 
+import math
 import random
-import time
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import closing
 
-import psutil
+from bench import lmcache_daemon
+from bench.contestants import LMCACHE
+from bench.engines import CACHE_BYTES, PLAIN, Answer, Engines, ask, engines, prompt
+from bench.environments import PEERS, program
+from bench.figures import UCM, Figure, as_samples, neighbours, ratio_figure, speed_figure
+from bench.options import Options
+from bench.page_cache import drop_from_page_cache, read_into_page_cache
+from bench.rounds import say
+from bench.store_drivers import data_files
 
-from bench.figures import Figure, ratio_figure
-from harness.server import SMALL_MODEL, Server, quick_flags, ucm_flags
-from harness.workspace import Workspace, temporary_workspace
+# LMCache's best case, whole chunks; and a prompt that ends 16 tokens past one of vLLM's blocks.
+WHOLE_CHUNKS, ORDINARY = 2048, 2192
+_PLAIN_AGAIN = "plain again"
+_EVERYONE = (UCM, LMCACHE, PLAIN, _PLAIN_AGAIN)
+_PROMPTS_IN_GIB = 10
 
-PROMPT_TOKENS = 2064
-_CACHE_BYTES = 2 << 30
-_SETTLE_SECONDS = 1.2  # vLLM's processes spin for a second after their last message
-_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_SERVER_DEV_MODE": "1"}
-_MIB = 1 << 20
-
-Series = dict[str, list[float]]
-
-
-def _prompt(seed: int, tokens: int = PROMPT_TOKENS) -> list[int]:
-    return random.Random(seed).choices(range(100, 49000), k=tokens)
-
-
-def _ask(server: Server, prompt: Sequence[int]) -> tuple[float, str]:
-    time.sleep(_SETTLE_SECONDS)
-    return server.stream("/v1/completions", {"prompt": prompt, "max_tokens": 1, "temperature": 0})
-
-
-def _private_memory(server: Server) -> dict[str, int]:
-    """Each process's resident bytes and page tables, less shared memory: the pool is the budget."""
-    root = psutil.Process(server.pid)
-    memory = {}
-    for process in (root, *root.children(recursive=True)):
-        name = "API server" if process == root else process.name().removeprefix("VLLM::")
-        if name.startswith(("API", "Engine", "Worker")):
-            with open(f"/proc/{process.pid}/status") as status:
-                fields = dict(line.split(":", 1) for line in status)
-            memory[name] = sum(
-                int(fields[key].split()[0]) << 10 for key in ("RssAnon", "RssFile", "VmPTE")
-            )
-    return memory
+Answers = dict[str, list[Answer]]
 
 
 class _Run:
-    def __init__(self, stack: ExitStack, prompts: int, say: Callable[[str], None]) -> None:
-        self._stack = stack
-        self._say = say
-        self._workspace: Workspace = stack.enter_context(temporary_workspace())
-        self._prompts = [_prompt(seed) for seed in range(prompts)]
-        self._answers: dict[int, str] = {}
+    def __init__(self, side_by_side: Engines, prompts: int) -> None:
+        self._engines = side_by_side
+        self._servers = side_by_side.servers
+        self._workspace = side_by_side.workspace
+        self._directories = {UCM: self._workspace.disk, LMCACHE: self._workspace.root / "lmcache"}
+        self._prompts = [prompt(f"prompt {number}", ORDINARY) for number in range(prompts)]
+        self._texts: dict[tuple[int, int], str] = {}
         self._order = random.Random(0)
-        self._servers: dict[str, Server] = {}
-        for name in ("plain", "control", "ucm"):
-            self._start(name)
+        side_by_side.start(PLAIN)
+        self._start(with_lmcache=True)
 
-    def misses(self) -> Series:
-        self._say(f"Computing {len(self._prompts)} prompts on each server")
-        return self._each_prompt(None)
+    def misses(self) -> Answers:
+        say(f"Computing {len(self._prompts)} prompts on each server")
+        return self._each_prompt((UCM, LMCACHE, PLAIN), ORDINARY, None)
 
-    def hits_from_cache(self) -> Series:
-        self._say("Asking again, with UCM's server made to forget its own cache")
-        self._servers["ucm"].forget_own_cache()
-        return self._each_prompt("Cache")
+    def hits_from_memory(self, tokens: int) -> Answers:
+        say(f"Asking for {tokens} tokens again, with vLLM's own cache emptied under each connector")
+        for name in self._directories:
+            self._servers[name].forget_own_cache()
+        return self._each_prompt(_EVERYONE, tokens, "Cache")
 
-    def hits_after_restart(self, *, from_page_cache: bool) -> Series:
-        self._servers["ucm"].stop()
+    def hits_after_restart(self, tokens: int, *, from_page_cache: bool) -> Answers:
+        """Out of the page cache the disk sets the pace, so LMCache is left out."""
+        self._servers[UCM].stop()
         self._workspace.remove_pool()
-        self._start("ucm")
-        self._say(
-            f"Asking again, with the files {'in' if from_page_cache else 'out of'} the page cache"
-        )
-        # Before every prompt, since some kernels drop idle pages of their own accord.
-        files = self._workspace
-        prepare = files.read_into_page_cache if from_page_cache else files.drop_from_page_cache
-        return self._each_prompt("Posix", prepare)
+        self._servers[LMCACHE].stop()
+        self._daemon.close()
+        self._start(with_lmcache=from_page_cache)
+        say(f"Asking for {tokens} tokens, {'in' if from_page_cache else 'out of'} the page cache")
+        names = [name for name in _EVERYONE if from_page_cache or name != LMCACHE]
+        prepare = read_into_page_cache if from_page_cache else drop_from_page_cache
 
-    def memory(self) -> list[Figure]:
-        ucm, plain, control = (
-            _private_memory(self._servers[name]) for name in ("ucm", "plain", "control")
-        )
-        figures = [
-            Figure(
-                f"Memory beyond the Cache budget: {name}",
-                f"{(ucm[name] - plain[name]) / _MIB:+.0f} MiB",
-                control=f"{(control[name] - plain[name]) / _MIB:+.0f} MiB",
-                target="< 100 MiB",
-                met=ucm[name] - plain[name] < 100 * _MIB,
-                detail=f"{ucm[name] / _MIB:.0f} - {plain[name] / _MIB:.0f} MiB",
-            )
-            for name in plain
-        ]
-        pool = sum(file.stat().st_blocks * 512 for file in self._workspace.pools.iterdir())
-        return [
-            *figures,
-            Figure(
-                "The pool over its budget",
-                f"{pool / _CACHE_BYTES:.3f}",
-                target="<= 1",
-                met=pool <= _CACHE_BYTES,
-            ),
-        ]
+        def prepare_files(name: str) -> None:
+            if name in self._directories:
+                prepare(data_files(self._directories[name]))
 
-    def _start(self, name: str) -> None:
-        self._say(f"Starting the {name} server")
-        settings = self._workspace.settings(cache_buffer_capacity_gb=f"{_CACHE_BYTES}B")
-        flags = [*quick_flags(), *(ucm_flags(settings) if name == "ucm" else [])]
-        server = Server(SMALL_MODEL, flags, self._workspace.root / f"{name}.log", _ENVIRONMENT)
-        self._servers[name] = self._stack.enter_context(server).wait_until_serving()
-        for seed in range(3):  # an engine's first requests are slow; these fill no block
-            _ask(server, _prompt(-1 - seed, 15))
+        return self._each_prompt(names, tokens, "Posix", prepare_files)
 
-    def _each_prompt(self, tier: str | None, prepare: Callable[[], None] = lambda: None) -> Series:
-        series: Series = defaultdict(list)
-        for number, prompt in enumerate(self._prompts):
-            for name in self._order.sample(sorted(self._servers), len(self._servers)):
-                prepare()
-                seconds, answer = _ask(self._servers[name], prompt)
-                if self._answers.setdefault(number, answer) != answer:
+    def _start(self, *, with_lmcache: bool) -> None:
+        side_by_side = self._engines
+        side_by_side.start(UCM, side_by_side.ucm_flags())
+        if with_lmcache:
+            log = self._workspace.root / "daemon.log"
+            daemon = lmcache_daemon.Daemon(self._directories[LMCACHE], CACHE_BYTES, log)
+            self._daemon = side_by_side.stack.enter_context(closing(daemon))
+            side_by_side.start(LMCACHE, daemon.connector_flags(), program(PEERS, "vllm"))
+            self._servers[LMCACHE].wait_until_serving()
+            lmcache_daemon.unlink_shared_pool(self._servers[LMCACHE])
+        side_by_side.wait_until_ready()
+
+    def _each_prompt(
+        self,
+        names: Sequence[str],
+        tokens: int,
+        tier: str | None,
+        prepare: Callable[[str], None] = lambda _: None,
+    ) -> Answers:
+        answers: Answers = defaultdict(list)
+        for number, whole in enumerate(self._prompts):
+            for name in self._order.sample(names, len(names)):
+                prepare(name)
+                answer = ask(self._servers[PLAIN if name == _PLAIN_AGAIN else name], whole[:tokens])
+                if self._texts.setdefault((number, tokens), answer.text) != answer.text:
                     raise RuntimeError(f"the {name} server gave another answer to prompt {number}")
-                series[name].append(seconds)
-            ucm = self._servers["ucm"]
-            lookup = ucm.last_lookup()
-            served = ucm.last_load() if lookup.external else {}
-            if lookup.local or served != ({tier: lookup.total} if tier else {}):
-                raise RuntimeError(f"{tier} was to serve prompt {number}, but: {lookup}, {served}")
-        return series
+                self._check_sources(name, answer, tier)
+                answers[name].append(answer)
+        return answers
+
+    def _check_sources(self, name: str, answer: Answer, tier: str | None) -> None:
+        sources = answer.sources
+        hit, other = sources.own_cache, sources.connector
+        if name in self._directories:
+            hit, other = other, hit
+        as_meant = (hit and sources.computed < lmcache_daemon.CHUNK_TOKENS) if tier else not hit
+        if other or not as_meant:
+            raise RuntimeError(f"{name} was to {'hit' if tier else 'miss'}, but: {sources}")
+        if name == UCM and tier and list(served := self._servers[UCM].last_load()) != [tier]:
+            raise RuntimeError(f"{tier} was to serve every block, but: {served}")
 
 
-def _against_plain(name: str, series: Series, most: float | None) -> Figure:
-    control = (series["control"], series["plain"])
-    return ratio_figure(name, series["ucm"], series["plain"], control=control, most=most)
+def _seconds(passes: Sequence[Answers], name: str) -> list[float]:
+    return [answer.seconds for answers in passes for answer in answers[name]]
 
 
-def measure(prompts: int, restarts: int, say: Callable[[str], None]) -> list[Figure]:
-    with ExitStack() as stack:
-        run = _Run(stack, prompts, say)
+def _against_lmcache(name: str, passes: Sequence[Answers], least: float) -> Figure:
+    control = (_seconds(passes, _PLAIN_AGAIN), _seconds(passes, PLAIN))
+    samples = {each: _seconds(passes, each) for each in (UCM, LMCACHE)}
+    computed = ", ".join(
+        f"{each} {statistics.median_low(answer.sources.computed for answer in passes[0][each])}"
+        for each in samples
+    )
+    note = f"tokens left to compute: {computed}"
+    return speed_figure(name, {**samples, **as_samples(control)}, least=least, note=note)
+
+
+def _against_own_hit(name: str, passes: Sequence[Answers], most: float | None = None) -> Figure:
+    plain = _seconds(passes, PLAIN)
+    control = (_seconds(passes, _PLAIN_AGAIN), plain)
+    return ratio_figure(name, _seconds(passes, UCM), plain, control=control, most=most)
+
+
+def _cold_over(
+    name: str, cold: Answers, passes: Sequence[Answers], least: float | None = None
+) -> Figure:
+    warm = _seconds(passes, UCM)
+    over = _seconds([cold], PLAIN) * len(passes)
+    return ratio_figure(name, over, warm, control=neighbours(warm), least=least)
+
+
+def measure(options: Options) -> list[Figure]:
+    lengths, repeats = (WHOLE_CHUNKS, ORDINARY), range(options.repeats)
+    with engines(pool_gib=math.ceil(options.prompts / _PROMPTS_IN_GIB)) as side_by_side:
+        run = _Run(side_by_side, options.prompts)
         cold = run.misses()
-        from_cache = run.hits_from_cache()
-        memory = run.memory()
-        rounds = [run.hits_after_restart(from_page_cache=True) for _ in range(restarts)]
-        dropped = run.hits_after_restart(from_page_cache=False)
-    warm = {name: [time for series in rounds for time in series[name]] for name in cold}
+        warm = {tokens: [run.hits_from_memory(tokens) for _ in repeats] for tokens in lengths}
+        restarted = {
+            tokens: [run.hits_after_restart(tokens, from_page_cache=True) for _ in repeats]
+            for tokens in lengths
+        }
+        dropped = [run.hits_after_restart(ORDINARY, from_page_cache=False)]
     return [
-        ratio_figure("Cold over warm", cold["plain"] * restarts, warm["ucm"], least=30),
-        ratio_figure("  with the files out of the page cache", cold["plain"], dropped["ucm"]),
-        _against_plain("Warm over vLLM's own prefix hit", warm, 1.1),
-        _against_plain("  with the files out of the page cache", dropped, None),
-        _against_plain("  from Cache, with no restart", from_cache, None),
-        _against_plain("A miss with UCM over no UCM", cold, 1.02),
-        *memory,
+        *(
+            _against_lmcache(f"First token {when}, {tokens:,} tokens", passes[tokens], least)
+            for when, passes, least in (("warm", warm, 1.5), ("after a restart", restarted, 2))
+            for tokens in lengths
+        ),
+        _cold_over("No cache over UCM after a restart", cold, restarted[ORDINARY], 30),
+        _cold_over("  with the files out of the page cache", cold, dropped),
+        _against_own_hit("UCM after a restart over vLLM's own hit", restarted[ORDINARY], 1.1),
+        _against_own_hit("  with the files out of the page cache", dropped),
+        _against_own_hit("  from Cache, with no restart", warm[ORDINARY]),
     ]

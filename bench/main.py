@@ -7,12 +7,28 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import first_token, hashing, results, store_files, store_load
+from bench import (
+    chat,
+    first_token,
+    hashing,
+    results,
+    serving,
+    store_files,
+    store_load,
+    trace_replay,
+)
 from bench.arena import SHAPES
 from bench.environments import PEERS, program
 from bench.figures import Figure, markdown_table
 from bench.options import Options
 from bench.rounds import say
+
+
+def _replay(options: Options) -> list[Figure]:
+    if options.trace is None:
+        return [Figure("Hits against LRU", "not run", detail="name a trace with --trace")]
+    return trace_replay.measure(options.trace)
+
 
 SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "cache": store_load.measure,
@@ -22,11 +38,15 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "pipeline": store_files.measure_pipeline,
     "lookup": store_files.measure_lookups,
     "hash": hashing.measure,
-    "first-token": lambda options: first_token.measure(options.prompts, options.restarts, say),
+    "trace": _replay,
+    "first-token": first_token.measure,
+    "serving": serving.measure,
+    "chat": chat.measure,
 }
 _LEGEND = """\
 Against peers, a figure is UCM's speed over the fastest one's. The A/A control is the same ratio of
-two identical set-ups, and a difference within its quartiles is inconclusive."""
+two identical set-ups, and a difference within its quartiles is inconclusive. A CPU computes slowly,
+which flatters any cache against none."""
 
 
 def _count(text: str) -> int:
@@ -59,8 +79,16 @@ def _parse() -> argparse.Namespace:
         metavar="KEY=VALUE",
         help="a setting for UCM in the rows on files, in place of its default",
     )
-    add("--prompts", type=_count, default=12, help="of each length, for the first token")
-    add("--restarts", type=_count, default=3, help="of each server, for the first token")
+    add(
+        "--prompts",
+        type=int,
+        default=6,
+        choices=range(2, 41),
+        metavar="2..40",
+        help="for the first token",
+    )
+    add("--repeats", type=_count, default=1, help="of an engine's restarts, rounds and turns")
+    add("--trace", type=Path, help="requests to replay, as bench/trace_replay.py describes")
     arguments = parser.parse_intermixed_args()
     for section in arguments.sections:
         if section not in SECTIONS:
@@ -83,7 +111,8 @@ def _measure(section: str, arguments: argparse.Namespace) -> bool:
         shapes=[arguments.shape] if arguments.shape else list(SHAPES),
         settings=arguments.set,
         prompts=arguments.prompts,
-        restarts=arguments.restarts,
+        repeats=arguments.repeats,
+        trace=arguments.trace,
     )
     started = time.monotonic()
     try:

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -11,4 +12,5 @@ class Options:
     shapes: Sequence[str]
     settings: Sequence[tuple[str, str]]
     prompts: int
-    restarts: int
+    repeats: int
+    trace: Path | None

@@ -9,10 +9,10 @@ import matplotlib
 from matplotlib.figure import Figure as Canvas
 
 from bench import results
-from bench.figures import UCM, UCM_AGAIN, Figure, noise, peers_in, ratio_quartiles
+from bench.figures import UCM, Figure, Pair, Samples, control_in, noise, peers_in, ratio_quartiles
 
 # The first figures of these sections, and how many.
-_HEADLINE = {"first-token": 4, "load": 2, "save": 2, "direct": 2, "lookup": 1, "hash": 1}
+_HEADLINE = {"first-token": 4, "load": 2, "save": 2, "direct": 2, "lookup": 2, "hash": 2}
 _STYLES = {
     "vLLM": ("#0072b2", "o"),
     "LMCache": ("#d55e00", "s"),
@@ -22,22 +22,15 @@ _STYLES = {
 _OTHER_STYLE = ("#333333", "o")
 _TICKS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
-Pair = tuple[Sequence[float], Sequence[float]]
 
-
-def _pairs(figure: Figure) -> tuple[dict[str, Pair], Pair | None]:
-    """The ratios to draw, and the control."""
-    samples = figure.samples
+def _pairs(samples: Samples) -> dict[str, Pair]:
     if UCM in samples:
-        peers = {peer: (samples[peer], samples[UCM]) for peer in peers_in(samples)}
-        return peers, (samples[UCM_AGAIN], samples[UCM])
-    has_control = "control over" in samples
-    control = (samples["control over"], samples["control under"]) if has_control else None
-    return {"the row's own ratio": (samples["over"], samples["under"])}, control
+        return {peer: (samples[peer], samples[UCM]) for peer in peers_in(samples)}
+    return {"the row's ratio": (samples["over"], samples["under"])}
 
 
 def _draw_row(axes: Any, row: int, figure: Figure) -> None:
-    pairs, control = _pairs(figure)
+    pairs, control = _pairs(figure.samples), control_in(figure.samples)
     if control:
         factor = noise(*control)
         band = (factor - 1 / factor, 0.8, 1 / factor)
@@ -69,7 +62,9 @@ def _draw(figures: Sequence[Figure], file: Path) -> None:
     axes.minorticks_off()
     axes.grid(axis="x", color="#eeeeee")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("UCM's speed over each peer's: median and quartiles")
+    against_peers = all(UCM in figure.samples for figure in figures)
+    measure = "UCM's speed over each peer's" if against_peers else "Ratio"
+    axes.set_xlabel(f"{measure}: median and quartiles")
     legend = {
         label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +17,7 @@ from typing import Any, Self
 import psutil
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VLLM = Path(sys.executable).with_name("vllm")
 _START_SECONDS = 900
 _LOOKUP_LINE = r"request_id: (\S+), total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
 _LOAD_LINE = r"request_id: (\S+), loaded blocks in [\d.]+ ms: (.*)"
@@ -76,7 +77,7 @@ def _served(tiers: str) -> dict[str, int]:
     return {tier: int(count) for tier, count in re.findall(r"(\w+) ([1-9]\d*)", tiers)}
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
@@ -86,11 +87,15 @@ class Server:
     """`vllm serve` on loopback. It starts at once, and leaving its `with` stops it."""
 
     def __init__(
-        self, model: str, flags: Sequence[str], log: Path, environment: Mapping[str, str] = {}
+        self,
+        model: str,
+        flags: Sequence[str],
+        log: Path,
+        environment: Mapping[str, str] = {},
+        vllm: Path = VLLM,
     ) -> None:
-        self._port = _free_port()
+        self._port = free_port()
         self._log = log
-        vllm = Path(sys.executable).with_name("vllm")
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 [vllm, "serve", model, *flags, "--host", "127.0.0.1", "--port", str(self._port)],
@@ -110,6 +115,10 @@ class Server:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    @property
+    def port(self) -> int:
+        return self._port
 
     def processes(self) -> dict[str, Any]:
         """The API server, the engine and the workers, as psutil's processes."""
@@ -165,16 +174,22 @@ class Server:
 
     def stream(self, route: str, body: Mapping[str, Any]) -> tuple[float, str]:
         """The seconds until the first token, and the whole text."""
-        started, first_token, text = time.perf_counter(), None, ""
+        started = time.perf_counter()
+        pieces = list(self.pieces(route, body))
+        if not pieces:
+            raise RuntimeError(f"{route} sent no token")
+        return pieces[0][0] - started, "".join(text for _, text in pieces)
+
+    def pieces(
+        self, route: str, body: Mapping[str, Any]
+    ) -> Generator[tuple[float, str], None, None]:
+        """Each piece of a streamed answer, and the `time.perf_counter` at which it came."""
         with self._request("POST", route, {**body, "stream": True}) as response:
             for line in response:
                 if line.startswith(b"data: {"):
-                    first_token = first_token or time.perf_counter()
+                    came = time.perf_counter()
                     choice = json.loads(line.removeprefix(b"data: "))["choices"][0]
-                    text += choice.get("text") or choice.get("delta", {}).get("content") or ""
-        if first_token is None:
-            raise RuntimeError(f"{route} sent no token")
-        return first_token - started, text
+                    yield came, choice.get("text") or choice.get("delta", {}).get("content") or ""
 
     @contextlib.contextmanager
     def abandoning(self, route: str, body: Mapping[str, Any]) -> Iterator[None]:
