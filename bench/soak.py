@@ -167,7 +167,7 @@ def _ucm_server(model: str, workspace: Workspace, shim: Faults) -> Server:
         posix_capacity_gb=f"{_DISK_BYTES}B",
         timeout_ms=DEADLINE_SECONDS * 1000,
         io_direct=True,
-    )
+    ) | {"recompute_if_faster": False}  # or its tiny model would seldom load
     flags = [*_FLAGS, "--num-gpu-blocks-override", "80", *ucm_flags(settings)]
     environment = {
         **shim.environment,

@@ -26,7 +26,7 @@ _MAX_FILE_BYTES = 1 << 20
 _MAX_DEPTH = 16
 _NAME, _CONFIG = "ucm_connector_name", "ucm_connector_config"
 _PIPELINES = {"UcmPipelineStore": "Cache|Posix", "UcmNfsStore": NFS_STORE_PIPELINE}
-_UNNEEDED = {"load_only_first_rank", "enable_event_sync", "use_layerwise", "metrics_config_path"}
+_UNNEEDED = {"load_only_first_rank", "enable_event_sync", "metrics_config_path"}
 _UNSUPPORTED = {"ucm_sparse_config", "hit_ratio", "ucm_connector_module_path"}
 # Upstream's connector overwrites these with what it learns from the engine.
 _FROM_THE_ENGINE = {
@@ -54,9 +54,17 @@ class Options(pydantic.BaseModel):
     trust_media_uuids: bool = False
     lookup_timeout_ms: int = pydantic.Field(2000, ge=1, le=86_400_000)
     transfer_path: Literal["auto", "torch"] = "auto"
+    recompute_if_faster: bool = True
+    use_layerwise: bool = False
 
     @pydantic.field_validator(
-        "hash", "transfer_path", "static_weights", "trust_media_uuids", mode="before"
+        "hash",
+        "transfer_path",
+        "static_weights",
+        "trust_media_uuids",
+        "recompute_if_faster",
+        "use_layerwise",
+        mode="before",
     )
     @classmethod
     def _in_any_case(cls, value: object) -> object:

@@ -163,7 +163,11 @@ class Store:
     def remove(self, layout: Layout, blocks: Blocks) -> Task:
         return self._start(_native.remove, layout, blocks)
 
+    def start_prefetch(self, layout: Layout, blocks: Blocks) -> Task:
+        return self._start(_native.prefetch, layout, blocks)
+
     def prefetch(self, layout: Layout, blocks: Blocks) -> None:
+        """Runs to its end with no task to hold."""
         _native.check(_native.prefetch(self.handle, _batch(layout, blocks), None))
 
     def flush(self) -> Task:

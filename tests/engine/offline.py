@@ -17,7 +17,7 @@ import vllm
 from vllm.lora.request import LoRARequest
 
 from harness.server import has_gpu, ucm_flags
-from tests.engine.support import Answer, eventually
+from tests.engine.support import Answer, eventually, settings_of
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["tests.engine.preloaded"])
@@ -125,7 +125,7 @@ def running(model, workspace=None, *, apart=False, settings=None, environment=No
     """
     arguments = {"model": str(model), **_QUICK, **arguments}
     if workspace:
-        settings = workspace.settings(cache_buffer_capacity_gb="64MiB") | (settings or {})
+        settings = settings_of(workspace, cache_buffer_capacity_gb="64MiB") | (settings or {})
         arguments["kv_transfer_config"] = json.loads(ucm_flags(settings)[1])
     environment = {
         "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(apart)),

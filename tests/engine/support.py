@@ -11,6 +11,11 @@ from harness.models import VOCABULARY
 from harness.server import Server
 
 
+def settings_of(workspace, **store):
+    """These models compute so fast that any delay of a load would turn its hit into a recompute."""
+    return workspace.settings(**store) | {"recompute_if_faster": False}
+
+
 def prompt_of(seed, length):
     return random.Random(seed).choices(range(3, VOCABULARY), k=length)
 

@@ -13,7 +13,14 @@ from harness.server import quick_flags, ucm_flags
 from harness.workspace import temporary_workspace
 from tests.engine.models import IMAGE_TOKEN, IMAGE_TOKENS, make_adapter, make_vision_model
 from tests.engine.offline import greedy, running
-from tests.engine.support import assert_answer, assert_differs, complete, prompt_of, serving
+from tests.engine.support import (
+    assert_answer,
+    assert_differs,
+    complete,
+    prompt_of,
+    serving,
+    settings_of,
+)
 
 PROMPT, STORED = prompt_of("requests", 200), 192
 FEATURES = {"enable_lora": True, "enable_prompt_embeds": True}
@@ -111,7 +118,7 @@ def test_a_server_with_another_hash_seed_hits_with_adapters_loaded_at_run_time(
     flags += [
         "--block-size",
         "32",
-        *ucm_flags(workspace.settings(cache_buffer_capacity_gb="64MiB")),
+        *ucm_flags(settings_of(workspace, cache_buffer_capacity_gb="64MiB")),
     ]
     environment = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "PYTHONHASHSEED": "12345"}
     with serving(model, flags, workspace, **environment) as server:

@@ -17,6 +17,7 @@ from tests.engine.support import (
     eventually,
     prompt_of,
     serving,
+    settings_of,
     wait_for_records,
 )
 
@@ -44,7 +45,7 @@ def prompt(name):
 
 
 def flags(workspace, **options):
-    return [*FLAGS, *ucm_flags(workspace.settings(cache_buffer_capacity_gb="256MiB") | options)]
+    return [*FLAGS, *ucm_flags(settings_of(workspace, cache_buffer_capacity_gb="256MiB") | options)]
 
 
 @pytest.fixture(scope="module")

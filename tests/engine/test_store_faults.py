@@ -21,6 +21,7 @@ from tests.engine.support import (
     eventually,
     prompt_of,
     serving,
+    settings_of,
     wait_for_records,
 )
 
@@ -123,7 +124,7 @@ def first_block(record):
 
 @contextlib.contextmanager
 def rigged(model, cold, workspace, shim, **store):
-    settings = workspace.settings(io_direct=True, timeout_ms=DEADLINE_MS, **store)
+    settings = settings_of(workspace, io_direct=True, timeout_ms=DEADLINE_MS, **store)
     settings |= {"lookup_timeout_ms": DEADLINE_MS, "static_weights": True}
     with serving(model, [*FLAGS, *ucm_flags(settings)], workspace, **shim.environment) as server:
         yield Rig(server, workspace, shim, cold)

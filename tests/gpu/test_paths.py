@@ -104,6 +104,25 @@ def test_a_missing_record_fails_alone_and_leaves_its_blocks(workspace, kind):
     assert all(map(torch.equal, by_block(caches), expected))
 
 
+@BOTH_PATHS
+@pytest.mark.parametrize("pipeline", ["Cache", "Posix"])
+def test_a_layer_loads_alone_and_leaves_the_others(workspace, kind, pipeline):
+    names = ("small pages", "side tensor", "keys then values")
+    caches = {f"layer.{n}": next(iter(LAYOUTS[name]().values())) for n, name in enumerate(names)}
+    share = share_of(caches)
+    path = kind([share], settings(workspace, pipeline))
+    path.dump(share, chain(22), range(22)).wait()
+    for name in ("layer.1", "layer.2", "layer.0"):
+        expected = {each: [t.clone() for t in by_block({each: caches[each]})] for each in caches}
+        for tensor in expected[name]:
+            tensor[24:43] = tensor[3:22]
+        load = path.load(share, chain(22).cut(3, 22), range(24, 43), share.pages.shard_of[name])
+        assert load.results().tolist() == [0] * 19
+        for each, tensors in expected.items():
+            assert all(map(torch.equal, by_block({each: caches[each]}), tensors))
+    path.close()
+
+
 @pytest.mark.parametrize("torch_only", [False, True])
 def test_groups_of_unequal_pages_share_one_path(workspace, torch_only):
     groups = [LAYOUTS[name]() for name in ("small pages", "large pages", "side tensor")]
@@ -164,7 +183,9 @@ def test_the_start_up_round_trip_passes_natively_and_leaves_no_trace(workspace, 
 
 def test_a_native_path_that_garbles_gives_way_to_torch_and_says_so(workspace, monkeypatch, ucm_log):
     right = Pages.addresses
-    monkeypatch.setattr(Pages, "addresses", lambda pages, ids: right(pages, [n - 1 for n in ids]))
+    monkeypatch.setattr(
+        Pages, "addresses", lambda pages, ids, _: right(pages, [n - 1 for n in ids])
+    )
     path = open_path([share_of(LAYOUTS["small pages"]())], settings(workspace))
     path.close()
     assert path.name == "torch"

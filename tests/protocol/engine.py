@@ -4,13 +4,14 @@ import itertools
 import pickle
 import random
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from concurrent.futures import Future
 from dataclasses import replace
 
+import numpy as np
 import vllm.envs
 from vllm import SamplingParams
-from vllm.config import KVTransferConfig
+from vllm.config import CUDAGraphMode, KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCore
@@ -22,6 +23,8 @@ from tests.protocol.late_path import LatePath
 from tests.protocol.script import Script
 from tests.protocol.worker import ScriptedWorker
 from ucm._ids import block_ids, split_ids
+from ucm.integration.vllm._messages import Timing
+from ucm.integration.vllm._policy import Offer, Policy
 
 MAX_LENGTH = 160
 CHUNK_TOKENS = 16
@@ -42,6 +45,9 @@ def _executor_class(engine):
         def execute_model(self, scheduler_output, non_block=False):
             message = pickle.dumps(scheduler_output)
             outputs = [worker.execute_model(pickle.loads(message)) for worker in engine.workers]
+            # A wrong token is the larger, and one rank's wrong KV is enough for it.
+            sampled = zip(*(output.sampled_token_ids for output in outputs), strict=True)
+            outputs[0].sampled_token_ids = list(map(max, sampled))
             self._output = Future()
             self._output.set_result(self.kv_output_aggregator.aggregate(outputs))
             return self._output
@@ -92,6 +98,7 @@ class Engine:
         multi=False,
         settings=None,
         registered=lambda tensors: tensors,
+        cache="32MiB",
         blocks=400,
         seed=0,
         **arguments,
@@ -103,14 +110,21 @@ class Engine:
         self.chance = random.Random(seed)
         self.delays, self.load_failures, self.save_failures = (0, 0), 0, 0
         self.before_load, self.after_save = lambda: None, lambda group: None
+        self.graph_mode, self.unhooked, self.may_read_early = CUDAGraphMode.FULL, set(), False
+        self.failing_layer, self.events = None, deque(maxlen=1000)
         self.weights = 0
         self.counts = Counter()
         self.scripts, self.first_computed, self.named = {}, {}, {}
         self.answers, self.live = defaultdict(list), set()
         self.workers = []
 
-        store = workspace.settings(store_pipeline=pipeline, cache_buffer_capacity_gb="32MiB")
-        ucm = {"chunk_tokens": CHUNK_TOKENS, "weights_id": "scripted", "lookup_timeout_ms": 60_000}
+        store = workspace.settings(store_pipeline=pipeline, cache_buffer_capacity_gb=cache)
+        ucm = {
+            "chunk_tokens": CHUNK_TOKENS,
+            "weights_id": "scripted",
+            "lookup_timeout_ms": 60_000,
+            "recompute_if_faster": False,  # scripted workers compute in no time
+        }
         transfer = _transfer(connector, {**store, **ucm, **(settings or {})}, module)
         if multi:
             transfer = _transfer("MultiConnector", {"connectors": [transfer]})
@@ -221,6 +235,9 @@ class Engine:
         assert self.pool.get_num_free_blocks() == self.pool.num_gpu_blocks - 1
         assert not self.ucm._side._requests
         assert not self.ucm._side.scheduler._requests
+        assert not self.ucm._side._arrivals
+        prefetcher = self.ucm._side.scheduler.chooser.prefetcher
+        assert not prefetcher or not (prefetcher._jobs or prefetcher._loading)
 
     def run(self, prompt, max_tokens=1, **sampling):
         """The tokens that the request did not have to compute, without vLLM's own cache."""
@@ -241,10 +258,15 @@ class Engine:
         self.core.wake_up()
 
     def assert_no_pins(self):
-        deadline = time.monotonic() + 60  # writes to the disk pin their records for a moment
-        while self.ucm._side.scheduler._store.stats().cache_pinned_records:
-            assert time.monotonic() < deadline, "a record stays pinned"
-            time.sleep(0.01)
+        store = self.ucm._side.scheduler._store  # writes to the disk pin their records for a moment
+        eventually(lambda: not store.stats().cache_pinned_records)
+
+    def slow_down_the_disk(self):
+        """In the policy's mind, for which a byte now takes a second."""
+        policy = self.ucm._side.scheduler.chooser.policy
+        Policy.begin_load(policy, "slow", Offer(0, np.array([1]), np.array([[0.0, 1.0]])))
+        policy.note_load("slow", Timing([0, 1], 1, 1, was_late=True))
+        policy.end_load("slow")
 
     def _is_idle(self):
         return not self.scheduler.has_requests() and not self.core.batch_queue
@@ -262,6 +284,13 @@ class Engine:
         )
         for end, name in zip(itertools.count(models.BLOCK, models.BLOCK), split_ids(ids)):
             self.named[name] = (script, end, self.weights)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def _unwrapped(connector):

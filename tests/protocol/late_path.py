@@ -7,6 +7,8 @@ import numpy as np
 from tests.protocol.worker import GARBAGE
 from ucm._native import ID_BYTES
 
+_POLLS_TO_DRAIN = 20
+
 
 class LateTransfer:
     """Does all its work at the moment at which it ends."""
@@ -18,36 +20,56 @@ class LateTransfer:
 
     def wait(self, seconds=None):
         self._polls_left -= 1
-        if self._results is None and (seconds is None or self._polls_left < 0):
+        if self._results is None and (seconds is None or seconds >= 1 or self._polls_left < 0):
             self._results = self._work(self._cancelled)
         return self._results is not None
 
     def cancel(self):
-        self._cancelled = True
+        self._cancelled, self._polls_left = True, min(self._polls_left, _POLLS_TO_DRAIN)
 
     def results(self):
         self.wait()
         return self._results
 
 
+def _spoil(caches, block_ids):
+    for cache in caches:
+        cache.words[block_ids] = GARBAGE
+
+
 class LatePath:
     def __init__(self, rank, worker):
         self._path, self._worker, self._engine = rank.path, worker, worker.engine
-        self._groups = {share: group for group, share in rank._shares.items()}
+        self._groups = {share: group for group, share in rank.shares.items()}
         self.store, self.close = rank.path.store, rank.path.close
 
-    def load(self, share, blocks, block_ids):
+    def load(self, share, blocks, block_ids, shard=None):
+        caches = [
+            cache
+            for cache in self._caches(share)
+            if shard in (None, share.pages.shard_of[cache.name])
+        ]
+
         def work(cancelled):
-            results = self._path.load(share, blocks, block_ids).results()
+            if shard is not None:
+                self._engine.events.append(("landed", shard))
+                self._engine.counts["loaded layers"] += 1
+                is_unwritten = (caches[0].words[block_ids] == GARBAGE).all()
+                assert is_unwritten, "a load overwrites new KV"
+            results = self._path.load(share, blocks, block_ids, shard).results()
             if cancelled or self._engine.chance.random() < self._engine.load_failures:
                 first = self._engine.chance.randrange(len(results))
                 results[first:] = -errno.ECANCELED if cancelled else -errno.EIO
-            self._spoil(share, np.array(block_ids)[results < 0])
+            if shard is not None and shard == self._engine.failing_layer:
+                results[len(results) // 2 :] = -errno.EIO
+            failed = np.array(block_ids)[results < 0]
+            _spoil(caches, failed)
+            self._worker.failed_blocks.update(failed.tolist())
             self._engine.counts["failed loads" if (results < 0).any() else "loads"] += 1
             self._engine.counts["loaded blocks"] += (results >= 0).sum()
             return results
 
-        self._spoil(share, block_ids)
+        _spoil(caches, block_ids)
         self._engine.before_load()
         return self._late(work)
 
@@ -69,10 +91,6 @@ class LatePath:
 
     def _caches(self, share):
         return [cache for cache in self._worker.caches if cache.group == self._groups[share]]
-
-    def _spoil(self, share, block_ids):
-        for cache in self._caches(share):
-            cache.words[block_ids] = GARBAGE
 
     def _audit(self, share, blocks, block_ids):
         """Each block must hold all that its id names, just when it is read."""

@@ -15,12 +15,16 @@ import random
 from collections import Counter
 
 import pytest
+from vllm.config import CUDAGraphMode
 
 from harness.workspace import temporary_workspace
 from tests.protocol.engine import MAX_LENGTH, Engine
 from tests.protocol.models import MODELS
 from tests.protocol.script import VOCABULARY
 from tests.protocol.wrappers import ASCEND
+from ucm.integration.vllm._claims import Claims
+from ucm.integration.vllm._messages import Patience
+from ucm.integration.vllm._policy import Choice, Policy
 
 SEEDS = range(int(os.environ.get("UCM_TEST_SEEDS", 1)))
 EVENTS = 250
@@ -79,12 +83,14 @@ def live_one_life(engine, chance, workspace, earlier):
             engine.sleep_and_wake(new_weights=not engine.ucm._config.options.static_weights)
         elif event < 0.4:
             engine.core.reset_prefix_cache()
+        if engine.ucm._config.options.use_layerwise:
+            engine.graph_mode = chance.choice([CUDAGraphMode.NONE] * 3 + [CUDAGraphMode.FULL])
         engine.step()
     engine.drain()
     engine.assert_no_pins()
 
 
-def work(model, seed, **setup):
+def work(model, seed, layerwise=False, policy=False, **setup):
     """Two engines in turn on one store. Returns what happened to them."""
     chance, counts, earlier = random.Random(f"{model}{setup}{seed}"), Counter(), []
     own_cache = "state" in model or chance.random() < 0.6
@@ -92,8 +98,12 @@ def work(model, seed, **setup):
         for _ in range(2):
             options = {
                 "seed": chance.random(),
-                "pipeline": chance.choice(["Cache|Posix", "Posix"]),
-                "settings": {"static_weights": chance.random() < 0.7},
+                "pipeline": "Cache|Posix" if layerwise else chance.choice(["Cache|Posix", "Posix"]),
+                "settings": {
+                    "static_weights": chance.random() < 0.7,
+                    "use_layerwise": layerwise,
+                    "recompute_if_faster": policy,
+                },
                 "scheduling_policy": chance.choice(["fcfs", "priority"]),
                 "enable_prefix_caching": own_cache,
                 "prefix_cache_retention_interval": chance.choice([0, None]),
@@ -118,6 +128,31 @@ def assert_eventful(counts):
 @pytest.mark.parametrize(("model", "setup"), CASES)
 def test_the_invariants_hold(model, setup):
     assert_eventful(sum((work(model, seed, **SETUPS[setup]) for seed in SEEDS), Counter()))
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_the_invariants_hold_with_loads_by_layer(setup):
+    model = "latent" if "drafter" in setup else "full"
+    counts = sum((work(model, seed, layerwise=True, **SETUPS[setup]) for seed in SEEDS), Counter())
+    assert_eventful(counts)
+    assert counts["loaded layers"]
+
+
+@pytest.mark.parametrize(
+    "model", ["full", "window", "two block sizes", "chunked-local hybrid", "state hybrid"]
+)
+def test_the_invariants_hold_wherever_hits_are_cut_and_loads_given_up(model, monkeypatch, ucm_log):
+    chance = random.Random(model)
+
+    def choose(_policy, offer, starts_now=True):
+        return Choice(int(chance.choice([*offer.ends[-3:], offer.start, offer.ends[-1]])))
+
+    monkeypatch.setattr(Claims, "is_in_cache", lambda *_: False)
+    monkeypatch.setattr(Policy, "choose", choose)
+    monkeypatch.setattr(Policy, "begin_load", lambda *_: Patience(chance.choice([0, 60]), 60))
+    counts = (work(model, seed, policy=True, async_scheduling=True) for seed in SEEDS)
+    assert_eventful(sum(counts, Counter()))
+    assert "stored tokens" in ucm_log.text
 
 
 @pytest.mark.parametrize("setup", ["plain", "asynchronous", "drafter"])

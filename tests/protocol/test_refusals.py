@@ -50,6 +50,10 @@ CASES = {
         {"registered": lambda tensors: dict(list(tensors.items())[1:])},
         "no KV cache for model.layers.0",
     ),
+    "layerwise loads of several groups": (
+        {"model": "window hybrid", "settings": {"use_layerwise": True}},
+        "use_layerwise needs a model with one KV-cache group",
+    ),
     "an older Ascend wrapper": (OLDER_ASCEND, "older vLLM-Ascend"),
     "a hybrid in Ascend's wrapper": ({"model": "window hybrid", **ASCEND}, "UCMConnectorV1"),
     "a window in Ascend's wrapper": ({"model": "window", **ASCEND}, "UCMConnectorV1"),

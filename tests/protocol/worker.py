@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from vllm.config import CUDAGraphMode
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.model_executor.layers import attention
@@ -14,6 +15,7 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.protocol import models
+from tests.protocol.script import VOCABULARY
 
 GARBAGE = -1
 
@@ -25,13 +27,14 @@ class Running:
     computed: int
     known: int  # the prompt's tokens and those sampled
     state_slot: int
+    is_spoilt: bool = False  # it ran on a load that failed, and all that follows is wrong
 
 
 class Cache:
     """One layer's pages, as words."""
 
-    def __init__(self, number, layer, group, tensor, first_head, config):
-        self.layer, self.group = layer, group
+    def __init__(self, name, number, layer, group, tensor, first_head, config):
+        self.name, self.layer, self.group = name, layer, group
         self._own_cache_blurs_drafts = config.cache_config.enable_prefix_caching and not hasattr(
             config, "num_hash_lookahead_tokens"
         )
@@ -66,6 +69,7 @@ class ScriptedWorker:
         self.config.parallel_config.rank = rank
         self.engine = engine
         self.connector = None
+        self.failed_blocks = set()  # in this step
         self._requests = {}
         parallel = self.config.parallel_config
         self._rank = rank % parallel.tensor_parallel_size
@@ -101,7 +105,7 @@ class ScriptedWorker:
         layout = self.config.cache_config.get_resolved_kv_cache_layout()
         tensors = allocate_kv_cache(config, torch.device("cpu"), layout)
         self.caches = [
-            Cache(number, layer, group, tensors[name], self._first_head(layer), self.config)
+            Cache(name, number, layer, group, tensors[name], self._first_head(layer), self.config)
             for group, members in enumerate(config.kv_cache_groups)
             for name in members.layer_names
             for number, layer in [(self._layers[name], self.engine.layers[self._layers[name]])]
@@ -135,7 +139,9 @@ class ScriptedWorker:
         return DraftTokenIds(list(self._requests), [drafts] * len(self._requests))
 
     def execute_model(self, step):
-        """The layer hooks are never called, as under graph replay."""
+        """The layer hooks are called only as the engine says, and by default never, as under graph
+        replay. Like vLLM's V2 runner, it never takes a running request back to an earlier token."""
+        self.failed_blocks.clear()
         self._update_requests(step)
         for cache in self.caches:
             if cache.layer.kind != "state":
@@ -145,11 +151,13 @@ class ScriptedWorker:
         connector = self.connector
         connector.handle_preemptions(step.kv_connector_metadata)
         connector.bind_connector_metadata(step.kv_connector_metadata)
-        sampled = [
-            self._forward(self._requests[name], tokens, step.scheduled_spec_decode_tokens.get(name))
-            for name, tokens in step.num_scheduled_tokens.items()
-        ]
-        connector.start_load_kv(None)
+        mode = self.engine.graph_mode
+        context = SimpleNamespace(attn_metadata={}, cudagraph_runtime_mode=mode)
+        if step.has_sync_kv_loads:
+            connector.start_load_kv(context)
+        sampled = self._forward(step, hooks=mode != CUDAGraphMode.FULL)
+        if not step.has_sync_kv_loads:
+            connector.start_load_kv(context)
         # With a drafter, vLLM takes the step's results first; and its older runner then tells only
         # the last pipeline stage to save.
         saves_late = self.config.speculative_config and step.num_scheduled_tokens
@@ -206,26 +214,52 @@ class ScriptedWorker:
         self._requests[name] = Running(script, tables, computed, known, computed - 1)
         self.engine.first_computed.setdefault(name, computed)
 
-    def _forward(self, request, tokens, drafts):
-        start, drafts = request.computed, len(drafts or ())
+    def _forward(self, step, hooks):
+        """As in vLLM, a layer's new KV is written before its hook, and read after it."""
+        runs = [self._run_of(step, name) for name in step.num_scheduled_tokens]
+        for cache in self.caches if runs else ():
+            if cache.layer.kind == "state":
+                for run in runs:
+                    self._recur(cache, *run)
+                continue
+            for run in runs:
+                self._write(cache, *run)
+            if hooks and not cache.layer.draft and cache.name not in self.engine.unhooked:
+                self.connector.wait_for_layer_load(cache.name)
+            self.engine.events.append(("read", cache.name))
+            for request, _, _ in runs:
+                self._attend(cache, request)
+        return [self._sample(*run) for run in runs]
+
+    def _run_of(self, step, name):
+        request, tokens = self._requests[name], step.num_scheduled_tokens[name]
+        start, drafts = request.computed, len(step.scheduled_spec_decode_tokens.get(name, ()))
         accepted = int(request.script.marks[start] >> 8) % (drafts + 1)
-        end, scheduled_end = start + tokens - drafts + accepted, start + tokens
-        for cache in self.caches:
-            step = self._recur if cache.layer.kind == "state" else self._attend
-            step(cache, request, end, scheduled_end)
+        return request, start + tokens - drafts + accepted, start + tokens
+
+    def _sample(self, request, end, scheduled_end):
         request.computed, request.state_slot = end, scheduled_end - 1
         if end < request.known:
             return []
         sampled, request.known = request.script.tokens[request.known : end + 1], end + 1
-        return sampled
+        return [token + VOCABULARY * request.is_spoilt for token in sampled]
 
-    def _attend(self, cache, request, end, scheduled_end):
-        table, start, weights = request.tables[cache.group], request.computed, self.engine.weights
-        read, written = np.arange(cache.layer.first_needed(start), start), np.arange(start, end)
-        found = cache.words[cache.places(table, read)]
-        assert cache.holds(found, request.script, read, weights), "wrong KV"
+    def _write(self, cache, request, end, scheduled_end):
+        table, written = request.tables[cache.group], np.arange(request.computed, end)
+        right = cache.right(request.script, written, self.engine.weights)
         cache.words[cache.places(table, np.arange(end, scheduled_end))] = GARBAGE
-        cache.words[cache.places(table, written)] = cache.right(request.script, written, weights)
+        cache.words[cache.places(table, written)] = GARBAGE if request.is_spoilt else right
+
+    def _attend(self, cache, request):
+        table, start = request.tables[cache.group], request.computed
+        read = np.arange(cache.layer.first_needed(start), start)
+        found = cache.words[cache.places(table, read)]
+        if not request.is_spoilt and not cache.holds(
+            found, request.script, read, self.engine.weights
+        ):
+            has_cause = self.failed_blocks.intersection(table) or self.engine.may_read_early
+            assert has_cause, "wrong KV"
+            request.is_spoilt = True
 
     def _recur(self, cache, request, end, scheduled_end):
         """The running state lies in the block of the step's last token. Where accepted drafts pass

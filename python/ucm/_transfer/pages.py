@@ -66,6 +66,7 @@ class Pages:
         self.num_blocks = num_blocks
         self.segments: list[torch.Tensor] = []
         self.shards: list[list[int]] = []
+        self.shard_of: dict[str, int] = {}  # by layer
         seen = set()
         for name in sorted(kv_caches, key=_layer_order):
             shard = []
@@ -75,6 +76,7 @@ class Pages:
                     seen.add(place)
                     shard += _segments(name, tensor, num_blocks)
             if shard:
+                self.shard_of[name] = len(self.shards)
                 self.segments += shard
                 self.shards.append([segment.shape[1] for segment in shard])
         devices = {segment.device for segment in self.segments}
@@ -82,6 +84,7 @@ class Pages:
             raise BadInputError(f"UCM needs the KV cache on one device, not on {len(devices)}")
         (self.device,) = devices
         self.block_bytes = sum(map(sum, self.shards))
+        self._first_segments = [0, *itertools.accumulate(map(len, self.shards))]
         self._bases = np.array([segment.data_ptr() for segment in self.segments], np.uint64)
         self._strides = np.array([segment.stride(0) for segment in self.segments], np.uint64)
 
@@ -93,8 +96,13 @@ class Pages:
             )
         return ids
 
-    def addresses(self, block_ids: Sequence[int]) -> NDArray[np.uint64]:
-        return self._bases + self.checked(block_ids).astype(np.uint64)[:, None] * self._strides
+    def segments_of(self, shard: int | None) -> slice:
+        """None stands for all shards."""
+        return slice(None) if shard is None else slice(*self._first_segments[shard : shard + 2])
+
+    def addresses(self, block_ids: Sequence[int], shard: int | None = None) -> NDArray[np.uint64]:
+        ids, span = self.checked(block_ids).astype(np.uint64), self.segments_of(shard)
+        return self._bases[span] + ids[:, None] * self._strides[span]
 
 
 def tensors_of(name: str, cache: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:

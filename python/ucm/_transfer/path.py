@@ -1,4 +1,4 @@
-"""A path carries whole blocks between an engine's pages and a store."""
+"""A path carries blocks between an engine's pages and a store."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -29,6 +29,11 @@ class Share:
     layout: Layout
 
 
+def shard_range(shard: int | None) -> tuple[int, int]:
+    """As a batch gives it."""
+    return (0, 0) if shard is None else (shard, 1)
+
+
 class Path(ABC):
     """A transfer follows all that is on the engine's current stream when it is started."""
 
@@ -40,7 +45,10 @@ class Path(ABC):
         self.store = Store([*settings, ("device", device), ("device_id", str(self.device_id))])
 
     @abstractmethod
-    def load(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer: ...
+    def load(
+        self, share: Share, blocks: Blocks, block_ids: Sequence[int], shard: int | None = None
+    ) -> Transfer:
+        """One shard of each block, or else all."""
 
     @abstractmethod
     def dump(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer: ...
@@ -64,12 +72,16 @@ class NativePath(Path):
         nvidia = torch.version.hip is None and getattr(torch.version, "maca", None) is None
         return device.type == "cpu" or (device.type == "cuda" and nvidia)
 
-    def load(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
-        return self.store.load(share.layout, blocks, self._memory(share.pages, block_ids))
+    def load(
+        self, share: Share, blocks: Blocks, block_ids: Sequence[int], shard: int | None = None
+    ) -> Transfer:
+        return self.store.load(share.layout, blocks, self._memory(share.pages, block_ids, shard))
 
     def dump(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
         return self.store.dump(share.layout, blocks, self._memory(share.pages, block_ids))
 
-    def _memory(self, pages: Pages, block_ids: Sequence[int]) -> Memory:
+    def _memory(self, pages: Pages, block_ids: Sequence[int], shard: int | None = None) -> Memory:
         stream = torch.cuda.current_stream(pages.device).cuda_stream if self.device == "cuda" else 0
-        return Memory(pages.addresses(block_ids), stream=stream, owner=pages)
+        return Memory(
+            pages.addresses(block_ids, shard), *shard_range(shard), stream=stream, owner=pages
+        )

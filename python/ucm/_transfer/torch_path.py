@@ -13,7 +13,7 @@ import torch
 
 from ucm._core import Blocks, Memory, Results, Settings, Store, Task
 from ucm._errors import BadInputError
-from ucm._transfer.path import Path, Share, Transfer
+from ucm._transfer.path import Path, Share, Transfer, shard_range
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -31,13 +31,15 @@ def _in_words(view: torch.Tensor) -> torch.Tensor:
 class _Packing:
     """How a round of a share's blocks lies in a buffer: by segment, a row for each block."""
 
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: Share, shard: int | None) -> None:
         self.layout = share.layout
-        self.sizes = np.array([segment.shape[1] for segment in share.pages.segments], np.uint64)
-        record_bytes = share.pages.block_bytes * self.layout.record_blocks
+        self.shards = shard_range(shard)
+        segments = share.pages.segments[share.pages.segments_of(shard)]
+        self.sizes = np.array([segment.shape[1] for segment in segments], np.uint64)
+        record_bytes = int(self.sizes.sum()) * self.layout.record_blocks
         self.round_blocks = max(1, _ROUND_BYTES // record_bytes) * self.layout.record_blocks
         self.round_bytes = int(self.offsets(self.round_blocks)[-1])
-        self._words = [_in_words(segment) for segment in share.pages.segments]
+        self._words = [_in_words(segment) for segment in segments]
 
     def offsets(self, blocks: int) -> np.ndarray[Any, Any]:
         """Where each segment's rows start in a buffer, and where the last ends."""
@@ -63,6 +65,7 @@ class _Job:
         self.fence = fence
         self.outcome: Results = np.full(len(blocks), -errno.ECANCELED, np.int32)
         self.cancelled = False
+        self.reads: list[Task] = []
         self.ended = threading.Event()
 
     def wait(self, seconds: float | None = None) -> bool:
@@ -70,6 +73,15 @@ class _Job:
 
     def cancel(self) -> None:
         self.cancelled = True
+        for read in self.reads:
+            read.cancel()
+
+    def read(self, store: Store, blocks: Blocks, memory: Memory) -> Task:
+        task = store.load(self.packing.layout, blocks, memory)
+        self.reads = [*self.reads[-1:], task]
+        if self.cancelled:  # too soon to reach this one
+            task.cancel()
+        return task
 
     def results(self) -> Results:
         self.ended.wait()
@@ -81,7 +93,11 @@ class _Lane:
     the device works on the other."""
 
     def __init__(self, shares: Sequence[Share], name: str) -> None:
-        self._packings = {share: _Packing(share) for share in shares}
+        self._packings = {
+            (share, shard): _Packing(share, shard)
+            for share in shares
+            for shard in (None, *range(len(share.pages.shards)))
+        }
         size = max(packing.round_bytes for packing in self._packings.values())
         self._place = shares[0].pages.device
         self._device = torch.get_device_module(self._place)
@@ -101,12 +117,13 @@ class _Lane:
         share: Share,
         blocks: Blocks,
         block_ids: Sequence[int],
+        shard: int | None = None,
     ) -> _Job:
         if len(blocks) != len(block_ids):
             raise BadInputError(f"{len(blocks)} ids need as many blocks, not {len(block_ids)}")
         fence = self._device.Event()
         fence.record()
-        job = _Job(self._packings[share], blocks, share.pages.checked(block_ids), fence)
+        job = _Job(self._packings[share, shard], blocks, share.pages.checked(block_ids), fence)
         self._thread.submit(self._run, work, store, job)
         return job
 
@@ -128,7 +145,7 @@ class _Lane:
 
         previous = None
         for span, blocks, host, memory in self._rounds(job):
-            current = (store.load(job.packing.layout, blocks, memory), span, host)
+            current = (job.read(store, blocks, memory), span, host)
             if previous:
                 scatter(*previous)
             previous = current
@@ -165,6 +182,9 @@ class _Lane:
             logger.exception("a copy through torch failed")
             job.outcome[job.outcome == -errno.ECANCELED] = -errno.EIO
         finally:
+            job.cancel()  # after an exception, a read may still be filling a buffer
+            for read in job.reads:
+                read.wait()
             job.ended.set()
 
     def _rounds(self, job: _Job) -> Iterator[tuple[slice, Blocks, torch.Tensor, Memory]]:
@@ -177,7 +197,8 @@ class _Lane:
             end = min(first + packing.round_blocks - skipped, len(job.blocks))
             offsets = packing.offsets(end - first)
             rows = np.arange(end - first, dtype=np.uint64)[:, None]
-            memory = Memory(np.uint64(host.data_ptr()) + offsets[:-1] + rows * packing.sizes)
+            addresses = np.uint64(host.data_ptr()) + offsets[:-1] + rows * packing.sizes
+            memory = Memory(addresses, *packing.shards)
             yield slice(first, end), job.blocks.cut(first, end), host[: int(offsets[-1])], memory
             first = end
 
@@ -198,8 +219,10 @@ class TorchPath(Path):
         self._dumps = _Lane(shares, "ucm-torch-dump")
         super().__init__(shares, settings, "host")
 
-    def load(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
-        return self._loads.submit(self._loads.load, self.store, share, blocks, block_ids)
+    def load(
+        self, share: Share, blocks: Blocks, block_ids: Sequence[int], shard: int | None = None
+    ) -> Transfer:
+        return self._loads.submit(self._loads.load, self.store, share, blocks, block_ids, shard)
 
     def dump(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
         return self._dumps.submit(self._dumps.dump, self.store, share, blocks, block_ids)

@@ -82,6 +82,9 @@ class Adapters:
         self._known: dict[int | str, Adapter] = {}
         self._sees_additions = lora_config is not None and _added_adapters.watch(self)
 
+    def knows(self, request: Any) -> bool:
+        return request.lora_int_id in self._known
+
     def get(self, request: Any) -> Adapter:
         is_loaded = request.lora_int_id in self._known
         adapter = self._register(request)

@@ -81,6 +81,36 @@ def check_wrapped(geometry: Geometry) -> None:
         )
 
 
+def check_layerwise(geometry: Geometry) -> None:
+    if len(geometry.groups) > 1:
+        raise BadInputError(
+            f"use_layerwise needs a model with one KV-cache group, not {len(geometry.groups)}, "
+            "because vLLM cannot report a failed layer of several: remove use_layerwise, and "
+            "name UCMConnector rather than UCMLayerWiseConnector"
+        )
+
+
+def may_load(request: Any) -> bool:
+    """0.35 renamed it."""
+    names = ("skip_reading_prefix_cache", "skip_reading_external_kv")
+    return not any(getattr(request, name, False) for name in names)
+
+
+def own_hit(manager: Any, request: Any) -> int:
+    """The tokens that vLLM's prefix cache has now. Its public call would also send KV events."""
+    find = getattr(getattr(manager, "coordinator", None), "find_longest_cache_hit", None)
+    return int(find(request.block_hashes, request.num_tokens - 1)[1]) if find else 0
+
+
+def calls_layer_hooks(vllm_config: Any, forward_context: Any) -> bool:
+    """Whether the coming pass runs attention from Python. A graph that is replayed does not."""
+    if getattr(forward_context, "attn_metadata", None) is None:
+        return False
+    mode = forward_context.cudagraph_runtime_mode.name
+    splits = vllm_config.compilation_config.splitting_ops_contain_attention()
+    return bool(mode == "NONE" or (mode == "PIECEWISE" and splits))
+
+
 class HeldBlocks:
     """Keeps blocks from reuse while they are saved, whatever becomes of their request."""
 

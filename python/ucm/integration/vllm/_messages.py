@@ -12,16 +12,41 @@ class Move:
     blocks: Blocks
     block_ids: list[int]  # the engine's, one for each
 
+    def split(self, count: int) -> list["Move"]:
+        """Its first `count` blocks and the rest, less a part that is empty."""
+        spans = ((0, count), (count, len(self.block_ids)))
+        return [
+            Move(self.group, self.blocks.cut(first, end), self.block_ids[first:end])
+            for first, end in spans
+            if self.block_ids[first:end]
+        ]
+
+
+class Patience(NamedTuple):
+    """The seconds, from its turn, after which a load is given up for a recompute."""
+
+    for_a_quarter: float
+    for_all: float
+
+
+@dataclass(frozen=True)
+class Load:
+    moves: list[Move]
+    patience: Patience | None = None
+    by_layer: bool = False  # its request runs in the same step
+    ends_within_a_block: bool = False
+
 
 @dataclass
 class Plan:
     """One step's orders, the same for every worker."""
 
-    loads: dict[str, list[Move]] = field(default_factory=dict)  # by request
+    loads: dict[str, Load] = field(default_factory=dict)  # by request
     saves: dict[int, Move] = field(default_factory=dict)  # by a number of their own
     # Unless the scheduler holds their blocks, saves must end within the step, and are not reported.
     blocks_are_held: bool = True
     engine_is_idle: bool = False
+    timed_step: int | None = None  # comes back in the step's report
 
 
 class FailedLoad(NamedTuple):
@@ -30,12 +55,23 @@ class FailedLoad(NamedTuple):
     first_bad_block: int  # in the request
 
 
+class Timing(NamedTuple):
+    """A worker looks at a load only between steps, so it knows its seconds only within bounds."""
+
+    sizes: list[float]  # the bytes that each tier served
+    at_least: float
+    at_most: float
+    was_late: bool = False
+
+
 @dataclass
 class Report:
     """What ended in one step on one worker."""
 
     saves: list[int] = field(default_factory=list)
     failed_loads: list[FailedLoad] = field(default_factory=list)
+    timings: dict[str, Timing] = field(default_factory=dict)  # by request
+    timed_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +82,8 @@ class Greeting:
     layer_names: list[list[str]]  # for each group
     page_formats: list[str]
     kv_scales: dict[str, list[float]]
+    shards: dict[Part, list[list[int]]] = field(default_factory=dict)  # as in a layout
+    host: str = ""
 
 
 def printable(request_id: str) -> str:

@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 from ucm._core import Blocks, Layout, Store
 from ucm._errors import StoreError
 from ucm._rate_limit import warn_limited
+from ucm.integration.vllm._chooser import Chooser
 from ucm.integration.vllm._groups import Geometry, Group, Kind
-from ucm.integration.vllm._messages import Move, Plan, Report, printable
+from ucm.integration.vllm._messages import Load, Move, Report, printable
 from ucm.integration.vllm._parking import Parking
 from ucm.integration.vllm._saves import Saves
 from ucm.integration.vllm._search import Hit, Search
@@ -36,12 +38,13 @@ class _Request:
     chain: Chain | None
     prompt_end: int  # where a load of the same prompt would end
     saved: list[int]  # for each group, the leading blocks that are stored, on their way, or gone
-    used_at_ns: int = field(default_factory=time.time_ns)
+    used_at_ns: int = field(default_factory=time.time_ns)  # the same in all its batches: one use
 
     search: Search | None = None
     search_started: float = 0.0
     hit: Hit | None = None
-    tokens: int = 0  # at the latest match, as is the next
+    chosen: Hit | None = None  # the part of it to load, at the latest match, as are the next
+    tokens: int = 0
     local_tokens: int = 0
 
     may_load: bool = True
@@ -58,19 +61,21 @@ class Scheduler:
         geometry: Geometry,
         saves: Saves,
         parking: Parking,
+        chooser: Chooser,
         *,
         namespace: bytes,
         lookup_timeout: float,
     ) -> None:
         self.namespace = namespace
         self.saves = saves
+        self.chooser = chooser
         self._parking = parking
         self._store = store
         self._layouts = layouts
         self._geometry = geometry
         self._lookup_timeout = lookup_timeout
         self._requests: dict[str, _Request] = {}
-        self._loads: dict[str, list[Move]] = {}
+        self._loads: dict[str, Load] = {}
         # Those that drop blocks come first: when room is short, the others can wait.
         self._groups_of_pages = sorted(
             (group for group in geometry.groups if group.kind is not Kind.STATE),
@@ -81,6 +86,15 @@ class Scheduler:
         self.forget(request_id)
         saved = [0] * len(self._geometry.groups)
         self._requests[request_id] = _Request(chain, self._geometry.reusable(prompt_tokens), saved)
+
+    def prefetch(self, request_id: str, tokens: int, local_tokens: int) -> None:
+        """For a request that must wait. Not if only for its lookup: it would then load at once."""
+        request = self._requests.get(request_id)
+        if not request or request.search or self._geometry.reusable(tokens) <= local_tokens:
+            return
+        if chain := self._chain(request, tokens):
+            search = partial(self._search, chain, tokens)
+            self.chooser.prefetch(request_id, local_tokens, tokens, search)
 
     def match(self, request_id: str, tokens: int, local_tokens: int) -> int | None:
         """How many tokens can be loaded after those that the engine has; None to be asked again."""
@@ -93,24 +107,38 @@ class Scheduler:
             return 0
         try:
             self._look_up(request)
+            request.chosen = request.hit
+            if request.hit and request.hit.claimed > local_tokens:
+                search = partial(self._search, request.hit.chain, tokens)
+                request.chosen = self.chooser.choose(request_id, request.hit, local_tokens, search)
         except StoreError as error:
             warn_limited(logger, "look up error, counted as a miss: %s", error)
-            del self._requests[request_id]
+            self.forget(request_id)
             return 0
-        if request.hit is None:
+        if request.chosen is None:
             return None
-        claimed = self._geometry.claim(request.hit.tokens, tokens)
+        claimed = self._geometry.claim(request.chosen.tokens, tokens)
         if claimed <= local_tokens:
             return 0
         has_room = self._parking.has_room(self._parking.needs(tokens, claimed))
         return claimed - local_tokens if has_room else None
 
-    def admit(self, request_id: str, load_tokens: int, tables: Tables) -> None:
+    def can_load_by_layer(self, request_id: str) -> bool:
+        """After a match. A whole batch would wait for the layers, so none may come from a disk."""
+        request = self._requests[request_id]
+        return bool(
+            request.chosen
+            and self._geometry.claim(request.chosen.tokens, request.tokens) < request.tokens
+            and self.chooser.claims.is_in_cache(request.chosen, request.local_tokens)
+        )
+
+    def admit(self, request_id: str, load_tokens: int, tables: Tables, *, by_layer: bool) -> None:
         """The request has its blocks: to load into, or else to run."""
         request = self._requests.get(request_id)
         if request is None:
             return
         hit, request.hit, request.search, request.search_started = request.hit, None, None, 0.0
+        chosen, request.chosen = request.chosen if load_tokens else None, None
         if hit is None:
             return
         request.saved, request.save_due = list(hit.saved), 0
@@ -122,10 +150,12 @@ class Scheduler:
             request.local_tokens // step,
             -(-load_tokens // step),
         )
-        if load_tokens:
+        patience = self.chooser.admit(request_id, hit, chosen, request.local_tokens)
+        if chosen:
             claimed = request.local_tokens + load_tokens
             self._parking.park(request_id, self._parking.needs(request.tokens, claimed))
-            self._loads[request_id] = self._moves_to_load(request, hit, claimed, tables())
+            moves = self._moves_to_load(request, chosen, claimed, tables())
+            self._loads[request_id] = Load(moves, patience, by_layer, claimed % step != 0)
 
     def advance(self, request_id: str, computed: int, tables: Tables) -> None:
         """Saves what is due once this step is over, when `computed` tokens will have their KV."""
@@ -168,14 +198,16 @@ class Scheduler:
     def forget(self, request_id: str) -> None:
         self._requests.pop(request_id, None)
         self._parking.leave(request_id)
+        self.chooser.forget(request_id)
 
     def has_running_requests(self) -> bool:
         return any(request.running for request in self._requests.values())
 
-    def take_plan(self) -> Plan:
+    def take_loads(self) -> dict[str, Load]:
+        """Once for each step."""
         self._parking.end_step()
         loads, self._loads = self._loads, {}
-        return Plan(loads, self.saves.take_planned(), self.saves.hold_blocks)
+        return loads
 
     def note(self, report: Report) -> None:
         for request_id, number, first_bad in report.failed_loads:
@@ -185,13 +217,16 @@ class Scheduler:
                 request.save_due = 0
         for number in report.saves:
             self.saves.note_end(number)
+        self.chooser.note(report)
 
     def change_namespace(self, namespace: bytes) -> None:
         """Until they are added again, today's requests load and save nothing more."""
         self.namespace = namespace
-        for request in self._requests.values():
+        for request_id, request in self._requests.items():
             request.chain = request.search = None
             request.hit = request.hit and _bound_to_fail(request.hit)
+            request.chosen = request.chosen and _bound_to_fail(request.chosen)
+            self.chooser.forget(request_id)
 
     def _chain(self, request: _Request, tokens: int) -> Blocks | None:
         try:
@@ -204,20 +239,20 @@ class Scheduler:
     def _record_tokens(self, group: Group) -> int:
         return self._geometry.record_blocks[group.number] * group.block_tokens
 
+    def _search(self, chain: Blocks, tokens: int, most_tokens: int) -> Search:
+        return Search(self._store, self._layouts, self._geometry, chain, tokens, most_tokens)
+
     def _look_up(self, request: _Request) -> None:
         """Moves the request's search on. An older answer stands until there is a new one."""
         now = time.monotonic()
         is_stale = request.hit is not None and now > request.search_started + _LOOKUP_LIFETIME
         if request.search is None and (request.hit is None or is_stale):
-            request.used_at_ns = time.time_ns()
             chain = self._chain(request, request.tokens)
             request.search_started = request.search_started or now
             if chain is None and now < request.search_started + self._lookup_timeout:
                 return
             request.search_started = now
-            request.search = Search(
-                self._store, self._layouts, self._geometry, chain or Blocks(b""), request.tokens
-            )
+            request.search = self._search(chain or Blocks(b""), request.tokens, request.tokens)
         if request.search and (
             hit := request.search.poll(give_up=now > request.search_started + self._lookup_timeout)
         ):

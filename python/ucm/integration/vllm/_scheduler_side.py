@@ -1,6 +1,6 @@
 """vLLM's requests and steps, translated for `_scheduler`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,21 @@ from ucm._config import Options
 from ucm._core import Layout, Store
 from ucm.integration.vllm import _engine, _namespace
 from ucm.integration.vllm._chains import Chains, RequestChain
+from ucm.integration.vllm._chooser import make_chooser
 from ucm.integration.vllm._groups import Geometry
 from ucm.integration.vllm._messages import Greeting, Plan
 from ucm.integration.vllm._parking import Parking
+from ucm.integration.vllm._prefill_speed import LEAST_CHUNK_TOKENS
 from ucm.integration.vllm._saves import Saves
 from ucm.integration.vllm._scheduler import Scheduler
+from ucm.integration.vllm.patch import _layerwise_steps
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+# A step waits while those that it leaves in the queue are hashed, so a long queue takes several.
+_PREFETCHES_A_STEP = 16
+_PREFETCH_TOKENS_A_STEP = 1 << 17
 
 
 class SchedulerSide:
@@ -33,6 +43,7 @@ class SchedulerSide:
         self._geometry = geometry
         self._chains = Chains(vllm_config, options, geometry.id_tokens)
         self._requests: dict[str, Any] = {}
+        self._arrivals: dict[str, Any] = {}  # neither admitted nor prefetched yet
         # An engine in its caller's process stops with its last request. Blocks that were still held
         # then would fail a reset or a sleep.
         can_hold = manager is not None and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
@@ -55,19 +66,82 @@ class SchedulerSide:
                 vllm_config.max_in_flight_tokens,
                 vllm_config.num_speculative_tokens,
             ),
+            make_chooser(options, geometry, store, greetings),
             namespace=_namespace.engine_namespace(vllm_config, options, greetings),
             lookup_timeout=options.lookup_timeout_ms / 1000,
         )
+        self._layerwise = self._wrap_steps(store) if options.use_layerwise else None
 
-    def match(self, request: Any, local_tokens: int) -> int | None:
+    def arrive(self, request: Any) -> None:
+        """Nothing is done before the next step is planned, which may well admit it."""
+        if self.scheduler.chooser.prefetcher and _engine.may_load(request):
+            self._arrivals[request.request_id] = request
+
+    def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
+        """The tokens to load, and whether the request must wait for them."""
+        request_id = self._add(request)
+        tokens = self.scheduler.match(request_id, request.num_tokens, local_tokens)
+        if not self._layerwise:
+            return tokens, bool(tokens)
+        by_layer = bool(tokens) and self.scheduler.can_load_by_layer(request_id)
+        self._layerwise.offered = request_id if by_layer else None
+        return tokens, bool(tokens) and not by_layer
+
+    def admit(self, request: Any, tokens: int, tables: Callable[[], Sequence[list[int]]]) -> None:
         request_id = request.request_id
+        self._arrivals.pop(request_id, None)
+        by_layer = bool(self._layerwise and self._layerwise.offered == request_id)
+        self.scheduler.admit(request_id, tokens, tables, by_layer=by_layer)
+
+    def plan(self, step: Any) -> Plan:
+        loads = self.scheduler.take_loads()
+        by_layer = {request_id: load for request_id, load in loads.items() if load.by_layer}
+        if self._layerwise:
+            self._layerwise.offered = None
+            for request_id, load in by_layer.items():
+                (move,) = load.moves
+                request = self._requests[request_id]
+                self._layerwise.begin(step, request, move.blocks.position, move.block_ids)
+        self._plan_saves(step)
+        self._prefetch()
+        saves = self.scheduler.saves
+        # A pipeline has empty steps between full ones, and data-parallel ranks wait for each other.
+        is_idle = (
+            not step.num_scheduled_tokens
+            and not self.scheduler.has_running_requests()
+            and self._vllm_config.parallel_config.data_parallel_size == 1
+        )
+        timed_step = None if by_layer else self._time(step)
+        return Plan(loads, saves.take_planned(), saves.hold_blocks, is_idle, timed_step)
+
+    def finish(self, request: Any, tables: Sequence[list[int]]) -> None:
+        self._arrivals.pop(request.request_id, None)
+        if self._requests.pop(request.request_id, None) and self._held:
+            computed = request.num_computed_tokens - request.num_in_flight_tokens
+            certain = self._certain(request, computed)
+            self.scheduler.save_rest(request.request_id, certain, lambda: tables)
+        self.scheduler.forget(request.request_id)
+
+    def will_free_blocks(self) -> bool:
+        return bool(self._held and self._held.some_will_be_free())
+
+    def change_namespace(self, namespace: bytes) -> None:
+        self.scheduler.change_namespace(namespace)
+        self._requests.clear()
+
+    def close(self) -> None:
+        if prefetcher := self.scheduler.chooser.prefetcher:
+            prefetcher.close()
+
+    def _add(self, request: Any) -> str:
+        request_id: str = request.request_id
         if request_id not in self._requests:
             self._requests[request_id] = request
             chain = RequestChain(self._chains, self.scheduler.namespace, request)
             self.scheduler.add(request_id, chain, request.num_prompt_tokens)
-        return self.scheduler.match(request_id, request.num_tokens, local_tokens)
+        return request_id
 
-    def plan(self, step: Any) -> Plan:
+    def _plan_saves(self, step: Any) -> None:
         block_state = step.kv_connector_block_state
         for request_id, states in block_state.boundary_state_offloads.items():
             for state in states:
@@ -81,28 +155,48 @@ class SchedulerSide:
                 # What is not held cannot be saved after its request's end.
                 if not self._held and _is_last_step(request, computed):
                     self.scheduler.save_rest(request_id, self._certain(request, computed), tables)
-        plan = self.scheduler.take_plan()
-        # A pipeline has empty steps between full ones, and data-parallel ranks wait for each other.
-        plan.engine_is_idle = (
-            not step.num_scheduled_tokens
-            and not self.scheduler.has_running_requests()
-            and self._vllm_config.parallel_config.data_parallel_size == 1
-        )
-        return plan
 
-    def finish(self, request: Any, tables: Sequence[list[int]]) -> None:
-        if self._requests.pop(request.request_id, None) and self._held:
-            computed = request.num_computed_tokens - request.num_in_flight_tokens
-            certain = self._certain(request, computed)
-            self.scheduler.save_rest(request.request_id, certain, lambda: tables)
-        self.scheduler.forget(request.request_id)
+    def _prefetch(self) -> None:
+        tokens = 0
+        for _ in range(min(len(self._arrivals), _PREFETCHES_A_STEP)):
+            request = self._arrivals.pop(next(iter(self._arrivals)))
+            # A new adapter is first read when its request's turn comes, as the workers do.
+            is_known = not request.lora_request or self._chains.adapters.knows(request.lora_request)
+            if is_known and not request.num_computed_tokens:  # 0.35 may admit it and tell us later
+                local_tokens = _engine.own_hit(self._manager, request)
+                self.scheduler.prefetch(self._add(request), request.num_tokens, local_tokens)
+            tokens += request.num_tokens
+            if tokens >= _PREFETCH_TOKENS_A_STEP:
+                return
 
-    def will_free_blocks(self) -> bool:
-        return bool(self._held and self._held.some_will_be_free())
+    def _time(self, step: Any) -> int | None:
+        policy = self.scheduler.chooser.policy
+        if not policy or step.total_num_scheduled_tokens < LEAST_CHUNK_TOKENS:
+            return None
+        chunks = [
+            range(request.num_computed_tokens, request.num_computed_tokens + tokens)
+            for request_id, tokens in step.num_scheduled_tokens.items()
+            if tokens >= LEAST_CHUNK_TOKENS and (request := self._requests.get(request_id))
+        ]
+        return policy.prefill.begin_step(chunks, step.total_num_scheduled_tokens)
 
-    def change_namespace(self, namespace: bytes) -> None:
-        self.scheduler.change_namespace(namespace)
-        self._requests.clear()
+    def _wrap_steps(self, store: Store) -> _layerwise_steps.LayerwiseSteps | None:
+        scheduler_class = self._vllm_config.scheduler_config.get_scheduler_cls()
+        if not self._geometry.recovers_by_block:
+            obstacle = "the model has windows or states"
+        elif "Cache" not in store.tiers:
+            obstacle = "the store has no Cache"
+        elif not self._held:  # a step's saves must wait until its loads are known to have worked
+            obstacle = "blocks cannot be held in a wrapper or with VLLM_ENABLE_V1_MULTIPROCESSING=0"
+        elif not _layerwise_steps.wrap(scheduler_class, self._manager):
+            obstacle = "UCM does not know how this scheduler could recompute a failed layer"
+        else:
+            logger.info("Init UCMLayerWiseConnector.")
+            return _layerwise_steps.LayerwiseSteps(
+                self._manager, self._geometry.step_tokens, self.scheduler.chooser.forget
+            )
+        logger.warning("use_layerwise has no effect, and blocks load whole: %s", obstacle)
+        return None
 
     def _blocks_of_a_step(self) -> int:
         tokens: int = self._vllm_config.scheduler_config.max_num_batched_tokens
@@ -122,6 +216,8 @@ class SchedulerSide:
     def _certain(self, request: Any, computed: int) -> int:
         """vLLM counts draft tokens as computed until it rejects them, but never lists them. And a
         drafter's KV is final only once the tokens that it looks ahead to are known."""
+        if self._layerwise and self._layerwise.is_in_doubt(request):
+            return 0
         return int(max(0, min(computed, request.num_tokens - self._geometry.lookahead)))
 
 

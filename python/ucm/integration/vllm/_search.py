@@ -1,7 +1,8 @@
 """Finds the longest prefix that every group and rank has stored. It knows nothing of vLLM."""
 
+import time
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,7 +17,9 @@ _PATIENCE = 0.002
 class Hit:
     chain: Blocks
     tokens: int  # where a load ends
+    claimed: int  # of those, how many then count as computed
     saved: list[int]  # for each group, the leading blocks that need no saving
+    tiers: list[Results]  # for each group, where each block lies that the load needs
 
 
 class Search:
@@ -29,9 +32,10 @@ class Search:
         geometry: Geometry,
         chain: Blocks,
         prompt_tokens: int,
+        most_tokens: int,
     ) -> None:
         # The rounds hold no reference to the search, so dropping it cancels their tasks at once.
-        self._rounds = _Rounds(store, layouts, geometry, chain, prompt_tokens).run()
+        self._rounds = _Rounds(store, layouts, geometry, chain, prompt_tokens).run(most_tokens)
         self._tasks: list[Task] = []
 
     def poll(self, *, give_up: bool) -> Hit | None:
@@ -49,6 +53,13 @@ class Search:
                 hit: Hit = end.value
                 return hit
 
+    def finish(self, timeout: float) -> Hit:
+        deadline = time.monotonic() + timeout
+        while not (hit := self.poll(give_up=time.monotonic() > deadline)):
+            for task in self._tasks:
+                task.wait(deadline - time.monotonic())
+        return hit
+
 
 @dataclass(frozen=True)
 class _Rounds:
@@ -57,12 +68,13 @@ class _Rounds:
     geometry: Geometry
     chain: Blocks
     prompt_tokens: int
+    tiers: dict[Group, Results] = field(default_factory=dict)
 
-    def run(self) -> Generator[list[Task], None, Hit]:
+    def run(self, most_tokens: int) -> Generator[list[Task], None, Hit]:
         geometry = self.geometry
         full = [group for group in geometry.groups if group.kind is Kind.FULL]
         local = [group for group in geometry.groups if group.kind is not Kind.FULL]
-        end = min(geometry.reusable(self.prompt_tokens), geometry.covered(self.chain))
+        end = min(geometry.reusable(self.prompt_tokens), geometry.covered(self.chain), most_tokens)
 
         found = yield from self._ask(self.store.lookup_prefix, full, lambda _: 0, end)
         stored = dict(zip(full, map(leading_successes, found), strict=True))
@@ -73,7 +85,8 @@ class _Rounds:
         if local and end:
             end = yield from self._last_end_with(local, end)
         saved = [stored.get(group, end // group.block_tokens) for group in geometry.groups]
-        return Hit(self.chain, end, saved)
+        tiers = [self.tiers.get(group, np.empty(0, np.int32)) for group in geometry.groups]
+        return Hit(self.chain, end, geometry.claim(end, self.prompt_tokens), saved, tiers)
 
     def _last_end_with(self, groups: list[Group], end: int) -> Generator[list[Task], None, int]:
         """The last end of a record, up to `end`, at which these groups have all that they need."""
@@ -111,4 +124,7 @@ class _Rounds:
             for group in groups
         ]
         yield tasks
-        return [task.results() for task in tasks]
+        found = [task.results() for task in tasks]
+        for group, results in zip(groups, found, strict=True):
+            self.tiers[group] = np.concatenate((np.zeros(first(group), np.int32), results))
+        return found

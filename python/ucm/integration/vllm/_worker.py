@@ -4,7 +4,8 @@ import errno
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from ucm._core import Blocks, Results, leading_successes
 from ucm._errors import StoreError
 from ucm._rate_limit import warn_limited
 from ucm._transfer.path import Path, Share, Transfer
-from ucm.integration.vllm._messages import FailedLoad, Move, Plan, Report, printable
+from ucm.integration.vllm._layers import Layers
+from ucm.integration.vllm._loads import RunningLoad, with_a_quarter_first
+from ucm.integration.vllm._messages import FailedLoad, Load, Move, Plan, Report, Timing, printable
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -20,16 +23,7 @@ logger = init_logger(__name__)
 # With nothing to compute, waiting here beats a round of empty steps. It is short, because new
 # requests are not scheduled meanwhile.
 _IDLE_PATIENCE = 0.03
-
-
-@dataclass
-class _Load:
-    transfers: list[tuple[Move, Transfer]]
-    started: float = field(default_factory=time.monotonic)
-
-    def wait(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        return all(each.wait(max(0, deadline - time.monotonic())) for _, each in self.transfers)
+_NO_NEWS = Report()
 
 
 @dataclass
@@ -47,13 +41,17 @@ class _NeverStarted:
 
 
 class Worker:
-    def __init__(self, path: Path, shares: Mapping[int, Share], to_save: Collection[int]) -> None:
+    def __init__(
+        self, path: Path, shares: Mapping[int, Share], to_save: Collection[int], *, by_layer: bool
+    ) -> None:
         """`shares` has the groups that this rank has layers of. It saves only some of them, because
         other ranks may hold the same KV."""
         self.path = path
-        self._shares = shares
+        self.shares = shares
+        self.layers = Layers(shares[0], self._start_load) if by_layer else None
         self._groups_to_save = to_save
-        self._loads: dict[str, _Load] = {}
+        self._loads_of_the_pass: dict[str, RunningLoad] = {}
+        self._loads: dict[str, RunningLoad] = {}
         self._saves: dict[int, Transfer] = {}
         self._report = Report()
         self._bad_blocks: set[int] = set()
@@ -66,11 +64,23 @@ class Worker:
         elif self._plan.saves:
             warn_limited(logger, "this stage saves nothing: unset VLLM_ENABLE_V1_MULTIPROCESSING=0")
         self._plan = plan
-        for request_id, moves in plan.loads.items():
-            ours = (move for move in moves if move.group in self._shares)
-            self._loads[request_id] = _Load(
-                [(move, self._start(self.path.load, move)) for move in ours]
-            )
+        self._report.timed_step = plan.timed_step
+        for request_id, load in plan.loads.items():
+            if not load.by_layer:
+                self._loads[request_id] = self._begin(load)
+
+    def load_by_layer(self, loads: Mapping[str, Load], *, has_hooks: bool) -> None:
+        """Before the forward pass that needs them."""
+        assert self.layers
+        started = time.monotonic()
+        for request_id, transfers in self.layers.load(loads, has_hooks=has_hooks).items():
+            self._loads_of_the_pass[request_id] = RunningLoad(transfers, started=started)
+
+    def end_pass(self) -> None:
+        if self.layers:
+            self.layers.end_pass()
+            while self._loads_of_the_pass:
+                self._conclude(*self._loads_of_the_pass.popitem())
 
     def start_saves(self) -> None:
         """After the step's forward pass, which computes some of the blocks."""
@@ -92,12 +102,15 @@ class Worker:
         if not self._loads:
             return {}
         for request_id in self._loads.keys() & finished_requests:
-            for _, transfer in self._loads[request_id].transfers:
-                transfer.cancel()
+            self._loads[request_id].cancel()
         if self._plan.engine_is_idle:
             next(iter(self._loads.values())).wait(_IDLE_PATIENCE)
+        now = time.monotonic()
         ended = [request_id for request_id, load in self._loads.items() if load.wait(0)]
-        return {each: self._conclude(each, self._loads.pop(each)) for each in ended}
+        succeeded = {each: self._conclude(each, self._loads.pop(each)) for each in ended}
+        if oldest := self._oldest_timed_load():
+            oldest.keep_pace(now)
+        return succeeded
 
     def take_bad_blocks(self) -> set[int]:
         bad, self._bad_blocks = self._bad_blocks, set()
@@ -107,7 +120,7 @@ class Worker:
         for number in [number for number, save in self._saves.items() if save.wait(0)]:
             self._conclude_save(self._saves.pop(number))
             self._report.saves.append(number)
-        if not self._report.saves and not self._report.failed_loads:
+        if self._report == _NO_NEWS:
             return None
         report, self._report = self._report, Report()
         return report
@@ -117,35 +130,59 @@ class Worker:
             save.wait()
         self.path.close()
 
+    def _begin(self, load: Load) -> RunningLoad:
+        moves = [move for move in load.moves if move.group in self.shares]
+        patience, started = load.patience if moves else None, time.monotonic()
+        if patience:
+            sizes = {group: share.layout.record_blocks for group, share in self.shares.items()}
+            moves = with_a_quarter_first(moves, sizes)
+        turn = None if self._oldest_timed_load() else started
+        transfers = [(move, self._start_load(move)) for move in moves]
+        return RunningLoad(transfers, patience, started, turn)
+
+    def _oldest_timed_load(self) -> RunningLoad | None:
+        return next((load for load in self._loads.values() if load.patience), None)
+
+    def _start_load(self, move: Move, shard: int | None = None) -> Transfer:
+        return self._start(partial(self.path.load, shard=shard), move)
+
     def _start(
         self, start: Callable[[Share, Blocks, Sequence[int]], Transfer], move: Move
     ) -> Transfer:
         """An exception here would end the engine; a failed transfer costs only a recompute."""
         try:
-            return start(self._shares[move.group], move.blocks, move.block_ids)
+            return start(self.shares[move.group], move.blocks, move.block_ids)
         except StoreError as error:
             warn_limited(logger, "a transfer could not start: %s", error)
             return _NeverStarted(len(move.blocks))
 
-    def _conclude(self, request_id: str, load: _Load) -> bool:
+    def _conclude(self, request_id: str, load: RunningLoad) -> bool:
         """The library has warned of the cause of any failure."""
         tiers = self.path.store.tiers
         counts, error = np.zeros(len(tiers), np.int64), 0
+        sizes = np.zeros(len(tiers))
         for move, transfer in load.transfers:
             results = transfer.results()
             good = leading_successes(results)
             counts += np.bincount(results[:good], minlength=len(tiers))
+            landed = np.bincount(results[results >= 0], minlength=len(tiers))
+            sizes += landed * self.shares[move.group].pages.block_bytes
             if good < len(results):
                 error = -results[good]
                 self._bad_blocks.update(move.block_ids[good:])
                 failure = FailedLoad(request_id, move.group, move.blocks.position + good)
                 self._report.failed_loads.append(failure)
+        seconds, was_late = time.monotonic() - load.started, load.is_late and bool(error)
+        cause = "given up, as computing is faster" if was_late else os.strerror(error)
+        if load.patience and (was_late or not error):
+            timing = Timing(sizes.tolist(), load.ran_for, seconds, was_late)
+            self._report.timings[request_id] = timing
         logger.info(
             "request_id: %s, loaded blocks in %.1f ms: %s%s",
             printable(request_id),
-            (time.monotonic() - load.started) * 1000,
+            seconds * 1000,
             ", ".join(f"{tier} {count}" for tier, count in zip(tiers, counts, strict=True)),
-            f"; then failed ({os.strerror(error)})" if error else "",
+            f"; then failed ({cause})" if error else "",
         )
         return not error
 

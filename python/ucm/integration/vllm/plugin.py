@@ -6,6 +6,6 @@ import contextlib
 def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    for name in ("UCMConnector", "UCMDirectConnector"):
+    for name in ("UCMConnector", "UCMDirectConnector", "UCMLayerWiseConnector"):
         with contextlib.suppress(ValueError):  # vLLM-Ascend registers the name itself
             KVConnectorFactory.register_connector(name, "ucm.integration.vllm.ucm_connector", name)

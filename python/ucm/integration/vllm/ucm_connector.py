@@ -3,10 +3,11 @@
 import hashlib
 import os
 import pickle
+import socket
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -34,7 +35,7 @@ from ucm.logger import init_logger
 from ucm.store._view import View
 from ucm.store.pipeline.connector import UcmPipelineStore
 
-__all__ = ["RequestHasher", "UCMConnector", "UCMDirectConnector"]
+__all__ = ["RequestHasher", "UCMConnector", "UCMDirectConnector", "UCMLayerWiseConnector"]
 
 logger = init_logger(__name__)
 
@@ -96,6 +97,8 @@ def _with_room_to_copy(settings: Settings) -> Settings:
 class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     """A persistent prefix cache. Whole blocks are loaded and saved beside the engine's steps."""
 
+    _use_layerwise: ClassVar[bool | None] = False  # None follows the setting
+
     def __init__(
         self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any = None
     ) -> None:
@@ -103,10 +106,16 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         with _stopping_start_up():
             _engine.check_version(_namespace.minor_version())
             self._config = read_config(self._kv_transfer_config.kv_connector_extra_config)
+            if self._use_layerwise is not None:
+                chosen = {"use_layerwise": self._use_layerwise}
+                options = self._config.options.model_copy(update=chosen)
+                self._config = replace(self._config, options=options)
             _engine.check_supported(vllm_config, kv_cache_config)
             options = self._config.options
             self._geometry = _kv_config.geometry(vllm_config, kv_cache_config, options.chunk_tokens)
             _engine.check_states(vllm_config, self._geometry)
+            if options.use_layerwise:
+                _engine.check_layerwise(self._geometry)
         # vLLM's default fails the request instead.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self.launch_config = self._config.given
@@ -141,6 +150,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         )
 
     def shutdown(self) -> None:
+        if self._side:
+            self._side.close()
         if self._worker:
             self._worker.close()
         elif self.store:
@@ -185,6 +196,10 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         view = View(store, self._side.layouts[0], "none")
         self.store = UcmPipelineStore._over(view, self.launch_config)
 
+    def on_new_request(self, request: Any) -> None:
+        if self._side:
+            self._side.arrive(request)
+
     def may_load_async(self, request: Any) -> bool:
         return True
 
@@ -194,22 +209,23 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         if not self._side:
             warn_limited(logger, "nothing is cached: the workers' handshake has not reached UCM")
             return 0, False
-        tokens = self._side.match(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        return self._side.match(request, num_computed_tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._side:
-            self._side.scheduler.admit(
-                request.request_id, num_external_tokens, blocks.get_block_ids
-            )
+            self._side.admit(request, num_external_tokens, blocks.get_block_ids)
 
     def build_connector_meta(self, scheduler_output: Any) -> KVConnectorMetadata:
         return _StepMetadata(self._side.plan(scheduler_output) if self._side else Plan())
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if self._side and connector_output.kv_connector_worker_meta:
+        if not self._side:
+            return
+        if connector_output.kv_connector_worker_meta:
             for report in connector_output.kv_connector_worker_meta.reports:
                 self._side.scheduler.note(report)
+        for request_id in connector_output.finished_recving or ():
+            self._side.scheduler.chooser.forget(request_id)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -258,31 +274,47 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
                 torch_only=self._config.options.transfer_path == "torch",
             )
         to_save = {part.group for part, is_first in self._parts.items() if is_first}
-        self._worker = Worker(path, shares, to_save)
+        self._worker = Worker(path, shares, to_save, by_layer=self._config.options.use_layerwise)
         view = View(path.store, shares[min(shares)].layout, path.device, path.device_id)
         self.store = UcmPipelineStore._over(view, self.launch_config)
 
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata | None:
         # vLLM asks again on waking, when the memory of the layers' scales may not be mapped yet.
         if self._worker and not self._handshake:
-            self._handshake = _Handshake(self._greeting())
+            self._handshake = _Handshake(self._greeting(self._worker))
         return self._handshake
 
-    def _greeting(self) -> Greeting:
+    def _greeting(self, worker: Worker) -> Greeting:
         layers = self._vllm_config.compilation_config.static_forward_context
         return Greeting(
             list(self._parts),
             [list(group.layer_names) for group in self._kv_cache_config.kv_cache_groups],
             _namespace.page_formats(self.kv_caches, layers),
             _namespace.kv_scales(self.kv_caches, layers),
+            {part: worker.shares[part.group].pages.shards for part in self._parts},
+            socket.gethostname(),
         )
+
+    def bind_connector_metadata(self, connector_metadata: Any) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker and self._worker.layers:
+            self._worker.layers.begin_pass()
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
-            self._worker.start_loads(self._get_connector_metadata().plan)
+            plan = self._get_connector_metadata().plan
+            self._worker.start_loads(plan)
+            if by_layer := {name: load for name, load in plan.loads.items() if load.by_layer}:
+                has_hooks = _engine.calls_layer_hooks(self._vllm_config, forward_context)
+                self._worker.load_by_layer(by_layer, has_hooks=has_hooks)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once all its layers are loaded."""
+        if self._worker and self._worker.layers:
+            self._worker.layers.before_layer(layer_name)
+
+    def finish_forward(self) -> None:
+        if self._worker:
+            self._worker.end_pass()
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
@@ -294,6 +326,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.start_saves()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        self.finish_forward()  # vLLM's older runner does not
         ended = self._worker.ended_loads(finished_req_ids) if self._worker else {}
         failed = {request_id for request_id, succeeded in ended.items() if not succeeded}
         return KVConnectorTransferResults(
@@ -314,8 +347,16 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         return _WorkerMetadata([report]) if report else None
 
 
+class UCMLayerWiseConnector(UCMDirectConnector):
+    """The same, but a request whose hit is in Cache computes each layer as soon as it lands."""
+
+    _use_layerwise = True
+
+
 class UCMConnector(UCMDirectConnector):
-    """The name that users give vLLM."""
+    """The name that users give vLLM. It is either of the two, as `use_layerwise` says."""
+
+    _use_layerwise = None
 
     @property
     def connector(self) -> UCMDirectConnector:
