@@ -13,6 +13,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/statvfs.h>
+#include <time.h>
 #include <unistd.h>
 
 _Static_assert(sizeof(off_t) == sizeof(long), "each call shares its wrapper with its 64-bit twin");
@@ -27,7 +28,9 @@ struct rule {
 
 struct orders {
     char disk[PATH_MAX], pools[PATH_MAX];
-    _Atomic int64_t free_shared_memory; /* 0: as it really is */
+    _Atomic int64_t free_shared_memory;    /* 0: as it really is */
+    _Atomic int64_t read_bytes_per_second; /* for all processes together; 0: no limit */
+    _Atomic int64_t reading_until_ns;
     struct rule rules[CALLS];
 };
 
@@ -91,6 +94,24 @@ static bool growth_refused(int fd)
     return refused(WRITE, fd, NULL) || refused(RESERVE_MEMORY, fd, NULL);
 }
 
+/* Returns `bytes` once a disk that serves one read at a time would have read them. */
+static long throttled(int fd, long bytes)
+{
+    int64_t rate = orders ? orders->read_bytes_per_second : 0;
+    if (rate == 0 || bytes <= 0 || !is_under(orders->disk, fd, NULL))
+        return bytes;
+    const int64_t second = 1000000000;
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    int64_t now = time.tv_sec * second + time.tv_nsec, busy = orders->reading_until_ns, end = 0;
+    do
+        end = (busy > now ? busy : now) + bytes * second / rate;
+    while (!atomic_compare_exchange_weak(&orders->reading_until_ns, &busy, end));
+    time = (struct timespec){end / second, end % second};
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
+    return bytes;
+}
+
 static void *next_definition(void *_Atomic *known, const char *name)
 {
     if (!*known)
@@ -112,6 +133,7 @@ static void *next_definition(void *_Atomic *known, const char *name)
 #define REPLACE_BOTH(type, name, ...) \
     REPLACE(type, name, __VA_ARGS__) REPLACE(type, name##64, __VA_ARGS__)
 #define UNLESS(refusal, ...) return (refusal) ? -1 : real(__VA_ARGS__);
+#define READING(fd, ...) return refused(READ, fd, NULL) ? -1 : throttled(fd, real(fd, __VA_ARGS__));
 #define OPTIONAL(type, name, after) \
     va_list rest;                   \
     va_start(rest, after);          \
@@ -142,13 +164,12 @@ REPLACE_BOTH(int, fcntl, (int fd, int command, ...),
              UNLESS(command == F_SETFL && (value & O_DIRECT) && refused(GO_DIRECT, fd, NULL),
                     fd, command, value))
 
-REPLACE(long, read, (int fd, void *to, size_t bytes), UNLESS(refused(READ, fd, NULL), fd, to, bytes))
-REPLACE_BOTH(long, pread, (int fd, void *to, size_t bytes, off_t at),
-             UNLESS(refused(READ, fd, NULL), fd, to, bytes, at))
+REPLACE(long, read, (int fd, void *to, size_t bytes), READING(fd, to, bytes))
+REPLACE_BOTH(long, pread, (int fd, void *to, size_t bytes, off_t at), READING(fd, to, bytes, at))
 REPLACE_BOTH(long, preadv, (int fd, const void *runs, int count, off_t at),
-             UNLESS(refused(READ, fd, NULL), fd, runs, count, at))
+             READING(fd, runs, count, at))
 REPLACE(long, preadv2, (int fd, const void *runs, int count, off_t at, int flags),
-        UNLESS(refused(READ, fd, NULL), fd, runs, count, at, flags))
+        READING(fd, runs, count, at, flags))
 
 REPLACE(long, write, (int fd, const void *from, size_t bytes),
         UNLESS(refused(WRITE, fd, NULL), fd, from, bytes))

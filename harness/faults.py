@@ -6,6 +6,7 @@ import errno
 import mmap
 import os
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,6 +61,8 @@ class _Orders(ctypes.Structure):
         ("disk", ctypes.c_char * _PATH_MAX),
         ("pools", ctypes.c_char * _PATH_MAX),
         ("free_shared_memory", ctypes.c_int64),
+        ("read_bytes_per_second", ctypes.c_int64),
+        ("reading_until_ns", ctypes.c_int64),
         ("rules", _Rule * len(Call)),
     )
 
@@ -93,6 +96,13 @@ class Faults:
 
     def report_free_shared_memory(self, size: int) -> None:
         self._orders.free_shared_memory = size
+
+    def throttle_reads(self, bytes_per_second: int) -> None:
+        """For all processes together. 0 lifts the limit."""
+        self._orders.read_bytes_per_second = bytes_per_second
+
+    def seconds_since_a_throttled_read(self) -> float:
+        return float(time.monotonic() - self._orders.reading_until_ns / 1e9)
 
     def struck(self, fault: Fault) -> int:
         """How many of the fault's calls have met any fault so far."""

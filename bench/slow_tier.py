@@ -1,0 +1,127 @@
+"""Time to the first token of prompts that only a slow disk has, on three servers side by side:
+UCM as it comes, UCM that always loads, and no cache."""
+
+import random
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from bench.figures import Figure, markdown_table, ratio_figure
+from harness.faults import Faults
+from harness.server import SMALL_MODEL, Server, quick_flags, ucm_flags
+from harness.workspace import temporary_workspace
+
+PROMPT_TOKENS = 528
+_SLOWNESS = 3  # the throttled disk reads a prompt in this many times its prefill
+_RECOVERY_PROMPTS = 2
+_SETTLE_SECONDS = 1.2  # vLLM's processes spin for a second after their last message
+_CHOOSES = {"choosing": True, "loading": False}
+
+Prompt = list[int]
+
+
+def _prompt(seed: str, tokens: int = PROMPT_TOKENS) -> Prompt:
+    return random.Random(seed).choices(range(100, 49000), k=tokens)
+
+
+class _Run:
+    def __init__(self, stack: ExitStack) -> None:
+        self._workspace = stack.enter_context(temporary_workspace())
+        self.disk = Faults(self._workspace)
+        self._answers: dict[str, str] = {}
+        self.servers = {
+            name: stack.enter_context(self._start(name)) for name in (*_CHOOSES, "plain")
+        }
+        for server in self.servers.values():
+            server.wait_until_serving()
+        for name in self.servers:  # an engine's first request is slow; this one fills no block
+            self.servers[name].stream(
+                "/v1/completions", {"prompt": _prompt(name, 15), "max_tokens": 2}
+            )
+
+    def ask(self, name: str, seed: str) -> float:
+        time.sleep(_SETTLE_SECONDS)
+        while self.disk.seconds_since_a_throttled_read() < 0.3:  # a probe would slow the next
+            time.sleep(0.1)
+        body = {"prompt": _prompt(seed), "max_tokens": 1, "temperature": 0}
+        seconds, answer = self.servers[name].stream("/v1/completions", body)
+        if self._answers.setdefault(seed, answer) != answer:
+            raise RuntimeError(f"the {name} server gave another answer to prompt {seed}")
+        return seconds
+
+    def prompt_bytes(self) -> float:
+        time.sleep(_SETTLE_SECONDS)
+        return sum(file.stat().st_size for file in self._workspace.records()) / len(self._answers)
+
+    def _start(self, name: str) -> Server:
+        flags = quick_flags()
+        if name in _CHOOSES:  # one disk, and a Cache for each
+            settings = self._workspace.settings(cache_buffer_capacity_gb="1GiB", unique_id=name)
+            flags += ucm_flags(settings | {"recompute_if_faster": _CHOOSES[name]})
+        log = self._workspace.root / f"{name}.log"
+        return Server(SMALL_MODEL, flags, log, self.disk.environment)
+
+
+def measure(say: Callable[[str], None], rounds: int = 4) -> list[Figure]:
+    """Before the rounds comes one more, in which the disk's speed is not yet known."""
+    series: dict[str, list[float]] = defaultdict(list)
+    with ExitStack() as stack:
+        say("Starting three servers")
+        run = _Run(stack)
+        say("Each server with UCM stores prompts for the other")
+        for number in range(1 + rounds):
+            series["cold"].append(run.ask("choosing", f"loading {number}"))
+        for number in range(1 + rounds + _RECOVERY_PROMPTS):
+            run.ask("loading", f"choosing {number}")
+        rate = run.prompt_bytes() / max(1, _SLOWNESS * statistics.median(series["cold"]))
+
+        say(f"Asking with the disk throttled to {rate / 1e6:.1f} MB/s")
+        run.disk.throttle_reads(int(rate))
+        for number in range(1 + rounds):
+            turns = {
+                "choosing": ("choosing", f"choosing {number}"),
+                "loading": ("loading", f"loading {number}"),
+                "plain": ("plain", f"choosing {number}"),
+                "control": ("plain", f"loading {number}"),
+            }
+            for name in random.Random(number).sample(sorted(turns), len(turns)):
+                series[name].append(run.ask(*turns[name]))
+            if not run.servers["loading"].last_load().get("Posix"):
+                raise RuntimeError("the throttled disk was to serve the server that always loads")
+
+        say("Asking with the throttle lifted")
+        run.disk.throttle_reads(0)
+        for number in range(_RECOVERY_PROMPTS):
+            series["mended"].append(run.ask("choosing", f"choosing {1 + rounds + number}"))
+
+    first, *choosing = series["choosing"]
+    _, *loading = series["loading"]
+    _, *plain = series["plain"]
+    _, *control = series["control"]
+    no_cache = statistics.median(plain)
+
+    def single(name: str, seconds: float) -> Figure:
+        detail = f"{seconds * 1000:.1f} / {no_cache * 1000:.1f} ms, n=1"
+        return Figure(name, f"{seconds / no_cache:.2f}", detail=detail)
+
+    name = f"A hit on a disk of {rate / 1e6:.1f} MB/s over no cache"
+    return [
+        ratio_figure(name, choosing, plain, control=(control, plain), most=1),
+        ratio_figure("  with recompute_if_faster off", loading, plain),
+        single("  the first, before the disk's speed is known", first),
+        single("  the second after the throttle is lifted", series["mended"][-1]),
+    ]
+
+
+def main() -> None:
+    figures = measure(lambda message: print(message, file=sys.stderr, flush=True))
+    print(f"\n{SMALL_MODEL}, {PROMPT_TOKENS} tokens.")
+    print(markdown_table(figures))
+    print("A difference within the A/A control's spread is inconclusive.")
+
+
+if __name__ == "__main__":
+    main()
