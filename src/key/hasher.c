@@ -64,20 +64,26 @@ int ucm_hasher_close(struct ucm_hasher *hasher)
     return hasher->failed ? UCM_FAIL(EIO, "OpenSSL failed to compute a digest") : 0;
 }
 
-void ucm_digest_short_field(enum ucm_tag tag, const void *data, size_t bytes, ucm_id *out)
+void ucm_digest_short_fields(enum ucm_tag tag, const void *fields, size_t bytes, size_t count,
+                             ucm_id *out)
 {
-    uint8_t block[SHA256_CBLOCK] = {0};
+    uint8_t blocks[UCM_MAX_SHORT_FIELDS][SHA256_CBLOCK];
+    SHA256_CTX states[UCM_MAX_SHORT_FIELDS];
     uint64_t prefix = prefix_of(tag, bytes), bits = htobe64(8 * (sizeof prefix + bytes));
-    memcpy(block, &prefix, sizeof prefix);
-    memcpy(block + sizeof prefix, data, bytes);
-    block[sizeof prefix + bytes] = 0x80;
-    memcpy(block + sizeof block - sizeof bits, &bits, sizeof bits);
-
-    SHA256_CTX state;
-    SHA256_Init(&state);
-    SHA256_Transform(&state, block);
-    for (size_t i = 0; i < sizeof *out / sizeof *state.h; i++) {
-        uint32_t word = htobe32(state.h[i]);
-        memcpy(out->bytes + i * sizeof word, &word, sizeof word);
+    for (size_t i = 0; i < count; i++) {
+        memset(blocks[i], 0, sizeof *blocks);
+        memcpy(blocks[i], &prefix, sizeof prefix);
+        memcpy(blocks[i] + sizeof prefix, (const char *)fields + i * bytes, bytes);
+        blocks[i][sizeof prefix + bytes] = 0x80;
+        memcpy(blocks[i] + sizeof *blocks - sizeof bits, &bits, sizeof bits);
+        SHA256_Init(&states[i]);
+    }
+    /* With nothing in between, the CPU starts on each while it finishes the one before. */
+    for (size_t i = 0; i < count; i++)
+        SHA256_Transform(&states[i], blocks[i]);
+    for (size_t i = 0; i < count; i++) {
+        const SHA_LONG *h = states[i].h;
+        uint32_t words[] = {htobe32(h[0]), htobe32(h[1]), htobe32(h[2]), htobe32(h[3])};
+        memcpy(&out[i], words, sizeof *out);
     }
 }

@@ -32,7 +32,11 @@ void ucm_hasher_take(struct ucm_hasher *hasher, ucm_id *out);
 /* The digests are good only if this returns 0. */
 int ucm_hasher_close(struct ucm_hasher *hasher);
 
-/* The SHA-256 digest of one field of 47 bytes at most, which is a single block of the hash. */
-void ucm_digest_short_field(enum ucm_tag tag, const void *data, size_t bytes, ucm_id *out);
+#define UCM_MAX_SHORT_FIELDS 16
+
+/* The SHA-256 digest of each field alone. Each has 47 bytes at most, to fit one block of the hash.
+ */
+void ucm_digest_short_fields(enum ucm_tag tag, const void *fields, size_t bytes, size_t count,
+                             ucm_id *out);
 
 #endif

@@ -109,18 +109,30 @@ static void cut_into_spans(struct ucm_task *task)
     uint64_t record = batch->position / layout->record_blocks;
     uint32_t skipped = (uint32_t)(batch->position % layout->record_blocks);
     struct ucm_record_ref *ref = task->refs;
+    struct ucm_record_name names[UCM_MAX_SHORT_FIELDS];
+    size_t named = 0;
     for (size_t first = 0, i = 0; first < batch->count; first += task->spans[i++].count) {
         uint32_t count = (uint32_t)ucm_min(layout->record_blocks - skipped, batch->count - first);
-        task->spans[i] = (struct ucm_span){
-            .task = task, .refs = ref, .first = first, .count = count, .skipped = skipped};
+        struct ucm_span *span = &task->spans[i];
+        span->task = task;
+        span->refs = ref;
+        span->first = first;
+        span->count = count;
+        span->skipped = skipped;
         for (uint32_t part = 0; part < layout->part_count; part++, ref++) {
-            ucm_record_key(&batch->ids[first + count - 1], &layout->parts[part], skipped + count,
-                           &ref->key);
             ref->rank = ucm_rank((int64_t)batch->used_at_ns, record + i);
+            names[named++] = (struct ucm_record_name){batch->ids[first + count - 1],
+                                                      layout->parts[part], skipped + count};
+            if (named == UCM_COUNT(names)) {
+                ucm_record_keys(names, named, ref + 1 - named);
+                named = 0;
+            }
         }
         task->span_count++;
         skipped = 0;
     }
+    if (named > 0)
+        ucm_record_keys(names, named, ref - named);
 }
 
 int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *given)

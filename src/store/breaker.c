@@ -18,14 +18,26 @@ void ucm_breaker_destroy(struct ucm_breaker *breaker)
     pthread_mutex_destroy(&breaker->lock);
 }
 
-bool ucm_breaker_is_stalled(struct ucm_breaker *breaker)
+static int64_t longest_wait(struct ucm_breaker *breaker)
 {
     pthread_mutex_lock(&breaker->lock);
     const struct ucm_call *oldest = breaker->calls;
     while (oldest && oldest->older)
         oldest = oldest->older;
-    bool stalled = oldest && ucm_now() - oldest->started > breaker->deadline_ns;
+    int64_t wait = oldest ? ucm_now() - oldest->started : 0;
     pthread_mutex_unlock(&breaker->lock);
+    return wait;
+}
+
+bool ucm_breaker_is_prompt(struct ucm_breaker *breaker)
+{
+    int64_t wait = longest_wait(breaker);
+    return wait < SLOW && wait <= breaker->deadline_ns;
+}
+
+bool ucm_breaker_is_stalled(struct ucm_breaker *breaker)
+{
+    bool stalled = longest_wait(breaker) > breaker->deadline_ns;
     if (stalled)
         UCM_WARN_LIMITED("%s has not answered within timeout_ms: going without it until it does",
                          breaker->tier_name);

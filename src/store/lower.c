@@ -62,6 +62,8 @@ int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct 
 
 void ucm_lower_keep_up(struct ucm_lower *lower)
 {
+    if (lower->tier->ops->maintain && atomic_load(&lower->connected))
+        lower->tier->ops->maintain(lower->tier);
     if (!ucm_workers_drain(lower->connector, 0) || atomic_load(&lower->connected))
         return;
     warn_of_absence(lower);
@@ -129,9 +131,30 @@ static bool can_read(struct ucm_lower *lower, const ucm_id *key)
     return ucm_lower_read(lower, key, &trial) == 0;
 }
 
+/* A lookup that meets a hang gives up far sooner than a load does. */
+static bool is_above_doubt(struct ucm_lower *lower)
+{
+    return atomic_load(&lower->connected) && ucm_breaker_is_prompt(&lower->breaker) &&
+           ucm_note_get(&lower->notes, &any_record) == UCM_NOTE_NONE;
+}
+
+void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
+                      bool *found)
+{
+    if (!lower->tier->ops->recall || !is_above_doubt(lower))
+        return;
+    bool found_above[UCM_MAX_PARTS];
+    memcpy(found_above, found, count * sizeof *found);
+    lower->tier->ops->recall(lower->tier, refs, count, found);
+    for (size_t i = 0; i < count; i++)
+        if (found[i] && !found_above[i])
+            found[i] = ucm_note_get(&lower->notes, &refs[i].key) != UCM_NOTE_HIDDEN;
+}
+
 int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
                      bool *found)
 {
+    ucm_lower_recall(lower, refs, count, found);
     struct ucm_call call;
     if (!begin(lower, UCM_CALL_LOOKUP, &call))
         return -ETIMEDOUT;

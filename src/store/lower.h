@@ -35,7 +35,9 @@ void ucm_lower_close(struct ucm_lower *lower);
 /* False while every call would fail at once. */
 bool ucm_lower_is_up(struct ucm_lower *lower);
 
-/* For UCM_MAX_PARTS records at most. */
+/* Each is for UCM_MAX_PARTS records at most. The first never waits, and may miss records. */
+void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
+                      bool *found);
 int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
                      bool *found);
 int ucm_lower_read(struct ucm_lower *lower, const ucm_id *key, struct ucm_read *read);

@@ -3,7 +3,6 @@
 #include "base/kernels.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "key/hasher.h"
 #include "store/lease.h"
 
 #include <errno.h>
@@ -40,17 +39,12 @@ uint32_t ucm_cell_seed(const ucm_id *key, size_t cell)
     return ucm_crc32c(ucm_crc32c(0, key, sizeof *key), &index, sizeof index);
 }
 
-void ucm_record_key(const ucm_id *last_id, const struct ucm_part *part, uint32_t blocks,
-                    ucm_id *key)
+void ucm_record_keys(const struct ucm_record_name *names, size_t count, struct ucm_record_ref *refs)
 {
-    /* One field that fits one block of SHA-256: a lookup makes a key for each record and rank. */
-    struct {
-        ucm_id last_id;
-        struct ucm_part part;
-        uint32_t blocks;
-    } name = {*last_id, *part, blocks};
-    _Static_assert(sizeof name == 44, "stored keys depend on these bytes");
-    ucm_digest_short_field(UCM_TAG_RECORD, &name, sizeof name, key);
+    ucm_id keys[UCM_MAX_SHORT_FIELDS];
+    ucm_digest_short_fields(UCM_TAG_RECORD, names, sizeof *names, count, keys);
+    for (size_t i = 0; i < count; i++)
+        refs[i].key = keys[i];
 }
 
 void ucm_record_seal(const struct ucm_lease *lease, const struct ucm_shape *shape,

@@ -6,6 +6,7 @@
 #ifndef UCM_STORE_RECORD_H
 #define UCM_STORE_RECORD_H
 
+#include "key/hasher.h"
 #include "store/layout.h"
 #include "tier/tier.h"
 
@@ -39,8 +40,16 @@ size_t ucm_cell_offset(const struct ucm_shape *shape, size_t cell);
 /* A cell's sum starts from this, so that no cell passes in another record or place. */
 uint32_t ucm_cell_seed(const ucm_id *key, size_t cell);
 
-void ucm_record_key(const ucm_id *last_id, const struct ucm_part *part, uint32_t blocks,
-                    ucm_id *key);
+struct ucm_record_name {
+    ucm_id last_id;
+    struct ucm_part part;
+    uint32_t blocks;
+};
+_Static_assert(sizeof(struct ucm_record_name) == 44, "stored keys depend on these bytes");
+
+/* Gives each ref the key of its name. For UCM_MAX_SHORT_FIELDS at most. */
+void ucm_record_keys(const struct ucm_record_name *names, size_t count,
+                     struct ucm_record_ref *refs);
 
 /* Writes the header, and zeroes the padding so that no other record's bytes leave in it. */
 void ucm_record_seal(const struct ucm_lease *lease, const struct ucm_shape *shape,

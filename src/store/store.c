@@ -8,6 +8,7 @@
 #include "base/util.h"
 #include "store/draft.h"
 #include "store/task.h"
+#include "store/touches.h"
 #include "ucm/key.h"
 
 #include <stdlib.h>
@@ -72,6 +73,7 @@ static void keep_up(struct ucm_job *job)
     while (wait_for_next_upkeep(store)) {
         ucm_drafts_expire(store, ucm_now() - 2 * store->timeout_ns);
         keep_lowers_up(store);
+        ucm_touches_post(store);
         if (!store->cache)
             continue;
         ucm_lender(store)->maintain(store->cache);
@@ -172,6 +174,7 @@ void ucm_store_release(struct ucm_store *store)
     for (size_t crew = 0; crew < UCM_CREWS; crew++)
         ucm_workers_free(store->crews[crew]);
     ucm_drafts_expire(store, INT64_MAX);
+    free(store->touches);
     ucm_uses_close(store);
     if (store->cache)
         store->cache->ops->close(store->cache);
@@ -252,6 +255,7 @@ void ucm_store_close(ucm_store *store)
     pthread_mutex_unlock(&store->lock);
 
     drain_tasks(store, deadline);
+    ucm_touches_post(store);
     ucm_write_down_wait(store, NULL, deadline);
 
     pthread_mutex_lock(&store->lock);

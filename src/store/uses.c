@@ -4,14 +4,18 @@
 
 #include <sys/mman.h>
 
+static struct ucm_history make_own_history(void)
+{
+    size_t bytes = ucm_history_bytes(UCM_HISTORY_MOST_SETS);
+    struct ucm_history history = {ucm_map(-1, bytes), UCM_HISTORY_MOST_SETS};
+    if (history.memory) /* or each key of a lookup would be on a page of its own */
+        UCM_SYS(madvise, history.memory, bytes, MADV_HUGEPAGE);
+    return history;
+}
+
 void ucm_uses_open(struct ucm_store *store)
 {
-    if (store->cache) {
-        store->history = *ucm_lender(store)->history(store->cache);
-    } else {
-        store->history = (struct ucm_history){ucm_map(-1, ucm_history_bytes(UCM_HISTORY_MOST_SETS)),
-                                              UCM_HISTORY_MOST_SETS};
-    }
+    store->history = store->cache ? *ucm_lender(store)->history(store->cache) : make_own_history();
     for (size_t i = 0; i < store->lower_count && store->history.memory; i++)
         store->lowers[i].bonus = &store->history.memory->bonuses[ucm_tier_index(store, i)];
 }

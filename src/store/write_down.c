@@ -4,10 +4,13 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "store/task.h"
+#include "store/touches.h"
 
 int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
                     const struct ucm_lease *record, size_t count)
 {
+    if (count > 0)
+        ucm_touches_post(store); /* a write may start an eviction, which should know of them */
     int rc = 0;
     for (size_t i = 0; i < count; i++)
         rc = ucm_lower_write(&store->lowers[i], ref, record);

@@ -98,11 +98,6 @@ void ucm_directory_close(struct ucm_directory *directory)
     }
 }
 
-unsigned ucm_bucket_of(const ucm_id *key)
-{
-    return (unsigned)key->bytes[0] << 4 | key->bytes[1] >> 4;
-}
-
 void ucm_bucket_path(const struct ucm_directory *directory, unsigned bucket, struct ucm_path *path)
 {
     snprintf(path->text, sizeof path->text, "%s/%03x",
@@ -121,8 +116,13 @@ static uint32_t read_hex(const char *text, size_t length)
 {
     uint32_t value = 0;
     for (size_t i = 0; i < length; i++)
-        value = value << 4 | (uint32_t)(strchr(digits, text[i]) - digits);
+        value = value << 4 | (uint32_t)(text[i] <= '9' ? text[i] - '0' : text[i] - 'a' + 10);
     return value;
+}
+
+int ucm_parse_bucket_name(const char *name)
+{
+    return strspn(name, digits) == 3 && name[3] == '\0' ? (int)read_hex(name, 3) : -1;
 }
 
 struct bucket_search {
@@ -135,9 +135,9 @@ static int note_bucket(int directory, const char *name, void *state)
 {
     (void)directory;
     struct bucket_search *search = state;
-    if (strspn(name, digits) == 3 && name[3] == '\0' &&
-        read_hex(name, 3) % search->root_count == search->root) {
-        search->exists[read_hex(name, 3)] = true;
+    int bucket = ucm_parse_bucket_name(name);
+    if (bucket >= 0 && (size_t)bucket % search->root_count == search->root) {
+        search->exists[bucket] = true;
         search->count++;
     }
     return 0;

@@ -29,7 +29,11 @@ int ucm_directory_init(struct ucm_directory *directory, const struct ucm_directo
 int ucm_directory_connect(struct ucm_directory *directory);
 void ucm_directory_close(struct ucm_directory *directory);
 
-unsigned ucm_bucket_of(const ucm_id *key);
+static inline unsigned ucm_bucket_of(const ucm_id *key)
+{
+    return (unsigned)key->bytes[0] << 4 | key->bytes[1] >> 4;
+}
+
 void ucm_bucket_path(const struct ucm_directory *directory, unsigned bucket, struct ucm_path *path);
 void ucm_record_path(const struct ucm_directory *directory, const ucm_id *key,
                      struct ucm_path *path);
@@ -45,6 +49,8 @@ struct ucm_file_name {
 };
 
 struct ucm_file_name ucm_parse_file_name(const char *name);
+/* -1 for a name that is no bucket's. */
+int ucm_parse_bucket_name(const char *name);
 
 /* Opens with O_CREAT, making the file's directory if it has gone. Returns the descriptor. */
 int ucm_directory_create_file(const struct ucm_directory *directory, const struct ucm_path *path,

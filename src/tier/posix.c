@@ -1,5 +1,5 @@
-/* Posix and NFS: a file for each record. The directory is the truth, so there is nothing to load at
- * start and any number of hosts may share it. */
+/* Posix and NFS: a file for each record. The directory is the truth, so there is nothing to wait
+ * for at start and any number of hosts may share it. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -8,6 +8,7 @@
 #include "tier/budget.h"
 #include "tier/census.h"
 #include "tier/file_io.h"
+#include "tier/index.h"
 #include "ucm/key.h"
 
 #include <fcntl.h>
@@ -21,8 +22,9 @@ struct posix {
     struct ucm_tier tier;
     struct ucm_directory directory;
     struct ucm_budget *budget;
+    struct ucm_index *index;
     enum ucm_log_level start_up_level;
-    bool scans_at_start;
+    bool only_looks_up;
     struct ucm_file_io io;
     _Atomic uint64_t usual_bytes; /* of a record, as a running mean */
 };
@@ -46,9 +48,7 @@ static int posix_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs
     for (size_t i = 0; i < count; i++) {
         if (found[i])
             continue;
-        struct ucm_path path;
-        ucm_record_path(&as_posix(tier)->directory, &refs[i].key, &path);
-        int rc = absent_if_lost(UCM_SYS(access, path.text, F_OK));
+        int rc = absent_if_lost(ucm_index_check(as_posix(tier)->index, &refs[i].key));
         if (ucm_is_denial(rc)) /* may be one bucket's alone */
             denial = rc;
         else if (rc < 0 && rc != -ENOENT)
@@ -56,6 +56,17 @@ static int posix_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs
         found[i] = rc == 0;
     }
     return denial;
+}
+
+static void posix_recall(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
+                         bool *found)
+{
+    ucm_index_recall(as_posix(tier)->index, refs, count, found);
+}
+
+static void posix_maintain(struct ucm_tier *tier)
+{
+    ucm_index_keep_up(as_posix(tier)->index);
 }
 
 /* Without O_NONBLOCK, a FIFO in a record's place would hold the thread for ever. */
@@ -78,6 +89,8 @@ static int posix_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read 
     struct ucm_path path;
     ucm_record_path(&posix->directory, key, &path);
     int fd = open_record(&path);
+    if (fd == -ENOENT)
+        ucm_index_forget(posix->index, key);
     if (fd < 0)
         return fd;
     int rc = ucm_file_read(&posix->io, fd, read);
@@ -125,8 +138,10 @@ static int posix_touch(struct ucm_tier *tier, const struct ucm_record_ref *ref)
     struct stat file = {0};
     ucm_record_path(&posix->directory, &ref->key, &path);
     int rc = absent_if_lost(UCM_SYS(stat, path.text, &file));
-    if (rc < 0)
+    if (rc < 0) {
+        ucm_index_forget(posix->index, &ref->key);
         return tier->read_only ? 0 : rc;
+    }
     note_size(posix, (uint64_t)file.st_size);
     return raise_rank(posix, &path, &file, ref->rank);
 }
@@ -193,7 +208,8 @@ static int posix_remove(struct ucm_tier *tier, const ucm_id *key)
 static void posix_close(struct ucm_tier *tier)
 {
     struct posix *posix = as_posix(tier);
-    if (posix->budget && !ucm_budget_close(posix->budget))
+    bool is_idle = !posix->index || ucm_index_close(posix->index);
+    if ((posix->budget && !ucm_budget_close(posix->budget)) || !is_idle)
         return;
     ucm_directory_close(&posix->directory);
     free(posix);
@@ -258,9 +274,11 @@ static int posix_connect(struct ucm_tier *tier, ucm_id *identity)
         rc = do_without_ledger(posix, rc, &entry);
     } else {
         announce(posix, entry.budget);
-        if (posix->scans_at_start)
+        if (!posix->only_looks_up)
             ucm_budget_scan_soon(posix->budget);
     }
+    if (rc == 0 && posix->only_looks_up)
+        ucm_index_fill_soon(posix->index);
     return rc < 0 ? rc : identify(posix, &entry.store_id, posix->directory.roots, identity);
 }
 
@@ -268,18 +286,20 @@ int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, str
 {
     static const struct ucm_tier_ops ops = {.connect = posix_connect,
                                             .lookup = posix_lookup,
+                                            .recall = posix_recall,
                                             .read = posix_read,
                                             .write = posix_write,
                                             .touch = posix_touch,
                                             .remove = posix_remove,
                                             .room = posix_room,
+                                            .maintain = posix_maintain,
                                             .close = posix_close};
     struct posix *posix = UCM_SYS_POINTER(calloc, 1, sizeof *posix);
     if (!posix)
         return UCM_OUT_OF_MEMORY();
     posix->tier = (struct ucm_tier){.ops = &ops, .kind = kind};
     posix->start_up_level = ucm_start_up_level(config);
-    posix->scans_at_start = config->device != UCM_DEVICE_NONE;
+    posix->only_looks_up = config->device == UCM_DEVICE_NONE;
     posix->io.directory = &posix->directory;
     atomic_store(&posix->io.direct, config->io_direct);
 
@@ -287,6 +307,8 @@ int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, str
     int rc = ucm_directory_init(&posix->directory, &disk->directories, config->share_with_group);
     if (rc == 0)
         rc = ucm_budget_open(&posix->directory, disk->capacity, &config->cores, &posix->budget);
+    if (rc == 0)
+        rc = ucm_index_open(&posix->directory, &config->cores, &posix->index);
     if (rc == 0)
         rc = identify(posix, &(ucm_id){{0}}, posix->directory.given, &posix->tier.identity);
     if (rc < 0) {

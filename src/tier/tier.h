@@ -57,6 +57,10 @@ struct ucm_tier_ops {
     /* Sets found[i] for the records that it holds, and skips those already set. */
     int (*lookup)(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
                   bool *found);
+    /* The same from memory, and so for any thread: it may miss records, and rarely claims one that
+     * has gone. NULL: it remembers none. */
+    void (*recall)(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
+                   bool *found);
     /* -ENOENT if absent; -ENODATA if the record ends before the runs do; -EBADMSG if what has
      * its place cannot be read as one. */
     int (*read)(struct ucm_tier *tier, const ucm_id *key, struct ucm_read *read);
@@ -70,6 +74,8 @@ struct ucm_tier_ops {
     /* About how many records of the usual size it can hold; 0 if there is no telling, or no limit.
      * Never hangs, and may be called before `connect`. NULL: it evicts nothing. */
     uint64_t (*room)(struct ucm_tier *tier);
+    /* Called a few times a second, and never hangs. NULL: nothing to do. */
+    void (*maintain)(struct ucm_tier *tier);
     void (*close)(struct ucm_tier *tier);
     const struct ucm_lender_ops *lender;
 };

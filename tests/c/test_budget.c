@@ -197,12 +197,6 @@ static void records_from_the_far_future_go_first(void **state)
     ucm_store_close(store);
 }
 
-static int count_listings(const char *call)
-{
-    struck += strcmp(call, "opendir") == 0;
-    return 0;
-}
-
 static void many_small_records_spread_over_bounded_directories_that_no_lookup_lists(void **state)
 {
     (void)state;
@@ -221,13 +215,13 @@ static void many_small_records_spread_over_bounded_directories_that_no_lookup_li
         assert_true(count_entries(path) <= 16); /* two on average */
     }
 
-    struck = 0;
-    ucm_sys_hook = count_listings;
+    strike("opendir", HANG); /* which holds up only the index */
     store = must_open("Posix", SETTINGS("device", "none"));
     assert_int_equal(hits_of_chain(store, 7, MAX_BLOCKS), MAX_BLOCKS);
     assert_int_equal(hits_of_chain(store, 16, MAX_BLOCKS), 0);
+    assert_in_range(struck, 0, 1);
+    relent();
     ucm_store_close(store);
-    assert_int_equal(struck, 0);
 
     store = must_open("Posix", SETTINGS("posix_capacity_gb", "1MiB"));
     EVENTUALLY(list_files(disk_path)->directories < UCM_MIB / 8192);

@@ -197,19 +197,17 @@ class WhateverThePipeline:
         rig.assert_recovers(prompt)
 
     @pytest.mark.parametrize(
-        ("fault", "served", "warning"),
-        [
-            (faults.READ_ERRORS, {}, "load kv cache failed"),
-            (faults.IO_ERRORS, None, "look up error"),
-        ],
+        ("fault", "warning"),
+        [(faults.READ_ERRORS, "load kv cache failed"), (faults.IO_ERRORS, "look up error")],
         ids=["reads", "every call"],
     )
-    def test_io_errors_cost_a_recompute_and_no_file(self, rig, fault, served, warning):
+    def test_io_errors_cost_a_recompute_and_no_file(self, rig, fault, warning):
         prompt, _ = rig.store()
         with rig.warning_sparingly(of=warning), rig.shim.during(fault):
-            assert rig.ask(prompt) == served
+            assert rig.ask(prompt) == {}
             for _ in range(8):
                 assert "Posix" not in (rig.ask_store(prompt) or {})
+            assert rig.ask(rig.new_prompt()) is None
             rig.server.forget_own_cache()
         assert rig.ask_disk(prompt) == WHOLE_HIT
 
@@ -237,7 +235,7 @@ class WhateverThePipeline:
         prompts = [stored, *(rig.new_prompt() for _ in range(7))]
         with rig.warning_sparingly(of="has not answered"), rig.shim.during(faults.HUNG_MOUNT):
             with ThreadPoolExecutor(4) as clients:
-                assert list(clients.map(rig.ask, prompts)) == [None] * 8
+                assert not any(list(clients.map(rig.ask, prompts)))
             rig.server.forget_own_cache()
             assert rig.shim.hanging()
         for prompt in (stored, prompts[-1]):
@@ -257,7 +255,7 @@ class WhateverThePipeline:
     @pytest.mark.parametrize(
         ("fault", "is_stored"),
         [
-            pytest.param(faults.HUNG_MOUNT, True, id="looking up"),
+            pytest.param(faults.HUNG_MOUNT, False, id="looking up"),
             pytest.param(faults.HUNG_READS, True, id="loading"),
             pytest.param(faults.HUNG_WRITES, False, id="saving"),
         ],

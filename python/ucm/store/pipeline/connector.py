@@ -1,3 +1,4 @@
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -39,10 +40,12 @@ def _layout(config: Mapping[str, Any], needed: bool) -> Layout:
 
 def _joined(block_ids: Sequence[bytes]) -> bytes:
     block_ids = as_list(block_ids, "block ids")
-    for block_id in block_ids:
-        if not isinstance(block_id, bytes) or len(block_id) != ID_BYTES:
-            raise BadInputError(f"a block id is {ID_BYTES} bytes, not {block_id!r:.60}")
-    return b"".join(block_ids)
+    with contextlib.suppress(TypeError):  # a loop in Python would take half of a lookup's time
+        joined, count = b"".join(block_ids), len(block_ids)
+        if len(joined) == count * ID_BYTES and list(map(len, block_ids)).count(ID_BYTES) == count:
+            return joined
+    bad = next(each for each in block_ids if not isinstance(each, bytes) or len(each) != ID_BYTES)
+    raise BadInputError(f"a block id is {ID_BYTES} bytes, not {bad!r:.60}")
 
 
 class UcmPipelineStore(UcmKVStoreBaseV1):

@@ -1,0 +1,14 @@
+/* Hits, whose ranks the lower tiers learn in the background. They gather for a moment first, so
+ * that a record that is hit again and again is touched once, and the load after a lookup has the
+ * CPU. */
+#ifndef UCM_STORE_TOUCHES_H
+#define UCM_STORE_TOUCHES_H
+
+#include "store/store.h"
+
+/* One that finds no memory, or too long a queue, costs only the order of eviction. */
+void ucm_touches_add(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count);
+/* Starts on those that have gathered. */
+void ucm_touches_post(struct ucm_store *store);
+
+#endif
