@@ -99,7 +99,10 @@ static size_t search_spans(const struct search *search, size_t next, bool final)
             if (!final)
                 return next;
             find_short_record(search, span);
-            if (task->kind == UCM_TASK_LOOKUP_PREFIX)
+            bool ends = task->kind == UCM_TASK_LOOKUP_PREFIX;
+            ucm_touches_await(task->store, span->refs,
+                              (ends ? task->span_count - next : 1) * task->layout->part_count);
+            if (ends)
                 return task->span_count;
         }
     }

@@ -73,7 +73,7 @@ static void keep_up(struct ucm_job *job)
     while (wait_for_next_upkeep(store)) {
         ucm_drafts_expire(store, ucm_now() - 2 * store->timeout_ns);
         keep_lowers_up(store);
-        ucm_touches_post(store);
+        ucm_touches_keep_up(store);
         if (!store->cache)
             continue;
         ucm_lender(store)->maintain(store->cache);
@@ -175,6 +175,7 @@ void ucm_store_release(struct ucm_store *store)
         ucm_workers_free(store->crews[crew]);
     ucm_drafts_expire(store, INT64_MAX);
     free(store->touches);
+    free(store->awaited);
     ucm_uses_close(store);
     if (store->cache)
         store->cache->ops->close(store->cache);

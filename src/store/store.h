@@ -49,8 +49,8 @@ struct ucm_store {
     pthread_mutex_t lock;
     pthread_cond_t closing_begun;
     bool closing;
-    struct ucm_task *running;    /* tasks that still have jobs, newest first */
-    struct ucm_touches *touches; /* that have yet to be posted */
+    struct ucm_task *running;              /* tasks that still have jobs, newest first */
+    struct ucm_touches *touches, *awaited; /* that have yet to be posted */
     struct ucm_job upkeep;
 
     pthread_mutex_t drafts_lock;

@@ -1,5 +1,6 @@
 #include "store/touches.h"
 
+#include "base/clock.h"
 #include "base/sys.h"
 #include "base/util.h"
 
@@ -8,6 +9,7 @@
 #define MOST_GATHERED 4096
 #define PLACES (2 * MOST_GATHERED)
 #define MOST_QUEUED 262144
+#define LONGEST_AWAITED (300 * UCM_SECOND) /* from a lookup, through the queue, to the dump */
 
 struct ucm_touches {
     struct ucm_job job;
@@ -39,23 +41,21 @@ static void post(struct ucm_store *store)
 {
     if (!store->touches)
         return;
-    atomic_fetch_add(&store->touches_queued, store->touches->count);
-    ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, &store->touches->job);
+    if (!store->closing && atomic_load(&store->touches_queued) <= MOST_QUEUED) {
+        atomic_fetch_add(&store->touches_queued, store->touches->count);
+        ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, &store->touches->job);
+    } else {
+        free(store->touches);
+    }
     store->touches = NULL;
 }
 
-static bool make_room(struct ucm_store *store)
+static bool has_room(struct ucm_store *store, struct ucm_touches **list)
 {
-    if (store->touches && store->touches->count < MOST_GATHERED)
-        return true;
-    post(store);
-    if (store->closing || atomic_load(&store->touches_queued) > MOST_QUEUED)
-        return false;
-    store->touches = UCM_SYS_POINTER(malloc, sizeof *store->touches +
-                                                 MOST_GATHERED * sizeof(struct ucm_record_ref));
-    if (store->touches)
-        *store->touches = (struct ucm_touches){.job.run = run_touches, .store = store};
-    return store->touches != NULL;
+    size_t bytes = sizeof **list + MOST_GATHERED * sizeof(struct ucm_record_ref);
+    if (!*list && (*list = UCM_SYS_POINTER(malloc, bytes)))
+        **list = (struct ucm_touches){.job.run = run_touches, .store = store};
+    return *list && (*list)->count < MOST_GATHERED;
 }
 
 static void gather(struct ucm_touches *touches, const struct ucm_record_ref *ref)
@@ -78,8 +78,22 @@ void ucm_touches_add(struct ucm_store *store, const struct ucm_record_ref *refs,
     if (!ucm_keeps_below(store))
         return;
     pthread_mutex_lock(&store->lock);
-    for (size_t i = 0; i < count && make_room(store); i++)
+    for (size_t i = 0; i < count && has_room(store, &store->touches); i++) {
         gather(store->touches, &refs[i]);
+        if (store->touches->count == MOST_GATHERED)
+            post(store);
+    }
+    pthread_mutex_unlock(&store->lock);
+}
+
+void ucm_touches_await(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count)
+{
+    if (store->cache || !ucm_keeps_below(store))
+        return;
+    pthread_mutex_lock(&store->lock);
+    for (size_t i = 0; i < count; i++)
+        if (refs[i].level > 0 && has_room(store, &store->awaited))
+            gather(store->awaited, &refs[i]);
     pthread_mutex_unlock(&store->lock);
 }
 
@@ -88,4 +102,28 @@ void ucm_touches_post(struct ucm_store *store)
     pthread_mutex_lock(&store->lock);
     post(store);
     pthread_mutex_unlock(&store->lock);
+}
+
+void ucm_touches_keep_up(struct ucm_store *store)
+{
+    pthread_mutex_lock(&store->lock);
+    struct ucm_touches *awaited = store->awaited;
+    store->awaited = NULL;
+    pthread_mutex_unlock(&store->lock);
+
+    int64_t too_old = ucm_wall_time() - LONGEST_AWAITED;
+    for (size_t first = 0; awaited && first < awaited->count; first += UCM_MAX_PARTS) {
+        const struct ucm_record_ref *refs = awaited->refs + first;
+        size_t count = ucm_min(awaited->count - first, UCM_MAX_PARTS);
+        bool arrived[UCM_MAX_PARTS] = {0};
+        ucm_lower_recall(store->lowers, refs, count, arrived);
+        for (size_t i = 0; i < count; i++) {
+            if (arrived[i])
+                ucm_touches_add(store, &refs[i], 1);
+            else if (refs[i].rank > too_old)
+                ucm_touches_await(store, &refs[i], 1);
+        }
+    }
+    free(awaited);
+    ucm_touches_post(store);
 }

@@ -8,7 +8,12 @@
 
 /* One that finds no memory, or too long a queue, costs only the order of eviction. */
 void ucm_touches_add(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count);
+/* For misses. Without Cache, whoever dumps them has no history of their uses, so those that were
+ * used before are touched once they appear. */
+void ucm_touches_await(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count);
 /* Starts on those that have gathered. */
 void ucm_touches_post(struct ucm_store *store);
+/* The same, with the awaited that have appeared. Called a few times a second. */
+void ucm_touches_keep_up(struct ucm_store *store);
 
 #endif

@@ -3,6 +3,7 @@
 #include "tier/history.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #define BLOCKS 8
 #define LEARNING 500 /* requests, which are some four rounds of tuning */
@@ -21,8 +22,8 @@ static struct engine *make_chain(unsigned chain)
     return make_engine_with(chain, BLOCKS, 1, (uint64_t[]){8000, 0});
 }
 
-/* Returns the leading hits among the chain's first blocks, and dumps the rest of those. */
-static size_t request(ucm_store *scheduler, ucm_store *worker, unsigned chain, size_t blocks)
+/* Returns the leading hits among the chain's first blocks. */
+static size_t look_up(ucm_store *scheduler, unsigned chain, size_t blocks)
 {
     struct engine *engine = make_chain(chain);
     clock_ns = (clock_ns ? clock_ns : ucm_wall_time() - 86400 * UCM_SECOND) + UCM_SECOND;
@@ -32,7 +33,16 @@ static size_t request(ucm_store *scheduler, ucm_store *worker, unsigned chain, s
     size_t hits = 0;
     while (hits < blocks && results[hits] >= 0)
         hits++;
-    batch = blocks_of(engine, hits, blocks - hits);
+    free_engine(engine);
+    return hits;
+}
+
+/* The same, and dumps the rest of those. */
+static size_t request(ucm_store *scheduler, ucm_store *worker, unsigned chain, size_t blocks)
+{
+    size_t hits = look_up(scheduler, chain, blocks);
+    struct engine *engine = make_chain(chain);
+    struct ucm_batch batch = blocks_of(engine, hits, blocks - hits);
     batch.used_at_ns = (uint64_t)clock_ns;
     assert_int_equal(run(ucm_dump, worker, batch), 0);
     free_engine(engine);
@@ -40,11 +50,16 @@ static size_t request(ucm_store *scheduler, ucm_store *worker, unsigned chain, s
 }
 
 /* Four chains take turns, each followed by four that never return: LRU would hit nothing. */
+static unsigned chain_among_strangers(unsigned turn)
+{
+    return turn % 5 ? 100 + turn : turn / 5 % 4;
+}
+
 static void assert_keeps_the_regulars(ucm_store *scheduler, ucm_store *worker)
 {
     size_t hits = 0;
     for (unsigned turn = 0; turn < LEARNING + JUDGED; turn++) {
-        size_t found = request(scheduler, worker, turn % 5 ? 100 + turn : turn / 5 % 4, BLOCKS);
+        size_t found = request(scheduler, worker, chain_among_strangers(turn), BLOCKS);
         hits += turn >= LEARNING ? found : 0;
     }
     assert_in_range(hits, JUDGED / 5 * BLOCKS * 3 / 4, JUDGED / 5 * BLOCKS);
@@ -61,6 +76,37 @@ static void chains_that_keep_returning_outlive_newer_ones_though_they_were_evict
     worker = open_small("Posix", "host");
     assert_keeps_the_regulars(worker, worker);
     ucm_store_close(worker);
+}
+
+static size_t files_ranked_after(int64_t time)
+{
+    const struct listing *files = list_files(disk_path);
+    size_t count = 0;
+    for (size_t i = 0; i < files->count; i++) {
+        struct stat file;
+        count += stat(files->paths[i], &file) == 0 && ucm_nanoseconds(file.st_mtim) > time;
+    }
+    return count;
+}
+
+static void a_record_that_another_handle_stores_again_gets_its_bonus_on_disk(void **state)
+{
+    (void)state;
+    const char *const pipelines[] = {"Posix", "Cache|Posix"};
+    for (size_t i = 0; i < UCM_COUNT(pipelines); i++) {
+        remove_tree(disk_path);
+        ucm_store *scheduler = open_small(pipelines[i], "host");
+        clock_ns = ucm_wall_time() - LEARNING * UCM_SECOND;
+        request(scheduler, scheduler, 99, 1); /* which tells it the size of a record */
+        assert_int_equal(flush(scheduler), 0);
+        for (unsigned turn = 0; turn < LEARNING; turn++)
+            look_up(scheduler, chain_among_strangers(turn), BLOCKS);
+        ucm_store *worker = open_small(pipelines[i], "host");
+        request(scheduler, worker, 0, BLOCKS);
+        EVENTUALLY(files_ranked_after(clock_ns) == BLOCKS);
+        ucm_store_close(scheduler);
+        ucm_store_close(worker);
+    }
 }
 
 static void there_is_no_bonus_where_chains_that_were_used_twice_never_return(void **state)
@@ -165,6 +211,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(chains_that_keep_returning_outlive_newer_ones_though_they_were_evicted),
+        TEST(a_record_that_another_handle_stores_again_gets_its_bonus_on_disk),
         TEST(there_is_no_bonus_where_chains_that_were_used_twice_never_return),
         TEST(no_record_outlives_the_one_before_it),
         TEST(a_request_is_one_use_however_often_it_asks),
