@@ -256,7 +256,7 @@ void ucm_store_close(ucm_store *store)
     pthread_mutex_unlock(&store->lock);
 
     drain_tasks(store, deadline);
-    ucm_touches_post(store);
+    ucm_touches_finish(store, deadline);
     ucm_write_down_wait(store, NULL, deadline);
 
     pthread_mutex_lock(&store->lock);

@@ -104,6 +104,13 @@ void ucm_touches_post(struct ucm_store *store)
     pthread_mutex_unlock(&store->lock);
 }
 
+void ucm_touches_finish(struct ucm_store *store, int64_t deadline)
+{
+    ucm_touches_post(store);
+    while (atomic_load(&store->touches_queued) > 0 && ucm_now() < deadline)
+        ucm_sleep(200 * UCM_MICROSECOND);
+}
+
 void ucm_touches_keep_up(struct ucm_store *store)
 {
     pthread_mutex_lock(&store->lock);

@@ -378,6 +378,7 @@ static void map_pages(uint8_t *memory, size_t bytes)
 
 void ucm_pool_map_tables(struct ucm_pool *pool)
 {
+    ucm_make_huge((uint8_t *)pool->header, pool->data_offset);
     map_pages((uint8_t *)pool->header, pool->data_offset);
 }
 

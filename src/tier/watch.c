@@ -128,7 +128,7 @@ static bool translate(const struct ucm_watch *watch, const struct inotify_event 
 bool ucm_watch_read(const struct ucm_watch *watch,
                     void (*take)(void *state, const struct ucm_change *change), void *state)
 {
-    _Alignas(struct inotify_event) char events[8192];
+    _Alignas(struct inotify_event) char events[4096] = {0};
     for (;;) {
         int bytes = UCM_SYS(read, watch->events, events, sizeof events);
         if (bytes <= 0)
