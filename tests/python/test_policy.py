@@ -97,6 +97,14 @@ def test_one_load_that_was_given_up_is_enough_to_compute_the_next_and_say_why():
     assert choice.reason.startswith("Posix would take 32.00 s")
 
 
+def test_a_load_that_was_given_up_too_soon_to_show_its_speed_counts_as_slow():
+    rig = Rig().warm()
+    patience = rig.policy.begin_load("short", rig.offer(512)).for_a_quarter / 2
+    rig.policy.note_load("short", Timing([0, 0], patience, patience, was_late=True))
+    rig.policy.end_load("short")
+    assert rig.choose(512) == 0
+
+
 @pytest.mark.parametrize(("seconds", "end"), [(1, TOKENS), (4.3, TOKENS), (5, 0)])
 def test_a_load_is_declined_only_if_it_is_clearly_slower(seconds, end):
     assert Rig().warm().settle(seconds).choose() == end

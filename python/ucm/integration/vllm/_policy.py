@@ -44,6 +44,7 @@ class Choice:
 class _Load:
     tier: int  # the lowest that the lookup named
     due: float
+    break_even: float  # the seconds a byte at which it would take as long as computing
 
 
 class Policy:
@@ -90,8 +91,8 @@ class Policy:
         """For a load to the last end. Its tier may be slower than was thought, or never tried."""
         loading = float(offer.sizes[-1] @ self._costs())
         computing = float(self.prefill.seconds(offer.start, offer.ends)[-1])
-        due = self._clock() + self._queue() + loading
-        self._loads[request_id] = _Load(_lowest(offer.sizes[-1]), due)
+        tier, due = _lowest(offer.sizes[-1]), self._clock() + self._queue() + loading
+        self._loads[request_id] = _Load(tier, due, computing / max(1, offer.sizes[-1, tier]))
         least = max(_LEAST_PATIENCE, 2 * loading)
         return Patience(max(least, computing / 4), max(least, _MARGIN * computing))
 
@@ -102,6 +103,8 @@ class Policy:
             served = _lowest(np.array(timing.sizes))
             tier = max(load.tier, served) if timing.was_late else served
             self._learn(tier, timing)
+            if timing.was_late:  # it may have been given up too soon to show how slow it is
+                self._byte_seconds[tier] = max(self._byte_seconds[tier], 2 * load.break_even)
             self._forget_at[tier] = self._clock() + self._memory
 
     def note_prefetch(self, sizes: list[float], seconds: float) -> None:
