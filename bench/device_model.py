@@ -49,7 +49,7 @@ class _Model:
         for _ in range(LAYERS):
             mixed = functional.linear(functional.rms_norm(hidden, [_HIDDEN]), self._qkv)
             heads = torch.unflatten(mixed, -1, (-1, HEAD_SIZE)).transpose(1, 2)
-            queries, keys, values = heads.split([_HEADS, _KV_HEADS, _KV_HEADS], dim=1)
+            queries, keys, values = torch.split(heads, [_HEADS, _KV_HEADS, _KV_HEADS], dim=1)
             with sdpa_kernel(_FUSED, set_priority=True):
                 attended = functional.scaled_dot_product_attention(
                     queries, keys, values, is_causal=True, enable_gqa=True
