@@ -17,7 +17,7 @@ from bench.page_cache import drop_from_page_cache, read_into_page_cache
 from bench.rounds import say
 from bench.store_drivers import data_files
 
-# LMCache's best case, whole chunks; and a prompt that ends 16 tokens past one of vLLM's blocks.
+# LMCache's best case, whole chunks; and one that ends 16 tokens past a block, and 144 past a chunk.
 WHOLE_CHUNKS, ORDINARY = 2048, 2192
 _PLAIN_AGAIN = "plain again"
 _EVERYONE = (UCM, LMCACHE, PLAIN, _PLAIN_AGAIN)

@@ -12,7 +12,9 @@ from bench import (
     first_token,
     hashing,
     results,
+    scale,
     serving,
+    slow_tier,
     store_files,
     store_load,
     trace_replay,
@@ -39,9 +41,11 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "lookup": store_files.measure_lookups,
     "hash": hashing.measure,
     "trace": _replay,
+    "scale": lambda _: scale.measure(),
     "first-token": first_token.measure,
     "serving": serving.measure,
     "chat": chat.measure,
+    "slow-tier": lambda _: slow_tier.measure(say),
 }
 _LEGEND = """\
 Against peers, a figure is UCM's speed over the fastest one's. The A/A control is the same ratio of
