@@ -1,5 +1,6 @@
 """An engine's memory, which all contestants share. They save one half and load the other."""
 
+import ctypes
 import hashlib
 import mmap
 import os
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 _WORDS_IN_PAGE = mmap.PAGESIZE // 8
 _WORDS_IN_PIECE = 1 << 16
+_HUGE_PAGE = 2 << 20
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,18 @@ def keys(count: int, key_bytes: int) -> list[bytes]:
     return [hashlib.sha256(b"%d" % number).digest()[:key_bytes] for number in range(count)]
 
 
+def _use_huge_pages(descriptor: int, size: int) -> None:
+    """Where the kernel can. A direct read into them may be several times quicker, and the peers
+    read straight into the arena. A collapse needs an aligned mapping, which Python cannot make."""
+    libc = ctypes.CDLL(None)
+    with mmap.mmap(-1, size + _HUGE_PAGE) as room:
+        start = ctypes.addressof(ctypes.c_char.from_buffer(room))
+        place = (ctypes.c_void_p(start + -start % _HUGE_PAGE), ctypes.c_size_t(size))
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        libc.mmap(*place, access, flags, descriptor, ctypes.c_long(0))
+        libc.madvise(*place, _MADV_COLLAPSE)
+
+
 class Arena:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -65,7 +80,8 @@ class Arena:
     @classmethod
     def create(cls, size: int) -> "Arena":
         descriptor = os.memfd_create("arena")
-        os.ftruncate(descriptor, 2 * size)
+        os.posix_fallocate(descriptor, 0, 2 * size)
+        _use_huge_pages(descriptor, 2 * size)
         arena = cls(descriptor)
         words = arena.source.view(np.uint64)
         generator = np.random.SFC64(0)

@@ -295,7 +295,8 @@ class Fio(Driver):
         options = {"filename": self._file, "direct": int(self.setup.direct), **self.setup.settings}
         flags = [f"--{key}={value}" for key, value in options.items()]
         command = ["fio", "--name=load", "--rw=read", "--readonly", "--output-format=json", *flags]
-        read = json.loads(subprocess.check_output(command))["jobs"][0]["read"]
+        huge_pages = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        read = json.loads(subprocess.check_output(command, env=huge_pages))["jobs"][0]["read"]
         self._seconds = float(self.setup.shape.size / read["bw_bytes"])
 
     def time(self, operation: str) -> float:

@@ -39,7 +39,7 @@ def _thread_settings(peer: str, threads: int) -> Settings:
 
 def _transfer_candidates(peer: str, shape: Shape, direct: bool) -> list[Settings]:
     if peer == FIO:
-        depths = (("1M", 4), ("1M", 32), ("4M", 4), ("4M", 32))
+        depths = (("256k", 8), ("1M", 4), ("1M", 32), ("4M", 4), ("4M", 32))
         return [{"ioengine": "libaio", "bs": size, "iodepth": depth} for size, depth in depths]
     counts = (_CORES, 4 * _CORES, 16 * _CORES)
     threads = [_thread_settings(peer, count) for count in counts]
