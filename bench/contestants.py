@@ -101,6 +101,11 @@ class Contestant:
         time.sleep(0.02)  # for what the last contestant does in the background
         return self._time("look_up")
 
+    def look_up_again(self) -> float:
+        """After a pause, most of a short call is the CPU's caches filling with its code."""
+        self.look_up()
+        return self._time("look_up")
+
     def _make_files(self) -> None:
         if not self._has_files:
             self._time("save")

@@ -143,14 +143,17 @@ class Ucm(Driver):
         self._store.flush().finish()
 
     def load(self) -> None:
-        self._require_from_files(self._store.load(self._layout, self._blocks, self._target))
+        self._tiers = self._store.load(self._layout, self._blocks, self._target).results()
 
     def look_up(self) -> None:
-        self._require_from_files(self._store.lookup_prefix(self._layout, self._blocks))
+        self._tiers = self._store.lookup_prefix(self._layout, self._blocks).results()
 
-    def _require_from_files(self, task: Any) -> None:
-        posix = self._store.tiers.index("Posix")
-        _require((task.results() == posix).all(), "Posix did not serve every block")
+    def time(self, operation: str) -> float:
+        seconds = super().time(operation)
+        if operation != "save":
+            posix = self._store.tiers.index("Posix")
+            _require((self._tiers == posix).all(), "Posix did not serve every block")
+        return seconds
 
 
 class VllmFs(Driver):

@@ -26,6 +26,7 @@ _PEERS = (VLLM, LMCACHE, UPSTREAM_UCM)
 _CORES = len(os.sched_getaffinity(0))
 _SWEEP_BYTES = 192 << 20
 _LOOKUP_BLOCKS = 1000
+_LOOKUPS = {"after a pause": Contestant.look_up, "twice running": Contestant.look_up_again}
 
 
 def _thread_settings(peer: str, threads: int) -> Settings:
@@ -93,7 +94,7 @@ def _race(
         trials = {name: functools.partial(row.trial, each) for name, each in field.items()}
         samples = interleave(trials, rounds)
     note = "; ".join(f"{name} {_describe(settings)}" for name, settings in best.items())
-    size = 0 if row.trial is Contestant.look_up else shape.size
+    size = 0 if row.trial in _LOOKUPS.values() else shape.size
     return speed_figure(row.name, samples, least=row.least, size=size, note=note)
 
 
@@ -155,15 +156,16 @@ def measure_pipeline(options: Options) -> list[Figure]:
 
 def measure_lookups(options: Options) -> list[Figure]:
     shapes = [Shape(1, 4096, record_blocks, _LOOKUP_BLOCKS) for record_blocks in (8, 1)]
-    row = _Row("", Contestant.look_up, 10, through_cache=True, candidates=_lookup_candidates)
+    row = functools.partial(_Row, least=10, through_cache=True, candidates=_lookup_candidates)
     with contestants(_PEERS, shapes[0].size) as field:
         return [
             _race(
-                replace(row, name=f"Look up 1,000 blocks, {shape.record_blocks} to a file"),
+                row(f"Look up 1,000 blocks, {shape.record_blocks} to a file, {when}", trial),
                 shape,
                 field,
                 options,
                 5 * options.rounds,
             )
             for shape in shapes
+            for when, trial in _LOOKUPS.items()
         ]

@@ -43,19 +43,6 @@ class Workspace:
         for pool in self.pools.iterdir():
             pool.unlink()
 
-    def read_into_page_cache(self) -> None:
-        buffer = bytearray(1 << 20)
-        for record in self.records():
-            with record.open("rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
-
-    def drop_from_page_cache(self) -> None:
-        for record in self.records():
-            with record.open("rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
 
 @contextmanager
 def temporary_workspace() -> Iterator[Workspace]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import sys
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ucm import _native
 from ucm._errors import BadInputError
 
 HASHES = {"sha256": 0, "md5": 1}
+_SLICE_TOKENS = 2048
 
 
 class ExtraKind(enum.IntEnum):
@@ -52,6 +54,18 @@ def _native_extra(extra: Extra) -> _native.Extra:
     return _native.Extra(extra.kind, row_bytes, extra.token, data.ctypes.data, data.nbytes)
 
 
+def as_words(tokens: Sequence[int], first: int = 0, end: int = sys.maxsize) -> "array[int]":
+    """A slice visits each number's object three times, so it is kept within the CPU's cache."""
+    words, end = array("I"), min(end, len(tokens))
+    try:
+        for at in range(first, end, _SLICE_TOKENS):
+            part = tokens[at : min(at + _SLICE_TOKENS, end)]
+            words.fromlist(part if isinstance(part, list) else list(part))
+    except (OverflowError, TypeError) as error:
+        raise BadInputError(f"token ids are whole numbers below 2^32: {error}") from None
+    return words
+
+
 def block_ids(
     parent: bytes,
     tokens: Sequence[int],
@@ -65,10 +79,7 @@ def block_ids(
     """The ids of the whole blocks in `tokens`, joined."""
     if not 0 < block_tokens < 2**32:
         raise BadInputError(f"a block cannot hold {block_tokens} tokens")
-    try:
-        words = array("I", tokens)
-    except (OverflowError, TypeError) as error:
-        raise BadInputError(f"token ids are whole numbers below 2^32: {error}") from None
+    words = tokens if isinstance(tokens, array) and tokens.typecode == "I" else as_words(tokens)
     prompt = _native.Prompt(
         size=ctypes.sizeof(_native.Prompt),
         parent=_native.as_id(parent),

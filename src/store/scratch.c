@@ -1,5 +1,6 @@
 #include "store/scratch.h"
 
+#include "base/placement.h"
 #include "base/sys.h"
 #include "base/util.h"
 
@@ -9,16 +10,19 @@
 
 #define PASSING_LIMIT (64 * UCM_MIB) /* spare ones included; a single record may be larger */
 #define LINGERING_LIMIT (4 * UCM_GIB)
+/* A direct read into small pages can be several times slower, even if only its end lies in them. */
+#define LEAST_HUGE_BYTES (128 * UCM_KIB)
 
 struct ucm_scratch_buffer {
     struct iovec run;
+    size_t mapped_bytes;
     struct ucm_scratch_buffer *next;
     bool lingering;
 };
 
 static void free_buffer(struct ucm_scratch_buffer *buffer)
 {
-    munmap(buffer->run.iov_base, buffer->run.iov_len);
+    munmap(buffer->run.iov_base, buffer->mapped_bytes);
     free(buffer);
 }
 
@@ -33,7 +37,8 @@ static struct ucm_scratch_buffer *make_buffer(size_t bytes)
         return NULL;
     }
     UCM_SYS(madvise, memory, bytes, MADV_HUGEPAGE);
-    buffer->run = (struct iovec){memory, bytes};
+    buffer->run.iov_base = memory;
+    buffer->mapped_bytes = bytes;
     return buffer;
 }
 
@@ -42,7 +47,7 @@ static struct ucm_scratch_buffer *unlink_spare(struct ucm_scratch *scratch,
 {
     struct ucm_scratch_buffer *buffer = *link;
     *link = buffer->next;
-    scratch->spare_bytes -= buffer->run.iov_len;
+    scratch->spare_bytes -= buffer->mapped_bytes;
     return buffer;
 }
 
@@ -50,7 +55,7 @@ static struct ucm_scratch_buffer *unlink_spare(struct ucm_scratch *scratch,
 static struct ucm_scratch_buffer *reuse_or_make(struct ucm_scratch *scratch, size_t bytes)
 {
     for (struct ucm_scratch_buffer **link = &scratch->spare; *link; link = &(*link)->next)
-        if ((*link)->run.iov_len == bytes)
+        if ((*link)->mapped_bytes == bytes)
             return unlink_spare(scratch, link);
     while (scratch->spare && scratch->spare_bytes + scratch->passing_bytes + bytes > PASSING_LIMIT)
         free_buffer(unlink_spare(scratch, &scratch->spare));
@@ -74,17 +79,20 @@ int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool lingering,
                      struct ucm_lease *out)
 {
     size_t *taken = lingering ? &scratch->lingering_bytes : &scratch->passing_bytes;
+    bool is_huge = !lingering && bytes >= LEAST_HUGE_BYTES;
+    size_t mapped = is_huge ? ucm_round_up(bytes, UCM_HUGE_PAGE_BYTES) : bytes;
     struct ucm_scratch_buffer *buffer = NULL;
     int rc = -ENOMEM;
     pthread_mutex_lock(&scratch->lock);
-    if (*taken > 0 && *taken + bytes > (lingering ? LINGERING_LIMIT : PASSING_LIMIT))
+    if (*taken > 0 && *taken + mapped > (lingering ? LINGERING_LIMIT : PASSING_LIMIT))
         rc = lingering ? -ENOSPC : -EAGAIN;
-    else if ((buffer = reuse_or_make(scratch, bytes)))
-        *taken += bytes;
+    else if ((buffer = reuse_or_make(scratch, mapped)))
+        *taken += mapped;
     pthread_mutex_unlock(&scratch->lock);
     if (!buffer)
         return rc;
     buffer->lingering = lingering;
+    buffer->run.iov_len = bytes;
     *out = (struct ucm_lease){.runs = &buffer->run, .run_count = 1, .bytes = bytes};
     return 0;
 }
@@ -93,13 +101,14 @@ void ucm_scratch_return(struct ucm_scratch *scratch, struct ucm_lease *lease)
 {
     struct ucm_scratch_buffer *buffer = UCM_CONTAINER(lease->runs, struct ucm_scratch_buffer, run);
     pthread_mutex_lock(&scratch->lock);
-    *(buffer->lingering ? &scratch->lingering_bytes : &scratch->passing_bytes) -= lease->bytes;
+    *(buffer->lingering ? &scratch->lingering_bytes : &scratch->passing_bytes) -=
+        buffer->mapped_bytes;
     size_t held = scratch->spare_bytes + scratch->passing_bytes;
-    bool keep = held == 0 || held + lease->bytes <= PASSING_LIMIT;
+    bool keep = held == 0 || held + buffer->mapped_bytes <= PASSING_LIMIT;
     if (keep) {
         buffer->next = scratch->spare;
         scratch->spare = buffer;
-        scratch->spare_bytes += lease->bytes;
+        scratch->spare_bytes += buffer->mapped_bytes;
     }
     pthread_mutex_unlock(&scratch->lock);
     if (!keep)

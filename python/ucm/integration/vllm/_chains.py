@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ucm._config import Options
-from ucm._ids import Extra, ExtraKind, block_ids
+from ucm._ids import Extra, ExtraKind, as_words, block_ids
 from ucm._native import ID_BYTES
 from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._adapters import Adapters
@@ -111,7 +111,7 @@ class RequestChain:
             first, end = known * chains.block_tokens, wanted * chains.block_tokens
             self._ids += block_ids(
                 self._ids[-ID_BYTES:] or self._namespace,
-                self._request.all_token_ids[first : end + chains.lookahead],
+                as_words(self._request.all_token_ids, first, end + chains.lookahead),
                 chains.block_tokens,
                 first_token=first,
                 extras=extras,
