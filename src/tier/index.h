@@ -31,7 +31,7 @@ void ucm_index_keep_up(struct ucm_index *index);
 
 /* ---- This may hang ---- */
 
-/* Asks the file system whether a record is there, as access() does, and remembers if it is. */
+/* Asks the file system whether a record is there, and remembers if it is; else -errno. */
 int ucm_index_check(struct ucm_index *index, const ucm_id *key);
 
 #endif

@@ -171,7 +171,7 @@ static void a_ledger_that_is_lost_under_a_store_comes_back_with_its_budget_and_t
         assert_int_equal(chain == 1 ? unlink(ledger) : truncate(ledger, 20), 0);
         struct engine *engine = make_engine(chain, 30, 1);
         ucm_task *dump = start(ucm_dump, store, all_of(engine));
-        EVENTUALLY(hanging == 1);
+        EVENTUALLY(hanging > 0); /* the scan, and maybe the index */
         ucm_task_wait(dump, 200000);
         assert_true(list_files(disk_path)->bytes <= BUDGET * 115 / 100);
         relent();
