@@ -131,7 +131,8 @@ static void the_pool_is_interleaved_and_on_huge_pages_where_the_host_allows(void
     (void)state;
     bool has_huge_pages = host_has_huge_shared_pages();
     int own = 0, pools = 0;
-    bool has_numa = syscall(SYS_get_mempolicy, &own, NULL, 0UL, NULL, 0UL) == 0;
+    bool has_numa = syscall(SYS_get_mempolicy, &own, NULL, 0UL, NULL, 0UL) == 0 &&
+                    access("/sys/devices/system/node/has_cpu", R_OK) == 0;
 
     ucm_store *store = must_open("Cache", NULL);
     EVENTUALLY(stats_of(store).cache_ready_bytes == stats_of(store).cache_capacity_bytes);

@@ -151,7 +151,10 @@ def test_transfers_follow_the_work_on_the_current_stream(workspace, kind):
 
     with device.stream(device.Stream()):
         fill_late(7)
+        is_over = path.mark()
+        assert is_over() == (DEVICE.type == "cpu")
         path.dump(share, chain(8), range(8)).wait()
+        assert is_over()
         fill_late(0)
         path.load(share, chain(8), range(8, 16)).wait()
     device.synchronize()

@@ -42,6 +42,7 @@ class LatePath:
         self._path, self._worker, self._engine = rank.path, worker, worker.engine
         self._groups = {share: group for group, share in rank.shares.items()}
         self.store, self.close = rank.path.store, rank.path.close
+        self.mark, self.loads_take_turns = rank.path.mark, rank.path.loads_take_turns
 
     def load(self, share, blocks, block_ids, shard=None):
         caches = [

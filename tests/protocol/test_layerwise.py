@@ -145,7 +145,12 @@ def test_no_pass_waits_for_a_disk(warm, start):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"model": "window"}, "windows"), ({"pipeline": "Posix"}, "no Cache"), (ASCEND, "wrapper")],
+    [
+        ({"model": "window"}, "windows"),
+        ({"pipeline": "Posix"}, "no Cache"),
+        ({"settings": {"use_layerwise": True, "transfer_path": "torch"}}, "torch path"),
+        (ASCEND, "wrapper"),
+    ],
 )
 def test_where_layers_cannot_load_alone_blocks_do_and_the_log_says_why(
     warm, ucm_log, options, cause

@@ -197,3 +197,14 @@ def test_a_load_is_given_up_by_the_time_since_its_turn(head_has_landed, allowed)
     assert not rest.is_cancelled
     load.keep_pace(100.1 + allowed)
     assert rest.is_cancelled
+
+
+def test_the_wait_for_a_gpus_earlier_steps_does_not_count_against_a_load():
+    head, steps_are_over = Pending(), False
+    load = RunningLoad([(None, head)], Patience(1, 4), started=0, may_land=lambda: steps_are_over)
+    for now in (0, 50):
+        load.keep_pace(now)
+    steps_are_over = True
+    for now in (100, 100.5):
+        load.keep_pace(now)
+    assert (head.is_cancelled, load.ran_for) == (False, 0.5)

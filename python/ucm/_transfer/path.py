@@ -1,7 +1,7 @@
 """A path carries blocks between an engine's pages and a store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -38,8 +38,10 @@ class Path(ABC):
     """A transfer follows all that is on the engine's current stream when it is started."""
 
     name: ClassVar[str]
+    loads_take_turns: ClassVar[bool] = False  # so that one from Cache may wait for one from a disk
 
     def __init__(self, shares: Sequence[Share], settings: Settings, device: str) -> None:
+        self._torch_device = torch.get_device_module(shares[0].pages.device)
         self.device = device
         self.device_id = shares[0].pages.device.index or 0
         self.store = Store([*settings, ("device", device), ("device_id", str(self.device_id))])
@@ -52,6 +54,12 @@ class Path(ABC):
 
     @abstractmethod
     def dump(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer: ...
+
+    def mark(self) -> Callable[[], bool]:
+        """Gives a test of whether the work is over that a transfer started now would follow."""
+        event = self._torch_device.Event()
+        event.record()
+        return lambda: bool(event.query())
 
     def close(self) -> None:
         self.store.close()

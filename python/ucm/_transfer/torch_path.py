@@ -213,6 +213,7 @@ class _Lane:
 
 class TorchPath(Path):
     name = "torch"
+    loads_take_turns = True
 
     def __init__(self, shares: Sequence[Share], settings: Settings) -> None:
         self._loads = _Lane(shares, "ucm-torch-load")

@@ -1,7 +1,7 @@
 """One request's load on one rank: its transfers, and how long they take. Nothing of vLLM."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ucm._transfer.path import Transfer
@@ -13,7 +13,9 @@ class RunningLoad:
     transfers: list[tuple[Move, Transfer]]
     patience: Patience | None = None
     started: float = field(default_factory=time.monotonic)
-    turn: float | None = None  # since when no earlier load has been reading the lower tiers
+    # On a GPU, nothing lands until the steps that were launched before the load are over.
+    may_land: Callable[[], bool] = lambda: True
+    turn: float | None = None  # since when neither those nor an earlier load have held it up
     ran_for: float = 0.0  # since its turn, when it was last seen running
     is_late: bool = False
 
@@ -27,7 +29,7 @@ class RunningLoad:
 
     def keep_pace(self, now: float) -> None:
         """For the oldest load with a patience, which was still running at `now`."""
-        if self.is_late or not self.patience:
+        if self.is_late or not self.patience or not self.may_land():
             return
         self.turn = now if self.turn is None else self.turn
         self.ran_for = max(0.0, now - self.turn)

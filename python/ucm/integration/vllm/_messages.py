@@ -84,6 +84,7 @@ class Greeting:
     kv_scales: dict[str, list[float]]
     shards: dict[Part, list[list[int]]] = field(default_factory=dict)  # as in a layout
     host: str = ""
+    loads_take_turns: bool = False
 
 
 def printable(request_id: str) -> str:

@@ -70,7 +70,7 @@ class SchedulerSide:
             namespace=_namespace.engine_namespace(vllm_config, options, greetings),
             lookup_timeout=options.lookup_timeout_ms / 1000,
         )
-        self._layerwise = self._wrap_steps(store) if options.use_layerwise else None
+        self._layerwise = self._wrap_steps(store, greetings) if options.use_layerwise else None
 
     def arrive(self, request: Any) -> None:
         """Nothing is done before the next step is planned, which may well admit it."""
@@ -180,12 +180,16 @@ class SchedulerSide:
         ]
         return policy.prefill.begin_step(chunks, step.total_num_scheduled_tokens)
 
-    def _wrap_steps(self, store: Store) -> _layerwise_steps.LayerwiseSteps | None:
+    def _wrap_steps(
+        self, store: Store, greetings: Sequence[Greeting]
+    ) -> _layerwise_steps.LayerwiseSteps | None:
         scheduler_class = self._vllm_config.scheduler_config.get_scheduler_cls()
         if not self._geometry.recovers_by_block:
             obstacle = "the model has windows or states"
         elif "Cache" not in store.tiers:
             obstacle = "the store has no Cache"
+        elif any(greeting.loads_take_turns for greeting in greetings):
+            obstacle = "on the torch path a whole batch would wait for other requests' loads"
         elif not self._held:  # a step's saves must wait until its loads are known to have worked
             obstacle = "blocks cannot be held in a wrapper or with VLLM_ENABLE_V1_MULTIPROCESSING=0"
         elif not _layerwise_steps.wrap(scheduler_class, self._manager):

@@ -132,13 +132,15 @@ class Worker:
 
     def _begin(self, load: Load) -> RunningLoad:
         moves = [move for move in load.moves if move.group in self.shares]
-        patience, started = load.patience if moves else None, time.monotonic()
-        if patience:
+        running = RunningLoad([], load.patience if moves else None)
+        if running.patience:
             sizes = {group: share.layout.record_blocks for group, share in self.shares.items()}
             moves = with_a_quarter_first(moves, sizes)
-        turn = None if self._oldest_timed_load() else started
-        transfers = [(move, self._start_load(move)) for move in moves]
-        return RunningLoad(transfers, patience, started, turn)
+            running.may_land = self.path.mark()
+            if running.may_land() and not self._oldest_timed_load():
+                running.turn = running.started
+        running.transfers = [(move, self._start_load(move)) for move in moves]
+        return running
 
     def _oldest_timed_load(self) -> RunningLoad | None:
         return next((load for load in self._loads.values() if load.patience), None)

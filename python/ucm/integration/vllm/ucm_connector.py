@@ -293,6 +293,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             _namespace.kv_scales(self.kv_caches, layers),
             {part: worker.shares[part.group].pages.shards for part in self._parts},
             socket.gethostname(),
+            worker.path.loads_take_turns,
         )
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
