@@ -28,9 +28,9 @@ print(page.sum())
 # These compute, or cannot fail, or give something back.
 NEVER_FAIL = r"""
     _.* | (EVP|SHA256)_.* | dl(open|sym|error) | mem(chr|cmp|cpy|move|set) | bcmp | str(?!dup).*
-    | localtime_r | clock_gettime | nanosleep | get(e[ug]id|pid|env|auxval|pagesize) | stderr | .*printf
+    | localtime_r | clock_gettime | nanosleep | get(e[ug]id|pid|env|auxval|pagesize) | stderr
     | free | closedir | dirfd | fclose | fgets | munmap | munlock | sigfillset | inotify_rm_watch
-    | pthread_(mutex_.*|cond.*|once|join|sigmask|atfork)
+    | pthread_(mutex_.*|cond.*|once|join|sigmask|atfork) | .*printf
 """
 RELEASES = {("sys.c", "close"), ("sys.c", "fcntl")}  # of descriptors and of their locks
 
