@@ -204,7 +204,8 @@ class WhateverThePipeline:
     def test_io_errors_cost_a_recompute_and_no_file(self, rig, fault, warning):
         prompt, _ = rig.store()
         with rig.warning_sparingly(of=warning), rig.shim.during(fault):
-            assert rig.ask(prompt) == {}
+            # Only the index can claim a hit while lookups fail, and it may not have heard of this.
+            assert rig.ask(prompt) in ([{}] if fault is faults.READ_ERRORS else [{}, None])
             for _ in range(8):
                 assert "Posix" not in (rig.ask_store(prompt) or {})
             assert rig.ask(rig.new_prompt()) is None
