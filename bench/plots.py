@@ -12,7 +12,7 @@ from bench import results
 from bench.figures import UCM, Figure, Pair, Samples, control_in, noise, peers_in, ratio_quartiles
 
 # The first figures of these sections, and how many.
-_HEADLINE = {"first-token": 4, "load": 2, "save": 2, "direct": 2, "lookup": 2, "hash": 2}
+_HEADLINE = {"first-token": 4, "load": 2, "save": 2, "direct": 2, "lookup": 4, "hash": 2}
 _STYLES = {
     "vLLM": ("#0072b2", "o"),
     "LMCache": ("#d55e00", "s"),
