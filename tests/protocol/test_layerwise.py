@@ -41,7 +41,6 @@ def warm(start):
     "options",
     [
         {},
-        {"settings": {"use_layerwise": True, "transfer_path": "torch"}},
         {
             "settings": {},
             "connector": "UCMLayerWiseConnector",
