@@ -45,7 +45,7 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "first-token": first_token.measure,
     "serving": serving.measure,
     "chat": chat.measure,
-    "slow-tier": lambda _: slow_tier.measure(say),
+    "slow-tier": lambda _: slow_tier.measure(),
 }
 _LEGEND = """\
 Against peers, a figure is UCM's speed over the fastest one's. The A/A control is the same ratio of

@@ -3,13 +3,13 @@ UCM as it comes, UCM that always loads, and no cache."""
 
 import random
 import statistics
-import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import ExitStack
 
-from bench.figures import Figure, markdown_table, ratio_figure
+from bench.engines import COMPLETIONS, prompt, settle
+from bench.figures import Figure, ratio_figure
+from bench.rounds import say
 from harness.faults import Faults
 from harness.server import SMALL_MODEL, Server, quick_flags, ucm_flags
 from harness.workspace import temporary_workspace
@@ -17,14 +17,7 @@ from harness.workspace import temporary_workspace
 PROMPT_TOKENS = 528
 _SLOWNESS = 3  # the throttled disk reads a prompt in this many times its prefill
 _RECOVERY_PROMPTS = 2
-_SETTLE_SECONDS = 1.2  # vLLM's processes spin for a second after their last message
 _CHOOSES = {"choosing": True, "loading": False}
-
-Prompt = list[int]
-
-
-def _prompt(seed: str, tokens: int = PROMPT_TOKENS) -> Prompt:
-    return random.Random(seed).choices(range(100, 49000), k=tokens)
 
 
 class _Run:
@@ -38,22 +31,20 @@ class _Run:
         for server in self.servers.values():
             server.wait_until_serving()
         for name in self.servers:  # an engine's first request is slow; this one fills no block
-            self.servers[name].stream(
-                "/v1/completions", {"prompt": _prompt(name, 15), "max_tokens": 2}
-            )
+            self.servers[name].stream(COMPLETIONS, {"prompt": prompt(name, 15), "max_tokens": 2})
 
     def ask(self, name: str, seed: str) -> float:
-        time.sleep(_SETTLE_SECONDS)
+        settle()
         while self.disk.seconds_since_a_throttled_read() < 0.3:  # a probe would slow the next
             time.sleep(0.1)
-        body = {"prompt": _prompt(seed), "max_tokens": 1, "temperature": 0}
-        seconds, answer = self.servers[name].stream("/v1/completions", body)
+        body = {"prompt": prompt(seed, PROMPT_TOKENS), "max_tokens": 1, "temperature": 0}
+        seconds, answer = self.servers[name].stream(COMPLETIONS, body)
         if self._answers.setdefault(seed, answer) != answer:
             raise RuntimeError(f"the {name} server gave another answer to prompt {seed}")
         return seconds
 
     def prompt_bytes(self) -> float:
-        time.sleep(_SETTLE_SECONDS)
+        settle()
         return sum(file.stat().st_size for file in self._workspace.records()) / len(self._answers)
 
     def _start(self, name: str) -> Server:
@@ -65,7 +56,7 @@ class _Run:
         return Server(SMALL_MODEL, flags, log, self.disk.environment)
 
 
-def measure(say: Callable[[str], None], rounds: int = 4) -> list[Figure]:
+def measure(rounds: int = 4) -> list[Figure]:
     """Before the rounds comes one more, in which the disk's speed is not yet known."""
     series: dict[str, list[float]] = defaultdict(list)
     with ExitStack() as stack:
@@ -114,14 +105,3 @@ def measure(say: Callable[[str], None], rounds: int = 4) -> list[Figure]:
         single("  the first, before the disk's speed is known", first),
         single("  the second after the throttle is lifted", series["mended"][-1]),
     ]
-
-
-def main() -> None:
-    figures = measure(lambda message: print(message, file=sys.stderr, flush=True))
-    print(f"\n{SMALL_MODEL}, {PROMPT_TOKENS} tokens.")
-    print(markdown_table(figures))
-    print("A difference within the A/A control's spread is inconclusive.")
-
-
-if __name__ == "__main__":
-    main()
