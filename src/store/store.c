@@ -15,7 +15,8 @@
 #include <unistd.h>
 
 #define UPKEEP_PERIOD (250 * UCM_MILLISECOND)
-#define DIRECT_STEP_BYTES (4 * UCM_MIB) /* nothing reads ahead of a direct read */
+/* Nothing reads ahead of a direct read. With more, the readers' rings outgrow the CPU's cache. */
+#define LEAST_DIRECT_STEP_BYTES UCM_MIB
 #define GRACE (2 * UCM_SECOND) /* for threads that have nothing left to do, unless they hang */
 
 int ucm_store_check_process(const struct ucm_store *store)
@@ -95,7 +96,8 @@ static int open_device(struct ucm_store *store, const struct ucm_config *config)
     if (config->device == UCM_DEVICE_HOST)
         store->device = ucm_host_device();
     const struct ucm_device *copier = store->device ? store->device : ucm_host_device();
-    store->read_step_bytes = config->io_direct ? DIRECT_STEP_BYTES : copier->step_bytes;
+    store->read_step_bytes =
+        ucm_max(copier->step_bytes, config->io_direct ? LEAST_DIRECT_STEP_BYTES : 0);
     return rc;
 }
 
