@@ -63,6 +63,9 @@ if(UCM_DEVELOPER)
   target_link_libraries(round_trip PRIVATE ucmkv)
   add_test(NAME example COMMAND round_trip ${CMAKE_BINARY_DIR}/example-store)
 
+  add_library(ucm_tier_flat MODULE examples/tier/flat.c)
+  target_include_directories(ucm_tier_flat PRIVATE include)
+
   add_executable(cache_load bench/cache_load.c)
   target_link_libraries(cache_load PRIVATE ucmkv Threads::Threads)
 endif()

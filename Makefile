@@ -1,6 +1,6 @@
 .PHONY: demo test check bench gpu-check lint format lock test-c test-sanitizers test-fuzz \
-        test-python test-protocol test-engine soak build-packages test-packages fuzz-packages \
-        c-release
+        test-python test-backends test-protocol test-engine soak build-packages test-packages fuzz-packages \
+        backend-packages c-release
 .NOTPARALLEL:
 
 BIN := .venv/bin
@@ -20,7 +20,7 @@ ctest = ctest --test-dir build/$(1) --output-on-failure -j $(JOBS)
 demo: .venv/ucm-installed
 	$(BIN)/python -m examples.demo
 
-test: check test-sanitizers test-fuzz test-protocol test-engine
+test: check test-sanitizers test-fuzz test-backends test-protocol test-engine
 
 check: lint test-c test-python
 
@@ -70,6 +70,9 @@ test-fuzz: fuzz-packages
 test-python: .venv/ucm-installed
 	$(BIN)/pytest tests/python tests/gpu
 
+test-backends: .venv/ucm-installed backend-packages
+	scripts/loopback-only $(BIN)/pytest tests/backends --durations=5
+
 # On the oldest vLLM, which is the one installed, and on the newest.
 test-protocol: .venv/ucm-installed $(NEWEST_VLLM)
 	printf '%s\n' . $(NEWEST_VLLM) | \
@@ -90,10 +93,14 @@ lock: .venv/tools-installed
 
 build-packages:
 	@scripts/system-packages build-essential cmake ninja-build libssl-dev libnuma1 \
+	    libcurl4-openssl-dev \
 	    ca-certificates python3-venv python3-dev
 
 test-packages: build-packages
 	@scripts/system-packages libcmocka-dev clang-format clang-tidy
+
+backend-packages: build-packages
+	@scripts/system-packages iproute2
 
 # Older releases have no libclang-rt-dev: there libFuzzer comes with Clang.
 fuzz-packages: build-packages

@@ -87,9 +87,14 @@ static ucm_layout *make_layout(void)
         ones[layer] = 1;
         sizes[layer] = page_bytes;
     }
-    struct ucm_layout_spec spec = {
-        sizeof spec, &(struct ucm_part){0}, 1, (uint32_t)record_blocks, (uint32_t)layers, ones,
-        sizes};
+    struct ucm_layout_spec spec = {sizeof spec,
+                                   &(struct ucm_part){0},
+                                   1,
+                                   (uint32_t)record_blocks,
+                                   (uint32_t)layers,
+                                   ones,
+                                   sizes,
+                                   0};
     ucm_layout *layout = NULL;
     require(ucm_layout_create(&spec, &layout) == 0, "ucm_layout_create");
     return layout;

@@ -27,7 +27,7 @@ UCM_API int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm
  * The store's tasks must still be freed, before or after. */
 UCM_API void ucm_store_close(ucm_store *store);
 
-/* "Cache", "Posix", "NFS" or "Empty"; NULL past the last tier. */
+/* Such as "Cache" or "Posix", until the store is closed; NULL past the last tier. */
 UCM_API const char *ucm_store_tier_name(const ucm_store *store, size_t index);
 
 struct ucm_stats {
@@ -69,6 +69,9 @@ struct ucm_layout_spec {
     uint32_t shard_count;           /* 0 makes a layout for lookups and removals alone */
     const uint32_t *shard_segments; /* for each shard, its number of segments; may be 0 */
     const uint64_t *segment_bytes;  /* for each segment of each shard, its length */
+    /* Not 0 if each segment is its part's heads in order, in equal runs. Lookups, loads, prefetches
+     * and removals then also reach records whose writers split `total_heads` evenly another way. */
+    uint32_t heads_are_runs;
 };
 
 /* Copies the spec. A layout serves any number of stores, and may be freed while tasks use it. */
@@ -76,6 +79,10 @@ UCM_API int ucm_layout_create(const struct ucm_layout_spec *spec, ucm_layout **o
 UCM_API void ucm_layout_free(ucm_layout *layout);
 
 /* ---- Tasks ---- */
+
+/* For a dump that another host waits for. It ends only once its records are in the last tier. They
+ * go there first, whether or not a tier above has them, and are never dropped to make room. */
+#define UCM_HAND_OFF 1
 
 /* A run of a chain's blocks, head first. The chain is cut into records at each multiple of
  * `record_blocks`, and the batch's last block ends a record too. So load, pin or remove up to where
@@ -98,6 +105,7 @@ struct ucm_batch {
     uint64_t stream;   /* CUDA: the copy follows all that is on this stream now, */
     uint64_t event;    /* or, if not 0, this event, which must outlive the task */
     ucm_id name_space; /* dumps: noted in each record, to tell one model's records from another's */
+    uint64_t flags;
 };
 
 /* Each starts a task and returns at once; the batch and its arrays are copied. On an error nothing

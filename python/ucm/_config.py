@@ -53,6 +53,7 @@ class Options(pydantic.BaseModel):
     static_weights: bool = False
     trust_media_uuids: bool = False
     lookup_timeout_ms: int = pydantic.Field(2000, ge=1, le=86_400_000)
+    hand_off_timeout_ms: int = pydantic.Field(5000, ge=1, le=86_400_000)
     transfer_path: Literal["auto", "torch"] = "auto"
     recompute_if_faster: bool = True
     use_layerwise: bool = False

@@ -37,6 +37,7 @@ class Blocks:
     position: int = 0
     used_at_ns: int = 0
     namespace: bytes = bytes(ID_BYTES)
+    hand_off: bool = False  # for dumps
 
     def __len__(self) -> int:
         return len(self.ids) // ID_BYTES
@@ -64,10 +65,12 @@ class Layout:
         shards: Sequence[Sequence[int]] = (),
         parts: Sequence[Part] = (Part(),),
         record_blocks: int = 1,
+        heads_are_runs: bool = False,
     ) -> None:
         """`shards` has the bytes of each shard's segments."""
         self.shards = shards
         self.record_blocks = record_blocks
+        self.heads_are_runs = heads_are_runs
         segments = list(itertools.chain.from_iterable(shards))
         spec = _native.LayoutSpec(
             size=ctypes.sizeof(_native.LayoutSpec),
@@ -77,6 +80,7 @@ class Layout:
             shard_count=len(shards),
             shard_segments=(ctypes.c_uint32 * len(shards))(*map(len, shards)),
             segment_bytes=(ctypes.c_uint64 * len(segments))(*segments),
+            heads_are_runs=heads_are_runs,
         )
         self.handle = ctypes.c_void_p()
         _native.check(_native.layout_create(spec, self.handle))
@@ -192,6 +196,7 @@ def _batch(layout: Layout, blocks: Blocks, memory: Memory | None = None) -> _nat
         position=blocks.position,
         used_at_ns=blocks.used_at_ns,
         name_space=_native.as_id(blocks.namespace),
+        flags=_native.HAND_OFF if blocks.hand_off else 0,
     )
     if memory is not None:
         if memory.addresses.dtype != np.uint64 or not memory.addresses.flags.c_contiguous:

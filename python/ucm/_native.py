@@ -23,6 +23,7 @@ from ucm._errors import BadInputError, StoreError
 
 ABI = 1
 ID_BYTES = 16
+HAND_OFF = 1
 MAX_RECORD_BLOCKS = 256
 MAX_SHARDS = 4096
 MAX_SEGMENTS = 65536
@@ -95,6 +96,7 @@ class LayoutSpec(ctypes.Structure):
         ("shard_count", c_uint32),
         ("shard_segments", POINTER(c_uint32)),
         ("segment_bytes", POINTER(c_uint64)),
+        ("heads_are_runs", c_uint32),
     )
 
 
@@ -113,6 +115,7 @@ class Batch(ctypes.Structure):
         ("stream", c_uint64),
         ("event", c_uint64),
         ("name_space", Id),
+        ("flags", c_uint64),
     )
 
 

@@ -22,7 +22,8 @@ NFS_STORE_PIPELINE = "Cache|NFS"
 _NATIVE_KEYS = frozenset(
     key.decode() for key in itertools.takewhile(bool, map(_native.setting_key, itertools.count()))
 )
-_DIRECTORY_LISTS = {"storage_backends", "nfs_storage_backends"}
+_DIRECTORY_LISTS = {"storage_backends", "nfs_storage_backends", "ds3fs_storage_backends"}
+_BUILT_IN_TIERS = {"cache", "posix", "nfs", "ds3fs", "s3", "mooncake", "empty"}
 _OLDER_NAMES = {
     "use_direct": "io_direct",
     "stream_number": "posix_data_trans_concurrency",
@@ -30,7 +31,8 @@ _OLDER_NAMES = {
 }
 UNNEEDED_KEYS = frozenset(
     """
-    buffer_number buffer_size data_dir_shard_bytes load_only_first_rank local_rank_size
+    buffer_number buffer_size data_dir_shard_bytes ior_depth ior_entries load_only_first_rank
+    local_rank_size numa_id
     posix_commit_concurrency posix_gc_check_interval_sec posix_gc_concurrency posix_gc_enable
     posix_gc_max_recycle_count_per_shard posix_gc_recycle_percent posix_gc_shard_sample_ratio
     posix_gc_trigger_threshold_ratio posix_io_engine posix_lookup_concurrency
@@ -78,27 +80,37 @@ def _values(key: str, value: object) -> list[str]:
     many = isinstance(value, list | tuple)
     texts = [_text(key, item) for item in (value if isinstance(value, list | tuple) else [value])]
     if key in _DIRECTORY_LISTS:
-        paths = texts if many else [path.strip() for path in texts[0].split(":") if path.strip()]
+        paths = texts if many else [*filter(None, map(str.strip, re.split(":(?!//)", texts[0])))]
         return [_path(key, path) for path in paths or [""]]
     if key == "cpu_affinity_cores":
         return [",".join(texts)] if texts else []
     text = _text(key, value)
-    return [_path(key, text) if key == "cache_directory" else text]
+    return [_path(key, text) if key in ("cache_directory", "tier_directory") else text]
+
+
+def _third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those tiers check their own keys."""
+    tiers = {tier.strip().lower() for tier in str(config.get("store_pipeline") or "").split("|")}
+    return tuple(f"{tier}_" for tier in tiers - _BUILT_IN_TIERS if tier)
 
 
 def native_settings(config: Mapping[str, Any], callers_keys: Collection[str] = ()) -> Settings:
     """Leaves out `callers_keys`, those that UCM does not need, and those without a value."""
     if not isinstance(config, Mapping):
         raise BadInputError(f"a store's config is a map of settings, not {config!r:.100}")
-    settings = []
+    settings, prefixes = [], _third_party_prefixes(config)
     for key, value in config.items():
-        if key not in STORE_KEYS and key not in callers_keys:
+        if key not in STORE_KEYS and key not in callers_keys and not str(key).startswith(prefixes):
             raise unknown_key(key, STORE_KEYS | set(callers_keys), "the store's config")
         name = _OLDER_NAMES.get(key, key)
         outranked = name != key and config.get(name) is not None
         if not (value is None or outranked or key in callers_keys or key in UNNEEDED_KEYS):
             settings += [(name, text) for text in _values(name, value)]
     return settings
+
+
+def only_cache(settings: Settings) -> Settings:
+    return [*(each for each in settings if each[0] in _NATIVE_KEYS), ("store_pipeline", "Cache")]
 
 
 def without_cache(settings: Settings) -> Settings:

@@ -12,11 +12,30 @@
 #define UCM_MAX_DIRECTORIES 64
 #define UCM_DERIVED UINT64_MAX /* a budget that was not given */
 
-enum ucm_tier_kind { UCM_TIER_CACHE, UCM_TIER_POSIX, UCM_TIER_NFS, UCM_TIER_EMPTY };
+#define UCM_TIER_NAME_BYTES 64
+#define UCM_TIER_NAMES "Cache, Posix, NFS, DS3FS, S3, Mooncake and Empty"
+
+enum ucm_tier_kind {
+    UCM_TIER_POSIX,
+    UCM_TIER_NFS,
+    UCM_TIER_DS3FS,
+    UCM_DISK_KINDS,
+    UCM_TIER_CACHE = UCM_DISK_KINDS,
+    UCM_TIER_S3,
+    UCM_TIER_EMPTY,
+    UCM_TIER_BRIDGE, /* Mooncake, or the one that `bridge_tier` names */
+    UCM_TIER_MODULE,
+};
+enum ucm_s3_addressing { UCM_S3_AUTO, UCM_S3_PATH, UCM_S3_VIRTUAL };
 enum ucm_device_kind { UCM_DEVICE_HOST, UCM_DEVICE_CUDA, UCM_DEVICE_NONE };
 
+struct ucm_stage {
+    enum ucm_tier_kind kind;
+    char name[UCM_TIER_NAME_BYTES];
+};
+
 struct ucm_pipeline {
-    enum ucm_tier_kind tiers[UCM_MAX_TIERS];
+    struct ucm_stage stages[UCM_MAX_TIERS];
     size_t count;
 };
 
@@ -30,11 +49,21 @@ struct ucm_disk_config {
     uint64_t capacity; /* 0 is unlimited */
 };
 
+/* Text that was not given is empty. */
+struct ucm_s3_config {
+    const char *url, *endpoint, *region;
+    enum ucm_s3_addressing addressing;
+};
+
 /* Its strings are borrowed from the settings. */
 struct ucm_config {
     struct ucm_pipeline pipeline;
-    struct ucm_disk_config posix, nfs;
-    const char *cache_directory, *unique_id;
+    const struct ucm_setting *settings;
+    size_t setting_count;
+    struct ucm_disk_config disks[UCM_DISK_KINDS];
+    struct ucm_s3_config s3;
+    const char *cache_directory, *unique_id, *tier_directory;
+    const char *bridge_tier, *bridge_id; /* the Python package's own */
     uint64_t cache_capacity;
     enum ucm_device_kind device;
     unsigned device_id, timeout_ms, copy_threads, io_threads;
@@ -51,6 +80,8 @@ static inline enum ucm_log_level ucm_start_up_level(const struct ucm_config *con
 }
 
 const char *ucm_tier_kind_name(enum ucm_tier_kind kind);
+/* Whether a key starts with the tier's name and an underscore. */
+bool ucm_is_key_of(const char *tier_name, const char *key);
 
 /* Exported for the Python package alone, which names the nearest key to a misspelt one. */
 UCM_API const char *ucm_private_setting_key(size_t index);

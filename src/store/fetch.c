@@ -98,11 +98,11 @@ static int read_whole(struct ucm_lower *lower, struct arrival *arrival)
     return read_range(lower, arrival, 0, arrival->shape.bytes);
 }
 
-static int count_damage(struct ucm_store *store, const struct ucm_tier *tier, const ucm_id *key)
+static int count_damage(struct ucm_store *store, const char *tier_name, const ucm_id *key)
 {
     atomic_fetch_add(&store->damaged_records, 1);
     UCM_WARN_LIMITED("record %s in %s is damaged: dropping it, to be computed again",
-                     ucm_id_hex(key).text, ucm_tier_kind_name(tier->kind));
+                     ucm_id_hex(key).text, tier_name);
     return -EBADMSG;
 }
 
@@ -111,17 +111,19 @@ static int read_from(struct ucm_store *store, size_t index, struct arrival *arri
     struct ucm_lower *lower = &store->lowers[index];
     const ucm_id *key = &arrival->span->refs->key;
     arrival->has_header = false;
+    arrival->read.step_bytes =
+        lower->tier->ops->reads_in_any_order ? arrival->shape.bytes : store->read_step_bytes;
     bool whole =
         arrival->lease->lender || index > 0 || ucm_task_has_all_shards(arrival->span->task);
     int rc = whole ? read_whole(lower, arrival) : read_shards(lower, arrival);
 
     if (rc == -EBADMSG || rc == -ENODATA) {
         ucm_lower_remove(lower, key);
-        return count_damage(store, lower->tier, key);
+        return count_damage(store, lower->stage.name, key);
     }
     if (rc == -EMEDIUMTYPE)
         UCM_WARN_LIMITED("load kv cache failed: record %s in %s (stored with other shard sizes)",
-                         ucm_id_hex(key).text, ucm_tier_kind_name(lower->tier->kind));
+                         ucm_id_hex(key).text, lower->stage.name);
     return rc;
 }
 
@@ -135,14 +137,14 @@ int ucm_check_adopted(const struct ucm_span *span, const struct ucm_lease *lease
     if (rc != -EBADMSG)
         return rc;
     store->cache->ops->remove(store->cache, &span->refs->key);
-    return count_damage(store, store->cache, &span->refs->key);
+    return count_damage(store, ucm_tier_kind_name(UCM_TIER_CACHE), &span->refs->key);
 }
 
 int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease)
 {
     struct ucm_store *store = span->task->store;
     struct arrival arrival = {
-        .read = {.step_bytes = store->read_step_bytes, .landed = landed},
+        .read.landed = landed,
         .span = span,
         .lease = lease,
         .shape = ucm_span_shape(span),

@@ -105,10 +105,11 @@ static int serve(struct ucm_span *span, struct ucm_lease *lease)
     int rc = store->cache ? find_or_reserve(span, lease) : -ENOSPC;
     if (rc > 0)
         return serve_from_cache(span, lease);
-    if (rc < 0 && task->kind == UCM_TASK_LOAD && store->lower_count == 1)
-        return serve_through_window(span);
-    if (rc < 0 && task->kind == UCM_TASK_LOAD && store->lower_count > 1)
+    if (rc < 0 && task->kind == UCM_TASK_LOAD && store->lower_count > 0) {
+        if (store->lower_count == 1 && !store->lowers->tier->ops->reads_in_any_order)
+            return serve_through_window(span);
         rc = ucm_task_take_scratch(task, ucm_span_shape(span).bytes, false, lease);
+    }
     return rc < 0 ? rc : serve_from_below(span, lease);
 }
 

@@ -120,7 +120,7 @@ static void run_on_reader(struct ucm_job *job)
 static bool can_ask_below(struct ucm_store *store)
 {
     for (size_t i = 0; i < store->lower_count; i++)
-        if (store->lowers[i].tier->kind != UCM_TIER_EMPTY && ucm_lower_is_up(&store->lowers[i]))
+        if (store->lowers[i].stage.kind != UCM_TIER_EMPTY && ucm_lower_is_up(&store->lowers[i]))
             return true;
     return false;
 }

@@ -13,7 +13,7 @@ static const ucm_id any_record;
 
 static const char *name_of(const struct ucm_lower *lower)
 {
-    return lower->breaker.tier_name;
+    return lower->stage.name;
 }
 
 static void run_connection(struct ucm_job *job)
@@ -33,11 +33,15 @@ static void warn_of_absence(const struct ucm_lower *lower)
                      lower->failure);
 }
 
-int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct ucm_config *config)
+int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct ucm_stage *stage,
+                   const struct ucm_config *config)
 {
     int64_t deadline_ns = config->timeout_ms * UCM_MILLISECOND;
-    *lower = (struct ucm_lower){.tier = tier, .connection.run = run_connection};
-    ucm_breaker_init(&lower->breaker, ucm_tier_kind_name(tier->kind), deadline_ns);
+    *lower = (struct ucm_lower){.tier = tier,
+                                .stage = *stage,
+                                .identity = tier->identity,
+                                .connection.run = run_connection};
+    ucm_breaker_init(&lower->breaker, lower->stage.name, deadline_ns);
     atomic_store(&lower->connected, !tier->ops->connect);
     if (!tier->ops->connect)
         return 0;
@@ -143,7 +147,7 @@ void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs
 {
     if (!lower->tier->ops->recall || !is_above_doubt(lower))
         return;
-    bool found_above[UCM_MAX_PARTS];
+    bool found_above[UCM_MAX_LOOKUP_RECORDS];
     memcpy(found_above, found, count * sizeof *found);
     lower->tier->ops->recall(lower->tier, refs, count, found);
     for (size_t i = 0; i < count; i++)
@@ -158,7 +162,7 @@ int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs,
     struct ucm_call call;
     if (!begin(lower, UCM_CALL_LOOKUP, &call))
         return -ETIMEDOUT;
-    bool found_above[UCM_MAX_PARTS];
+    bool found_above[UCM_MAX_LOOKUP_RECORDS];
     memcpy(found_above, found, count * sizeof *found);
     int rc = lower->tier->ops->lookup(lower->tier, refs, count, found);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
@@ -187,7 +191,8 @@ int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
         return -ETIMEDOUT;
     bool replace = ucm_note_get(&lower->notes, &ref->key) != UCM_NOTE_NONE;
     struct ucm_record_ref ranked = with_bonus(lower, *ref);
-    int rc = lower->tier->ops->write(lower->tier, &ranked, record, replace);
+    struct ucm_record bytes = {record->runs, record->run_count, record->bytes};
+    int rc = lower->tier->ops->write(lower->tier, &ranked, &bytes, replace);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
     if (replace && (rc == 0 || ucm_is_denial(rc)))
         ucm_note_put(&lower->notes, &ref->key, rc == 0 ? UCM_NOTE_NONE : UCM_NOTE_HIDDEN);

@@ -9,6 +9,7 @@
 
 struct ucm_lower {
     struct ucm_tier *tier;
+    struct ucm_stage stage;
     struct ucm_breaker breaker;
     /* For the store to set, before the first call. */
     struct ucm_notes notes;
@@ -25,7 +26,8 @@ struct ucm_lower {
 
 /* Waits for the tier until its deadline at most, and fails only for a mistake in the settings:
  * after a fault, ucm_lower_keep_up goes on trying. Needs ucm_lower_close, even if it fails. */
-int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct ucm_config *config);
+int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct ucm_stage *stage,
+                   const struct ucm_config *config);
 /* Called a few times a second. */
 void ucm_lower_keep_up(struct ucm_lower *lower);
 /* False if an attempt to connect still hangs at the deadline: the tier must then stay open. */
@@ -35,7 +37,7 @@ void ucm_lower_close(struct ucm_lower *lower);
 /* False while every call would fail at once. */
 bool ucm_lower_is_up(struct ucm_lower *lower);
 
-/* Each is for UCM_MAX_PARTS records at most. The first never waits, and may miss records. */
+/* Each is for UCM_MAX_LOOKUP_RECORDS at most. The first never waits, and may miss records. */
 void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
                       bool *found);
 int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,

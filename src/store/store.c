@@ -36,7 +36,7 @@ int ucm_store_check(const struct ucm_store *store)
 void ucm_store_return_lease(struct ucm_store *store, struct ucm_lease *lease)
 {
     if (lease->lender)
-        lease->lender->ops->lender->release(lease->lender, lease);
+        ucm_lender_of(lease->lender)->release(lease->lender, lease);
     else if (lease->runs)
         ucm_scratch_return(&store->scratch, lease);
     *lease = (struct ucm_lease){0};
@@ -111,7 +111,7 @@ static int open_cache(struct ucm_store *store, const struct ucm_config *config)
         {"unique_id", config->unique_id, strlen(config->unique_id)}, {"boot", boot, strlen(boot)}};
     size_t count = 2;
     for (size_t i = 0; i < store->lower_count; i++)
-        if (store->lowers[i].tier->kind != UCM_TIER_EMPTY)
+        if (store->lowers[i].stage.kind != UCM_TIER_EMPTY)
             fields[count++] =
                 (struct ucm_field){"below", &store->lowers[i].tier->identity, sizeof(ucm_id)};
     ucm_id name;
@@ -122,15 +122,13 @@ static int open_cache(struct ucm_store *store, const struct ucm_config *config)
 static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
 {
     const struct ucm_pipeline *pipeline = &config->pipeline;
-    bool has_cache = pipeline->tiers[0] == UCM_TIER_CACHE;
+    bool has_cache = pipeline->stages[0].kind == UCM_TIER_CACHE;
     for (size_t i = has_cache; i < pipeline->count; i++) {
-        struct ucm_tier *tier = ucm_empty_tier();
-        if (pipeline->tiers[i] != UCM_TIER_EMPTY) {
-            int rc = ucm_posix_open(config, pipeline->tiers[i], &tier);
-            if (rc < 0)
-                return rc;
-        }
-        int rc = ucm_lower_open(&store->lowers[store->lower_count++], tier, config);
+        const struct ucm_stage *stage = &pipeline->stages[i];
+        struct ucm_tier *tier = NULL;
+        int rc = ucm_lower_tier_open(config, stage, &tier);
+        if (rc == 0)
+            rc = ucm_lower_open(&store->lowers[store->lower_count++], tier, stage, config);
         if (rc < 0)
             return rc;
     }
@@ -284,7 +282,7 @@ const char *ucm_store_tier_name(const ucm_store *store, size_t index)
         return NULL;
     if (store->cache && index-- == 0)
         return ucm_tier_kind_name(UCM_TIER_CACHE);
-    return index < store->lower_count ? ucm_tier_kind_name(store->lowers[index].tier->kind) : NULL;
+    return index < store->lower_count ? store->lowers[index].stage.name : NULL;
 }
 
 int ucm_store_stats(ucm_store *store, struct ucm_stats *stats)

@@ -70,12 +70,12 @@ void ucm_store_return_lease(struct ucm_store *store, struct ucm_lease *lease);
 
 static inline const struct ucm_lender_ops *ucm_lender(const struct ucm_store *store)
 {
-    return store->cache->ops->lender;
+    return ucm_lender_of(store->cache);
 }
 
 static inline bool ucm_keeps_below(const struct ucm_store *store)
 {
-    return store->lower_count > 0 && store->lowers->tier->kind != UCM_TIER_EMPTY;
+    return store->lower_count > 0 && store->lowers->stage.kind != UCM_TIER_EMPTY;
 }
 
 /* A lower tier's index in the whole pipeline. */

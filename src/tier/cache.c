@@ -404,31 +404,31 @@ static void cache_close(struct ucm_tier *tier)
 int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct ucm_device *device,
                    struct ucm_tier **out)
 {
-    static const struct ucm_lender_ops lender = {
-        .acquire = cache_acquire,
-        .reserve = cache_reserve,
-        .publish = cache_publish,
-        .release = cache_release,
-        .claim_unwritten = cache_claim_unwritten,
-        .mark_written = cache_mark_written,
-        .mark_unwritten = cache_mark_unwritten,
-        .mark_checked = cache_mark_checked,
-        .notes = cache_notes,
-        .history = cache_history,
-        .maintain = cache_maintain,
-        .state = cache_state,
-        .count_pinned = cache_count_pinned,
+    static const struct ucm_lending_tier_ops ops = {
+        .tier = {.size = sizeof ops.tier,
+                 .lookup = cache_lookup,
+                 .remove = cache_remove,
+                 .room = cache_room,
+                 .close = cache_close},
+        .lender = {.acquire = cache_acquire,
+                   .reserve = cache_reserve,
+                   .publish = cache_publish,
+                   .release = cache_release,
+                   .claim_unwritten = cache_claim_unwritten,
+                   .mark_written = cache_mark_written,
+                   .mark_unwritten = cache_mark_unwritten,
+                   .mark_checked = cache_mark_checked,
+                   .notes = cache_notes,
+                   .history = cache_history,
+                   .maintain = cache_maintain,
+                   .state = cache_state,
+                   .count_pinned = cache_count_pinned},
     };
-    static const struct ucm_tier_ops ops = {.lookup = cache_lookup,
-                                            .remove = cache_remove,
-                                            .room = cache_room,
-                                            .close = cache_close,
-                                            .lender = &lender};
 
     struct cache *cache = UCM_SYS_POINTER(calloc, 1, sizeof *cache);
     if (!cache)
         return UCM_OUT_OF_MEMORY();
-    cache->tier = (struct ucm_tier){.ops = &ops, .kind = UCM_TIER_CACHE, .identity = *name};
+    cache->tier = (struct ucm_tier){.ops = &ops.tier, .identity = *name};
     cache->device = device;
     cache->growth.run = grow;
     int rc = ucm_pool_join(&cache->pool, config, name);

@@ -18,7 +18,7 @@ static int empty_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read 
 }
 
 static int empty_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
-                       const struct ucm_lease *record, bool replace)
+                       const struct ucm_record *record, bool replace)
 {
     return 0;
 }
@@ -36,11 +36,12 @@ static void empty_close(struct ucm_tier *tier)
 
 struct ucm_tier *ucm_empty_tier(void)
 {
-    static const struct ucm_tier_ops ops = {.lookup = empty_lookup,
+    static const struct ucm_tier_ops ops = {.size = sizeof ops,
+                                            .lookup = empty_lookup,
                                             .read = empty_read,
                                             .write = empty_write,
                                             .remove = empty_remove,
                                             .close = empty_close};
-    static struct ucm_tier tier = {.ops = &ops, .kind = UCM_TIER_EMPTY};
+    static struct ucm_tier tier = {.ops = &ops};
     return &tier;
 }

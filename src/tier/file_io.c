@@ -101,7 +101,7 @@ static bool is_ext4(struct ucm_file_io *io, int fd)
     return atomic_load(&io->file_system) == EXT4_SUPER_MAGIC;
 }
 
-int ucm_file_write(struct ucm_file_io *io, int fd, const struct ucm_lease *record)
+int ucm_file_write(struct ucm_file_io *io, int fd, const struct ucm_record *record)
 {
     /* Or it books each block on its own, which takes a fifth of the write's time. */
     if (is_ext4(io, fd))

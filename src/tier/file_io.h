@@ -11,6 +11,6 @@ struct ucm_file_io {
 };
 
 int ucm_file_read(struct ucm_file_io *io, int fd, struct ucm_read *read);
-int ucm_file_write(struct ucm_file_io *io, int fd, const struct ucm_lease *record);
+int ucm_file_write(struct ucm_file_io *io, int fd, const struct ucm_record *record);
 
 #endif

@@ -20,6 +20,7 @@
 
 struct posix {
     struct ucm_tier tier;
+    enum ucm_tier_kind kind;
     struct ucm_directory directory;
     struct ucm_budget *budget;
     struct ucm_index *index;
@@ -146,7 +147,7 @@ static int posix_touch(struct ucm_tier *tier, const struct ucm_record_ref *ref)
     return raise_rank(posix, &path, &file, ref->rank);
 }
 
-static int fill(struct posix *posix, int fd, const struct ucm_lease *record)
+static int fill(struct posix *posix, int fd, const struct ucm_record *record)
 {
     int rc = ucm_budget_charge(posix->budget, fd, record->bytes);
     if (rc == 0)
@@ -157,7 +158,7 @@ static int fill(struct posix *posix, int fd, const struct ucm_lease *record)
 
 /* There is no fsync: a record that a power cut tears fails its checksums, and is computed again. */
 static int write_file(struct posix *posix, const struct ucm_record_ref *ref,
-                      const struct ucm_path *path, const struct ucm_lease *record)
+                      const struct ucm_path *path, const struct ucm_record *record)
 {
     struct ucm_path temporary;
     int fd = ucm_directory_create_temporary(&posix->directory, &ref->key, &temporary);
@@ -176,7 +177,7 @@ static int write_file(struct posix *posix, const struct ucm_record_ref *ref,
 }
 
 static int posix_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
-                       const struct ucm_lease *record, bool replace)
+                       const struct ucm_record *record, bool replace)
 {
     struct posix *posix = as_posix(tier);
     struct ucm_path path;
@@ -218,7 +219,7 @@ static void posix_close(struct ucm_tier *tier)
 /* A store that cannot be written still serves hits; a place that holds none is a mistake. */
 static int do_without_ledger(struct posix *posix, int cause, struct ucm_ledger_entry *entry)
 {
-    const char *name = ucm_tier_kind_name(posix->tier.kind), *root = posix->directory.roots[0];
+    const char *name = ucm_tier_kind_name(posix->kind), *root = posix->directory.roots[0];
     bool buckets[UCM_FAN_OUT], has_ledger = ucm_ledger_peek(&posix->directory, entry) == 0;
     if (!has_ledger)
         entry->store_id = (ucm_id){{0}};
@@ -241,7 +242,7 @@ static int do_without_ledger(struct posix *posix, int cause, struct ucm_ledger_e
 
 static void announce(const struct posix *posix, uint64_t budget)
 {
-    const char *name = ucm_tier_kind_name(posix->tier.kind), *root = posix->directory.roots[0];
+    const char *name = ucm_tier_kind_name(posix->kind), *root = posix->directory.roots[0];
     if (budget == 0)
         ucm_log(posix->start_up_level, "%s: no limit in %s", name, root);
     else
@@ -284,7 +285,8 @@ static int posix_connect(struct ucm_tier *tier, ucm_id *identity)
 
 int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, struct ucm_tier **out)
 {
-    static const struct ucm_tier_ops ops = {.connect = posix_connect,
+    static const struct ucm_tier_ops ops = {.size = sizeof ops,
+                                            .connect = posix_connect,
                                             .lookup = posix_lookup,
                                             .recall = posix_recall,
                                             .read = posix_read,
@@ -297,13 +299,14 @@ int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, str
     struct posix *posix = UCM_SYS_POINTER(calloc, 1, sizeof *posix);
     if (!posix)
         return UCM_OUT_OF_MEMORY();
-    posix->tier = (struct ucm_tier){.ops = &ops, .kind = kind};
+    posix->tier = (struct ucm_tier){.ops = &ops};
+    posix->kind = kind;
     posix->start_up_level = ucm_start_up_level(config);
     posix->only_looks_up = config->device == UCM_DEVICE_NONE;
     posix->io.directory = &posix->directory;
     atomic_store(&posix->io.direct, config->io_direct);
 
-    const struct ucm_disk_config *disk = kind == UCM_TIER_NFS ? &config->nfs : &config->posix;
+    const struct ucm_disk_config *disk = &config->disks[kind];
     int rc = ucm_directory_init(&posix->directory, &disk->directories, config->share_with_group);
     if (rc == 0)
         rc = ucm_budget_open(&posix->directory, disk->capacity, &config->cores, &posix->budget);

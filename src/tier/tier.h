@@ -1,26 +1,15 @@
-/* A tier holds sealed records by key. It knows nothing of devices, models or checksums.
- *
- * Any thread may call. A tier either lends its own memory (`lender`), and then never blocks for
- * long, or it reads and writes, and then may hang: the store calls it only from I/O threads.
+/* The tiers that are built in. Those below Cache read and write, and may hang: the store calls them
+ * only from I/O threads. Cache lends its own memory instead, and never blocks for long.
  */
 #ifndef UCM_TIER_TIER_H
 #define UCM_TIER_TIER_H
 
 #include "base/config.h"
 #include "device/device.h"
+#include "ucm/tier.h"
 
 #include <limits.h>
 #include <stdatomic.h>
-#include <sys/uio.h>
-
-/* Of every record's length, and of the offsets and memory in a read or write. */
-#define UCM_IO_ALIGNMENT 4096
-
-struct ucm_record_ref {
-    ucm_id key;
-    int64_t rank; /* see evict.h; a tier that lends no memory gets it with its bonus added */
-    uint8_t level;
-};
 
 /* Memory that holds one record. A run never spans two allocations. */
 struct ucm_lease {
@@ -31,53 +20,6 @@ struct ucm_lease {
     struct ucm_tier *lender; /* NULL for the store's own scratch memory */
     uint32_t slot;
     bool unchecked; /* the record lay in a file that no process had open */
-};
-
-struct ucm_read {
-    const struct iovec *runs;
-    size_t run_count;
-    uint64_t offset;
-    size_t step_bytes; /* the most that may land before `landed` hears: runs may repeat */
-    /* Told the offset up to which bytes have arrived. An error ends the read with that error. */
-    int (*landed)(struct ucm_read *read, uint64_t end);
-    bool refused; /* by `landed`, so that the error is not the tier's */
-};
-
-struct ucm_tier {
-    const struct ucm_tier_ops *ops;
-    enum ucm_tier_kind kind;
-    ucm_id identity; /* equal for tiers that hold the same records */
-    bool read_only;  /* known once it is connected */
-};
-
-struct ucm_tier_ops {
-    /* Reaches the medium, and gives a surer identity than the settings did. Is called until it
-     * succeeds, and before any other but `close`. NULL: nothing to do. */
-    int (*connect)(struct ucm_tier *tier, ucm_id *identity);
-    /* Sets found[i] for the records that it holds, and skips those already set. */
-    int (*lookup)(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
-                  bool *found);
-    /* The same from memory, and so for any thread: it may miss records, and rarely claims one that
-     * has gone. NULL: it remembers none. */
-    void (*recall)(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
-                   bool *found);
-    /* -ENOENT if absent; -ENODATA if the record ends before the runs do; -EBADMSG if what has
-     * its place cannot be read as one. */
-    int (*read)(struct ucm_tier *tier, const ucm_id *key, struct ucm_read *read);
-    /* Readers see all of the record or none. One that is there is kept, unless `replace`. */
-    int (*write)(struct ucm_tier *tier, const struct ucm_record_ref *ref,
-                 const struct ucm_lease *record, bool replace);
-    /* Raises a record to its new rank; -ENOENT if absent. NULL: nothing to do. */
-    int (*touch)(struct ucm_tier *tier, const struct ucm_record_ref *ref);
-    /* An absent record is no error. -EBUSY: ask again shortly. */
-    int (*remove)(struct ucm_tier *tier, const ucm_id *key);
-    /* About how many records of the usual size it can hold; 0 if there is no telling, or no limit.
-     * Never hangs, and may be called before `connect`. NULL: it evicts nothing. */
-    uint64_t (*room)(struct ucm_tier *tier);
-    /* Called a few times a second, and never hangs. NULL: nothing to do. */
-    void (*maintain)(struct ucm_tier *tier);
-    void (*close)(struct ucm_tier *tier);
-    const struct ucm_lender_ops *lender;
 };
 
 enum ucm_purpose {
@@ -124,10 +66,27 @@ struct ucm_lender_ops {
     int (*count_pinned)(struct ucm_tier *tier);
 };
 
+/* Its `remove` may also fail with -EBUSY: ask again shortly. */
+struct ucm_lending_tier_ops {
+    struct ucm_tier_ops tier;
+    struct ucm_lender_ops lender;
+};
+
+static inline const struct ucm_lender_ops *ucm_lender_of(const struct ucm_tier *tier)
+{
+    return &((const struct ucm_lending_tier_ops *)tier->ops)->lender;
+}
+
 /* Stores that give the same `name` share a pool. One without a device does not grow it ahead. */
 int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct ucm_device *device,
                    struct ucm_tier **out);
+/* Any other stage, by one of those that follow. */
+int ucm_lower_tier_open(const struct ucm_config *config, const struct ucm_stage *stage,
+                        struct ucm_tier **out);
 int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, struct ucm_tier **out);
+int ucm_s3_open(const struct ucm_config *config, struct ucm_tier **out);
+int ucm_bridge_open(const struct ucm_config *config, const char *name, struct ucm_tier **out);
+int ucm_module_open(const struct ucm_config *config, const char *name, struct ucm_tier **out);
 struct ucm_tier *ucm_empty_tier(void);
 
 #endif

@@ -64,8 +64,8 @@ static struct engine *complete(struct engine *engine, unsigned chain, size_t blo
     engine->memory = calloc(blocks * engine->block_bytes + 1, 1);
     assert_non_null(engine->memory);
     engine->spec = (struct ucm_layout_spec){
-        sizeof engine->spec,    &engine->part,        1, record_blocks, shards,
-        engine->shard_segments, engine->segment_bytes};
+        sizeof engine->spec,    &engine->part,         1, record_blocks, shards,
+        engine->shard_segments, engine->segment_bytes, 0};
     assert_int_equal(ucm_layout_create(&engine->spec, &engine->layout), 0);
     return engine;
 }

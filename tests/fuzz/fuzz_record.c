@@ -19,7 +19,8 @@ static ucm_layout *take_layout(struct input *input)
                                    UCM_MAX_RECORD_BLOCKS,
                                    1 + (uint32_t)(take(input, 1) % MOST_SHARDS),
                                    segments,
-                                   bytes};
+                                   bytes,
+                                   0};
     for (uint32_t shard = 0; shard < spec.shard_count; shard++) {
         segments[shard] = 1;
         bytes[shard] = 1 + take(input, 1) % 8;

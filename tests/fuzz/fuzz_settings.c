@@ -18,16 +18,16 @@ static void drop_spaces(char *text)
 static void check_pipeline(const struct ucm_pipeline *pipeline, const char *text)
 {
     REQUIRE(pipeline->count >= 1 && pipeline->count <= UCM_MAX_TIERS);
-    char names[64] = "";
+    char names[UCM_MAX_TIERS * UCM_TIER_NAME_BYTES] = "";
     unsigned seen = 0;
     for (size_t i = 0, length = 0; i < pipeline->count; i++) {
-        enum ucm_tier_kind kind = pipeline->tiers[i];
-        REQUIRE(!(seen >> kind & 1));
+        enum ucm_tier_kind kind = pipeline->stages[i].kind;
+        REQUIRE(kind == UCM_TIER_MODULE || !(seen >> kind & 1));
         REQUIRE(kind != UCM_TIER_CACHE || i == 0);
         REQUIRE(kind != UCM_TIER_EMPTY || i == pipeline->count - 1);
         seen |= 1U << kind;
         length += (size_t)snprintf(names + length, sizeof names - length, "%s%s", i ? "|" : "",
-                                   ucm_tier_kind_name(kind));
+                                   pipeline->stages[i].name);
     }
     REQUIRE(strcasecmp(names, text) == 0);
 }
@@ -58,7 +58,7 @@ static void check_value(const struct ucm_config *config, const char *key, char *
     if (strcmp(key, "store_pipeline") == 0)
         check_pipeline(&config->pipeline, text);
     else if (strcmp(key, "posix_capacity_gb") == 0)
-        check_size(config->posix.capacity, text);
+        check_size(config->disks[UCM_TIER_POSIX].capacity, text);
     else if (strcmp(key, "cache_buffer_capacity_gb") == 0)
         check_size(config->cache_capacity, text);
     else if (strcmp(key, "timeout_ms") == 0)

@@ -138,7 +138,7 @@ def test_bad_arguments_are_errors(open_store, call, words):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"store_pipeline": "Cache|Tape"}, "Posix, NFS and Empty"),
+        ({"store_pipeline": "Cache|Tape"}, "none of Cache, Posix, NFS,"),
         ({"shard_size": 4096}, "must divide"),
         ({"block_size": 1 << 50}, "at most"),
         ({"block_size": "big"}, "whole number"),

@@ -11,6 +11,7 @@ import torch
 from ucm._core import Blocks, Layout, Settings
 from ucm._errors import StoreError
 from ucm._native import ID_BYTES
+from ucm._store_settings import only_cache
 from ucm._transfer.path import NativePath, Path, Share
 from ucm._transfer.torch_path import TorchPath
 from ucm.logger import init_logger
@@ -54,8 +55,7 @@ def _round_trip(kind: _PathKind, shares: Sequence[Share], settings: Settings) ->
     if not os.path.isdir(directory) or shutil.disk_usage(directory).free < 4 * capacity:
         directory = tempfile.gettempdir()  # a container's 64 MB is slow, but no reason to stop
     small_pool = [
-        *settings,
-        ("store_pipeline", "Cache"),
+        *only_cache(settings),
         ("unique_id", uuid.uuid4().hex),
         ("cache_directory", directory),
         ("cache_buffer_capacity_gb", f"{capacity}B"),

@@ -24,6 +24,14 @@ _KINDS = {
     "MambaSpec": Kind.STATE,
     "MambaManager": Kind.STATE,
 }
+# Others may pack a page across its heads, whatever its tensor's shape says.
+_BACKENDS_BY_HEAD = {
+    "CPUAttentionBackend",
+    "FlashAttentionBackend",
+    "FlashInferBackend",
+    "TritonAttentionBackend",
+}
+_DTYPES_BY_HEAD = {"auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"}
 
 
 def _specs(group: Any) -> Mapping[str, Any]:
@@ -110,7 +118,26 @@ def caches_by_group(kv_caches: KVCaches, kv_cache_config: Any) -> list[KVCaches]
     return [{name: kv_caches[name] for name in group.layer_names} for group in groups]
 
 
-def share(caches: KVCaches, kv_cache_config: Any, part: Part, record_blocks: int) -> Share:
+def _heads_are_runs(caches: KVCaches, vllm_config: Any, num_blocks: int, part: Part) -> bool:
+    """Whether each page is the rank's heads in order, packed as any other TP size would."""
+    layers = vllm_config.compilation_config.static_forward_context
+    backends = {getattr(layers.get(name), "attn_backend", type).__name__ for name in caches}
+    tensors = [tensor for name, cache in caches.items() for tensor in tensors_of(name, cache)]
+    return (
+        backends <= _BACKENDS_BY_HEAD
+        and vllm_config.cache_config.cache_dtype in _DTYPES_BY_HEAD
+        and all(
+            each.ndim == 4
+            and each.shape[:2] == (num_blocks, part.heads)
+            and each[0].is_contiguous()
+            for each in tensors
+        )
+    )
+
+
+def share(
+    caches: KVCaches, vllm_config: Any, kv_cache_config: Any, part: Part, record_blocks: int
+) -> Share:
     pages = Pages(caches, kv_cache_config.num_blocks)
     specs = _specs(kv_cache_config.kv_cache_groups[part.group])
     for name, spec in specs.items():
@@ -121,4 +148,5 @@ def share(caches: KVCaches, kv_cache_config: Any, part: Part, record_blocks: int
                 f"UCM does not understand the KV cache of {name}: its tensors show {shown} of "
                 f"a page's {spec.real_page_size_bytes} bytes"
             )
-    return Share(pages, Layout(pages.shards, [part], record_blocks))
+    by_head = _heads_are_runs(caches, vllm_config, pages.num_blocks, part)
+    return Share(pages, Layout(pages.shards, [part], record_blocks, by_head))

@@ -85,6 +85,7 @@ class Greeting:
     shards: dict[Part, list[list[int]]] = field(default_factory=dict)  # as in a layout
     host: str = ""
     loads_take_turns: bool = False
+    heads_are_runs: dict[Part, bool] = field(default_factory=dict)  # as in a layout
 
 
 def printable(request_id: str) -> str:

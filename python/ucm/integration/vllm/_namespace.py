@@ -134,6 +134,12 @@ def _groups(greetings: list[Greeting]) -> list[set[str]]:
     return [set().union(*stages) for stages in by_group]
 
 
+def _groups_by_head(greetings: list[Greeting]) -> set[tuple[int, bool]]:
+    """Engines split each other's records only if both pack their pages head by head."""
+    shares = (share for greeting in greetings for share in greeting.heads_are_runs.items())
+    return {(part.group, by_head) for part, by_head in shares}
+
+
 def engine_namespace(vllm_config: Any, options: Options, greetings: Iterable[Greeting]) -> bytes:
     greetings = list(greetings)
     fields = {
@@ -143,6 +149,7 @@ def engine_namespace(vllm_config: Any, options: Options, greetings: Iterable[Gre
         "attention": _json(_pick(vllm_config.attention_config, _ATTENTION_FIELDS)),
         "pages": _json({page for greeting in greetings for page in greeting.page_formats}),
         "groups": _json(_groups(greetings)),
+        "by head": _json(_groups_by_head(greetings)),
         "scales": _json(
             {repr(scale) for greeting in greetings for scale in greeting.kv_scales.items()}
         ),

@@ -49,11 +49,7 @@ class SchedulerSide:
         can_hold = manager is not None and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
         self._held = _engine.HeldBlocks(manager.block_pool) if can_hold else None
 
-        parts = sorted({part for greeting in greetings for part in greeting.parts})
-        self.layouts = [
-            Layout(parts=[part for part in parts if part.group == number], record_blocks=blocks)
-            for number, blocks in enumerate(geometry.record_blocks)
-        ]
+        self.layouts = [_layout(greetings, *each) for each in enumerate(geometry.record_blocks)]
         pool_blocks = vllm_config.cache_config.num_gpu_blocks - 1  # one is the null block
         self.scheduler = Scheduler(
             store,
@@ -223,6 +219,17 @@ class SchedulerSide:
         if self._layerwise and self._layerwise.is_in_doubt(request):
             return 0
         return int(max(0, min(computed, request.num_tokens - self._geometry.lookahead)))
+
+
+def _layout(greetings: Sequence[Greeting], group: int, record_blocks: int) -> Layout:
+    """For lookups of what all ranks hold of a group."""
+    by_head = {
+        part: greeting.heads_are_runs.get(part, False)
+        for greeting in greetings
+        for part in greeting.parts
+        if part.group == group
+    }
+    return Layout((), sorted(by_head), record_blocks, all(by_head.values()))
 
 
 def _is_last_step(request: Any, computed: int) -> bool:

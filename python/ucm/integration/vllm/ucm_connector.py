@@ -262,7 +262,11 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             caches = _kv_config.caches_by_group(kv_caches, config)
             shares = {
                 part.group: _kv_config.share(
-                    caches[part.group], config, part, self._geometry.record_blocks[part.group]
+                    caches[part.group],
+                    self._vllm_config,
+                    config,
+                    part,
+                    self._geometry.record_blocks[part.group],
                 )
                 for part in self._parts
             }
@@ -294,6 +298,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             {part: worker.shares[part.group].pages.shards for part in self._parts},
             socket.gethostname(),
             worker.path.loads_take_turns,
+            {part: worker.shares[part.group].layout.heads_are_runs for part in self._parts},
         )
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:

@@ -1,0 +1,94 @@
+import itertools
+import time
+
+import numpy as np
+
+from ucm._core import Blocks, Layout, Memory, Store, leading_successes
+from ucm._store_settings import native_settings
+
+SHARDS = [[40_000, 20_001], [70_003], [1]]
+RECORD_BLOCKS = 4
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class Prompt:
+    """A chain of random blocks, and memory to load them into."""
+
+    def __init__(self, count, shards=SHARDS, record_blocks=RECORD_BLOCKS):
+        random = np.random.default_rng()
+        self.layout = Layout(shards, record_blocks=record_blocks)
+        self.blocks = Blocks(random.bytes(16 * count))
+        self.records = -(-count // record_blocks)
+        sizes = list(itertools.chain.from_iterable(shards))
+        self._starts = np.cumsum([0, *sizes[:-1]], dtype=np.uint64)
+        self.source = random.integers(1, 256, (count, sum(sizes)), np.uint8)
+        self.target = np.zeros_like(self.source)
+
+    def addresses(self, pages):
+        rows = np.arange(len(pages), dtype=np.uint64)[:, None] * np.uint64(pages.shape[1])
+        return np.uint64(pages.ctypes.data) + rows + self._starts
+
+    def dump(self, store):
+        return store.dump(self.layout, self.blocks, Memory(self.addresses(self.source)))
+
+    def save(self, store):
+        self.dump(store).finish()
+        store.flush().finish()
+
+    def start_load(self, store):
+        self.target[:] = 0
+        return store.load(self.layout, self.blocks, Memory(self.addresses(self.target)))
+
+    def checked(self, load):
+        """Its results. No block has a wrong byte, and those that loaded lack none."""
+        results = load.results()
+        assert ((self.target == self.source) | (self.target == 0)).all()
+        assert (self.target[results >= 0] == self.source[results >= 0]).all()
+        return results
+
+    def load(self, store):
+        return self.checked(self.start_load(store))
+
+    def served_by(self, store):
+        results = self.load(store)
+        assert (results >= 0).all(), results
+        return {store.tiers[tier] for tier in results}
+
+    def hits(self, store):
+        return leading_successes(store.lookup_prefix(self.layout, self.blocks).results())
+
+
+class Fleet:
+    """Stores that share the back end and nothing else."""
+
+    def __init__(self, backend, workspace):
+        self._backend = backend
+        self._workspace = workspace
+        self._stores = []
+
+    def config(self, above="", host=0, **more):
+        name = f"host{host}-{len(self._stores)}"
+        return {
+            "store_pipeline": f"{above}{self._backend.tier}",
+            **({"storage_backends": str(self._workspace.root / name)} if "Posix" in above else {}),
+            "cache_directory": str(self._workspace.pools),
+            "cache_buffer_capacity_gb": "32MiB",
+            "unique_id": name,
+            **self._backend.settings(host),
+            **more,
+        }
+
+    def open(self, above="", host=0, **more):
+        """`above` is the tiers over the back end, as in "Cache|"."""
+        self._stores.append(Store(native_settings(self.config(above, host, **more))))
+        return self._stores[-1]
+
+    def close(self):
+        for store in self._stores:
+            store.close()
