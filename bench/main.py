@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench import (
+    backends,
     chat,
     first_token,
     hashing,
@@ -40,6 +41,8 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "pipeline": store_files.measure_pipeline,
     "lookup": store_files.measure_lookups,
     "hash": hashing.measure,
+    "s3": lambda options: backends.measure("S3", options),
+    "mooncake": lambda options: backends.measure("Mooncake", options),
     "trace": _replay,
     "scale": lambda _: scale.measure(),
     "first-token": first_token.measure,

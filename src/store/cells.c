@@ -1,6 +1,7 @@
 #include "store/cells.h"
 
 #include "base/kernels.h"
+#include "base/util.h"
 #include "store/lease.h"
 
 #define MAX_PIECES 512
@@ -43,13 +44,32 @@ static void gather(struct gathering *gathering, size_t offset, uint64_t address,
     }
 }
 
+/* The heads that a record has in common with the task's part. */
+struct overlap {
+    uint64_t own_heads, heads;
+    uint64_t first_stored, first_own; /* counted from the start of each part */
+    bool is_whole_record;
+};
+
+static struct overlap overlap_of(const struct ucm_span *span)
+{
+    if (!span->split)
+        return (struct overlap){.own_heads = 1, .heads = 1, .is_whole_record = true};
+    const struct ucm_part *own = span->task->layout->parts, *stored = span->part;
+    uint64_t first = ucm_max(own->first_head, stored->first_head);
+    uint64_t end = ucm_min(own->first_head + own->heads, stored->first_head + stored->heads);
+    return (struct overlap){own->heads, end - first, first - stored->first_head,
+                            first - own->first_head, end - first == stored->heads};
+}
+
 int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
                    struct ucm_cell_range range, uint32_t *sums)
 {
     struct ucm_task *task = span->task;
-    const struct ucm_layout *layout = task->layout;
     const struct ucm_batch *batch = &task->batch;
     struct ucm_shape shape = ucm_span_shape(span);
+    const struct ucm_layout *layout = shape.layout;
+    struct overlap overlap = overlap_of(span);
     struct ucm_cell_range wanted = ucm_span_cells(span);
     size_t row = batch->address_count / batch->count;
 
@@ -65,9 +85,13 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
         uint32_t *sum = sums ? &sums[cell] : NULL;
         if (sum)
             *sum = ucm_cell_seed(&span->refs->key, cell);
-        if (row == 0 || cell < wanted.first || cell >= wanted.end || block < span->skipped) {
-            if (sum)
-                *sum = ucm_lease_sum(lease, offset, ucm_shard_bytes(layout, shard), *sum);
+        bool is_wanted =
+            row > 0 && cell >= wanted.first && cell < wanted.end && block >= span->skipped;
+        if (sum && !(is_wanted && overlap.is_whole_record)) {
+            *sum = ucm_lease_sum(lease, offset, ucm_shard_bytes(layout, shard), *sum);
+            sum = NULL;
+        }
+        if (!is_wanted) {
             offset += ucm_shard_bytes(layout, shard);
             continue;
         }
@@ -75,7 +99,9 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
         const uint64_t *address = batch->addresses + (span->first + block - span->skipped) * row +
                                   (segment - layout->first_segment[batch->first_shard]);
         for (; segment < layout->first_segment[shard + 1]; segment++) {
-            gather(&gathering, offset, *address++, layout->segment_bytes[segment], sum);
+            uint64_t head = task->layout->segment_bytes[segment] / overlap.own_heads;
+            gather(&gathering, offset + overlap.first_stored * head,
+                   *address++ + overlap.first_own * head, overlap.heads * head, sum);
             offset += layout->segment_bytes[segment];
         }
     }

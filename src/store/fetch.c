@@ -161,8 +161,5 @@ int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease)
             result = rc < 0 ? rc : (int)index;
     }
     free(arrival.stated);
-    if (result == -ENOENT && span->task->kind == UCM_TASK_LOAD)
-        UCM_WARN_LIMITED("record %s is in no tier: it was evicted, deleted or never stored",
-                         ucm_id_hex(&span->refs->key).text);
     return result;
 }

@@ -44,13 +44,27 @@ static int check_spec(const struct ucm_layout_spec *spec, size_t *segments)
     return 0;
 }
 
-int ucm_layout_create(const struct ucm_layout_spec *spec, ucm_layout **out)
+static int check_heads(const struct ucm_layout_spec *spec, size_t segments)
 {
-    size_t segments = 0;
-    int rc = UCM_POINTS(out) ? check_spec(spec, &segments)
-                             : UCM_FAIL(EINVAL, "out is NULL or misaligned");
-    if (rc < 0)
-        return rc;
+    uint32_t heads = spec->parts->heads, total = spec->parts->total_heads;
+    bool is_even = heads > 0 && total <= UCM_MAX_PARTS && total % heads == 0;
+    for (const struct ucm_part *part = spec->parts; part < spec->parts + spec->part_count; part++)
+        is_even = is_even && part->heads == heads && part->total_heads == total &&
+                  part->first_head < total && part->first_head % heads == 0;
+    for (size_t segment = 0; segment < segments; segment++)
+        is_even = is_even && spec->segment_bytes[segment] % heads == 0;
+    if (is_even)
+        return 0;
+    return UCM_FAIL(EINVAL,
+                    "heads_are_runs needs parts that split %d heads at most evenly, and segments "
+                    "that their heads divide",
+                    UCM_MAX_PARTS);
+}
+
+/* As the spec, but each segment has `times` / `over` of its bytes. */
+static int make_layout(const struct ucm_layout_spec *spec, size_t segments, uint32_t times,
+                       uint32_t over, ucm_layout **out)
+{
     size_t edges = (size_t)spec->shard_count + 1;
     ucm_layout *layout =
         UCM_SYS_POINTER(calloc, 1,
@@ -73,14 +87,73 @@ int ucm_layout_create(const struct ucm_layout_spec *spec, ucm_layout **out)
     uint64_t offset = 0;
     for (uint32_t shard = 0; shard < spec->shard_count; shard++) {
         for (uint32_t i = 0; i < spec->shard_segments[shard]; i++, segment++) {
-            layout->segment_bytes[segment] = spec->segment_bytes[segment];
-            offset += spec->segment_bytes[segment];
+            layout->segment_bytes[segment] = spec->segment_bytes[segment] / over * times;
+            offset += layout->segment_bytes[segment];
         }
         layout->first_segment[shard + 1] = segment;
         layout->shard_offset[shard + 1] = offset;
     }
     *out = layout;
     return 0;
+}
+
+/* The parts of so many heads that overlap the spec's. Returns 0 if they are too many. */
+static uint32_t list_overlaps(const struct ucm_layout_spec *spec, uint32_t heads,
+                              struct ucm_part *parts)
+{
+    uint32_t count = 0;
+    for (const struct ucm_part *own = spec->parts; own < spec->parts + spec->part_count; own++) {
+        struct ucm_part part = *own;
+        part.heads = heads;
+        for (part.first_head -= own->first_head % heads;
+             part.first_head < own->first_head + own->heads; part.first_head += heads) {
+            if (count > 0 && memcmp(&parts[count - 1], &part, sizeof part) == 0)
+                continue;
+            if (count == UCM_MAX_PARTS)
+                return 0;
+            parts[count++] = part;
+        }
+    }
+    return count;
+}
+
+static int add_splits(const struct ucm_layout_spec *spec, size_t segments, ucm_layout *layout)
+{
+    const struct ucm_part *own = spec->parts;
+    uint64_t head_bytes = layout->shard_offset[layout->shard_count] / own->heads;
+    struct ucm_part parts[UCM_MAX_PARTS];
+    struct ucm_layout_spec split = *spec;
+    split.parts = parts;
+    for (uint32_t heads = own->total_heads; heads > 0; heads--) {
+        if (heads == own->heads || own->total_heads % heads != 0 ||
+            head_bytes * heads > UCM_MAX_RECORD_BYTES / spec->record_blocks ||
+            (split.part_count = list_overlaps(spec, heads, parts)) == 0)
+            continue;
+        int rc = make_layout(&split, segments, heads, own->heads, &layout->next_split);
+        if (rc < 0)
+            return rc;
+        layout = layout->next_split;
+    }
+    return 0;
+}
+
+int ucm_layout_create(const struct ucm_layout_spec *spec, ucm_layout **out)
+{
+    size_t segments = 0;
+    int rc = UCM_POINTS(out) ? check_spec(spec, &segments)
+                             : UCM_FAIL(EINVAL, "out is NULL or misaligned");
+    if (rc == 0 && spec->heads_are_runs)
+        rc = check_heads(spec, segments);
+    ucm_layout *layout = NULL;
+    if (rc == 0)
+        rc = make_layout(spec, segments, 1, 1, &layout);
+    if (rc == 0 && spec->heads_are_runs)
+        rc = add_splits(spec, segments, layout);
+    if (rc == 0)
+        *out = layout;
+    else
+        ucm_layout_release(layout);
+    return rc;
 }
 
 struct ucm_layout *ucm_layout_retain(const struct ucm_layout *layout)
@@ -92,8 +165,11 @@ struct ucm_layout *ucm_layout_retain(const struct ucm_layout *layout)
 
 void ucm_layout_release(struct ucm_layout *layout)
 {
-    if (layout && atomic_fetch_sub(&layout->references, 1) == 1)
+    while (layout && atomic_fetch_sub(&layout->references, 1) == 1) {
+        struct ucm_layout *next = layout->next_split;
         free(layout);
+        layout = next;
+    }
 }
 
 void ucm_layout_free(ucm_layout *layout)

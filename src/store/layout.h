@@ -14,6 +14,11 @@ struct ucm_layout {
     /* These two have an entry past the last shard. */
     uint32_t *first_segment;
     uint64_t *shard_offset; /* the bytes of one block's earlier shards */
+
+    /* The same blocks as writers with another number of heads a rank store them. Such a layout has
+     * the parts that overlap ours. */
+    struct ucm_layout *next_split;
+    _Atomic(const struct ucm_layout *) latest_split; /* that a load found below Cache */
 };
 
 struct ucm_layout *ucm_layout_retain(const struct ucm_layout *layout);

@@ -2,9 +2,11 @@
 #include "base/arguments.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "base/util.h"
 #include "store/cells.h"
 #include "store/fetch.h"
+#include "store/probe.h"
 #include "store/window.h"
 
 /* For another's fetch of the same record, after which we read a copy of our own. */
@@ -113,14 +115,80 @@ static int serve(struct ucm_span *span, struct ucm_lease *lease)
     return rc < 0 ? rc : serve_from_below(span, lease);
 }
 
+static int serve_if_in_cache(struct ucm_span *span, struct ucm_lease *lease)
+{
+    struct ucm_store *store = span->task->store;
+    int rc = ucm_lender(store)->acquire(store->cache, span->refs, lease);
+    return rc < 0 ? -ENOENT : serve_from_cache(span, lease);
+}
+
+typedef int (*server)(struct ucm_span *span, struct ucm_lease *lease);
+
+static int serve_record(struct ucm_span *span, server serve_one)
+{
+    struct ucm_lease lease = {0};
+    int result = serve_one(span, &lease);
+    ucm_store_return_lease(span->task->store, &lease);
+    return result;
+}
+
+/* Returns the lowest tier that it took. */
+static int serve_split(struct ucm_span *span, const struct ucm_layout *split, server serve_one)
+{
+    if (split == span->task->layout)
+        return serve_record(span, serve_one);
+    int lowest = 0;
+    for (uint32_t part = 0; part < split->part_count && lowest >= 0; part++) {
+        struct ucm_record_ref ref =
+            ucm_cover_ref(&(struct ucm_cover){span, split, span->count, 0}, part);
+        struct ucm_span piece = *span;
+        piece.refs = &ref;
+        piece.split = split;
+        piece.part = &split->parts[part];
+        int tier = serve_record(&piece, serve_one);
+        lowest = tier < 0 || tier > lowest ? tier : lowest;
+    }
+    return lowest;
+}
+
+static int serve_any_split_in_cache(struct ucm_span *span)
+{
+    int result = -ENOENT;
+    for (const struct ucm_layout *split = span->task->layout; split && result == -ENOENT;
+         split = split->next_split)
+        result = serve_split(span, split, serve_if_in_cache);
+    return result;
+}
+
+/* Each wrong guess is a round trip, and most records come from the same writers as the last. */
+static int serve_any_split(struct ucm_span *span)
+{
+    struct ucm_task *task = span->task;
+    int result = task->store->cache ? serve_any_split_in_cache(span) : -ENOENT;
+    if (result >= 0)
+        return result;
+    const struct ucm_layout *latest = atomic_load(&task->layout->latest_split);
+    struct ucm_cover cover = {.span = span, .split = latest ? latest : task->layout};
+    if ((result = serve_split(span, cover.split, serve)) != -ENOENT)
+        return result;
+    ucm_find_other_covers(&(struct ucm_search){task, true}, &cover, 1, false);
+    if (cover.tier < 0)
+        return -ENOENT;
+    atomic_store(&task->layout->latest_split, cover.split);
+    return serve_split(span, cover.split, serve);
+}
+
 static void run_on_reader(struct ucm_job *job)
 {
     struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
-    struct ucm_lease lease = {0};
-    int result = ucm_task_check(span->task);
+    struct ucm_task *task = span->task;
+    bool has_choice = task->layout->next_split && task->kind != UCM_TASK_PIN;
+    int result = ucm_task_check(task);
     if (result == 0)
-        result = serve(span, &lease);
-    ucm_store_return_lease(span->task->store, &lease);
+        result = has_choice ? serve_any_split(span) : serve_record(span, serve);
+    if (result == -ENOENT && task->kind == UCM_TASK_LOAD)
+        UCM_WARN_LIMITED("record %s is in no tier: it was evicted, deleted or never stored",
+                         ucm_id_hex(&span->refs->key).text);
     ucm_span_finish(span, result);
 }
 
@@ -128,16 +196,13 @@ static void run_on_reader(struct ucm_job *job)
 static void run_on_loader(struct ucm_job *job)
 {
     struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
-    struct ucm_store *store = span->task->store;
-    struct ucm_lease lease = {0};
-    if (ucm_lender(store)->acquire(store->cache, span->refs, &lease) < 0) {
-        job->run = run_on_reader;
-        ucm_workers_post(store->crews[UCM_CREW_READ], UCM_LANE_NORMAL, job);
+    int result = serve_any_split_in_cache(span);
+    if (result != -ENOENT) {
+        ucm_span_finish(span, result);
         return;
     }
-    int result = serve_from_cache(span, &lease);
-    ucm_store_return_lease(store, &lease);
-    ucm_span_finish(span, result);
+    job->run = run_on_reader;
+    ucm_workers_post(span->task->store->crews[UCM_CREW_READ], UCM_LANE_NORMAL, job);
 }
 
 int ucm_load(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)

@@ -1,108 +1,115 @@
 /* Cache, and what the tier below it remembers, answer on the caller's thread. From the first record
  * that they lack, a reader asks the lower tiers. */
 #include "base/util.h"
-#include "store/task.h"
+#include "store/probe.h"
 #include "store/touches.h"
 
 #include <errno.h>
 
-#define MAX_REFS UCM_MAX_PARTS /* in one call of a tier */
+#define MAX_REFS UCM_MAX_LOOKUP_RECORDS
 #define FIRST_WINDOW_IN_MEMORY 128
-#define MAX_REFS_BELOW 64 /* so that a slow tier's call ends within the deadline */
+#define MAX_LOCAL_REFS 64 /* so that a slow disk's call ends within the deadline */
+#define REMOTE_GROWTH 16
 
-struct search {
-    struct ucm_task *task;
-    bool may_wait; /* for the lower tiers */
+/* The spans that are asked about at once. It grows, so that an early miss asks little and a long
+ * hit takes few round trips. */
+struct window {
+    size_t spans, most_refs, growth;
 };
 
-static bool are_all(const bool *found, size_t count)
+static struct window first_window(const struct ucm_search *search)
 {
-    return found[0] && (count == 1 || !memchr(found, false, count));
+    if (!search->may_wait)
+        return (struct window){FIRST_WINDOW_IN_MEMORY, MAX_REFS, 2};
+    const struct ucm_store *store = search->task->store;
+    size_t width = 0;
+    for (size_t i = 0; i < store->lower_count; i++)
+        width = ucm_max(width, ucm_min(store->lowers[i].tier->ops->lookup_width, MAX_REFS));
+    if (width == 0)
+        return (struct window){1, MAX_LOCAL_REFS, 2};
+    bool may_end_early = search->task->kind == UCM_TASK_LOOKUP_PREFIX;
+    return (struct window){may_end_early ? ucm_divide_up(width, REMOTE_GROWTH) : width, width,
+                           REMOTE_GROWTH};
 }
 
-/* For each of `records`, gives the lowest tier that is needed to have all its parts, or -ENOENT. */
-static void probe(const struct search *search, const struct ucm_record_ref *refs, size_t records,
-                  int *tiers)
+static void report_cover(struct ucm_task *task, const struct ucm_cover *cover)
 {
-    struct ucm_store *store = search->task->store;
-    size_t parts = search->task->layout->part_count, left = records;
-    bool found[MAX_REFS] = {0};
-    for (size_t record = 0; record < records; record++)
-        tiers[record] = -ENOENT;
-    /* What a tier does not remember may be there all the same, so the next cannot speak for it. */
-    size_t lowers = search->may_wait ? store->lower_count : ucm_min(store->lower_count, 1);
-    for (int tier = 0; tier < ucm_tier_index(store, lowers) && left > 0; tier++) {
-        int lower = tier - ucm_tier_index(store, 0);
-        if (lower < 0)
-            store->cache->ops->lookup(store->cache, refs, records * parts, found);
-        else if (search->may_wait)
-            ucm_lower_lookup(&store->lowers[lower], refs, records * parts, found);
-        else
-            ucm_lower_recall(&store->lowers[lower], refs, records * parts, found);
-        for (size_t record = 0; record < records; record++) {
-            if (tiers[record] < 0 && are_all(found + record * parts, parts)) {
-                tiers[record] = tier;
-                left--;
-            }
-        }
+    for (uint32_t part = 0; part < cover->split->part_count; part++) {
+        struct ucm_record_ref ref = ucm_cover_ref(cover, part);
+        ucm_touches_add(task->store, &ref, 1);
     }
+    ucm_task_report(task, cover->span->first, cover->blocks, cover->tier);
 }
 
-static void report_hits(struct ucm_task *task, const struct ucm_span *span,
-                        const struct ucm_record_ref *refs, size_t records, size_t blocks, int tier)
+static void report_own(struct ucm_task *task, const struct ucm_span *spans, size_t count, int tier)
 {
-    ucm_touches_add(task->store, refs, records * task->layout->part_count);
-    ucm_task_report(task, span->first, blocks, tier);
+    const struct ucm_span *last = &spans[count - 1];
+    ucm_touches_add(task->store, spans->refs, count * task->layout->part_count);
+    ucm_task_report(task, spans->first, last->first + last->count - spans->first, tier);
 }
 
-/* A request that ended within this span left a short record. Finds the longest. */
-static void find_short_record(const struct search *search, const struct ucm_span *span)
+/* Reports the spans that are stored in this split, up to the `most`th gap. Returns the gaps. */
+static size_t find_gaps(const struct ucm_search *search, const struct ucm_layout *split,
+                        const struct ucm_span *spans, size_t count, struct ucm_cover *gaps,
+                        size_t most)
 {
     struct ucm_task *task = search->task;
-    int tier = -ENOENT;
-    for (uint32_t blocks = span->count - 1; blocks > 0 && tier < 0; blocks--) {
-        struct ucm_record_ref refs[UCM_MAX_PARTS];
-        for (uint32_t part = 0; part < task->layout->part_count; part++) {
-            refs[part] = span->refs[part];
-            struct ucm_record_name name = {task->batch.ids[span->first + blocks - 1],
-                                           task->layout->parts[part], span->skipped + blocks};
-            ucm_record_keys(&name, 1, &refs[part]);
+    size_t found = 0;
+    if (split != task->layout) {
+        for (size_t i = 0; i < count; i++)
+            gaps[i] = (struct ucm_cover){&spans[i], split, spans[i].count, 0};
+        ucm_probe_covers(search, gaps, count);
+        for (size_t i = 0; i < count && found < most; i++) {
+            if (gaps[i].tier >= 0)
+                report_cover(task, &gaps[i]);
+            else
+                gaps[found++] = gaps[i];
         }
-        probe(search, refs, 1, &tier);
-        if (tier >= 0)
-            report_hits(task, span, refs, 1, blocks, tier);
+        return found;
     }
+    int tiers[MAX_REFS];
+    ucm_probe(search, spans->refs, count, split->part_count, tiers);
+    for (size_t i = 0, run; i < count && found < most; i += run) {
+        for (run = 1; tiers[i] >= 0 && i + run < count && tiers[i + run] == tiers[i];)
+            run++;
+        if (tiers[i] >= 0)
+            report_own(task, &spans[i], run, tiers[i]);
+        else
+            gaps[found++] = (struct ucm_cover){.span = &spans[i], .split = split};
+    }
+    return found;
 }
 
 /* Goes through the spans from `next` on. Without `final`, stops at the first that is missing and
- * returns its index. The window doubles, so that an early miss asks little and a long hit takes few
- * round trips. */
-static size_t search_spans(const struct search *search, size_t next, bool final)
+ * returns its index. A chain mostly goes on in the split that it was last found in. */
+static size_t search_spans(const struct ucm_search *search, size_t next, bool final)
 {
     struct ucm_task *task = search->task;
-    size_t widest =
-        ucm_max((search->may_wait ? MAX_REFS_BELOW : MAX_REFS) / task->layout->part_count, 1);
-    size_t window = search->may_wait ? 1 : FIRST_WINDOW_IN_MEMORY;
-    for (; next < task->span_count && ucm_task_check(task) == 0; window *= 2) {
-        window = ucm_min(ucm_min(window, widest), task->span_count - next);
-        int tiers[MAX_REFS];
-        probe(search, task->spans[next].refs, window, tiers);
-        for (size_t i = 0, run; i < window; i += run, next += run) {
-            const struct ucm_span *span = &task->spans[next];
-            for (run = 1; tiers[i] >= 0 && i + run < window && tiers[i + run] == tiers[i];)
-                run++;
-            if (tiers[i] >= 0) {
-                size_t blocks = span[run - 1].first + span[run - 1].count - span->first;
-                report_hits(task, span, span->refs, run, blocks, tiers[i]);
+    const struct ucm_layout *split = task->layout;
+    bool stops = !final || task->kind == UCM_TASK_LOOKUP_PREFIX;
+    for (struct window window = first_window(search);
+         next < task->span_count && ucm_task_check(task) == 0; window.spans *= window.growth) {
+        window.spans = ucm_min(window.spans, ucm_max(window.most_refs / split->part_count, 1));
+        size_t count = ucm_min(window.spans, task->span_count - next);
+        struct ucm_cover gaps[MAX_REFS];
+        size_t gap_count =
+            find_gaps(search, split, &task->spans[next], count, gaps, stops ? 1 : count);
+        ucm_find_other_covers(search, gaps, gap_count, final);
+        next += count;
+        for (const struct ucm_cover *gap = gaps; gap < gaps + gap_count; gap++) {
+            size_t at = (size_t)(gap->span - task->spans);
+            if (gap->tier >= 0)
+                report_cover(task, gap);
+            if (gap->tier >= 0 && gap->blocks == gap->span->count) {
+                split = gap->split;
+                next = stops ? at + 1 : next;
                 continue;
             }
             if (!final)
-                return next;
-            find_short_record(search, span);
-            bool ends = task->kind == UCM_TASK_LOOKUP_PREFIX;
-            ucm_touches_await(task->store, span->refs,
-                              (ends ? task->span_count - next : 1) * task->layout->part_count);
-            if (ends)
+                return at;
+            ucm_touches_await(task->store, gap->span->refs,
+                              (stops ? task->span_count - at : 1) * task->layout->part_count);
+            if (stops)
                 return task->span_count;
         }
     }
@@ -113,7 +120,7 @@ static void run_on_reader(struct ucm_job *job)
 {
     struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
     struct ucm_task *task = span->task;
-    search_spans(&(struct search){task, true}, (size_t)(span - task->spans), true);
+    search_spans(&(struct ucm_search){task, true}, (size_t)(span - task->spans), true);
     ucm_task_end_job(task);
 }
 
@@ -132,7 +139,7 @@ static int start_lookup(ucm_store *store, enum ucm_task_kind kind, const struct 
     if (rc < 0)
         return rc;
     struct ucm_task *task = *out;
-    size_t next = search_spans(&(struct search){task, false}, 0, !can_ask_below(store));
+    size_t next = search_spans(&(struct ucm_search){task, false}, 0, !can_ask_below(store));
     if (next == task->span_count) {
         ucm_task_end_job(task);
     } else {

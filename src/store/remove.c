@@ -1,7 +1,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "store/draft.h"
-#include "store/task.h"
+#include "store/probe.h"
 
 static int remove_from_cache(struct ucm_task *task, const ucm_id *key)
 {
@@ -31,8 +31,13 @@ static void run_removal(struct ucm_job *job)
 {
     struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
     int rc = ucm_task_check(span->task);
-    for (uint32_t part = 0; part < span->task->layout->part_count && rc == 0; part++)
-        rc = remove_record(span->task, &span->refs[part].key);
+    for (const struct ucm_layout *split = span->task->layout; split; split = split->next_split) {
+        struct ucm_cover cover = {span, split, span->count, 0};
+        for (uint32_t part = 0; part < split->part_count && rc == 0; part++) {
+            struct ucm_record_ref ref = ucm_cover_ref(&cover, part);
+            rc = remove_record(span->task, &ref.key);
+        }
+    }
     ucm_span_finish(span, rc);
 }
 

@@ -27,6 +27,9 @@ struct ucm_span {
     uint32_t count;
     uint32_t skipped; /* the record's blocks that come before the batch */
     struct ucm_lease pin;
+    /* In a copy that stands for a record of another split; else NULL. */
+    const struct ucm_layout *split;
+    const struct ucm_part *part;
 };
 
 struct ucm_task {
@@ -86,7 +89,8 @@ int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool lingering,
 
 static inline struct ucm_shape ucm_span_shape(const struct ucm_span *span)
 {
-    return ucm_record_shape(span->task->layout, span->skipped + span->count);
+    return ucm_record_shape(span->split ? span->split : span->task->layout,
+                            span->skipped + span->count);
 }
 
 static inline bool ucm_task_has_all_shards(const struct ucm_task *task)

@@ -1,0 +1,33 @@
+/* Asks the tiers which records they hold, in as few calls as it can. */
+#ifndef UCM_STORE_PROBE_H
+#define UCM_STORE_PROBE_H
+
+#include "store/task.h"
+
+struct ucm_search {
+    struct ucm_task *task;
+    bool may_wait; /* for the lower tiers */
+};
+
+/* One way in which the start of a span may be stored: a record for each part of a split. */
+struct ucm_cover {
+    const struct ucm_span *span;
+    const struct ucm_layout *split; /* the task's layout, or one of its splits */
+    uint32_t blocks;
+    int tier; /* the lowest that is needed to have all its parts, or -ENOENT */
+};
+
+struct ucm_record_ref ucm_cover_ref(const struct ucm_cover *cover, uint32_t part);
+
+/* Gives a tier, as in a cover, to each of `records` that have `parts` refs in a row. */
+void ucm_probe(const struct ucm_search *search, const struct ucm_record_ref *refs, size_t records,
+               size_t parts, int *tiers);
+/* For covers whose tier is not negative yet. */
+void ucm_probe_covers(const struct ucm_search *search, struct ucm_cover *covers, size_t count);
+
+/* Each cover comes with a span and a split that does not hold it whole. It gets the longest other
+ * one that is stored. With `short_too`, that may be the record of a request that ended within. */
+void ucm_find_other_covers(const struct ucm_search *search, struct ucm_cover *covers, size_t count,
+                           bool short_too);
+
+#endif
