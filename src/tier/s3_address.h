@@ -1,0 +1,24 @@
+/* Where the objects are. No message repeats an address that is malformed: it may hold a secret. */
+#ifndef UCM_TIER_S3_ADDRESS_H
+#define UCM_TIER_S3_ADDRESS_H
+
+#include "base/config.h"
+#include "tier/s3_profile.h"
+
+#define UCM_S3_MAX_PREFIX_BYTES 960 /* S3 allows a whole name 1,024 */
+#define UCM_S3_PATH_BYTES 3200
+
+/* An object's URL is scheme://host, `path` and its name. */
+struct ucm_s3_address {
+    const char *scheme;
+    char server[512], host[768]; /* with the port; the host may also have the bucket */
+    char path[UCM_S3_PATH_BYTES];
+    char bucket[256], prefix[UCM_S3_MAX_PREFIX_BYTES + 1], region[64];
+    bool is_loopback;
+};
+
+/* Settings outrank the profile. */
+int ucm_s3_address_parse(const struct ucm_s3_config *config, const struct ucm_s3_profile *profile,
+                         struct ucm_s3_address *address);
+
+#endif

@@ -1,0 +1,41 @@
+/* Runs of memory as one stream of bytes. The caller keeps within their end. */
+#ifndef UCM_TIER_S3_RUNS_H
+#define UCM_TIER_S3_RUNS_H
+
+#include "base/util.h"
+
+#include <sys/uio.h>
+
+/* The offset may lie past the run, in one that follows. */
+struct ucm_runs_cursor {
+    const struct iovec *run;
+    size_t offset;
+};
+
+static inline struct iovec ucm_runs_next(struct ucm_runs_cursor *cursor, size_t most)
+{
+    while (cursor->offset >= cursor->run->iov_len)
+        cursor->offset -= cursor->run++->iov_len;
+    struct iovec piece = {(char *)cursor->run->iov_base + cursor->offset,
+                          ucm_min(most, cursor->run->iov_len - cursor->offset)};
+    cursor->offset += piece.iov_len;
+    return piece;
+}
+
+static inline void ucm_runs_take(struct ucm_runs_cursor *cursor, char *out, size_t bytes)
+{
+    for (struct iovec piece; bytes > 0; out += piece.iov_len, bytes -= piece.iov_len) {
+        piece = ucm_runs_next(cursor, bytes);
+        memcpy(out, piece.iov_base, piece.iov_len);
+    }
+}
+
+static inline void ucm_runs_fill(struct ucm_runs_cursor *cursor, const char *data, size_t bytes)
+{
+    for (struct iovec piece; bytes > 0; data += piece.iov_len, bytes -= piece.iov_len) {
+        piece = ucm_runs_next(cursor, bytes);
+        memcpy(piece.iov_base, data, piece.iov_len);
+    }
+}
+
+#endif
