@@ -29,6 +29,7 @@ struct ucm_budget {
     atomic_bool scan_posted, closing;
     struct ucm_workers *scanner;
     struct ucm_job scan;
+    struct ucm_ledger_lock lease; /* during a scan */
 };
 
 /* A figure taken from a full disk would stay when the disk has been cleared. */
@@ -50,7 +51,7 @@ static int begin(struct ucm_budget *budget, struct ucm_ledger *ledger)
         entry->budget = atomic_load(&budget->limit);
     if (entry->budget == UCM_DERIVED &&
         (rc = derive_limit(budget->directory, &entry->budget)) < 0) {
-        ucm_close_unshared(ledger->fd);
+        ucm_ledger_unlock(&ledger->lock);
         return rc;
     }
     uint64_t tag;
@@ -85,13 +86,19 @@ static int adjust(struct ucm_budget *budget, uint64_t less, uint64_t more, uint6
     return commit(budget, &ledger);
 }
 
+static bool may_go_on(void *state)
+{
+    struct ucm_budget *budget = state;
+    ucm_claim_renew(&budget->lease.claim);
+    return !atomic_load(&budget->closing);
+}
+
 /* Removes records, lowest first, until `excess` bytes are gone. False if none were. */
 static bool evict(struct ucm_budget *budget, struct ucm_census *census, uint64_t excess,
                   uint64_t *used)
 {
     uint64_t removed = 0, reported = 0;
-    for (uint32_t i = 0; i < census->count && removed < excess && !atomic_load(&budget->closing);
-         i++) {
+    for (uint32_t i = 0; i < census->count && removed < excess && may_go_on(budget); i++) {
         removed += ucm_census_evict(census, i);
         if ((i + 1) % REMOVALS_PER_REPORT == 0 && adjust(budget, removed - reported, 0, used) == 0)
             reported = removed;
@@ -105,7 +112,7 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_census *census)
     uint64_t used = 0;
     if (adjust(budget, 0, 0, &used) < 0)
         return false;
-    int rc = ucm_census_take(census, budget->directory, &budget->closing);
+    int rc = ucm_census_take(census, budget->directory, may_go_on, budget);
     if (rc < 0 && rc != -ECANCELED)
         UCM_WARN_LIMITED("cannot list %s (%s): nothing is evicted there for now",
                          budget->directory->roots[0], ucm_describe(rc));
@@ -125,14 +132,13 @@ static void scan(struct ucm_job *job)
     struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, scan);
     atomic_store(&budget->scan_posted, false);
     atomic_store(&budget->last_scan, ucm_now());
-    int lease = ucm_ledger_take_lease(budget->directory);
-    if (lease < 0)
+    if (ucm_ledger_take_lease(budget->directory, &budget->lease) < 0)
         return;
     struct ucm_census *census = UCM_SYS_POINTER(malloc, sizeof *census);
     for (bool more = census != NULL; more;)
         more = scan_once(budget, census);
     free(census);
-    ucm_close_unshared(lease);
+    ucm_ledger_unlock(&budget->lease);
 }
 
 void ucm_budget_scan_soon(struct ucm_budget *budget)

@@ -3,6 +3,8 @@
 #include "base/clock.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "tier/mount.h"
+#include "tier/server_clock.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -10,17 +12,17 @@
 #define DEBRIS_AGE (600 * UCM_SECOND)
 #define CLOCK_SKEW_SECONDS 86400
 
-int64_t ucm_file_rank(const struct stat *file)
+int64_t ucm_file_rank(const struct stat *file, int64_t now)
 {
     /* What a wrong clock has put far ahead would outlast all that is in use. */
-    time_t latest = ucm_wall_time() / UCM_SECOND + CLOCK_SKEW_SECONDS;
+    time_t latest = now / UCM_SECOND + CLOCK_SKEW_SECONDS;
     bool is_plausible = file->st_mtim.tv_sec >= 0 && file->st_mtim.tv_sec <= latest;
     return is_plausible ? ucm_nanoseconds(file->st_mtim) : 0;
 }
 
 static void consider(struct ucm_census *census, const ucm_id *key, const struct stat *file)
 {
-    int64_t order = -ucm_file_rank(file);
+    int64_t order = -ucm_file_rank(file, census->now);
     uint32_t item = census->heap_size;
     if (item == UCM_MAX_CANDIDATES) {
         item = ucm_heap_first(&census->heap);
@@ -42,27 +44,55 @@ static bool is_locked(int directory, const char *name)
     return locked;
 }
 
+/* NFS gives such a name to a file that is removed while open, and removes it at the close. A host
+ * that crashes never does. */
+static bool is_removed_but_open(const char *name)
+{
+    return strncmp(name, ".nfs", 4) == 0 && name[4] != '\0' &&
+           name[4 + strspn(name + 4, "0123456789abcdef")] == '\0';
+}
+
 /* Some mounts keep their locks on each host, so another host's writer is judged by time alone. */
 static bool is_debris(const struct ucm_census *census, int directory, const char *name,
                       const struct stat *file)
 {
-    return ucm_wall_time() - ucm_nanoseconds(file->st_ctim) > DEBRIS_AGE ||
-           (ucm_parse_file_name(name).host == census->directory->host &&
+    struct ucm_file_name parsed = ucm_parse_file_name(name);
+    return census->now - ucm_nanoseconds(file->st_ctim) > DEBRIS_AGE ||
+           (parsed.kind == UCM_FILE_TEMPORARY &&
+            parsed.host == ucm_host_of(census->directory, census->bucket) &&
             !is_locked(directory, name));
+}
+
+/* A record's cached attributes will do, since its size never changes and its rank is checked again
+ * before it goes. That saves a round trip for each. */
+static int examine(const struct ucm_census *census, int directory, const char *name,
+                   struct stat *file)
+{
+    int rc = UCM_SYS(fstatat, directory, name, file, AT_SYMLINK_NOFOLLOW);
+    if (!census->directory->is_shared ||
+        (rc == 0 && ucm_parse_file_name(name).kind == UCM_FILE_RECORD))
+        return rc;
+    struct ucm_path path;
+    ucm_bucket_path(census->directory, census->bucket, &path);
+    size_t length = strlen(path.text);
+    snprintf(path.text + length, sizeof path.text - length, "/%s", name);
+    rc = ucm_mount_refresh_quickly(path.text);
+    return rc < 0 ? rc : UCM_SYS(lstat, path.text, file);
 }
 
 static int count_file(int directory, const char *name, void *state)
 {
     struct ucm_census *census = state;
     struct ucm_file_name parsed = ucm_parse_file_name(name);
-    if (parsed.kind == UCM_FILE_FOREIGN || ucm_bucket_of(&parsed.key) != census->bucket)
+    if (parsed.kind == UCM_FILE_FOREIGN ? !is_removed_but_open(name)
+                                        : ucm_bucket_of(&parsed.key) != census->bucket)
         return 0;
     struct stat file = {0};
-    int rc = UCM_SYS(fstatat, directory, name, &file, AT_SYMLINK_NOFOLLOW);
-    if (rc == -ENOENT && parsed.kind == UCM_FILE_TEMPORARY) /* published since it was listed */
-        rc = UCM_SYS(fstatat, directory, ucm_id_hex(&parsed.key).text, &file, AT_SYMLINK_NOFOLLOW);
+    int rc = examine(census, directory, name, &file);
+    if (ucm_is_gone(rc) && parsed.kind == UCM_FILE_TEMPORARY) /* published since it was listed */
+        rc = examine(census, directory, ucm_id_hex(&parsed.key).text, &file);
     if (rc < 0)
-        return rc == -ENOENT || rc == -ESTALE ? 0 : rc;
+        return ucm_is_gone(rc) ? 0 : rc;
     if (parsed.kind == UCM_FILE_RECORD)
         consider(census, &parsed.key, &file);
     else if (is_debris(census, directory, name, &file) &&
@@ -85,7 +115,9 @@ static int count_bucket(struct ucm_census *census)
     struct ucm_path path;
     ucm_bucket_path(census->directory, census->bucket, &path);
     census->files[census->bucket] = 0;
-    int rc = ucm_list_directory(path.text, count_file, census);
+    int rc = census->directory->is_shared ? ucm_mount_refresh_quickly(path.text) : 0;
+    if (rc == 0)
+        rc = ucm_list_directory(path.text, count_file, census);
     if (rc == 0 && !remove_if_empty(census, census->bucket))
         census->total_bytes += UCM_BUCKET_BYTES;
     /* A bucket that cannot be entered takes no writes either, and must not stop the others. */
@@ -93,16 +125,18 @@ static int count_bucket(struct ucm_census *census)
 }
 
 int ucm_census_take(struct ucm_census *census, const struct ucm_directory *directory,
-                    const atomic_bool *stop)
+                    bool (*may_go_on)(void *state), void *state)
 {
     census->directory = directory;
     census->total_bytes = census->heap_size = 0;
     census->heap = (struct ucm_heap){&census->heap_size, census->items, census->nodes};
     bool exists[UCM_FAN_OUT];
-    int rc = ucm_directory_find_buckets(directory, exists);
+    int rc = ucm_server_time(directory, &census->now);
+    if (rc == 0)
+        rc = ucm_directory_find_buckets(directory, exists);
     for (census->bucket = 0; census->bucket < UCM_FAN_OUT && rc >= 0; census->bucket++)
         if (exists[census->bucket])
-            rc = atomic_load(stop) ? -ECANCELED : count_bucket(census);
+            rc = may_go_on(state) ? count_bucket(census) : -ECANCELED;
 
     /* Each removal frees the heap's last place, which makes this a heapsort. */
     census->count = census->heap_size;
@@ -114,12 +148,20 @@ int ucm_census_take(struct ucm_census *census, const struct ucm_directory *direc
     return rc < 0 ? rc : 0;
 }
 
+static bool has_risen(const struct ucm_census *census, uint32_t item, const struct ucm_path *path)
+{
+    struct stat file = {0};
+    return census->directory->is_shared && ucm_mount_refresh_quickly(path->text) == 0 &&
+           UCM_SYS(lstat, path->text, &file) == 0 &&
+           ucm_file_rank(&file, census->now) > -census->nodes[item].order;
+}
+
 uint64_t ucm_census_evict(struct ucm_census *census, uint32_t nth)
 {
     const struct ucm_candidate *victim = &census->candidates[census->items[nth]];
     struct ucm_path path;
     ucm_record_path(census->directory, &victim->key, &path);
-    if (UCM_SYS(unlink, path.text) < 0)
+    if (has_risen(census, census->items[nth], &path) || UCM_SYS(unlink, path.text) < 0)
         return 0;
     unsigned bucket = ucm_bucket_of(&victim->key);
     census->files[bucket]--;

@@ -5,7 +5,6 @@
 #include "tier/directory.h"
 #include "tier/evict.h"
 
-#include <stdatomic.h>
 #include <sys/stat.h>
 
 #define UCM_MAX_CANDIDATES 262144 /* 13 MiB; a larger excess takes more walks */
@@ -21,6 +20,7 @@ struct ucm_census {
     uint32_t count; /* of the lowest-ranked records, which are the candidates for eviction */
 
     const struct ucm_directory *directory;
+    int64_t now; /* when it began, by the server's clock */
     unsigned bucket;
     uint32_t files[UCM_FAN_OUT];
     uint32_t heap_size;
@@ -30,13 +30,14 @@ struct ucm_census {
     struct ucm_candidate candidates[UCM_MAX_CANDIDATES];
 };
 
-/* The rank that a record's file holds. */
-int64_t ucm_file_rank(const struct stat *file);
+/* The rank that a record's file holds. Like `now`, it is by the server's clock. */
+int64_t ucm_file_rank(const struct stat *file, int64_t now);
 
-/* Fails rather than count too little. -ECANCELED once `stop` is set. */
+/* Fails rather than count too little. -ECANCELED once `may_go_on` says no. */
 int ucm_census_take(struct ucm_census *census, const struct ucm_directory *directory,
-                    const atomic_bool *stop);
-/* Removes the candidate that is the nth lowest, and returns the bytes that this freed. */
+                    bool (*may_go_on)(void *state), void *state);
+/* Removes the candidate that is the nth lowest, and returns the bytes that this freed. On a
+ * shared mount, one that another host has used since it was ranked stays. */
 uint64_t ucm_census_evict(struct ucm_census *census, uint32_t nth);
 
 #endif

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "tier/mount.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -38,12 +39,12 @@ static int add_root(struct ucm_directory *directory, const char *parent)
     return copy ? 0 : UCM_OUT_OF_MEMORY();
 }
 
-static int identify_host(uint32_t *host)
+static int identify_kernel(uint32_t *kernel)
 {
     char boot[64];
     ucm_boot_id(boot, sizeof boot);
-    *host = ucm_crc32c(0, boot, strlen(boot));
-    int rc = *boot ? 0 : ucm_random(host, sizeof *host);
+    *kernel = ucm_crc32c(0, boot, strlen(boot));
+    int rc = *boot ? 0 : ucm_random(kernel, sizeof *kernel);
     return rc < 0 ? UCM_FAIL(-rc, "cannot draw a random number (%s)", ucm_describe(rc)) : 0;
 }
 
@@ -52,7 +53,7 @@ int ucm_directory_init(struct ucm_directory *directory, const struct ucm_directo
 {
     *directory = (struct ucm_directory){.file_mode = for_group ? 0660 : 0600,
                                         .directory_mode = for_group ? 02770 : 0700};
-    int rc = identify_host(&directory->host);
+    int rc = identify_kernel(&directory->kernel);
     for (size_t i = 0; i < given->count && rc == 0; i++)
         rc = add_root(directory, given->paths[i]);
     struct ucm_path parent;
@@ -82,11 +83,28 @@ static int find_root(struct ucm_directory *directory, size_t index)
     return 0;
 }
 
+/* Locks that do not reach the server are not seen through another mount of it either. */
+static int examine_mount(struct ucm_directory *directory, size_t index)
+{
+    const char *root = directory->roots[index];
+    directory->hosts[index] = directory->kernel;
+    if (!ucm_mount_is_shared(root))
+        return 0;
+    struct stat file = {0};
+    int rc = UCM_SYS(stat, root, &file);
+    if (rc < 0)
+        return UCM_FAIL(-rc, "cannot reach %s (%s): check its mount", root, ucm_describe(rc));
+    directory->hosts[index] = ucm_crc32c(directory->kernel, &file.st_dev, sizeof file.st_dev);
+    directory->is_shared = true;
+    return 0;
+}
+
 int ucm_directory_connect(struct ucm_directory *directory)
 {
     int rc = 0;
     for (size_t i = 0; i < directory->root_count && rc == 0; i++)
-        rc = find_root(directory, i);
+        if ((rc = find_root(directory, i)) == 0)
+            rc = examine_mount(directory, i);
     return rc;
 }
 
@@ -110,6 +128,12 @@ void ucm_record_path(const struct ucm_directory *directory, const ucm_id *key,
     ucm_bucket_path(directory, ucm_bucket_of(key), path);
     size_t length = strlen(path->text);
     snprintf(path->text + length, sizeof path->text - length, "/%s", ucm_id_hex(key).text);
+}
+
+void ucm_claim_path(const struct ucm_directory *directory, const char *name, struct ucm_path *path)
+{
+    snprintf(path->text, sizeof path->text, "%s/claims%s%s", directory->roots[0], *name ? "/" : "",
+             name);
 }
 
 static uint32_t read_hex(const char *text, size_t length)
@@ -202,7 +226,7 @@ int ucm_directory_create_temporary(const struct ucm_directory *directory, const 
                                    struct ucm_path *path)
 {
     ucm_record_path(directory, key, path);
-    int rc = add_unique_suffix(path, directory->host, TEMPORARY_SUFFIX);
+    int rc = add_unique_suffix(path, ucm_host_of(directory, ucm_bucket_of(key)), TEMPORARY_SUFFIX);
     int fd = rc < 0 ? rc : ucm_directory_create_file(directory, path, O_WRONLY | O_EXCL);
     if (fd >= 0)
         ucm_lock_byte(fd, 0, 0); /* on a mount with no locks, debris goes by its age */

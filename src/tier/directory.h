@@ -4,6 +4,7 @@
 
 #include "tier/tier.h"
 
+#include <errno.h>
 #include <sys/types.h>
 
 #define UCM_FAN_OUT 4096
@@ -15,7 +16,10 @@ struct ucm_directory {
     char *roots[UCM_MAX_DIRECTORIES];
     size_t root_count;
     mode_t file_mode, directory_mode;
-    uint32_t host; /* the same for all processes of one running kernel */
+    uint32_t kernel;
+    /* For each root, the same for all processes that are sure to see each other's locks there. */
+    uint32_t hosts[UCM_MAX_DIRECTORIES];
+    bool is_shared; /* other hosts may change it, and this one caches what it has seen */
 };
 
 struct ucm_path {
@@ -34,9 +38,22 @@ static inline unsigned ucm_bucket_of(const ucm_id *key)
     return (unsigned)key->bytes[0] << 4 | key->bytes[1] >> 4;
 }
 
+static inline uint32_t ucm_host_of(const struct ucm_directory *directory, unsigned bucket)
+{
+    return directory->hosts[bucket % directory->root_count];
+}
+
+/* On NFS, a file that another host has removed is stale. A path that leads nowhere for any other
+ * reason is mended by the next write. */
+static inline int ucm_absent_if_lost(int rc)
+{
+    return rc == -ESTALE || rc == -ENOTDIR || rc == -ELOOP ? -ENOENT : rc;
+}
+
 void ucm_bucket_path(const struct ucm_directory *directory, unsigned bucket, struct ucm_path *path);
 void ucm_record_path(const struct ucm_directory *directory, const ucm_id *key,
                      struct ucm_path *path);
+void ucm_claim_path(const struct ucm_directory *directory, const char *name, struct ucm_path *path);
 /* Marks the buckets that exist, of UCM_FAN_OUT. Returns how many do. */
 int ucm_directory_find_buckets(const struct ucm_directory *directory, bool *exists);
 

@@ -7,6 +7,7 @@
 #include "base/sys.h"
 #include "base/workers.h"
 #include "tier/key_set.h"
+#include "tier/mount.h"
 #include "tier/watch.h"
 
 #include <stdlib.h>
@@ -51,7 +52,7 @@ void ucm_index_fill_soon(struct ucm_index *index)
 static void remember(struct ucm_index *index, const ucm_id *key)
 {
     unsigned number = ucm_bucket_of(key);
-    if (index->watch.is_shared && ucm_now() > index->buckets[number].trusted_until) {
+    if (index->directory->is_shared && ucm_now() > index->buckets[number].trusted_until) {
         ucm_key_set_clear(&index->keys[number]);
         index->buckets[number].trusted_until = ucm_now() + SHARED_TRUST;
     }
@@ -177,7 +178,7 @@ static bool list_bucket(struct ucm_index *index, unsigned number)
 
 static bool may_list(const struct ucm_index *index)
 {
-    return index->phase == WATCHED && !index->watch.is_shared && !atomic_load(&index->closing);
+    return index->phase == WATCHED && !index->directory->is_shared && !atomic_load(&index->closing);
 }
 
 static void fill(struct ucm_job *job)
@@ -204,7 +205,7 @@ void ucm_index_recall(struct ucm_index *index, const struct ucm_record_ref *refs
 {
     pthread_mutex_lock(&index->lock);
     take_changes(index);
-    int64_t now = index->phase == WATCHED && index->watch.is_shared ? ucm_now() : 0;
+    int64_t now = index->phase == WATCHED && index->directory->is_shared ? ucm_now() : 0;
     for (size_t i = 0; i < count; i++) {
         if (i + LOOK_AHEAD < count) {
             const ucm_id *later = &refs[i + LOOK_AHEAD].key;
@@ -243,6 +244,8 @@ int ucm_index_check(struct ucm_index *index, const ucm_id *key)
     struct ucm_path path;
     ucm_record_path(index->directory, key, &path);
     int rc = UCM_SYS(access, path.text, F_OK);
+    if (index->directory->is_shared && ucm_is_gone(rc)) /* which may be old news */
+        rc = ucm_mount_refresh(path.text);
     if (rc < 0)
         return rc;
     pthread_mutex_lock(&index->lock);

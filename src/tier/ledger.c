@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "tier/mount.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -16,6 +17,9 @@
 #define PATIENCE (2 * UCM_SECOND)
 #define LARGEST_FIGURE (UINT64_C(1) << 61)
 
+static const struct ucm_claim_terms entry_terms = {"entry", PATIENCE, PATIENCE / 4 * 3};
+static const struct ucm_claim_terms lease_terms = {"scan", 0, 10 * UCM_SECOND};
+
 static void ledger_path(const struct ucm_directory *directory, struct ucm_path *path)
 {
     snprintf(path->text, sizeof path->text, "%s/ledger", directory->roots[0]);
@@ -25,6 +29,8 @@ static int open_file(const struct ucm_directory *directory)
 {
     struct ucm_path path;
     ledger_path(directory, &path);
+    if (directory->is_shared)
+        ucm_mount_refresh_quickly(path.text);
     struct stat file = {0};
     if (UCM_SYS(lstat, path.text, &file) == 0 && !S_ISREG(file.st_mode) &&
         ucm_directory_vacate(&path) == 0)
@@ -44,6 +50,26 @@ static int open_locked(const struct ucm_directory *directory, off_t byte, int64_
         return fd;
     ucm_close_unshared(fd);
     return -EAGAIN;
+}
+
+static int take_lock(const struct ucm_directory *directory, off_t byte,
+                     const struct ucm_claim_terms *terms, struct ucm_ledger_lock *lock)
+{
+    int rc = ucm_claim_take(directory, terms, &lock->claim);
+    if (rc < 0)
+        return rc;
+    lock->fd = open_locked(directory, byte, terms->patience);
+    if (lock->fd >= 0)
+        return 0;
+    ucm_claim_drop(&lock->claim);
+    return lock->fd;
+}
+
+/* In this order, because it is the close that sends what was written to the server. */
+void ucm_ledger_unlock(const struct ucm_ledger_lock *lock)
+{
+    ucm_close_unshared(lock->fd);
+    ucm_claim_drop(&lock->claim);
 }
 
 static uint32_t sum_of(const struct ucm_ledger_entry *entry)
@@ -73,24 +99,26 @@ static int read_entry(int fd, struct ucm_ledger_entry *entry)
 
 int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger)
 {
-    ledger->fd = open_locked(directory, ENTRY_BYTE, PATIENCE);
-    if (ledger->fd < 0)
-        return ledger->fd;
-    int rc = read_entry(ledger->fd, &ledger->entry);
+    int rc = take_lock(directory, ENTRY_BYTE, &entry_terms, &ledger->lock);
+    if (rc < 0)
+        return rc;
+    if (directory->is_shared) /* some mounts keep a file's pages from one open to the next */
+        (void)UCM_SYS_CODE(posix_fadvise, ledger->lock.fd, 0, 0, POSIX_FADV_DONTNEED);
+    rc = read_entry(ledger->lock.fd, &ledger->entry);
     if (rc == -EBADMSG) {
         ledger->entry = (struct ucm_ledger_entry){.magic = MAGIC, .budget = UCM_DERIVED};
         rc = ucm_random(&ledger->entry.store_id, sizeof(ucm_id));
     }
     if (rc < 0)
-        ucm_close_unshared(ledger->fd);
+        ucm_ledger_unlock(&ledger->lock);
     return rc;
 }
 
 int ucm_ledger_commit(struct ucm_ledger *ledger)
 {
     ledger->entry.sum = sum_of(&ledger->entry);
-    int rc = UCM_SYS(pwrite, ledger->fd, &ledger->entry, sizeof ledger->entry, 0);
-    ucm_close_unshared(ledger->fd);
+    int rc = UCM_SYS(pwrite, ledger->lock.fd, &ledger->entry, sizeof ledger->entry, 0);
+    ucm_ledger_unlock(&ledger->lock);
     if (rc < 0)
         return rc;
     return rc == sizeof ledger->entry ? 0 : -ENOSPC;
@@ -108,7 +136,7 @@ int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_ent
     return rc;
 }
 
-int ucm_ledger_take_lease(const struct ucm_directory *directory)
+int ucm_ledger_take_lease(const struct ucm_directory *directory, struct ucm_ledger_lock *lease)
 {
-    return open_locked(directory, LEASE_BYTE, 0);
+    return take_lock(directory, LEASE_BYTE, &lease_terms, lease);
 }

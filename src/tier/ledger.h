@@ -2,7 +2,7 @@
 #ifndef UCM_TIER_LEDGER_H
 #define UCM_TIER_LEDGER_H
 
-#include "tier/directory.h"
+#include "tier/claim.h"
 
 struct ucm_ledger_entry {
     char magic[8];
@@ -14,8 +14,14 @@ struct ucm_ledger_entry {
 };
 _Static_assert(sizeof(struct ucm_ledger_entry) == 48, "a stored format");
 
-struct ucm_ledger {
+/* One process at a time has the ledger's entry, and one the right to scan and evict. */
+struct ucm_ledger_lock {
     int fd;
+    struct ucm_claim claim;
+};
+
+struct ucm_ledger {
+    struct ucm_ledger_lock lock;
     struct ucm_ledger_entry entry;
 };
 
@@ -29,8 +35,8 @@ int ucm_ledger_commit(struct ucm_ledger *ledger);
 /* For a directory that cannot be written. */
 int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry);
 
-/* One process at a time scans and evicts. Returns the lease, a descriptor for
- * ucm_close_unshared, or -EAGAIN if another has it. */
-int ucm_ledger_take_lease(const struct ucm_directory *directory);
+/* The lock for scanning and evicting; -EAGAIN if another has it. Its claim needs renewing. */
+int ucm_ledger_take_lease(const struct ucm_directory *directory, struct ucm_ledger_lock *lease);
+void ucm_ledger_unlock(const struct ucm_ledger_lock *lock);
 
 #endif

@@ -1,5 +1,5 @@
-/* Posix and NFS: a file for each record. The directory is the truth, so there is nothing to wait
- * for at start and any number of hosts may share it. */
+/* Posix, NFS and DS3FS: a file for each record. The directory is the truth, so there is nothing to
+ * wait for at start and any number of hosts may share it. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -8,7 +8,10 @@
 #include "tier/budget.h"
 #include "tier/census.h"
 #include "tier/file_io.h"
-#include "tier/index.h"
+#include "tier/lookup_crew.h"
+#include "tier/mount.h"
+#include "tier/server_clock.h"
+#include "tier/watch.h"
 #include "ucm/key.h"
 
 #include <fcntl.h>
@@ -20,10 +23,14 @@
 
 struct posix {
     struct ucm_tier tier;
+    struct ucm_tier_ops ops; /* its own, since only the mount tells Posix its lookup_width */
     enum ucm_tier_kind kind;
     struct ucm_directory directory;
     struct ucm_budget *budget;
     struct ucm_index *index;
+    struct ucm_workers *lookup_crew; /* on a shared mount */
+    struct ucm_server_clock clock;
+    cpu_set_t cores;
     enum ucm_log_level start_up_level;
     bool only_looks_up;
     struct ucm_file_io io;
@@ -35,28 +42,11 @@ static struct posix *as_posix(struct ucm_tier *tier)
     return UCM_CONTAINER(tier, struct posix, tier);
 }
 
-/* On NFS, a file that another host has removed is stale. A path that leads nowhere for any other
- * reason is mended by the next write. */
-static int absent_if_lost(int rc)
-{
-    return rc == -ESTALE || rc == -ENOTDIR || rc == -ELOOP ? -ENOENT : rc;
-}
-
 static int posix_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
                         bool *found)
 {
-    int denial = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (found[i])
-            continue;
-        int rc = absent_if_lost(ucm_index_check(as_posix(tier)->index, &refs[i].key));
-        if (ucm_is_denial(rc)) /* may be one bucket's alone */
-            denial = rc;
-        else if (rc < 0 && rc != -ENOENT)
-            return rc;
-        found[i] = rc == 0;
-    }
-    return denial;
+    struct posix *posix = as_posix(tier);
+    return ucm_look_up_files(posix->index, posix->lookup_crew, refs, count, found);
 }
 
 static void posix_recall(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
@@ -75,9 +65,9 @@ static int open_record(const struct ucm_path *path)
 {
     int fd = UCM_SYS(open, path->text, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
-        return fd == -EACCES || fd == -ENXIO ? -EBADMSG : absent_if_lost(fd);
+        return fd == -EACCES || fd == -ENXIO ? -EBADMSG : ucm_absent_if_lost(fd);
     struct stat file = {0};
-    int rc = absent_if_lost(UCM_SYS(fstat, fd, &file));
+    int rc = ucm_absent_if_lost(UCM_SYS(fstat, fd, &file));
     if (rc == 0 && S_ISREG(file.st_mode))
         return fd;
     ucm_close(fd);
@@ -89,30 +79,46 @@ static int posix_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read 
     struct posix *posix = as_posix(tier);
     struct ucm_path path;
     ucm_record_path(&posix->directory, key, &path);
+    bool is_shared = posix->directory.is_shared;
     int fd = open_record(&path);
-    if (fd == -ENOENT)
+    if (fd == -ENOENT && is_shared && ucm_mount_refresh(path.text) == 0)
+        fd = open_record(&path);
+    int rc = fd;
+    if (fd >= 0) {
+        rc = ucm_file_read(&posix->io, fd, read);
+        ucm_close(fd);
+        if (rc == 0 || read->refused)
+            return rc;
+        /* A file that another host removes while it is open may also fail, or just end. */
+        rc =
+            is_shared && ucm_mount_refresh(path.text) == -ENOENT ? -ENOENT : ucm_absent_if_lost(rc);
+    }
+    if (rc == -ENOENT)
         ucm_index_forget(posix->index, key);
-    if (fd < 0)
-        return fd;
-    int rc = ucm_file_read(&posix->io, fd, read);
-    ucm_close(fd);
-    return read->refused ? rc : absent_if_lost(rc);
+    if (rc == -ENOENT && is_shared)
+        ucm_watch_cast_doubt(&posix->directory, ucm_bucket_of(key));
+    return rc;
 }
 
-static int set_rank(const struct ucm_path *path, int64_t rank)
+static int set_rank(struct posix *posix, const struct ucm_path *path, int64_t rank)
 {
+    rank += ucm_server_clock_lead(&posix->clock, &posix->directory);
     struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, ucm_timespec(rank)};
     int rc = UCM_SYS(utimensat, AT_FDCWD, path->text, times, 0);
     if (rc == -EPERM) /* others of the group may only set it to now */
         rc = UCM_SYS(utimensat, AT_FDCWD, path->text, NULL, 0);
-    return absent_if_lost(rc);
+    return ucm_absent_if_lost(rc);
 }
 
 /* A rank never falls, or a head could sink below the tails of its other chains. */
-static int raise_rank(const struct posix *posix, const struct ucm_path *path,
-                      const struct stat *file, int64_t rank)
+static int raise_rank(struct posix *posix, const struct ucm_path *path, const struct stat *file,
+                      int64_t rank)
 {
-    return posix->tier.read_only || ucm_file_rank(file) >= rank ? 0 : set_rank(path, rank);
+    if (posix->tier.read_only)
+        return 0;
+    int64_t lead = ucm_server_clock_lead(&posix->clock, &posix->directory);
+    bool is_as_high = ucm_file_rank(file, ucm_wall_time() + lead) - lead >= rank;
+    return is_as_high ? 0 : set_rank(posix, path, rank);
 }
 
 static void note_size(struct posix *posix, uint64_t bytes)
@@ -138,7 +144,8 @@ static int posix_touch(struct ucm_tier *tier, const struct ucm_record_ref *ref)
     struct ucm_path path;
     struct stat file = {0};
     ucm_record_path(&posix->directory, &ref->key, &path);
-    int rc = absent_if_lost(UCM_SYS(stat, path.text, &file));
+    int rc = posix->directory.is_shared ? ucm_mount_refresh_quickly(path.text) : 0;
+    rc = ucm_absent_if_lost(rc < 0 ? rc : UCM_SYS(stat, path.text, &file));
     if (rc < 0) {
         ucm_index_forget(posix->index, &ref->key);
         return tier->read_only ? 0 : rc;
@@ -151,7 +158,7 @@ static int fill(struct posix *posix, int fd, const struct ucm_record *record)
 {
     int rc = ucm_budget_charge(posix->budget, fd, record->bytes);
     if (rc == 0)
-        rc = absent_if_lost(ucm_file_write(&posix->io, fd, record));
+        rc = ucm_absent_if_lost(ucm_file_write(&posix->io, fd, record));
     int closed = ucm_close(fd); /* NFS reports a failed write only here */
     return rc < 0 ? rc : closed;
 }
@@ -166,7 +173,7 @@ static int write_file(struct posix *posix, const struct ucm_record_ref *ref,
         return fd;
     int rc = fill(posix, fd, record);
     if (rc == 0) {
-        set_rank(&temporary, ref->rank);
+        set_rank(posix, &temporary, ref->rank);
         rc = UCM_SYS(rename, temporary.text, path->text);
     }
     if (rc == -EISDIR && ucm_directory_vacate(path) == 0)
@@ -176,25 +183,34 @@ static int write_file(struct posix *posix, const struct ucm_record_ref *ref,
     return rc;
 }
 
+/* False unless the record is there. */
+static bool keep_if_stored(struct posix *posix, const struct ucm_path *path, size_t bytes,
+                           int64_t rank)
+{
+    struct stat file = {0};
+    if ((posix->directory.is_shared && ucm_mount_refresh(path->text) < 0) ||
+        UCM_SYS(stat, path->text, &file) < 0 || !S_ISREG(file.st_mode) ||
+        (size_t)file.st_size != bytes)
+        return false;
+    raise_rank(posix, path, &file, rank);
+    return true;
+}
+
 static int posix_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
                        const struct ucm_record *record, bool replace)
 {
     struct posix *posix = as_posix(tier);
     struct ucm_path path;
-    struct stat file = {0};
     ucm_record_path(&posix->directory, &ref->key, &path);
     note_size(posix, record->bytes);
-    if (!replace && UCM_SYS(stat, path.text, &file) == 0 && S_ISREG(file.st_mode) &&
-        (size_t)file.st_size == record->bytes) {
-        raise_rank(posix, &path, &file, ref->rank);
-        return 0;
-    }
-    if (tier->read_only)
-        return -EROFS;
-    /* A scan takes a bucket that is still empty, and a file before its lock or after it. */
+    /* A scan takes a bucket that is still empty, and a file before its lock or after it. And when
+     * NFS has to send a rename twice, the second may report that the first took the file away. */
     int rc = -ENOENT;
-    for (int attempt = 0; attempt < WRITE_ATTEMPTS && rc == -ENOENT; attempt++)
-        rc = write_file(posix, ref, &path, record);
+    for (int attempt = 0; attempt < WRITE_ATTEMPTS && ucm_is_gone(rc); attempt++) {
+        if (!replace && keep_if_stored(posix, &path, record->bytes, ref->rank))
+            return 0;
+        rc = tier->read_only ? -EROFS : write_file(posix, ref, &path, record);
+    }
     return rc;
 }
 
@@ -202,13 +218,15 @@ static int posix_remove(struct ucm_tier *tier, const ucm_id *key)
 {
     struct ucm_path path;
     ucm_record_path(&as_posix(tier)->directory, key, &path);
-    int rc = absent_if_lost(ucm_directory_vacate(&path));
+    int rc = as_posix(tier)->directory.is_shared ? ucm_mount_refresh(path.text) : 0;
+    rc = ucm_absent_if_lost(rc < 0 ? rc : ucm_directory_vacate(&path));
     return rc == -ENOENT ? 0 : rc;
 }
 
 static void posix_close(struct ucm_tier *tier)
 {
     struct posix *posix = as_posix(tier);
+    ucm_workers_free(posix->lookup_crew);
     bool is_idle = !posix->index || ucm_index_close(posix->index);
     if ((posix->budget && !ucm_budget_close(posix->budget)) || !is_idle)
         return;
@@ -263,11 +281,21 @@ static int identify(const struct posix *posix, const ucm_id *store_id, char *con
     return ucm_namespace(UCM_HASH_SHA256, fields, 2 + count, identity);
 }
 
+static int widen_lookups(struct posix *posix)
+{
+    if (!posix->directory.is_shared || posix->lookup_crew)
+        return 0;
+    if (posix->ops.lookup_width == 0)
+        posix->ops.lookup_width = UCM_LOOKUP_WIDTH;
+    return ucm_workers_start("ucm-lookup", UCM_LOOKUP_WIDTH - 1, &posix->cores,
+                             &posix->lookup_crew);
+}
+
 static int posix_connect(struct ucm_tier *tier, ucm_id *identity)
 {
     struct posix *posix = as_posix(tier);
     int rc = ucm_directory_connect(&posix->directory);
-    if (rc < 0)
+    if (rc < 0 || (rc = widen_lookups(posix)) < 0)
         return rc;
     struct ucm_ledger_entry entry;
     rc = ucm_budget_record(posix->budget, &entry);
@@ -299,7 +327,10 @@ int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, str
     struct posix *posix = UCM_SYS_POINTER(calloc, 1, sizeof *posix);
     if (!posix)
         return UCM_OUT_OF_MEMORY();
-    posix->tier = (struct ucm_tier){.ops = &ops};
+    posix->ops = ops;
+    posix->ops.lookup_width = kind == UCM_TIER_POSIX ? 0 : UCM_LOOKUP_WIDTH;
+    posix->tier = (struct ucm_tier){.ops = &posix->ops};
+    posix->cores = config->cores;
     posix->kind = kind;
     posix->start_up_level = ucm_start_up_level(config);
     posix->only_looks_up = config->device == UCM_DEVICE_NONE;

@@ -5,12 +5,10 @@
 #include "base/sys.h"
 #include "base/util.h"
 
-#include <linux/magic.h>
+#include <fcntl.h>
 #include <sys/inotify.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
-#define ZFS_SUPER_MAGIC 0x2FC12FC1
 #define BUCKET_EVENTS (IN_MOVED_TO | IN_MOVED_FROM | IN_DELETE)
 #define ROOT_EVENTS (BUCKET_EVENTS | IN_CREATE | IN_ATTRIB | IN_MOVE_SELF)
 
@@ -40,34 +38,20 @@ static int add(struct ucm_watch *watch, const char *path, uint32_t events)
     return explain(watch, UCM_SYS(inotify_add_watch, watch->events, path, events));
 }
 
-static bool is_local(const char *path)
-{
-    static const uint32_t kinds[] = {EXT4_SUPER_MAGIC,     XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
-                                     F2FS_SUPER_MAGIC,     ZFS_SUPER_MAGIC, TMPFS_MAGIC,
-                                     OVERLAYFS_SUPER_MAGIC};
-    struct statfs mount = {0};
-    UCM_SYS(statfs, path, &mount);
-    for (size_t i = 0; i < UCM_COUNT(kinds); i++)
-        if ((uint32_t)mount.f_type == kinds[i])
-            return true;
-    return false;
-}
-
 int ucm_watch_start(struct ucm_watch *watch)
 {
     if (watch->events < 0)
         watch->events = UCM_SYS(inotify_init1, IN_NONBLOCK | IN_CLOEXEC);
     if (watch->events < 0)
         return explain(watch, watch->events);
-    watch->is_shared = false;
+    uint32_t events = ROOT_EVENTS | (watch->directory->is_shared ? IN_OPEN : 0);
     for (size_t i = 0; i < watch->directory->root_count; i++) {
         const char *root = watch->directory->roots[i];
-        if ((watch->roots[i] = add(watch, root, ROOT_EVENTS)) < 0)
+        if ((watch->roots[i] = add(watch, root, events)) < 0)
             return watch->roots[i];
         struct ucm_path parent; /* which is the directory that people know of */
         snprintf(parent.text, sizeof parent.text, "%s/..", root);
         watch->parents[i] = add(watch, parent.text, IN_MOVE_SELF);
-        watch->is_shared |= !is_local(root);
     }
     return 0;
 }
@@ -91,6 +75,18 @@ void ucm_watch_drop(const struct ucm_watch *watch, int number)
 {
     if (number > 0)
         inotify_rm_watch(watch->events, number);
+}
+
+/* By opening the bucket, or else its root, which even a reader may do. */
+void ucm_watch_cast_doubt(const struct ucm_directory *directory, unsigned bucket)
+{
+    struct ucm_path path;
+    ucm_bucket_path(directory, bucket, &path);
+    int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC, fd = UCM_SYS(open, path.text, flags);
+    if (fd < 0)
+        fd = UCM_SYS(open, directory->roots[bucket % directory->root_count], flags);
+    if (fd >= 0)
+        ucm_close(fd);
 }
 
 static bool is_among(const struct ucm_watch *watch, const int *numbers, int number)

@@ -6,8 +6,7 @@
 
 struct ucm_watch {
     const struct ucm_directory *directory;
-    int events;     /* inotify's descriptor, from the first start until the close */
-    bool is_shared; /* other hosts may change the directory, unreported */
+    int events; /* inotify's descriptor, from the first start until the close */
     int roots[UCM_MAX_DIRECTORIES], parents[UCM_MAX_DIRECTORIES];
     atomic_bool has_complained;
 };
@@ -15,7 +14,7 @@ struct ucm_watch {
 enum ucm_change_kind {
     UCM_CHANGE_ARRIVAL,
     UCM_CHANGE_LOSS,
-    UCM_CHANGE_BUCKET, /* it was made, removed, moved or given another mode */
+    UCM_CHANGE_BUCKET, /* it was made, removed, moved, given another mode, or doubted */
 };
 
 struct ucm_change {
@@ -36,6 +35,10 @@ void ucm_watch_stop(struct ucm_watch *watch);
 int ucm_watch_bucket(struct ucm_watch *watch, unsigned bucket);
 /* Ignores a number that names none. */
 void ucm_watch_drop(const struct ucm_watch *watch, int number);
+
+/* On a shared mount, tells the watches of all this host's processes that a bucket has lost a record
+ * to another host. May hang. */
+void ucm_watch_cast_doubt(const struct ucm_directory *directory, unsigned bucket);
 
 /* Passes on each change since the last call, and never waits. False if some were lost, or a root
  * has gone: the watch is then to be stopped. */

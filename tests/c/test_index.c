@@ -1,6 +1,7 @@
 /* Hits on disk are answered from memory, and follow what happens to the files. */
 #include "mishaps.h"
 #include "tier/key_set.h"
+#include "tier/lookup_crew.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -157,6 +158,54 @@ static void on_a_mount_that_other_hosts_may_change_only_what_was_just_found_coun
     free_engine(other);
 }
 
+/* Lets no check through until a whole round of them is waiting. */
+static int answer_in_rounds(const char *call)
+{
+    if (strcmp(call, "access") != 0)
+        return strcmp(call, "statfs") == 0 ? ENOSYS : 0;
+    unsigned round_end = (unsigned)ucm_round_up(++checks, UCM_LOOKUP_WIDTH);
+    for (int64_t deadline = ucm_now() + 30 * UCM_SECOND; checks < round_end; ucm_sleep(100000))
+        if (ucm_now() > deadline)
+            return ETIMEDOUT;
+    return 0;
+}
+
+static struct ucm_tier *connected_posix(void)
+{
+    struct ucm_config config;
+    struct ucm_tier *tier = NULL;
+    struct ucm_setting settings[] = {{"storage_backends", disk_path}};
+    assert_int_equal(ucm_config_parse(settings, UCM_COUNT(settings), &config), 0);
+    assert_int_equal(ucm_posix_open(&config, UCM_TIER_POSIX, &tier), 0);
+    assert_int_equal(tier->ops->connect(tier, &(ucm_id){{0}}), 0);
+    return tier;
+}
+
+static void on_a_shared_mount_a_lookup_asks_for_many_records_at_once(void **state)
+{
+    (void)state;
+    static _Alignas(UCM_IO_ALIGNMENT) uint8_t page[UCM_IO_ALIGNMENT];
+    struct ucm_record record = {&(struct iovec){page, sizeof page}, 1, sizeof page};
+    struct ucm_record_ref refs[3 * UCM_LOOKUP_WIDTH] = {0};
+    bool found[UCM_COUNT(refs)] = {0};
+    struct ucm_tier *tier = connected_posix();
+    assert_int_equal(tier->ops->lookup_width, 0);
+    for (size_t i = 0; i < UCM_COUNT(refs); i++) {
+        refs[i].key.bytes[0] = (uint8_t)i;
+        assert_int_equal(i % 3 ? tier->ops->write(tier, &refs[i], &record, false) : 0, 0);
+    }
+    tier->ops->close(tier);
+
+    checks = 0;
+    ucm_sys_hook = answer_in_rounds;
+    tier = connected_posix();
+    assert_int_equal(tier->ops->lookup_width, UCM_LOOKUP_WIDTH);
+    assert_int_equal(tier->ops->lookup(tier, refs, UCM_COUNT(refs), found), 0);
+    for (size_t i = 0; i < UCM_COUNT(refs); i++)
+        assert_int_equal(found[i], i % 3 != 0);
+    tier->ops->close(tier);
+}
+
 static void without_watches_or_their_reports_each_lookup_asks_the_disk(void **state)
 {
     (void)state;
@@ -237,6 +286,7 @@ int main(void)
         TEST(a_record_that_is_deleted_or_moved_misses_at_once),
         TEST(a_loss_that_went_unreported_is_claimed_only_briefly_and_stored_again),
         TEST(on_a_mount_that_other_hosts_may_change_only_what_was_just_found_counts),
+        TEST(on_a_shared_mount_a_lookup_asks_for_many_records_at_once),
         TEST(without_watches_or_their_reports_each_lookup_asks_the_disk),
         TEST(a_record_that_is_deleted_while_its_bucket_is_listed_misses),
         TEST(a_request_that_keeps_asking_touches_each_file_once),
