@@ -110,5 +110,7 @@ int ucm_s3_explain(const struct ucm_s3_address *address, const struct ucm_s3_ans
                         "%s: check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, "
                         "or the profile that stands for them",
                         what);
-    return UCM_FAIL(EINVAL, "%s: check s3_url, s3_endpoint, s3_region and s3_addressing", what);
+    return UCM_FAIL(EINVAL,
+                    "%s: check s3_url, s3_endpoint, s3_region, s3_addressing and the credentials",
+                    what);
 }
