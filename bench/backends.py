@@ -97,7 +97,11 @@ def _transfers(backend: Networked, shape: Shape, options: Options) -> Iterator[F
                 trials = {key: functools.partial(theirs, each) for key, each in clients.items()}
                 sweep = interleave(trials, 2)
                 best = min(sweep, key=lambda key: min(sweep[key]))
-                field = {UCM: ours, UCM_AGAIN: ours, "its client": trials[best]}
+                field: dict[str, Callable[[], float]] = {
+                    UCM: ours,
+                    UCM_AGAIN: ours,
+                    "its client": trials[best],
+                }
                 samples = interleave(field, options.rounds)
                 yield speed_figure(name, samples, least=0.8, size=shape.size, note=best)
 

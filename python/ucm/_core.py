@@ -69,6 +69,7 @@ class Layout:
     ) -> None:
         """`shards` has the bytes of each shard's segments."""
         self.shards = shards
+        self.parts = parts
         self.record_blocks = record_blocks
         self.heads_are_runs = heads_are_runs
         segments = list(itertools.chain.from_iterable(shards))
@@ -173,6 +174,14 @@ class Store:
     def prefetch(self, layout: Layout, blocks: Blocks) -> None:
         """Runs to its end with no task to hold."""
         _native.check(_native.prefetch(self.handle, _batch(layout, blocks), None))
+
+    def survey(
+        self, layout: Layout, last_ids: bytes, blocks: int, *, below: bool, may_wait: bool
+    ) -> Task:
+        """As src/store/survey.c describes."""
+        handle, batch = ctypes.c_void_p(), _batch(layout, Blocks(last_ids))
+        _native.check(_native.survey(self.handle, batch, blocks, below, may_wait, handle))
+        return Task(handle, batch.count)
 
     def flush(self) -> Task:
         handle = ctypes.c_void_p()

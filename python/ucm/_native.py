@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from ctypes import (
     POINTER,
+    c_bool,
     c_char_p,
     c_int,
     c_int64,
@@ -163,6 +164,9 @@ load = _bind(_blocking, "ucm_load", c_int, _START)
 dump = _bind(_blocking, "ucm_dump", c_int, _START)
 prefetch = _bind(_blocking, "ucm_prefetch", c_int, _START)
 remove = _bind(_blocking, "ucm_remove", c_int, _START)
+survey = _bind(
+    _blocking, "ucm_private_survey", c_int, [*_START[:2], c_uint32, c_bool, c_bool, _Out]
+)
 flush = _bind(_blocking, "ucm_flush", c_int, [c_void_p, _Out])
 task_poll = _bind(_instant, "ucm_task_poll", c_int, [c_void_p])
 task_wait = _bind(_blocking, "ucm_task_wait", c_int, [c_void_p, c_int64])

@@ -171,7 +171,7 @@ static int serve_any_split(struct ucm_span *span)
     struct ucm_cover cover = {.span = span, .split = latest ? latest : task->layout};
     if ((result = serve_split(span, cover.split, serve)) != -ENOENT)
         return result;
-    ucm_find_other_covers(&(struct ucm_search){task, true}, &cover, 1, false);
+    ucm_find_other_covers(&(struct ucm_search){.task = task, .may_wait = true}, &cover, 1, false);
     if (cover.tier < 0)
         return -ENOENT;
     atomic_store(&task->layout->latest_split, cover.split);

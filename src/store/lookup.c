@@ -120,7 +120,8 @@ static void run_on_reader(struct ucm_job *job)
 {
     struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
     struct ucm_task *task = span->task;
-    search_spans(&(struct ucm_search){task, true}, (size_t)(span - task->spans), true);
+    search_spans(&(struct ucm_search){.task = task, .may_wait = true}, (size_t)(span - task->spans),
+                 true);
     ucm_task_end_job(task);
 }
 
@@ -139,7 +140,7 @@ static int start_lookup(ucm_store *store, enum ucm_task_kind kind, const struct 
     if (rc < 0)
         return rc;
     struct ucm_task *task = *out;
-    size_t next = search_spans(&(struct ucm_search){task, false}, 0, !can_ask_below(store));
+    size_t next = search_spans(&(struct ucm_search){.task = task}, 0, !can_ask_below(store));
     if (next == task->span_count) {
         ucm_task_end_job(task);
     } else {

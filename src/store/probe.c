@@ -32,14 +32,18 @@ void ucm_probe(const struct ucm_search *search, const struct ucm_record_ref *ref
         tiers[record] = -ENOENT;
     /* What a tier does not remember may be there all the same, so the next cannot speak for it. */
     size_t lowers = search->may_wait ? store->lower_count : ucm_min(store->lower_count, 1);
-    for (int tier = 0; tier < ucm_tier_index(store, lowers) && left > 0; tier++) {
-        int lower = tier - ucm_tier_index(store, 0);
+    int first = search->reach == UCM_REACH_BELOW ? ucm_tier_index(store, 0) : 0;
+    int end = ucm_tier_index(store, search->reach == UCM_REACH_CACHE ? 0 : lowers);
+    for (int tier = first; tier < end && left > 0; tier++) {
+        int lower = tier - ucm_tier_index(store, 0), rc = 0;
         if (lower < 0)
-            store->cache->ops->lookup(store->cache, refs, records * parts, found);
+            rc = store->cache->ops->lookup(store->cache, refs, records * parts, found);
         else if (search->may_wait)
-            ucm_lower_lookup(&store->lowers[lower], refs, records * parts, found);
+            rc = ucm_lower_lookup(&store->lowers[lower], refs, records * parts, found);
         else
             ucm_lower_recall(&store->lowers[lower], refs, records * parts, found);
+        if (rc < 0 && search->failure)
+            *search->failure = rc;
         for (size_t record = 0; record < records; record++) {
             if (tiers[record] < 0 && are_all(found + record * parts, parts)) {
                 tiers[record] = tier;

@@ -4,9 +4,13 @@
 
 #include "store/task.h"
 
+enum ucm_reach { UCM_REACH_ALL, UCM_REACH_CACHE, UCM_REACH_BELOW };
+
 struct ucm_search {
     struct ucm_task *task;
     bool may_wait; /* for the lower tiers */
+    enum ucm_reach reach;
+    int *failure; /* if not NULL, gets the error of a tier that could not tell */
 };
 
 /* One way in which the start of a span may be stored: a record for each part of a split. */
@@ -25,8 +29,9 @@ void ucm_probe(const struct ucm_search *search, const struct ucm_record_ref *ref
 /* For covers whose tier is not negative yet. */
 void ucm_probe_covers(const struct ucm_search *search, struct ucm_cover *covers, size_t count);
 
-/* Each cover comes with a span and a split that does not hold it whole. It gets the longest other
- * one that is stored. With `short_too`, that may be the record of a request that ended within. */
+/* Each cover comes with a span, and a split that does not hold it whole or NULL. It gets the
+ * longest other one that is stored. With `short_too`, that may be the record of a request that
+ * ended within. */
 void ucm_find_other_covers(const struct ucm_search *search, struct ucm_cover *covers, size_t count,
                            bool short_too);
 

@@ -8,7 +8,7 @@ import vllm.envs
 
 from ucm._config import Options
 from ucm._core import Layout, Store
-from ucm.integration.vllm import _engine, _namespace
+from ucm.integration.vllm import _engine, _events, _namespace
 from ucm.integration.vllm._chains import Chains, RequestChain
 from ucm.integration.vllm._chooser import make_chooser
 from ucm.integration.vllm._groups import Geometry
@@ -67,6 +67,7 @@ class SchedulerSide:
             lookup_timeout=options.lookup_timeout_ms / 1000,
         )
         self._layerwise = self._wrap_steps(store, greetings) if options.use_layerwise else None
+        self.events = _events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
 
     def arrive(self, request: Any) -> None:
         """Nothing is done before the next step is planned, which may well admit it."""
@@ -100,6 +101,8 @@ class SchedulerSide:
                 self._layerwise.begin(step, request, move.blocks.position, move.block_ids)
         self._plan_saves(step)
         self._prefetch()
+        if self.events:
+            self.events.notice_reset()
         saves = self.scheduler.saves
         # A pipeline has empty steps between full ones, and data-parallel ranks wait for each other.
         is_idle = (
@@ -112,9 +115,10 @@ class SchedulerSide:
 
     def finish(self, request: Any, tables: Sequence[list[int]]) -> None:
         self._arrivals.pop(request.request_id, None)
+        certain = self._certain(request, request.num_computed_tokens - request.num_in_flight_tokens)
+        if self.events:
+            self.events.finish(request, certain)
         if self._requests.pop(request.request_id, None) and self._held:
-            computed = request.num_computed_tokens - request.num_in_flight_tokens
-            certain = self._certain(request, computed)
             self.scheduler.save_rest(request.request_id, certain, lambda: tables)
         self.scheduler.forget(request.request_id)
 
@@ -128,6 +132,8 @@ class SchedulerSide:
     def close(self) -> None:
         if prefetcher := self.scheduler.chooser.prefetcher:
             prefetcher.close()
+        if self.events:
+            self.events.close()
 
     def _add(self, request: Any) -> str:
         request_id: str = request.request_id
@@ -135,6 +141,8 @@ class SchedulerSide:
             self._requests[request_id] = request
             chain = RequestChain(self._chains, self.scheduler.namespace, request)
             self.scheduler.add(request_id, chain, request.num_prompt_tokens)
+            if self.events:
+                self.events.add(request_id, chain)
         return request_id
 
     def _plan_saves(self, step: Any) -> None:
@@ -148,6 +156,8 @@ class SchedulerSide:
                 tables = partial(block_state.get_block_ids, request_id)
                 computed = request.num_computed_tokens + scheduled
                 self.scheduler.advance(request_id, self._certain(request, computed), tables)
+                if self.events:
+                    self.events.advance(request, self._certain(request, computed))
                 # What is not held cannot be saved after its request's end.
                 if not self._held and _is_last_step(request, computed):
                     self.scheduler.save_rest(request_id, self._certain(request, computed), tables)

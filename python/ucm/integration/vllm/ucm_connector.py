@@ -238,7 +238,14 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         return False, None
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._side and self._side.scheduler.saves.are_under_way())
+        """vLLM takes events only in a step, and an engine with no work makes none."""
+        side = self._side
+        if side and side.events and side.events.are_coming():
+            return True
+        return bool(side and side.scheduler.saves.are_under_way())
+
+    def take_events(self) -> list[Any]:
+        return self._side.events.take() if self._side and self._side.events else []
 
     def has_pending_block_frees(self) -> bool:
         return bool(self._side and self._side.will_free_blocks())

@@ -1,0 +1,56 @@
+/* Where records are, for the Python package's KV events. Unlike a lookup, it is no use of them. */
+#include "base/util.h"
+#include "store/probe.h"
+
+#include <errno.h>
+
+#define WINDOW 256
+
+/* Each id ends a record of `blocks`, and the batch's layout has one block to a record. The search
+ * is of Cache, or else of the tiers below: as far as they remember, unless `may_wait`. */
+UCM_API int ucm_private_survey(ucm_store *store, const struct ucm_batch *batch, uint32_t blocks,
+                               bool below, bool may_wait, ucm_task **out);
+
+static void survey(struct ucm_search search)
+{
+    struct ucm_task *task = search.task;
+    int failure = 0;
+    search.failure = &failure;
+    for (size_t next = 0; next < task->span_count && ucm_task_check(task) == 0; next += WINDOW) {
+        struct ucm_cover covers[WINDOW];
+        size_t count = ucm_min(WINDOW, task->span_count - next);
+        for (size_t i = 0; i < count; i++)
+            covers[i] = (struct ucm_cover){.span = &task->spans[next + i]};
+        ucm_find_other_covers(&search, covers, count, false);
+        for (size_t i = 0; i < count; i++)
+            ucm_task_report(task, next + i, 1,
+                            covers[i].tier < 0 && failure ? -EIO : covers[i].tier);
+    }
+    ucm_task_end_job(task);
+}
+
+static void run_on_reader(struct ucm_job *job)
+{
+    struct ucm_task *task = UCM_CONTAINER(job, struct ucm_task, job);
+    survey((struct ucm_search){.task = task, .may_wait = true, .reach = UCM_REACH_BELOW});
+}
+
+int ucm_private_survey(ucm_store *store, const struct ucm_batch *batch, uint32_t blocks, bool below,
+                       bool may_wait, ucm_task **out)
+{
+    int rc = ucm_task_create(store, UCM_TASK_SURVEY, batch, out);
+    if (rc < 0)
+        return rc;
+    struct ucm_task *task = *out;
+    for (struct ucm_span *span = task->spans; span < task->spans + task->span_count; span++)
+        span->skipped = blocks - 1;
+    memset(task->refs, 0, task->span_count * task->layout->part_count * sizeof *task->refs);
+    if (below && may_wait) {
+        task->job.run = run_on_reader;
+        ucm_workers_post(store->crews[UCM_CREW_READ], UCM_LANE_IDLE, &task->job);
+    } else {
+        survey(
+            (struct ucm_search){.task = task, .reach = below ? UCM_REACH_BELOW : UCM_REACH_CACHE});
+    }
+    return 0;
+}
