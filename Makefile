@@ -24,7 +24,7 @@ test: check test-sanitizers test-fuzz test-backends test-protocol test-engine
 
 check: lint test-c test-python
 
-bench: .venv/ucm-installed .venv/peers-installed c-release
+bench: .venv/ucm-installed .venv/peers-installed .venv/servers-installed c-release
 	$(BIN)/python -m bench.main $(BENCH_FLAGS)
 
 soak: .venv/ucm-installed
@@ -38,7 +38,7 @@ gpu-check:
 	export PYTHONPATH=python UCM_LIBRARY=$(CURDIR)/build/gpu/libucmkv.so UCM_TEST_DEVICE=cuda && \
 	    $(PYTHON) -m pytest tests/gpu && $(PYTHON) -m bench.device_main
 
-lint: .venv/ucm-installed c-release
+lint: .venv/ucm-installed backend-packages c-release
 	clang-format --dry-run --Werror $(C_FILES)
 	echo $(filter-out $(DRIVER_ABI),$(filter %.c,$(C_FILES))) | \
 	    xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/release
@@ -70,7 +70,7 @@ test-fuzz: fuzz-packages
 test-python: .venv/ucm-installed
 	$(BIN)/pytest tests/python tests/gpu
 
-test-backends: .venv/ucm-installed backend-packages
+test-backends: .venv/ucm-installed .venv/servers-installed
 	scripts/loopback-only $(BIN)/pytest tests/backends --durations=5
 
 # On the oldest vLLM, which is the one installed, and on the newest.
@@ -78,7 +78,7 @@ test-protocol: .venv/ucm-installed $(NEWEST_VLLM)
 	printf '%s\n' . $(NEWEST_VLLM) | \
 	    xargs -P $(JOBS) -I PLACE env PYTHONPATH=PLACE $(BIN)/pytest -q -p no:cacheprovider tests/protocol
 
-test-engine: .venv/ucm-installed
+test-engine: .venv/ucm-installed .venv/servers-installed
 	$(BIN)/pytest tests/engine --durations=5
 
 c-release: test-packages
@@ -93,14 +93,13 @@ lock: .venv/tools-installed
 
 build-packages:
 	@scripts/system-packages build-essential cmake ninja-build libssl-dev libnuma1 \
-	    libcurl4-openssl-dev \
-	    ca-certificates python3-venv python3-dev
+	    libcurl4-openssl-dev ca-certificates python3-venv python3-dev
 
 test-packages: build-packages
 	@scripts/system-packages libcmocka-dev clang-format clang-tidy
 
 backend-packages: build-packages
-	@scripts/system-packages iproute2
+	@scripts/system-packages iproute2 fuse3 libfuse3-dev libibverbs1 openssl
 
 # Older releases have no libclang-rt-dev: there libFuzzer comes with Clang.
 fuzz-packages: build-packages
@@ -115,6 +114,12 @@ fuzz-packages: build-packages
 
 .venv/peers-installed: scripts/make-peers $(wildcard requirements/peers/*) .venv/tools-installed
 	scripts/make-peers
+	touch $@
+
+.venv/servers-installed: scripts/install-s3-server requirements/servers.txt .venv/tools-installed \
+                         | backend-packages
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -r requirements/servers.txt
+	scripts/install-s3-server
 	touch $@
 
 $(NEWEST_VLLM): .venv/tools-installed

@@ -5,7 +5,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_each_test_that_the_guarantees_name_exists():
-    sources = [*ROOT.glob("tests/*/test_*.py"), *ROOT.glob("tests/c/test_*.c")]
+    sources = [*ROOT.glob("tests/*/*.py"), *ROOT.glob("tests/c/test_*.c")]
     code = "".join(source.read_text() for source in sources)
     tests = set(re.findall(r"(?:def test_|static void )(\w+)\(", code))
     page = (ROOT / "docs/guarantees.md").read_text().partition("## Not promised")[0]
