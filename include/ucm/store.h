@@ -80,8 +80,10 @@ UCM_API void ucm_layout_free(ucm_layout *layout);
 
 /* ---- Tasks ---- */
 
-/* For a dump that another host waits for. It ends only once its records are in the last tier. They
- * go there first, whether or not a tier above has them, and are never dropped to make room. */
+/* For a dump that another host waits for. It needs all shards, and ends only once its records are
+ * in the last tier. They go there before the other lower tiers, whether or not those or Cache have
+ * them, and wait neither for loads nor for room in Cache. A write that fails is tried again until
+ * the task's deadline, unless it was denied. With no tier below Cache, it is an ordinary dump. */
 #define UCM_HAND_OFF 1
 
 /* A run of a chain's blocks, head first. The chain is cut into records at each multiple of

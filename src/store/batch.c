@@ -77,6 +77,8 @@ static int check_batch(const struct ucm_task *task, const struct ucm_batch *batc
                         UCM_MAX_BATCH_BLOCKS);
     if (batch->used_at_ns > INT64_MAX)
         return UCM_FAIL(EINVAL, "used_at_ns is not a time");
+    if (batch->flags & ~(uint64_t)UCM_HAND_OFF)
+        return UCM_FAIL(EINVAL, "the batch's flags have an unknown bit: give 0 or UCM_HAND_OFF");
 
     bool fetches = task->kind == UCM_TASK_PREFETCH || task->kind == UCM_TASK_PIN;
     if (!fetches && !moves_bytes(task->kind))
@@ -91,6 +93,10 @@ static int check_batch(const struct ucm_task *task, const struct ucm_batch *batc
         return UCM_FAIL(EINVAL, "this store was opened for lookups alone: give it a device");
     if (task->kind == UCM_TASK_DUMP && batch->position % batch->layout->record_blocks != 0)
         return UCM_FAIL(EINVAL, "a dump must start at a multiple of record_blocks");
+    bool is_whole = batch->first_shard == 0 &&
+                    (batch->shard_count == 0 || batch->shard_count == batch->layout->shard_count);
+    if (task->kind == UCM_TASK_DUMP && (batch->flags & UCM_HAND_OFF) && !is_whole)
+        return UCM_FAIL(EINVAL, "a hand-off needs all the shards of its blocks in one batch");
     return check_addresses(task->store->device, batch);
 }
 

@@ -1,7 +1,9 @@
+#include "base/arguments.h"
 #include "base/error.h"
 #include "base/util.h"
 #include "store/cells.h"
 #include "store/draft.h"
+#include "store/hand_off.h"
 
 static int reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lease)
 {
@@ -98,7 +100,16 @@ static void run_dump(struct ucm_job *job)
     ucm_span_finish(span, result);
 }
 
+/* Bad arguments are left for the start of an ordinary dump to refuse. */
+static bool is_hand_off(const struct ucm_store *store, const struct ucm_batch *batch)
+{
+    return ucm_is_handle(store, UCM_HANDLE_STORE) && ucm_keeps_below(store) && UCM_POINTS(batch) &&
+           batch->size >= sizeof *batch && (batch->flags & UCM_HAND_OFF);
+}
+
 int ucm_dump(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
 {
+    if (is_hand_off(store, batch))
+        return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_CREW_READ, ucm_hand_off_run, task);
     return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_CREW_DUMP, run_dump, task);
 }

@@ -65,11 +65,11 @@ def _executor_class(engine):
     return ScriptedExecutor
 
 
-def _transfer(connector, settings, module=None):
+def _transfer(connector, settings, module=None, role="kv_both"):
     return {
         "kv_connector": connector,
         "kv_connector_module_path": module,
-        "kv_role": "kv_both",
+        "kv_role": role,
         "kv_connector_extra_config": settings,
     }
 
@@ -96,6 +96,8 @@ class Engine:
         connector="UCMConnector",
         module=None,
         multi=False,
+        role="kv_both",
+        store=None,
         settings=None,
         registered=lambda tensors: tensors,
         cache="32MiB",
@@ -109,6 +111,7 @@ class Engine:
         self.registered = registered
         self.chance = random.Random(seed)
         self.delays, self.load_failures, self.save_failures = (0, 0), 0, 0
+        self.drops_ordinary_saves = False
         self.before_load, self.after_save = lambda: None, lambda group: None
         self.graph_mode, self.unhooked, self.may_read_early = CUDAGraphMode.FULL, set(), False
         self.failing_layer, self.events = None, deque(maxlen=1000)
@@ -116,16 +119,19 @@ class Engine:
         self.counts = Counter()
         self.scripts, self.first_computed, self.named = {}, {}, {}
         self.answers, self.live = defaultdict(list), set()
+        self.transfer_params = {}  # of each request's answer
         self.workers = []
 
-        store = workspace.settings(store_pipeline=pipeline, cache_buffer_capacity_gb=cache)
+        store = workspace.settings(
+            store_pipeline=pipeline, cache_buffer_capacity_gb=cache, **(store or {})
+        )
         ucm = {
             "chunk_tokens": CHUNK_TOKENS,
             "weights_id": "scripted",
             "lookup_timeout_ms": 60_000,
             "recompute_if_faster": False,  # scripted workers compute in no time
         }
-        transfer = _transfer(connector, {**store, **ucm, **(settings or {})}, module)
+        transfer = _transfer(connector, {**store, **ucm, **(settings or {})}, module, role)
         if multi:
             transfer = _transfer("MultiConnector", {"connectors": [transfer]})
             transfer["kv_load_failure_policy"] = "recompute"  # UCM cannot reach this config
@@ -218,6 +224,7 @@ class Engine:
             self.answers[name] += output.new_token_ids
             if output.finished:
                 self.live.remove(name)
+                self.transfer_params[name] = output.kv_transfer_params
                 assert self.answers[name] == self.scripts[name].answer
 
     def step_until(self, condition):

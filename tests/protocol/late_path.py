@@ -75,11 +75,16 @@ class LatePath:
         return self._late(work)
 
     def dump(self, share, blocks, block_ids):
-        def work(_cancelled):
+        def work(cancelled):
+            if cancelled:
+                return np.full(len(blocks), -errno.ECANCELED, np.int32)
+            if self._engine.drops_ordinary_saves and not blocks.hand_off:
+                return np.zeros(len(blocks), np.int32)
             self._audit(share, blocks, block_ids)
             if self._engine.chance.random() < self._engine.save_failures:
                 return np.full(len(blocks), -errno.ENOSPC, np.int32)
             self._engine.counts["saved blocks"] += len(blocks)
+            self._engine.counts["blocks handed off"] += len(blocks) * blocks.hand_off
             results = self._path.dump(share, blocks, block_ids).results()
             self._engine.after_save(self._groups[share])
             return results

@@ -4,6 +4,7 @@ memory, and the store's host device from there. Its records are byte for byte th
 import errno
 import itertools
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ucm._core import Blocks, Memory, Results, Settings, Store, Task
+from ucm._core import Blocks, Layout, Memory, Results, Settings, Store, Task
 from ucm._errors import BadInputError
 from ucm._transfer.path import Path, Share, Transfer, shard_range
 from ucm.logger import init_logger
@@ -64,8 +65,9 @@ class _Job:
         self.block_ids = block_ids
         self.fence = fence
         self.outcome: Results = np.full(len(blocks), -errno.ECANCELED, np.int32)
+        self.submitted = time.monotonic()
         self.cancelled = False
-        self.reads: list[Task] = []
+        self.tasks: list[Task] = []  # the latest two, one for each host buffer
         self.ended = threading.Event()
 
     def wait(self, seconds: float | None = None) -> bool:
@@ -73,12 +75,14 @@ class _Job:
 
     def cancel(self) -> None:
         self.cancelled = True
-        for read in self.reads:
-            read.cancel()
+        for task in self.tasks:
+            task.cancel()
 
-    def read(self, store: Store, blocks: Blocks, memory: Memory) -> Task:
-        task = store.load(self.packing.layout, blocks, memory)
-        self.reads = [*self.reads[-1:], task]
+    def start(
+        self, operation: Callable[[Layout, Blocks, Memory], Task], blocks: Blocks, memory: Memory
+    ) -> Task:
+        task = operation(self.packing.layout, blocks, memory)
+        self.tasks = [*self.tasks[-1:], task]
         if self.cancelled:  # too soon to reach this one
             task.cancel()
         return task
@@ -109,6 +113,7 @@ class _Lane:
         ]
         self._thread = ThreadPoolExecutor(1, name)
         self._closing = False
+        self._hand_off_timed_out = 0.0  # when the latest did
 
     def submit(
         self,
@@ -145,7 +150,7 @@ class _Lane:
 
         previous = None
         for span, blocks, host, memory in self._rounds(job):
-            current = (job.read(store, blocks, memory), span, host)
+            current = (job.start(store.load, blocks, memory), span, host)
             if previous:
                 scatter(*previous)
             previous = current
@@ -153,19 +158,26 @@ class _Lane:
             scatter(*previous)
 
     def dump(self, store: Store, job: _Job) -> None:
+        def conclude(span: slice, task: Task) -> None:
+            job.outcome[span] = task.results()
+            if job.blocks.hand_off and -errno.ETIMEDOUT in job.outcome[span]:
+                self._hand_off_timed_out = time.monotonic()
+
         previous = None
         for span, blocks, host, memory in self._rounds(job):
+            if job.submitted < self._hand_off_timed_out:
+                break  # or each round in the queue would hold its blocks for a deadline of its own
             index = self._index(job.block_ids[span])
             for pages, staged in job.packing.pairs(self._staging, len(blocks)):
                 torch.index_select(pages, 0, index, out=staged)
             host.copy_(self._staging[: len(host)], non_blocking=True)
             self._drain()
-            current = (span, store.dump(job.packing.layout, blocks, memory))
+            current = (span, job.start(store.dump, blocks, memory))
             if previous:
-                job.outcome[previous[0]] = previous[1].results()
+                conclude(*previous)
             previous = current
         if previous:
-            job.outcome[previous[0]] = previous[1].results()
+            conclude(*previous)
 
     def _run(self, work: Callable[[Store, _Job], None], store: Store, job: _Job) -> None:
         try:
@@ -182,9 +194,9 @@ class _Lane:
             logger.exception("a copy through torch failed")
             job.outcome[job.outcome == -errno.ECANCELED] = -errno.EIO
         finally:
-            job.cancel()  # after an exception, a read may still be filling a buffer
-            for read in job.reads:
-                read.wait()
+            job.cancel()  # after an exception, a task may still be using a buffer
+            for task in job.tasks:
+                task.wait()
             job.ended.set()
 
     def _rounds(self, job: _Job) -> Iterator[tuple[slice, Blocks, torch.Tensor, Memory]]:
@@ -218,6 +230,7 @@ class TorchPath(Path):
     def __init__(self, shares: Sequence[Share], settings: Settings) -> None:
         self._loads = _Lane(shares, "ucm-torch-load")
         self._dumps = _Lane(shares, "ucm-torch-dump")
+        self._hand_offs = _Lane(shares, "ucm-torch-hand-off")  # these wait for the last tier
         super().__init__(shares, settings, "host")
 
     def load(
@@ -226,9 +239,11 @@ class TorchPath(Path):
         return self._loads.submit(self._loads.load, self.store, share, blocks, block_ids, shard)
 
     def dump(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
-        return self._dumps.submit(self._dumps.dump, self.store, share, blocks, block_ids)
+        lane = self._hand_offs if blocks.hand_off else self._dumps
+        return lane.submit(lane.dump, self.store, share, blocks, block_ids)
 
     def close(self) -> None:
         self._loads.close()
         self._dumps.close()
+        self._hand_offs.close()
         super().close()

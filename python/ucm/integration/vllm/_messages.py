@@ -69,6 +69,7 @@ class Report:
     """What ended in one step on one worker."""
 
     saves: list[int] = field(default_factory=list)
+    hand_offs: list[bool] = field(default_factory=list)  # whether each reached the last tier
     failed_loads: list[FailedLoad] = field(default_factory=list)
     timings: dict[str, Timing] = field(default_factory=dict)  # by request
     timed_step: int | None = None

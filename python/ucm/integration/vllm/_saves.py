@@ -25,19 +25,24 @@ class Saves:
     def __init__(self, pool: BlockPool | None, workers: int, max_held_blocks: int) -> None:
         """With no pool, nothing is held, and workers finish each save within its step."""
         self.hold_blocks = pool is not None
-        self.room = max_held_blocks if pool else sys.maxsize
+        self._room = max_held_blocks if pool else sys.maxsize
         self._pool = pool
         self._workers = workers
         self._numbers = itertools.count()
         self._planned: dict[int, Move] = {}
         self._holding: dict[int, _Save] = {}
 
+    @property
+    def room(self) -> int:
+        """In blocks. Hand-offs may take more than there is."""
+        return max(0, self._room)
+
     def plan(self, move: Move) -> None:
         number = next(self._numbers)
         self._planned[number] = move
         if self._pool:
             self._pool.hold(move.block_ids)
-            self.room -= len(move.block_ids)
+            self._room -= len(move.block_ids)
             self._holding[number] = _Save(move.block_ids, self._workers)
 
     def take_planned(self) -> dict[int, Move]:
@@ -50,7 +55,7 @@ class Saves:
         save.workers_left -= 1
         if save.workers_left == 0 and self._pool:
             del self._holding[number]
-            self.room += len(save.block_ids)
+            self._room += len(save.block_ids)
             self._pool.release(save.block_ids)
 
     def are_under_way(self) -> bool:

@@ -1,5 +1,6 @@
 """Each request's way through lookup, load, run and save. It knows nothing of vLLM."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from ucm._errors import StoreError
 from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._chooser import Chooser
 from ucm.integration.vllm._groups import Geometry, Group, Kind
+from ucm.integration.vllm._hand_off import Delivery, HandOffs, Promise, Wait, Wish
 from ucm.integration.vllm._messages import Load, Move, Report, printable
 from ucm.integration.vllm._parking import Parking
 from ucm.integration.vllm._saves import Saves
@@ -52,6 +54,10 @@ class _Request:
     running: bool = False
     save_due: int = 0  # the count of computed tokens at which there is more to save
 
+    wish: Wish | None = None  # until its chain is known; then it may get one of the next two
+    delivery: Delivery | None = None
+    wait: Wait | None = None
+
 
 class Scheduler:
     def __init__(
@@ -62,6 +68,7 @@ class Scheduler:
         saves: Saves,
         parking: Parking,
         chooser: Chooser,
+        hand_offs: HandOffs,
         *,
         namespace: bytes,
         lookup_timeout: float,
@@ -69,6 +76,7 @@ class Scheduler:
         self.namespace = namespace
         self.saves = saves
         self.chooser = chooser
+        self.hand_offs = hand_offs
         self._parking = parking
         self._store = store
         self._layouts = layouts
@@ -82,10 +90,11 @@ class Scheduler:
             key=lambda group: group.kind is Kind.FULL,
         )
 
-    def add(self, request_id: str, chain: Chain, prompt_tokens: int) -> None:
+    def add(self, request_id: str, chain: Chain, prompt_tokens: int, wish: Wish | None) -> None:
         self.forget(request_id)
         saved = [0] * len(self._geometry.groups)
-        self._requests[request_id] = _Request(chain, self._geometry.reusable(prompt_tokens), saved)
+        prompt_end = self._geometry.reusable(prompt_tokens)
+        self._requests[request_id] = _Request(chain, prompt_end, saved, wish=wish)
 
     def prefetch(self, request_id: str, tokens: int, local_tokens: int) -> None:
         """For a request that must wait. Not if only for its lookup: it would then load at once."""
@@ -107,8 +116,11 @@ class Scheduler:
             return 0
         try:
             self._look_up(request)
+            if request.wait and not request.wait.is_over:
+                return None
             request.chosen = request.hit
-            if request.hit and request.hit.claimed > local_tokens:
+            # A decoder is there not to prefill, even where that would be faster.
+            if request.hit and request.hit.claimed > local_tokens and not request.wait:
                 search = partial(self._search, request.hit.chain, tokens)
                 request.chosen = self.chooser.choose(request_id, request.hit, local_tokens, search)
         except StoreError as error:
@@ -122,6 +134,11 @@ class Scheduler:
             return 0
         has_room = self._parking.has_room(self._parking.needs(tokens, claimed))
         return claimed - local_tokens if has_room else None
+
+    def longest_hit(self, request_id: str) -> int:
+        """After a match. A longer hit would leave the engine without blocks to hand off."""
+        request = self._requests.get(request_id)
+        return request.delivery.longest_hit if request and request.delivery else sys.maxsize
 
     def can_load_by_layer(self, request_id: str) -> bool:
         """After a match. A whole batch would wait for the layers, so none may come from a disk."""
@@ -139,8 +156,11 @@ class Scheduler:
             return
         hit, request.hit, request.search, request.search_started = request.hit, None, None, 0.0
         chosen, request.chosen = request.chosen if load_tokens else None, None
+        wait, request.wait = request.wait, None
         if hit is None:
             return
+        if wait:
+            wait.log(request_id)
         request.saved, request.save_due = list(hit.saved), 0
         step = self._geometry.step_tokens
         logger.info(
@@ -155,7 +175,9 @@ class Scheduler:
             claimed = request.local_tokens + load_tokens
             self._parking.park(request_id, self._parking.needs(request.tokens, claimed))
             moves = self._moves_to_load(request, chosen, claimed, tables())
-            self._loads[request_id] = Load(moves, patience, by_layer, claimed % step != 0)
+            self._loads[request_id] = Load(
+                moves, None if wait else patience, by_layer, claimed % step != 0
+            )
 
     def advance(self, request_id: str, computed: int, tables: Tables) -> None:
         """Saves what is due once this step is over, when `computed` tokens will have their KV."""
@@ -164,6 +186,8 @@ class Scheduler:
             return
         request.running = True
         self._parking.leave(request_id)
+        if request.delivery:
+            self._hand_off(request, request.delivery, computed, tables)
         if computed < request.save_due:
             return
         sizes = map(self._record_tokens, self._groups_of_pages)
@@ -188,12 +212,26 @@ class Scheduler:
         request, geometry = self._requests.get(request_id), self._geometry
         group = geometry.groups[number]
         end = tokens // group.block_tokens
-        is_state = group.kind is Kind.STATE
-        if not request or not is_state or request.saved[number] == end or self.saves.room < 1:
+        if not request or group.kind is not Kind.STATE:
             return
         chain = self._chain(request, tokens)
-        if chain is not None and geometry.covered(chain) == tokens:
-            self.saves.plan(Move(number, geometry.cut(chain, group, end - 1, end), [block_id]))
+        if chain is None or geometry.covered(chain) != tokens:
+            return
+        move = Move(number, geometry.cut(chain, group, end - 1, end), [block_id])
+        if request.delivery and request.delivery.takes_state(tokens):
+            if request.delivery.note_state(group, tokens):
+                self.saves.plan(_handed_off(move))
+        elif request.saved[number] != end and self.saves.room:
+            self.saves.plan(move)
+
+    def hands_off_state(self, request_id: str, tokens: int) -> bool:
+        request = self._requests.get(request_id)
+        return bool(request and request.delivery and request.delivery.takes_state(tokens))
+
+    def promise(self, request_id: str) -> Promise | None:
+        """For a request that ends: what is on its way to a decoder."""
+        request = self._requests.get(request_id)
+        return self.hand_offs.promise(request.delivery) if request and request.delivery else None
 
     def forget(self, request_id: str) -> None:
         self._requests.pop(request_id, None)
@@ -217,13 +255,15 @@ class Scheduler:
                 request.save_due = 0
         for number in report.saves:
             self.saves.note_end(number)
+        for succeeded in report.hand_offs:
+            self.hand_offs.note_end(succeeded=succeeded)
         self.chooser.note(report)
 
     def change_namespace(self, namespace: bytes) -> None:
         """Until they are added again, today's requests load and save nothing more."""
         self.namespace = namespace
         for request_id, request in self._requests.items():
-            request.chain = request.search = None
+            request.chain = request.search = request.delivery = request.wait = None
             request.hit = request.hit and _bound_to_fail(request.hit)
             request.chosen = request.chosen and _bound_to_fail(request.chosen)
             self.chooser.forget(request_id)
@@ -239,24 +279,39 @@ class Scheduler:
     def _record_tokens(self, group: Group) -> int:
         return self._geometry.record_blocks[group.number] * group.block_tokens
 
-    def _search(self, chain: Blocks, tokens: int, most_tokens: int) -> Search:
-        return Search(self._store, self._layouts, self._geometry, chain, tokens, most_tokens)
+    def _search(
+        self, chain: Blocks, tokens: int, most_tokens: int, earlier: Hit | None = None
+    ) -> Search:
+        return Search(
+            self._store, self._layouts, self._geometry, chain, tokens, most_tokens, earlier
+        )
 
     def _look_up(self, request: _Request) -> None:
         """Moves the request's search on. An older answer stands until there is a new one."""
         now = time.monotonic()
-        is_stale = request.hit is not None and now > request.search_started + _LOOKUP_LIFETIME
-        if request.search is None and (request.hit is None or is_stale):
+        is_waiting = request.wait and not request.wait.is_over
+        lifetime = request.wait.pause if request.wait and is_waiting else _LOOKUP_LIFETIME
+        if request.search is None and (not request.hit or now > request.search_started + lifetime):
             chain = self._chain(request, request.tokens)
             request.search_started = request.search_started or now
             if chain is None and now < request.search_started + self._lookup_timeout:
                 return
             request.search_started = now
-            request.search = self._search(chain or Blocks(b""), request.tokens, request.tokens)
+            chain = chain or Blocks(b"", namespace=self.namespace)
+            if wish := request.wish:
+                request.wish = None
+                request.delivery = self.hand_offs.delivery(wish, chain)
+                request.wait = self.hand_offs.wait(wish, chain)
+            most = request.delivery.longest_hit if request.delivery else request.tokens
+            request.search = self._search(
+                chain, request.tokens, most, request.hit if is_waiting else None
+            )
         if request.search and (
             hit := request.search.poll(give_up=now > request.search_started + self._lookup_timeout)
         ):
             request.hit, request.search = hit, None
+            if request.wait:
+                request.wait.note(hit, request.local_tokens, request.search_started)
 
     def _moves_to_load(
         self, request: _Request, hit: Hit, claimed: int, tables: Sequence[list[int]]
@@ -272,6 +327,26 @@ class Scheduler:
                 blocks = geometry.cut(hit.chain, group, first, end)
                 moves.append(Move(group.number, blocks, table[first:end]))
         return moves
+
+    def _hand_off(
+        self, request: _Request, delivery: Delivery, computed: int, tables: Tables
+    ) -> None:
+        """Whatever a tier has already, and however many blocks are held."""
+        due = [(group, delivery.take(group, computed)) for group in self._groups_of_pages]
+        if not any(run for _, run in due):
+            return
+        chain, table_of = delivery.chain, tables()
+        for group, run in due:
+            if not run:
+                continue
+            table = table_of[group.number]
+            if NULL_BLOCK in table[run.start : run.stop]:
+                request.delivery = None  # so nothing is promised
+                return
+            blocks = self._geometry.cut(chain, group, run.start, run.stop)
+            self._save_group(request, chain, group, run.start, table)  # those before the window
+            self.saves.plan(_handed_off(Move(group.number, blocks, table[run.start : run.stop])))
+            request.saved[group.number] = max(request.saved[group.number], run.stop)
 
     def _save(
         self, request: _Request, tokens: int, tables: Tables, *, whole_records: bool = False
@@ -313,6 +388,10 @@ class Scheduler:
                 blocks = self._geometry.cut(chain, group, run.start, run.stop)
                 self.saves.plan(Move(group.number, blocks, table[run.start : run.stop]))
         request.saved[group.number] = max(saved, end)
+
+
+def _handed_off(move: Move) -> Move:
+    return replace(move, blocks=replace(move.blocks, hand_off=True))
 
 
 def _bound_to_fail(hit: Hit) -> Hit:

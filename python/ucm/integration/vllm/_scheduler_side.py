@@ -8,15 +8,17 @@ import vllm.envs
 
 from ucm._config import Options
 from ucm._core import Layout, Store
-from ucm.integration.vllm import _engine, _events, _namespace
+from ucm.integration.vllm import _engine, _events, _namespace, _transfer_params
 from ucm.integration.vllm._chains import Chains, RequestChain
 from ucm.integration.vllm._chooser import make_chooser
-from ucm.integration.vllm._groups import Geometry
+from ucm.integration.vllm._groups import Geometry, Kind
+from ucm.integration.vllm._hand_off import HandOffs
+from ucm.integration.vllm._hidden_hits import HiddenHits
 from ucm.integration.vllm._messages import Greeting, Plan
 from ucm.integration.vllm._parking import Parking
 from ucm.integration.vllm._prefill_speed import LEAST_CHUNK_TOKENS
 from ucm.integration.vllm._saves import Saves
-from ucm.integration.vllm._scheduler import Scheduler
+from ucm.integration.vllm._scheduler import Scheduler, Tables
 from ucm.integration.vllm.patch import _layerwise_steps
 from ucm.logger import init_logger
 
@@ -44,6 +46,7 @@ class SchedulerSide:
         self._chains = Chains(vllm_config, options, geometry.id_tokens)
         self._requests: dict[str, Any] = {}
         self._arrivals: dict[str, Any] = {}  # neither admitted nor prefetched yet
+        self._own_hits = HiddenHits()
         # An engine in its caller's process stops with its last request. Blocks that were still held
         # then would fail a reset or a sleep.
         can_hold = manager is not None and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
@@ -63,6 +66,7 @@ class SchedulerSide:
                 vllm_config.num_speculative_tokens,
             ),
             make_chooser(options, geometry, store, greetings),
+            HandOffs(geometry, store.tiers, greetings, options.hand_off_timeout_ms / 1000),
             namespace=_namespace.engine_namespace(vllm_config, options, greetings),
             lookup_timeout=options.lookup_timeout_ms / 1000,
         )
@@ -77,7 +81,11 @@ class SchedulerSide:
     def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, and whether the request must wait for them."""
         request_id = self._add(request)
+        self._own_hits.show(request)
         tokens = self.scheduler.match(request_id, request.num_tokens, local_tokens)
+        if self._own_hit_is_too_long(request, local_tokens):
+            self._own_hits.hide(request)
+            return None, False
         if not self._layerwise:
             return tokens, bool(tokens)
         by_layer = bool(tokens) and self.scheduler.can_load_by_layer(request_id)
@@ -101,6 +109,7 @@ class SchedulerSide:
                 self._layerwise.begin(step, request, move.blocks.position, move.block_ids)
         self._plan_saves(step)
         self._prefetch()
+        self._own_hits.end_step()
         if self.events:
             self.events.notice_reset()
         saves = self.scheduler.saves
@@ -113,14 +122,18 @@ class SchedulerSide:
         timed_step = None if by_layer else self._time(step)
         return Plan(loads, saves.take_planned(), saves.hold_blocks, is_idle, timed_step)
 
-    def finish(self, request: Any, tables: Sequence[list[int]]) -> None:
+    def finish(self, request: Any, tables: Sequence[list[int]]) -> dict[str, Any] | None:
+        """Gives the `kv_transfer_params` of its answer."""
         self._arrivals.pop(request.request_id, None)
+        self._own_hits.show(request)
         certain = self._certain(request, request.num_computed_tokens - request.num_in_flight_tokens)
         if self.events:
             self.events.finish(request, certain)
         if self._requests.pop(request.request_id, None) and self._held:
             self.scheduler.save_rest(request.request_id, certain, lambda: tables)
+        promise = self.scheduler.promise(request.request_id)
         self.scheduler.forget(request.request_id)
+        return _transfer_params.answer(request.kv_transfer_params, promise)
 
     def will_free_blocks(self) -> bool:
         return bool(self._held and self._held.some_will_be_free())
@@ -140,10 +153,21 @@ class SchedulerSide:
         if request_id not in self._requests:
             self._requests[request_id] = request
             chain = RequestChain(self._chains, self.scheduler.namespace, request)
-            self.scheduler.add(request_id, chain, request.num_prompt_tokens)
+            role, tokens = self._vllm_config.kv_transfer_config.kv_role, request.num_prompt_tokens
+            wish = _transfer_params.wish(request.kv_transfer_params, role, tokens)
+            if wish and not wish.hands_off and not _engine.may_load(request):
+                wish = None
+            self.scheduler.add(request_id, chain, tokens, wish)
             if self.events:
                 self.events.add(request_id, chain)
         return request_id
+
+    def _own_hit_is_too_long(self, request: Any, local_tokens: int) -> bool:
+        """For a hand-off: it may start within a window's record, or pass the last state."""
+        longest = self.scheduler.longest_hit(request.request_id)
+        if longest >= request.num_tokens or not local_tokens or not _engine.may_load(request):
+            return False
+        return _engine.own_hit(self._manager, request) > longest
 
     def _plan_saves(self, step: Any) -> None:
         block_state = step.kv_connector_block_state
@@ -155,12 +179,22 @@ class SchedulerSide:
             if request := self._requests.get(request_id):
                 tables = partial(block_state.get_block_ids, request_id)
                 computed = request.num_computed_tokens + scheduled
+                self._hand_off_first_state(request_id, request.num_computed_tokens, tables)
                 self.scheduler.advance(request_id, self._certain(request, computed), tables)
                 if self.events:
                     self.events.advance(request, self._certain(request, computed))
                 # What is not held cannot be saved after its request's end.
                 if not self._held and _is_last_step(request, computed):
                     self.scheduler.save_rest(request_id, self._certain(request, computed), tables)
+
+    def _hand_off_first_state(self, request_id: str, tokens: int, tables: Tables) -> None:
+        """vLLM does not offer the state that a hit starts from."""
+        if not self.scheduler.hands_off_state(request_id, tokens):
+            return
+        for group, table in zip(self._geometry.groups, tables(), strict=True):
+            state = (group.number, table[tokens // group.block_tokens - 1], tokens)
+            if group.kind is Kind.STATE and self._state_is_there(request_id, *state):
+                self.scheduler.save_state(request_id, *state)
 
     def _prefetch(self) -> None:
         tokens = 0

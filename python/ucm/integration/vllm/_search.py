@@ -33,9 +33,13 @@ class Search:
         chain: Blocks,
         prompt_tokens: int,
         most_tokens: int,
+        earlier: Hit | None = None,
     ) -> None:
+        """After an `earlier` hit, it asks only for what that lacked, and never waits for a tier."""
+        self._patience = 0 if earlier else _PATIENCE
+        rounds = _Rounds(store, layouts, geometry, chain, prompt_tokens)
         # The rounds hold no reference to the search, so dropping it cancels their tasks at once.
-        self._rounds = _Rounds(store, layouts, geometry, chain, prompt_tokens).run(most_tokens)
+        self._rounds = rounds.run(most_tokens, earlier)
         self._tasks: list[Task] = []
 
     def poll(self, *, give_up: bool) -> Hit | None:
@@ -45,7 +49,7 @@ class Search:
             if give_up:
                 for task in self._tasks:
                     task.cancel()
-            if not all(task.wait(_PATIENCE if is_new else 0) for task in self._tasks):
+            if not all(task.wait(self._patience if is_new else 0) for task in self._tasks):
                 return None
             try:
                 self._tasks, is_new = next(self._rounds), True
@@ -70,14 +74,21 @@ class _Rounds:
     prompt_tokens: int
     tiers: dict[Group, Results] = field(default_factory=dict)
 
-    def run(self, most_tokens: int) -> Generator[list[Task], None, Hit]:
+    def run(self, most_tokens: int, earlier: Hit | None) -> Generator[list[Task], None, Hit]:
         geometry = self.geometry
         full = [group for group in geometry.groups if group.kind is Kind.FULL]
         local = [group for group in geometry.groups if group.kind is not Kind.FULL]
         end = min(geometry.reusable(self.prompt_tokens), geometry.covered(self.chain), most_tokens)
 
-        found = yield from self._ask(self.store.lookup_prefix, full, lambda _: 0, end)
-        stored = dict(zip(full, map(leading_successes, found), strict=True))
+        def known(group: Group) -> int:
+            blocks = earlier.saved[group.number] if earlier else 0
+            return blocks - blocks % geometry.record_blocks[group.number]
+
+        yield from self._ask(self.store.lookup_prefix, full, known, end)
+        if earlier:
+            for group in full:
+                self.tiers[group][: known(group)] = earlier.tiers[group.number][: known(group)]
+        stored = {group: leading_successes(self.tiers[group]) for group in full}
         ends = {blocks * group.block_tokens for group, blocks in stored.items()} or {end}
         end = geometry.align(min(ends))
         if ends != {end}:  # a short record of one group need not end one of another

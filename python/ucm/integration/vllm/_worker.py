@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,9 +41,20 @@ class _NeverStarted:
         return np.full(self.count, -errno.EIO, np.int32)
 
 
+class _Save(NamedTuple):
+    transfer: Transfer
+    is_hand_off: bool
+
+
 class Worker:
     def __init__(
-        self, path: Path, shares: Mapping[int, Share], to_save: Collection[int], *, by_layer: bool
+        self,
+        path: Path,
+        shares: Mapping[int, Share],
+        to_save: Collection[int],
+        *,
+        by_layer: bool,
+        hand_off_timeout: float,
     ) -> None:
         """`shares` has the groups that this rank has layers of. It saves only some of them, because
         other ranks may hold the same KV."""
@@ -50,9 +62,10 @@ class Worker:
         self.shares = shares
         self.layers = Layers(shares[0], self._start_load) if by_layer else None
         self._groups_to_save = to_save
+        self._hand_off_timeout = hand_off_timeout
         self._loads_of_the_pass: dict[str, RunningLoad] = {}
         self._loads: dict[str, RunningLoad] = {}
-        self._saves: dict[int, Transfer] = {}
+        self._saves: dict[int, _Save] = {}
         self._report = Report()
         self._bad_blocks: set[int] = set()
         self._plan = Plan()
@@ -86,7 +99,7 @@ class Worker:
         """After the step's forward pass, which computes some of the blocks."""
         saves, self._plan.saves = self._plan.saves, {}
         started = {
-            number: self._start(self.path.dump, move)
+            number: _Save(self._start(self.path.dump, move), move.blocks.hand_off)
             for number, move in saves.items()
             if move.group in self._groups_to_save
         }
@@ -95,6 +108,11 @@ class Worker:
             self._report.saves += saves.keys() - started.keys()
         else:
             for save in started.values():
+                # The whole engine waits here, so for no longer than a decoder would.
+                if save.is_hand_off and not save.transfer.wait(self._hand_off_timeout):
+                    for each in started.values():
+                        if each.is_hand_off:
+                            each.transfer.cancel()
                 self._conclude_save(save)
 
     def ended_loads(self, finished_requests: Iterable[str]) -> dict[str, bool]:
@@ -117,7 +135,7 @@ class Worker:
         return bad
 
     def take_report(self) -> Report | None:
-        for number in [number for number, save in self._saves.items() if save.wait(0)]:
+        for number in [number for number, save in self._saves.items() if save.transfer.wait(0)]:
             self._conclude_save(self._saves.pop(number))
             self._report.saves.append(number)
         if self._report == _NO_NEWS:
@@ -127,7 +145,7 @@ class Worker:
 
     def close(self) -> None:
         for save in self._saves.values():
-            save.wait()
+            save.transfer.wait()
         self.path.close()
 
     def _begin(self, load: Load) -> RunningLoad:
@@ -188,10 +206,19 @@ class Worker:
         )
         return not error
 
-    def _conclude_save(self, save: Transfer) -> None:
+    def _conclude_save(self, save: _Save) -> None:
         """The library warns of a lower tier's faults, but not of Cache's lack of room."""
-        results = save.results()
+        results = save.transfer.results()
         errors = results[results < 0]
-        if len(errors) and "Cache" in self.path.store.tiers:
+        if save.is_hand_off:
+            self._report.hand_offs.append(not len(errors))
+        if len(errors) and save.is_hand_off:
+            warn_limited(
+                logger,
+                "a hand-off did not reach %s (%s): decoders compute their prompts until one does",
+                self.path.store.tiers[-1],
+                os.strerror(-errors[0]),
+            )
+        elif len(errors) and "Cache" in self.path.store.tiers:
             reason = os.strerror(-errors[0])
             warn_limited(logger, "dump kv cache failed: %d blocks (%s)", len(errors), reason)

@@ -227,15 +227,15 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         for request_id in connector_output.finished_recving or ():
             self._side.scheduler.chooser.forget(request_id)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
-    ) -> tuple[bool, None]:
-        if self._side:
-            self._side.finish(request, block_ids)
-        return False, None
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._side.finish(request, block_ids) if self._side else None
 
     def has_pending_push_work(self) -> bool:
         """vLLM takes events only in a step, and an engine with no work makes none."""
@@ -285,7 +285,14 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
                 torch_only=self._config.options.transfer_path == "torch",
             )
         to_save = {part.group for part, is_first in self._parts.items() if is_first}
-        self._worker = Worker(path, shares, to_save, by_layer=self._config.options.use_layerwise)
+        options = self._config.options
+        self._worker = Worker(
+            path,
+            shares,
+            to_save,
+            by_layer=options.use_layerwise,
+            hand_off_timeout=options.hand_off_timeout_ms / 1000,
+        )
         view = View(path.store, shares[min(shares)].layout, path.device, path.device_id)
         self.store = UcmPipelineStore._over(view, self.launch_config)
 

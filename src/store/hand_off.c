@@ -1,0 +1,126 @@
+#include "store/hand_off.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/sys.h"
+#include "base/util.h"
+#include "store/cells.h"
+#include "store/touches.h"
+
+#include <stdlib.h>
+
+#define RETRY_PAUSE (50 * UCM_MILLISECOND)
+
+/* A record's write to the tiers between Cache and the last. */
+struct sequel {
+    struct ucm_job job;
+    struct ucm_store *store;
+    struct ucm_record_ref ref;
+};
+
+static void run_sequel(struct ucm_job *job)
+{
+    struct sequel *sequel = UCM_CONTAINER(job, struct sequel, job);
+    struct ucm_store *store = sequel->store;
+    struct ucm_lease lease = {0};
+    ucm_precedence_give_way(&store->precedence);
+    if (ucm_lender(store)->acquire(store->cache, &sequel->ref, &lease) == 0)
+        ucm_write_lower(store, &sequel->ref, &lease, store->lower_count - 1);
+    ucm_store_return_lease(store, &lease);
+    free(sequel);
+}
+
+/* Not by Cache's queue of unwritten records, which would send it to the last tier again. */
+static void post_sequel(struct ucm_store *store, const struct ucm_record_ref *ref)
+{
+    struct sequel *sequel = UCM_SYS_POINTER(malloc, sizeof *sequel);
+    if (!sequel)
+        return;
+    *sequel = (struct sequel){.job.run = run_sequel, .store = store, .ref = *ref};
+    ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, &sequel->job);
+}
+
+static int fill(const struct ucm_span *span, const struct ucm_lease *lease)
+{
+    const struct ucm_batch *batch = &span->task->batch;
+    struct ucm_shape shape = ucm_span_shape(span);
+    uint32_t *sums = UCM_SYS_POINTER(calloc, shape.cells, sizeof *sums);
+    int rc = sums ? ucm_copy_span(span, lease, sums) : -ENOMEM;
+    if (rc == 0)
+        ucm_record_seal(lease, &shape, &span->refs->key, &batch->name_space,
+                        batch->position + span->first, sums);
+    free(sums);
+    return rc;
+}
+
+/* Never waits for room. Leaves the lease empty unless it holds the record. */
+static void keep_in_cache(const struct ucm_span *span, struct ucm_lease *lease)
+{
+    struct ucm_store *store = span->task->store;
+    size_t bytes = ucm_span_shape(span).bytes;
+    int rc = ucm_lender(store)->reserve(store->cache, span->refs, bytes, UCM_FOR_DUMP, lease);
+    if (rc == 0 && (rc = fill(span, lease)) == 0)
+        ucm_lender(store)->publish(store->cache, lease, false);
+    if (rc == -EEXIST)
+        rc = ucm_lender(store)->acquire(store->cache, span->refs, lease);
+    if (rc < 0 || lease->unchecked || lease->bytes != bytes)
+        ucm_store_return_lease(store, lease);
+}
+
+/* A lookup may answer from memory. The touch asks the medium, and wards off eviction. */
+static bool has_record(struct ucm_lower *lower, const struct ucm_record_ref *ref)
+{
+    bool found = false;
+    ucm_lower_lookup(lower, ref, 1, &found);
+    return found && ucm_lower_touch(lower, ref) == 0;
+}
+
+static int deliver(const struct ucm_span *span, struct ucm_lease *lease)
+{
+    struct ucm_store *store = span->task->store;
+    struct ucm_lower *last = &store->lowers[store->lower_count - 1];
+    if (store->cache)
+        keep_in_cache(span, lease);
+    if (has_record(last, span->refs))
+        return 0;
+    if (!lease->runs) {
+        int rc = ucm_task_take_scratch(span->task, ucm_span_shape(span).bytes, false, lease);
+        if (rc < 0 || (rc = fill(span, lease)) < 0)
+            return rc;
+    }
+    ucm_touches_post(store); /* the write may start an eviction, which should know of them */
+    int rc = ucm_lower_write(last, span->refs, lease);
+    if (rc == 0 && !lease->lender)
+        ucm_write_lower(store, span->refs, lease, store->lower_count - 1);
+    return rc;
+}
+
+static void run_again(struct ucm_job *job)
+{
+    if (ucm_task_check(UCM_CONTAINER(job, struct ucm_span, job)->task) == 0)
+        ucm_sleep(RETRY_PAUSE);
+    ucm_hand_off_run(job);
+}
+
+void ucm_hand_off_run(struct ucm_job *job)
+{
+    struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
+    struct ucm_store *store = span->task->store;
+    int rc = ucm_task_check(span->task);
+    if (rc == 0) {
+        struct ucm_lease lease = {0};
+        rc = deliver(span, &lease);
+        ucm_store_return_lease(store, &lease);
+        if (rc < 0 && !ucm_is_denial(rc)) {
+            /* Behind all other work, so that an outage does not shut out loads from other tiers. */
+            job->run = run_again;
+            ucm_workers_post(store->crews[UCM_CREW_READ], UCM_LANE_IDLE, job);
+            return;
+        }
+    }
+    if (rc < 0)
+        atomic_fetch_add(&store->dropped_records, 1);
+    if (store->cache && store->lower_count > 1)
+        post_sequel(store, span->refs);
+    ucm_span_finish(span, rc < 0 ? rc : ucm_tier_index(store, store->lower_count - 1));
+}
