@@ -1,5 +1,6 @@
 #include "store/scratch.h"
 
+#include "base/clock.h"
 #include "base/placement.h"
 #include "base/sys.h"
 #include "base/util.h"
@@ -10,6 +11,7 @@
 
 #define PASSING_LIMIT (64 * UCM_MIB) /* spare ones included; a single record may be larger */
 #define LINGERING_LIMIT (4 * UCM_GIB)
+#define PATIENCE (20 * UCM_MILLISECOND)
 /* A direct read into small pages can be several times slower, even if only its end lies in them. */
 #define LEAST_HUGE_BYTES (128 * UCM_KIB)
 
@@ -66,13 +68,20 @@ void ucm_scratch_init(struct ucm_scratch *scratch)
 {
     *scratch = (struct ucm_scratch){0};
     pthread_mutex_init(&scratch->lock, NULL);
+    ucm_cond_init(&scratch->room);
 }
 
 void ucm_scratch_destroy(struct ucm_scratch *scratch)
 {
     while (scratch->spare)
         free_buffer(unlink_spare(scratch, &scratch->spare));
+    pthread_cond_destroy(&scratch->room);
     pthread_mutex_destroy(&scratch->lock);
+}
+
+static bool exceeds(size_t taken, size_t more, size_t limit)
+{
+    return taken > 0 && taken + more > limit;
 }
 
 int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool lingering,
@@ -84,10 +93,14 @@ int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool lingering,
     struct ucm_scratch_buffer *buffer = NULL;
     int rc = -ENOMEM;
     pthread_mutex_lock(&scratch->lock);
-    if (*taken > 0 && *taken + mapped > (lingering ? LINGERING_LIMIT : PASSING_LIMIT))
+    if (!lingering && exceeds(*taken, mapped, PASSING_LIMIT))
+        ucm_cond_wait_until(&scratch->room, &scratch->lock, ucm_now() + PATIENCE);
+    if (exceeds(*taken, mapped, lingering ? LINGERING_LIMIT : PASSING_LIMIT))
         rc = lingering ? -ENOSPC : -EAGAIN;
     else if ((buffer = reuse_or_make(scratch, mapped)))
         *taken += mapped;
+    if (buffer && !lingering && !exceeds(*taken, mapped, PASSING_LIMIT))
+        pthread_cond_signal(&scratch->room); /* one large buffer may have made room for many */
     pthread_mutex_unlock(&scratch->lock);
     if (!buffer)
         return rc;
@@ -110,6 +123,7 @@ void ucm_scratch_return(struct ucm_scratch *scratch, struct ucm_lease *lease)
         scratch->spare = buffer;
         scratch->spare_bytes += buffer->mapped_bytes;
     }
+    pthread_cond_signal(&scratch->room);
     pthread_mutex_unlock(&scratch->lock);
     if (!keep)
         free_buffer(buffer);

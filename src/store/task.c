@@ -226,7 +226,7 @@ int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool lingering,
                           struct ucm_lease *lease)
 {
     int rc = ucm_task_check(task);
-    for (; rc == 0; rc = ucm_task_pause(task)) {
+    for (; rc == 0; rc = ucm_task_check(task)) {
         rc = ucm_scratch_take(&task->store->scratch, bytes, lingering, lease);
         if (rc != -EAGAIN)
             break;
