@@ -14,20 +14,27 @@ import yaml
 from ucm._core import Settings
 from ucm._errors import BadInputError
 from ucm._store_settings import (
+    MOONCAKE_STORE_PIPELINE,
     NFS_STORE_PIPELINE,
     STORE_KEYS,
     UNNEEDED_KEYS,
+    is_registered,
     native_settings,
+    own_store_settings,
     unknown_key,
 )
 
 FILE_KEY = "UCM_CONFIG_FILE"
 _MAX_FILE_BYTES = 1 << 20
 _MAX_DEPTH = 16
-_NAME, _CONFIG = "ucm_connector_name", "ucm_connector_config"
-_PIPELINES = {"UcmPipelineStore": "Cache|Posix", "UcmNfsStore": NFS_STORE_PIPELINE}
+_NAME, _CONFIG, _MODULE = "ucm_connector_name", "ucm_connector_config", "ucm_connector_module_path"
+_PIPELINES = {
+    "UcmPipelineStore": "Cache|Posix",
+    "UcmNfsStore": NFS_STORE_PIPELINE,
+    "UcmMooncakeStore": MOONCAKE_STORE_PIPELINE,
+}
 _UNNEEDED = {"load_only_first_rank", "enable_event_sync", "metrics_config_path"}
-_UNSUPPORTED = {"ucm_sparse_config", "hit_ratio", "ucm_connector_module_path"}
+_UNSUPPORTED = {"ucm_sparse_config", "hit_ratio"}
 # Upstream's connector overwrites these with what it learns from the engine.
 _FROM_THE_ENGINE = {
     "device",
@@ -155,11 +162,12 @@ def _only_entry(entries: object) -> dict[str, Any]:
     return dict(entries[0])
 
 
-def _take_store(top: dict[str, Any], warnings: list[str]) -> tuple[str, dict[str, Any]]:
-    """Removes the store's name and config from `top`."""
+def _take_store(top: dict[str, Any], warnings: list[str]) -> tuple[str, str | None, dict[str, Any]]:
+    """Removes the store's name, module and config from `top`."""
     entry = _only_entry(top.pop("ucm_connectors", None))
-    # Upstream's guides also show these two at the top.
-    entry.update({key: top.pop(key) for key in (_NAME, _CONFIG) if key in top and key not in entry})
+    # Upstream's guides also show these at the top.
+    entry_keys = {_NAME, _CONFIG, _MODULE}
+    entry.update({key: top.pop(key) for key in entry_keys if key in top and key not in entry})
     config = entry.get(_CONFIG)
     if _CONFIG in entry and config is None:
         config = {
@@ -173,13 +181,19 @@ def _take_store(top: dict[str, Any], warnings: list[str]) -> tuple[str, dict[str
                 f"the config has lost its indentation: reading {', '.join(config)} "
                 f"as if indented under {_CONFIG}"
             )
-    _check_keys(entry, {_NAME, _CONFIG, "ucm_connector_module_path"}, "ucm_connectors")
+    _check_keys(entry, entry_keys, "ucm_connectors")
     name = entry.get(_NAME) or "UcmPipelineStore"
-    if not isinstance(name, str) or (name := name.strip()) not in _PIPELINES:
-        raise BadInputError(f"{_NAME} is {name!r:.100}: give {' or '.join(_PIPELINES)}")
+    module = entry.get(_MODULE) or None
+    if module and not (isinstance(module, str) and all(map(str.isidentifier, module.split(".")))):
+        raise BadInputError(f"{_MODULE} is {module!r:.100}: give a name such as my_package.store")
+    if not isinstance(name, str) or not (module or is_registered(name.strip())):
+        raise BadInputError(
+            f"{_NAME} is {name!r:.100}: give {' or '.join(_PIPELINES)}, or for a store of your "
+            f"own also {_MODULE}"
+        )
     if not isinstance(config, dict | None):
         raise BadInputError(f"{_CONFIG} must hold keys and values, not {config!r:.100}")
-    return name, config or {}
+    return name.strip(), module, config or {}
 
 
 def _check_keys(level: Mapping[str, Any], known: set[str], where: str) -> None:
@@ -224,15 +238,22 @@ def read_config(inline: Mapping[str, Any] | None) -> ConnectorConfig:
 
 def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> ConnectorConfig:
     top = dict(given)
-    name, store = _take_store(top, warnings)
+    name, module, store = _take_store(top, warnings)
     _check_keys(top, _TOP_KEYS - {FILE_KEY}, str(file or "kv_connector_extra_config"))
-    if misplaced := sorted(store.keys() & Options.model_fields.keys()):
-        raise BadInputError(f"{misplaced[0]} belongs at the top level, not under {_CONFIG}")
+    if name in _PIPELINES and (module or "ucm.").startswith("ucm."):
+        if misplaced := sorted(store.keys() & Options.model_fields.keys()):
+            raise BadInputError(f"{misplaced[0]} belongs at the top level, not under {_CONFIG}")
+        settings = [("store_pipeline", _PIPELINES[name]), *native_settings(store, _FROM_THE_ENGINE)]
+        unneeded = UNNEEDED_KEYS | _FROM_THE_ENGINE
+    else:
+        overwritten = _FROM_THE_ENGINE - {"device", "kv_block_size", "io_size"}
+        settings = [*own_store_settings(name, module, store, overwritten)]
+        unneeded = frozenset(overwritten)
     return ConnectorConfig(
         given=given,
         options=_parse_options(top),
-        store=[("store_pipeline", _PIPELINES[name]), *native_settings(store, _FROM_THE_ENGINE)],
+        store=settings,
         file=file,
-        unneeded=[*(top.keys() & _UNNEEDED), *(store.keys() & (UNNEEDED_KEYS | _FROM_THE_ENGINE))],
+        unneeded=[*(top.keys() & _UNNEEDED), *(store.keys() & unneeded)],
         warnings=warnings,
     )

@@ -4,8 +4,10 @@ import ctypes
 import errno
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ucm import _native
+from ucm._bridge.bridge import LaneThread
+from ucm._bridge.media import start_bridges
 from ucm._errors import BadInputError, StoreError
 from ucm._native import ID_BYTES
 
@@ -129,13 +133,23 @@ def leading_successes(results: Results) -> int:
     return int(failed.argmax()) if failed.any() else len(results)
 
 
+def _close_store(handle: ctypes.c_void_p, bridges: ExitStack) -> None:
+    if isinstance(threading.current_thread(), LaneThread):  # the garbage collector runs anywhere
+        threading.Thread(target=_close_store, args=(handle, bridges), daemon=True).start()
+        return
+    with bridges:
+        _native.store_close(handle)
+
+
 class Store:
     def __init__(self, settings: Iterable[tuple[str, str]]) -> None:
-        entries = [_native.Setting(key.encode(), os.fsencode(value)) for key, value in settings]
         self._handle = ctypes.c_void_p()
-        table = (_native.Setting * len(entries))(*entries)
-        _native.check(_native.store_open(table, len(entries), self._handle))
-        self._closer = weakref.finalize(self, _native.store_close, self._handle)
+        with ExitStack() as bridges:
+            native = start_bridges(settings, bridges)
+            entries = [_native.Setting(key.encode(), os.fsencode(value)) for key, value in native]
+            table = (_native.Setting * len(entries))(*entries)
+            _native.check(_native.store_open(table, len(entries), self._handle))
+            self._closer = weakref.finalize(self, _close_store, self._handle, bridges.pop_all())
         names = (_native.store_tier_name(self._handle, index) for index in itertools.count())
         self.tiers: list[str] = [name.decode() for name in itertools.takewhile(bool, names)]
 

@@ -1,4 +1,4 @@
-"""Every ctypes signature of libucmkv. The structs mirror include/ucm/*.h."""
+"""Every ctypes signature of libucmkv. The structs mirror include/ucm/*.h and bridge.h."""
 
 import ctypes
 import errno
@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from ctypes import (
     POINTER,
     c_bool,
+    c_char,
     c_char_p,
     c_int,
+    c_int32,
     c_int64,
     c_size_t,
     c_uint8,
@@ -120,6 +122,22 @@ class Batch(ctypes.Structure):
     )
 
 
+class BridgeRequest(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_uint32),
+        ("replace", c_uint32),
+        ("keys", c_void_p),
+        ("key_count", c_size_t),
+        ("runs", POINTER(c_size_t)),  # an address and a length for each
+        ("run_count", c_size_t),
+        ("offset", c_uint64),
+        ("found", c_void_p),
+        ("filled_bytes", c_uint64),
+        ("result", c_int32),
+        ("reason", c_char * 512),
+    )
+
+
 def _find_library() -> str:
     if chosen := os.environ.get("UCM_LIBRARY"):
         return chosen
@@ -147,6 +165,7 @@ if (_found_abi := _bind(_instant, "ucm_abi", c_int, [])()) != ABI:
 
 _Out = POINTER(c_void_p)
 _START = [c_void_p, POINTER(Batch), _Out]
+_REQUESTS = [POINTER(POINTER(BridgeRequest)), c_size_t]
 
 last_error = _bind(_instant, "ucm_last_error", c_char_p, [])
 setting_key = _bind(_instant, "ucm_private_setting_key", c_char_p, [c_size_t])
@@ -173,6 +192,13 @@ task_wait = _bind(_blocking, "ucm_task_wait", c_int, [c_void_p, c_int64])
 task_cancel = _bind(_instant, "ucm_task_cancel", None, [c_void_p])
 task_results = _bind(_instant, "ucm_task_results", c_int, [c_void_p, c_void_p, c_size_t])
 task_free = _bind(_blocking, "ucm_task_free", None, [c_void_p])
+bridge_create = _bind(_instant, "ucm_private_bridge_create", c_int, [*[c_char_p] * 3, _Out])
+bridge_take = _bind(
+    _blocking, "ucm_private_bridge_take", c_size_t, [c_void_p, c_uint32, *_REQUESTS]
+)
+bridge_answer = _bind(_instant, "ucm_private_bridge_answer", None, [c_void_p, *_REQUESTS])
+bridge_end = _bind(_instant, "ucm_private_bridge_end", None, [c_void_p])
+bridge_free = _bind(_instant, "ucm_private_bridge_free", None, [c_void_p])
 
 
 def check(result: int) -> int:

@@ -1,6 +1,6 @@
 """From a store's config, in upstream's words, to the C library's settings.
 
-Only the keys are checked here. The C library parses the values.
+Only the keys are checked here. The C library, or the bridge to Mooncake, parses the values.
 """
 
 import difflib
@@ -11,17 +11,26 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ucm import _native
+from ucm._bridge.settings import CHECK_ONLY_KEY, MOONCAKE_KEYS, OWN_STORE_KEY, OwnStore
 from ucm._core import Settings
 from ucm._errors import BadInputError
 from ucm.logger import init_logger
+from ucm.store.factory_v1 import UcmConnectorFactoryV1
 
 logger = init_logger(__name__)
 
 NFS_STORE_PIPELINE = "Cache|NFS"
+MOONCAKE_STORE_PIPELINE = "Cache|Mooncake"
 
 _NATIVE_KEYS = frozenset(
     key.decode() for key in itertools.takewhile(bool, map(_native.setting_key, itertools.count()))
 )
+_CACHE_KEYS = {key for key in _NATIVE_KEYS if key.startswith("cache_")} | {
+    "unique_id",
+    "share_with_group",
+    "timeout_ms",
+    "cpu_affinity_cores",
+}
 _DIRECTORY_LISTS = {"storage_backends", "nfs_storage_backends", "ds3fs_storage_backends"}
 _BUILT_IN_TIERS = {"cache", "posix", "nfs", "ds3fs", "s3", "mooncake", "empty"}
 _OLDER_NAMES = {
@@ -41,7 +50,7 @@ UNNEEDED_KEYS = frozenset(
     waiting_queue_depth
     """.split()  # noqa: SIM905
 )
-STORE_KEYS = _NATIVE_KEYS | _OLDER_NAMES.keys() | UNNEEDED_KEYS
+STORE_KEYS = _NATIVE_KEYS | MOONCAKE_KEYS | _OLDER_NAMES.keys() | UNNEEDED_KEYS
 
 
 def unknown_key(key: object, known: Iterable[str], where: str) -> BadInputError:
@@ -88,9 +97,17 @@ def _values(key: str, value: object) -> list[str]:
     return [_path(key, text) if key in ("cache_directory", "tier_directory") else text]
 
 
+def _stages(config: Mapping[str, Any]) -> list[str]:
+    return [stage.strip() for stage in str(config.get("store_pipeline") or "").split("|")]
+
+
+def is_registered(name: str) -> bool:
+    return name in UcmConnectorFactoryV1._registry
+
+
 def _third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:
     """Those tiers check their own keys."""
-    tiers = {tier.strip().lower() for tier in str(config.get("store_pipeline") or "").split("|")}
+    tiers = {stage.lower() for stage in _stages(config)}
     return tuple(f"{tier}_" for tier in tiers - _BUILT_IN_TIERS if tier)
 
 
@@ -98,6 +115,33 @@ def native_settings(config: Mapping[str, Any], callers_keys: Collection[str] = (
     """Leaves out `callers_keys`, those that UCM does not need, and those without a value."""
     if not isinstance(config, Mapping):
         raise BadInputError(f"a store's config is a map of settings, not {config!r:.100}")
+    for stage in _stages(config):
+        if stage.lower() not in _BUILT_IN_TIERS and is_registered(stage):
+            return own_store_settings(stage, None, config, callers_keys)
+    return _translated(config, callers_keys)
+
+
+def own_store_settings(
+    name: str, module_path: str | None, config: Mapping[str, Any], callers_keys: Collection[str]
+) -> Settings:
+    """For a user's V1 store, which gets every key and checks its own. Only Cache's are ours too,
+    unless `store_pipeline` gives it a place among other tiers."""
+    if name.lower() in _BUILT_IN_TIERS:
+        raise BadInputError(f"{name} is the name of a built-in tier: give the store another")
+    is_placed = name in _stages(config)
+    known = STORE_KEYS if is_placed else _CACHE_KEYS
+    others = tuple({*_third_party_prefixes(config)} - {f"{name.lower()}_"}) if is_placed else ()
+    ours = {key: config[key] for key in config if key in known or str(key).startswith(others)}
+    withheld = {*callers_keys, *(["store_pipeline"] if is_placed else [])}
+    theirs = {key: config[key] for key in config if key not in withheld}
+    placeless = _CACHE_KEYS | ({"device", "device_id"} if is_placed else set())
+    return [
+        *_translated({"store_pipeline": f"Cache|{name}", **ours}, callers_keys),
+        (OWN_STORE_KEY, OwnStore.of(name, module_path, theirs, placeless)),
+    ]
+
+
+def _translated(config: Mapping[str, Any], callers_keys: Collection[str]) -> Settings:
     settings, prefixes = [], _third_party_prefixes(config)
     for key, value in config.items():
         if key not in STORE_KEYS and key not in callers_keys and not str(key).startswith(prefixes):
@@ -114,8 +158,9 @@ def only_cache(settings: Settings) -> Settings:
 
 
 def without_cache(settings: Settings) -> Settings:
-    """The same tiers less Cache. Opening them checks the rest without making a pool."""
+    """The same tiers less Cache. Opening them checks the rest without making a pool, or a client
+    whose threads a later fork would lose."""
     tiers = dict(settings).get("store_pipeline", "Cache|Posix").split("|")
     if tiers[0].strip().lower() == "cache":
         tiers = tiers[1:] or ["Empty"]
-    return [*settings, ("store_pipeline", "|".join(tiers))]
+    return [*settings, ("store_pipeline", "|".join(tiers)), (CHECK_ONLY_KEY, "true")]

@@ -1,4 +1,8 @@
+import contextlib
 import itertools
+import json
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -92,3 +96,34 @@ class Fleet:
     def close(self):
         for store in self._stores:
             store.close()
+
+
+_STORE_PROGRAM = """
+import json, sys
+import harness.backends.python_store
+from tests.backends.support import Prompt, Store, native_settings
+store = Store(native_settings(json.loads(sys.argv[1])))
+Prompt(4).save(store)
+print("saved", flush=True)
+input()
+assert Prompt(4).hits(store) == 0
+sys.exit(7)
+"""
+
+
+@contextlib.contextmanager
+def run_store_program(config, prelude=""):
+    """A process that has saved a prompt. What this gives has it look one up and exit with 7,
+    its store still open, and returns its status."""
+    command = [sys.executable, "-c", prelude + _STORE_PROGRAM, json.dumps(config)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+
+        def go_on():
+            process.communicate(b"\n", 25)
+            return process.returncode
+
+        try:
+            assert b"saved\n" in process.stdout
+            yield go_on
+        finally:
+            process.kill()

@@ -22,12 +22,19 @@ class Registry(Generic[Base]):
             raise BadInputError(f"a connector named {name!r} is already registered")
         self._places[name] = (module_path, class_name)
 
-    def create(self, name: str, config: dict[str, Any], module_path: str | None = None) -> Base:
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def find(self, name: str, module_path: str | None = None) -> type[Base]:
         if not isinstance(name, str) or not (module_path or name in self._places):
             raise BadInputError(f"no connector is named {name!r}: use {', '.join(self._places)}")
         module_path, class_name = (module_path, name) if module_path else self._places[name]
         found: Any = getattr(importlib.import_module(module_path), class_name, None)
         if not (isinstance(found, type) and issubclass(found, self._base)):
             raise BadInputError(f"{module_path}.{class_name} is not a {self._base.__name__}")
+        return cast(type[Base], found)
+
+    def create(self, name: str, config: dict[str, Any], module_path: str | None = None) -> Base:
+        found = self.find(name, module_path)
         logger.info("Creating connector with name: %s", name)
         return cast(Callable[[dict[str, Any]], Base], found)(config)

@@ -133,9 +133,14 @@ class View:
     def start(
         self, start: Start, batches: Iterable[tuple[Blocks, Memory]], keep: object
     ) -> ViewTask:
+        return self.start_each(start, ((self.layout, *batch) for batch in batches), keep)
+
+    def start_each(
+        self, start: Start, batches: Iterable[tuple[Layout, Blocks, Memory]], keep: object
+    ) -> ViewTask:
         parts = [
-            start(self.layout, blocks, replace(memory, owner=keep))
-            for blocks, memory in list(batches)
+            start(layout, blocks, replace(memory, owner=keep))
+            for layout, blocks, memory in list(batches)
         ]
         task = ViewTask(next(self._task_ids), parts)
         self._tasks[task.task_id] = task

@@ -24,3 +24,6 @@ UcmConnectorFactory.register_connector(
 UcmConnectorFactory.register_connector(
     "UcmPcStore", "ucm.store.pcstore.pcstore_connector", "UcmPcStore"
 )
+UcmConnectorFactory.register_connector(
+    "UcmMooncakeStore", "ucm.store.mooncakestore.mooncake_connector", "UcmMooncakeStore"
+)

@@ -29,3 +29,6 @@ UcmConnectorFactoryV1.register_connector(
 UcmConnectorFactoryV1.register_connector(
     "UcmNfsStore", "ucm.store.pcstore.pcstore_connector_v1", "UcmPcStoreV1"
 )
+UcmConnectorFactoryV1.register_connector(
+    "UcmMooncakeStore", "ucm.store.mooncakestore.mooncake_connector_v1", "UcmMooncakeStoreV1"
+)

@@ -1,0 +1,8 @@
+from ucm._store_settings import MOONCAKE_STORE_PIPELINE
+from ucm.store.pipeline.connector import UcmPipelineStore
+
+
+class UcmMooncakeStoreV1(UcmPipelineStore):
+    """The V1 factory's `UcmMooncakeStore`."""
+
+    _DEFAULT_PIPELINE = MOONCAKE_STORE_PIPELINE
