@@ -1,20 +1,25 @@
 /* One host's mount of a directory that stands for a server's export:
  *
- *     caching_mount nfs|fuse EXPORT MOUNT_POINT ORDERS
+ *     caching_mount nfs|fuse|3fs EXPORT MOUNT_POINT ORDERS
  *
- * Either way, locks stay within the mount, a file that has been removed is stale even while it is
- * open, and nothing that is cached ever expires.
+ * Locks stay within the mount, a file that has been removed is lost even while it is open, and
+ * nothing that is cached ever expires.
  *
  * nfs   The rules of Linux's NFS client. A directory's names, found or missing, are kept until it
  * is opened, its attributes are fetched, or this mount changes it. A stale file's name is dropped.
  *       A file's attributes are kept until they are fetched or it is opened.
- * fuse  The kernel itself keeps names, misses, attributes and pages, as it does for 3FS or bindfs.
+ * fuse  The kernel itself keeps names, misses, attributes and pages, as it does for bindfs.
+ * 3fs   As fuse, with the ways of 3FS's daemon. What is lost gives ENOENT, not ESTALE, but can
+ * still be opened for reading, and is then empty. Such reads pass the kernel's pages by, as
+ * USRBIO's do. A directory's ctime stays at that of its making, which is taken to be a day ago.
  *
  * Files in the directory ORDERS, while they exist:
  *
  * renames_are_sent_twice   A rename works, and then reports ENOENT.
  * renames_are_put_off      A rename reports success, and does nothing.
- * files_are_an_hour_old    Regular files were last changed an hour earlier.
+ * files_are_an_hour_old    Regular files' ctime and mtime are an hour earlier.
+ * ctimes_are_an_hour_old   Only their ctime is.
+ * directories_keep_times   Setting a directory's times fails with EIO.
  */
 #define FUSE_USE_VERSION 34
 #include <dirent.h>
@@ -52,8 +57,8 @@ struct node {
 };
 
 static struct node *root, *chains[CHAINS];
-static bool is_nfs;
-static int orders;
+static bool is_nfs, is_3fs;
+static int orders, lost;
 
 static bool is_ordered(const char *order)
 {
@@ -70,9 +75,14 @@ static int fetch(struct node *node)
     struct stat file;
     node->is_stale = fstat(node->fd, &file) < 0 || file.st_nlink == 0;
     if (node->is_stale)
-        return ESTALE;
-    if (S_ISREG(file.st_mode) && is_ordered("files_are_an_hour_old"))
+        return lost;
+    bool is_old = S_ISREG(file.st_mode) && is_ordered("files_are_an_hour_old");
+    if (is_old)
+        file.st_mtim.tv_sec -= 3600;
+    if (is_old || (S_ISREG(file.st_mode) && is_ordered("ctimes_are_an_hour_old")))
         file.st_ctim.tv_sec -= 3600;
+    if (is_3fs && S_ISDIR(file.st_mode))
+        file.st_ctim.tv_sec -= 86400;
     node->cached = file;
     return 0;
 }
@@ -188,9 +198,11 @@ static void on_setattr(fuse_req_t request, fuse_ino_t number, struct stat *wante
     struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, wanted->st_mtim};
     if (which & FUSE_SET_ATTR_MTIME_NOW)
         times[1].tv_nsec = UTIME_NOW;
-    if (((which & FUSE_SET_ATTR_MODE) && chmod(node->path, wanted->st_mode) < 0) ||
-        ((which & FUSE_SET_ATTR_SIZE) && truncate(node->path, wanted->st_size) < 0) ||
-        ((which & FUSE_SET_ATTR_MTIME) && utimensat(AT_FDCWD, node->path, times, 0) < 0))
+    if (S_ISDIR(node->cached.st_mode) && is_ordered("directories_keep_times"))
+        fuse_reply_err(request, EIO);
+    else if (((which & FUSE_SET_ATTR_MODE) && chmod(node->path, wanted->st_mode) < 0) ||
+             ((which & FUSE_SET_ATTR_SIZE) && truncate(node->path, wanted->st_size) < 0) ||
+             ((which & FUSE_SET_ATTR_MTIME) && utimensat(AT_FDCWD, node->path, times, 0) < 0))
         fuse_reply_err(request, errno);
     else
         on_getattr(request, number, file);
@@ -208,7 +220,7 @@ static void on_mkdir(fuse_req_t request, fuse_ino_t parent, const char *name, mo
     int error = changed(parent, mkdirat(node_of(parent)->fd, name, mode));
     struct node *node = error ? NULL : adopt(openat(node_of(parent)->fd, name, O_PATH));
     struct fuse_entry_param entry = entry_for(node);
-    node ? fuse_reply_entry(request, &entry) : fuse_reply_err(request, error ? error : ESTALE);
+    node ? fuse_reply_entry(request, &entry) : fuse_reply_err(request, error ? error : lost);
 }
 
 static void on_unlink(fuse_req_t request, fuse_ino_t parent, const char *name)
@@ -231,10 +243,15 @@ static void on_rename(fuse_req_t request, fuse_ino_t from, const char *name, fus
     fuse_reply_err(request, !error && is_ordered("renames_are_sent_twice") ? ENOENT : error);
 }
 
+static bool is_3fs_reader(const struct fuse_file_info *file)
+{
+    return is_3fs && (file->flags & O_ACCMODE) == O_RDONLY;
+}
+
 static void set_up(struct fuse_file_info *file, int fd)
 {
     file->fh = (uint64_t)fd;
-    file->direct_io = is_nfs;
+    file->direct_io = is_nfs || is_3fs_reader(file);
     file->keep_cache = !is_nfs;
 }
 
@@ -251,7 +268,8 @@ static void on_create(fuse_req_t request, fuse_ino_t parent, const char *name, m
 static void on_open(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *file)
 {
     struct node *node = node_of(number);
-    int error = revalidate(node), fd = error ? -1 : open(node->path, file->flags & O_ACCMODE);
+    int error = is_3fs_reader(file) ? 0 : revalidate(node);
+    int fd = error ? -1 : open(node->path, file->flags & O_ACCMODE);
     set_up(file, fd);
     fd < 0 ? fuse_reply_err(request, error ? error : errno) : fuse_reply_open(request, file);
 }
@@ -270,7 +288,10 @@ static void on_read(fuse_req_t request, fuse_ino_t number, size_t bytes, off_t o
     data.buf[0].flags = FUSE_BUF_IS_FD | FUSE_BUF_FD_SEEK;
     data.buf[0].fd = (int)file->fh;
     data.buf[0].pos = offset;
-    fetch(node_of(number)) ? fuse_reply_err(request, ESTALE) : fuse_reply_data(request, &data, 0);
+    if (fetch(node_of(number)) == 0)
+        fuse_reply_data(request, &data, 0);
+    else
+        is_3fs ? fuse_reply_buf(request, NULL, 0) : fuse_reply_err(request, lost);
 }
 
 static void on_write(fuse_req_t request, fuse_ino_t number, const char *data, size_t bytes,
@@ -368,6 +389,8 @@ int main(int count, char **arguments)
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
     umask(0);
     is_nfs = strcmp(arguments[1], "nfs") == 0;
+    is_3fs = strcmp(arguments[1], "3fs") == 0;
+    lost = is_3fs ? ENOENT : ESTALE;
     orders = open(arguments[4], O_PATH);
     root = adopt(open(arguments[2], O_PATH));
     int device = root ? mount_at(arguments[3]) : -1;

@@ -42,7 +42,7 @@ class Nfs(Files, Served):
 
     def clear(self) -> None:
         """Of the ledger too, and its budget."""
-        for store in self.root.iterdir():
+        for store in self.root.glob("ucm-*"):
             shutil.rmtree(store)
 
     @contextmanager

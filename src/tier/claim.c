@@ -6,6 +6,7 @@
 #include "tier/server_clock.h"
 
 #include <fcntl.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -16,6 +17,13 @@ static int make_file(const struct ucm_directory *directory, const struct ucm_pat
         return fd;
     ucm_close(fd);
     return 0;
+}
+
+/* A time from the future was set before the server's clock was put back. */
+static bool is_recent(struct timespec time, int64_t now, int64_t lifetime)
+{
+    bool fits = time.tv_sec >= 0 && time.tv_sec < INT64_MAX / UCM_SECOND;
+    return fits && llabs(now - ucm_nanoseconds(time)) <= lifetime;
 }
 
 /* True if the name is free now. */
@@ -31,9 +39,9 @@ static bool clear_if_lapsed(const struct ucm_directory *directory, const struct 
         rc = UCM_SYS(lstat, path->text, &file);
     if (rc < 0)
         return ucm_is_gone(rc);
-    /* One from the future was made before the server's clock was put back. */
-    int64_t age = now - ucm_nanoseconds(file.st_ctim);
-    return (age > lifetime || -age > lifetime) && ucm_directory_vacate(path) == 0;
+    /* On 3FS a renewal moves only mtime. On NFS a new file's mtime is at first a random number. */
+    return !is_recent(file.st_ctim, now, lifetime) && !is_recent(file.st_mtim, now, lifetime) &&
+           ucm_directory_vacate(path) == 0;
 }
 
 int ucm_claim_take(const struct ucm_directory *directory, const struct ucm_claim_terms *terms,
@@ -46,8 +54,10 @@ int ucm_claim_take(const struct ucm_directory *directory, const struct ucm_claim
     ucm_claim_path(directory, terms->name, &path);
     int64_t deadline = ucm_now() + terms->patience;
     int rc = make_file(directory, &path);
-    for (; rc == -EEXIST && ucm_now() < deadline; rc = make_file(directory, &path))
+    for (; rc == -EEXIST && ucm_now() < deadline; rc = make_file(directory, &path)) {
         ucm_sleep(UCM_MILLISECOND);
+        ucm_mount_refresh_quickly(path.text); /* some mounts refuse by a name that is cached */
+    }
     if (rc == -EEXIST && clear_if_lapsed(directory, &path, terms->lifetime))
         rc = make_file(directory, &path);
     if (rc == 0)

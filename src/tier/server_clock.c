@@ -10,6 +10,7 @@
 #define READING_PERIOD (60 * UCM_SECOND)
 #define TOLERANCE (2 * UCM_SECOND) /* some servers stamp whole seconds */
 
+/* Not by ctime, which 3FS leaves as it was. */
 static int stamp(const char *path, int64_t *now)
 {
     struct stat file = {0};
@@ -18,7 +19,7 @@ static int stamp(const char *path, int64_t *now)
         rc = ucm_mount_refresh_quickly(path);
     if (rc == 0)
         rc = UCM_SYS(stat, path, &file);
-    *now = ucm_nanoseconds(file.st_ctim);
+    *now = ucm_nanoseconds(file.st_mtim);
     return rc;
 }
 

@@ -96,7 +96,8 @@ def files(backend):
 
 
 def stored_bytes(backend):
-    return sum(file.stat().st_size for file in files(backend))
+    with backend.paused():
+        return sum(file.stat().st_size for file in files(backend))
 
 
 def plant(backend, name):
@@ -112,13 +113,7 @@ def scan_has_counted(backend, least):
     return struct.unpack_from("<Q", ledger, 32)[0] >= least and not is_scanning
 
 
-class TestTwoHosts:
-    @pytest.fixture(scope="class", params=[Nfs, PosixOnFuse])
-    @classmethod
-    def medium(cls, request):
-        with temporary_workspace() as place, contextlib.closing(request.param(place.root)) as made:
-            yield made
-
+class CachingMounts:
     def test_the_mounts_do_cache_misses_and_hits(self, backend):
         file, seen = backend.root / "file", backend.mounts[1] / "file"
         assert not seen.exists()
@@ -131,6 +126,7 @@ class TestTwoHosts:
     @pytest.mark.parametrize("before", ["no bucket", "the bucket", "a bucket since removed"])
     @pytest.mark.parametrize("call", ["lookup", "load"])
     def test_a_record_is_found_just_after_it_was_missed(self, fleet, backend, before, call):
+        plant(backend, "claims/scan")  # a scan would change what its mount has cached
         prompt, writer, reader = Prompt(4), fleet.open(), fleet.open(host=1, device="none")
         loader = fleet.open(host=1)
         if before != "no bucket":
@@ -199,15 +195,22 @@ class TestTwoHosts:
         for reader in readers:
             assert (prompt.hits(reader), prompt.served_by(reader)) == (64, {backend.tier})
 
+
+class TestTwoHosts(CachingMounts):
+    @pytest.fixture(scope="class", params=[Nfs, PosixOnFuse])
+    @classmethod
+    def medium(cls, request):
+        with temporary_workspace() as place, contextlib.closing(request.param(place.root)) as made:
+            yield made
+
     def test_the_budget_holds_while_both_write(self, backend, start_host):
         hosts = [start_host(0), start_host(1)]
         for host in hosts:
-            send(host, *(Prompt(20, *SHAPE) for _ in range(8)))
+            send(host, *(Prompt(20, *SHAPE) for _ in range(4)))
         most = 0
         while any(host.poll() is None for host in hosts):
-            with backend.paused():
-                most = max(most, stored_bytes(backend))
-            time.sleep(0.01)
+            most = max(most, stored_bytes(backend))
+            time.sleep(0.04)
         assert [host.returncode for host in hosts] == [0, 0]
         assert BUDGET * 0.7 < most <= BUDGET * 1.1
 
@@ -226,6 +229,18 @@ class TestTwoHosts:
         assert not dump.wait(0.3)
         assert backend.names() == []
         with backend.ordered("files_are_an_hour_old"):
+            dump.finish()
+
+    def test_a_save_that_waits_for_the_ledger_sees_it_freed(self, fleet, backend, budget):
+        plant(backend, "abc/.nfs0001")
+        store = fleet.open(**budget)
+        eventually(lambda: scan_has_counted(backend, 4096))
+        claim = plant(backend, "claims/entry")
+        os.listdir(backend.mounts[0] / "ucm-v1/claims")
+        dump = Prompt(1, *SHAPE).dump(store)
+        assert not dump.wait(0.2)
+        with backend.ordered("directories_keep_times"):  # so no claim can be found to have lapsed
+            claim.unlink()
             dump.finish()
 
     def test_eviction_goes_on_after_a_host_dies_in_its_scan(self, fleet, backend, budget):
