@@ -11,6 +11,7 @@
 #include "tier/lookup_crew.h"
 #include "tier/mount.h"
 #include "tier/server_clock.h"
+#include "tier/usrbio.h"
 #include "tier/watch.h"
 #include "ucm/key.h"
 
@@ -34,6 +35,7 @@ struct posix {
     enum ucm_log_level start_up_level;
     bool only_looks_up;
     struct ucm_file_io io;
+    struct ucm_usrbio usrbio;     /* which moves DS3FS's bytes instead */
     _Atomic uint64_t usual_bytes; /* of a record, as a running mean */
 };
 
@@ -80,12 +82,16 @@ static int posix_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read 
     struct ucm_path path;
     ucm_record_path(&posix->directory, key, &path);
     bool is_shared = posix->directory.is_shared;
+    /* 3FS's open does not ask the server, and a file that has been replaced would read as empty. */
+    if (posix->kind == UCM_TIER_DS3FS)
+        ucm_mount_refresh_quickly(path.text);
     int fd = open_record(&path);
     if (fd == -ENOENT && is_shared && ucm_mount_refresh(path.text) == 0)
         fd = open_record(&path);
     int rc = fd;
     if (fd >= 0) {
-        rc = ucm_file_read(&posix->io, fd, read);
+        rc = posix->kind == UCM_TIER_DS3FS ? ucm_usrbio_read(&posix->usrbio, key, fd, read)
+                                           : ucm_file_read(&posix->io, fd, read);
         ucm_close(fd);
         if (rc == 0 || read->refused)
             return rc;
@@ -154,13 +160,14 @@ static int posix_touch(struct ucm_tier *tier, const struct ucm_record_ref *ref)
     return raise_rank(posix, &path, &file, ref->rank);
 }
 
-static int fill(struct posix *posix, int fd, const struct ucm_record *record)
+static int fill(struct posix *posix, const ucm_id *key, int fd, const struct ucm_record *record)
 {
     int rc = ucm_budget_charge(posix->budget, fd, record->bytes);
     if (rc == 0)
-        rc = ucm_absent_if_lost(ucm_file_write(&posix->io, fd, record));
+        rc = posix->kind == UCM_TIER_DS3FS ? ucm_usrbio_write(&posix->usrbio, key, fd, record)
+                                           : ucm_file_write(&posix->io, fd, record);
     int closed = ucm_close(fd); /* NFS reports a failed write only here */
-    return rc < 0 ? rc : closed;
+    return rc < 0 ? ucm_absent_if_lost(rc) : closed;
 }
 
 /* There is no fsync: a record that a power cut tears fails its checksums, and is computed again. */
@@ -171,7 +178,7 @@ static int write_file(struct posix *posix, const struct ucm_record_ref *ref,
     int fd = ucm_directory_create_temporary(&posix->directory, &ref->key, &temporary);
     if (fd < 0)
         return fd;
-    int rc = fill(posix, fd, record);
+    int rc = fill(posix, &ref->key, fd, record);
     if (rc == 0) {
         set_rank(posix, &temporary, ref->rank);
         rc = UCM_SYS(rename, temporary.text, path->text);
@@ -227,6 +234,7 @@ static void posix_close(struct ucm_tier *tier)
 {
     struct posix *posix = as_posix(tier);
     ucm_workers_free(posix->lookup_crew);
+    ucm_usrbio_close(&posix->usrbio);
     bool is_idle = !posix->index || ucm_index_close(posix->index);
     if ((posix->budget && !ucm_budget_close(posix->budget)) || !is_idle)
         return;
@@ -295,6 +303,8 @@ static int posix_connect(struct ucm_tier *tier, ucm_id *identity)
 {
     struct posix *posix = as_posix(tier);
     int rc = ucm_directory_connect(&posix->directory);
+    if (rc == 0 && posix->kind == UCM_TIER_DS3FS)
+        rc = ucm_usrbio_connect(&posix->usrbio);
     if (rc < 0 || (rc = widen_lookups(posix)) < 0)
         return rc;
     struct ucm_ledger_entry entry;
@@ -339,6 +349,9 @@ int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, str
 
     const struct ucm_disk_config *disk = &config->disks[kind];
     int rc = ucm_directory_init(&posix->directory, &disk->directories, config->share_with_group);
+    if (rc == 0 && kind == UCM_TIER_DS3FS)
+        rc = ucm_usrbio_open(&posix->usrbio, &posix->directory,
+                             config->timeout_ms * UCM_MILLISECOND);
     if (rc == 0)
         rc = ucm_budget_open(&posix->directory, disk->capacity, &config->cores, &posix->budget);
     if (rc == 0)

@@ -4,8 +4,8 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "tier/runs.h"
 #include "tier/s3_client.h"
-#include "tier/s3_runs.h"
 #include "tier/tier.h"
 #include "ucm/key.h"
 

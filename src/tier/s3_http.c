@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "tier/s3_runs.h"
+#include "tier/runs.h"
 
 #if __has_include(<curl/curl.h>)
 
