@@ -83,23 +83,19 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-class Server:
-    """`vllm serve` on loopback. It starts at once, and leaving its `with` stops it."""
+class Service:
+    """An HTTP server on loopback. It starts at once, and leaving its `with` stops it."""
 
     def __init__(
-        self,
-        model: str,
-        flags: Sequence[str],
-        log: Path,
-        environment: Mapping[str, str] = {},
-        vllm: Path = VLLM,
+        self, name: str, command: Sequence[str | Path], log: Path, environment: Mapping[str, str]
     ) -> None:
+        self._name = name
         self._port = free_port()
         self._log = log
         with log.open("wb") as output:
             self._process = subprocess.Popen(
-                [vllm, "serve", model, *flags, "--host", "127.0.0.1", "--port", str(self._port)],
-                env={**ENVIRONMENT, **os.environ, "UC_LOGGER_LEVEL": "info", **environment},
+                [*command, "--host", "127.0.0.1", "--port", str(self._port)],
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -120,12 +116,9 @@ class Server:
     def port(self) -> int:
         return self._port
 
-    def processes(self) -> dict[str, Any]:
-        """The API server, the engine and the workers, as psutil's processes."""
-        root = psutil.Process(self.pid)
-        named = {child.name().removeprefix("VLLM::"): child for child in root.children(True)}
-        ours = {name: each for name, each in named.items() if name.startswith(("Engine", "Worker"))}
-        return {"API server": root, **ours}
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self._port}"
 
     def stop(self) -> None:
         self._process.terminate()
@@ -142,31 +135,6 @@ class Server:
 
     def log(self) -> str:
         return self._log.read_text(errors="replace")
-
-    def lookups(self) -> list[Lookup]:
-        return [Lookup(*map(int, line[1:])) for line in re.findall(_LOOKUP_LINE, self.log())]
-
-    def last_lookup(self) -> Lookup:
-        return self.lookups()[-1]
-
-    def loads(self) -> list[Load]:
-        lines = re.findall(_LOAD_LINE, self.log())
-        return [Load(name, _served(tiers), "then failed" in tiers) for name, tiers in lines]
-
-    def last_load(self) -> dict[str, int]:
-        """The blocks that each tier served, leaving out those that served none."""
-        return self.loads()[-1].served
-
-    def metrics(self) -> dict[str, float]:
-        """vLLM's samples, each under its name and labels."""
-        with self._request("GET", "/metrics", None) as response:
-            samples = re.findall(r"^(vllm:.*) (\S+)$", response.read().decode(), re.MULTILINE)
-        return {name: float(value) for name, value in samples}
-
-    def metric(self, name: str) -> float:
-        """The sum over its labels."""
-        samples = self.metrics().items()
-        return sum(value for sample, value in samples if sample.startswith(f"vllm:{name}{{"))
 
     def post(self, route: str, body: Mapping[str, Any] = {}) -> Any:
         with self._request("POST", route, body) as response:
@@ -197,14 +165,6 @@ class Server:
         with contextlib.closing(self._send("POST", route, body)):
             yield
 
-    def forget_own_cache(self) -> None:
-        """Empties vLLM's prefix cache but not UCM's. Needs VLLM_SERVER_DEV_MODE=1."""
-        deadline = time.monotonic() + 60
-        while not self.post("/reset_prefix_cache")["success"]:  # saves hold blocks for a moment
-            if time.monotonic() > deadline:
-                raise RuntimeError("vLLM's blocks were never all freed")
-            time.sleep(0.02)
-
     def _send(
         self, method: str, route: str, body: Mapping[str, Any] | None
     ) -> http.client.HTTPConnection:
@@ -227,4 +187,60 @@ class Server:
             with contextlib.suppress(OSError, RuntimeError), self._request("GET", "/health", None):
                 return self
             time.sleep(0.2)
-        raise StartError(f"vLLM did not start. Its log ends:\n{self.log()[-6000:]}")
+        raise StartError(f"{self._name} did not start. Its log ends:\n{self.log()[-6000:]}")
+
+
+class Server(Service):
+    """`vllm serve`."""
+
+    def __init__(
+        self,
+        model: str,
+        flags: Sequence[str],
+        log: Path,
+        environment: Mapping[str, str] = {},
+        vllm: Path | Sequence[str] = VLLM,
+    ) -> None:
+        environment = {**ENVIRONMENT, **os.environ, "UC_LOGGER_LEVEL": "info", **environment}
+        program: Sequence[str | Path] = [vllm] if isinstance(vllm, Path) else vllm
+        super().__init__("vLLM", [*program, "serve", model, *flags], log, environment)
+
+    def processes(self) -> dict[str, Any]:
+        """The API server, the engine and the workers, as psutil's processes."""
+        root = psutil.Process(self.pid)
+        named = {child.name().removeprefix("VLLM::"): child for child in root.children(True)}
+        ours = {name: each for name, each in named.items() if name.startswith(("Engine", "Worker"))}
+        return {"API server": root, **ours}
+
+    def lookups(self) -> list[Lookup]:
+        return [Lookup(*map(int, line[1:])) for line in re.findall(_LOOKUP_LINE, self.log())]
+
+    def last_lookup(self) -> Lookup:
+        return self.lookups()[-1]
+
+    def loads(self) -> list[Load]:
+        lines = re.findall(_LOAD_LINE, self.log())
+        return [Load(name, _served(tiers), "then failed" in tiers) for name, tiers in lines]
+
+    def last_load(self) -> dict[str, int]:
+        """The blocks that each tier served, leaving out those that served none."""
+        return self.loads()[-1].served
+
+    def metrics(self) -> dict[str, float]:
+        """vLLM's samples, each under its name and labels."""
+        with self._request("GET", "/metrics", None) as response:
+            samples = re.findall(r"^(vllm:.*) (\S+)$", response.read().decode(), re.MULTILINE)
+        return {name: float(value) for name, value in samples}
+
+    def metric(self, name: str) -> float:
+        """The sum over its labels."""
+        samples = self.metrics().items()
+        return sum(value for sample, value in samples if sample.startswith(f"vllm:{name}{{"))
+
+    def forget_own_cache(self) -> None:
+        """Empties vLLM's prefix cache but not UCM's. Needs VLLM_SERVER_DEV_MODE=1."""
+        deadline = time.monotonic() + 60
+        while not self.post("/reset_prefix_cache")["success"]:  # saves hold blocks for a moment
+            if time.monotonic() > deadline:
+                raise RuntimeError("vLLM's blocks were never all freed")
+            time.sleep(0.02)

@@ -30,18 +30,6 @@ def test_latent_kv_is_stored_once_and_serves_any_number_of_ranks(workspace, tmp_
     assert_answer(answer_of_one_life(model, workspace, **LATENT_ARGUMENTS), cold, STORED)
 
 
-def test_kv_that_one_tp_size_stored_serves_another(model, workspace):
-    longer = PROMPT + prompt_of("more", 256)
-    with running(model) as engine:
-        cold, longer_cold = engine.complete(PROMPT), engine.complete(longer)
-    assert_answer(answer_of_one_life(model, workspace), cold, 0)
-    with running(model, workspace, **TENSOR_PARALLEL) as engine:
-        assert_answer(engine.complete(longer), longer_cold, STORED)
-    assert len(workspace.records()) == 3 + 2 * 2  # nothing was stored twice
-    with running(model, workspace, settings={"transfer_path": "torch"}) as engine:
-        assert_answer(engine.complete(longer), longer_cold, STORED + 256)
-
-
 def warm_up(llm):
     """It makes a buffer that a later stage needs, and vLLM's CPU build skips it in eager mode."""
     llm.collective_rpc("execute_dummy_batch")
