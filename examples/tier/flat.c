@@ -1,7 +1,6 @@
 /* A whole tier: a file for each record in one directory, with no budget.
  *
- *     cc -shared -fPIC -D_GNU_SOURCE -Iinclude examples/tier/flat.c -o
- * /opt/tiers/libucm_tier_flat.so
+ *     cc -shared -fPIC -D_GNU_SOURCE -Iinclude examples/tier/flat.c -o libucm_tier_flat.so
  *
  *     store_pipeline: Cache|Flat
  *     tier_directory: /opt/tiers

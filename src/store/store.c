@@ -146,6 +146,8 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
 static int start_crews(struct ucm_store *store, const struct ucm_config *config)
 {
     unsigned copiers = store->device ? config->copy_threads : 0;
+    store->writer_count =
+        (unsigned)ucm_min(ucm_max(config->io_threads / 2, UCM_LEAST_WRITERS), UCM_MOST_WRITERS);
     const struct {
         const char *name;
         unsigned threads;
@@ -154,7 +156,7 @@ static int start_crews(struct ucm_store *store, const struct ucm_config *config)
         /* Without Cache a dump is also the write. */
         [UCM_CREW_DUMP] = {"ucm-dump", store->cache || !copiers ? copiers : config->io_threads},
         [UCM_CREW_READ] = {"ucm-read", config->io_threads},
-        [UCM_CREW_WRITE] = {"ucm-write", UCM_WRITERS},
+        [UCM_CREW_WRITE] = {"ucm-write", store->writer_count},
         [UCM_CREW_FLUSH] = {"ucm-flush", 1},
         [UCM_CREW_KEEP] = {"ucm-keep", 1},
     };

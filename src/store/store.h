@@ -11,7 +11,8 @@
 #include <stdatomic.h>
 #include <sys/types.h>
 
-#define UCM_WRITERS 4
+#define UCM_LEAST_WRITERS 4
+#define UCM_MOST_WRITERS 64
 #define UCM_DRAFT_BUCKETS 4096
 
 /* Each kind of work has its own threads, so that none can queue behind another that hangs. */
@@ -56,7 +57,8 @@ struct ucm_store {
     pthread_mutex_t drafts_lock;
     struct ucm_draft *drafts[UCM_DRAFT_BUCKETS];
 
-    struct ucm_writer writers[UCM_WRITERS];
+    struct ucm_writer writers[UCM_MOST_WRITERS];
+    unsigned writer_count;
     _Atomic uint64_t lost_writes_seen;
     _Atomic uint64_t pinned_bytes, touches_queued;
     _Atomic uint64_t damaged_records, dropped_records;

@@ -50,7 +50,7 @@ static void run_writer(struct ucm_job *job)
 
 void ucm_write_down_soon(struct ucm_store *store)
 {
-    for (struct ucm_writer *writer = store->writers; writer < store->writers + UCM_WRITERS;
+    for (struct ucm_writer *writer = store->writers; writer < store->writers + store->writer_count;
          writer++)
         if (!atomic_exchange(&writer->posted, true))
             ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, &writer->job);
@@ -65,7 +65,7 @@ void ucm_write_down_again(struct ucm_store *store, const ucm_id *key)
 
 void ucm_write_down_init(struct ucm_store *store)
 {
-    for (size_t i = 0; i < UCM_WRITERS; i++) {
+    for (size_t i = 0; i < store->writer_count; i++) {
         store->writers[i].job.run = run_writer;
         store->writers[i].store = store;
     }

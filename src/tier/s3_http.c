@@ -17,13 +17,24 @@
 
 #define BUFFER_BYTES (256L * 1024)
 
-#define CURL_CALLS(X)                                                                             \
-    X(global_init)                                                                                \
-    X(slist_append)                                                                               \
-    X(slist_free_all)                                                                             \
-    X(easy_init) X(easy_reset) X(easy_setopt) X(easy_getinfo) X(easy_strerror) X(easy_cleanup)    \
-        X(multi_init) X(multi_setopt) X(multi_add_handle) X(multi_remove_handle) X(multi_perform) \
-            X(multi_poll) X(multi_info_read) X(multi_cleanup)
+#define CURL_CALLS(X)      \
+    X(global_init)         \
+    X(slist_append)        \
+    X(slist_free_all)      \
+    X(easy_init)           \
+    X(easy_reset)          \
+    X(easy_setopt)         \
+    X(easy_getinfo)        \
+    X(easy_strerror)       \
+    X(easy_cleanup)        \
+    X(multi_init)          \
+    X(multi_setopt)        \
+    X(multi_add_handle)    \
+    X(multi_remove_handle) \
+    X(multi_perform)       \
+    X(multi_poll)          \
+    X(multi_info_read)     \
+    X(multi_cleanup)
 
 static struct curl_calls {
 #define MEMBER(name) __typeof__(curl_##name) *(name);
