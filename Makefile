@@ -1,6 +1,6 @@
-.PHONY: demo test check bench gpu-check lint format lock test-c test-sanitizers test-fuzz \
-        test-python test-backends test-protocol test-engine soak build-packages test-packages fuzz-packages \
-        backend-packages c-release
+.PHONY: demo disaggregation test check bench gpu-check lint format lock test-c test-sanitizers \
+        test-fuzz test-python test-backends test-protocol test-engine soak build-packages \
+        test-packages fuzz-packages backend-packages c-release
 .NOTPARALLEL:
 
 BIN := .venv/bin
@@ -19,6 +19,9 @@ ctest = ctest --test-dir build/$(1) --output-on-failure -j $(JOBS)
 
 demo: .venv/ucm-installed
 	$(BIN)/python -m examples.demo
+
+disaggregation: .venv/ucm-installed .venv/servers-installed
+	$(BIN)/python -m examples.disaggregation
 
 test: check test-sanitizers test-fuzz test-backends test-protocol test-engine
 
@@ -99,7 +102,7 @@ test-packages: build-packages
 	@scripts/system-packages libcmocka-dev clang-format clang-tidy
 
 backend-packages: build-packages
-	@scripts/system-packages iproute2 fuse3 libfuse3-dev libibverbs1 openssl
+	@scripts/system-packages iproute2 libfuse3-dev libibverbs1 openssl
 
 # Older releases have no libclang-rt-dev: there libFuzzer comes with Clang.
 fuzz-packages: build-packages
