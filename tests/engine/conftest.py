@@ -27,5 +27,5 @@ def model(tmp_path_factory):
 def cold(model):
     """Answers from a vLLM with no connector and no prefix cache."""
     flags = [*quick_flags(), "--no-enable-prefix-caching"]
-    with temporary_workspace() as workspace, serving(model, flags, workspace) as server:
+    with temporary_workspace() as workspace, serving(model, flags, workspace, forks=True) as server:
         yield lambda prompt, **options: complete(server, prompt, **options)

@@ -1,6 +1,7 @@
 import contextlib
 import random
 import re
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from harness.models import VOCABULARY
-from harness.server import Server
+from harness.server import VLLM, Server
+
+FORKING_VLLM = [sys.executable, "-m", "tests.engine.forking_vllm"]
 
 
 def settings_of(workspace, **store):
@@ -21,10 +24,13 @@ def prompt_of(seed, length):
 
 
 @contextlib.contextmanager
-def serving(model, flags, workspace, **environment):
-    """Removes the server's pool afterwards, wherever it is, so the next start has only files."""
-    log = workspace.root / "vllm.log"
-    server = Server(str(model), flags, log, {"VLLM_SERVER_DEV_MODE": "1", **environment})
+def serving(model, flags, workspace, *, forks=False, **environment):
+    """Removes the server's pool afterwards, wherever it is, so the next start has only files. One
+    that `forks` starts in half the time, but not as a user's does."""
+    log, environment = workspace.root / "vllm.log", {"VLLM_SERVER_DEV_MODE": "1", **environment}
+    if forks:
+        flags = [*flags, "--kv-cache-memory-bytes", "256M"]
+    server = Server(str(model), flags, log, environment, FORKING_VLLM if forks else VLLM)
     try:
         with server:
             yield server.wait_until_serving()

@@ -5,7 +5,6 @@ Blocks hold 32 tokens, so a record has four.
 
 import contextlib
 import ipaddress
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from harness.router import Router
 from harness.server import Lookup, Server, quick_flags, ucm_flags
 from harness.workspace import Workspace, temporary_workspace
 from tests.engine.support import (
+    FORKING_VLLM,
     assert_same,
     complete,
     eventually,
@@ -25,7 +25,6 @@ from tests.engine.support import (
     wait_for_records,
 )
 
-VLLM = [sys.executable, "-m", "tests.engine.forking_vllm"]
 FLAGS = [
     *quick_flags(),
     *("--block-size", "32", "--max-num-batched-tokens", "256", "--max-num-seqs", "8"),
@@ -57,7 +56,9 @@ def rig(model):
         ) | {"hand_off_timeout_ms": 8000, "transfer_path": path}
         flags = [*FLAGS, "--tensor-parallel-size", str(ranks), *ucm_flags(settings)]
         log = workspace.root / f"{name}.log"
-        server = Server(str(model), flags, log, {"VLLM_SERVER_DEV_MODE": "1", **environment}, VLLM)
+        server = Server(
+            str(model), flags, log, {"VLLM_SERVER_DEV_MODE": "1", **environment}, FORKING_VLLM
+        )
         stack.callback(server.kill)
         return server
 

@@ -121,7 +121,7 @@ def test_a_server_with_another_hash_seed_hits_with_adapters_loaded_at_run_time(
         *ucm_flags(settings_of(workspace, cache_buffer_capacity_gb="64MiB")),
     ]
     environment = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "PYTHONHASHSEED": "12345"}
-    with serving(model, flags, workspace, **environment) as server:
+    with serving(model, flags, workspace, forks=True, **environment) as server:
 
         def load(name, weights, **more):
             body = {"lora_name": name, "lora_path": copy_of(adapters[weights], tmp_path / name)}

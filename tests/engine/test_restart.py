@@ -72,7 +72,7 @@ def store(model, cold):
 
 @pytest.fixture(scope="class")
 def server(model, store):
-    with serving(model, flags(store[0]), store[0]) as server:
+    with serving(model, flags(store[0]), store[0], forks=True) as server:
         yield server
 
 
@@ -148,7 +148,7 @@ class TestAfterARestart:
 
 def test_a_copy_of_the_model_hits_through_the_torch_path(model, cold, store, tmp_path):
     copy = shutil.copytree(model, tmp_path / "another name")
-    with serving(copy, flags(store[0], transfer_path="torch"), store[0]) as server:
+    with serving(copy, flags(store[0], transfer_path="torch"), store[0], forks=True) as server:
         assert "by the torch path" in server.log()
         assert_same(complete(server, prompt("moved")), cold(prompt("moved")))
         assert server.last_load() == {"Posix": 9}

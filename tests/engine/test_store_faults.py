@@ -126,7 +126,8 @@ def first_block(record):
 def rigged(model, cold, workspace, shim, **store):
     settings = settings_of(workspace, io_direct=True, timeout_ms=DEADLINE_MS, **store)
     settings |= {"lookup_timeout_ms": DEADLINE_MS, "static_weights": True}
-    with serving(model, [*FLAGS, *ucm_flags(settings)], workspace, **shim.environment) as server:
+    flags = [*FLAGS, *ucm_flags(settings)]
+    with serving(model, flags, workspace, forks=True, **shim.environment) as server:
         yield Rig(server, workspace, shim, cold)
 
 
