@@ -36,7 +36,11 @@ target_include_directories(ucm_objects PUBLIC include src)
 target_link_libraries(ucm_objects PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set_source_files_properties(src/base/kernels_simd.c PROPERTIES COMPILE_OPTIONS -march=armv8-a+crc)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(sparse_simd -mavx2 -mfma -mf16c)
 endif()
+set_source_files_properties(src/sparse/kernels_simd.c
+                            PROPERTIES COMPILE_OPTIONS "${sparse_simd};-ffp-contract=fast")
 
 add_library(ucmkv SHARED)
 target_link_libraries(ucmkv PRIVATE ucm_objects)

@@ -38,6 +38,7 @@ struct ucm_stats {
     uint64_t cache_ready_bytes;    /* of those, mapped into this process so far */
     uint64_t cache_used_bytes;
     uint64_t cache_pinned_records; /* that any process holds now: in a task, a pin or a write */
+    uint64_t cache_pinned_bytes;
 };
 
 UCM_API int ucm_store_stats(ucm_store *store, struct ucm_stats *stats);

@@ -179,6 +179,10 @@ class Store:
     def dump(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
         return self._start(_native.dump, layout, blocks, memory)
 
+    def park(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
+        """As src/store/park.h describes."""
+        return self._start(_native.park, layout, blocks, memory)
+
     def remove(self, layout: Layout, blocks: Blocks) -> Task:
         return self._start(_native.remove, layout, blocks)
 

@@ -76,6 +76,7 @@ class Stats(ctypes.Structure):
         ("cache_ready_bytes", c_uint64),
         ("cache_used_bytes", c_uint64),
         ("cache_pinned_records", c_uint64),
+        ("cache_pinned_bytes", c_uint64),
     )
 
 
@@ -138,6 +139,41 @@ class BridgeRequest(ctypes.Structure):
     )
 
 
+class SparseModel(ctypes.Structure):
+    """This and the next two mirror src/sparse/types.h."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("caches", "head_offsets", "token_offsets")),
+        ("channel_offsets", c_void_p),
+        ("page_stride", c_int64),
+        *((name, c_int) for name in ("dtype", "block_tokens", "head_size", "kv_heads")),
+        *((name, c_int) for name in ("query_heads", "tokens_adjoin")),
+        ("scale", ctypes.c_float),
+        *((name, c_int) for name in ("summary", "bits", "channels", "merge", "votes", "is_plain")),
+        *((name, c_int) for name in ("group_tokens", "hash_bits", "unit_stride", "head_bytes")),
+        ("page_summaries", c_int),
+    )
+
+
+class SparseRow(ctypes.Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("pages", "queries", "scores", "chosen")),
+        *((name, c_int) for name in ("place", "length", "first", "end", "keep", "summarised")),
+        *((name, c_int) for name in ("step", "picks")),
+    )
+
+
+class SparseBatch(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("rows", "places", "table")),
+        *((name, c_int) for name in ("table_stride", "count")),
+    )
+
+
+class SparseSlots(ctypes.Structure):
+    _fields_ = (("holders", c_void_p), ("live", c_void_p), ("count", c_int))
+
+
 def _find_library() -> str:
     if chosen := os.environ.get("UCM_LIBRARY"):
         return chosen
@@ -186,6 +222,7 @@ remove = _bind(_blocking, "ucm_remove", c_int, _START)
 survey = _bind(
     _blocking, "ucm_private_survey", c_int, [*_START[:2], c_uint32, c_bool, c_bool, _Out]
 )
+park = _bind(_blocking, "ucm_private_park", c_int, _START)
 flush = _bind(_blocking, "ucm_flush", c_int, [c_void_p, _Out])
 task_poll = _bind(_instant, "ucm_task_poll", c_int, [c_void_p])
 task_wait = _bind(_blocking, "ucm_task_wait", c_int, [c_void_p, c_int64])
@@ -199,6 +236,22 @@ bridge_take = _bind(
 bridge_answer = _bind(_instant, "ucm_private_bridge_answer", None, [c_void_p, *_REQUESTS])
 bridge_end = _bind(_instant, "ucm_private_bridge_end", None, [c_void_p])
 bridge_free = _bind(_instant, "ucm_private_bridge_free", None, [c_void_p])
+
+_LAYER = [POINTER(SparseModel), POINTER(SparseBatch), c_int]
+sparse_measure = _bind(_instant, "ucm_private_sparse_measure", c_int, _LAYER[:1])
+sparse_observe = _bind(
+    _blocking, "ucm_private_sparse_observe", None, [*_LAYER, c_void_p, c_int64, c_int64]
+)
+sparse_select = _bind(_blocking, "ucm_private_sparse_select", c_int, [*_LAYER, c_bool])
+sparse_write_table = _bind(
+    _instant, "ucm_private_sparse_write_table", None, [*_LAYER, c_void_p, c_int]
+)
+sparse_assign = _bind(
+    _instant,
+    "ucm_private_sparse_assign",
+    c_int,
+    [c_void_p, c_int, c_int, c_int, POINTER(SparseSlots), c_void_p],
+)
 
 
 def check(result: int) -> int:

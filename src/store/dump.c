@@ -5,7 +5,7 @@
 #include "store/draft.h"
 #include "store/hand_off.h"
 
-static int reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lease)
+int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lease)
 {
     struct ucm_store *store = span->task->store;
     for (;;) {
@@ -23,7 +23,7 @@ static int reserve(const struct ucm_span *span, struct ucm_lease *lease)
     struct ucm_task *task = span->task;
     struct ucm_store *store = task->store;
     if (store->cache) {
-        int rc = reserve_in_cache(span, lease);
+        int rc = ucm_span_reserve_in_cache(span, lease);
         if (rc == 0 || rc == -EEXIST || !ucm_keeps_below(store))
             return rc;
     }

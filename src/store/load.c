@@ -12,8 +12,7 @@
 /* For another's fetch of the same record, after which we read a copy of our own. */
 #define FETCH_PATIENCE (2 * UCM_SECOND)
 
-/* Hands the lease to the task, which holds it until it is freed. */
-static int keep_pinned(struct ucm_span *span, struct ucm_lease *lease)
+int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_lease *lease)
 {
     struct ucm_store *store = span->task->store;
     struct ucm_lender_state state;
@@ -42,7 +41,7 @@ static int serve_from_cache(struct ucm_span *span, struct ucm_lease *lease)
         return -EMEDIUMTYPE;
     if (span->task->kind == UCM_TASK_LOAD)
         return ucm_copy_span(span, lease, NULL);
-    return span->task->kind == UCM_TASK_PIN ? keep_pinned(span, lease) : 0;
+    return span->task->kind == UCM_TASK_PIN ? ucm_span_keep_pinned(span, lease) : 0;
 }
 
 static int serve_from_below(struct ucm_span *span, struct ucm_lease *lease)
@@ -64,7 +63,7 @@ static int serve_from_below(struct ucm_span *span, struct ucm_lease *lease)
             rc = ucm_lender(store)->acquire(store->cache, span->refs, lease);
         }
         if (rc == 0 && span->task->kind == UCM_TASK_PIN)
-            rc = keep_pinned(span, lease);
+            rc = ucm_span_keep_pinned(span, lease);
     }
     return rc < 0 && span->task->kind != UCM_TASK_LOAD ? rc : ucm_tier_index(store, (size_t)lower);
 }

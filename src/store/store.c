@@ -296,7 +296,8 @@ int ucm_store_stats(ucm_store *store, struct ucm_stats *stats)
         return UCM_FAIL(EINVAL,
                         "stats is NULL or misaligned, or its size is not sizeof(struct ucm_stats)");
     struct ucm_lender_state cache = {0};
-    int pinned = store->cache ? ucm_lender(store)->count_pinned(store->cache) : 0;
+    uint64_t pinned_bytes = 0;
+    int pinned = store->cache ? ucm_lender(store)->count_pinned(store->cache, &pinned_bytes) : 0;
     if (pinned < 0 || (store->cache && ucm_lender(store)->state(store->cache, &cache) < 0))
         return UCM_FAIL(ETIMEDOUT, "a stopped process holds Cache's lock: resume or end it");
     struct ucm_stats all = {.size = stats->size,
@@ -305,7 +306,8 @@ int ucm_store_stats(ucm_store *store, struct ucm_stats *stats)
                             .cache_capacity_bytes = cache.capacity_bytes,
                             .cache_ready_bytes = cache.ready_bytes,
                             .cache_used_bytes = cache.used_bytes,
-                            .cache_pinned_records = (uint64_t)pinned};
+                            .cache_pinned_records = (uint64_t)pinned,
+                            .cache_pinned_bytes = pinned_bytes};
     memcpy(stats, &all, ucm_min(all.size, sizeof all));
     return 0;
 }

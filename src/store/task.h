@@ -99,6 +99,13 @@ static inline bool ucm_task_has_all_shards(const struct ucm_task *task)
     return task->batch.shard_count == task->layout->shard_count;
 }
 
+/* ---- dump.c, load.c ---- */
+
+/* Waits while records are written down to make room. -EEXIST if Cache has the record. */
+int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lease);
+/* Hands the lease to the task, which holds it until it is freed. */
+int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_lease *lease);
+
 /* ---- batch.c ---- */
 
 /* Fills in the task's batch, layout, spans and results. */

@@ -358,13 +358,13 @@ static int cache_state(struct ucm_tier *tier, struct ucm_lender_state *state)
     return 0;
 }
 
-static int cache_count_pinned(struct ucm_tier *tier)
+static int cache_count_pinned(struct ucm_tier *tier, uint64_t *bytes)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
     if (rc < 0)
         return rc;
-    uint32_t count = ucm_pool_pinned_slots(pool);
+    uint32_t count = ucm_pool_pinned_slots(pool, bytes);
     ucm_pool_unlock(pool);
     return (int)count;
 }

@@ -59,12 +59,16 @@ uint32_t ucm_pool_free_extents(const struct ucm_pool *pool)
     return pool->header->free_count + pool->header->grown - pool->header->fresh;
 }
 
-uint32_t ucm_pool_pinned_slots(const struct ucm_pool *pool)
+uint32_t ucm_pool_pinned_slots(const struct ucm_pool *pool, uint64_t *bytes)
 {
     uint32_t count = 0;
     for (const struct ucm_slot *slot = pool->slots; slot < pool->slots + pool->header->fresh;
-         slot++)
-        count += slot->state != UCM_SLOT_FREE && is_pinned(slot);
+         slot++) {
+        if (slot->state != UCM_SLOT_FREE && is_pinned(slot)) {
+            count++;
+            *bytes += ucm_round_up(slot->bytes, pool->extent_bytes);
+        }
+    }
     return count;
 }
 

@@ -62,8 +62,9 @@ struct ucm_lender_ops {
     /* Takes back what dead processes held. Called a few times a second. */
     void (*maintain)(struct ucm_tier *tier);
     int (*state)(struct ucm_tier *tier, struct ucm_lender_state *state);
-    /* The records that are lent or reserved, to any process. Walks them all. */
-    int (*count_pinned)(struct ucm_tier *tier);
+    /* The records that are lent or reserved, to any process; adds their size to `bytes`. Walks them
+     * all. */
+    int (*count_pinned)(struct ucm_tier *tier, uint64_t *bytes);
 };
 
 /* Its `remove` may also fail with -EBUSY: ask again shortly. */

@@ -1,0 +1,41 @@
+/* Blocks that leave the engine's memory for Cache, and that no other tier gets. */
+#include "store/park.h"
+
+#include "base/error.h"
+#include "base/sys.h"
+#include "base/util.h"
+#include "store/cells.h"
+
+#include <stdlib.h>
+
+static int park(struct ucm_span *span, struct ucm_lease *lease, uint32_t *sums)
+{
+    struct ucm_store *store = span->task->store;
+    struct ucm_shape shape = ucm_span_shape(span);
+    int rc = ucm_span_reserve_in_cache(span, lease);
+    if (rc < 0 || (rc = ucm_copy_span(span, lease, sums)) < 0)
+        return rc;
+    ucm_record_seal(lease, &shape, &span->refs->key, &span->task->batch.name_space, 0, sums);
+    rc = ucm_lender(store)->publish(store->cache, lease, false);
+    return rc < 0 ? rc : ucm_span_keep_pinned(span, lease);
+}
+
+static void run_park(struct ucm_job *job)
+{
+    struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
+    struct ucm_task *task = span->task;
+    int rc = task->store->cache && ucm_task_has_all_shards(task) ? ucm_task_check(task) : -EINVAL;
+    if (rc == 0) {
+        struct ucm_lease lease = {0};
+        uint32_t *sums = UCM_SYS_POINTER(calloc, ucm_span_shape(span).cells, sizeof *sums);
+        rc = sums ? park(span, &lease, sums) : -ENOMEM;
+        free(sums);
+        ucm_store_return_lease(task->store, &lease);
+    }
+    ucm_span_finish(span, rc);
+}
+
+int ucm_private_park(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
+{
+    return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_CREW_DUMP, run_park, task);
+}

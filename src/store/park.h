@@ -1,0 +1,11 @@
+/* For sparse attention in UCM's own Python package. */
+#ifndef UCM_STORE_PARK_H
+#define UCM_STORE_PARK_H
+
+#include "store/task.h"
+
+/* As ucm_dump of all shards, for ids that nothing else has, but only to Cache. The records are
+ * pinned from the start until the task is freed. */
+UCM_API int ucm_private_park(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
+
+#endif
