@@ -23,6 +23,8 @@ from ucm._store_settings import (
     own_store_settings,
     unknown_key,
 )
+from ucm.sparse._choice import KEY as SPARSE_KEY
+from ucm.sparse._choice import Choice, read_choice
 
 FILE_KEY = "UCM_CONFIG_FILE"
 _MAX_FILE_BYTES = 1 << 20
@@ -34,7 +36,7 @@ _PIPELINES = {
     "UcmMooncakeStore": MOONCAKE_STORE_PIPELINE,
 }
 _UNNEEDED = {"load_only_first_rank", "enable_event_sync", "metrics_config_path"}
-_UNSUPPORTED = {"ucm_sparse_config", "hit_ratio"}
+_UNSUPPORTED = {"hit_ratio"}
 # Upstream's connector overwrites these with what it learns from the engine.
 _FROM_THE_ENGINE = {
     "device",
@@ -79,7 +81,14 @@ class Options(pydantic.BaseModel):
         return value.strip().lower() if isinstance(value, str) else value
 
 
-_TOP_KEYS = {"ucm_connectors", FILE_KEY, *Options.model_fields, *_UNNEEDED, *_UNSUPPORTED}
+_TOP_KEYS = {
+    "ucm_connectors",
+    FILE_KEY,
+    SPARSE_KEY,
+    *Options.model_fields,
+    *_UNNEEDED,
+    *_UNSUPPORTED,
+}
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,7 @@ class ConnectorConfig:
     file: str | None
     unneeded: list[str]
     warnings: list[str]
+    sparse: Choice | None
 
 
 def _refuse_costly_yaml(text: bytes) -> None:
@@ -256,4 +266,5 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
         file=file,
         unneeded=[*(top.keys() & _UNNEEDED), *(store.keys() & unneeded)],
         warnings=warnings,
+        sparse=read_choice(top.get(SPARSE_KEY)),
     )

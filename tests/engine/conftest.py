@@ -29,3 +29,9 @@ def cold(model):
     flags = [*quick_flags(), "--no-enable-prefix-caching"]
     with temporary_workspace() as workspace, serving(model, flags, workspace, forks=True) as server:
         yield lambda prompt, **options: complete(server, prompt, **options)
+
+
+@pytest.fixture(scope="class")
+def class_workspace():
+    with temporary_workspace() as workspace:
+        yield workspace

@@ -47,16 +47,21 @@ def _own_cache_home(workspace, monkeypatch):
 
 
 @pytest.fixture
-def start(workspace):
-    """Starts engines on one store. Each start stops the engine before it."""
+def engine_class():
     from tests.protocol.engine import Engine
 
+    return Engine
+
+
+@pytest.fixture
+def start(workspace, engine_class):
+    """Starts engines on one store. Each start stops the engine before it."""
     engines = []
 
     def start_engine(*arguments, **options):
         if engines:
             engines.pop().stop()
-        engines.append(Engine(workspace, *arguments, **options))
+        engines.append(engine_class(workspace, *arguments, **options))
         return engines[0]
 
     yield start_engine

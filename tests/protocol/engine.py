@@ -28,7 +28,7 @@ from ucm.integration.vllm._policy import Offer, Policy
 
 MAX_LENGTH = 160
 CHUNK_TOKENS = 16
-_MOST_STEPS = 20_000
+_MOST_STEPS = 2_000
 
 
 def _executor_class(engine):
@@ -37,7 +37,7 @@ def _executor_class(engine):
 
         def _init_executor(self):
             ranks = range(self.parallel_config.world_size)
-            engine.workers = [ScriptedWorker(self.vllm_config, rank, engine) for rank in ranks]
+            engine.workers = [engine.worker(self.vllm_config, rank, engine) for rank in ranks]
 
         def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
             return [getattr(worker, method)(*args, **kwargs or {}) for worker in engine.workers]
@@ -86,6 +86,8 @@ def _start_core(config, blocks):
 
 
 class Engine:
+    worker, block = ScriptedWorker, models.BLOCK
+
     def __init__(
         self,
         workspace,
@@ -163,7 +165,7 @@ class Engine:
             arguments["speculative_config"] = {**drafts, "num_speculative_tokens": drafter}
             self.layers.append(replace(last if last.kind != "state" else models.FULL, draft=True))
         defaults = {
-            "block_size": models.BLOCK,
+            "block_size": self.block,
             "max_model_len": MAX_LENGTH,
             "max_num_batched_tokens": 64,
             "max_num_seqs": 8,
@@ -286,10 +288,10 @@ class Engine:
         ids = block_ids(
             self.ucm._side.scheduler.namespace,
             script.tokens[:-1],
-            models.BLOCK,
+            self.block,
             lookahead=lookahead,
         )
-        for end, name in zip(itertools.count(models.BLOCK, models.BLOCK), split_ids(ids)):
+        for end, name in zip(itertools.count(self.block, self.block), split_ids(ids)):
             self.named[name] = (script, end, self.weights)
 
 

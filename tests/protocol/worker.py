@@ -63,6 +63,8 @@ class Cache:
 
 
 class ScriptedWorker:
+    cache_class = Cache
+
     def __init__(self, vllm_config, rank, engine):
         self.config = copy.copy(vllm_config)
         self.config.parallel_config = copy.copy(vllm_config.parallel_config)
@@ -105,7 +107,9 @@ class ScriptedWorker:
         layout = self.config.cache_config.get_resolved_kv_cache_layout()
         tensors = allocate_kv_cache(config, torch.device("cpu"), layout)
         self.caches = [
-            Cache(name, number, layer, group, tensors[name], self._first_head(layer), self.config)
+            self.cache_class(
+                name, number, layer, group, tensors[name], self._first_head(layer), self.config
+            )
             for group, members in enumerate(config.kv_cache_groups)
             for name in members.layer_names
             for number, layer in [(self._layers[name], self.engine.layers[self._layers[name]])]
@@ -114,6 +118,9 @@ class ScriptedWorker:
         if any(cache.layer.kind == "non-causal" for cache in self.caches):
             layer = object.__new__(attention.PrefillPrefixLMAttention)
             self.config.compilation_config.static_forward_context["prefix"] = layer
+        self._connect(config, tensors)
+
+    def _connect(self, config, tensors):
         self.connector = KVConnectorFactory.create_connector(
             self.config, KVConnectorRole.WORKER, config
         )

@@ -190,7 +190,7 @@ def test_directories_come_as_a_list_or_joined_by_colons(monkeypatch):
         ("[" * 5000 + "]" * 5000, "nests too deeply"),
         ("ucm_connectors: [{}, {}]", "one entry"),
         ("chunk_tokens: lots", "chunk_tokens is 'lots'"),
-        ("ucm_sparse_config: {ESA: {}}", "ucm_sparse_config is not supported"),
+        ("hit_ratio: 0.5", "hit_ratio is not supported"),
     ],
     ids=lambda value: repr(value[:24]),
 )

@@ -134,6 +134,10 @@ def test_the_ctypes_structs_match_the_headers(tmp_path):
         "ucm_part": _native.Part,
         "ucm_layout_spec": _native.LayoutSpec,
         "ucm_batch": _native.Batch,
+        "ucm_sparse_model": _native.SparseModel,
+        "ucm_sparse_row": _native.SparseRow,
+        "ucm_sparse_batch": _native.SparseBatch,
+        "ucm_sparse_slots": _native.SparseSlots,
     }
     claims = [
         f"UCM_{name} == {getattr(_native, name)}"
@@ -146,8 +150,11 @@ def test_the_ctypes_structs_match_the_headers(tmp_path):
             claims.append(f"offsetof(struct {name}, {field}) == {getattr(mirror, field).offset}")
     source = tmp_path / "claims.c"
     asserts = "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
-    source.write_text(f"#include <ucm/key.h>\n#include <ucm/store.h>\n{asserts}")
+    headers = ("ucm/key.h", "ucm/store.h", "sparse/sparse.h")
+    source.write_text("".join(f"#include <{header}>\n" for header in headers) + asserts)
     result = subprocess.run(
-        ["cc", "-fsyntax-only", f"-I{ROOT}/include", source], capture_output=True, text=True
+        ["cc", "-fsyntax-only", f"-I{ROOT}/include", f"-I{ROOT}/src", source],
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stderr

@@ -30,7 +30,7 @@ NEVER_FAIL = r"""
     _.* | (EVP|SHA256)_.* | dl(open|sym|error) | mem(chr|cmp|cpy|move|set) | bcmp | str(?!dup).*
     | localtime_r | clock_gettime | nanosleep | get(e[ug]id|pid|env|auxval|pagesize) | stderr
     | free | closedir | dirfd | fclose | fgets | munmap | munlock | sigfillset | inotify_rm_watch
-    | pthread_(mutex_.*|cond.*|once|join|sigmask|atfork) | .*printf
+    | pthread_(mutex_.*|cond.*|once|join|sigmask|atfork) | .*printf | qsort
 """
 RELEASES = {("sys.c", "close"), ("sys.c", "fcntl")}  # of descriptors and of their locks
 
@@ -65,6 +65,12 @@ def test_the_wheel_is_tied_to_no_python_and_no_torch(wheel, library):
     needed = re.findall(r"\(NEEDED\).*\[(?:lib)?([a-z]+)", output_of("readelf", "-d", library))
     assert {"c", "crypto"} <= set(needed) <= {"c", "crypto", "dl", "pthread", "ld"}
     assert [name for name in imports_of(library) if name.startswith(("Py", "_Py", "_Z"))] == []
+
+
+def test_the_wheel_carries_what_nvrtc_compiles(wheel):
+    for source in ("python/ucm/sparse/kernels.cu", "src/sparse/types.h"):
+        carried = zipfile.ZipFile(wheel).read(f"ucm/sparse/{Path(source).name}")
+        assert carried == (ROOT / source).read_bytes()
 
 
 def test_the_wheel_installs_offline_with_no_compiler_and_its_processes_share_kv(

@@ -78,7 +78,7 @@ class View:
     def __init__(self, store: Store, layout: Layout, device: str, device_id: int = 0) -> None:
         self.store = store
         self.layout = layout
-        self._device = device
+        self.device = device
         self._device_id = device_id
         self._task_ids = itertools.count(1)
         self._tasks: dict[int, ViewTask] = {}
@@ -109,7 +109,7 @@ class View:
             self.store.prefetch(self.layout, Blocks(ids))
 
     def address_of(self, tensor: "torch.Tensor") -> int:
-        kind = "cuda" if self._device == "cuda" else "cpu"
+        kind = "cuda" if self.device == "cuda" else "cpu"
         if not hasattr(tensor, "data_ptr"):
             raise BadInputError(f"expected a tensor, not {type(tensor).__name__}")
         if tensor.device.type != kind:
@@ -126,7 +126,7 @@ class View:
 
     def stream(self) -> int:
         torch = sys.modules.get("torch")
-        if self._device != "cuda" or not torch:
+        if self.device != "cuda" or not torch:
             return 0
         return int(torch.cuda.current_stream(self._device_id).cuda_stream)
 

@@ -1,7 +1,7 @@
 """What passes between the scheduler and the workers."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ucm._core import Blocks, Part
 
@@ -37,6 +37,11 @@ class Load:
     ends_within_a_block: bool = False
 
 
+class SparseStep(NamedTuple):
+    metadata: Any  # the sparse method's own
+    finished: list[str]
+
+
 @dataclass
 class Plan:
     """One step's orders, the same for every worker."""
@@ -47,6 +52,7 @@ class Plan:
     blocks_are_held: bool = True
     engine_is_idle: bool = False
     timed_step: int | None = None  # comes back in the step's report
+    sparse: SparseStep | None = None
 
 
 class FailedLoad(NamedTuple):
@@ -73,6 +79,8 @@ class Report:
     failed_loads: list[FailedLoad] = field(default_factory=list)
     timings: dict[str, Timing] = field(default_factory=dict)  # by request
     timed_step: int | None = None
+    sparse_news: object = None
+    void_requests: list[str] = field(default_factory=list)  # by a sparse method's word
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ucm.integration.vllm._parking import Parking
 from ucm.integration.vllm._prefill_speed import LEAST_CHUNK_TOKENS
 from ucm.integration.vllm._saves import Saves
 from ucm.integration.vllm._scheduler import Scheduler, Tables
-from ucm.integration.vllm.patch import _layerwise_steps
+from ucm.integration.vllm.patch import _layerwise_steps, _step_ends
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -38,8 +38,11 @@ class SchedulerSide:
         geometry: Geometry,
         store: Store,
         greetings: Sequence[Greeting],
+        exact_tokens: Callable[[Any], int] | None,
     ) -> None:
-        """`manager` is vLLM's KVCacheManager, or None inside a wrapper that hides it."""
+        """`manager` is vLLM's KVCacheManager, or None inside a wrapper that hides it.
+        `exact_tokens` is a sparse method's."""
+        self._exact_tokens = exact_tokens
         self._vllm_config = vllm_config
         self._manager = manager
         self._geometry = geometry
@@ -232,7 +235,7 @@ class SchedulerSide:
             obstacle = "on the torch path a whole batch would wait for other requests' loads"
         elif not self._held:  # a step's saves must wait until its loads are known to have worked
             obstacle = "blocks cannot be held in a wrapper or with VLLM_ENABLE_V1_MULTIPROCESSING=0"
-        elif not _layerwise_steps.wrap(scheduler_class, self._manager):
+        elif not _step_ends.wrap(scheduler_class, self._manager):
             obstacle = "UCM does not know how this scheduler could recompute a failed layer"
         else:
             logger.info("Init UCMLayerWiseConnector.")
@@ -262,6 +265,8 @@ class SchedulerSide:
         drafter's KV is final only once the tokens that it looks ahead to are known."""
         if self._layerwise and self._layerwise.is_in_doubt(request):
             return 0
+        if self._exact_tokens:
+            computed = min(computed, self._exact_tokens(request))
         return int(max(0, min(computed, request.num_tokens - self._geometry.lookahead)))
 
 

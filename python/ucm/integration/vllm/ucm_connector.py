@@ -27,9 +27,10 @@ from ucm._rate_limit import warn_limited
 from ucm._store_settings import log_unneeded, without_cache
 from ucm._transfer.choice import open_path
 from ucm._transfer.pages import KVCaches
-from ucm.integration.vllm import _engine, _kv_config, _namespace
+from ucm.integration.vllm import _backends, _engine, _kv_config, _namespace
 from ucm.integration.vllm._messages import Greeting, Plan, Report
 from ucm.integration.vllm._scheduler_side import SchedulerSide
+from ucm.integration.vllm._sparse import SparseScheduler, SparseWorker, make_method
 from ucm.integration.vllm._worker import Worker
 from ucm.logger import init_logger
 from ucm.store._view import View
@@ -116,6 +117,10 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             _engine.check_states(vllm_config, self._geometry)
             if options.use_layerwise:
                 _engine.check_layerwise(self._geometry)
+            self._method = None
+            if self._config.sparse:
+                _backends.check_engine(vllm_config, self._geometry)
+                self._method = make_method(vllm_config, role == KVConnectorRole.SCHEDULER)
         # vLLM's default fails the request instead.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self.launch_config = self._config.given
@@ -125,6 +130,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self._handshake: _Handshake | None = None
         self._worker: Worker | None = None
         self._side: SchedulerSide | None = None  # until the workers' handshake, all is a miss
+        self._sparse_scheduler: SparseScheduler | None = None
+        self._sparse_worker: SparseWorker | None = None
         if role == KVConnectorRole.SCHEDULER:
             self._log_settings()
 
@@ -135,6 +142,12 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             config = read_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
             Store([*without_cache(config.store), ("device", "none")]).close()
         return None if vllm_config.model_config.use_mla else "LBHNC"  # a head is one run of bytes
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        """A graph that holds attention is replayed without a sparse method's hooks."""
+        with _stopping_start_up():
+            return read_config(extra_config).sparse is not None
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -150,6 +163,10 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         )
 
     def shutdown(self) -> None:
+        if self._sparse_worker:
+            self._sparse_worker.close()
+        if self._method:
+            self._method.shutdown()
         if self._side:
             self._side.close()
         if self._worker:
@@ -184,6 +201,10 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
                 raise StoreError("vLLM gave UCM another connector's handshake: use UCM alone")
             if self._kv_cache_manager is None:
                 _engine.check_wrapped(self._geometry)
+            if self._method:
+                self._sparse_scheduler = SparseScheduler(
+                    self._method, self._vllm_config, self._kv_cache_manager
+                )
             store = Store([*self._config.store, ("device", "none")])
         self._side = SchedulerSide(
             self._vllm_config,
@@ -192,6 +213,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             self._geometry,
             store,
             [handshake.greeting for handshake in handshakes],
+            self._method.exact_tokens if self._method else None,
         )
         view = View(store, self._side.layouts[0], "none")
         self.store = UcmPipelineStore._over(view, self.launch_config)
@@ -199,6 +221,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Any) -> None:
         if self._side:
             self._side.arrive(request)
+        if self._sparse_scheduler:
+            self._sparse_scheduler.arrive(request)
 
     def may_load_async(self, request: Any) -> bool:
         return True
@@ -214,16 +238,24 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._side:
             self._side.admit(request, num_external_tokens, blocks.get_block_ids)
+        if self._sparse_scheduler:
+            self._sparse_scheduler.admit(request, blocks)
 
     def build_connector_meta(self, scheduler_output: Any) -> KVConnectorMetadata:
-        return _StepMetadata(self._side.plan(scheduler_output) if self._side else Plan())
+        # First, so that no save is planned from a block that a sparse method takes away.
+        sparse = self._sparse_scheduler.plan(scheduler_output) if self._sparse_scheduler else None
+        plan = self._side.plan(scheduler_output) if self._side else Plan()
+        plan.sparse = sparse
+        return _StepMetadata(plan)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if not self._side:
             return
-        if connector_output.kv_connector_worker_meta:
-            for report in connector_output.kv_connector_worker_meta.reports:
+        if metadata := connector_output.kv_connector_worker_meta:
+            for report in metadata.reports:
                 self._side.scheduler.note(report)
+            if self._sparse_scheduler:
+                self._sparse_scheduler.note(metadata.reports)
         for request_id in connector_output.finished_recving or ():
             self._side.scheduler.chooser.forget(request_id)
 
@@ -235,6 +267,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
+        if self._sparse_scheduler:
+            self._sparse_scheduler.finish(request.request_id)
         return False, self._side.finish(request, block_ids) if self._side else None
 
     def has_pending_push_work(self) -> bool:
@@ -295,6 +329,12 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         )
         view = View(path.store, shares[min(shares)].layout, path.device, path.device_id)
         self.store = UcmPipelineStore._over(view, self.launch_config)
+        if self._method:
+            with _stopping_start_up():
+                self._sparse_worker = SparseWorker(
+                    self._method, self._vllm_config, kv_caches, config.num_blocks
+                )
+                self._method.bind_store(self.store)
 
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata | None:
         # vLLM asks again on waking, when the memory of the layers' scales may not be mapped yet.
@@ -319,6 +359,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_connector_metadata(connector_metadata)
         if self._worker and self._worker.layers:
             self._worker.layers.begin_pass()
+        if self._sparse_worker and connector_metadata.plan.sparse:
+            self._sparse_worker.begin_step(connector_metadata.plan.sparse)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
@@ -335,6 +377,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def finish_forward(self) -> None:
         if self._worker:
             self._worker.end_pass()
+        if self._sparse_worker:
+            self._sparse_worker.end_step()
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
@@ -363,8 +407,9 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         return bad_blocks if self._geometry.recovers_by_block else set()
 
     def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
-        report = self._worker.take_report() if self._worker else None
-        return _WorkerMetadata([report]) if report else None
+        sides = (self._worker, self._sparse_worker)
+        reports = [report for side in sides if side and (report := side.take_report())]
+        return _WorkerMetadata(reports) if reports else None
 
 
 class UCMLayerWiseConnector(UCMDirectConnector):

@@ -7,13 +7,13 @@ until its step is back, and if its load failed it is preempted, as for a reset o
 """
 
 import functools
-import inspect
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.v1.request import RequestStatus
+
+from ucm.integration.vllm.patch import _step_ends
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,15 @@ class LayerwiseSteps:
         self._block_tokens = block_tokens
         self._on_end = on_end
         self._loads: list[_Load] = []
+        _step_ends.watch(manager, self._settle_step)
         cache_blocks = manager.coordinator.cache_blocks
 
+        @functools.wraps(cache_blocks)
         def cache_unless_in_doubt(request: Any, *arguments: Any, **options: Any) -> Any:
             if request.request_id != self.offered and not self.is_in_doubt(request):
                 cache_blocks(request, *arguments, **options)
 
         manager.coordinator.cache_blocks = cache_unless_in_doubt
-        manager._ucm_layerwise_steps = self
 
     def begin(self, step: Any, request: Any, first_block: int, block_ids: list[int]) -> None:
         computed = request.num_computed_tokens + step.num_scheduled_tokens[request.request_id]
@@ -51,8 +52,7 @@ class LayerwiseSteps:
     def is_in_doubt(self, request: Any) -> bool:
         return bool(self._loads) and any(load.request is request for load in self._loads)
 
-    def settle(self, scheduler: Any, step: Any, transfers: Any) -> None:
-        """Before the scheduler reads the step's output."""
+    def _settle_step(self, scheduler: Any, step: Any, transfers: Any) -> None:
         ended = [load for load in self._loads if load.step is step]
         self._loads = [load for load in self._loads if load.step is not step]
         for load in ended:
@@ -73,34 +73,4 @@ class LayerwiseSteps:
             good_tokens = load.first_token + good * self._block_tokens
         scheduler.kv_cache_manager.cache_blocks(request, good_tokens)
         if bad:
-            scheduler.running.remove(request)
-            scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
-            getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
-
-
-def _parameters(owner: Any, name: str) -> list[str]:
-    method = getattr(owner, name, None)
-    return list(inspect.signature(method).parameters) if method else []
-
-
-def wrap(scheduler_class: Any, manager: Any) -> bool:
-    """False if this scheduler is not of a kind that is known."""
-    update_takes = ["self", "scheduler_output", "model_runner_output"]
-    if (
-        _parameters(scheduler_class, "update_from_output") != update_takes
-        or "drop_stale_output" not in _parameters(scheduler_class, "_preempt_request")
-        or _parameters(getattr(manager, "coordinator", None), "cache_blocks")[:1] != ["request"]
-    ):
-        return False
-    update = scheduler_class.update_from_output
-
-    @functools.wraps(update)
-    def settle_and_update(self: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
-        if steps := getattr(self.kv_cache_manager, "_ucm_layerwise_steps", None):
-            steps.settle(self, scheduler_output, model_runner_output.kv_connector_output)
-        return update(self, scheduler_output, model_runner_output)
-
-    if not hasattr(update, "_ucm_settles_loads"):
-        settle_and_update._ucm_settles_loads = True  # type: ignore[attr-defined]
-        scheduler_class.update_from_output = settle_and_update
-    return True
+            _step_ends.void(scheduler, request)

@@ -1,0 +1,67 @@
+"""Lets UCM take back a step's output for a request, and keep KV out of vLLM's prefix cache."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+# Gets the scheduler, the step and the connector's output, before the scheduler reads that.
+Settler = Callable[[Any, Any, Any], None]
+
+
+def parameters(owner: Any, name: str) -> list[str]:
+    method = getattr(owner, name, None)
+    return list(inspect.signature(method).parameters) if method else []
+
+
+def wrap(scheduler_class: Any, manager: Any) -> bool:
+    """False if this scheduler is not of a kind that is known."""
+    update_takes = ["self", "scheduler_output", "model_runner_output"]
+    if (
+        parameters(scheduler_class, "update_from_output") != update_takes
+        or "drop_stale_output" not in parameters(scheduler_class, "_preempt_request")
+        or parameters(getattr(manager, "coordinator", None), "cache_blocks")[:1] != ["request"]
+    ):
+        return False
+    update = scheduler_class.update_from_output
+
+    @functools.wraps(update)
+    def settle_and_update(self: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
+        for settle in getattr(self.kv_cache_manager, "_ucm_settlers", ()):
+            settle(self, scheduler_output, model_runner_output.kv_connector_output)
+        return update(self, scheduler_output, model_runner_output)
+
+    if not hasattr(update, "_ucm_settles_steps"):
+        settle_and_update._ucm_settles_steps = True  # type: ignore[attr-defined]
+        scheduler_class.update_from_output = settle_and_update
+    return True
+
+
+def watch(manager: Any, settler: Settler) -> None:
+    manager._ucm_settlers = [*getattr(manager, "_ucm_settlers", ()), settler]
+
+
+def void(scheduler: Any, request: Any) -> None:
+    """For a settler: drops the request's output of every step in flight, as a reset of the prefix
+    cache would, and has it computed again."""
+    if request.status != RequestStatus.RUNNING:
+        request.drop_stale_output = True
+        return
+    scheduler.running.remove(request)
+    scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+    getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
+
+
+def limit_caching(manager: Any, most_tokens: Callable[[Any], int]) -> None:
+    """`most_tokens` is given a request."""
+    cache_blocks = manager.coordinator.cache_blocks
+
+    @functools.wraps(cache_blocks)
+    def cache_within_limit(request: Any, tokens: int, *arguments: Any, **options: Any) -> None:
+        if most := most_tokens(request):
+            cache_blocks(request, min(tokens, most), *arguments, **options)
+
+    manager.coordinator.cache_blocks = cache_within_limit

@@ -1,0 +1,1 @@
+"""Sparse attention. `base`, `factory` and `state` are public, under upstream's names."""

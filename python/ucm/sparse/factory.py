@@ -1,0 +1,46 @@
+import importlib
+from typing import Any, ClassVar
+
+from ucm._config import read_config
+from ucm._errors import BadInputError
+from ucm._store_settings import unknown_key
+from ucm.sparse._settings import PRESETS
+from ucm.sparse.base import UcmSparseBase, UcmSparseRole
+
+__all__ = ["UcmSparseFactory"]
+
+
+class UcmSparseFactory:
+    _methods: ClassVar[dict[str, tuple[str, str]]] = dict.fromkeys(
+        PRESETS, ("ucm.sparse._preset", "Preset")
+    )
+
+    @classmethod
+    def register_sparse_method(cls, name: str, module_path: str, class_name: str) -> None:
+        """In each of vLLM's processes, as a general plug-in does. Or else name the method in
+        `ucm_sparse_config` as `module:Class`."""
+        if cls._methods.setdefault(name, (module_path, class_name)) != (module_path, class_name):
+            raise BadInputError(f"the sparse method {name} is registered already: use another name")
+
+    @classmethod
+    def create_sparse_method(cls, config: Any, role: UcmSparseRole) -> UcmSparseBase:
+        """`config` is vLLM's."""
+        chosen = read_config(config.kv_transfer_config.kv_connector_extra_config).sparse
+        if not chosen:
+            raise BadInputError("there is no sparse method to create: set ucm_sparse_config")
+        return cls._find(chosen.name)(config, role)
+
+    @classmethod
+    def _find(cls, name: str) -> type[UcmSparseBase]:
+        if name not in cls._methods and ":" not in name:
+            raise unknown_key(name, cls._methods, "ucm_sparse_config")
+        module, class_name = cls._methods.get(name) or name.split(":", 1)
+        try:
+            method = getattr(importlib.import_module(module), class_name)
+        except (ImportError, AttributeError, ValueError, TypeError) as error:
+            raise BadInputError(
+                f"cannot import the sparse method {name} ({error}): check its name and PYTHONPATH"
+            ) from None
+        if not (isinstance(method, type) and issubclass(method, UcmSparseBase)):
+            raise BadInputError(f"the sparse method {name} must be a subclass of UcmSparseBase")
+        return method

@@ -1,0 +1,1 @@
+../../../src/sparse/types.h
