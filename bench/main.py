@@ -16,6 +16,8 @@ from bench import (
     scale,
     serving,
     slow_tier,
+    sparse,
+    sparse_attention,
     store_files,
     store_load,
     trace_replay,
@@ -49,6 +51,9 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "serving": serving.measure,
     "chat": chat.measure,
     "slow-tier": lambda _: slow_tier.measure(),
+    "sparse-quality": sparse.measure_quality,
+    "sparse-gains": sparse.measure_gains,
+    "sparse-attention": sparse_attention.measure,
 }
 _LEGEND = """\
 Against peers, a figure is UCM's speed over the fastest one's. The A/A control is the same ratio of
@@ -96,6 +101,13 @@ def _parse() -> argparse.Namespace:
     )
     add("--repeats", type=_count, default=1, help="of an engine's restarts, rounds and turns")
     add("--trace", type=Path, help="requests to replay, as bench/trace_replay.py describes")
+    add(
+        "--text",
+        type=Path,
+        action="append",
+        default=[],
+        help="a file of 4,200 tokens or more, in place of sparse attention's usual four",
+    )
     arguments = parser.parse_intermixed_args()
     for section in arguments.sections:
         if section not in SECTIONS:
@@ -120,6 +132,7 @@ def _measure(section: str, arguments: argparse.Namespace) -> bool:
         prompts=arguments.prompts,
         repeats=arguments.repeats,
         trace=arguments.trace,
+        texts=arguments.text,
     )
     started = time.monotonic()
     try:

@@ -14,3 +14,4 @@ class Options:
     prompts: int
     repeats: int
     trace: Path | None
+    texts: Sequence[Path]

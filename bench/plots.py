@@ -72,11 +72,30 @@ def _draw(figures: Sequence[Figure], file: Path) -> None:
     canvas.savefig(file, metadata={"Date": None})
 
 
+def _draw_quality(figures: Sequence[Figure], file: Path) -> None:
+    figures = [figure for figure in figures if figure.samples]
+    canvas = Canvas(figsize=(8, 0.7 + 0.25 * len(figures)), layout="constrained")
+    names = [figure.name for figure in figures]
+    colors = ["#0072b2" if name.startswith("Sketch,") else "#999999" for name in names]
+    measures = {
+        "copy KL": ("KL from dense while copying (less is better)", "{:.3f}"),
+        "passkeys": ("Passkeys found, of those that dense finds", "{:.0%}"),
+    }
+    panels = canvas.subplots(1, len(measures), sharey=True)
+    for axes, (key, (label, form)) in zip(panels, measures.items(), strict=True):
+        bars = axes.barh(names, [figure.samples[key][0] for figure in figures], color=colors)
+        axes.bar_label(bars, fmt=form, padding=2)
+        axes.set(xlabel=label, xticks=[], ylim=(len(names) - 0.5, -0.5), xmargin=0.2)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    canvas.savefig(file, metadata={"Date": None})
+
+
 def main(folder: Path) -> None:
     matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "ucm"})
     saved = results.load(folder)
     for section, figures in saved.items():
-        _draw(figures, folder / f"{section}.svg")
+        draw = _draw_quality if section == "sparse-quality" else _draw
+        draw(figures, folder / f"{section}.svg")
     headline = [each for name, count in _HEADLINE.items() for each in saved.get(name, [])[:count]]
     _draw([figure for figure in headline if UCM in figure.samples], folder / "headline.svg")
     print(f"\nThe samples and plots are in {folder}")
