@@ -29,7 +29,7 @@ class Steps:
         layout = self._key_layout(sparse_rig.BLOCK_TOKENS)
         self._rig = sparse_rig.Rig(self._shape, HostKernels, layout, "cpu")
         self._planes = [self._keys_and_values(cache) for cache in self._rig.caches]
-        return self._shape.name
+        return str(self._shape.name)
 
     def time(self, selects: bool, attends: bool) -> float:
         """Seconds for a layer. The engine makes one plan for all its layers; ours is counted."""

@@ -22,7 +22,8 @@ __attribute__((noinline)) static void jump(void **place)
     __builtin_longjmp(place, 1);
 }
 
-static void wait(State state, unsigned value)
+/* noipa: or callers would keep values in the registers that these seem to leave alone. */
+__attribute__((noipa)) static void wait(State state, unsigned value)
 {
     states[threadIdx.x] = state;
     brought[threadIdx.x] = value;
@@ -38,7 +39,7 @@ static void serve()
     }
 }
 
-static void resume(unsigned thread)
+__attribute__((noipa)) static void resume(unsigned thread)
 {
     threadIdx.x = thread;
     if (!__builtin_setjmp(scheduler))

@@ -70,8 +70,8 @@ class SparseEngine(Engine):
         super().drain()
         self.assert_no_pins()
         if planner := getattr(self.ucm._method, "_planner", None):
-            assert not (
-                planner._lives or planner._prompt_tokens or planner._requests or planner._failed
-            )
+            assert not any((planner._lives, planner._prompt_tokens, planner._requests))
+            assert not planner._failed
             for selector in (worker.method._selector for worker in self.workers):
-                assert not (selector._lives or selector._rounds)
+                assert not selector._lives
+                assert not selector._rounds

@@ -182,7 +182,7 @@ def test_blocks_are_not_parked_in_the_step_that_fills_them(start, by_layer):
     engine.scheduler.set_pause_state(PauseState.UNPAUSED)
     engine.workers[0].sleep()
     if not by_layer:
-        engine.add(LONG + [1], priority=0)
+        engine.add([*LONG, 1], priority=0)
     engine.step_until(lambda: len(engine.answers[name]) == 2)
     assert blocks_read(engine, name, len(LONG) + 1) == [7] * 4
     engine.drain()
@@ -199,7 +199,7 @@ def test_a_request_that_outgrows_the_room_for_its_summaries_ends_densely(start, 
 
 
 def test_a_decoder_offloads_a_prompt_that_it_was_handed(start):
-    prompt = LONG + [1, 2, 3]
+    prompt = [*LONG, 1, 2, 3]
     prefiller = start(OFFLOADED, role="kv_producer")
     name = prefiller.add(prompt, extra_args={"kv_transfer_params": {"do_remote_decode": True}})
     prefiller.drain()

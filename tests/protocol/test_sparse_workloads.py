@@ -9,6 +9,7 @@ import random
 from collections import Counter
 
 import pytest
+import vllm
 
 from harness.workspace import temporary_workspace
 from tests.protocol.script import VOCABULARY
@@ -118,6 +119,7 @@ def test_the_invariants_hold_on_the_device(preset, setup):
     assert_invariants(preset, False, **SETUPS[setup])
 
 
+@pytest.mark.skipif(vllm.__version__.startswith("0.32"), reason="its CPU runner refuses this")
 def test_the_invariants_hold_in_an_asynchronous_pipeline():
     assert_invariants("ESA", True, async_scheduling=True, pipeline_parallel_size=2)
 

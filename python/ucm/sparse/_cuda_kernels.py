@@ -57,7 +57,7 @@ def _divide_up(count: int, size: int) -> int:
 
 @dataclass
 class _Ticket:
-    event: torch.cuda.Event
+    event: torch.Event
     batch: Batch
 
     def done(self) -> bool:
