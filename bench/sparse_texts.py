@@ -13,6 +13,7 @@ _SCORED_TOKENS = 64
 _LEAD_TOKENS = 16
 _LICENCES = Path("/usr/share/common-licenses")
 _PLACES = ("lighthouse", "bakery", "volcano", "submarine", "orchestra")
+_PLANTED = "\n\nThe {0} is {1}. Remember it. Again, the {0} is {1}.\n\n"
 _QUESTIONS = ("\n\nQuestion: What is the {0}?\nAnswer: The {0} is ", "\n\nThe {0} is ")
 _COPIED_FROM = 1500
 
@@ -46,9 +47,7 @@ def _cases_of(text: str, tokenizer: Any, chance: random.Random) -> list[Case]:
     keys = {place: str(chance.randrange(10_000, 100_000)) for place in _PLACES}
     for number, place in reversed(list(enumerate(_PLACES))):
         at = 300 + 750 * number
-        tokens[at:at] = encode(
-            f"\n\nThe secret code of the {place} is {keys[place]}. Remember it.\n\n"
-        )
+        tokens[at:at] = encode(_PLANTED.format(f"secret code of the {place}", keys[place]))
     prompt, length = tokens[:PROMPT_TOKENS], _LEAD_TOKENS + _SCORED_TOKENS
     cases = [
         Case("text", prompt, tokens[PROMPT_TOKENS:][:length], _SCORED_TOKENS),

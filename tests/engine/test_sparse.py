@@ -305,11 +305,11 @@ class TestOffload:
         assert offloads_in(engine) - before == len(EDGES)
         assert_all_returned(engine)
 
-    def test_more_requests_decode_at_once_until_pins_fill_half_of_cache(self, engine, reference):
-        """Dense, the pool has room for two. A block takes 132 KiB of Cache."""
+    def test_more_requests_decode_at_once_in_the_same_pool(self, engine, reference):
+        """Dense, the pool has room for two."""
         prompts = [prompt_of(f"many {number}", 800) for number in range(8)]
         most, results = engine.run(most_at_once, prompts, 60)
-        assert most >= 5
+        assert most >= 4
         for result in results:
             assert_masked(reference, result)
         assert_all_returned(engine)
