@@ -37,10 +37,13 @@ target_link_libraries(ucm_objects PUBLIC Threads::Threads OpenSSL::Crypto ${CMAK
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set_source_files_properties(src/base/kernels_simd.c PROPERTIES COMPILE_OPTIONS -march=armv8-a+crc)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(sparse_simd -mavx2 -mfma -mf16c)
+  set(simd -mavx2 -mfma -mf16c)
+  set(wide_simd -mavx512f -mavx512dq)
 endif()
-set_source_files_properties(src/sparse/kernels_simd.c
-                            PROPERTIES COMPILE_OPTIONS "${sparse_simd};-ffp-contract=fast")
+set_source_files_properties(src/sparse/kernels_simd.c src/rope/attend_simd.c
+                            PROPERTIES COMPILE_OPTIONS "${simd};-ffp-contract=fast")
+set_source_files_properties(src/rope/attend_wide.c
+                            PROPERTIES COMPILE_OPTIONS "${simd};${wide_simd};-ffp-contract=fast")
 
 add_library(ucmkv SHARED)
 target_link_libraries(ucmkv PRIVATE ucm_objects)

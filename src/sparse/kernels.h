@@ -57,16 +57,6 @@ static inline size_t ucm_element_bytes(const struct ucm_sparse_model *model)
     return model->dtype == UCM_FLOAT32 ? 4 : 2;
 }
 
-static inline float ucm_element(const struct ucm_sparse_model *model, const void *array,
-                                int64_t index)
-{
-    if (model->dtype == UCM_FLOAT32)
-        return ((const float *)array)[index];
-    uint16_t bits = ((const uint16_t *)array)[index];
-    return model->dtype == UCM_FLOAT16 ? ucm_float_of_half(bits)
-                                       : ucm_float_of_bits((uint32_t)bits << 16);
-}
-
 /* Orders as the score does. */
 static inline int32_t ucm_rank_of(float score)
 {

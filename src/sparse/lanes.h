@@ -1,5 +1,5 @@
-/* Vectors of LANES numbers, which the file that includes this defines: 8 for AVX2, 4 for NEON, or 1
- * for plain C. */
+/* Vectors of LANES numbers, which the file that includes this defines: 16 for AVX-512, 8 for AVX2,
+ * 4 for NEON, or 1 for plain C. */
 #ifndef UCM_SPARSE_LANES_H
 #define UCM_SPARSE_LANES_H
 
@@ -8,7 +8,7 @@
 
 #include <stddef.h>
 
-#if LANES == 8
+#if LANES >= 8
 #include <immintrin.h>
 #elif LANES == 4
 #include <arm_neon.h>
@@ -23,7 +23,6 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t shorts __attribute__((vector_size(2 * LANES)));
-typedef int16_t pairs __attribute__((vector_size(4 * LANES))); /* two to a lane */
 
 INLINE floats load(const void *from)
 {
@@ -44,7 +43,9 @@ INLINE floats all(float value)
 
 INLINE floats load_halves(const uint16_t *from)
 {
-#if LANES == 8
+#if LANES == 16
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
+#elif LANES == 8
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
 #elif LANES == 4
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
@@ -60,6 +61,14 @@ INLINE floats load_bfloats(const uint16_t *from)
     return (floats)(__builtin_convertvector(vector, words) << 16);
 }
 
+INLINE floats load_elements(int dtype, const void *array, int64_t first)
+{
+    if (dtype == UCM_FLOAT32)
+        return load((const float *)array + first);
+    const uint16_t *narrow = (const uint16_t *)array + first;
+    return dtype == UCM_FLOAT16 ? load_halves(narrow) : load_bfloats(narrow);
+}
+
 INLINE floats choose(ints mask, floats if_set, floats if_clear)
 {
     return (floats)(((ints)if_set & mask) | ((ints)if_clear & ~mask));
@@ -68,7 +77,9 @@ INLINE floats choose(ints mask, floats if_set, floats if_clear)
 /* Each gives `b` if either is NaN. */
 INLINE floats larger(floats a, floats b)
 {
-#if LANES == 8
+#if LANES == 16
+    return _mm512_max_ps(a, b);
+#elif LANES == 8
     return _mm256_max_ps(a, b);
 #else
     return choose(a > b, a, b);
@@ -84,7 +95,13 @@ INLINE floats smaller(floats a, floats b)
 #endif
 }
 
-#if LANES == 8
+#if LANES == 16
+#define ACROSS(vector, combine)                                                     \
+    (vector) = combine(vector, (floats)_mm512_shuffle_f32x4(vector, vector, 0x4e)); \
+    (vector) = combine(vector, (floats)_mm512_shuffle_f32x4(vector, vector, 0xb1)); \
+    (vector) = combine(vector, (floats)_mm512_permute_ps(vector, 0x4e));            \
+    (vector) = combine(vector, (floats)_mm512_permute_ps(vector, 0xb1))
+#elif LANES == 8
 #define ACROSS(vector, combine)                                                    \
     (vector) = combine(vector, (floats)_mm256_permute2f128_ps(vector, vector, 1)); \
     (vector) = combine(vector, (floats)_mm256_permute_ps(vector, 0x4e));           \
@@ -124,57 +141,6 @@ INLINE floats exponential(floats power)
     series = (x * 5.55041087e-2F + 0.240226507F) + square * series;
     series = (x * 0.693147181F + 1) + square * series;
     return (floats)((ints)((words)series + ((words)rounded << 23)) & (power > -80));
-}
-
-/* A strip of numbers that fit, each to the nearest. */
-INLINE void store_bytes(int8_t *to, const floats *strip)
-{
-#if LANES == 8
-    __m256i narrow = _mm256_packs_epi32(_mm256_cvtps_epi32(strip[0]), _mm256_cvtps_epi32(strip[1]));
-    narrow = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(narrow, narrow),
-                                         (__m256i)(ints){0, 4, 1, 5});
-    _mm_storeu_si128((void *)to, _mm256_castsi256_si128(narrow));
-#elif LANES == 4
-    for (size_t i = 0; i < STRIP_VECTORS; i += 2) {
-        int16x4_t first = vqmovn_s32(vcvtnq_s32_f32(strip[i]));
-        vst1_s8(to + i * LANES, vqmovn_s16(vqmovn_high_s32(first, vcvtnq_s32_f32(strip[i + 1]))));
-    }
-#else
-    for (int i = 0; i < STRIP; i++) /* a float of this size has steps of 1 */
-        to[i] = (int8_t)ucm_bits_of_float(strip[i][0] + 0x1.8p23F);
-#endif
-}
-
-/* Multiplies each lane's four bytes, all below 128, by the four factors, and adds them in twos. */
-INLINE pairs multiply_bytes(words bytes, const int8_t *factors)
-{
-#if LANES > 1
-    int32_t four;
-    memcpy(&four, factors, sizeof four);
-#endif
-#if LANES == 8
-    return (pairs)_mm256_maddubs_epi16((__m256i)bytes, _mm256_set1_epi32(four));
-#elif LANES == 4
-    int8x16_t left = (int8x16_t)bytes, right = (int8x16_t)vdupq_n_s32(four);
-    return vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
-#else
-    int products[4];
-    for (int i = 0; i < 4; i++)
-        products[i] = (int)(bytes[0] >> 8 * i & 0xff) * factors[i];
-    return (pairs){(int16_t)(products[0] + products[1]), (int16_t)(products[2] + products[3])};
-#endif
-}
-
-INLINE floats add_pairs(pairs both)
-{
-    return __builtin_convertvector(((ints)both >> 16) + ((ints)((words)both << 16) >> 16), floats);
-}
-
-INLINE words count_bits(words bits)
-{
-    bits -= bits >> 1 & 0x55555555;
-    bits = (bits & 0x33333333) + (bits >> 2 & 0x33333333);
-    return ((bits + (bits >> 4)) & 0x0f0f0f0f) * 0x01010101 >> 24;
 }
 
 #endif

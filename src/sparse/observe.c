@@ -53,7 +53,7 @@ void ucm_private_sparse_observe(const struct ucm_sparse_model *model,
         int64_t start = batch->places[row->place].token * token_stride;
         for (int head = 0; head < model->query_heads; head++, start += head_stride)
             for (int channel = 0; channel < model->head_size; channel++)
-                *noted++ = model->scale * ucm_element(model, queries, start + channel);
+                *noted++ = model->scale * ucm_element(model->dtype, queries, start + channel);
 
         if (row->summarised == 0 && (model->summary == UCM_HASH || model->summary == UCM_PRUNED))
             ucm_team_for((size_t)model->kv_heads, true, calibrate_head, &request);

@@ -2,6 +2,7 @@
 #ifndef UCM_SPARSE_SCORE_LANES_H
 #define UCM_SPARSE_SCORE_LANES_H
 
+#include "sparse/byte_lanes.h"
 #include "sparse/summarise_lanes.h"
 
 /* Query heads that share a pass over the codes: a strip's sums for them fill half the registers. */

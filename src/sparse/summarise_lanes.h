@@ -14,13 +14,10 @@ INLINE floats load_keys(const struct ucm_sparse_model *model, const char *keys, 
     if (!model->tokens_adjoin) {
         float gathered[LANES];
         for (int i = 0; i < LANES; i++)
-            gathered[i] = ucm_element(model, keys, at + model->token_offsets[token + i]);
+            gathered[i] = ucm_element(model->dtype, keys, at + model->token_offsets[token + i]);
         return load(gathered);
     }
-    if (model->dtype == UCM_FLOAT32)
-        return load((const float *)keys + at + token);
-    const uint16_t *narrow = (const uint16_t *)keys + at + token;
-    return model->dtype == UCM_FLOAT16 ? load_halves(narrow) : load_bfloats(narrow);
+    return load_elements(model->dtype, keys, at + token);
 }
 
 static void add_channels(const struct ucm_sparse_model *model, const char *keys, bool magnitudes,
