@@ -72,6 +72,7 @@ test-fuzz: fuzz-packages
 
 test-python: .venv/ucm-installed
 	$(BIN)/pytest tests/python tests/gpu
+	TRITON_INTERPRET=1 $(BIN)/pytest tests/gpu/test_rope_kernels.py
 
 test-backends: .venv/ucm-installed .venv/servers-installed
 	scripts/loopback-only $(BIN)/pytest tests/backends --durations=5

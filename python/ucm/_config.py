@@ -24,7 +24,7 @@ from ucm._store_settings import (
     unknown_key,
 )
 from ucm.sparse._choice import KEY as SPARSE_KEY
-from ucm.sparse._choice import Choice, read_choice
+from ucm.sparse._choice import Choice, read_choices
 
 FILE_KEY = "UCM_CONFIG_FILE"
 _MAX_FILE_BYTES = 1 << 20
@@ -99,7 +99,8 @@ class ConnectorConfig:
     file: str | None
     unneeded: list[str]
     warnings: list[str]
-    sparse: Choice | None
+    sparse: Choice | None  # the method that changes attention
+    blend: Choice | None
 
 
 def _refuse_costly_yaml(text: bytes) -> None:
@@ -259,6 +260,7 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
         overwritten = _FROM_THE_ENGINE - {"device", "kv_block_size", "io_size"}
         settings = [*own_store_settings(name, module, store, overwritten)]
         unneeded = frozenset(overwritten)
+    sparse, blend = read_choices(top.get(SPARSE_KEY))
     return ConnectorConfig(
         given=given,
         options=_parse_options(top),
@@ -266,5 +268,6 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
         file=file,
         unneeded=[*(top.keys() & _UNNEEDED), *(store.keys() & unneeded)],
         warnings=warnings,
-        sparse=read_choice(top.get(SPARSE_KEY)),
+        sparse=sparse,
+        blend=blend,
     )

@@ -26,6 +26,7 @@ from ucm._errors import BadInputError, StoreError
 
 ABI = 1
 ID_BYTES = 16
+ROPE_TILE = 64
 HAND_OFF = 1
 MAX_RECORD_BLOCKS = 256
 MAX_SHARDS = 4096
@@ -174,6 +175,31 @@ class SparseSlots(ctypes.Structure):
     _fields_ = (("holders", c_void_p), ("live", c_void_p), ("count", c_int))
 
 
+class Packing(ctypes.Structure):
+    """This and the next two mirror src/rope/rope.h."""
+
+    _fields_ = tuple((name, c_void_p) for name in ("heads", "tokens", "channels"))
+
+
+class RopeModel(ctypes.Structure):
+    _fields_ = (
+        ("caches", c_void_p),
+        *((name, Packing) for name in ("keys", "values")),
+        *((name, c_void_p) for name in ("order", "turns", "tile_columns")),
+        ("page_stride", c_int64),
+        *((name, c_int) for name in ("dtype", "block_tokens", "head_size", "kv_heads")),
+        *((name, c_int) for name in ("query_heads", "key_tokens_adjoin", "value_channels_adjoin")),
+        *((name, c_int) for name in ("window", "most_lanes")),
+    )
+
+
+class RopeBatch(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("starts", "positions", "scales", "table")),
+        *((name, c_int) for name in ("table_stride", "requests")),
+    )
+
+
 def _find_library() -> str:
     if chosen := os.environ.get("UCM_LIBRARY"):
         return chosen
@@ -251,6 +277,18 @@ sparse_assign = _bind(
     "ucm_private_sparse_assign",
     c_int,
     [c_void_p, c_int, c_int, c_int, POINTER(SparseSlots), c_void_p],
+)
+rope_attend = _bind(
+    _blocking,
+    "ucm_private_rope_attend",
+    c_int,
+    [POINTER(RopeModel), POINTER(RopeBatch), c_int, c_void_p, c_void_p],
+)
+rope_read = _bind(
+    _blocking,
+    "ucm_private_rope_read",
+    None,
+    [POINTER(RopeModel), c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p],
 )
 
 

@@ -52,6 +52,17 @@ def read_notes(texts):
     ]
 
 
+def mask_of(length, layer, heads, ranks):
+    ranks = ranks or [{}]
+    mask = torch.ones(len(ranks), length, length, dtype=torch.bool).tril()
+    blocks = torch.arange(length) // BLOCK
+    for rank, notes in enumerate(ranks):
+        for (position, noted_layer), attended in notes.items():
+            if noted_layer == layer and position < length:
+                mask[rank, position] &= torch.isin(blocks, torch.tensor(attended))
+    return mask.repeat_interleave(heads // len(ranks), 0)
+
+
 class Reference:
     """A generated Llama."""
 
@@ -65,7 +76,7 @@ class Reference:
         for layer in range(self._config["num_hidden_layers"]):
             name = f"model.layers.{layer}"
             normed = self._norm(hidden, f"{name}.input_layernorm")
-            mask = self._mask(len(tokens), layer, ranks or [{}])
+            mask = mask_of(len(tokens), layer, self._config["num_attention_heads"], ranks)
             hidden = hidden + self._attend(normed, f"{name}.self_attn", mask)
             normed = self._norm(hidden, f"{name}.post_attention_layernorm")
             gate, up = (self._linear(normed, f"{name}.mlp.{each}_proj") for each in ("gate", "up"))
@@ -79,15 +90,6 @@ class Reference:
     def _norm(self, inputs, name):
         weight, epsilon = self._weights[f"{name}.weight"], self._config["rms_norm_eps"]
         return torch.nn.functional.rms_norm(inputs, weight.shape, weight, epsilon)
-
-    def _mask(self, length, layer, ranks):
-        mask = torch.ones(len(ranks), length, length, dtype=torch.bool).tril()
-        blocks = torch.arange(length) // BLOCK
-        for rank, notes in enumerate(ranks):
-            for (position, noted_layer), attended in notes.items():
-                if noted_layer == layer and position < length:
-                    mask[rank, position] &= torch.isin(blocks, torch.tensor(attended))
-        return mask.repeat_interleave(self._config["num_attention_heads"] // len(ranks), 0)
 
     def _attend(self, inputs, name, mask):
         size = self._config["head_dim"]

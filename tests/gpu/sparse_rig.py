@@ -7,7 +7,7 @@ import torch
 
 from tests.gpu import sparse_reference as reference
 from ucm import _native
-from ucm.sparse._kernels import Batch, KeyLayout, Row
+from ucm.sparse._kernels import Batch, Packing, Row
 
 LAYERS = 2
 UNSET = 0x7FFFFFFF
@@ -89,7 +89,7 @@ class Rig:
         self.memory = self.memory.to(self.device)
         self.expected = self.memory.to("cpu", copy=True)
         places = self._places[:, 0, 0], self._places[0, :, 0], self._places[0, 0]
-        layout = KeyLayout(*(each.tolist() for each in places))
+        layout = Packing(*(each.tolist() for each in places))
         self.kernels = backend.open(self.model, self.memory.view(case.dtype).unbind(1), layout)
 
     def add(self, blocks, first=1, keep=3):

@@ -41,12 +41,12 @@ class SparseEngine(Engine):
             "max_num_batched_tokens": 512,
             "blocks": 100,
         }
-        with mock.patch.object(_worker_steps, "MODULE", sparse_worker.__name__):
+        with mock.patch.object(_worker_steps, "MODULE", self.worker.__module__):
             super().__init__(workspace, model, **defaults | arguments)
         self.graph_mode = CUDAGraphMode.NONE
 
     def blocks_held(self, name):
-        planner = getattr(self.ucm._method, "_planner", None)
+        planner = getattr(self.ucm._methods.sparse, "_planner", None)
         loan = planner and planner._loans._loans.get(name)
         slots = {block.block_id for block in loan.blocks} - set(loan.pages) if loan else set()
         return slots.union(*self.scheduler.kv_cache_manager.get_block_ids(name)) - {0}
@@ -69,7 +69,7 @@ class SparseEngine(Engine):
     def drain(self):
         super().drain()
         self.assert_no_pins()
-        if planner := getattr(self.ucm._method, "_planner", None):
+        if planner := getattr(self.ucm._methods.sparse, "_planner", None):
             assert not any((planner._lives, planner._prompt_tokens, planner._requests))
             assert not planner._failed
             for selector in (worker.method._selector for worker in self.workers):

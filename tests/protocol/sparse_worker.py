@@ -159,8 +159,12 @@ class Worker(ScriptedWorker):
                 self.late_cache = offload._store = _LateCache(offload._store, self)
 
     @property
+    def methods(self):
+        return getattr(self.connector, "sub_connectors", [self.connector])[0]._methods
+
+    @property
     def method(self):
-        return getattr(self.connector, "sub_connectors", [self.connector])[0]._method
+        return self.methods.sparse
 
     def sleep(self, level=1):
         assert not self.late_cache or not self.late_cache.loads_under_way, "its memory is gone"
@@ -210,7 +214,8 @@ class Worker(ScriptedWorker):
         for request, end, _ in self._rows:
             if request.first_stained < end:
                 for cache in self.caches:
-                    cache.words[cache.places(request.tables[0], np.array([end - 1]))] |= 1
+                    new = np.arange(request.computed, end)
+                    cache.words[cache.places(request.tables[0], new)] |= 1
 
     def _metadata(self):
         width = self.config.model_config.max_model_len // BLOCK

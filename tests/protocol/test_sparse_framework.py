@@ -216,7 +216,7 @@ REFUSALS = {
     "ALiBi": impl(alibi_slopes=[1]),
     "another's KV": impl(kv_sharing_target_layer_name="model.layers.0.attn"),
     "layers that differ": impl(scale=property(id)),
-    "packs keys": impl(do_kv_cache_update=write_unevenly),
+    "packs KV": impl(do_kv_cache_update=write_unevenly),
     "kernel splits": each_tensor(lambda tensor: tensor.view(-1, 2, BLOCK // 2, 32)),
     "a KV cache of torch.bfloat16": each_tensor(lambda tensor: tensor.view(torch.bfloat16)),
     "this model has 24": heads_of(24),

@@ -138,10 +138,13 @@ def test_the_ctypes_structs_match_the_headers(tmp_path):
         "ucm_sparse_row": _native.SparseRow,
         "ucm_sparse_batch": _native.SparseBatch,
         "ucm_sparse_slots": _native.SparseSlots,
+        "ucm_packing": _native.Packing,
+        "ucm_rope_model": _native.RopeModel,
+        "ucm_rope_batch": _native.RopeBatch,
     }
     claims = [
         f"UCM_{name} == {getattr(_native, name)}"
-        for name in ("ABI", "MAX_RECORD_BLOCKS", "MAX_SHARDS", "MAX_SEGMENTS")
+        for name in ("ABI", "MAX_RECORD_BLOCKS", "MAX_SHARDS", "MAX_SEGMENTS", "ROPE_TILE")
     ]
     claims += [f"UCM_EXTRA_{kind.name} == {kind.value}" for kind in _ids.ExtraKind]
     for name, mirror in structs.items():
@@ -150,7 +153,7 @@ def test_the_ctypes_structs_match_the_headers(tmp_path):
             claims.append(f"offsetof(struct {name}, {field}) == {getattr(mirror, field).offset}")
     source = tmp_path / "claims.c"
     asserts = "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
-    headers = ("ucm/key.h", "ucm/store.h", "sparse/sparse.h")
+    headers = ("ucm/key.h", "ucm/store.h", "sparse/sparse.h", "rope/rope.h")
     source.write_text("".join(f"#include <{header}>\n" for header in headers) + asserts)
     result = subprocess.run(
         ["cc", "-fsyntax-only", f"-I{ROOT}/include", f"-I{ROOT}/src", source],

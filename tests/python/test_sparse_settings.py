@@ -40,7 +40,7 @@ DEFAULTS = {
 
 
 def preset(name, **options):
-    return read_config({"ucm_sparse_config": {name: options}}).sparse.preset
+    return read_config({"ucm_sparse_config": {name: options}}).sparse.settings
 
 
 @pytest.fixture
@@ -133,12 +133,12 @@ def test_gsa_on_device_has_layers_for_any_model():
     ],
 )
 def test_a_preset_is_read_however_it_is_written(from_file, text):
-    assert from_file(text).preset.model_dump() == preset("ESA").model_dump()
+    assert from_file(text).settings.model_dump() == preset("ESA").model_dump()
 
 
 def test_upstreams_other_keys_are_taken(from_file):
     chosen = from_file("ucm_sparse_config: {GSAOnDevice: {seq_len_threshhold: 9, hash_bits: 128}}")
-    assert (chosen.preset.min_tokens, chosen.unneeded_keys) == (9, {"hash_bits"})
+    assert (chosen.settings.min_tokens, chosen.unneeded_keys) == (9, {"hash_bits"})
 
 
 @pytest.mark.parametrize("nothing", [None, {}, ""])

@@ -1,37 +1,66 @@
-"""`ucm_sparse_config`: a method's name, and its options."""
+"""`ucm_sparse_config`: a method's name and its options, and Blend's before it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ucm._errors import BadInputError
-from ucm.sparse._settings import PRESETS, Settings, parse
+from ucm.sparse import _rerope_settings
+from ucm.sparse._blend.settings import BlendSettings
+from ucm.sparse._options import MethodOptions
+from ucm.sparse._settings import PRESETS
 
 KEY = "ucm_sparse_config"
+BLEND, REROPE = "Blend", "ReRoPE"
+_OURS: dict[str, type[MethodOptions]] = {
+    **PRESETS,
+    BLEND: BlendSettings,
+    REROPE: _rerope_settings.ReRoPESettings,
+}
 
 
 class Choice(NamedTuple):
     name: str
     options: Mapping[str, Any]
-    preset: Settings | None
+    settings: MethodOptions | None  # of one of ours
 
     @property
     def unneeded_keys(self) -> set[str]:
-        return self.options.keys() & (self.preset.unneeded_keys if self.preset else set())
+        return self.options.keys() & (self.settings.unneeded_keys if self.settings else set())
 
 
-def read_choice(given: object) -> Choice | None:
-    if not given:
-        return None
-    if isinstance(given, str):
-        given = {given: {}}
-    if not isinstance(given, Mapping) or len(given) != 1:
+def _entry(name: object, options: object) -> tuple[str, dict[str, Any]]:
+    if not isinstance(options, Mapping | None):
+        raise BadInputError(
+            f"in {KEY}, {name!s:.100} must hold keys and values, or be {{}}: give a method, with "
+            "its options indented under its name"
+        )
+    text = str(name).strip()
+    spelt = next((each for each in _OURS if each.lower() == text.lower()), text)
+    return spelt, {key: value for key, value in (options or {}).items() if value is not None}
+
+
+def _choice(name: str, options: dict[str, Any]) -> Choice:
+    if name == REROPE:
+        options = _rerope_settings.from_environment() | options
+    return Choice(name, options, _OURS[name].read(name, options) if name in _OURS else None)
+
+
+def read_choices(given: object) -> tuple[Choice | None, Choice | None]:
+    """The method that changes attention, and Blend."""
+    given = {given: {}} if given and isinstance(given, str) else given or {}
+    if not isinstance(given, Mapping):
         raise BadInputError(
             f"{KEY} is {given!r:.100}: give one method, with its options indented under its name, "
             "such as {Sketch: {sparse_ratio: 0.25}}"
         )
-    ((name, options),) = given.items()
-    if not isinstance(options, Mapping | None):
-        raise BadInputError(f"in {KEY}, {name!s:.100} must hold keys and values, or be {{}}")
-    name, options = str(name).strip(), options or {}
-    name = next((each for each in PRESETS if each.lower() == name.lower()), name)
-    return Choice(name, options, parse(name, options) if name in PRESETS else None)
+    entries = dict(_entry(*each) for each in given.items())
+    if _rerope_settings.is_switched_on():
+        entries.setdefault(REROPE, {})
+    if len(entries) > (2 if BLEND in entries and REROPE not in entries else 1):
+        switch = f" ({_rerope_settings.SWITCH} counts as ReRoPE)" if REROPE in entries else ""
+        raise BadInputError(
+            f"{KEY} has {', '.join(entries):.100}{switch}: give one method, or Blend and one for "
+            "sparse decoding"
+        )
+    choices = {name == BLEND: _choice(name, options) for name, options in entries.items()}
+    return choices.get(False), choices.get(True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ucm import _native
-from ucm.sparse._kernels import Batch, Kernels, KeyLayout
+from ucm.sparse._kernels import Batch, Kernels, Packing
 from ucm.sparse._nvrtc import Module
 
 _SKETCH, _MEAN, _HASH, _PRUNED = range(4)  # enum ucm_summary
@@ -69,7 +69,7 @@ class _Ticket:
 
 class CudaKernels(Kernels):
     def __init__(
-        self, model: _native.SparseModel, caches: Sequence[torch.Tensor], layout: KeyLayout
+        self, model: _native.SparseModel, caches: Sequence[torch.Tensor], layout: Packing
     ) -> None:
         super().__init__(model, caches, layout)
         self._module = Module(self.device, constants_of(model))

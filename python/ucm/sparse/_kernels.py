@@ -17,8 +17,8 @@ from ucm import _native
 _ROW = np.dtype(_native.SparseRow)
 
 
-class KeyLayout(NamedTuple):
-    """A key's place in its page, in elements, is the sum of one of each."""
+class Packing(NamedTuple):
+    """Of keys or of values. An element's place in its page is the sum of one of each."""
 
     heads: Sequence[int]
     tokens: Sequence[int]
@@ -77,7 +77,7 @@ class Ticket(Protocol):
 
 class Kernels(ABC):
     def __init__(
-        self, model: _native.SparseModel, caches: Sequence[torch.Tensor], layout: KeyLayout
+        self, model: _native.SparseModel, caches: Sequence[torch.Tensor], layout: Packing
     ) -> None:
         """`model` has been measured, and gets its memory here. A layer is a place in `caches`."""
         self.model = model
@@ -121,7 +121,7 @@ def _leave_the_engines_core() -> None:
 
 class HostKernels(Kernels):
     def __init__(
-        self, model: _native.SparseModel, caches: Sequence[torch.Tensor], layout: KeyLayout
+        self, model: _native.SparseModel, caches: Sequence[torch.Tensor], layout: Packing
     ) -> None:
         super().__init__(model, caches, layout)
         self._model = ctypes.pointer(model)

@@ -4,21 +4,26 @@ import typing
 
 from ucm import _native
 from ucm._errors import BadInputError
-from ucm.sparse._settings import Settings, Summary
+from ucm.sparse._settings import Settings, Sketch, Summary
 
-_DTYPES = ("torch.float32", "torch.float16", "torch.bfloat16")  # in the order of enum ucm_dtype
+DTYPES = ("torch.float32", "torch.float16", "torch.bfloat16")  # in the order of enum ucm_dtype
 _ALL_CHANNELS = 0.98  # upstream's rule
+
+
+def check_shape(dtype: object, block_tokens: int, head_size: int) -> None:
+    """Blend's and ReRoPE's kernels have the limits that those of the presets have."""
+    measure(Sketch.model_validate({}), dtype, block_tokens, head_size)
 
 
 def measure(
     settings: Settings, dtype: object, block_tokens: int, head_size: int
 ) -> _native.SparseModel:
     """All that does not depend on a rank's heads or memory."""
-    if str(dtype) not in _DTYPES:
+    if str(dtype) not in DTYPES:
         raise BadInputError(f"sparse attention does not support {dtype}: remove ucm_sparse_config")
     share = settings.blk_repre_dim_prune_ratio
     model = _native.SparseModel(
-        dtype=_DTYPES.index(str(dtype)),
+        dtype=DTYPES.index(str(dtype)),
         block_tokens=block_tokens,
         head_size=head_size,
         summary=typing.get_args(Summary).index(settings.summary),

@@ -18,6 +18,7 @@ from ucm.sparse._offload import Offload
 from ucm.sparse._orders import Orders, Parked
 from ucm.sparse._planner import Planner
 from ucm.sparse._selector import Selector
+from ucm.sparse._settings import Settings
 from ucm.sparse.base import INVALID_SLOT, UcmSparseBase, UcmSparseMetadata, UcmSparseRole
 
 logger = init_logger(__name__)
@@ -48,8 +49,8 @@ class Preset(UcmSparseBase):
         super().__init__(vllm_config, role)
         chosen = read_config(vllm_config.kv_transfer_config.kv_connector_extra_config).sparse
         assert chosen
-        assert chosen.preset
-        self._name, self._settings = chosen.name, chosen.preset
+        assert isinstance(chosen.settings, Settings)
+        self._name, self._settings = chosen.name, chosen.settings
         self._failures: list[str] = []
         if role is UcmSparseRole.SCHEDULER:
             log_unneeded(chosen.unneeded_keys)
@@ -106,7 +107,7 @@ class Preset(UcmSparseBase):
         shape = _backends.shape_of(self._vllm_config, kv_caches, self._pages)
         model = self._measure(shape.block_tokens)
         model.kv_heads, model.query_heads, model.scale = shape[1:]
-        layout = _backends.learn_key_layout(self._vllm_config, names[0], kv_caches[names[0]])
+        layout = _backends.learn_packing(self._vllm_config, names[0], kv_caches[names[0]])
         kernels = _kernels_for(self._pages.device)(model, [kv_caches[n] for n in names], layout)
         self._selector = Selector(self._settings, kernels, self._pages, self._sources(len(names)))
 

@@ -3,14 +3,12 @@
 import math
 import sys
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import pydantic
 from pydantic import AliasChoices, Field
 
-from ucm._errors import BadInputError
-from ucm._store_settings import unknown_key
+from ucm.sparse._options import MethodOptions
 
 NEVER = sys.maxsize
 Summary = Literal["sketch", "mean", "hash", "pruned"]  # in the order of enum ucm_summary
@@ -34,10 +32,7 @@ def _up(value: float) -> int:
     return math.ceil(value - _ROUNDING)
 
 
-class Settings(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
-
-    unneeded_keys: ClassVar[frozenset[str]] = frozenset()
+class Settings(MethodOptions):
     never_waits: ClassVar[bool] = False
     takes_votes: ClassVar[bool] = False
     chooses_among_generated: ClassVar[bool] = True
@@ -62,13 +57,6 @@ class Settings(pydantic.BaseModel):
         owners = {name.lower(): kind.model_fields["summary"] for name, kind in PRESETS.items()}
         name = value.strip().lower()
         return owners[name].default if name in owners else name
-
-    @pydantic.field_validator("*")
-    @classmethod
-    def _within_32_bits(cls, value: object) -> object:
-        if isinstance(value, int) and value >= 2**31:
-            raise ValueError("it is too large")
-        return value
 
     @pydantic.field_validator("bits")
     @classmethod
@@ -268,21 +256,3 @@ class KVStarMultiStep(Settings):
 PRESETS: dict[str, type[Settings]] = {
     kind.__name__: kind for kind in (Sketch, ESA, GSA, GSAOnDevice, KVStarMultiStep)
 }
-
-
-def parse(name: str, options: Mapping[str, Any]) -> Settings:
-    kind = PRESETS[name]
-    known = {*kind.model_fields, *kind.unneeded_keys}
-    for field in kind.model_fields.values():
-        known.update(getattr(field.validation_alias, "choices", ()))
-    for key in options.keys() - known:
-        raise unknown_key(key, known, f"ucm_sparse_config's {name}")
-    try:
-        return kind.model_validate(
-            {key: value for key, value in options.items() if value is not None}
-        )
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        subject = f"{problem['loc'][0]} is {problem['input']!r:.100}" if problem["loc"] else name
-        reason = problem["msg"].removeprefix("Value error, ")
-        raise BadInputError(f"in ucm_sparse_config, {subject}: {reason}") from None

@@ -5,7 +5,7 @@ worker. docs/sparse.md gives the order of the calls."""
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -147,3 +147,18 @@ class UcmSparseBase(ABC):
 
     def before_sleep(self) -> None:
         """The KV caches are about to be unmapped: wait for any work that uses them."""
+
+    # For UCM's own methods.
+
+    _needs_model: ClassVar[bool] = False
+
+    def _kv_variant(self) -> bytes:
+        """Names how its attention differs from the model's, for the namespace."""
+        return b""
+
+    def _meet_model(self, model: Any) -> None:
+        """Once, before any request."""
+
+    def _attend(self, layer_name: str, query: "Tensor", metadata: Any, output: "Tensor") -> bool:
+        """Whether it has filled `output` in place of vLLM's kernel."""
+        return False

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 from ucm._config import read_config
 from ucm._errors import BadInputError
 from ucm._store_settings import unknown_key
+from ucm.sparse._choice import BLEND, REROPE
 from ucm.sparse._settings import PRESETS
 from ucm.sparse.base import UcmSparseBase, UcmSparseRole
 
@@ -11,9 +12,11 @@ __all__ = ["UcmSparseFactory"]
 
 
 class UcmSparseFactory:
-    _methods: ClassVar[dict[str, tuple[str, str]]] = dict.fromkeys(
-        PRESETS, ("ucm.sparse._preset", "Preset")
-    )
+    _methods: ClassVar[dict[str, tuple[str, str]]] = {
+        **dict.fromkeys(PRESETS, ("ucm.sparse._preset", "Preset")),
+        BLEND: ("ucm.sparse._blend.method", "Blend"),
+        REROPE: ("ucm.sparse._rerope", "ReRoPE"),
+    }
 
     @classmethod
     def register_sparse_method(cls, name: str, module_path: str, class_name: str) -> None:
@@ -24,9 +27,9 @@ class UcmSparseFactory:
 
     @classmethod
     def create_sparse_method(cls, config: Any, role: UcmSparseRole) -> UcmSparseBase:
-        """`config` is vLLM's."""
-        chosen = read_config(config.kv_transfer_config.kv_connector_extra_config).sparse
-        if not chosen:
+        """`config` is vLLM's. Of Blend and another method, it makes the other."""
+        ours = read_config(config.kv_transfer_config.kv_connector_extra_config)
+        if not (chosen := ours.sparse or ours.blend):
             raise BadInputError("there is no sparse method to create: set ucm_sparse_config")
         return cls._find(chosen.name)(config, role)
 

@@ -21,7 +21,8 @@ def ensure_ucm_sparse_initialized(
     if vllm_config is _config:
         return
     transfer = vllm_config.kv_transfer_config
-    is_wanted = transfer and read_config(transfer.kv_connector_extra_config).sparse
+    ours = transfer and read_config(transfer.kv_connector_extra_config)
+    is_wanted = ours and (ours.sparse or ours.blend)
     _method = UcmSparseFactory.create_sparse_method(vllm_config, role) if is_wanted else None
     _config = vllm_config
 

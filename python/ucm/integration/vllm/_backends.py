@@ -11,7 +11,7 @@ import vllm.envs
 from ucm._errors import BadInputError
 from ucm._transfer.pages import Pages
 from ucm.integration.vllm._groups import Geometry, Kind
-from ucm.sparse._kernels import KeyLayout
+from ucm.sparse._kernels import Packing
 
 _CPU = "CPUAttentionBackendImpl"
 # By exact name: a subclass may read tables of its own.
@@ -26,11 +26,15 @@ class Shape(NamedTuple):
     scale: float
 
 
-def _refuse(found: Iterable[str]) -> None:
+def refusal(what: str) -> BadInputError:
+    return BadInputError(
+        f"sparse methods do not support {what}: change that, or remove ucm_sparse_config"
+    )
+
+
+def refuse(found: Iterable[str]) -> None:
     if names := "; ".join(dict.fromkeys(found)):
-        raise BadInputError(
-            f"sparse attention does not support {names}: change that, or remove ucm_sparse_config"
-        )
+        raise refusal(names)
 
 
 def _obstacles_in_engine(vllm_config: Any, geometry: Geometry) -> Iterator[str]:
@@ -49,7 +53,9 @@ def _obstacles_in_engine(vllm_config: Any, geometry: Geometry) -> Iterator[str]:
         yield "--prefix-match-unit"
     if vllm_config.parallel_config.use_ubatching:
         yield "micro-batches, as of --enable-dbo"
-    compilation = vllm_config.compilation_config
+
+
+def _obstacles_in_graphs(compilation: Any) -> Iterator[str]:
     graphs = compilation.cudagraph_mode.name
     if graphs == "PIECEWISE" and not compilation.splitting_ops_contain_attention():
         yield "CUDA graphs that are breakable, or not split at attention (use --enforce-eager)"
@@ -58,7 +64,11 @@ def _obstacles_in_engine(vllm_config: Any, geometry: Geometry) -> Iterator[str]:
 
 
 def check_engine(vllm_config: Any, geometry: Geometry) -> None:
-    _refuse(_obstacles_in_engine(vllm_config, geometry))
+    refuse(_obstacles_in_engine(vllm_config, geometry))
+
+
+def check_graphs(vllm_config: Any) -> None:
+    refuse(_obstacles_in_graphs(vllm_config.compilation_config))
 
 
 def _obstacles_in_layer(layer: Any) -> Iterator[str]:
@@ -75,12 +85,20 @@ def _obstacles_in_layer(layer: Any) -> Iterator[str]:
 
 
 def check_layers(layers: Iterable[Any]) -> None:
-    _refuse(obstacle for layer in layers for obstacle in _obstacles_in_layer(layer))
+    refuse(obstacle for layer in layers for obstacle in _obstacles_in_layer(layer))
+
+
+def check_plain_softmax(layers: Iterable[Any]) -> None:
+    """For UCM's own attention."""
+    kinds = {"logits_soft_cap": "soft-capped logits", "sinks": "attention sinks"}
+    for layer in layers:
+        values = {name: getattr(layer.impl, field, None) for field, name in kinds.items()}
+        refuse(name for name, value in values.items() if torch.is_tensor(value) or value)
 
 
 def check_whole_blocks(caches: Iterable[torch.Tensor], blocks: int) -> None:
     if any(len(cache) != blocks for cache in caches):
-        _refuse(["a --block-size that the attention kernel splits"])
+        refuse(["a --block-size that the attention kernel splits"])
 
 
 def block_tokens(kv_cache_manager: Any) -> int:
@@ -96,18 +114,20 @@ def shape_of(vllm_config: Any, kv_caches: Mapping[str, torch.Tensor], pages: Pag
         for name, cache in kv_caches.items()
         for impl in [layers[name].impl]
     }
-    _refuse(["layers that differ in their heads"] if len(kinds) > 1 else [])
+    refuse(["layers that differ in their heads"] if len(kinds) > 1 else [])
     ((shape, _, dtype, query_heads, scale, _),) = kinds
     is_usual = len(shape) == 4 and shape[3] == 2 * model.get_head_size()
     if not is_usual or dtype != model.dtype or len(pages.segments) != len(kv_caches):
-        _refuse([f"a KV cache of {dtype} and shape {tuple(shape)}"])
+        refuse([f"a KV cache of {dtype} and shape {tuple(shape)}"])
     return Shape(shape[2], shape[1], query_heads, scale)
 
 
 @torch.inference_mode()
-def learn_key_layout(vllm_config: Any, name: str, cache: torch.Tensor) -> KeyLayout:
-    """Each CPU packs keys its own way, so marked ones are written to a page and looked for. The
-    engine must not be using its tensors yet."""
+def learn_packing(
+    vllm_config: Any, name: str, cache: torch.Tensor, *, of_values: bool = False
+) -> Packing:
+    """Each CPU packs keys and values its own way, so marked ones are written to a page and looked
+    for. The engine must not be using its tensors yet."""
     layer = vllm_config.compilation_config.static_forward_context[name]
     _, heads, tokens, both = cache.shape
     count, block = tokens * heads * both // 2, len(cache) - 1
@@ -116,9 +136,10 @@ def learn_key_layout(vllm_config: Any, name: str, cache: torch.Tensor) -> KeyLay
     numbers = torch.arange(count, device="cpu").view(tokens, heads, -1)
     found, unit = torch.zeros(2 * count, dtype=torch.int64, device="cpu"), 1
     while unit < count:
-        keys = (numbers // unit % _MARKS + 1).to(cache.device, cache.dtype)
+        marked = (numbers // unit % _MARKS + 1).to(cache.device, cache.dtype)
+        pair = (marked * (not of_values), marked * of_values)
         page.zero_()
-        layer.impl.do_kv_cache_update(layer, keys, torch.zeros_like(keys), cache, slots)
+        layer.impl.do_kv_cache_update(layer, *pair, cache, slots)
         found += (page.cpu().long() - 1) * unit
         unit *= _MARKS
     page.zero_()
@@ -128,8 +149,8 @@ def learn_key_layout(vllm_config: Any, name: str, cache: torch.Tensor) -> KeyLay
     by_token, by_channel = places[:, 0, 0] - by_head[0], places[0, 0] - by_head[0]
     sums = by_token[:, None, None] + by_head[:, None] + by_channel
     if not torch.equal(marks[count:], numbers.flatten()) or not torch.equal(places, sums):
-        _refuse([f"the way in which {type(layer.impl).__name__} packs keys on this machine"])
-    return KeyLayout(by_head.tolist(), by_token.tolist(), by_channel.tolist())
+        refuse([f"the way in which {type(layer.impl).__name__} packs KV on this machine"])
+    return Packing(by_head.tolist(), by_token.tolist(), by_channel.tolist())
 
 
 def find_tokens(metadata: Any, slots: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
@@ -141,6 +162,14 @@ def find_tokens(metadata: Any, slots: torch.Tensor, lengths: torch.Tensor) -> to
     is_right = is_there & (metadata.seq_lens[rows] == lengths)
     torch._assert_async(is_right.all(), "UCM's sparse requests are not in vLLM's batch")
     return torch.stack((rows, tokens), 1).int()
+
+
+def positions_of(metadata: Any) -> torch.Tensor:
+    """Of each token in its request, in int32."""
+    ends = metadata.query_start_loc[1:]
+    tokens = torch.arange(metadata.num_actual_tokens, dtype=ends.dtype, device=ends.device)
+    rows = torch.searchsorted(ends, tokens, right=True).clamp(max=len(ends) - 1)
+    return tokens.add((metadata.seq_lens[: len(ends)] - ends)[rows]).int()
 
 
 def own_table(

@@ -31,6 +31,10 @@ def _text(value: str) -> bytes:
     return value.encode(errors="surrogatepass")
 
 
+def salt_extras(request: Any) -> list[Extra]:
+    return [Extra(ExtraKind.SALT, _text(request.cache_salt))] if request.cache_salt else []
+
+
 def _embedding_extras(request: Any) -> list[Extra]:
     if request.prompt_embeds is None:
         return []
@@ -87,9 +91,7 @@ class RequestChain:
         self._adapter = chains.adapters.get(request.lora_request) if request.lora_request else None
         # A streaming session may take tokens back.
         self._cacheable_tokens = 0 if request.resumable else 2**63
-        self._extras = _embedding_extras(request)
-        if request.cache_salt:
-            self._extras.append(Extra(ExtraKind.SALT, _text(request.cache_salt)))
+        self._extras = _embedding_extras(request) + salt_extras(request)
         for item in request.mm_features:
             self._add_media(item)
 

@@ -53,6 +53,7 @@ class Plan:
     engine_is_idle: bool = False
     timed_step: int | None = None  # comes back in the step's report
     sparse: SparseStep | None = None
+    blend: Any = None  # its own orders
 
 
 class FailedLoad(NamedTuple):
@@ -80,6 +81,7 @@ class Report:
     timings: dict[str, Timing] = field(default_factory=dict)  # by request
     timed_step: int | None = None
     sparse_news: object = None
+    blend_news: object = None
     void_requests: list[str] = field(default_factory=list)  # by a sparse method's word
 
 

@@ -140,7 +140,9 @@ def _groups_by_head(greetings: list[Greeting]) -> set[tuple[int, bool]]:
     return {(part.group, by_head) for part, by_head in shares}
 
 
-def engine_namespace(vllm_config: Any, options: Options, greetings: Iterable[Greeting]) -> bytes:
+def engine_namespace(
+    vllm_config: Any, options: Options, greetings: Iterable[Greeting], variant: bytes = b""
+) -> bytes:
     greetings = list(greetings)
     fields = {
         "vllm": minor_version().encode(),
@@ -154,6 +156,8 @@ def engine_namespace(vllm_config: Any, options: Options, greetings: Iterable[Gre
             {repr(scale) for greeting in greetings for scale in greeting.kv_scales.items()}
         ),
     }
+    if variant:
+        fields["variant"] = variant
     if draft := _draft_model(vllm_config):
         drafting = _json(_pick(vllm_config.speculative_config, ("method", "kv_cache_dtype")))
         fields["draft"] = drafting + _describe_model(draft)

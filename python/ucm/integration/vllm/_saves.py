@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -57,6 +57,11 @@ class Saves:
             del self._holding[number]
             self._room += len(save.block_ids)
             self._pool.release(save.block_ids)
+
+    def mark(self) -> Callable[[], bool]:
+        """Gives a test of whether all have ended that are planned by now."""
+        numbers = set(self._holding)
+        return lambda: self._holding.keys().isdisjoint(numbers)
 
     def are_under_way(self) -> bool:
         return bool(self._holding)

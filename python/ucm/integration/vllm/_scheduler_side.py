@@ -21,6 +21,7 @@ from ucm.integration.vllm._saves import Saves
 from ucm.integration.vllm._scheduler import Scheduler, Tables
 from ucm.integration.vllm.patch import _layerwise_steps, _step_ends
 from ucm.logger import init_logger
+from ucm.sparse.base import UcmSparseBase
 
 logger = init_logger(__name__)
 
@@ -38,11 +39,11 @@ class SchedulerSide:
         geometry: Geometry,
         store: Store,
         greetings: Sequence[Greeting],
-        exact_tokens: Callable[[Any], int] | None,
+        methods: Sequence[UcmSparseBase],
     ) -> None:
-        """`manager` is vLLM's KVCacheManager, or None inside a wrapper that hides it.
-        `exact_tokens` is a sparse method's."""
-        self._exact_tokens = exact_tokens
+        """`manager` is vLLM's KVCacheManager, or None inside a wrapper that hides it."""
+        self._methods = methods
+        variant = b"".join(method._kv_variant() for method in methods)
         self._vllm_config = vllm_config
         self._manager = manager
         self._geometry = geometry
@@ -70,7 +71,7 @@ class SchedulerSide:
             ),
             make_chooser(options, geometry, store, greetings),
             HandOffs(geometry, store.tiers, greetings, options.hand_off_timeout_ms / 1000),
-            namespace=_namespace.engine_namespace(vllm_config, options, greetings),
+            namespace=_namespace.engine_namespace(vllm_config, options, greetings, variant),
             lookup_timeout=options.lookup_timeout_ms / 1000,
         )
         self._layerwise = self._wrap_steps(store, greetings) if options.use_layerwise else None
@@ -265,8 +266,8 @@ class SchedulerSide:
         drafter's KV is final only once the tokens that it looks ahead to are known."""
         if self._layerwise and self._layerwise.is_in_doubt(request):
             return 0
-        if self._exact_tokens:
-            computed = min(computed, self._exact_tokens(request))
+        for method in self._methods:
+            computed = min(computed, method.exact_tokens(request))
         return int(max(0, min(computed, request.num_tokens - self._geometry.lookahead)))
 
 

@@ -38,21 +38,27 @@ def _builds_meta_in_worker(method: UcmSparseBase) -> bool:
     return len(inspect.signature(method.build_sparse_meta).parameters) == 4
 
 
+def watch_steps(
+    vllm_config: Any, manager: Any, method: UcmSparseBase, settler: _step_ends.Settler
+) -> None:
+    """Also keeps the method's inexact KV out of vLLM's prefix cache."""
+    if not _step_ends.wrap(vllm_config.scheduler_config.get_scheduler_cls(), manager):
+        raise BadInputError(
+            "sparse methods need vLLM's own scheduler, and UCM outside any wrapper such as "
+            "vLLM-Ascend's: change that, or remove ucm_sparse_config"
+        )
+    _step_ends.watch(manager, settler)
+    _step_ends.limit_caching(manager, method.exact_tokens)
+
+
 class SparseScheduler:
     def __init__(self, method: UcmSparseBase, vllm_config: Any, manager: Any) -> None:
-        scheduler_class = vllm_config.scheduler_config.get_scheduler_cls()
-        if not _step_ends.wrap(scheduler_class, manager):
-            raise BadInputError(
-                "sparse attention needs vLLM's own scheduler, and UCM outside any wrapper such as "
-                "vLLM-Ascend's: change that, or remove ucm_sparse_config"
-            )
         self.method = method
         self._manager = manager
         self._builds_meta = not _builds_meta_in_worker(method)
         self._requests: dict[str, Any] = {}
         self._finished: list[str] = []
-        _step_ends.watch(manager, self._settle)
-        _step_ends.limit_caching(manager, method.exact_tokens)
+        watch_steps(vllm_config, manager, method, self._settle)
         method.bind_kv_cache_manager(manager)
 
     def arrive(self, request: Any) -> None:
@@ -93,12 +99,10 @@ class SparseScheduler:
 
 class SparseWorker:
     def __init__(
-        self, method: UcmSparseBase, vllm_config: Any, kv_caches: Mapping[str, Any], blocks: int
+        self, method: UcmSparseBase, vllm_config: Any, kv_caches: Mapping[str, Any]
     ) -> None:
         context = vllm_config.compilation_config.static_forward_context
         layers = {name: context[name] for name in kv_caches}
-        _backends.check_layers(layers.values())
-        _backends.check_whole_blocks(kv_caches.values(), blocks)
         _worker_steps.wrap()
         self.method = method
         self._builds_meta = _builds_meta_in_worker(method)
@@ -181,7 +185,8 @@ class SparseWorker:
             if own.seq_lens is not shared.seq_lens:
                 replan(layer, own)
             target = output if target is None else target
-            forward(layer, query, key, value, kv_cache, own, target, **more)
+            if not self.method._attend(name, query, own, target):
+                forward(layer, query, key, value, kv_cache, own, target, **more)
             self.method.attention_finished(query, key, value, target, name, context)
             context.attn_metadata[name] = shared
             return output if target is output else output.copy_(target)

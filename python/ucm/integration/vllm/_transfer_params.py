@@ -27,6 +27,12 @@ def answer(params: object, promise: Promise | None) -> dict[str, Any] | None:
     }
 
 
+def allows_blend(params: object) -> bool:
+    """Not in a hand-off, whose KV must be exact."""
+    is_declined = isinstance(params, dict) and params.get("blend") is False
+    return not (is_declined or _says(params, "do_remote_decode") or _promise(params))
+
+
 def _says(params: object, flag: str) -> bool:
     return isinstance(params, dict) and params.get(flag) is True
 

@@ -60,7 +60,7 @@ class Worker:
         other ranks may hold the same KV."""
         self.path = path
         self.shares = shares
-        self.layers = Layers(shares[0], self._start_load) if by_layer else None
+        self.layers = Layers(shares[0], self.start_load) if by_layer else None
         self._groups_to_save = to_save
         self._hand_off_timeout = hand_off_timeout
         self._loads_of_the_pass: dict[str, RunningLoad] = {}
@@ -157,13 +157,13 @@ class Worker:
             running.may_land = self.path.mark()
             if running.may_land() and not self._oldest_timed_load():
                 running.turn = running.started
-        running.transfers = [(move, self._start_load(move)) for move in moves]
+        running.transfers = [(move, self.start_load(move)) for move in moves]
         return running
 
     def _oldest_timed_load(self) -> RunningLoad | None:
         return next((load for load in self._loads.values() if load.patience), None)
 
-    def _start_load(self, move: Move, shard: int | None = None) -> Transfer:
+    def start_load(self, move: Move, shard: int | None = None) -> Transfer:
         return self._start(partial(self.path.load, shard=shard), move)
 
     def _start(

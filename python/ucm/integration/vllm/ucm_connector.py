@@ -4,8 +4,7 @@ import hashlib
 import os
 import pickle
 import socket
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -27,10 +26,11 @@ from ucm._rate_limit import warn_limited
 from ucm._store_settings import log_unneeded, without_cache
 from ucm._transfer.choice import open_path
 from ucm._transfer.pages import KVCaches
-from ucm.integration.vllm import _backends, _engine, _kv_config, _namespace
+from ucm.integration.vllm import _engine, _kv_config, _namespace
 from ucm.integration.vllm._messages import Greeting, Plan, Report
+from ucm.integration.vllm._methods import Methods
 from ucm.integration.vllm._scheduler_side import SchedulerSide
-from ucm.integration.vllm._sparse import SparseScheduler, SparseWorker, make_method
+from ucm.integration.vllm._start_up import stopping_start_up
 from ucm.integration.vllm._worker import Worker
 from ucm.logger import init_logger
 from ucm.store._view import View
@@ -74,16 +74,6 @@ class _WorkerMetadata(KVConnectorWorkerMetadata):
         return _WorkerMetadata(self.reports + other.reports)
 
 
-@contextmanager
-def _stopping_start_up() -> Iterator[None]:
-    """vLLM buries an exception in tracebacks, so the cause also gets a line of its own."""
-    try:
-        yield
-    except StoreError as error:
-        logger.error("UCM cannot start: %s", error)
-        raise error.with_traceback(None) from None
-
-
 def _with_room_to_copy(settings: Settings) -> Settings:
     """vLLM's CPU worker binds its thread to one core, and our threads would inherit that."""
     if len(os.sched_getaffinity(0)) > 1 or "cpu_affinity_cores" in dict(settings):
@@ -104,7 +94,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any = None
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        with _stopping_start_up():
+        with stopping_start_up():
             _engine.check_version(_namespace.minor_version())
             self._config = read_config(self._kv_transfer_config.kv_connector_extra_config)
             if self._use_layerwise is not None:
@@ -117,10 +107,9 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             _engine.check_states(vllm_config, self._geometry)
             if options.use_layerwise:
                 _engine.check_layerwise(self._geometry)
-            self._method = None
-            if self._config.sparse:
-                _backends.check_engine(vllm_config, self._geometry)
-                self._method = make_method(vllm_config, role == KVConnectorRole.SCHEDULER)
+            self._methods = Methods(
+                vllm_config, self._config, self._geometry, role == KVConnectorRole.SCHEDULER
+            )
         # vLLM's default fails the request instead.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self.launch_config = self._config.given
@@ -130,15 +119,13 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self._handshake: _Handshake | None = None
         self._worker: Worker | None = None
         self._side: SchedulerSide | None = None  # until the workers' handshake, all is a miss
-        self._sparse_scheduler: SparseScheduler | None = None
-        self._sparse_worker: SparseWorker | None = None
         if role == KVConnectorRole.SCHEDULER:
             self._log_settings()
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
         # The earliest call that sees the settings, and it comes once rather than on every rank.
-        with _stopping_start_up():
+        with stopping_start_up():
             config = read_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
             Store([*without_cache(config.store), ("device", "none")]).close()
         return None if vllm_config.model_config.use_mla else "LBHNC"  # a head is one run of bytes
@@ -146,7 +133,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         """A graph that holds attention is replayed without a sparse method's hooks."""
-        with _stopping_start_up():
+        with stopping_start_up():
             return read_config(extra_config).sparse is not None
 
     @property
@@ -163,10 +150,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         )
 
     def shutdown(self) -> None:
-        if self._sparse_worker:
-            self._sparse_worker.close()
-        if self._method:
-            self._method.shutdown()
+        self._methods.close()
         if self._side:
             self._side.close()
         if self._worker:
@@ -196,15 +180,11 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def _meet_workers(self, handshakes: Collection[Any]) -> None:
         if self._side:  # they come again after a sleep
             return
-        with _stopping_start_up():
+        with stopping_start_up():
             if not all(isinstance(handshake, _Handshake) for handshake in handshakes):
                 raise StoreError("vLLM gave UCM another connector's handshake: use UCM alone")
             if self._kv_cache_manager is None:
                 _engine.check_wrapped(self._geometry)
-            if self._method:
-                self._sparse_scheduler = SparseScheduler(
-                    self._method, self._vllm_config, self._kv_cache_manager
-                )
             store = Store([*self._config.store, ("device", "none")])
         self._side = SchedulerSide(
             self._vllm_config,
@@ -213,16 +193,17 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             self._geometry,
             store,
             [handshake.greeting for handshake in handshakes],
-            self._method.exact_tokens if self._method else None,
+            self._methods.all,
         )
+        with stopping_start_up():
+            self._methods.bind_scheduler(self._kv_cache_manager, self._side, store)
         view = View(store, self._side.layouts[0], "none")
         self.store = UcmPipelineStore._over(view, self.launch_config)
 
     def on_new_request(self, request: Any) -> None:
         if self._side:
             self._side.arrive(request)
-        if self._sparse_scheduler:
-            self._sparse_scheduler.arrive(request)
+        self._methods.arrive(request)
 
     def may_load_async(self, request: Any) -> bool:
         return True
@@ -233,19 +214,24 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         if not self._side:
             warn_limited(logger, "nothing is cached: the workers' handshake has not reached UCM")
             return 0, False
-        return self._side.match(request, num_computed_tokens)
+        tokens, must_wait = self._side.match(request, num_computed_tokens)
+        if tokens is None:
+            return None, False
+        blended = self._methods.match(request, num_computed_tokens, num_computed_tokens + tokens)
+        return (tokens, must_wait) if blended == 0 else (blended, blended is not None)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._side:
-            self._side.admit(request, num_external_tokens, blocks.get_block_ids)
-        if self._sparse_scheduler:
-            self._sparse_scheduler.admit(request, blocks)
+            is_blend = self._methods.admit(request, blocks, num_external_tokens)
+            self._side.admit(request, 0 if is_blend else num_external_tokens, blocks.get_block_ids)
 
     def build_connector_meta(self, scheduler_output: Any) -> KVConnectorMetadata:
+        if not self._side:
+            return _StepMetadata(Plan())
         # First, so that no save is planned from a block that a sparse method takes away.
-        sparse = self._sparse_scheduler.plan(scheduler_output) if self._sparse_scheduler else None
-        plan = self._side.plan(scheduler_output) if self._side else Plan()
-        plan.sparse = sparse
+        sparse, blend = self._methods.plan(scheduler_output)
+        plan = self._side.plan(scheduler_output)
+        plan.sparse, plan.blend = sparse, blend
         return _StepMetadata(plan)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -254,8 +240,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         if metadata := connector_output.kv_connector_worker_meta:
             for report in metadata.reports:
                 self._side.scheduler.note(report)
-            if self._sparse_scheduler:
-                self._sparse_scheduler.note(metadata.reports)
+            self._methods.note(metadata.reports)
         for request_id in connector_output.finished_recving or ():
             self._side.scheduler.chooser.forget(request_id)
 
@@ -267,9 +252,11 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        if self._sparse_scheduler:
-            self._sparse_scheduler.finish(request.request_id)
-        return False, self._side.finish(request, block_ids) if self._side else None
+        if not self._side:
+            return False, None
+        params = self._side.finish(request, block_ids)
+        self._methods.finish(request.request_id)
+        return False, params
 
     def has_pending_push_work(self) -> bool:
         """vLLM takes events only in a step, and an engine with no work makes none."""
@@ -298,7 +285,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self.kv_caches = kv_caches
         config = self._kv_cache_config
         self._parts = _kv_config.parts_of_rank(self._vllm_config, config)
-        with _stopping_start_up():
+        with stopping_start_up():
             _engine.check_layers(self._vllm_config.compilation_config.static_forward_context)
             caches = _kv_config.caches_by_group(kv_caches, config)
             shares = {
@@ -329,12 +316,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         )
         view = View(path.store, shares[min(shares)].layout, path.device, path.device_id)
         self.store = UcmPipelineStore._over(view, self.launch_config)
-        if self._method:
-            with _stopping_start_up():
-                self._sparse_worker = SparseWorker(
-                    self._method, self._vllm_config, kv_caches, config.num_blocks
-                )
-                self._method.bind_store(self.store)
+        with stopping_start_up():
+            self._methods.bind_caches(kv_caches, config.num_blocks, self._worker, self.store)
 
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata | None:
         # vLLM asks again on waking, when the memory of the layers' scales may not be mapped yet.
@@ -359,8 +342,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_connector_metadata(connector_metadata)
         if self._worker and self._worker.layers:
             self._worker.layers.begin_pass()
-        if self._sparse_worker and connector_metadata.plan.sparse:
-            self._sparse_worker.begin_step(connector_metadata.plan.sparse)
+        self._methods.begin_step(connector_metadata.plan)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
@@ -377,8 +359,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def finish_forward(self) -> None:
         if self._worker:
             self._worker.end_pass()
-        if self._sparse_worker:
-            self._sparse_worker.end_step()
+        self._methods.end_step()
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
@@ -394,7 +375,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         ended = self._worker.ended_loads(finished_req_ids) if self._worker else {}
         failed = {request_id for request_id, succeeded in ended.items() if not succeeded}
         return KVConnectorTransferResults(
-            finished_recving=set(ended),
+            finished_recving={*ended, *self._methods.take_ended_blends()},
             failed_recving=set() if self._geometry.recovers_by_block else failed,
         )
 
@@ -407,8 +388,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         return bad_blocks if self._geometry.recovers_by_block else set()
 
     def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
-        sides = (self._worker, self._sparse_worker)
-        reports = [report for side in sides if side and (report := side.take_report())]
+        own = self._worker.take_report() if self._worker else None
+        reports = [report for report in (own, *self._methods.take_reports()) if report]
         return _WorkerMetadata(reports) if reports else None
 
 

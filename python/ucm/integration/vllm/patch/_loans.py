@@ -82,6 +82,10 @@ class Loans:
         self._pool.free_blocks(reversed(leaving))
         return self._lend(request_id, slots)
 
+    def give_back(self, request_id: str) -> None:
+        """Before the request's end."""
+        self._pool.free_blocks(self._loans.pop(request_id, _Loan()).blocks)
+
     def _lend(self, request_id: str, count: int) -> list[int]:
         blocks = self._pool.get_new_blocks(count)
         self._loans.setdefault(request_id, _Loan()).blocks += blocks
