@@ -8,21 +8,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from bench.device_rig import Stopwatch
 from bench.figures import Figure, ratio_figure
-from bench.sparse_rig import BLOCK_TOKENS, EIGHT_B, Rig
+from bench.sparse_rig import EIGHT_B, Rig, head_major
 from ucm.sparse._cuda_kernels import CudaKernels
-from ucm.sparse._kernels import KeyLayout
 
 _ROUNDS = 27
 
 
 def _figures(requests: int) -> list[Figure]:
     heads, size = EIGHT_B.kv_heads, EIGHT_B.head_size
-    head_major = KeyLayout(
-        heads=[head * BLOCK_TOKENS * 2 * size for head in range(heads)],
-        tokens=[token * 2 * size for token in range(BLOCK_TOKENS)],
-        channels=list(range(size)),
-    )
-    rig, watch = Rig(EIGHT_B, CudaKernels, head_major, "cuda", requests), Stopwatch()
+    rig, watch = Rig(EIGHT_B, CudaKernels, head_major(EIGHT_B), "cuda", requests), Stopwatch()
     queries = rig.queries.view(requests, heads, -1, size)  # a KV head's, as if they were tokens
     unpaged = (EIGHT_B.layers, 2, requests, heads, EIGHT_B.tokens, size)
     planes = torch.randn(unpaged, dtype=EIGHT_B.dtype, device=rig.queries.device)

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from bench import (
     backends,
+    blend,
     chat,
     first_token,
     hashing,
+    rerope,
     results,
     scale,
     serving,
@@ -54,6 +56,8 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "sparse-quality": sparse.measure_quality,
     "sparse-gains": sparse.measure_gains,
     "sparse-attention": sparse_attention.measure,
+    "blend": blend.measure,
+    "rerope": rerope.measure,
 }
 _LEGEND = """\
 Against peers, a figure is UCM's speed over the fastest one's. The A/A control is the same ratio of
@@ -106,7 +110,7 @@ def _parse() -> argparse.Namespace:
         type=Path,
         action="append",
         default=[],
-        help="a file of 4,200 tokens or more, in place of sparse attention's usual four",
+        help="a file of 4,200 tokens or more, in place of the sparse methods' usual four",
     )
     arguments = parser.parse_intermixed_args()
     for section in arguments.sections:

@@ -15,15 +15,14 @@ from bench.figures import Figure, neighbours, ratio_figure
 from bench.options import Options
 from bench.rounds import interleave
 from bench.sparse_engine import Method, decode_together, running, seconds_a_step
-from bench.sparse_texts import PROMPT_TOKENS, Case, make_cases, usual_texts
-from harness.server import SMALL_MODEL
+from bench.sparse_texts import PROMPT_TOKENS, Case, load_tokenizer, make_cases, texts_of
 from harness.workspace import Workspace, temporary_workspace
 
 Rows = Sequence[NDArray[np.float32]]
 
 _OFFLOAD = {"Sketch": {"sparse_ratio": 0.125, "offload": True}}
 # Room for three dense requests. With vLLM's prefix cache off, equal prompts share no block.
-_SMALL_POOL = {"num_gpu_blocks_override": 400, "enable_prefix_caching": False}
+_SMALL_POOL: dict[str, Any] = {"num_gpu_blocks_override": 400, "enable_prefix_caching": False}
 _CROWD, _CROWD_TOKENS = 14, 48
 _STEP_LENGTHS = (512, 1024, 2048, 4096, 8000)
 _TIMED_STEPS = 12
@@ -82,27 +81,26 @@ _TRIALS = (
 )
 
 
-def _solves(case: Case, rows: NDArray[np.float32]) -> bool:
+def solves(case: Case, rows: NDArray[np.float32]) -> bool:
     return bool(rows.argmax(1).tolist() == case.fed[-case.scored :])
 
 
-def _scores(cases: Sequence[Case], dense: Rows, sparse: Rows) -> dict[str, float]:
-    def joined(rows: Rows, *kinds: str) -> NDArray[np.float32]:
-        return np.vstack(
-            [each for case, each in zip(cases, rows, strict=True) if case.kind in kinds]
-        )
+def divergence(dense: Rows, other: Rows) -> float:
+    true, ours = np.vstack(dense), np.vstack(other)
+    return float((np.exp(true) * (true - ours)).sum(1).mean())
 
-    def divergence(kind: str) -> float:
-        true, ours = joined(dense, kind), joined(sparse, kind)
-        return float((np.exp(true) * (true - ours)).sum(1).mean())
+
+def _scores(cases: Sequence[Case], dense: Rows, sparse: Rows) -> dict[str, float]:
+    def of_kinds(rows: Rows, *kinds: str) -> Rows:
+        return [each for case, each in zip(cases, rows, strict=True) if case.kind in kinds]
 
     solved = [
-        _solves(*pair) for pair in zip(cases, sparse, strict=True) if pair[0].kind == "passkey"
+        solves(*pair) for pair in zip(cases, sparse, strict=True) if pair[0].kind == "passkey"
     ]
-    best = (joined(rows, "text", "copy").argmax(1) for rows in (dense, sparse))
+    best = (np.vstack(of_kinds(rows, "text", "copy")).argmax(1) for rows in (dense, sparse))
     return {
-        "text KL": divergence("text"),
-        "copy KL": divergence("copy"),
+        "text KL": divergence(of_kinds(dense, "text"), of_kinds(sparse, "text")),
+        "copy KL": divergence(of_kinds(dense, "copy"), of_kinds(sparse, "copy")),
         "top-1": float(np.equal(*best).mean()),
         "passkeys": statistics.fmean(solved),
     }
@@ -126,7 +124,7 @@ def _quality(workspace: Workspace, cases: Sequence[Case]) -> Iterator[Figure]:
     with running(workspace, None) as engine:
         dense, _ = engine.run(feed, cases, False)
     asked = [number for number, case in enumerate(cases) if case.kind == "passkey"]
-    solved = [number for number in asked if _solves(cases[number], dense[number])]
+    solved = [number for number in asked if solves(cases[number], dense[number])]
     chosen = random.Random(0).sample(solved, min(len(solved), _PASSKEYS))
     yield Figure("Dense", f"{len(solved)} of {len(asked)} passkeys", detail=f"{len(chosen)} count")
     kept = [number for number in range(len(cases)) if number in chosen or number not in asked]
@@ -203,11 +201,7 @@ def _steps(workspace: Workspace, prompt: Sequence[int], rounds: int) -> Iterator
 
 @contextmanager
 def _prepared(options: Options) -> Iterator[tuple[Workspace, list[Case]]]:
-    import transformers
-
-    library: Any = transformers
-    texts = [path.read_text() for path in options.texts] or usual_texts()
-    cases = make_cases(texts, library.AutoTokenizer.from_pretrained(SMALL_MODEL))
+    cases = make_cases(texts_of(options), load_tokenizer())
     with temporary_workspace() as workspace:
         yield workspace, cases
 

@@ -75,7 +75,7 @@ class Steps:
         """It depends on the CPU, so see where vLLM writes one token's keys, and one channel's."""
         import torch
 
-        from ucm.sparse._kernels import KeyLayout
+        from ucm.sparse._kernels import Packing
 
         size, dtype = self._shape.head_size, self._shape.dtype
         keys = torch.zeros((block_tokens, 1, size), dtype=dtype)
@@ -86,7 +86,7 @@ class Steps:
             keys, keys * 0, *self._keys_and_values(page), torch.arange(block_tokens), self._isa
         )
         places = {int(mark): place for place, mark in enumerate(page.flatten().tolist())}
-        return KeyLayout(
+        return Packing(
             heads=[head * page.numel() for head in range(self._shape.kv_heads)],
             tokens=[places[-token - 1] for token in range(block_tokens)],
             channels=[0, *(places[channel] for channel in range(1, size))],

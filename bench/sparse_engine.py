@@ -1,5 +1,6 @@
 """vLLM with a sparse method, in a process of its own, and what is measured inside that."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -50,10 +51,13 @@ class Engine:
 
 
 @contextmanager
-def running(workspace: Workspace, method: Method | None, **more: Any) -> Iterator[Engine]:
+def running(
+    workspace: Workspace, method: Method | None, *, caches: bool = True, **more: Any
+) -> Iterator[Engine]:
     """Engines of one workspace share its prefix cache, so each prompt is computed once."""
     say(f"Starting vLLM with {method or 'dense attention'}")
-    settings = workspace.settings(cache_buffer_capacity_gb=6)
+    store = {"cache_buffer_capacity_gb": 6} if caches else {"store_pipeline": "Empty"}
+    settings = workspace.settings(**store)
     settings |= {"ucm_sparse_config": method, "recompute_if_faster": False}
     arguments = {
         "model": SMALL_MODEL,
@@ -61,6 +65,7 @@ def running(workspace: Workspace, method: Method | None, **more: Any) -> Iterato
         "enforce_eager": True,
         "block_size": 32,
         "max_num_seqs": 32,
+        "enable_prefix_caching": caches,
         "kv_cache_memory_bytes": 2 << 30,
         "distributed_executor_backend": "uni",
         "logits_processors": ["bench.sparse_forcing:Forcing"],
@@ -92,6 +97,44 @@ def seconds_a_step(llm: Any, prompt: Sequence[int], steps: int) -> float:
         if llm.llm_engine.step():
             ends.append(time.perf_counter())
     return (ends[-1] - ends[_UNTIMED_STEPS]) / steps
+
+
+def seconds_to_first_token(llm: Any, prompt: Sequence[int]) -> tuple[float, int]:
+    """With the count of cached tokens. Blend's chunks that missed are stored afterwards."""
+    engine, started = llm.llm_engine, time.perf_counter()
+    _add(llm, prompt, 1)
+    while not (outputs := engine.step()):
+        pass
+    seconds = time.perf_counter() - started
+    while engine.engine_core.engine_core.scheduler.has_requests():
+        engine.step()
+    return seconds, outputs[0].num_cached_tokens
+
+
+def attention_seconds(llm: Any, prompt: Sequence[int], steps: int) -> tuple[float, float]:
+    """In the prompt's prefill, and in one step of decoding."""
+    import torch
+
+    totals, stage = [0.0, 0.0], 0
+    wait: Callable[[], object] = torch.cuda.synchronize if has_gpu() else lambda: None
+
+    def timed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        wait()
+        started = time.perf_counter()
+        forward(*arguments, **options)
+        wait()
+        totals[stage] += time.perf_counter() - started
+
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    usual = [(layer.impl, layer.impl.forward) for layer in layers]
+    for impl, forward in usual:
+        impl.forward = functools.partial(timed, forward)
+    _add(llm, prompt, 1 + steps)
+    while llm.llm_engine.has_unfinished_requests():
+        stage = int(bool(llm.llm_engine.step()) or stage)
+    for impl, forward in usual:
+        impl.forward = forward
+    return totals[0], totals[1] / steps
 
 
 class Crowd(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ucm import _native
-from ucm.sparse._kernels import Batch, Kernels, KeyLayout, Row
+from ucm.sparse._kernels import Batch, Kernels, Packing, Row
 
 BLOCK_TOKENS = 32
 _RATIO, _FIRST_BLOCKS, _LAST_BLOCKS = 0.25, 1, 2
@@ -26,14 +26,24 @@ EIGHT_B = Shape("an 8B model at 32k tokens", 32768, 32, 8, 128, torch.bfloat16, 
 SMOL_LM2 = Shape("SmolLM2 at 8k tokens", 8192, 9, 3, 64, torch.float32, 30)
 
 
+def head_major(shape: Shape) -> Packing:
+    """Of keys, as a GPU's back ends have them."""
+    token = 2 * shape.head_size
+    return Packing(
+        heads=[head * BLOCK_TOKENS * token for head in range(shape.kv_heads)],
+        tokens=list(range(0, BLOCK_TOKENS * token, token)),
+        channels=list(range(shape.head_size)),
+    )
+
+
 class Rig:
     """Blocks lie in random order. The keys are random, so the choice is scattered too."""
 
     def __init__(
         self,
         shape: Shape,
-        kind: Callable[[_native.SparseModel, Sequence[torch.Tensor], KeyLayout], Kernels],
-        layout: KeyLayout,
+        kind: Callable[[_native.SparseModel, Sequence[torch.Tensor], Packing], Kernels],
+        layout: Packing,
         device: str,
         requests: int = 1,
     ) -> None:

@@ -8,6 +8,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, Literal
 
+from bench.options import Options
+from harness.server import SMALL_MODEL
+
 PROMPT_TOKENS = 4096
 _SCORED_TOKENS = 64
 _LEAD_TOKENS = 16
@@ -28,8 +31,15 @@ class Case:
     scored: int  # the last of those
 
 
-def usual_texts() -> list[str]:
-    return [
+def load_tokenizer(model: str = SMALL_MODEL) -> Any:
+    import transformers
+
+    library: Any = transformers
+    return library.AutoTokenizer.from_pretrained(model)
+
+
+def texts_of(options: Options) -> list[str]:
+    return [path.read_text() for path in options.texts] or [
         (_LICENCES / "GPL-3").read_text(),
         (_LICENCES / "MPL-1.1").read_text(),
         "\n".join(topics.values())[:60_000],
