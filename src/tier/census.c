@@ -130,7 +130,7 @@ int ucm_census_take(struct ucm_census *census, const struct ucm_directory *direc
     census->directory = directory;
     census->total_bytes = census->heap_size = 0;
     census->heap = (struct ucm_heap){&census->heap_size, census->items, census->nodes};
-    bool exists[UCM_FAN_OUT];
+    bool exists[UCM_FAN_OUT] = {false};
     int rc = ucm_server_time(directory, &census->now);
     if (rc == 0)
         rc = ucm_directory_find_buckets(directory, exists);
