@@ -27,6 +27,7 @@ from ucm._errors import BadInputError, StoreError
 ABI = 1
 ID_BYTES = 16
 ROPE_TILE = 64
+DTYPES = ("torch.float32", "torch.float16", "torch.bfloat16")  # in the order of enum ucm_dtype
 HAND_OFF = 1
 MAX_RECORD_BLOCKS = 256
 MAX_SHARDS = 4096

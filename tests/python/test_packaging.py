@@ -106,3 +106,14 @@ def test_every_call_that_can_fail_passes_the_seam(library):
         for name in bare_call.findall(source.read_text())
         if (source.name, name) not in RELEASES
     ] == []
+
+
+def test_gpu_check_needs_none_of_the_engines_packages():
+    program = """
+import importlib, pathlib, sys
+sys.modules.update(dict.fromkeys(["vllm", "pydantic", "yaml", "transformers", "matplotlib"]))
+for test in pathlib.Path("tests/gpu").glob("test_*.py"):
+    importlib.import_module(f"tests.gpu.{test.stem}")
+import bench.device_main
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from ucm import _native
-from ucm._native import ROPE_TILE
+from ucm._native import DTYPES, ROPE_TILE
 from ucm.sparse._kernels import Packing, upload
-from ucm.sparse._model import DTYPES
 from ucm.sparse._rotation import Rotation
 
 NO_WINDOW = 2**30

@@ -4,9 +4,9 @@ import typing
 
 from ucm import _native
 from ucm._errors import BadInputError
+from ucm._native import DTYPES
 from ucm.sparse._settings import Settings, Sketch, Summary
 
-DTYPES = ("torch.float32", "torch.float16", "torch.bfloat16")  # in the order of enum ucm_dtype
 _ALL_CHANNELS = 0.98  # upstream's rule
 
 
