@@ -7,11 +7,16 @@ import torch
 import transformers
 
 from harness.models import make_model
+from harness.server import has_gpu
 
 WINDOW = 64
 IMAGE_TOKEN, IMAGE_TOKENS = 2, 64
-# With MLA, vLLM's CPU kernel for RoPE gives wrong answers, which vary with a step's length.
-LATENT_ARGUMENTS = {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
+LATENT_ARGUMENTS = {
+    # With MLA, vLLM's CPU kernel for RoPE gives wrong answers, which vary with a step's length.
+    "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]},
+    # A CPU with AMX would get a back end that has no float32.
+    **({} if has_gpu() else {"attention_backend": "CPU_MLA"}),
+}
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _KINDS = {

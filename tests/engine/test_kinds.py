@@ -38,7 +38,10 @@ KINDS = {
             "environment": {"VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE": "1"},
         },
     ),
-    "gated delta": Kind(4, 160, True, {"dtype": "bfloat16", "apart": True}),
+    # Left to itself, vLLM keeps float32 states on some CPUs, and their blocks are then longer.
+    "gated delta": Kind(
+        4, 160, True, {"dtype": "bfloat16", "mamba_ssm_cache_dtype": "bfloat16", "apart": True}
+    ),
     # vLLM's CPU kernel for Mamba fails in a step that is longer than a block.
     "mamba hybrid": Kind(2, 96, True, {"max_num_batched_tokens": 96}),
     "mamba": Kind(1, 32, True, {"max_num_batched_tokens": 32, "enable_prefix_caching": True}),
