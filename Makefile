@@ -82,8 +82,9 @@ test-protocol: .venv/ucm-installed $(NEWEST_VLLM)
 	printf '%s\n' . $(NEWEST_VLLM) | \
 	    xargs -P $(JOBS) -I PLACE env PYTHONPATH=PLACE $(BIN)/pytest -q -p no:cacheprovider tests/protocol
 
+# Two files at a time, as an engine spends most of its life starting, on one core.
 test-engine: .venv/ucm-installed .venv/servers-installed
-	$(BIN)/pytest tests/engine --durations=5
+	$(BIN)/pytest tests/engine -n 2 --dist loadfile --no-loadscope-reorder --durations=5
 
 c-release: test-packages
 	$(call build,release)
