@@ -295,18 +295,22 @@ static int check_key(const struct ucm_pipeline *pipeline, const char *name)
     return UCM_FAIL(EINVAL, "unknown setting '%.200s': docs/settings.md lists them", name);
 }
 
-/* An s3:// address among the directories is S3's. */
-static int take_s3_url(struct ucm_config *config, struct ucm_directories *directories)
+/* An s3:// address among the directories of key is S3's. *url_key follows where it came from. */
+static int take_s3_url(struct ucm_config *config, const char *key,
+                       struct ucm_directories *directories, const char **url_key)
 {
     size_t kept = 0;
     for (size_t i = 0; i < directories->count; i++) {
         const char *path = directories->paths[i];
-        if (strncasecmp(path, "s3://", 5) != 0)
+        if (strncasecmp(path, "s3://", 5) != 0) {
             directories->paths[kept++] = path;
-        else if (*config->s3.url && strcmp(config->s3.url, path) != 0)
-            return UCM_FAIL(EINVAL, "s3_url and storage_backends name several buckets: give one");
-        else
-            config->s3.url = path;
+            continue;
+        }
+        if (*config->s3.url && strcmp(config->s3.url, path) != 0)
+            return UCM_FAIL(EINVAL, "%s names a second bucket, after that in %s: give one", key,
+                            *url_key);
+        config->s3.url = path;
+        *url_key = key;
     }
     directories->count = kept;
     return 0;
@@ -318,8 +322,9 @@ static int assign_bucket(struct ucm_config *config)
     struct ucm_pipeline *pipeline = &config->pipeline;
     struct ucm_directories *shared = &config->disks[UCM_TIER_POSIX].directories;
     struct ucm_directories *own = &config->disks[UCM_TIER_DS3FS].directories;
-    int rc = take_s3_url(config, shared);
-    if (rc < 0 || (rc = take_s3_url(config, own)) < 0)
+    const char *url_key = "s3_url";
+    int rc = take_s3_url(config, "storage_backends", shared, &url_key);
+    if (rc < 0 || (rc = take_s3_url(config, "ds3fs_storage_backends", own, &url_key)) < 0)
         return rc;
     bool is_unclaimed = *config->s3.url && !has_tier(pipeline, UCM_TIER_S3);
     bool has_directory =
@@ -330,8 +335,9 @@ static int assign_bucket(struct ucm_config *config)
     bool keeps_below = pipeline->stages[pipeline->count - 1].kind != UCM_TIER_CACHE &&
                        !has_tier(pipeline, UCM_TIER_EMPTY);
     if (*config->s3.url && keeps_below && !has_tier(pipeline, UCM_TIER_S3))
-        return UCM_FAIL(EINVAL, "s3_url or storage_backends names a bucket, but no tier takes it: "
-                                "give S3 a place in store_pipeline");
+        return UCM_FAIL(
+            EINVAL, "%s names a bucket, but no tier takes it: give S3 a place in store_pipeline",
+            url_key);
     return 0;
 }
 

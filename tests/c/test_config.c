@@ -66,6 +66,8 @@ static void a_bad_setting_is_named_with_its_fix(void **state)
         {"store_pipeline", "Posix|Ds3fs", "ds3fs_storage_backends"},
         {"s3_addressing", "host", "path or virtual"},
         {"storage_backends", "s3://bucket", "give S3 a place"},
+        {"ds3fs_storage_backends", "s3://bucket", "give S3 a place"},
+        {"s3_url", "s3://bucket", "give S3 a place"},
         {"store_pipeline", "Posix|Cache", "Cache first"},
         {"store_pipeline", "Posix|Posix", "each tier once"},
         {"store_pipeline", "Empty|Posix", "Empty last"},
