@@ -4,6 +4,7 @@ project(ucm VERSION 0.1.0 LANGUAGES C)
 option(UCM_DEVELOPER "Build the tests, the example and the benchmarks; warnings are errors" OFF)
 option(UCM_FUZZ "Build the fuzzers; needs Clang" OFF)
 set(UCM_SANITIZE "" CACHE STRING "Sanitizers, such as address;undefined or thread")
+set(UCM_BUNDLED_PACKAGES "" CACHE STRING "Debian packages whose licences a wheel must carry")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -28,12 +29,14 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(SQLite3 3.31 REQUIRED)
 
 # The tests link these objects directly, to reach what the shared library hides.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 add_library(ucm_objects OBJECT ${sources})
 target_include_directories(ucm_objects PUBLIC include src)
-target_link_libraries(ucm_objects PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
+target_link_libraries(ucm_objects PUBLIC Threads::Threads OpenSSL::Crypto SQLite::SQLite3
+                                         ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set_source_files_properties(src/base/kernels_simd.c PROPERTIES COMPILE_OPTIONS -march=armv8-a+crc)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -51,11 +54,30 @@ target_include_directories(ucmkv PUBLIC include)
 
 if(SKBUILD)
   install(TARGETS ucmkv LIBRARY DESTINATION ucm)
+  foreach(package IN LISTS UCM_BUNDLED_PACKAGES)
+    file(REAL_PATH /usr/share/doc/${package}/copyright licence)
+    install(FILES ${licence} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package})
+  endforeach()
 else()
   set_target_properties(ucmkv PROPERTIES SOVERSION 1)
   include(GNUInstallDirs)
   install(TARGETS ucmkv)
   install(DIRECTORY include/ucm TYPE INCLUDE)
+
+  # Relative to itself, because `cmake --install --prefix` comes after this is written.
+  file(RELATIVE_PATH to_includes ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
+       ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+  file(CONFIGURE OUTPUT ucmkv.pc @ONLY CONTENT [[
+libdir=${pcfiledir}/..
+includedir=${pcfiledir}/@to_includes@
+
+Name: ucmkv
+Description: A persistent KV cache for LLM servers
+Version: @PROJECT_VERSION@
+Cflags: -I${includedir}
+Libs: -L${libdir} -lucmkv
+]])
+  install(FILES ${PROJECT_BINARY_DIR}/ucmkv.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endif()
 
 enable_testing()
@@ -69,6 +91,9 @@ if(UCM_DEVELOPER)
   add_executable(round_trip examples/round_trip.c)
   target_link_libraries(round_trip PRIVATE ucmkv)
   add_test(NAME example COMMAND round_trip ${CMAKE_BINARY_DIR}/example-store)
+  if(NOT UCM_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+    add_test(NAME installed COMMAND ${PROJECT_SOURCE_DIR}/tests/c/installed.sh ${PROJECT_BINARY_DIR})
+  endif()
 
   add_library(ucm_tier_flat MODULE examples/tier/flat.c)
   target_include_directories(ucm_tier_flat PRIVATE include)

@@ -9,6 +9,8 @@ from ctypes import (
     c_bool,
     c_char,
     c_char_p,
+    c_double,
+    c_float,
     c_int,
     c_int32,
     c_int64,
@@ -32,6 +34,12 @@ HAND_OFF = 1
 MAX_RECORD_BLOCKS = 256
 MAX_SHARDS = 4096
 MAX_SEGMENTS = 65536
+MAX_QUESTION_BYTES = 4096
+MAX_METRICS = 512
+MAX_CLAUSES = 4
+MAX_NEIGHBOURS = 8
+DRAFT_START = -1
+DRAFT_CONTEXT = 32
 
 Id = c_uint8 * ID_BYTES
 
@@ -150,7 +158,7 @@ class SparseModel(ctypes.Structure):
         ("page_stride", c_int64),
         *((name, c_int) for name in ("dtype", "block_tokens", "head_size", "kv_heads")),
         *((name, c_int) for name in ("query_heads", "tokens_adjoin")),
-        ("scale", ctypes.c_float),
+        ("scale", c_float),
         *((name, c_int) for name in ("summary", "bits", "channels", "merge", "votes", "is_plain")),
         *((name, c_int) for name in ("group_tokens", "hash_bits", "unit_stride", "head_bytes")),
         ("page_summaries", c_int),
@@ -201,6 +209,88 @@ class RopeBatch(ctypes.Structure):
     )
 
 
+class Reading(ctypes.Structure):
+    """Mirrors src/base/metrics.h."""
+
+    _fields_ = (
+        ("kind", c_uint32),
+        ("name", c_char_p),
+        ("labels", c_char_p),
+        ("value", c_double),
+        ("sample_count", c_size_t),
+        ("samples", POINTER(c_double)),
+    )
+
+
+class Bytes(ctypes.Structure):
+    """This and the next two mirror src/answers/answers.h."""
+
+    _fields_ = (("data", c_void_p), ("size", c_size_t))
+
+
+class Question(ctypes.Structure):
+    _fields_ = (
+        *((name, Id) for name in ("tenant", "partition", "scope", "key")),
+        ("text", c_char_p),
+        ("text_bytes", c_size_t),
+        ("vector", c_void_p),
+        ("dimensions", c_uint32),
+        ("max_age_ns", c_int64),
+    )
+
+
+class Answer(ctypes.Structure):
+    _fields_ = (
+        ("key", Id),
+        ("age_ns", c_int64),
+        ("similarity", c_float),
+        *((name, Bytes) for name in ("question", "text", "reply")),
+    )
+
+
+class Guess(ctypes.Structure):
+    _fields_ = tuple((name, c_size_t) for name in ("first", "count", "matched"))
+
+
+class Place(ctypes.Structure):
+    """This and the next three mirror src/inspect/inspect.h."""
+
+    _fields_ = (
+        ("tier", c_char_p),
+        ("paths", c_char_p * 64),
+        *((name, c_uint32) for name in ("path_count", "medium", "state", "steps")),
+        ("budget", c_uint64),
+        ("failure", c_char * 1024),
+    )
+
+
+class Errand(ctypes.Structure):
+    _fields_ = (
+        ("namespaces", c_char_p),
+        ("namespace_count", c_size_t),
+        ("used_before_ns", c_int64),
+        *((name, c_bool) for name in ("by_namespace", "verifies", "only_damaged", "removes")),
+    )
+
+
+class Tally(ctypes.Structure):
+    _fields_ = (
+        ("name_space", Id),
+        *((name, c_uint64) for name in ("records", "blocks", "bytes")),
+        *((name, c_int64) for name in ("oldest_ns", "newest_ns")),
+    )
+
+
+class Findings(ctypes.Structure):
+    _fields_ = (
+        ("tallies", POINTER(Tally)),
+        ("tally_count", c_size_t),
+        *((name, c_uint64) for name in ("damaged", "damaged_bytes", "failures")),
+        ("damaged_keys", Id * 100),
+        ("first_failure", c_char * 1024),
+    )
+
+
 def _find_library() -> str:
     if chosen := os.environ.get("UCM_LIBRARY"):
         return chosen
@@ -232,12 +322,22 @@ _REQUESTS = [POINTER(POINTER(BridgeRequest)), c_size_t]
 
 last_error = _bind(_instant, "ucm_last_error", c_char_p, [])
 setting_key = _bind(_instant, "ucm_private_setting_key", c_char_p, [c_size_t])
+log_wants = _bind(_instant, "ucm_private_log_wants", c_bool, [c_int])
+log = _bind(_blocking, "ucm_private_log", None, [c_int, c_char_p])
+metric = _bind(_instant, "ucm_private_metric", c_void_p, [c_int, c_char_p, c_char_p])
+metric_note = _bind(_instant, "ucm_private_metric_note", None, [c_void_p, c_double])
+metric_read = _bind(_instant, "ucm_private_metric_read", None, [c_void_p, c_bool, POINTER(Reading)])
+metrics_changed = _bind(_instant, "ucm_private_metrics_changed", c_size_t, [_Out, c_size_t])
+metrics_limit = _bind(_instant, "ucm_private_metrics_limit", None, [c_size_t])
+reading_free = _bind(_instant, "ucm_private_reading_free", None, [POINTER(Reading)])
 namespace = _bind(_blocking, "ucm_namespace", c_int, [c_int, POINTER(Field), c_size_t, c_void_p])
 block_ids = _bind(_blocking, "ucm_block_ids", c_int64, [POINTER(Prompt), c_void_p, c_size_t])
 store_open = _bind(_blocking, "ucm_store_open", c_int, [POINTER(Setting), c_size_t, _Out])
 store_close = _bind(_blocking, "ucm_store_close", None, [c_void_p])
 store_tier_name = _bind(_instant, "ucm_store_tier_name", c_char_p, [c_void_p, c_size_t])
 store_stats = _bind(_blocking, "ucm_store_stats", c_int, [c_void_p, POINTER(Stats)])
+store_is_whole = _bind(_instant, "ucm_private_store_is_whole", c_bool, [c_void_p])
+store_hide_transfers = _bind(_instant, "ucm_private_store_hide_transfers", None, [c_void_p])
 layout_create = _bind(_instant, "ucm_layout_create", c_int, [POINTER(LayoutSpec), _Out])
 layout_free = _bind(_instant, "ucm_layout_free", None, [c_void_p])
 lookup = _bind(_blocking, "ucm_lookup", c_int, _START)
@@ -245,6 +345,7 @@ lookup_prefix = _bind(_blocking, "ucm_lookup_prefix", c_int, _START)
 load = _bind(_blocking, "ucm_load", c_int, _START)
 dump = _bind(_blocking, "ucm_dump", c_int, _START)
 prefetch = _bind(_blocking, "ucm_prefetch", c_int, _START)
+pin = _bind(_blocking, "ucm_pin", c_int, _START)
 remove = _bind(_blocking, "ucm_remove", c_int, _START)
 survey = _bind(
     _blocking, "ucm_private_survey", c_int, [*_START[:2], c_uint32, c_bool, c_bool, _Out]
@@ -255,6 +356,7 @@ task_poll = _bind(_instant, "ucm_task_poll", c_int, [c_void_p])
 task_wait = _bind(_blocking, "ucm_task_wait", c_int, [c_void_p, c_int64])
 task_cancel = _bind(_instant, "ucm_task_cancel", None, [c_void_p])
 task_results = _bind(_instant, "ucm_task_results", c_int, [c_void_p, c_void_p, c_size_t])
+task_asked_before = _bind(_instant, "ucm_private_task_asked_before", c_size_t, [c_void_p])
 task_free = _bind(_blocking, "ucm_task_free", None, [c_void_p])
 bridge_create = _bind(_instant, "ucm_private_bridge_create", c_int, [*[c_char_p] * 3, _Out])
 bridge_take = _bind(
@@ -291,6 +393,41 @@ rope_read = _bind(
     None,
     [POINTER(RopeModel), c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p],
 )
+
+_ASK = [c_void_p, POINTER(Question)]
+_Answers = POINTER(POINTER(Answer))
+_TEXT = [c_char_p, c_size_t]
+answers_open = _bind(_blocking, "ucm_private_answers_open", c_int, [c_char_p, c_uint64, _Out])
+answers_close = _bind(_blocking, "ucm_private_answers_close", None, [c_void_p])
+answers_put = _bind(_blocking, "ucm_private_answers_put", c_int, [*_ASK, *_TEXT, *_TEXT, c_int64])
+answers_exact = _bind(_blocking, "ucm_private_answers_exact", c_int, [*_ASK, _Answers])
+answers_similar = _bind(
+    _blocking, "ucm_private_answers_similar", c_int, [*_ASK, c_float, _Answers, POINTER(c_char_p)]
+)
+answers_near = _bind(_blocking, "ucm_private_answers_near", c_int, [*_ASK, c_float, _Answers])
+answers_remove = _bind(
+    _blocking, "ucm_private_answers_remove", c_int64, [c_void_p, c_char_p, c_char_p]
+)
+answer_free = _bind(_instant, "ucm_private_answer_free", None, [POINTER(Answer)])
+clauses = _bind(_instant, "ucm_private_clauses", c_int, [*_TEXT, *_TEXT])
+guess = _bind(_instant, "ucm_private_guess", Guess, [*[c_void_p, c_size_t] * 2, c_size_t, c_size_t])
+
+available_memory = _bind(_blocking, "ucm_private_available_memory", c_uint64, [])
+inspection_open = _bind(
+    _blocking, "ucm_private_inspection_open", c_int, [POINTER(Setting), c_size_t, _Out]
+)
+inspection_reach = _bind(_blocking, "ucm_private_inspection_reach", c_int, [c_void_p])
+inspection_place = _bind(
+    _instant, "ucm_private_inspection_place", POINTER(Place), [c_void_p, c_size_t]
+)
+inspection_begin = _bind(
+    _blocking,
+    "ucm_private_inspection_begin",
+    c_int,
+    [c_void_p, c_size_t, POINTER(Errand), POINTER(Findings)],
+)
+inspection_step = _bind(_blocking, "ucm_private_inspection_step", None, [c_void_p, c_uint32])
+inspection_close = _bind(_blocking, "ucm_private_inspection_close", None, [c_void_p])
 
 
 def check(result: int) -> int:

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/metrics.h"
 
 #define SLOW (250 * UCM_MILLISECOND)
 #define SLOW_FAILURES_TO_REST 3
@@ -11,6 +12,7 @@ void ucm_breaker_init(struct ucm_breaker *breaker, const char *tier_name, int64_
 {
     *breaker = (struct ucm_breaker){.tier_name = tier_name, .deadline_ns = deadline_ns};
     pthread_mutex_init(&breaker->lock, NULL);
+    ucm_private_metric(UCM_COUNTER, "failed_calls", tier_name);
 }
 
 void ucm_breaker_destroy(struct ucm_breaker *breaker)
@@ -44,6 +46,17 @@ bool ucm_breaker_is_stalled(struct ucm_breaker *breaker)
     return stalled;
 }
 
+bool ucm_breaker_is_resting(struct ucm_breaker *breaker)
+{
+    int64_t now = ucm_now();
+    bool is_resting = false;
+    pthread_mutex_lock(&breaker->lock);
+    for (size_t kind = 0; kind < UCM_CALL_KINDS; kind++)
+        is_resting |= now < breaker->kinds[kind].rests_until;
+    pthread_mutex_unlock(&breaker->lock);
+    return is_resting;
+}
+
 bool ucm_breaker_begin(struct ucm_breaker *breaker, enum ucm_call_kind kind, struct ucm_call *call)
 {
     if (ucm_breaker_is_stalled(breaker))
@@ -59,6 +72,8 @@ bool ucm_breaker_begin(struct ucm_breaker *breaker, enum ucm_call_kind kind, str
 
 void ucm_breaker_end(struct ucm_breaker *breaker, const struct ucm_call *call, bool failed)
 {
+    if (failed)
+        ucm_note_metric(UCM_COUNTER, "failed_calls", breaker->tier_name, 1);
     pthread_mutex_lock(&breaker->lock);
     struct ucm_call **link = &breaker->calls;
     while (*link != call)

@@ -40,6 +40,7 @@ struct ucm_breaker {
 void ucm_breaker_init(struct ucm_breaker *breaker, const char *tier_name, int64_t deadline_ns);
 void ucm_breaker_destroy(struct ucm_breaker *breaker);
 bool ucm_breaker_is_stalled(struct ucm_breaker *breaker);
+bool ucm_breaker_is_resting(struct ucm_breaker *breaker);
 /* False while a call is slow, which may be the start of a stall. */
 bool ucm_breaker_is_prompt(struct ucm_breaker *breaker);
 

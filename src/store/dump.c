@@ -42,6 +42,8 @@ static int publish(const struct ucm_span *span, struct ucm_draft *draft)
     if (!draft->lease.lender)
         return ucm_write_lower(store, span->refs, &draft->lease, store->lower_count);
     int rc = ucm_lender(store)->publish(store->cache, &draft->lease, store->lower_count > 0);
+    if (rc == 0)
+        ucm_metric_add(store->meters.cached_bytes, (double)draft->lease.bytes);
     ucm_write_down_soon(store);
     return rc == -EEXIST ? 0 : rc;
 }

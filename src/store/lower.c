@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/metrics.h"
 #include "base/sys.h"
 #include "base/util.h"
 
@@ -89,6 +90,11 @@ void ucm_lower_close(struct ucm_lower *lower)
 bool ucm_lower_is_up(struct ucm_lower *lower)
 {
     return !ucm_breaker_is_stalled(&lower->breaker) && atomic_load(&lower->connected);
+}
+
+bool ucm_lower_is_shunned(struct ucm_lower *lower)
+{
+    return !ucm_lower_is_up(lower) || ucm_breaker_is_resting(&lower->breaker);
 }
 
 static bool begin(struct ucm_lower *lower, enum ucm_call_kind kind, struct ucm_call *call)
@@ -194,6 +200,8 @@ int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
     struct ucm_record bytes = {record->runs, record->run_count, record->bytes};
     int rc = lower->tier->ops->write(lower->tier, &ranked, &bytes, replace);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
+    if (rc == 0 && lower->stage.kind != UCM_TIER_EMPTY)
+        ucm_note_metric(UCM_COUNTER, "saved_bytes", name_of(lower), (double)record->bytes);
     if (replace && (rc == 0 || ucm_is_denial(rc)))
         ucm_note_put(&lower->notes, &ref->key, rc == 0 ? UCM_NOTE_NONE : UCM_NOTE_HIDDEN);
     if (rc < 0 && !lower->tier->read_only) /* which it said at start */

@@ -8,7 +8,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#define MAGIC "UCMKVREC"
 #define SUMMED_FROM offsetof(struct ucm_record_header, format)
 #define SIZES_AT sizeof(struct ucm_record_header)
 
@@ -51,7 +50,7 @@ void ucm_record_seal(const struct ucm_lease *lease, const struct ucm_shape *shap
                      const ucm_id *key, const ucm_id *name_space, uint64_t first_block,
                      const uint32_t *sums)
 {
-    struct ucm_record_header header = {.magic = MAGIC,
+    struct ucm_record_header header = {.magic = UCM_RECORD_MAGIC,
                                        .format = UCM_RECORD_FORMAT,
                                        .key = *key,
                                        .name_space = *name_space,
@@ -94,8 +93,8 @@ int ucm_record_open(const struct ucm_lease *lease, const struct ucm_shape *shape
 {
     struct ucm_record_header header;
     ucm_lease_get(lease, 0, &header, sizeof header);
-    if (memcmp(header.magic, MAGIC, sizeof header.magic) != 0 || !ucm_id_equal(&header.key, key) ||
-        header.header_bytes < UCM_IO_ALIGNMENT)
+    if (memcmp(header.magic, UCM_RECORD_MAGIC, sizeof header.magic) != 0 ||
+        !ucm_id_equal(&header.key, key) || header.header_bytes < UCM_IO_ALIGNMENT)
         return -EBADMSG;
     if (header.header_bytes > shape->header_bytes) {
         /* Only part of it was read, so its sum cannot be checked. Its own counts can. */

@@ -10,6 +10,7 @@
 #include "store/layout.h"
 #include "tier/tier.h"
 
+#define UCM_RECORD_MAGIC "UCMKVREC"
 #define UCM_RECORD_FORMAT 1
 
 /* Followed by each shard's size and each cell's sum, as uint32_t. */

@@ -9,7 +9,6 @@
 #include "store/draft.h"
 #include "store/task.h"
 #include "store/touches.h"
-#include "ucm/key.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -75,6 +74,7 @@ static void keep_up(struct ucm_job *job)
         ucm_drafts_expire(store, ucm_now() - 2 * store->timeout_ns);
         keep_lowers_up(store);
         ucm_touches_keep_up(store);
+        ucm_meters_keep_up(store);
         if (!store->cache)
             continue;
         ucm_lender(store)->maintain(store->cache);
@@ -86,6 +86,7 @@ static void keep_up(struct ucm_job *job)
             ucm_write_down_soon(store);
         waiting = state.oldest_unclaimed;
     }
+    ucm_meters_close(store);
 }
 
 static int open_device(struct ucm_store *store, const struct ucm_config *config)
@@ -101,21 +102,14 @@ static int open_device(struct ucm_store *store, const struct ucm_config *config)
     return rc;
 }
 
-/* Members write down each other's records, so they must agree on the tiers below. A pool that
- * outlived a power cut, on a disk, is not adopted. */
 static int open_cache(struct ucm_store *store, const struct ucm_config *config)
 {
-    char boot[64];
-    ucm_boot_id(boot, sizeof boot);
-    struct ucm_field fields[2 + UCM_MAX_TIERS] = {
-        {"unique_id", config->unique_id, strlen(config->unique_id)}, {"boot", boot, strlen(boot)}};
-    size_t count = 2;
+    ucm_id below[UCM_MAX_TIERS], name;
+    size_t count = 0;
     for (size_t i = 0; i < store->lower_count; i++)
         if (store->lowers[i].stage.kind != UCM_TIER_EMPTY)
-            fields[count++] =
-                (struct ucm_field){"below", &store->lowers[i].tier->identity, sizeof(ucm_id)};
-    ucm_id name;
-    int rc = ucm_namespace(UCM_HASH_SHA256, fields, count, &name);
+            below[count++] = store->lowers[i].tier->identity;
+    int rc = ucm_cache_name(config, below, count, &name);
     return rc < 0 ? rc : ucm_cache_open(config, &name, store->device, &store->cache);
 }
 
@@ -140,6 +134,7 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
     for (size_t i = 0; i < store->lower_count; i++)
         store->lowers[i].notes = ucm_notes_on(store->lowers[i].tier, store->cache);
     ucm_uses_open(store);
+    ucm_meters_open(store);
     return 0;
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/workers.h"
 #include "store/lower.h"
+#include "store/meters.h"
 #include "store/precedence.h"
 #include "store/scratch.h"
 #include "tier/history.h"
@@ -46,6 +47,7 @@ struct ucm_store {
     struct ucm_workers *crews[UCM_CREWS];
     struct ucm_scratch scratch;
     struct ucm_precedence precedence;
+    struct ucm_meters meters;
 
     pthread_mutex_t lock;
     pthread_cond_t closing_begun;
@@ -84,6 +86,12 @@ static inline bool ucm_keeps_below(const struct ucm_store *store)
 static inline int ucm_tier_index(const struct ucm_store *store, size_t lower)
 {
     return (int)lower + (store->cache != NULL);
+}
+
+static inline struct ucm_tier *ucm_tier_at(const struct ucm_store *store, size_t index)
+{
+    size_t first_lower = (size_t)ucm_tier_index(store, 0);
+    return index < first_lower ? store->cache : store->lowers[index - first_lower].tier;
 }
 
 /* ---- uses.c ---- */

@@ -141,6 +141,7 @@ static void update(struct ucm_task *task)
         task->stopped = -ETIMEDOUT;
     if (task->jobs == 0 || (task->stopped && task->entered == 0)) {
         task->outcome = conclude(task);
+        ucm_meter_task(task);
         if (task->kind == UCM_TASK_LOAD)
             ucm_precedence_end_load(&task->store->precedence);
         pthread_cond_broadcast(&task->ended);

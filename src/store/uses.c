@@ -43,11 +43,10 @@ void ucm_task_count_uses(struct ucm_task *task)
     struct ucm_chain chain = {task->refs, task->span_count, task->layout->part_count,
                               (int64_t)task->batch.used_at_ns};
     enum ucm_counting counting = counting_for(task->kind);
-    size_t first_lower = (size_t)ucm_tier_index(store, 0), tiers = first_lower + store->lower_count;
+    size_t tiers = (size_t)ucm_tier_index(store, store->lower_count);
     uint32_t tick = ucm_history_use(&store->history, &chain, counting, tiers);
     for (size_t i = 0; i < tiers && counting == UCM_COUNT_ALL; i++) {
-        struct ucm_tier *tier =
-            i < first_lower ? store->cache : store->lowers[i - first_lower].tier;
+        struct ucm_tier *tier = ucm_tier_at(store, i);
         struct ucm_bonus *bonus = &store->history.memory->bonuses[i];
         if (tier->ops->room && ucm_bonus_is_due(bonus, tick))
             ucm_bonus_tune(bonus, tick, chain.used_at_ns, tier->ops->room(tier));

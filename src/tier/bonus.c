@@ -87,6 +87,14 @@ static double best_unit_in_ticks(struct model *model, double room)
     return best;
 }
 
+double ucm_bonus_hit_ratio(const struct ucm_bonus *bonus, double room)
+{
+    struct model model;
+    build_model(bonus, &model);
+    double hits = expected_hits(&model, room, best_unit_in_ticks(&model, room));
+    return hits < model.uses ? hits / model.uses : model.uses > 0;
+}
+
 static void fade(_Atomic uint32_t *counts, size_t count)
 {
     for (_Atomic uint32_t *each = counts; each < counts + count; each++)

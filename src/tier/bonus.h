@@ -43,6 +43,9 @@ static inline unsigned ucm_gap_bin(uint32_t ticks)
     return 4 * shift + (ticks >> shift);
 }
 
+/* The share of recent uses that would have hit with room for this many records. */
+double ucm_bonus_hit_ratio(const struct ucm_bonus *bonus, double room);
+
 bool ucm_bonus_is_due(struct ucm_bonus *bonus, uint32_t tick);
 /* `room` is the number of records that the tier can hold; 0 if there is no telling, or no limit. */
 void ucm_bonus_tune(struct ucm_bonus *bonus, uint32_t tick, int64_t now_ns, uint64_t room);

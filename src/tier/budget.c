@@ -24,7 +24,7 @@ struct ucm_budget {
     _Atomic uint64_t limit, used, store_tag;
     atomic_bool limit_is_new; /* it is the setting, which the ledger has yet to take */
     _Atomic uint64_t credit;  /* charged but not yet written: most writes skip the ledger */
-    _Atomic uint64_t wanted;  /* by the write that last found no room */
+    _Atomic uint64_t wanted;  /* by the write that last found no room, until it does */
     _Atomic int64_t last_scan;
     atomic_bool scan_posted, closing;
     struct ucm_workers *scanner;
@@ -153,6 +153,11 @@ uint64_t ucm_budget_limit(const struct ucm_budget *budget)
     return limit == UCM_DERIVED ? 0 : limit;
 }
 
+uint64_t ucm_budget_used(const struct ucm_budget *budget)
+{
+    return atomic_load(&budget->used);
+}
+
 static bool spend_credit(struct ucm_budget *budget, uint64_t bytes)
 {
     uint64_t credit = atomic_load(&budget->credit);
@@ -175,8 +180,11 @@ static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
     bool fits = cost <= limit && used <= limit + limit / 10;
     /* With the lock: a scan that begins after the charge forgets it, and so must find the file. */
     int sized = fits ? UCM_SYS(ftruncate, fd, (off_t)bytes) : 0;
-    if (fits && sized == 0)
+    if (fits && sized == 0) {
         ledger.entry.used = used;
+        /* With the lock too, or a scan that finds the file could make room for it a second time. */
+        atomic_compare_exchange_strong(&budget->wanted, &(uint64_t){cost}, 0);
+    }
     rc = commit(budget, &ledger);
     if (rc < 0 || sized < 0)
         return rc < 0 ? rc : sized;

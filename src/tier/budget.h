@@ -18,6 +18,9 @@ bool ucm_budget_close(struct ucm_budget *budget);
 /* In bytes, as last seen in the ledger; 0 if there is none, or none is known. Touches no file. */
 uint64_t ucm_budget_limit(const struct ucm_budget *budget);
 
+/* The same for the bytes in use. */
+uint64_t ucm_budget_used(const struct ucm_budget *budget);
+
 /* Counts, evicts and clears debris in the background. */
 void ucm_budget_scan_soon(struct ucm_budget *budget);
 

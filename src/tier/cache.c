@@ -225,9 +225,8 @@ static int cache_publish(struct ucm_tier *tier, const struct ucm_lease *lease, b
     return rc;
 }
 
-static int cache_remove(struct ucm_tier *tier, const ucm_id *key)
+int ucm_pool_remove(struct ucm_pool *pool, const ucm_id *key)
 {
-    struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
     if (rc < 0)
         return rc;
@@ -238,6 +237,11 @@ static int cache_remove(struct ucm_tier *tier, const ucm_id *key)
         remove_slot(pool, slot);
     ucm_pool_unlock(pool);
     return rc;
+}
+
+static int cache_remove(struct ucm_tier *tier, const ucm_id *key)
+{
+    return ucm_pool_remove(&as_cache(tier)->pool, key);
 }
 
 static int cache_claim_unwritten(struct ucm_tier *tier, struct ucm_record_ref *ref,

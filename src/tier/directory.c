@@ -6,6 +6,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 #include "tier/mount.h"
+#include "ucm/key.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -106,6 +107,37 @@ int ucm_directory_connect(struct ucm_directory *directory)
         if ((rc = find_root(directory, i)) == 0)
             rc = examine_mount(directory, i);
     return rc;
+}
+
+int ucm_directory_find(struct ucm_directory *directory)
+{
+    size_t missing = 0;
+    for (size_t i = 0; i < directory->root_count; i++) {
+        struct ucm_path root;
+        snprintf(root.text, sizeof root.text, "%s/" FORMAT_DIRECTORY, directory->given[i]);
+        directory->roots[i] = UCM_SYS_POINTER(realpath, root.text, NULL);
+        if (!directory->roots[i] && errno == ENOENT) {
+            missing++;
+            directory->roots[i] = UCM_SYS_POINTER(strdup, root.text);
+        }
+        int rc = directory->roots[i] ? 0 : ucm_sys_result(-1);
+        if (rc < 0)
+            return UCM_FAIL(-rc, "cannot reach %s (%s): check the path, its mount and its owner",
+                            root.text, ucm_describe(rc));
+    }
+    return missing == directory->root_count ? -ENOENT : 0;
+}
+
+/* With the paths, because a copy of a directory has its id too; and with the right to write, so
+ * that a reader never claims another process's unwritten records. */
+int ucm_directory_identify(char *const *paths, size_t count, const ucm_id *store_id, bool writable,
+                           ucm_id *identity)
+{
+    struct ucm_field fields[2 + UCM_MAX_DIRECTORIES] = {{"store", store_id, sizeof *store_id},
+                                                        {"writable", &writable, sizeof writable}};
+    for (size_t i = 0; i < count; i++)
+        fields[2 + i] = (struct ucm_field){"path", paths[i], strlen(paths[i])};
+    return ucm_namespace(UCM_HASH_SHA256, fields, 2 + count, identity);
 }
 
 void ucm_directory_close(struct ucm_directory *directory)

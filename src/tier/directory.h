@@ -31,6 +31,10 @@ int ucm_directory_init(struct ucm_directory *directory, const struct ucm_directo
                        bool for_group);
 /* Finds the roots. Fails only if one neither exists nor can be made, and may be called again. */
 int ucm_directory_connect(struct ucm_directory *directory);
+/* Instead of that, and only once: makes nothing. -ENOENT if no root exists. */
+int ucm_directory_find(struct ucm_directory *directory);
+int ucm_directory_identify(char *const *paths, size_t count, const ucm_id *store_id, bool writable,
+                           ucm_id *identity);
 void ucm_directory_close(struct ucm_directory *directory);
 
 static inline unsigned ucm_bucket_of(const ucm_id *key)

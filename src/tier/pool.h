@@ -121,12 +121,26 @@ static inline void ucm_member_put(uint64_t *set, unsigned member, bool in)
 
 int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name);
 void ucm_pool_leave(struct ucm_pool *pool);
+/* Opens and maps a pool that exists, and changes nothing. Gives its header, and returns whether any
+ * process uses it; -ENOENT if there is none. A visitor has no seat, so it must not touch the
+ * mapping: a start may cut the file short. */
+int ucm_pool_visit(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name,
+                   struct ucm_pool_header *header);
+/* Makes a visitor a member. */
+int ucm_pool_stay(struct ucm_pool *pool);
+/* Removes the pool only if the visitor stayed, and it is empty and has no other member. */
+void ucm_pool_end_visit(struct ucm_pool *pool);
 void ucm_pool_reap_dead_members(struct ucm_pool *pool);
 /* Puts memory behind the segment that starts at extent `first`, and returns its bytes; 0 if the
  * pool ends there. With `touch`, maps its pages into this process too. Call without the lock. */
 size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch);
 /* Maps the pages of all but the records into this process, so that lookups need not. */
 void ucm_pool_map_tables(struct ucm_pool *pool);
+
+/* ---- cache.c ---- */
+
+/* Takes the lock. -EBUSY while the record is being written down. */
+int ucm_pool_remove(struct ucm_pool *pool, const ucm_id *key);
 
 /* ---- pool_lock.c ---- */
 

@@ -5,6 +5,7 @@
 #include "base/placement.h"
 #include "base/sys.h"
 #include "tier/pool.h"
+#include "ucm/key.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -308,17 +309,36 @@ static void detach(struct ucm_pool *pool)
     pthread_mutex_destroy(&pool->turn);
 }
 
-int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name)
+/* Members write down each other's records, so they must agree on the tiers below. A pool that
+ * outlived a power cut, on a disk, is not adopted. */
+int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t count, ucm_id *name)
+{
+    char boot[64];
+    ucm_boot_id(boot, sizeof boot);
+    struct ucm_field fields[2 + UCM_MAX_TIERS] = {
+        {"unique_id", config->unique_id, strlen(config->unique_id)}, {"boot", boot, strlen(boot)}};
+    for (size_t i = 0; i < count; i++)
+        fields[2 + i] = (struct ucm_field){"below", &below[i], sizeof(ucm_id)};
+    return ucm_namespace(UCM_HASH_SHA256, fields, 2 + count, name);
+}
+
+static void set_path(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name)
 {
     char file[96];
     bool group = config->share_with_group;
     snprintf(file, sizeof file, NAME_PREFIX "v%d-%c%u-%s", UCM_POOL_LAYOUT, group ? 'g' : 'u',
              group ? getegid() : geteuid(), ucm_id_hex(name).text);
     snprintf(pool->path, sizeof pool->path, "%s/%s", config->cache_directory, file);
+}
+
+int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name)
+{
+    set_path(pool, config, name);
+    const char *file = strrchr(pool->path, '/') + 1;
     ucm_list_directory(config->cache_directory, sweep_file, &(struct sweep){.our_name = file});
 
     pthread_mutex_init(&pool->turn, NULL);
-    int rc = open_gate(pool, group);
+    int rc = open_gate(pool, config->share_with_group);
     if (rc == 0)
         rc = attach(pool, config);
     if (rc < 0) {
@@ -347,6 +367,73 @@ void ucm_pool_leave(struct ucm_pool *pool)
             UCM_SYS(unlink, pool->path);
     }
     detach(pool);
+}
+
+int ucm_pool_visit(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name,
+                   struct ucm_pool_header *header)
+{
+    set_path(pool, config, name);
+    pthread_mutex_init(&pool->turn, NULL);
+    pool->member = UCM_POOL_MEMBERS;
+    pool->fd = UCM_SYS(open, pool->path, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    int rc = pool->fd;
+    if (rc < 0)
+        ucm_set_error("cannot open %s (%s): run this as the server's user", pool->path,
+                      ucm_describe(rc));
+    else if (!read_header(pool->fd, header) || !has_geometry(pool, header))
+        rc = UCM_FAIL(EBADMSG,
+                      "%s is damaged, or only just being made: try again, or remove it while no "
+                      "server runs",
+                      pool->path);
+    else
+        rc = map_pool(pool);
+    if (rc < 0)
+        detach(pool);
+    return rc < 0 ? rc : has_other_members(pool->fd);
+}
+
+int ucm_pool_stay(struct ucm_pool *pool)
+{
+    if (pool->member < UCM_POOL_MEMBERS)
+        return 0;
+    int rc = ucm_lock_byte(pool->fd, GATE_BYTE, GATE_PATIENCE);
+    if (rc < 0)
+        return UCM_FAIL(-rc, "cannot lock %s (%s): end the stopped process that uses it",
+                        pool->path, ucm_describe(rc));
+    struct ucm_pool now = {.fd = pool->fd};
+    struct ucm_pool_header header = {0};
+    if (!read_header(pool->fd, &header) || !has_geometry(&now, &header) ||
+        now.mapped_bytes != pool->mapped_bytes || now.extents != pool->extents) {
+        rc = UCM_FAIL(ESTALE, "%s has just been made anew: try again", pool->path);
+    } else if (has_other_members(pool->fd)) {
+        rc = take_seat(pool);
+    } else if (ucm_pool_take_over(pool)) {
+        atomic_store(&pool->header->lock, 0);
+        ucm_pool_rebuild(pool);
+        rc = take_seat(pool);
+    } else {
+        rc = UCM_FAIL(EBADMSG, "%s is damaged, and no process uses it: remove it", pool->path);
+    }
+    ucm_unlock_byte(pool->fd, GATE_BYTE);
+    if (rc < 0)
+        pool->member = UCM_POOL_MEMBERS;
+    else
+        ucm_pool_reap_dead_members(pool);
+    return rc;
+}
+
+void ucm_pool_end_visit(struct ucm_pool *pool)
+{
+    bool is_empty = false;
+    if (pool->member < UCM_POOL_MEMBERS && ucm_pool_lock(pool) == 0) {
+        ucm_pool_purge_member(pool, pool->member);
+        is_empty = pool->header->free_count == pool->header->fresh;
+        ucm_pool_unlock(pool);
+    }
+    if (is_empty)
+        ucm_pool_leave(pool);
+    else
+        detach(pool);
 }
 
 void ucm_pool_reap_dead_members(struct ucm_pool *pool)

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/metrics.h"
 #include "base/sys.h"
 #include "base/util.h"
 #include "tier/budget.h"
@@ -13,7 +14,6 @@
 #include "tier/server_clock.h"
 #include "tier/usrbio.h"
 #include "tier/watch.h"
-#include "ucm/key.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -59,7 +59,13 @@ static void posix_recall(struct ucm_tier *tier, const struct ucm_record_ref *ref
 
 static void posix_maintain(struct ucm_tier *tier)
 {
-    ucm_index_keep_up(as_posix(tier)->index);
+    struct posix *posix = as_posix(tier);
+    ucm_index_keep_up(posix->index);
+    if (posix->only_looks_up) /* and so never reads the ledger again */
+        return;
+    const char *name = ucm_tier_kind_name(posix->kind);
+    ucm_note_metric(UCM_GAUGE, "used_bytes", name, (double)ucm_budget_used(posix->budget));
+    ucm_note_metric(UCM_GAUGE, "budget_bytes", name, (double)ucm_budget_limit(posix->budget));
 }
 
 /* Without O_NONBLOCK, a FIFO in a record's place would hold the thread for ever. */
@@ -275,18 +281,11 @@ static void announce(const struct posix *posix, uint64_t budget)
         ucm_log(posix->start_up_level, "%s: %.2f GiB in %s", name, ucm_gib(budget), root);
 }
 
-/* With the paths, because a copy of a directory has its id too; and with the right to write, so
- * that a reader never claims another process's unwritten records. */
 static int identify(const struct posix *posix, const ucm_id *store_id, char *const *paths,
                     ucm_id *identity)
 {
-    bool writable = !posix->tier.read_only;
-    struct ucm_field fields[2 + UCM_MAX_DIRECTORIES] = {{"store", store_id, sizeof *store_id},
-                                                        {"writable", &writable, sizeof writable}};
-    size_t count = posix->directory.root_count;
-    for (size_t i = 0; i < count; i++)
-        fields[2 + i] = (struct ucm_field){"path", paths[i], strlen(paths[i])};
-    return ucm_namespace(UCM_HASH_SHA256, fields, 2 + count, identity);
+    return ucm_directory_identify(paths, posix->directory.root_count, store_id,
+                                  !posix->tier.read_only, identity);
 }
 
 static int widen_lookups(struct posix *posix)

@@ -7,7 +7,6 @@
 #include "tier/runs.h"
 #include "tier/s3_client.h"
 #include "tier/tier.h"
-#include "ucm/key.h"
 
 #include <stdlib.h>
 
@@ -207,15 +206,9 @@ static int s3_remove(struct ucm_tier *tier, const ucm_id *key)
     return tier->read_only ? rc : logged(rc);
 }
 
-/* With the right to write, so that a reader never claims another process's unwritten records. */
 static int identify(const struct s3 *s3, ucm_id *identity)
 {
-    const struct ucm_s3_address *address = s3->address;
-    struct ucm_field fields[] = {{"s3", address->server, strlen(address->server)},
-                                 {"bucket", address->bucket, strlen(address->bucket)},
-                                 {"prefix", address->prefix, strlen(address->prefix)},
-                                 {"read only", &s3->tier.read_only, sizeof s3->tier.read_only}};
-    return ucm_namespace(UCM_HASH_SHA256, fields, UCM_COUNT(fields), identity);
+    return ucm_s3_identify(s3->address, s3->tier.read_only, identity);
 }
 
 /* A GET, because the answer to a HEAD gives no reason. */

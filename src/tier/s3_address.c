@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "ucm/key.h"
 
 #include <stdlib.h>
 #include <strings.h>
@@ -88,12 +89,41 @@ static int parse_endpoint(const char *endpoint, struct ucm_s3_address *address)
     return 0;
 }
 
-static char *encode(char *out, const char *text)
+static char *encode_all_but(char *out, const char *text, const char *kept)
 {
     for (; *text; text++)
-        out += strchr(WORD "./~", *text) ? snprintf(out, 2, "%c", *text)
-                                         : snprintf(out, 4, "%%%02X", (uint8_t)*text);
+        out += strchr(kept, *text) ? snprintf(out, 2, "%c", *text)
+                                   : snprintf(out, 4, "%%%02X", (uint8_t)*text);
     return out;
+}
+
+static char *encode(char *out, const char *text)
+{
+    return encode_all_but(out, text, WORD "./~");
+}
+
+void ucm_s3_list_query(const struct ucm_s3_address *address, uint8_t first_byte, const char *token,
+                       char query[UCM_S3_QUERY_BYTES])
+{
+    char *end = query;
+    if (*token) {
+        end = encode_all_but(end, "continuation-token=", WORD "=");
+        end = encode_all_but(end, token, WORD ".~");
+        *end++ = '&';
+    }
+    end = encode_all_but(end, "list-type=2&prefix=", WORD "=&");
+    end = encode_all_but(end, address->path + address->bucket_path_bytes, WORD ".~%");
+    snprintf(end, 3, "%02x", first_byte);
+}
+
+/* With the right to write, so that a reader never claims another process's unwritten records. */
+int ucm_s3_identify(const struct ucm_s3_address *address, bool read_only, ucm_id *identity)
+{
+    struct ucm_field fields[] = {{"s3", address->server, strlen(address->server)},
+                                 {"bucket", address->bucket, strlen(address->bucket)},
+                                 {"prefix", address->prefix, strlen(address->prefix)},
+                                 {"read only", &read_only, sizeof read_only}};
+    return ucm_namespace(UCM_HASH_SHA256, fields, UCM_COUNT(fields), identity);
 }
 
 static void locate(struct ucm_s3_address *address, bool is_virtual)
@@ -103,6 +133,7 @@ static void locate(struct ucm_s3_address *address, bool is_virtual)
     char *end = address->path;
     if (!is_virtual)
         end = encode(encode(end, "/"), address->bucket);
+    address->bucket_path_bytes = (size_t)(end - address->path) + 1;
     if (*address->prefix)
         end = encode(encode(end, "/"), address->prefix);
     encode(end, "/ucm-v1/");

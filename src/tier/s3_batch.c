@@ -43,9 +43,23 @@ static bool pass_on(struct lane *lane, const char *data, size_t bytes)
     return lane->refusal == 0 && wanted == bytes;
 }
 
+static bool add_to_page(struct lane *lane, const char *data, size_t bytes)
+{
+    struct ucm_s3_request *request = lane->request;
+    if (bytes > request->end - request->next) {
+        lane->refusal = UCM_FAIL(EPROTO, "S3: the server's listing is too long for one page");
+        return false;
+    }
+    memcpy(request->page + request->next, data, bytes);
+    request->next += bytes;
+    return true;
+}
+
 static bool on_body(struct ucm_http_call *call, const char *data, size_t bytes)
 {
     struct lane *lane = UCM_CONTAINER(call, struct lane, call);
+    if (ucm_s3_is_success(&lane->request->answer) && lane->request->query)
+        return add_to_page(lane, data, bytes);
     if (ucm_s3_is_success(&lane->request->answer))
         return !lane->request->receive || bytes == 0 || pass_on(lane, data, bytes);
     size_t kept = ucm_min(bytes, sizeof lane->error - 1 - lane->error_bytes);
@@ -61,11 +75,18 @@ static int start(const struct ucm_s3_batch *batch, struct lane *lane, size_t ind
     struct ucm_s3_request *request = lane->request;
     struct ucm_s3_signature signature;
     const char *lines[UCM_S3_MAX_SIGNED_LINES + 2];
-    int count = ucm_s3_sign(address, &batch->keys, methods[request->method], request->name.text,
+    const char *query = request->query ? request->query : "";
+    char path[UCM_S3_PATH_BYTES + sizeof request->name];
+    snprintf(path, sizeof path, "%s%s", address->path, request->name.text);
+    if (request->query) {
+        path[address->bucket_path_bytes] = '\0';
+        request->next = 0;
+    }
+    int count = ucm_s3_sign(address, &batch->keys, methods[request->method], path, query,
                             &signature, lines);
     if (count < 0)
         return count;
-    char range[64], url[sizeof *address];
+    char range[64], url[sizeof *address + UCM_S3_QUERY_BYTES];
     if (request->receive) {
         snprintf(range, sizeof range, "Range: bytes=%" PRIu64 "-%" PRIu64, request->next,
                  request->end - 1);
@@ -73,8 +94,8 @@ static int start(const struct ucm_s3_batch *batch, struct lane *lane, size_t ind
     }
     if (request->only_if_absent)
         lines[count++] = "If-None-Match: *";
-    snprintf(url, sizeof url, "%s://%s%s%s", address->scheme, address->host, address->path,
-             request->name.text);
+    snprintf(url, sizeof url, "%s://%s%s%s%s", address->scheme, address->host, path,
+             *query ? "?" : "", query);
     request->answer = (struct ucm_s3_answer){0};
     lane->error_bytes = 0;
     lane->call = (struct ucm_http_call){.method = request->method,

@@ -23,6 +23,10 @@ struct ucm_s3_request {
     uint64_t next, end;
     int (*receive)(struct ucm_s3_request *request, const char *data, size_t bytes);
     void *state;
+    /* A GET with `query` is for the bucket. Its body goes to `page`: `next` bytes, `end` at most.
+     */
+    const char *query;
+    char *page;
     struct ucm_s3_answer answer;
 };
 

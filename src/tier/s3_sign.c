@@ -53,8 +53,8 @@ static bool seal(const char *secret, const char *day, const char *region, const 
 }
 
 int ucm_s3_sign(const struct ucm_s3_address *address, const struct ucm_s3_keys *keys,
-                const char *method, const char *name, struct ucm_s3_signature *signature,
-                const char **lines)
+                const char *method, const char *path, const char *query,
+                struct ucm_s3_signature *signature, const char **lines)
 {
     time_t now = ucm_wall_time() / UCM_SECOND;
     struct tm utc;
@@ -71,10 +71,10 @@ int ucm_s3_sign(const struct ucm_s3_address *address, const struct ucm_s3_keys *
     snprintf(signature->date, sizeof signature->date, "x-amz-date:%s", moment);
     snprintf(signature->token, sizeof signature->token, "x-amz-security-token:%s", keys->token);
 
-    char canonical[sizeof *signature + UCM_S3_PATH_BYTES + 256];
+    char canonical[sizeof *signature + UCM_S3_PATH_BYTES + UCM_S3_QUERY_BYTES + 256];
     snprintf(canonical, sizeof canonical,
-             "%s\n%s%s\n\n%s\n" PAYLOAD_LINE "\n%s\n%s%s\n%s\n" PAYLOAD, method, address->path,
-             name, signature->host, signature->date, has_token ? signature->token : "",
+             "%s\n%s\n%s\n%s\n" PAYLOAD_LINE "\n%s\n%s%s\n%s\n" PAYLOAD, method, path, query,
+             signature->host, signature->date, has_token ? signature->token : "",
              has_token ? "\n" : "", headers);
     struct digest digest = {{0}};
     bool ok = EVP_Digest(canonical, strlen(canonical), digest.bytes, NULL, EVP_sha256(), NULL);

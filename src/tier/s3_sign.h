@@ -11,10 +11,10 @@ struct ucm_s3_signature {
     char host[800], date[32], token[UCM_S3_TOKEN_BYTES + 32], authorization[640];
 };
 
-/* Gives the header lines of a request for the object `name`, and returns their count. They point
- * into `signature`. Bodies are not signed: records have checksums of their own. */
+/* Gives the header lines of a request, whose path and query are encoded, and returns their count.
+ * They point into `signature`. Bodies are not signed: records have checksums of their own. */
 int ucm_s3_sign(const struct ucm_s3_address *address, const struct ucm_s3_keys *keys,
-                const char *method, const char *name, struct ucm_s3_signature *signature,
-                const char **lines);
+                const char *method, const char *path, const char *query,
+                struct ucm_s3_signature *signature, const char **lines);
 
 #endif

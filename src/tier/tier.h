@@ -78,6 +78,9 @@ static inline const struct ucm_lender_ops *ucm_lender_of(const struct ucm_tier *
     return &((const struct ucm_lending_tier_ops *)tier->ops)->lender;
 }
 
+/* From the identities of the tiers below that keep records. */
+int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t count,
+                   ucm_id *name);
 /* Stores that give the same `name` share a pool. One without a device does not grow it ahead. */
 int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct ucm_device *device,
                    struct ucm_tier **out);

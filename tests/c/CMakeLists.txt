@@ -10,8 +10,8 @@ set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 target_include_directories(stand_in_driver PRIVATE ../../include ../../src)
 target_link_libraries(stand_in_driver PRIVATE Threads::Threads)
 
-set(suites writers hangs pool damage budget eviction index store flow hand_off faults cuda arguments
-           splits config key kernels sparse rope park)
+set(suites answers writers hangs pool damage budget eviction index store flow hand_off faults cuda arguments
+           splits config key kernels sparse rope park guard clauses)
 # It starts some ten thousand threads, which takes ThreadSanitizer minutes.
 if(NOT "thread" IN_LIST UCM_SANITIZE)
   list(PREPEND suites every_call)

@@ -242,14 +242,56 @@ static void eviction_spares_files_that_are_not_ours(void **state)
     ucm_store_close(store);
 }
 
+static void open_directory(struct ucm_directory *directory)
+{
+    assert_int_equal(
+        ucm_directory_init(directory, &(struct ucm_directories){{disk_path}, 1}, false), 0);
+    assert_int_equal(ucm_directory_connect(directory), 0);
+}
+
+static void set_total(const struct ucm_directory *directory, uint64_t used)
+{
+    struct ucm_ledger ledger;
+    assert_int_equal(ucm_ledger_begin(directory, &ledger), 0);
+    ledger.entry.used = used;
+    assert_int_equal(ucm_ledger_commit(&ledger), 0);
+}
+
+static void a_write_that_has_found_room_asks_for_no_more(void **state)
+{
+    (void)state;
+    struct ucm_directory directory;
+    struct ucm_ledger_lock lease; /* the test plays another process that evicts */
+    open_directory(&directory);
+    assert_int_equal(ucm_ledger_take_lease(&directory, &lease), 0);
+    ucm_store *store = open_within_budget("Posix");
+    set_total(&directory, BUDGET);
+
+    struct engine *large = make_engine_with(1, 1, 1, (uint64_t[]){BUDGET / 8 * 5, 0});
+    strike_slowly("pwrite", 0, 1); /* to count its visits to the ledger */
+    ucm_task *dump = start(ucm_dump, store, all_of(large));
+    EVENTUALLY(struck >= 2);
+    relent();
+    set_total(&directory, 0);
+    assert_int_equal(finish(dump, 1), 0);
+
+    set_total(&directory, BUDGET); /* so that the next write starts a scan */
+    ucm_ledger_unlock(&lease);
+    save_chain(store, 2, 1);
+    struct ucm_ledger_entry entry;
+    EVENTUALLY(ucm_ledger_peek(&directory, &entry) == 0 && entry.used < BUDGET);
+    ucm_store_close(store);
+    assert_int_equal(list_files(disk_path)->count, 2);
+    free_engine(large);
+    ucm_directory_close(&directory);
+}
+
 static uint64_t recorded_budget(const char *const *settings)
 {
     ucm_store_close(must_open("Posix", settings));
     struct ucm_directory directory;
     struct ucm_ledger_entry entry;
-    assert_int_equal(
-        ucm_directory_init(&directory, &(struct ucm_directories){{disk_path}, 1}, false), 0);
-    assert_int_equal(ucm_directory_connect(&directory), 0);
+    open_directory(&directory);
     assert_int_equal(ucm_ledger_peek(&directory, &entry), 0);
     ucm_directory_close(&directory);
     return entry.budget;
@@ -290,6 +332,7 @@ int main(void)
         TEST(records_from_the_far_future_go_first),
         TEST(many_small_records_spread_over_bounded_directories_that_no_lookup_lists),
         TEST(eviction_spares_files_that_are_not_ours),
+        TEST(a_write_that_has_found_room_asks_for_no_more),
         TEST(both_budgets_hold_with_no_setting),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,0 +1,92 @@
+#include "base/log_file.h"
+
+#include "base/sys.h"
+#include "base/util.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define MOST_OF_EITHER 10000
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static char root[PATH_MAX / 2];
+static unsigned long most_files, most_bytes;
+static int fd = -1;
+static size_t written;
+static bool has_failed;
+
+static unsigned long number_in(const char *variable, unsigned long usual)
+{
+    const char *text = getenv(variable);
+    unsigned long number = text ? strtoul(text, NULL, 10) : 0;
+    return number >= 1 && number <= MOST_OF_EITHER ? number : usual;
+}
+
+/* The child has a folder of its own, and a thread that held the lock is not there to drop it. */
+static void start_anew(void)
+{
+    pthread_mutex_init(&lock, NULL);
+    if (fd >= 0)
+        ucm_close(fd);
+    fd = -1;
+}
+
+static void read_variables(void)
+{
+    const char *path = getenv("UCM_LOG_PATH"), *to_file = getenv("UCM_LOG_TO_FILE");
+    if (!path || (to_file && strcmp(to_file, "0") == 0))
+        return;
+    snprintf(root, sizeof root, "%s", path);
+    most_files = number_in("UCM_LOG_MAX_FILES", 10);
+    most_bytes = number_in("UCM_LOG_MAX_SIZE", 5) * UCM_MIB;
+    pthread_atfork(NULL, NULL, start_anew);
+}
+
+static void path_of(unsigned long age, char path[PATH_MAX])
+{
+    if (age == 0)
+        snprintf(path, PATH_MAX, "%s/%d/ucm.log", root, (int)getpid());
+    else
+        snprintf(path, PATH_MAX, "%s/%d/ucm.%lu.log", root, (int)getpid(), age);
+}
+
+/* Also at start, since a container's processes have the same numbers each time. */
+static int rotate(void)
+{
+    char newer[PATH_MAX], older[PATH_MAX];
+    snprintf(newer, sizeof newer, "%s/%d", root, (int)getpid());
+    int rc = ucm_make_directories(newer, 0755);
+    if (rc < 0)
+        return rc;
+    for (unsigned long age = most_files - 1; age > 0; age--) {
+        path_of(age - 1, newer);
+        path_of(age, older);
+        UCM_SYS(rename, newer, older);
+    }
+    if (fd >= 0)
+        ucm_close(fd);
+    path_of(0, newer);
+    written = 0;
+    fd = UCM_SYS(open, newer, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0644);
+    return fd < 0 ? fd : 0;
+}
+
+int ucm_log_file_append(const char *line, size_t bytes)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_variables);
+    if (!*root)
+        return 0;
+    pthread_mutex_lock(&lock);
+    int rc = fd < 0 || written + bytes > most_bytes ? rotate() : 0;
+    if (rc == 0)
+        rc = UCM_SYS(write, fd, line, bytes);
+    written += rc > 0 ? (size_t)rc : 0;
+    bool is_news = rc < 0 && !has_failed;
+    has_failed |= rc < 0;
+    pthread_mutex_unlock(&lock);
+    return is_news ? rc : 0;
+}

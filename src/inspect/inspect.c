@@ -1,0 +1,238 @@
+/* Finds where a store's records are, as opening it would, but makes and claims nothing. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/sys.h"
+#include "inspect/walk.h"
+#include "tier/ledger.h"
+#include "tier/s3_list.h"
+
+#include <stdlib.h>
+
+struct ucm_inspection {
+    struct ucm_config config;
+    size_t count, current;
+    struct ucm_place places[UCM_MAX_TIERS];
+    struct ucm_directory directories[UCM_MAX_TIERS];
+    struct ucm_pool pool;
+    struct ucm_objects objects;
+    struct ucm_walk walk;
+};
+
+static int describe(struct ucm_inspection *inspection, size_t index)
+{
+    const struct ucm_config *config = &inspection->config;
+    const struct ucm_stage *stage = &config->pipeline.stages[index];
+    struct ucm_place *place = &inspection->places[index];
+    *place =
+        (struct ucm_place){.tier = stage->name, .medium = UCM_MEDIUM_OTHER, .budget = UCM_DERIVED};
+    if (stage->kind == UCM_TIER_S3) {
+        place->medium = UCM_MEDIUM_BUCKET;
+        place->paths[place->path_count++] = config->s3.url;
+    }
+    if (stage->kind == UCM_TIER_CACHE) {
+        place->medium = UCM_MEDIUM_POOL;
+        place->budget = config->cache_capacity;
+        place->paths[place->path_count++] = config->cache_directory;
+    }
+    if (stage->kind >= UCM_DISK_KINDS)
+        return 0;
+    const struct ucm_disk_config *disk = &config->disks[stage->kind];
+    struct ucm_directory *directory = &inspection->directories[index];
+    int rc = ucm_directory_init(directory, &disk->directories, config->share_with_group);
+    place->medium = UCM_MEDIUM_DIRECTORY;
+    place->budget = disk->capacity;
+    for (; place->path_count < directory->root_count; place->path_count++)
+        place->paths[place->path_count] = directory->given[place->path_count];
+    return rc;
+}
+
+int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count,
+                                struct ucm_inspection **out)
+{
+    struct ucm_inspection *inspection = UCM_SYS_POINTER(calloc, 1, sizeof *inspection);
+    if (!inspection)
+        return UCM_OUT_OF_MEMORY();
+    pthread_mutex_init(&inspection->walk.lock, NULL);
+    int rc = ucm_config_parse(settings, count, &inspection->config);
+    const struct ucm_pipeline *pipeline = &inspection->config.pipeline;
+    for (size_t i = 0; rc == 0 && i < pipeline->count; i++)
+        if (pipeline->stages[i].kind != UCM_TIER_EMPTY)
+            rc = describe(inspection, inspection->count++);
+    if (rc < 0)
+        ucm_private_inspection_close(inspection);
+    else
+        *out = inspection;
+    return rc;
+}
+
+static void note_outcome(struct ucm_place *place, int rc)
+{
+    place->state = rc >= 0 ? UCM_PLACE_PRESENT : UCM_PLACE_FAILED;
+    if (rc == -ENOENT)
+        place->state = UCM_PLACE_ABSENT;
+    else if (rc < 0)
+        snprintf(place->failure, sizeof place->failure, "%s", ucm_last_error());
+}
+
+/* Gives its identity as a store that writes sees it, and as one that may only read does. */
+static int reach_directory(struct ucm_place *place, struct ucm_directory *directory,
+                           ucm_id *for_writers, ucm_id *for_readers)
+{
+    struct ucm_ledger_entry entry = {0};
+    int found = ucm_directory_find(directory);
+    int rc = found < 0 ? found : ucm_ledger_peek(directory, &entry);
+    if (rc == 0)
+        place->budget = entry.budget;
+    else
+        entry.store_id = (ucm_id){{0}};
+    /* Without the store's id, its pool would be taken for absent. */
+    if (found == 0 && rc < 0 && rc != -ENOENT && rc != -EBADMSG)
+        found = UCM_FAIL(-rc, "cannot read the ledger in %s (%s): run this as the server's user",
+                         directory->roots[0], ucm_describe(rc));
+    note_outcome(place, found);
+    place->steps = UCM_FAN_OUT;
+
+    char *const *paths = found < 0 ? directory->given : directory->roots;
+    size_t count = directory->root_count;
+    rc = ucm_directory_identify(paths, count, &entry.store_id, true, for_writers);
+    return rc < 0 ? rc : ucm_directory_identify(paths, count, &entry.store_id, false, for_readers);
+}
+
+static int stop_at_first(const struct ucm_s3_object *object, void *state)
+{
+    (void)object, (void)state;
+    return -EEXIST;
+}
+
+static int reach_bucket(struct ucm_inspection *inspection, struct ucm_place *place,
+                        ucm_id *for_writers, ucm_id *for_readers)
+{
+    const struct ucm_config *config = &inspection->config;
+    struct ucm_objects *objects = &inspection->objects;
+    objects->url = config->s3.url;
+    objects->timeout_ns = config->timeout_ms * UCM_MILLISECOND;
+    int rc = ucm_s3_open(config, &objects->tier);
+    if (rc < 0 || (rc = ucm_s3_client_open(config, &objects->client)) < 0)
+        return rc;
+    /* In less time than the caller gives the whole of reaching. */
+    rc = ucm_s3_list(objects->client, 0, objects->timeout_ns / 2, stop_at_first, NULL);
+    note_outcome(place, rc == 0 || rc == -EEXIST ? 0 : -EIO);
+    place->steps = UINT8_MAX + 1;
+    *for_writers = objects->tier->identity;
+    return ucm_s3_identify(ucm_s3_client_address(objects->client), true, for_readers);
+}
+
+/* Without connecting, which may write. */
+static int identify_other(const struct ucm_config *config, size_t index, ucm_id *identity)
+{
+    struct ucm_tier *tier = NULL;
+    int rc = ucm_lower_tier_open(config, &config->pipeline.stages[index], &tier);
+    if (rc < 0)
+        return rc;
+    *identity = tier->identity;
+    tier->ops->close(tier);
+    return 0;
+}
+
+/* Each bit of `readers` stands for a lower tier that the pool's members may only read. */
+static int visit_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2],
+                      struct ucm_pool_header *header)
+{
+    size_t lowers = inspection->count - 1;
+    int rc = -ENOENT;
+    for (unsigned readers = 0; readers < 1U << lowers && rc == -ENOENT; readers++) {
+        ucm_id below[UCM_MAX_TIERS], name;
+        for (size_t i = 0; i < lowers; i++)
+            below[i] = identities[1 + i][readers >> i & 1];
+        if ((rc = ucm_cache_name(&inspection->config, below, lowers, &name)) == 0)
+            rc = ucm_pool_visit(&inspection->pool, &inspection->config, &name, header);
+    }
+    return rc;
+}
+
+static void reach_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2])
+{
+    struct ucm_place *place = inspection->places;
+    struct ucm_pool_header header = {0};
+    int users = visit_pool(inspection, identities, &header);
+    note_outcome(place, users);
+    if (users < 0)
+        return;
+    if (users == 0)
+        place->state = UCM_PLACE_LEFT_OVER;
+    inspection->walk.pool = &inspection->pool;
+    place->paths[place->path_count++] = inspection->pool.path;
+    place->budget = header.budget;
+    place->steps = (uint32_t)ucm_divide_up(inspection->pool.extents, UCM_SLOTS_A_STEP);
+}
+
+int ucm_private_inspection_reach(struct ucm_inspection *inspection)
+{
+    ucm_id identities[UCM_MAX_TIERS][2] = {0};
+    int rc = 0;
+    for (size_t i = 0; i < inspection->count && rc == 0; i++) {
+        struct ucm_place *place = &inspection->places[i];
+        if (place->medium == UCM_MEDIUM_DIRECTORY) {
+            rc = reach_directory(place, &inspection->directories[i], &identities[i][0],
+                                 &identities[i][1]);
+        } else if (place->medium == UCM_MEDIUM_BUCKET) {
+            rc = reach_bucket(inspection, place, &identities[i][0], &identities[i][1]);
+        } else if (place->medium == UCM_MEDIUM_OTHER) {
+            rc = identify_other(&inspection->config, i, &identities[i][0]);
+            identities[i][1] = identities[i][0];
+        }
+    }
+    if (rc == 0 && inspection->count > 0 && inspection->places->medium == UCM_MEDIUM_POOL)
+        reach_pool(inspection, identities);
+    return rc;
+}
+
+const struct ucm_place *ucm_private_inspection_place(const struct ucm_inspection *inspection,
+                                                     size_t index)
+{
+    return index < inspection->count ? &inspection->places[index] : NULL;
+}
+
+int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
+                                 const struct ucm_errand *errand, struct ucm_findings *findings)
+{
+    if (index >= inspection->count || inspection->places[index].state < UCM_PLACE_PRESENT)
+        return UCM_FAIL(EINVAL, "tier %zu has not been found, so it cannot be walked", index);
+    struct ucm_walk *walk = &inspection->walk;
+    inspection->current = index;
+    walk->errand = errand;
+    walk->findings = findings;
+    *findings = (struct ucm_findings){0};
+    return errand->removes && walk->pool ? ucm_pool_stay(walk->pool) : 0;
+}
+
+void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step)
+{
+    uint32_t medium = inspection->places[inspection->current].medium;
+    if (medium == UCM_MEDIUM_POOL)
+        ucm_walk_slots(&inspection->walk, step);
+    else if (medium == UCM_MEDIUM_BUCKET)
+        ucm_walk_objects(&inspection->walk, &inspection->objects, (uint8_t)step);
+    else
+        ucm_walk_bucket(&inspection->walk, &inspection->directories[inspection->current], step);
+}
+
+void ucm_private_inspection_close(struct ucm_inspection *inspection)
+{
+    if (inspection->walk.pool)
+        ucm_pool_end_visit(inspection->walk.pool);
+    for (size_t i = 0; i < inspection->count; i++)
+        ucm_directory_close(&inspection->directories[i]);
+    if (inspection->objects.tier)
+        inspection->objects.tier->ops->close(inspection->objects.tier);
+    if (inspection->objects.client)
+        ucm_s3_client_close(inspection->objects.client);
+    pthread_mutex_destroy(&inspection->walk.lock);
+    free(inspection->walk.tallies);
+    free(inspection);
+}
+
+uint64_t ucm_private_available_memory(void)
+{
+    return ucm_available_memory();
+}

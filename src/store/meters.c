@@ -1,0 +1,170 @@
+#include "store/meters.h"
+
+#include "base/clock.h"
+#include "base/util.h"
+#include "store/task.h"
+
+static const char *name_of(const struct ucm_store *store, size_t tier)
+{
+    size_t first_lower = (size_t)ucm_tier_index(store, 0);
+    return tier < first_lower ? "Cache" : store->lowers[tier - first_lower].stage.name;
+}
+
+static size_t tier_count(const struct ucm_store *store)
+{
+    return (size_t)ucm_tier_index(store, store->lower_count);
+}
+
+static struct ucm_metric *histogram(const char *direction, const char *quantity)
+{
+    char name[UCM_METRIC_TEXT_BYTES];
+    snprintf(name, sizeof name, "%s_%s", direction, quantity);
+    return ucm_private_metric(UCM_HISTOGRAM, name, "");
+}
+
+static struct ucm_transfer_meters transfer_meters(const char *direction)
+{
+    return (struct ucm_transfer_meters){histogram(direction, "blocks_num"),
+                                        histogram(direction, "duration"),
+                                        histogram(direction, "speed")};
+}
+
+static struct ucm_metric *breaker_gauge(const struct ucm_lower *lower)
+{
+    return ucm_private_metric(UCM_GAUGE, "breaker_open", lower->stage.name);
+}
+
+void ucm_meters_open(struct ucm_store *store)
+{
+    struct ucm_meters *meters = &store->meters;
+    for (size_t i = 0; i < store->lower_count; i++)
+        breaker_gauge(&store->lowers[i]);
+    for (size_t tier = 0; tier < tier_count(store); tier++) /* a prefetch needs no device */
+        ucm_private_metric(UCM_COUNTER, "damaged_records", name_of(store, tier));
+    if (!store->device)
+        return;
+    meters->loads = transfer_meters("load");
+    meters->dumps = transfer_meters("save");
+    ucm_private_metric(UCM_COUNTER, "dropped_records", "");
+    if (store->cache)
+        meters->cached_bytes = ucm_private_metric(UCM_COUNTER, "saved_bytes", "Cache");
+    for (size_t tier = 0; tier < tier_count(store); tier++) {
+        const char *name = name_of(store, tier);
+        meters->loaded_bytes[tier] = ucm_private_metric(UCM_COUNTER, "loaded_bytes", name);
+        ucm_private_metric(UCM_COUNTER, "saved_bytes", name);
+    }
+}
+
+void ucm_private_store_hide_transfers(ucm_store *store)
+{
+    struct ucm_meters *meters = &store->meters;
+    meters->loads = meters->dumps = (struct ucm_transfer_meters){0};
+    meters->cached_bytes = NULL;
+    for (size_t tier = 0; tier < UCM_MAX_TIERS; tier++)
+        meters->loaded_bytes[tier] = NULL;
+}
+
+static void set_breaker(struct ucm_store *store, size_t lower, bool is_down)
+{
+    bool *was_down = &store->meters.is_counted_as_down[lower];
+    if (is_down != *was_down)
+        ucm_metric_add(breaker_gauge(&store->lowers[lower]), is_down ? 1 : -1);
+    *was_down = is_down;
+}
+
+void ucm_meters_close(struct ucm_store *store)
+{
+    for (size_t i = 0; i < store->lower_count; i++)
+        set_breaker(store, i, false);
+}
+
+static void estimate_hits(struct ucm_store *store, size_t index)
+{
+    static const struct {
+        const char *name;
+        double factor;
+    } sizes[] = {{"0.5", 0.5}, {"1", 1}, {"2", 2}, {"4", 4}};
+    struct ucm_tier *tier = ucm_tier_at(store, index);
+    uint64_t room = tier->ops->room ? tier->ops->room(tier) : 0;
+    for (size_t i = 0; i < UCM_COUNT(sizes) && room > 0; i++) {
+        char labels[UCM_METRIC_TEXT_BYTES];
+        snprintf(labels, sizeof labels, "%s,%s", name_of(store, index), sizes[i].name);
+        const struct ucm_bonus *bonus = &store->history.memory->bonuses[index];
+        ucm_note_metric(UCM_GAUGE, "estimated_hit_ratio", labels,
+                        ucm_bonus_hit_ratio(bonus, (double)room * sizes[i].factor));
+    }
+}
+
+void ucm_meters_keep_up(struct ucm_store *store)
+{
+    struct ucm_meters *meters = &store->meters;
+    for (size_t i = 0; i < store->lower_count; i++)
+        set_breaker(store, i, ucm_lower_is_shunned(&store->lowers[i]));
+    struct ucm_lender_state cache;
+    if (store->device && store->cache && ucm_lender(store)->state(store->cache, &cache) == 0) {
+        ucm_note_metric(UCM_GAUGE, "used_bytes", "Cache", (double)cache.used_bytes);
+        ucm_note_metric(UCM_GAUGE, "budget_bytes", "Cache", (double)cache.capacity_bytes);
+    }
+    if (!store->history.memory || !atomic_exchange(&meters->has_looked_up, false))
+        return;
+    for (size_t tier = 0; tier < tier_count(store); tier++)
+        estimate_hits(store, tier);
+}
+
+void ucm_meter_task(const struct ucm_task *task)
+{
+    struct ucm_meters *meters = &task->store->meters;
+    if (task->kind == UCM_TASK_LOOKUP || task->kind == UCM_TASK_LOOKUP_PREFIX)
+        atomic_store(&meters->has_looked_up, true);
+    if (task->kind != UCM_TASK_LOAD && task->kind != UCM_TASK_DUMP)
+        return;
+    const struct ucm_batch *batch = &task->batch;
+    const uint64_t *offsets = task->layout->shard_offset + batch->first_shard;
+    double block_bytes = (double)(offsets[batch->shard_count] - offsets[0]);
+    double by_tier[UCM_MAX_TIERS] = {0}, blocks = 0;
+    for (size_t i = 0; i < batch->count; i++)
+        if (task->results[i] >= 0)
+            by_tier[task->results[i]]++;
+    for (size_t tier = 0; tier < UCM_MAX_TIERS; tier++) {
+        blocks += by_tier[tier];
+        if (task->kind == UCM_TASK_LOAD)
+            ucm_metric_add(meters->loaded_bytes[tier], by_tier[tier] * block_bytes);
+    }
+    if (blocks == 0)
+        return;
+    int64_t nanoseconds = ucm_now() - (task->deadline - task->store->timeout_ns) + 1;
+    double milliseconds = (double)nanoseconds / UCM_MILLISECOND;
+    struct ucm_transfer_meters *own = task->kind == UCM_TASK_LOAD ? &meters->loads : &meters->dumps;
+    if (batch->first_shard == 0) /* so that blocks which move layer by layer count once */
+        ucm_private_metric_note(own->blocks, blocks);
+    ucm_private_metric_note(own->duration, milliseconds);
+    ucm_private_metric_note(own->speed, blocks * block_bytes / UCM_MIB / milliseconds);
+}
+
+void ucm_meter_damaged(struct ucm_store *store, const char *tier_name)
+{
+    atomic_fetch_add(&store->damaged_records, 1);
+    ucm_note_metric(UCM_COUNTER, "damaged_records", tier_name, 1);
+}
+
+void ucm_meter_dropped(struct ucm_store *store)
+{
+    atomic_fetch_add(&store->dropped_records, 1);
+    ucm_note_metric(UCM_COUNTER, "dropped_records", "", 1);
+}
+
+bool ucm_private_store_is_whole(ucm_store *store)
+{
+    for (size_t i = 0; i < store->lower_count; i++)
+        if (ucm_lower_is_shunned(&store->lowers[i]))
+            return false;
+    return true;
+}
+
+size_t ucm_private_task_asked_before(const ucm_task *task)
+{
+    size_t blocks = 0;
+    for (size_t i = 0; i < task->span_count && task->spans[i].refs->level > 0; i++)
+        blocks += task->spans[i].count;
+    return blocks;
+}

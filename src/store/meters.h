@@ -1,0 +1,45 @@
+/* What a store adds to the process's metrics. */
+#ifndef UCM_STORE_METERS_H
+#define UCM_STORE_METERS_H
+
+#include "base/config.h"
+#include "base/metrics.h"
+
+#include <stdatomic.h>
+
+struct ucm_task;
+
+struct ucm_transfer_meters {
+    struct ucm_metric *blocks, *duration, *speed;
+};
+
+struct ucm_meters {
+    struct ucm_transfer_meters loads, dumps;
+    struct ucm_metric *loaded_bytes[UCM_MAX_TIERS], *cached_bytes;
+
+    bool is_counted_as_down[UCM_MAX_TIERS];
+    atomic_bool has_looked_up;
+};
+
+/* Once the tiers are open; and when the upkeep has ended. */
+void ucm_meters_open(struct ucm_store *store);
+void ucm_meters_close(struct ucm_store *store);
+/* Sets the gauges. Called a few times a second. */
+void ucm_meters_keep_up(struct ucm_store *store);
+
+/* For a task that has just got its results. */
+void ucm_meter_task(const struct ucm_task *task);
+void ucm_meter_damaged(struct ucm_store *store, const char *tier_name);
+void ucm_meter_dropped(struct ucm_store *store);
+
+/* Before its first task, for a store whose transfers are only a test. */
+UCM_API void ucm_private_store_hide_transfers(ucm_store *store);
+
+/* Why a lookup missed, for the Python package. */
+
+/* False while a lower tier is out of service. */
+UCM_API bool ucm_private_store_is_whole(ucm_store *store);
+/* How many of a lookup's leading blocks an earlier one had asked for, as far as is remembered. */
+UCM_API size_t ucm_private_task_asked_before(const ucm_task *task);
+
+#endif
