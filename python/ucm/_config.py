@@ -5,14 +5,17 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
-import yaml
 
+from ucm import _config_file
 from ucm._core import Settings
 from ucm._errors import BadInputError
+from ucm._serving_settings import KEY as SERVING_KEY
+from ucm._serving_settings import ServingSettings, read_serving
+from ucm._sparse_settings.choice import KEY as SPARSE_KEY
+from ucm._sparse_settings.choice import Choice, read_choices
 from ucm._store_settings import (
     MOONCAKE_STORE_PIPELINE,
     NFS_STORE_PIPELINE,
@@ -23,19 +26,15 @@ from ucm._store_settings import (
     own_store_settings,
     unknown_key,
 )
-from ucm.sparse._choice import KEY as SPARSE_KEY
-from ucm.sparse._choice import Choice, read_choices
 
 FILE_KEY = "UCM_CONFIG_FILE"
-_MAX_FILE_BYTES = 1 << 20
-_MAX_DEPTH = 16
 _NAME, _CONFIG, _MODULE = "ucm_connector_name", "ucm_connector_config", "ucm_connector_module_path"
 _PIPELINES = {
     "UcmPipelineStore": "Cache|Posix",
     "UcmNfsStore": NFS_STORE_PIPELINE,
     "UcmMooncakeStore": MOONCAKE_STORE_PIPELINE,
 }
-_UNNEEDED = {"load_only_first_rank", "enable_event_sync", "metrics_config_path"}
+_UNNEEDED = {"load_only_first_rank", "enable_event_sync"}
 _UNSUPPORTED = {"hit_ratio"}
 # Upstream's connector overwrites these with what it learns from the engine.
 _FROM_THE_ENGINE = {
@@ -66,6 +65,7 @@ class Options(pydantic.BaseModel):
     transfer_path: Literal["auto", "torch"] = "auto"
     recompute_if_faster: bool = True
     use_layerwise: bool = False
+    metrics_config_path: str | None = None
 
     @pydantic.field_validator(
         "hash",
@@ -85,6 +85,7 @@ _TOP_KEYS = {
     "ucm_connectors",
     FILE_KEY,
     SPARSE_KEY,
+    SERVING_KEY,
     *Options.model_fields,
     *_UNNEEDED,
     *_UNSUPPORTED,
@@ -101,57 +102,11 @@ class ConnectorConfig:
     warnings: list[str]
     sparse: Choice | None  # the method that changes attention
     blend: Choice | None
+    serving: ServingSettings | None
 
 
-def _refuse_costly_yaml(text: bytes) -> None:
-    depth = 0
-    for event in yaml.parse(text):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > _MAX_DEPTH:
-            raise ValueError(f"it nests too deeply, past {_MAX_DEPTH} levels")
-        if isinstance(event, yaml.AliasEvent):  # a few lines of these can stand for gigabytes
-            raise ValueError("it uses a YAML alias: write the value out")
-
-
-def _read_file(path: object) -> bytes:
-    if not isinstance(path, str | os.PathLike):
-        raise BadInputError(f"{FILE_KEY} is {path!r:.100}: give the path of a YAML file")
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            text = file.read(_MAX_FILE_BYTES + 1)
-    except (OSError, ValueError, RuntimeError) as error:
-        cause = getattr(error, "strerror", error)
-        raise BadInputError(f"cannot read {FILE_KEY} {path} ({cause}): correct the path") from None
-    if len(text) > _MAX_FILE_BYTES:
-        raise BadInputError(f"{path} is larger than 1 MiB, so it is not a config file")
-    return text
-
-
-def _load(text: bytes) -> object:
-    try:  # YAML refuses JSON that is indented with tabs
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        _refuse_costly_yaml(text)
-        return yaml.safe_load(text)
-
-
-def _parse_file(path: object, text: bytes) -> dict[str, Any]:
-    try:
-        content = _load(text)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInputError(
-            f"{path}{line} is not valid YAML: {error.problem}. Check its indentation, "
-            "which takes plain spaces"
-        ) from None
-    except yaml.YAMLError:
-        raise BadInputError(f"{path} is not text: save it as UTF-8") from None
-    except ValueError as error:
-        raise BadInputError(f"{path}: {error}") from None
-    if content is not None and not isinstance(content, dict):
-        raise BadInputError(f"{path} must hold keys and values, such as 'ucm_connectors:'")
-    return content or {}
+def is_known_key(key: str) -> bool:
+    return key in _TOP_KEYS or key in STORE_KEYS
 
 
 def _is_flattened(text: bytes) -> bool:
@@ -238,9 +193,9 @@ def read_config(inline: Mapping[str, Any] | None) -> ConnectorConfig:
         return _interpret(given, None, [])
     _check_keys(given, _TOP_KEYS, "kv_connector_extra_config")
     ignored = [f"{file} is the whole config: ignoring the inline {', '.join(given)}"]
-    text = _read_file(file)
+    text = _config_file.read_bytes(file, FILE_KEY)
     try:
-        return _interpret(_parse_file(file, text), file, ignored if given else [])
+        return _interpret(_config_file.parse(file, text), file, ignored if given else [])
     except BadInputError as error:
         if _is_flattened(text):
             raise BadInputError(f"{file} seems to have lost its indentation: {error}") from None
@@ -270,4 +225,5 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
         warnings=warnings,
         sparse=sparse,
         blend=blend,
+        serving=read_serving(top[SERVING_KEY]) if SERVING_KEY in top else None,
     )

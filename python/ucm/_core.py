@@ -127,6 +127,10 @@ class Task:
         _native.check(_native.task_results(self._handle, results.ctypes.data, self._count))
         return results
 
+    def asked_before(self) -> int:
+        """Of a lookup, the leading blocks that an earlier one had asked for."""
+        return int(_native.task_asked_before(self._handle))
+
 
 def leading_successes(results: Results) -> int:
     failed = results < 0
@@ -167,6 +171,14 @@ class Store:
         _native.check(_native.store_stats(self.handle, stats))
         return stats
 
+    def hide_transfers(self) -> None:
+        """From the metrics."""
+        _native.store_hide_transfers(self.handle)
+
+    def is_whole(self) -> bool:
+        """False while a tier is out of service."""
+        return bool(_native.store_is_whole(self.handle))
+
     def lookup(self, layout: Layout, blocks: Blocks) -> Task:
         return self._start(_native.lookup, layout, blocks)
 
@@ -182,6 +194,9 @@ class Store:
     def park(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
         """As src/store/park.h describes."""
         return self._start(_native.park, layout, blocks, memory)
+
+    def pin(self, layout: Layout, blocks: Blocks) -> Task:
+        return self._start(_native.pin, layout, blocks)
 
     def remove(self, layout: Layout, blocks: Blocks) -> Task:
         return self._start(_native.remove, layout, blocks)

@@ -111,6 +111,11 @@ def _third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(f"{tier}_" for tier in tiers - _BUILT_IN_TIERS if tier)
 
 
+def is_third_party_key(key: str) -> bool:
+    """Of those that have been translated."""
+    return key not in STORE_KEYS and key != OWN_STORE_KEY
+
+
 def native_settings(config: Mapping[str, Any], callers_keys: Collection[str] = ()) -> Settings:
     """Leaves out `callers_keys`, those that UCM does not need, and those without a value."""
     if not isinstance(config, Mapping):

@@ -1,23 +1,83 @@
-"""Loggers that write to stderr in the same form, and at the same level, as the C library."""
+"""Standard loggers whose lines go out through the C library's, and so share its settings."""
 
 import logging
-import os
+import re
+from collections.abc import Mapping
+from typing import Any, cast
 
-_FORMAT = "[%(asctime)s.%(msecs)03d][UC][%(levelname).1s] %(message)s"
+from ucm import _native
+from ucm._rate_limit import is_due
+
+__all__ = ["init_logger"]
+
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)  # enum ucm_log_level
+_SECRET_KEY = re.compile(
+    r"secret|passw|pwd|credential|auth|(^|_|api|access)(key|token)(_id)?$", re.IGNORECASE
+)
+_ID_KEY = re.compile(r"token_id$")
+_USER_IN_URL = re.compile(r"(?<=://)\S*@")
+_SECRET_IN_TEXT = re.compile(r"(password|pwd|secret|token|key)=[^\s&;]+", re.IGNORECASE)
 
 
-def _configured_level() -> int:
-    name = os.environ.get("UC_LOGGER_LEVEL") or os.environ.get("UNIFIED_CACHE_LOG_LEVEL", "")
-    level = logging.getLevelName(name.upper())
-    return level if isinstance(level, int) else logging.INFO
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            level = sum(record.levelno >= each for each in _LEVELS[1:])
+            text = self.format(record).replace("\0", r"\0")
+            _native.log(level, text.encode(errors="backslashreplace"))
+        except Exception:
+            self.handleError(record)
 
 
-def init_logger(name: str = "ucm") -> logging.Logger:
+class _Logger(logging.Logger):
+    """With upstream's methods that log a message once, or once in ten seconds."""
+
+    def debug_once(self, message: str, *arguments: object) -> None:
+        self._once(logging.DEBUG, message, arguments)
+
+    def info_once(self, message: str, *arguments: object) -> None:
+        self._once(logging.INFO, message, arguments)
+
+    def warning_once(self, message: str, *arguments: object) -> None:
+        self._once(logging.WARNING, message, arguments)
+
+    def debug_limit(self, message: str, *arguments: object) -> None:
+        self._limited(logging.DEBUG, message, arguments)
+
+    def info_limit(self, message: str, *arguments: object) -> None:
+        self._limited(logging.INFO, message, arguments)
+
+    def warning_limit(self, message: str, *arguments: object) -> None:
+        self._limited(logging.WARNING, message, arguments)
+
+    def _once(self, level: int, message: str, arguments: tuple[object, ...]) -> None:
+        if is_due(f"{message}{arguments}", period=float("inf")):
+            self.log(level, message, *arguments)
+
+    def _limited(self, level: int, message: str, arguments: tuple[object, ...]) -> None:
+        if is_due(message):
+            self.log(level, message, *arguments)
+
+
+def init_logger(name: str = "ucm") -> _Logger:
     root = logging.getLogger("ucm")
     if not root.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter(_FORMAT, "%Y-%m-%d %H:%M:%S"))
-        root.addHandler(handler)
-        root.setLevel(_configured_level())
+        root.addHandler(_Handler())
+        root.setLevel(next(each for rank, each in enumerate(_LEVELS) if _native.log_wants(rank)))
         root.propagate = False
-    return logging.getLogger(name) if name.partition(".")[0] == "ucm" else root.getChild(name)
+    logger = logging.getLogger(name) if name.partition(".")[0] == "ucm" else root.getChild(name)
+    logger.__class__ = _Logger  # setLoggerClass would also reach other packages' loggers
+    return cast(_Logger, logger)
+
+
+def _without_secrets(value: Any, key: str = "") -> Any:
+    """Of a config. A store of the user's own may take a password."""
+    if _SECRET_KEY.search(key) and not _ID_KEY.search(key):
+        return "***"
+    if isinstance(value, Mapping):
+        return {name: _without_secrets(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_secrets(item) for item in value]
+    if isinstance(value, str):
+        return _SECRET_IN_TEXT.sub(r"\1=***", _USER_IN_URL.sub("***@", value))
+    return value

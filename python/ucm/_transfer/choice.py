@@ -62,6 +62,7 @@ def _round_trip(kind: _PathKind, shares: Sequence[Share], settings: Settings) ->
     ]
     logger.info("checking the %s path through a small pool of its own", kind.name)
     path = kind(trials, small_pool)
+    path.store.hide_transfers()
     try:
         for share in trials:
             originals = [segment[sources].cpu() for segment in share.pages.segments]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ucm.sparse._settings import Budget
+from ucm._sparse_settings.presets import Budget
 from ucm.sparse.base import UcmSparseMetadata
 
 

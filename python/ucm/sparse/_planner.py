@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ucm import _native
+from ucm._metrics import registry
 from ucm._rate_limit import warn_limited
+from ucm._sparse_settings.presets import NEVER, Budget, Settings
 from ucm.integration.vllm._messages import printable
 from ucm.integration.vllm.patch._loans import Loans
 from ucm.logger import init_logger
 from ucm.sparse._model import summary_pages
 from ucm.sparse._orders import Decode, Move, Orders, Parked
-from ucm.sparse._settings import NEVER, Budget, Settings
 
 logger = init_logger(__name__)
 
@@ -152,6 +153,8 @@ class Planner:
             Decode(life.number, request_id, position + 1, slot, budget, pages[life.pages_sent :])
         )
         life.pages_sent = len(pages)
+        registry.note("sparse_blocks", block + 1 - budget.dropped, "attended")
+        registry.note("sparse_blocks", budget.dropped, "skipped")
         if self._settings.offload and request_id not in self._failed:
             self._offload(request_id, life, budget)
         life.steps += 1
@@ -168,6 +171,7 @@ class Planner:
             if slot_ids := self._loans.exchange(request_id, *budget[:2], budget.keep + spares):
                 life.stage = _Stage.OFFLOADED
                 self._orders.moves[life.number] = Move(block_ids, slot_ids)
+                registry.note("sparse_freed_blocks", len(block_ids) - len(slot_ids))
                 logger.info(
                     "request_id: %s, offloaded %d blocks, with %d slots and %d blocks of summaries",
                     printable(request_id),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ucm._config import read_config
 from ucm._errors import BadInputError
+from ucm._sparse_settings.presets import Settings
 from ucm._store_settings import log_unneeded
 from ucm._transfer.pages import Pages
 from ucm._transfer.path import NativePath
@@ -18,7 +19,6 @@ from ucm.sparse._offload import Offload
 from ucm.sparse._orders import Orders, Parked
 from ucm.sparse._planner import Planner
 from ucm.sparse._selector import Selector
-from ucm.sparse._settings import Settings
 from ucm.sparse.base import INVALID_SLOT, UcmSparseBase, UcmSparseMetadata, UcmSparseRole
 
 logger = init_logger(__name__)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ucm._config import read_config
 from ucm._errors import BadInputError
+from ucm._sparse_settings.presets import NEVER
+from ucm._sparse_settings.rerope import ReRoPESettings
 from ucm.integration.vllm import _backends, _rope
 from ucm.integration.vllm._own_passes import OwnPasses
 from ucm.logger import init_logger
 from ucm.sparse._attention import Attention, Tokens
-from ucm.sparse._rerope_settings import ReRoPESettings
-from ucm.sparse._settings import NEVER
 from ucm.sparse.base import UcmSparseBase, UcmSparseRole
 
 logger = init_logger(__name__)

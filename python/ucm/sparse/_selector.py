@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ucm._sparse_settings.presets import Settings
 from ucm._transfer.pages import Pages
 from ucm.integration.vllm import _backends
 from ucm.sparse._decoding import Decoding, Selection, Slots
 from ucm.sparse._kernels import Batch, Kernels, Ticket, upload
 from ucm.sparse._offload import Load, Offload
 from ucm.sparse._orders import Decode, Move, Orders
-from ucm.sparse._settings import Settings
 
 _ROUND_STEPS = 2
 

@@ -3,9 +3,9 @@ from typing import Any, ClassVar
 
 from ucm._config import read_config
 from ucm._errors import BadInputError
+from ucm._sparse_settings.choice import BLEND, REROPE
+from ucm._sparse_settings.presets import PRESETS
 from ucm._store_settings import unknown_key
-from ucm.sparse._choice import BLEND, REROPE
-from ucm.sparse._settings import PRESETS
 from ucm.sparse.base import UcmSparseBase, UcmSparseRole
 
 __all__ = ["UcmSparseFactory"]

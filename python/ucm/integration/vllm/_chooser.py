@@ -135,16 +135,23 @@ class Chooser:
         return self.claims.geometry.keeps_all or end == start
 
 
+def local_layouts(geometry: Geometry, greetings: Sequence[Greeting]) -> list[list[Layout]]:
+    """For each group, one for each part that a rank on this host loads."""
+    local: list[dict[Part, Layout]] = [{} for _ in geometry.groups]
+    for greeting in greetings:
+        for part, shards in greeting.shards.items():
+            if greeting.host == socket.gethostname():  # another host has another Cache
+                local[part.group][part] = Layout(shards, [part], geometry.record_blocks[part.group])
+    return [list(each.values()) for each in local]
+
+
 def make_chooser(
     options: Options, geometry: Geometry, store: Store, greetings: Sequence[Greeting]
 ) -> Chooser:
     block_bytes = [0] * len(geometry.groups)
-    local: list[dict[Part, Layout]] = [{} for _ in geometry.groups]
     for greeting in greetings:
         for part, shards in greeting.shards.items():
             block_bytes[part.group] = max(block_bytes[part.group], sum(map(sum, shards)))
-            if greeting.host == socket.gethostname():  # another host has another Cache
-                local[part.group][part] = Layout(shards, [part], geometry.record_blocks[part.group])
     claims = Claims(geometry, store.tiers, block_bytes)
     policy = prefetcher = None
     if not {*store.tiers} <= {"Cache", "Empty"}:
@@ -152,7 +159,7 @@ def make_chooser(
             record_bytes = max(map(operator.mul, block_bytes, geometry.record_blocks))
             policy = Policy(store.tiers, record_bytes)
         if "Cache" in store.tiers:
-            prefetcher = Prefetcher(store, claims, [list(each.values()) for each in local])
+            prefetcher = Prefetcher(store, claims, local_layouts(geometry, greetings))
     return Chooser(claims, policy, prefetcher, options.lookup_timeout_ms / 1000)
 
 

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import vllm.envs
+from vllm.v1.request import Request
 
 from ucm._errors import BadInputError
 from ucm.integration.vllm import _kv_config
 from ucm.integration.vllm._groups import Geometry, Kind
-
-TESTED_VERSIONS = ("0.32", "0.35")
-_OLDEST_VERSION = (0, 32)
 
 
 def _refuse(found: Iterable[str]) -> None:
@@ -19,12 +17,6 @@ def _refuse(found: Iterable[str]) -> None:
         raise BadInputError(
             f"UCM does not support {names}: start vLLM without --kv-transfer-config"
         )
-
-
-def check_version(version: str) -> None:
-    parts = version.split(".")
-    if all(map(str.isdigit, parts)) and tuple(map(int, parts)) < _OLDEST_VERSION:
-        raise BadInputError(f"UCM needs vLLM 0.32 or later, not {version}: upgrade vLLM")
 
 
 def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
@@ -88,6 +80,10 @@ def check_layerwise(geometry: Geometry) -> None:
             "because vLLM cannot report a failed layer of several: remove use_layerwise, and "
             "name UCMConnector rather than UCMLayerWiseConnector"
         )
+
+
+class OwnRequest(Request):
+    """One that UCM has queued. Its name would not tell, since clients choose theirs."""
 
 
 def may_load(request: Any) -> bool:

@@ -18,6 +18,7 @@ class RunningLoad:
     turn: float | None = None  # since when neither those nor an earlier load have held it up
     ran_for: float = 0.0  # since its turn, when it was last seen running
     is_late: bool = False
+    is_abandoned: bool = False  # by its client
 
     def wait(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

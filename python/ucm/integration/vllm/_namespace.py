@@ -68,24 +68,24 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else repr(value)
 
 
-def _json(value: Any) -> bytes:
+def as_json(value: Any) -> bytes:
     return json.dumps(_plain(value), sort_keys=True).encode()
 
 
-def _pick(config: Any, names: Iterable[str]) -> dict[str, Any]:
+def pick(config: Any, names: Iterable[str]) -> dict[str, Any]:
     return {name: getattr(config, name, None) for name in names}
 
 
-def _describe_model(model: Any) -> bytes:
+def describe_model(model: Any) -> bytes:
     facts = {
         "config": model.hf_config,
         "text_config": model.hf_text_config,
-        **_pick(model, _MODEL_FIELDS),
-        **_pick(model.multimodal_config, _MEDIA_FIELDS),
+        **pick(model, _MODEL_FIELDS),
+        **pick(model.multimodal_config, _MEDIA_FIELDS),
     }
-    if any(kind.encode() in _json(model.hf_config) for kind in _LENGTH_DEPENDENT_ROPE):
+    if any(kind.encode() in as_json(model.hf_config) for kind in _LENGTH_DEPENDENT_ROPE):
         facts["max_model_len"] = model.max_model_len
-    return _json(facts)
+    return as_json(facts)
 
 
 def minor_version() -> str:
@@ -104,7 +104,7 @@ def _draft_model(vllm_config: Any) -> Any:
     return None if draft is None or draft is vllm_config.model_config else draft
 
 
-def _weights(vllm_config: Any, options: Options) -> bytes:
+def weights_digest(vllm_config: Any, options: Options) -> bytes:
     if vllm_config.weight_transfer_config is not None:
         raise UnknownContentError("weight transfer is configured")
     if options.weights_id:
@@ -146,23 +146,23 @@ def engine_namespace(
     greetings = list(greetings)
     fields = {
         "vllm": minor_version().encode(),
-        "model": _describe_model(vllm_config.model_config),
-        "cache": _json(_pick(vllm_config.cache_config, _CACHE_FIELDS)),
-        "attention": _json(_pick(vllm_config.attention_config, _ATTENTION_FIELDS)),
-        "pages": _json({page for greeting in greetings for page in greeting.page_formats}),
-        "groups": _json(_groups(greetings)),
-        "by head": _json(_groups_by_head(greetings)),
-        "scales": _json(
+        "model": describe_model(vllm_config.model_config),
+        "cache": as_json(pick(vllm_config.cache_config, _CACHE_FIELDS)),
+        "attention": as_json(pick(vllm_config.attention_config, _ATTENTION_FIELDS)),
+        "pages": as_json({page for greeting in greetings for page in greeting.page_formats}),
+        "groups": as_json(_groups(greetings)),
+        "by head": as_json(_groups_by_head(greetings)),
+        "scales": as_json(
             {repr(scale) for greeting in greetings for scale in greeting.kv_scales.items()}
         ),
     }
     if variant:
         fields["variant"] = variant
     if draft := _draft_model(vllm_config):
-        drafting = _json(_pick(vllm_config.speculative_config, ("method", "kv_cache_dtype")))
-        fields["draft"] = drafting + _describe_model(draft)
+        drafting = as_json(pick(vllm_config.speculative_config, ("method", "kv_cache_dtype")))
+        fields["draft"] = drafting + describe_model(draft)
     try:
-        fields["weights"] = _weights(vllm_config, options)
+        fields["weights"] = weights_digest(vllm_config, options)
     except UnknownContentError as reason:
         fields["epoch"] = private_epoch(reason)
     return namespace(fields, options.hash)

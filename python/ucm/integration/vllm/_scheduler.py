@@ -13,10 +13,13 @@ from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._chooser import Chooser
 from ucm.integration.vllm._groups import Geometry, Group, Kind
 from ucm.integration.vllm._hand_off import Delivery, HandOffs, Promise, Wait, Wish
-from ucm.integration.vllm._messages import Load, Move, Report, printable
+from ucm.integration.vllm._messages import Load, Move, Report
+from ucm.integration.vllm._outcomes import Outcomes
 from ucm.integration.vllm._parking import Parking
+from ucm.integration.vllm._pins import Pins
 from ucm.integration.vllm._saves import Saves
 from ucm.integration.vllm._search import Hit, Search
+from ucm.integration.vllm._transfer_params import Choices
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -38,8 +41,10 @@ class Chain(Protocol):
 @dataclass
 class _Request:
     chain: Chain | None
+    prompt_tokens: int
     prompt_end: int  # where a load of the same prompt would end
     saved: list[int]  # for each group, the leading blocks that are stored, on their way, or gone
+    choices: Choices
     used_at_ns: int = field(default_factory=time.time_ns)  # the same in all its batches: one use
 
     search: Search | None = None
@@ -49,7 +54,8 @@ class _Request:
     tokens: int = 0
     local_tokens: int = 0
 
-    may_load: bool = True
+    has_failed_to_load: bool = False
+    is_counted: bool = False  # in the metrics, which a preempted request does not enter again
     # Until then the engine counts tokens as computed that are still loading, by us or by others.
     running: bool = False
     save_due: int = 0  # the count of computed tokens at which there is more to save
@@ -57,6 +63,11 @@ class _Request:
     wish: Wish | None = None  # until its chain is known; then it may get one of the next two
     delivery: Delivery | None = None
     wait: Wait | None = None
+
+    @property
+    def may_load(self) -> bool:
+        """One bad record could otherwise keep it waiting for ever."""
+        return self.choices.loads and not self.has_failed_to_load
 
 
 class Scheduler:
@@ -69,6 +80,7 @@ class Scheduler:
         parking: Parking,
         chooser: Chooser,
         hand_offs: HandOffs,
+        pins: Pins,
         *,
         namespace: bytes,
         lookup_timeout: float,
@@ -77,6 +89,8 @@ class Scheduler:
         self.saves = saves
         self.chooser = chooser
         self.hand_offs = hand_offs
+        self.pins = pins
+        self._outcomes = Outcomes(geometry, store)
         self._parking = parking
         self._store = store
         self._layouts = layouts
@@ -90,18 +104,30 @@ class Scheduler:
             key=lambda group: group.kind is Kind.FULL,
         )
 
-    def add(self, request_id: str, chain: Chain, prompt_tokens: int, wish: Wish | None) -> None:
+    def add(
+        self,
+        request_id: str,
+        chain: Chain,
+        prompt_tokens: int,
+        wish: Wish | None,
+        choices: Choices,
+        *,
+        is_own: bool,
+    ) -> None:
+        """A request of UCM's own is nobody's prompt, and so neither hits nor misses."""
         self.forget(request_id)
         saved = [0] * len(self._geometry.groups)
         prompt_end = self._geometry.reusable(prompt_tokens)
-        self._requests[request_id] = _Request(chain, prompt_end, saved, wish=wish)
+        self._requests[request_id] = _Request(
+            chain, prompt_tokens, prompt_end, saved, choices, is_counted=is_own, wish=wish
+        )
 
     def prefetch(self, request_id: str, tokens: int, local_tokens: int) -> None:
         """For a request that must wait. Not if only for its lookup: it would then load at once."""
         request = self._requests.get(request_id)
         if not request or request.search or self._geometry.reusable(tokens) <= local_tokens:
             return
-        if chain := self._chain(request, tokens):
+        if request.may_load and (chain := self._chain(request, tokens)):
             search = partial(self._search, chain, tokens)
             self.chooser.prefetch(request_id, local_tokens, tokens, search)
 
@@ -110,6 +136,7 @@ class Scheduler:
         request = self._requests.get(request_id)
         if request is None:
             return 0
+        self._outcomes.settle(request_id)
         request.running = False
         request.tokens, request.local_tokens = tokens, local_tokens
         if not request.may_load:
@@ -155,21 +182,24 @@ class Scheduler:
         if request is None:
             return
         hit, request.hit, request.search, request.search_started = request.hit, None, None, 0.0
+        offered = (
+            self._geometry.claim(request.chosen.tokens, request.tokens) if request.chosen else 0
+        )
         chosen, request.chosen = request.chosen if load_tokens else None, None
         wait, request.wait = request.wait, None
-        if hit is None:
+        is_counted, request.is_counted = request.is_counted, True
+        if hit is None:  # it may not load, so nobody made a lookup or waited for it
+            if not is_counted:
+                self._outcomes.note_opting_out(request_id, request.tokens, request.local_tokens)
             return
         if wait:
             wait.log(request_id)
         request.saved, request.save_due = list(hit.saved), 0
         step = self._geometry.step_tokens
-        logger.info(
-            "request_id: %s, total_blocks_num: %d, hit hbm: %d, hit external: %d",
-            printable(request_id),
-            request.tokens // step,
-            request.local_tokens // step,
-            -(-load_tokens // step),
-        )
+        self._outcomes.log_lookup(request_id, request.tokens, request.local_tokens, load_tokens)
+        if not is_counted:
+            loaded = range(request.local_tokens, request.local_tokens + load_tokens)
+            self._outcomes.note(request_id, request.tokens, loaded, hit, offered, by_layer=by_layer)
         patience = self.chooser.admit(request_id, hit, chosen, request.local_tokens)
         if chosen:
             claimed = request.local_tokens + load_tokens
@@ -185,7 +215,10 @@ class Scheduler:
         if request is None:
             return
         request.running = True
+        self._outcomes.note_step(request_id)
         self._parking.leave(request_id)
+        if not request.choices.saves:
+            return
         if request.delivery:
             self._hand_off(request, request.delivery, computed, tables)
         if computed < request.save_due:
@@ -203,7 +236,7 @@ class Scheduler:
     def save_rest(self, request_id: str, computed: int, tables: Tables) -> None:
         """For a request that ends: its last whole blocks make a short record."""
         request = self._requests.get(request_id)
-        if request and request.running:
+        if request and request.running and request.choices.saves:
             self.advance(request_id, computed, tables)
             self._save(request, self._geometry.align(computed), tables)
 
@@ -212,7 +245,7 @@ class Scheduler:
         request, geometry = self._requests.get(request_id), self._geometry
         group = geometry.groups[number]
         end = tokens // group.block_tokens
-        if not request or group.kind is not Kind.STATE:
+        if not request or group.kind is not Kind.STATE or not request.choices.saves:
             return
         chain = self._chain(request, tokens)
         if chain is None or geometry.covered(chain) != tokens:
@@ -233,8 +266,24 @@ class Scheduler:
         request = self._requests.get(request_id)
         return self.hand_offs.promise(request.delivery) if request and request.delivery else None
 
+    def pin(self, request_id: str) -> int:
+        """For a request that ends. Gives the tokens that are being pinned."""
+        request = self._requests.get(request_id)
+        if not request or request.choices.pin_seconds is None or not request.running:
+            return 0
+        chain = self._chain(request, request.prompt_end)
+        if not chain or self._geometry.covered(chain) != request.prompt_end:
+            return 0
+        claimed = self._geometry.claim(request.prompt_end, request.prompt_tokens)
+        prompt = Hit(chain, request.prompt_end, claimed, [], [])
+        return self.pins.add(prompt, request.choices.pin_seconds, self.saves.mark())
+
     def forget(self, request_id: str) -> None:
-        self._requests.pop(request_id, None)
+        request = self._requests.pop(request_id, None)
+        if request and request.running:
+            self._outcomes.settle(request_id)
+        else:
+            self._outcomes.abandon(request_id)
         self._parking.leave(request_id)
         self.chooser.forget(request_id)
 
@@ -244,13 +293,16 @@ class Scheduler:
     def take_loads(self) -> dict[str, Load]:
         """Once for each step."""
         self._parking.end_step()
+        self.pins.keep_up()
         loads, self._loads = self._loads, {}
         return loads
 
     def note(self, report: Report) -> None:
-        for request_id, number, first_bad in report.failed_loads:
+        for failure in report.failed_loads:
+            self._outcomes.note_failure(failure)
+            request_id, number, first_bad = failure
             if request := self._requests.get(request_id):
-                request.may_load = False  # or one bad record could keep it waiting for ever
+                request.has_failed_to_load = True
                 request.saved[number] = min(request.saved[number], first_bad)
                 request.save_due = 0
         for number in report.saves:
@@ -258,10 +310,12 @@ class Scheduler:
         for succeeded in report.hand_offs:
             self.hand_offs.note_end(succeeded=succeeded)
         self.chooser.note(report)
+        self.pins.keep_up()
 
     def change_namespace(self, namespace: bytes) -> None:
         """Until they are added again, today's requests load and save nothing more."""
         self.namespace = namespace
+        self.pins.release_all()
         for request_id, request in self._requests.items():
             request.chain = request.search = request.delivery = request.wait = None
             request.hit = request.hit and _bound_to_fail(request.hit)

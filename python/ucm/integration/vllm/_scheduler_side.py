@@ -10,12 +10,13 @@ from ucm._config import Options
 from ucm._core import Layout, Store
 from ucm.integration.vllm import _engine, _events, _namespace, _transfer_params
 from ucm.integration.vllm._chains import Chains, RequestChain
-from ucm.integration.vllm._chooser import make_chooser
+from ucm.integration.vllm._chooser import local_layouts, make_chooser
 from ucm.integration.vllm._groups import Geometry, Kind
 from ucm.integration.vllm._hand_off import HandOffs
 from ucm.integration.vllm._hidden_hits import HiddenHits
 from ucm.integration.vllm._messages import Greeting, Plan
 from ucm.integration.vllm._parking import Parking
+from ucm.integration.vllm._pins import Pins
 from ucm.integration.vllm._prefill_speed import LEAST_CHUNK_TOKENS
 from ucm.integration.vllm._saves import Saves
 from ucm.integration.vllm._scheduler import Scheduler, Tables
@@ -58,6 +59,7 @@ class SchedulerSide:
 
         self.layouts = [_layout(greetings, *each) for each in enumerate(geometry.record_blocks)]
         pool_blocks = vllm_config.cache_config.num_gpu_blocks - 1  # one is the null block
+        chooser = make_chooser(options, geometry, store, greetings)
         self.scheduler = Scheduler(
             store,
             self.layouts,
@@ -69,8 +71,9 @@ class SchedulerSide:
                 vllm_config.max_in_flight_tokens,
                 vllm_config.num_speculative_tokens,
             ),
-            make_chooser(options, geometry, store, greetings),
+            chooser,
             HandOffs(geometry, store.tiers, greetings, options.hand_off_timeout_ms / 1000),
+            Pins(store, chooser.claims, local_layouts(geometry, greetings)),
             namespace=_namespace.engine_namespace(vllm_config, options, greetings, variant),
             lookup_timeout=options.lookup_timeout_ms / 1000,
         )
@@ -136,8 +139,9 @@ class SchedulerSide:
         if self._requests.pop(request.request_id, None) and self._held:
             self.scheduler.save_rest(request.request_id, certain, lambda: tables)
         promise = self.scheduler.promise(request.request_id)
+        pinned_tokens = self.scheduler.pin(request.request_id)
         self.scheduler.forget(request.request_id)
-        return _transfer_params.answer(request.kv_transfer_params, promise)
+        return _transfer_params.answer(request.kv_transfer_params, promise, pinned_tokens)
 
     def will_free_blocks(self) -> bool:
         return bool(self._held and self._held.some_will_be_free())
@@ -147,6 +151,7 @@ class SchedulerSide:
         self._requests.clear()
 
     def close(self) -> None:
+        self.scheduler.pins.release_all()
         if prefetcher := self.scheduler.chooser.prefetcher:
             prefetcher.close()
         if self.events:
@@ -161,7 +166,9 @@ class SchedulerSide:
             wish = _transfer_params.wish(request.kv_transfer_params, role, tokens)
             if wish and not wish.hands_off and not _engine.may_load(request):
                 wish = None
-            self.scheduler.add(request_id, chain, tokens, wish)
+            choices = _transfer_params.choices(request.kv_transfer_params)
+            is_own = isinstance(request, _engine.OwnRequest)
+            self.scheduler.add(request_id, chain, tokens, wish, choices, is_own=is_own)
             if self.events:
                 self.events.add(request_id, chain)
         return request_id

@@ -1,5 +1,6 @@
 """Finds the longest prefix that every group and rank has stored. It knows nothing of vLLM."""
 
+import errno
 import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,16 @@ from ucm.integration.vllm._groups import Geometry, Group, Kind
 
 # A local disk answers well within this, which spares the request a whole step of the engine.
 _PATIENCE = 0.002
+_UNANSWERED = (errno.ECANCELED, errno.ETIMEDOUT)
+
+
+@dataclass
+class Gap:
+    """What is known of the tokens after a hit."""
+
+    paged: int = 0  # how far every full-attention group is stored
+    asked_before: int = 0  # how far an earlier request had the same tokens
+    is_unanswered: bool = False  # a tier had not answered when the search was given up
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class Hit:
     claimed: int  # of those, how many then count as computed
     saved: list[int]  # for each group, the leading blocks that need no saving
     tiers: list[Results]  # for each group, where each block lies that the load needs
+    gap: Gap = field(default_factory=Gap)
 
 
 class Search:
@@ -73,6 +85,7 @@ class _Rounds:
     chain: Blocks
     prompt_tokens: int
     tiers: dict[Group, Results] = field(default_factory=dict)
+    gap: Gap = field(default_factory=Gap)
 
     def run(self, most_tokens: int, earlier: Hit | None) -> Generator[list[Task], None, Hit]:
         geometry = self.geometry
@@ -93,11 +106,13 @@ class _Rounds:
         end = geometry.align(min(ends))
         if ends != {end}:  # a short record of one group need not end one of another
             end -= end % geometry.record_tokens
+        self.gap.paged = end if full else 0
         if local and end:
             end = yield from self._last_end_with(local, end)
         saved = [stored.get(group, end // group.block_tokens) for group in geometry.groups]
         tiers = [self.tiers.get(group, np.empty(0, np.int32)) for group in geometry.groups]
-        return Hit(self.chain, end, geometry.claim(end, self.prompt_tokens), saved, tiers)
+        claimed = geometry.claim(end, self.prompt_tokens)
+        return Hit(self.chain, end, claimed, saved, tiers, self.gap)
 
     def _last_end_with(self, groups: list[Group], end: int) -> Generator[list[Task], None, int]:
         """The last end of a record, up to `end`, at which these groups have all that they need."""
@@ -136,6 +151,11 @@ class _Rounds:
         ]
         yield tasks
         found = [task.results() for task in tasks]
-        for group, results in zip(groups, found, strict=True):
+        for group, task, results in zip(groups, tasks, found, strict=True):
+            if blocks := task.asked_before():
+                known = (first(group) + blocks) * group.block_tokens
+                self.gap.asked_before = max(self.gap.asked_before, known)
+            # A prefix's first error is also that of its last block.
+            self.gap.is_unanswered |= len(results) > 0 and -results[-1] in _UNANSWERED
             self.tiers[group] = np.concatenate((np.zeros(first(group), np.int32), results))
         return found

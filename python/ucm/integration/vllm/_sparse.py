@@ -38,19 +38,6 @@ def _builds_meta_in_worker(method: UcmSparseBase) -> bool:
     return len(inspect.signature(method.build_sparse_meta).parameters) == 4
 
 
-def watch_steps(
-    vllm_config: Any, manager: Any, method: UcmSparseBase, settler: _step_ends.Settler
-) -> None:
-    """Also keeps the method's inexact KV out of vLLM's prefix cache."""
-    if not _step_ends.wrap(vllm_config.scheduler_config.get_scheduler_cls(), manager):
-        raise BadInputError(
-            "sparse methods need vLLM's own scheduler, and UCM outside any wrapper such as "
-            "vLLM-Ascend's: change that, or remove ucm_sparse_config"
-        )
-    _step_ends.watch(manager, settler)
-    _step_ends.limit_caching(manager, method.exact_tokens)
-
-
 class SparseScheduler:
     def __init__(self, method: UcmSparseBase, vllm_config: Any, manager: Any) -> None:
         self.method = method
@@ -58,7 +45,7 @@ class SparseScheduler:
         self._builds_meta = not _builds_meta_in_worker(method)
         self._requests: dict[str, Any] = {}
         self._finished: list[str] = []
-        watch_steps(vllm_config, manager, method, self._settle)
+        _step_ends.watch_method(vllm_config, manager, method.exact_tokens, self._settle)
         method.bind_kv_cache_manager(manager)
 
     def arrive(self, request: Any) -> None:

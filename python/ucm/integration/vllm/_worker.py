@@ -12,6 +12,7 @@ import numpy as np
 
 from ucm._core import Blocks, Results, leading_successes
 from ucm._errors import StoreError
+from ucm._metrics import registry
 from ucm._rate_limit import warn_limited
 from ucm._transfer.path import Path, Share, Transfer
 from ucm.integration.vllm._layers import Layers
@@ -78,6 +79,8 @@ class Worker:
             warn_limited(logger, "this stage saves nothing: unset VLLM_ENABLE_V1_MULTIPROCESSING=0")
         self._plan = plan
         self._report.timed_step = plan.timed_step
+        if plan.loads:
+            registry.note("load_requests_num", len(plan.loads))
         for request_id, load in plan.loads.items():
             if not load.by_layer:
                 self._loads[request_id] = self._begin(load)
@@ -103,6 +106,9 @@ class Worker:
             for number, move in saves.items()
             if move.group in self._groups_to_save
         }
+        if started:  # a request's batches all have its time
+            requests = {saves[number].blocks.used_at_ns for number in started}
+            registry.note("save_requests_num", len(requests))
         if self._plan.blocks_are_held:
             self._saves.update(started)
             self._report.saves += saves.keys() - started.keys()
@@ -120,6 +126,7 @@ class Worker:
         if not self._loads:
             return {}
         for request_id in self._loads.keys() & finished_requests:
+            self._loads[request_id].is_abandoned = True
             self._loads[request_id].cancel()
         if self._plan.engine_is_idle:
             next(iter(self._loads.values())).wait(_IDLE_PATIENCE)
@@ -194,6 +201,7 @@ class Worker:
                 self._report.failed_loads.append(failure)
         seconds, was_late = time.monotonic() - load.started, load.is_late and bool(error)
         cause = "given up, as computing is faster" if was_late else os.strerror(error)
+        registry.note("failed_loads", bool(error) and not load.is_abandoned)
         if load.patience and (was_late or not error):
             timing = Timing(sizes.tolist(), load.ran_for, seconds, was_late)
             self._report.timings[request_id] = timing
@@ -210,6 +218,7 @@ class Worker:
         """The library warns of a lower tier's faults, but not of Cache's lack of room."""
         results = save.transfer.results()
         errors = results[results < 0]
+        registry.note("failed_save_blocks", len(errors))
         if save.is_hand_off:
             self._report.hand_offs.append(not len(errors))
         if len(errors) and save.is_hand_off:

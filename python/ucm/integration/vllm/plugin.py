@@ -1,18 +1,50 @@
-"""vLLM's general plug-in: it makes `kv_connector_module_path` optional, and does nothing else."""
+"""vLLM's general plug-in. It names the connectors, and adds the request layer if asked to."""
 
 import contextlib
+from typing import TYPE_CHECKING, Any
 
-_CONNECTORS = {
-    "UCMConnector": "ucm_connector",
-    "UCMDirectConnector": "ucm_connector",
-    "UCMLayerWiseConnector": "ucm_connector",
-    "UCMBlendConnector": "blend_connector",
-}
+from ucm.integration.vllm._transfer_config import CONNECTORS, ucm_settings
+from ucm.integration.vllm.patch import _serving
+
+if TYPE_CHECKING:
+    from ucm._serving_settings import ServingSettings
 
 
 def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    for name, module in _CONNECTORS.items():
+    for name, module in CONNECTORS.items():
         with contextlib.suppress(ValueError):  # vLLM-Ascend registers the name itself
             KVConnectorFactory.register_connector(name, f"ucm.integration.vllm.{module}", name)
+    _serving.before_configuring(_prepare)
+
+
+def _serving_settings(arguments: Any) -> "ServingSettings | None":
+    """An engine that does not use UCM imports no more of it."""
+    if (given := ucm_settings(arguments.kv_transfer_config)) is None:
+        return None
+    from ucm._config import read_config
+    from ucm.integration.vllm._start_up import stopping_start_up
+
+    with stopping_start_up():
+        return read_config(given).serving
+
+
+def _prepare(engine_args: Any) -> None:
+    if settings := _serving_settings(engine_args):
+        from ucm.integration.vllm import _drafts
+        from ucm.integration.vllm._start_up import stopping_start_up
+        from ucm.serving._answers import load_helpers
+
+        with stopping_start_up():
+            load_helpers(settings)
+            if settings.features.enable_drafts:
+                _drafts.switch_on(engine_args, settings.draft_tokens)
+            _serving.while_building_app(_add_middleware)
+
+
+def _add_middleware(app: Any) -> None:
+    if settings := _serving_settings(app.state.args):
+        from ucm.serving._http.middleware import Middleware
+
+        app.add_middleware(Middleware, settings=settings)

@@ -18,21 +18,22 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from ucm import _ids
+from ucm import _ids, _vllm_versions
 from ucm._config import read_config
 from ucm._core import Part, Settings, Store
 from ucm._errors import StoreError
+from ucm._model_notes import Note, leave_note
 from ucm._rate_limit import warn_limited
 from ucm._store_settings import log_unneeded, without_cache
 from ucm._transfer.choice import open_path
 from ucm._transfer.pages import KVCaches
-from ucm.integration.vllm import _engine, _kv_config, _namespace
+from ucm.integration.vllm import _engine, _kv_config, _namespace, _stats
 from ucm.integration.vllm._messages import Greeting, Plan, Report
 from ucm.integration.vllm._methods import Methods
 from ucm.integration.vllm._scheduler_side import SchedulerSide
 from ucm.integration.vllm._start_up import stopping_start_up
 from ucm.integration.vllm._worker import Worker
-from ucm.logger import init_logger
+from ucm.logger import _without_secrets, init_logger
 from ucm.store._view import View
 from ucm.store.pipeline.connector import UcmPipelineStore
 
@@ -95,7 +96,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         with stopping_start_up():
-            _engine.check_version(_namespace.minor_version())
+            _vllm_versions.check_version(_namespace.minor_version())
             self._config = read_config(self._kv_transfer_config.kv_connector_extra_config)
             if self._use_layerwise is not None:
                 chosen = {"use_layerwise": self._use_layerwise}
@@ -119,6 +120,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self._handshake: _Handshake | None = None
         self._worker: Worker | None = None
         self._side: SchedulerSide | None = None  # until the workers' handshake, all is a miss
+        self._stats = _stats.Source(vllm_config, self._config, role == KVConnectorRole.SCHEDULER)
         if role == KVConnectorRole.SCHEDULER:
             self._log_settings()
 
@@ -136,6 +138,17 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         with stopping_start_up():
             return read_config(extra_config).sparse is not None
 
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> _stats.Stats:
+        return _stats.Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, vllm_config: Any, *more: Any, **options: Any) -> _stats.Sink:
+        return _stats.Sink(vllm_config, *more, **options)
+
+    def get_kv_connector_stats(self) -> _stats.Stats | None:
+        return self._stats.take()
+
     @property
     def requires_kv_delivery(self) -> bool:
         return False
@@ -150,6 +163,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         )
 
     def shutdown(self) -> None:
+        self._stats.close()
         self._methods.close()
         if self._side:
             self._side.close()
@@ -161,12 +175,12 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def _log_settings(self) -> None:
         if self._config.file:
             logger.info("Loaded UCM config from %s", self._config.file)
-        logger.info("Using UCM with config: %s", self._config.given)
+        logger.info("Using UCM with config: %s", _without_secrets(self._config.given))
         log_unneeded(self._config.unneeded)
         for warning in self._config.warnings:
             logger.warning("%s", warning)
-        if (version := _namespace.minor_version()) not in _engine.TESTED_VERSIONS:
-            tested = " and ".join(_engine.TESTED_VERSIONS)
+        if (version := _namespace.minor_version()) not in _vllm_versions.TESTED_VERSIONS:
+            tested = " and ".join(_vllm_versions.TESTED_VERSIONS)
             logger.warning("UCM is tested on vLLM %s, not on %s", tested, version)
 
     # The scheduler's side.
@@ -199,6 +213,13 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             self._methods.bind_scheduler(self._kv_cache_manager, self._side, store)
         view = View(store, self._side.layouts[0], "none")
         self.store = UcmPipelineStore._over(view, self.launch_config)
+        self._name_the_model(self._side.scheduler.namespace)
+
+    def _name_the_model(self, namespace: bytes) -> None:
+        model = self._vllm_config.model_config
+        names = [str(model.model), str(model.served_model_name or model.model)]
+        note = Note(names, str(model.dtype).removeprefix("torch."))
+        leave_note(self._config.store, namespace, note)
 
     def on_new_request(self, request: Any) -> None:
         if self._side:
@@ -277,6 +298,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
                 "a cache reset may follow a weight update, and static_weights is not set"
             )
             self._side.change_namespace(epoch)
+            self._name_the_model(epoch)
         return True
 
     # A worker's side.

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm import SamplingParams
-from vllm.v1.request import Request
 
 from ucm._rate_limit import warn_limited
+from ucm.integration.vllm._engine import OwnRequest
 from ucm.logger import init_logger
 from ucm.sparse._blend.chunks import Chunk, Shelf
 
@@ -70,7 +70,7 @@ class Builders:
         if len(self._unfinished) >= _MOST_AT_ONCE:
             warn_limited(logger, "a chunk is not stored: %d others are waiting", _MOST_AT_ONCE)
             return
-        request = Request(
+        request = OwnRequest(
             f"ucm-chunk-{uuid.uuid4().hex}",
             chunk.tokens.tolist(),
             SamplingParams(max_tokens=1, temperature=0),

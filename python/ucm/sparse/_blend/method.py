@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ucm._config import read_config
 from ucm._errors import BadInputError
+from ucm._sparse_settings.blend import BlendSettings
 from ucm._transfer.path import Transfer
 from ucm.integration.vllm import _backends, _rope
 from ucm.integration.vllm._messages import Move
 from ucm.integration.vllm._own_passes import OwnPasses
-from ucm.integration.vllm._sparse import watch_steps
+from ucm.integration.vllm.patch._step_ends import watch_method
 from ucm.logger import init_logger
 from ucm.sparse._attention import NO_WINDOW
 from ucm.sparse._blend import separators
@@ -20,7 +21,6 @@ from ucm.sparse._blend.loads import Loads
 from ucm.sparse._blend.mixer import Mixer, Model
 from ucm.sparse._blend.orders import Beginning, Orders
 from ucm.sparse._blend.planner import Planner
-from ucm.sparse._blend.settings import BlendSettings
 from ucm.sparse.base import UcmSparseBase, UcmSparseMetadata, UcmSparseRole
 
 logger = init_logger(__name__)
@@ -65,8 +65,11 @@ class Blend(UcmSparseBase):
     def bind_shelf(self, manager: Any, shelf: Shelf) -> None:
         mark, ratio = self._settings.mark, self._settings.recomputed_share
         self.planner = Planner(self._vllm_config, manager, shelf, self._finder(mark), ratio)
-        watch_steps(
-            self._vllm_config, manager, self, lambda scheduler, *_: self.planner.settle(scheduler)
+        watch_method(
+            self._vllm_config,
+            manager,
+            self.exact_tokens,
+            lambda scheduler, *_: self.planner.settle(scheduler),
         )
         logger.info("Blend: chunks end with %r, and %g of their tokens are recomputed", mark, ratio)
 

@@ -11,7 +11,9 @@ from vllm.v1.core.sched.interface import PauseState
 
 from ucm._errors import StoreError
 from ucm._ids import as_words
+from ucm._metrics import registry
 from ucm._rate_limit import warn_limited
+from ucm._sparse_settings.presets import NEVER
 from ucm.integration.vllm import _engine, _transfer_params
 from ucm.integration.vllm._chains import salt_extras
 from ucm.integration.vllm._messages import printable
@@ -21,7 +23,6 @@ from ucm.sparse._blend.builders import Builders
 from ucm.sparse._blend.chunks import Chunk, Prompt, Shelf
 from ucm.sparse._blend.orders import Beginning, Loaded, Orders, Piece, Recipe
 from ucm.sparse._blend.separators import Finder
-from ucm.sparse._settings import NEVER
 
 logger = init_logger(__name__)
 
@@ -95,6 +96,7 @@ class Planner:
         if not (tokens and recipe.pieces):
             return False
         blend.answers_due, self._blends[request_id] = self._workers, blend
+        registry.note("blended_tokens", tokens)
         self._exact_tokens[request_id] = min(each.start for each in recipe.pieces if each.shift)
         self._orders.beginnings[request_id] = Beginning(
             recipe,

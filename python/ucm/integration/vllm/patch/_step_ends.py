@@ -8,6 +8,8 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from ucm._errors import BadInputError
+
 # Gets the scheduler, the step and the connector's output, before the scheduler reads that.
 Settler = Callable[[Any, Any, Any], None]
 
@@ -65,3 +67,16 @@ def limit_caching(manager: Any, most_tokens: Callable[[Any], int]) -> None:
             cache_blocks(request, min(tokens, most), *arguments, **options)
 
     manager.coordinator.cache_blocks = cache_within_limit
+
+
+def watch_method(
+    vllm_config: Any, manager: Any, exact_tokens: Callable[[Any], int], settler: Settler
+) -> None:
+    """For a sparse method, whose inexact KV it also keeps out of vLLM's prefix cache."""
+    if not wrap(vllm_config.scheduler_config.get_scheduler_cls(), manager):
+        raise BadInputError(
+            "sparse methods need vLLM's own scheduler, and UCM outside any wrapper such as "
+            "vLLM-Ascend's: change that, or remove ucm_sparse_config"
+        )
+    watch(manager, settler)
+    limit_caching(manager, exact_tokens)

@@ -29,7 +29,7 @@ def get_vllm_version() -> str | None:
 
 
 def get_supported_versions() -> list[str]:
-    from ucm.integration.vllm._engine import TESTED_VERSIONS
+    from ucm._vllm_versions import TESTED_VERSIONS
 
     return list(TESTED_VERSIONS)
 

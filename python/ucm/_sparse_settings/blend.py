@@ -3,7 +3,7 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import Field
 
-from ucm.sparse._options import MethodOptions
+from ucm._sparse_settings.options import MethodOptions
 
 MOST_SEPARATOR_LENGTH = 256
 _Token = Annotated[int, Field(ge=0, lt=2**31)]

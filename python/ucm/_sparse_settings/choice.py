@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ucm._errors import BadInputError
-from ucm.sparse import _rerope_settings
-from ucm.sparse._blend.settings import BlendSettings
-from ucm.sparse._options import MethodOptions
-from ucm.sparse._settings import PRESETS
+from ucm._sparse_settings import rerope
+from ucm._sparse_settings.blend import BlendSettings
+from ucm._sparse_settings.options import MethodOptions
+from ucm._sparse_settings.presets import PRESETS
 
 KEY = "ucm_sparse_config"
 BLEND, REROPE = "Blend", "ReRoPE"
 _OURS: dict[str, type[MethodOptions]] = {
     **PRESETS,
     BLEND: BlendSettings,
-    REROPE: _rerope_settings.ReRoPESettings,
+    REROPE: rerope.ReRoPESettings,
 }
 
 
@@ -41,7 +41,7 @@ def _entry(name: object, options: object) -> tuple[str, dict[str, Any]]:
 
 def _choice(name: str, options: dict[str, Any]) -> Choice:
     if name == REROPE:
-        options = _rerope_settings.from_environment() | options
+        options = rerope.from_environment() | options
     return Choice(name, options, _OURS[name].read(name, options) if name in _OURS else None)
 
 
@@ -54,10 +54,10 @@ def read_choices(given: object) -> tuple[Choice | None, Choice | None]:
             "such as {Sketch: {sparse_ratio: 0.25}}"
         )
     entries = dict(_entry(*each) for each in given.items())
-    if _rerope_settings.is_switched_on():
+    if rerope.is_switched_on():
         entries.setdefault(REROPE, {})
     if len(entries) > (2 if BLEND in entries and REROPE not in entries else 1):
-        switch = f" ({_rerope_settings.SWITCH} counts as ReRoPE)" if REROPE in entries else ""
+        switch = f" ({rerope.SWITCH} counts as ReRoPE)" if REROPE in entries else ""
         raise BadInputError(
             f"{KEY} has {', '.join(entries):.100}{switch}: give one method, or Blend and one for "
             "sparse decoding"

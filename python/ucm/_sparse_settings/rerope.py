@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from ucm._errors import BadInputError
-from ucm.sparse._options import MethodOptions
+from ucm._sparse_settings.options import MethodOptions
 
 SWITCH = "VLLM_USE_REROPE"
 _VARIABLES = {"window": "REROPE_WINDOW", "training_length": "TRAINING_LENGTH"}

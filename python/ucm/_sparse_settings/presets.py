@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, NamedTuple, Self
 import pydantic
 from pydantic import AliasChoices, Field
 
-from ucm.sparse._options import MethodOptions
+from ucm._sparse_settings.options import MethodOptions
 
 NEVER = sys.maxsize
 Summary = Literal["sketch", "mean", "hash", "pruned"]  # in the order of enum ucm_summary

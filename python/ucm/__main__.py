@@ -1,0 +1,3 @@
+from ucm._cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `ucm` command. docs/cli.md describes it."""

@@ -1,0 +1,64 @@
+import time
+from typing import TYPE_CHECKING
+
+import typer
+
+from ucm._cli import options
+from ucm._cli.terminal import Exit, print_json, print_table, say
+from ucm._cli.units import age_text, counted, size_text
+
+if TYPE_CHECKING:
+    from ucm._cli.holdings import Holdings, Report
+
+
+def _summary(report: "Report") -> str:
+    from ucm._inspection import State
+
+    place, found = report.place, report.found
+    if not place.is_there:
+        return report.gap or "nothing is stored"
+    budget = f" of {size_text(place.budget)}" if place.budget else ""
+    parts = [counted(found.records, "record"), size_text(found.size) + budget]
+    if found.damaged:
+        parts.append(f"{found.damaged:,} damaged (see `ucm verify`)")
+    if place.state is State.LEFT_OVER:
+        parts.append("kept for the next start")
+    return ", ".join(parts) + (f"; {report.gap}" if report.gap else "")
+
+
+def _print(holdings: "Holdings", report: "Report") -> None:
+    say(f"{report.place.tier} {report.place.location}".rstrip(), "bold")
+    say(_summary(report))
+    rows = [
+        (
+            holdings.name_of(tally.namespace),
+            tally.namespace.hex()[:8],
+            f"{tally.records:,}",
+            size_text(tally.bytes),
+            age_text(time.time() - tally.newest_ns / 1e9),
+            age_text(time.time() - tally.oldest_ns / 1e9),
+        )
+        for tally in report.found.tallies
+    ]
+    if rows:
+        print_table(("Model", "Namespace", "Records", "Size", "Newest", "Oldest"), rows, (0, 1))
+
+
+def stat(config: options.Config = None, as_json: options.Json = False) -> None:
+    """Show what a store holds, by tier and model."""
+    from ucm._cli.holdings import holdings_of
+    from ucm._inspection import Errand
+
+    with holdings_of(options.load_config(config).store) as holdings:
+        reports = holdings.walk("Listing", Errand())
+    others = holdings.other_pools()
+    if as_json:
+        print_json({"tiers": [holdings.as_json(each) for each in reports], "other_pools": others})
+    else:
+        for report in reports:
+            if report is not reports[0]:
+                say()
+            _print(holdings, report)
+        if others:
+            say(f"\nNot listed, since other settings made them: {', '.join(others)}")
+    raise typer.Exit(Exit.UNREACHED if any(each.failure for each in reports) else Exit.OK)

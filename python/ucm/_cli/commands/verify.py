@@ -1,0 +1,57 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ucm._cli import options
+from ucm._cli.terminal import Exit, print_json, say
+from ucm._cli.units import counted, size_text
+
+if TYPE_CHECKING:
+    from ucm._cli.holdings import Report
+
+
+def _damaged(report: "Report") -> list[str]:
+    return [report.place.name_of(key) for key in report.found.damaged_keys]
+
+
+def _print(report: "Report", removed: bool) -> None:
+    place, found = report.place, report.found
+    if place.is_there:
+        damage = f"{found.damaged:,} damaged" + (" and removed" if removed else "")
+        checked = f"{counted(found.records, 'record')} checked ({size_text(found.size)})"
+        say(f"{place.tier}: {checked}, {damage if found.damaged else 'none damaged'}")
+    elif not report.gap:
+        say(f"{place.tier}: nothing is stored in {place.location}")
+    for name in _damaged(report):
+        say(f"  {name}")
+    if unlisted := found.damaged - len(found.damaged_keys):
+        say(f"  and {unlisted:,} more")
+    if report.gap:
+        say(f"{place.tier}: NOT all checked: {report.gap}", "yellow")
+
+
+def verify(
+    config: options.Config = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the damaged records.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Read every record and check every sum."""
+    from ucm._cli.holdings import holdings_of
+    from ucm._inspection import Errand
+
+    with holdings_of(options.load_config(config).store) as holdings:
+        reports = holdings.walk(
+            "Checking", Errand(verifies=True, removes=remove, only_damaged=True)
+        )
+    is_damaged = any(report.found.damaged for report in reports)
+    if as_json:
+        tiers = [holdings.as_json(each) | {"damaged_records": _damaged(each)} for each in reports]
+        print_json({"tiers": tiers, "removed": remove})
+    else:
+        for report in reports:
+            _print(report, remove)
+        if is_damaged and not remove:
+            say("A damaged record is never served. `ucm verify --remove` removes them now.")
+    if is_damaged:
+        raise typer.Exit(Exit.PROBLEM)
+    raise typer.Exit(Exit.UNREACHED if any(report.gap for report in reports) else Exit.OK)

@@ -1,0 +1,140 @@
+"""What `stat`, `verify` and `purge` share: finding a store, walking it and naming its models."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ucm._cli.terminal import CommandError, Exit, progress
+from ucm._cli.units import counted
+from ucm._core import Settings
+from ucm._errors import StoreError
+from ucm._inspection import Errand, Findings, Inspection, Medium, Place, State, Tally
+from ucm._model_notes import read_notes
+
+_NOTHING = Findings([], 0, 0, [], 0, "")
+_DEFAULT_TIMEOUT_MS = "30000"
+
+
+@dataclass(frozen=True)
+class Report:
+    place: Place
+    found: Findings
+    failure: str
+
+    @property
+    def gap(self) -> str:
+        """Why some of the tier was not covered, or nothing."""
+        if self.place.state is State.UNLISTED:
+            return f"UCM cannot list {self.place.tier}: use that store's own tools"
+        return self.failure
+
+
+class Holdings:
+    def __init__(self, inspection: Inspection) -> None:
+        self._inspection = inspection
+        self.places = inspection.places()
+        self._notes = read_notes(self.places)
+
+    def walk(self, title: str, errand: Errand) -> list[Report]:
+        return [self._walk(title, place, errand) for place in self.places]
+
+    def _walk(self, title: str, place: Place, errand: Errand) -> Report:
+        if not place.is_there:
+            return Report(place, _NOTHING, place.failure)
+        try:
+            with progress(f"{title} {place.tier}", place.steps) as advance:
+                found = self._inspection.walk(place, errand, advance)
+        except StoreError as error:
+            return Report(place, _NOTHING, str(error))
+        more = f", and {counted(found.failures - 1, 'other')}" if found.failures > 1 else ""
+        fix = ": check this user's rights there" if found.failures else ""
+        return Report(place, found, found.first_failure + more + fix)
+
+    def name_of(self, namespace: bytes) -> str:
+        if note := self._notes.get(namespace):
+            return f"{note.names[0]} ({note.dtype})"
+        return namespace.hex()
+
+    def namespaces_of(self, model: str, listing: Callable[[], list[Report]]) -> set[bytes]:
+        """By a name that it was served with, else by the last part of one, else by namespace."""
+        model = model.strip().rstrip("/")
+        names = [
+            (key, name.rstrip("/")) for key, note in self._notes.items() for name in note.names
+        ]
+        if exact := {key for key, name in names if name == model}:
+            return exact
+        endings = [(key, name) for key, name in names if name.rpartition("/")[2] == model]
+        if len(candidates := sorted({name for _, name in endings})) > 1:
+            raise CommandError(f"{model!r} may be {' or '.join(candidates)}: give the whole name")
+        if endings:
+            return {key for key, _ in endings}
+        held = {tally.namespace for report in listing() for tally in report.found.tallies}
+        chosen = {key for key in held if len(model) >= 8 and key.hex().startswith(model.lower())}
+        if not chosen:
+            known = ", ".join(sorted({self.name_of(key) for key in held})[:20]) or "no records"
+            raise CommandError(f"no model here is named {model!r:.200}: the store has {known}")
+        return chosen
+
+    def other_pools(self) -> list[str]:
+        """They belong to other settings, or to a directory that has been emptied since."""
+        return sorted(
+            str(path)
+            for place in self.places
+            if place.medium is Medium.POOL
+            for path in Path(place.paths[0]).glob("ucm-pool-*")
+            if path != Path(place.location)
+        )
+
+    def as_json(self, report: Report) -> dict[str, Any]:
+        place, found = report.place, report.found
+        is_counted = place.state not in (State.UNLISTED, State.FAILED)
+        return {
+            "tier": place.tier,
+            "location": place.location,
+            "state": place.state.name.lower(),
+            "budget_bytes": place.budget,
+            "records": found.records if is_counted else None,
+            "bytes": found.size if is_counted else None,
+            "damaged": found.damaged if is_counted else None,
+            "models": [self._model_as_json(tally) for tally in found.tallies],
+            "gap": report.gap or None,
+        }
+
+    def _model_as_json(self, tally: Tally) -> dict[str, Any]:
+        note = self._notes.get(tally.namespace)
+        return {
+            "namespace": tally.namespace.hex(),
+            "names": note.names if note else [],
+            "dtype": note.dtype if note else None,
+            "records": tally.records,
+            "blocks": tally.blocks,
+            "bytes": tally.bytes,
+            "oldest_use": _moment(tally.oldest_ns),
+            "newest_use": _moment(tally.newest_ns),
+        }
+
+
+def _moment(ns: int) -> str:
+    """A file's time may lie ahead, by its bonus for use."""
+    moment = min(datetime.fromtimestamp(ns / 1e9, UTC), datetime.now(UTC))
+    return moment.isoformat(timespec="seconds")
+
+
+def timeout_of(settings: Settings) -> float:
+    """In seconds, for settings that the library has accepted."""
+    return float(dict(settings).get("timeout_ms", _DEFAULT_TIMEOUT_MS)) / 1000
+
+
+@contextmanager
+def holdings_of(settings: Settings) -> Iterator[Holdings]:
+    with closing(Inspection(settings)) as inspection:
+        seconds = timeout_of(settings)
+        if not inspection.reach(seconds):
+            raise CommandError(
+                f"a tier has not answered in {seconds:g} s: check its mount or its server",
+                Exit.UNREACHED,
+            )
+        yield Holdings(inspection)

@@ -1,0 +1,183 @@
+"""A vLLM on this machine: its flags, its process and what its log says."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ucm._cli.client import Client
+from ucm._cli.terminal import CommandError, Exit
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_BESIDE_PYTHON = Path(sys.executable).with_name("vllm")  # which is sure to have UCM's plug-in
+VLLM = _BESIDE_PYTHON if _BESIDE_PYTHON.exists() else Path(shutil.which("vllm") or _BESIDE_PYTHON)
+_START_SECONDS = 900
+_LOOKUP_LINE = r"request_id: (\S+), total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
+_LOAD_LINE = r"request_id: (\S+), loaded blocks in [\d.]+ ms: (.*)"
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # vLLM's scheduler process spins while it waits, which would halve the speed of a shared core.
+    "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) - 1)),
+}
+
+
+def require_vllm() -> None:
+    if not VLLM.exists():
+        raise CommandError(
+            f"vLLM is not installed: run `{sys.executable} -m pip install vllm`", Exit.UNREACHED
+        )
+
+
+@functools.cache
+def has_gpu() -> bool:
+    with contextlib.suppress(OSError):
+        return subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
+    return False
+
+
+def quick_flags() -> list[str]:
+    """For a quick start, and for room beside other servers. CPUs are far quicker in float32."""
+    hardware = ["--gpu-memory-utilization", "0.2"] if has_gpu() else ["--dtype", "float32"]
+    return ["--enforce-eager", *hardware]
+
+
+def ucm_flags(settings: Mapping[str, Any] | None = None) -> list[str]:
+    config: dict[str, Any] = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
+    if settings is not None:
+        config["kv_connector_extra_config"] = settings
+    return ["--kv-transfer-config", json.dumps(config)]
+
+
+class StartError(RuntimeError):
+    """Holds the end of the server's log."""
+
+
+@dataclass(frozen=True)
+class Lookup:
+    total: int
+    local: int
+    external: int
+
+
+@dataclass(frozen=True)
+class Load:
+    """One rank's load."""
+
+    request_id: str
+    served: dict[str, int]  # blocks, by tier
+    failed: bool
+
+
+def _served(tiers: str) -> dict[str, int]:
+    return {tier: int(count) for tier, count in re.findall(r"(\w+) ([1-9]\d*)", tiers)}
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Service(Client):
+    """An HTTP server on loopback. It starts at once, and leaving its `with` stops it."""
+
+    def __init__(
+        self, name: str, command: Sequence[str | Path], log: Path, environment: Mapping[str, str]
+    ) -> None:
+        self._name = name
+        self._port = free_port()
+        self._log = log
+        super().__init__(f"http://127.0.0.1:{self._port}")
+        with log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [*command, "--host", "127.0.0.1", "--port", str(self._port)],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def port(self) -> int:
+        return self._port
+
+    def stop(self) -> None:
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(30)
+        self.kill()
+
+    def kill(self) -> None:
+        if self._port:
+            self._port = 0  # once: the group's number may be another's later
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def wait_until_serving(self) -> Self:
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError, RuntimeError), self._request("GET", "/health", None):
+                return self
+            time.sleep(0.2)
+        raise StartError(f"{self._name} did not start. Its log ends:\n{self.log()[-6000:]}")
+
+
+class LocalServer(Service):
+    """`vllm serve`."""
+
+    def __init__(
+        self,
+        model: str,
+        flags: Sequence[str],
+        log: Path,
+        environment: Mapping[str, str] = {},
+        vllm: Path | Sequence[str] = VLLM,
+    ) -> None:
+        environment = {**ENVIRONMENT, **os.environ, "UC_LOGGER_LEVEL": "info", **environment}
+        program: Sequence[str | Path] = [vllm] if isinstance(vllm, Path) else vllm
+        super().__init__("vLLM", [*program, "serve", model, *flags], log, environment)
+
+    def lookups(self) -> list[Lookup]:
+        return [Lookup(*map(int, line[1:])) for line in re.findall(_LOOKUP_LINE, self.log())]
+
+    def last_lookup(self) -> Lookup:
+        return self.lookups()[-1]
+
+    def loads(self) -> list[Load]:
+        lines = re.findall(_LOAD_LINE, self.log())
+        return [Load(name, _served(tiers), "then failed" in tiers) for name, tiers in lines]
+
+    def last_load(self) -> dict[str, int]:
+        """The blocks that each tier served, leaving out those that served none."""
+        return self.loads()[-1].served

@@ -1,0 +1,150 @@
+"""A trace's hits through a real Cache of tiny records, and through LRU at the same capacity."""
+
+import math
+import shutil
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ucm._cli.trace import Request
+from ucm._cli.workspace import POOLS, Workspace, temporary_workspace
+from ucm._core import Blocks, Layout, Memory, Store, leading_successes
+
+_BLOCK_BYTES = 64
+_LEAST_BUDGET = 1 << 20
+_POOL_BYTES_A_RECORD = 17 << 10
+_MOST_RECORDS = 1 << 16  # 1 GiB of pool
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class Point:
+    capacity: int  # in blocks, as the pool had it
+    hits: int
+    lru_hits: int
+    sampling: int = 1  # one block in this many was replayed
+
+
+def distinct_blocks(requests: Sequence[Request]) -> int:
+    return len({block for request in requests for block in request.blocks})
+
+
+def most_hits(requests: Sequence[Request]) -> int:
+    """With no eviction."""
+    return lru_hits(requests, distinct_blocks(requests))
+
+
+def lru_hits(requests: Sequence[Request], capacity: int) -> int:
+    """Tails go before heads, which is LRU at its best."""
+    held: OrderedDict[int, None] = OrderedDict()
+    hits = 0
+    for request in requests:
+        hits += leading_successes(np.array([(block in held) - 1 for block in request.blocks]))
+        for block in reversed(request.blocks):
+            held[block] = None
+            held.move_to_end(block)
+        while len(held) > capacity:
+            held.popitem(last=False)
+    return hits
+
+
+def _times(requests: Sequence[Request]) -> list[int]:
+    """The trace's own, with those that it leaves equal set a millisecond apart; or else zeros."""
+    stamps = [request.milliseconds for request in requests if request.milliseconds is not None]
+    if len(stamps) < len(requests):
+        return [0] * len(requests)
+    times = [0]
+    for stamp in stamps:
+        times.append(max(round(stamp * 1e6), times[-1] + 1_000_000))
+    start = max(time.time_ns() - times[-1], 0)
+    return [start + each for each in times[1:]]
+
+
+def _request(store: Store, layout: Layout, blocks: Sequence[int], used_at_ns: int) -> int:
+    """As an engine does: looks the prompt up, loads the hit and dumps the rest."""
+    ids = np.zeros((len(blocks), 2), np.uint64)
+    ids[:, 0] = blocks
+    chain = Blocks(ids.tobytes(), used_at_ns=used_at_ns)
+    pages = np.zeros((len(blocks), _BLOCK_BYTES), np.uint8)
+    addresses = pages.ctypes.data + np.arange(len(blocks), dtype=np.uint64) * _BLOCK_BYTES
+    hits = leading_successes(store.lookup_prefix(layout, chain).results())
+    hits = leading_successes(
+        store.load(layout, chain.cut(0, hits), Memory(addresses[:hits])).results()
+    )
+    store.dump(layout, chain.cut(hits, len(blocks)), Memory(addresses[hits:])).finish()
+    return hits
+
+
+def _open_cache(workspace: Workspace, budget: int) -> Store:
+    config = workspace.store_config(
+        store_pipeline="Cache", cache_buffer_capacity_gb=f"{budget}B", cache_stream_number="1"
+    )
+    return Store(config.items())
+
+
+def _fit_cache(workspace: Workspace, layout: Layout, records: int) -> tuple[int, int]:
+    """A budget for about this many records, and how many it holds. The pool's tables take some."""
+    budget, room = _LEAST_BUDGET, 0
+    for _ in range(6):
+        if room:
+            budget = max(math.ceil(budget * records / room), _LEAST_BUDGET)
+        with closing(_open_cache(workspace, budget)) as store:
+            _request(store, layout, [0], 0)
+            stats = store.stats()
+            room = stats.cache_capacity_bytes // stats.cache_used_bytes
+        if records <= room <= records * 1.002:
+            break
+    return budget, room
+
+
+def replay(
+    requests: Sequence[Request],
+    records: int,
+    *,
+    wall_clock: bool = False,
+    advance: Callable[[], None] = lambda: None,
+) -> Point:
+    """Through a Cache of about this many records. LRU gets exactly as many as that has."""
+    layout = Layout([[_BLOCK_BYTES]])
+    times = [0] * len(requests) if wall_clock else _times(requests)
+    hits = 0
+    with temporary_workspace() as workspace:
+        budget, room = _fit_cache(workspace, layout, records)
+        with closing(_open_cache(workspace, budget)) as store:
+            for request, used_at_ns in zip(requests, times, strict=True):
+                hits += _request(store, layout, request.blocks, used_at_ns) if request.blocks else 0
+                advance()
+    return Point(room, hits, lru_hits(requests, room))
+
+
+def most_records() -> int:
+    """That a replay may hold, leaving most of shared memory to the servers beside it."""
+    affordable = shutil.disk_usage(POOLS).free // 4 // _POOL_BYTES_A_RECORD
+    return max(min(affordable, _MOST_RECORDS), _LEAST_BUDGET // _POOL_BYTES_A_RECORD)
+
+
+def estimate(
+    requests: Sequence[Request], records: int, most: int, advance: Callable[[], None] = lambda: None
+) -> Point:
+    """Past `most` records, replays a fixed share of the blocks through that share of the capacity.
+    Only the hits that eviction loses are scaled up: a block that all requests have is never lost,
+    so it cannot skew the result by falling in or out of the sample."""
+    sampling = math.ceil(records / most)
+    if sampling == 1:
+        return replay(requests, records, advance=advance)
+    share = 2**64 // sampling
+    sample = [
+        replace(each, blocks=[block for block in each.blocks if block * _GOLDEN % 2**64 < share])
+        for each in requests
+    ]
+    point = replay(sample, records // sampling, advance=advance)
+    ceiling, sampled_ceiling = most_hits(requests), most_hits(sample)
+    hits, lru = (
+        max(ceiling - (sampled_ceiling - found) * sampling, 0)
+        for found in (point.hits, point.lru_hits)
+    )
+    return Point(point.capacity * sampling, hits, lru, sampling)

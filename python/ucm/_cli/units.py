@@ -1,0 +1,61 @@
+"""Sizes, spans of time and counts, as people type and read them."""
+
+import re
+
+from ucm._cli.terminal import CommandError
+
+NUMBER = r"(\d{1,18}(?:\.\d+)?|\.\d+)"
+_BYTES = {"b": 1} | {
+    f"{prefix}{suffix}": base ** (power + 1)
+    for power, prefix in enumerate("kmgtp")
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_SECONDS = {
+    spelling: seconds
+    for spellings, seconds in (
+        ("s sec second seconds", 1),
+        ("m min minute minutes", 60),
+        ("h hr hour hours", 3600),
+        ("d day days", 86400),
+        ("w week weeks", 604800),
+    )
+    for spelling in spellings.split()
+}
+
+
+def _scaled(text: str, scales: dict[str, int], bare: str) -> float | None:
+    match = re.fullmatch(rf"{NUMBER}\s*([a-z]*)", text.strip().lower())
+    scale = scales.get(match[2] or bare) if match else None
+    return float(match[1]) * scale if match and scale else None
+
+
+def parse_size(option: str, text: str, *, bare: str = "") -> int:
+    """`bare` is the unit of a number that has none."""
+    if (size := _scaled(text, _BYTES, bare)) is None or size < 1:
+        raise CommandError(f"{option} is {text!r:.60}: give a size such as 128KiB, 64GiB or 2TB")
+    return int(size)
+
+
+def parse_seconds(option: str, text: str, *, bare: str = "") -> float:
+    if (seconds := _scaled(text, _SECONDS, bare)) is None:
+        raise CommandError(f"{option} is {text!r:.60}: give a time such as 90s, 30m, 12h or 7d")
+    return seconds
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} PiB"
+
+
+def age_text(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{seconds / length:.0f} {unit} ago"
+    return "just now"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

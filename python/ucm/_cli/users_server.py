@@ -1,0 +1,102 @@
+"""The server that a user names with --url, and its failures in words."""
+
+import http.client
+import json
+import os
+import queue
+import re
+import threading
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from ucm._cli.client import Client, RefusalError
+from ucm._cli.terminal import CommandError, Exit
+
+# The last three come of an answer that is not what vLLM would send.
+FAILURES = (RefusalError, OSError, http.client.HTTPException, ValueError, LookupError, TypeError)
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def _base(url: str) -> str:
+    """People give what they give to an OpenAI client, or to curl."""
+    text = url.strip() if "://" in url else f"http://{url.strip()}"
+    try:
+        parts = urlsplit(text)
+        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_sound = False
+    if not is_sound or re.search(r"[@?#\s]", text):
+        raise CommandError("--url must be http[s]://host[:port][/path]; a key goes in --api-key")
+    return re.sub(r"(?<!/)(/v1(/models|(/chat)?/completions)?)?/*$", "", text, count=1)
+
+
+class UsersServer(Client):
+    def __init__(self, url: str, api_key: str | None, model: str | None) -> None:
+        """Asks which models it serves. With no `model`, takes the first."""
+        keys = (api_key, os.environ.get("OPENAI_API_KEY"), os.environ.get("VLLM_API_KEY"))
+        self._key = next((key.strip() for key in keys if key), "")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise CommandError("the API key has characters that HTTP cannot carry: copy it again")
+        super().__init__(_base(url), self._key)
+        try:
+            served = {
+                card["id"]: card.get("max_model_len") for card in self.get("/v1/models")["data"]
+            }
+            self.model: str = model or [*served][0]  # noqa: RUF015
+        except FAILURES as error:
+            is_denied = isinstance(error, RefusalError) and error.status in (401, 403)
+            fix = "give its key in --api-key" if is_denied else "start it, or correct --url"
+            message = f"cannot use the server at {self.url} ({self.explain(error)}): {fix}"
+            raise CommandError(message, Exit.UNREACHED) from None
+        if self.model not in served:
+            raise CommandError(f"--model is {model!r:.200}, but the server has {', '.join(served)}")
+        self.longest: int | None = served[self.model]  # in tokens, with the answer
+
+    def explain(self, error: Exception) -> str:
+        if isinstance(error, RefusalError):
+            text = f"HTTP {error.status}: {_message_in(error.body)}"
+        elif isinstance(error, OSError | http.client.HTTPException):
+            text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        else:
+            text = "its answer is not that of an OpenAI server"
+        return (text.replace(self._key, "***") if self._key else text)[:400]
+
+
+def _message_in(body: bytes) -> str:
+    try:
+        content = json.loads(body)
+    except (ValueError, RecursionError):
+        content = None
+    match content:
+        case {"error": {"message": str(text)}} | {"error": str(text)} | {"detail": str(text)}:
+            return text
+    return " ".join(body.decode(errors="replace").split())
+
+
+def send_all(send: Callable[[_Item], _Result], items: Iterable[_Item], most: int) -> list[_Result]:
+    """Starts each as `items` gives it, with `most` at once. Unlike an executor's, these threads do
+    not hold up the exit after Ctrl-C."""
+    seats = threading.Semaphore(most)
+    done: queue.SimpleQueue[tuple[int, _Result] | BaseException] = queue.SimpleQueue()
+
+    def run(index: int, item: _Item) -> None:
+        try:
+            done.put((index, send(item)))
+        except BaseException as error:
+            done.put(error)
+        finally:
+            seats.release()
+
+    count = 0
+    for count, item in enumerate(items, 1):
+        seats.acquire()
+        threading.Thread(target=run, args=(count, item), daemon=True).start()
+    results = {}
+    for outcome in (done.get() for _ in range(count)):
+        if isinstance(outcome, BaseException):
+            raise outcome
+        results[outcome[0]] = outcome[1]
+    return [results[index] for index in sorted(results)]

@@ -1,0 +1,231 @@
+"""What a store holds, without opening it (src/inspect/inspect.h, which has the contracts)."""
+
+import ctypes
+import enum
+import itertools
+import os
+import threading
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from ucm import _native
+from ucm._bridge.media import start_bridges
+from ucm._bridge.settings import CHECK_ONLY_KEY, MOONCAKE_KEYS
+from ucm._core import Settings
+
+FORMAT_DIRECTORY = "ucm-v1"
+_UNKNOWN_BUDGET = 2**64 - 1
+_ANY_AGE = 2**63 - 1
+_THREADS = 8
+
+
+class Medium(enum.IntEnum):
+    POOL = 0
+    DIRECTORY = 1
+    BUCKET = 2
+    OTHER = 3
+
+
+class State(enum.IntEnum):
+    UNLISTED = 0
+    ABSENT = 1
+    FAILED = 2
+    PRESENT = 3
+    LEFT_OVER = 4
+
+
+@dataclass(frozen=True)
+class Place:
+    index: int
+    tier: str
+    paths: list[str]
+    medium: Medium
+    state: State
+    steps: int
+    budget: int | None  # 0 is unlimited
+    failure: str
+
+    @property
+    def is_there(self) -> bool:
+        return self.state >= State.PRESENT
+
+    @property
+    def location(self) -> str:
+        if self.medium is Medium.POOL:
+            return self.paths[-1]
+        # A bucket's address is refused for an @, which may follow a secret.
+        is_secret = self.medium is Medium.BUCKET and any("@" in path for path in self.paths)
+        return "" if is_secret else ":".join(self.paths)
+
+    def name_of(self, key: bytes) -> str:
+        """A record's path, its object's address, or in a pool its key."""
+        name = key.hex()
+        if self.medium is Medium.POOL:
+            return name
+        parent = self.paths[int(name[:3], 16) % len(self.paths)]
+        return os.path.join(parent, FORMAT_DIRECTORY, name[:3], name)
+
+
+@dataclass(frozen=True)
+class Errand:
+    namespaces: Collection[bytes] | None = None  # None: any
+    used_before_ns: int = _ANY_AGE
+    verifies: bool = False
+    removes: bool = False
+    only_damaged: bool = False
+
+
+@dataclass(frozen=True)
+class Tally:
+    namespace: bytes
+    records: int
+    blocks: int
+    bytes: int
+    oldest_ns: int
+    newest_ns: int
+
+
+@dataclass(frozen=True)
+class Findings:
+    tallies: list[Tally]
+    damaged: int
+    damaged_bytes: int
+    damaged_keys: list[bytes]  # the first hundred
+    failures: int
+    first_failure: str
+
+    @property
+    def records(self) -> int:
+        return self.damaged + sum(tally.records for tally in self.tallies)
+
+    @property
+    def size(self) -> int:
+        return self.damaged_bytes + sum(tally.bytes for tally in self.tallies)
+
+
+def _findings(found: _native.Findings) -> Findings:
+    tallies = [
+        Tally(bytes(at.name_space), at.records, at.blocks, at.bytes, at.oldest_ns, at.newest_ns)
+        for at in found.tallies[: found.tally_count]
+    ]
+    return Findings(
+        sorted(tallies, key=lambda tally: (-tally.bytes, tally.namespace)),
+        found.damaged,
+        found.damaged_bytes,
+        sorted(map(bytes, found.damaged_keys[: found.damaged])),
+        found.failures,
+        os.fsdecode(found.first_failure),
+    )
+
+
+class Inspection:
+    def __init__(self, settings: Settings, *, bridged: bool = True) -> None:
+        """Only one that is `bridged` can `reach`."""
+        self._handle = ctypes.c_void_p()
+        self._running: list[threading.Event] = []
+        with ExitStack() as ends:
+            if bridged:
+                native = start_bridges([*settings, (CHECK_ONLY_KEY, "true")], ends)
+            else:
+                native = [each for each in settings if each[0] not in MOONCAKE_KEYS]
+            entries = [_native.Setting(key.encode(), os.fsencode(value)) for key, value in native]
+            self._settings = (_native.Setting * len(entries))(*entries)
+            _native.check(_native.inspection_open(self._settings, len(entries), self._handle))
+            ends.callback(_native.inspection_close, self._handle)
+            self._ends = ends.pop_all()
+
+    def close(self) -> None:
+        """Leaves all as it is for a thread that hangs in a mount."""
+        if all(ended.wait(1) for ended in self._running):
+            self._ends.close()
+
+    def places(self) -> list[Place]:
+        pointers = (_native.inspection_place(self._handle, index) for index in itertools.count())
+        return [
+            Place(
+                index,
+                place.tier.decode(),
+                [os.fsdecode(path) for path in place.paths[: place.path_count]],
+                Medium(place.medium),
+                State(place.state),
+                place.steps,
+                None if place.budget == _UNKNOWN_BUDGET else place.budget,
+                os.fsdecode(place.failure),
+            )
+            for index, place in enumerate(at.contents for at in itertools.takewhile(bool, pointers))
+        ]
+
+    def reach(self, seconds: float) -> bool:
+        """False if a mount still hangs after that long."""
+        errors: list[Exception] = []
+
+        def run() -> None:
+            try:
+                _native.check(_native.inspection_reach(self._handle))
+            except Exception as error:
+                errors.append(error)
+
+        (ended,) = self._start(run, 1)
+        is_reached = ended.wait(seconds)
+        if errors:
+            raise errors[0]
+        return is_reached
+
+    def walk(
+        self, place: Place, errand: Errand, advance: Callable[[], None] = lambda: None
+    ) -> Findings:
+        """Calls `advance` after each of the place's steps."""
+        namespaces = errand.namespaces or ()
+        self._errand = _native.Errand(
+            namespaces=b"".join(namespaces),
+            namespace_count=len(namespaces),
+            used_before_ns=errand.used_before_ns,
+            by_namespace=errand.namespaces is not None,
+            verifies=errand.verifies,
+            only_damaged=errand.only_damaged,
+            removes=errand.removes,
+        )
+        self._found = _native.Findings()
+        _native.check(
+            _native.inspection_begin(self._handle, place.index, self._errand, self._found)
+        )
+        steps, interrupted = iter(range(place.steps)), threading.Event()
+
+        def run() -> None:
+            for step in steps:
+                if interrupted.is_set():
+                    return
+                _native.inspection_step(self._handle, step)
+                advance()
+
+        try:
+            for ended in self._start(run, _THREADS):
+                ended.wait()
+        finally:
+            interrupted.set()
+        return _findings(self._found)
+
+    def _start(self, work: Callable[[], None], count: int) -> list[threading.Event]:
+        """The calling thread only waits, so that Ctrl-C ends even a call that hangs. It waits for
+        events, because a `join` that is interrupted takes its thread for ended."""
+
+        def run(ended: threading.Event) -> None:
+            try:
+                work()
+            finally:
+                ended.set()
+
+        self._running = [threading.Event() for _ in range(count)]
+        for ended in self._running:
+            threading.Thread(target=run, args=(ended,), daemon=True).start()
+        return self._running
+
+
+def places_of(settings: Settings) -> list[Place]:
+    """By the settings alone: it touches no file of the store."""
+    inspection = Inspection(settings, bridged=False)
+    try:
+        return inspection.places()
+    finally:
+        inspection.close()

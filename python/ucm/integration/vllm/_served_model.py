@@ -1,0 +1,212 @@
+"""What the request layer knows of the engine that answers it."""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import json
+import os
+import secrets
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import vllm
+
+from ucm import _native
+from ucm._config import FILE_KEY, read_config
+from ucm._errors import BadInputError
+from ucm._ids import namespace
+from ucm._metrics import registry
+from ucm._serving_settings import ServingSettings
+from ucm._sparse_settings.choice import KEY as SPARSE_KEY
+from ucm.integration.vllm import _drafts, _namespace, _stats
+from ucm.integration.vllm._drafts import KEY as DRAFTS_KEY
+from ucm.integration.vllm._file_digests import UnknownContentError
+from ucm.integration.vllm._namespace import as_json, pick
+from ucm.integration.vllm._served_adapters import ServedAdapters
+from ucm.integration.vllm._transfer_config import ucm_settings
+from ucm.logger import init_logger
+
+__all__ = ["DRAFTS_KEY", "ServedModel", "start_engine"]
+
+logger = init_logger(__name__)
+
+_MODEL_FIELDS = ("max_model_len", "logprobs_mode", "logits_processors", "tokenizer_mode")
+_ENGINE_FIELDS = ("structured_outputs_config", "reasoning_config", "watermark_config")
+_TOKENIZER_FIELDS = ("chat_template", "bos_token_id", "eos_token_id", "truncation_side")
+_FLAGS_WITHOUT_EFFECT = {"lora_modules", "max_log_len", "enable_log_outputs", "enable_log_deltas"}
+_JUDGE = """\
+First question: {}
+Second question: {}
+Do both ask exactly the same, so that one answer serves both? Answer Yes or No."""
+
+
+def start_engine(model: str | None, arguments: Mapping[str, Any], settings: ServingSettings) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    if not (model := model or arguments.get("model")):
+        raise BadInputError("the config has no model: name one, or give the handler an engine")
+    try:
+        engine_args = AsyncEngineArgs(**{**arguments, "model": model})
+    except TypeError as error:
+        raise BadInputError(f"engine_args must be those of vLLM: {error}") from None
+    if settings.features.enable_drafts:
+        _drafts.switch_on(engine_args, settings.draft_tokens)
+    return AsyncLLM.from_engine_args(engine_args)
+
+
+def _server_flags(arguments: Any) -> dict[str, Any]:
+    """Those that shape a prompt or a reply, such as templates and parsers."""
+    try:
+        from vllm.entrypoints.common.cli_args import BaseFrontendArgs
+    except ImportError:  # before 0.35
+        from vllm.entrypoints.launchers.cli_args import BaseFrontendArgs
+
+    names = {each.name for each in dataclasses.fields(BaseFrontendArgs)} - _FLAGS_WITHOUT_EFFECT
+    flags = pick(arguments, names)
+    for name in ("chat_template", "tool_parser_plugin"):
+        if isinstance(flags.get(name), str) and os.path.isfile(flags[name]):
+            flags[name] = Path(flags[name]).read_text(errors="replace")
+    return flags
+
+
+def _rules_of(tokenizer: Any) -> bytes:
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        of_a_call = {"truncation": None, "padding": None}
+        return json.dumps(json.loads(backend.to_str()) | of_a_call, sort_keys=True).encode()
+    return json.dumps(sorted(tokenizer.get_vocab().items()) if tokenizer else None).encode()
+
+
+class ServedModel:
+    """Making one blocks, as it may have to read the weights."""
+
+    def __init__(self, engine: Any, settings: ServingSettings, state: Any = None) -> None:
+        config = engine.vllm_config
+        if settings.features.enable_drafts:
+            _drafts.check_on(config)
+        self._engine, self._state = engine, state
+        given = ucm_settings(config.kv_transfer_config)
+        self._ucm = read_config({FILE_KEY: None} if given is None else given)
+        self._exporter = _stats.exporter_for(config, self._ucm)
+        self._worker_id = f"api-{getattr(config.parallel_config, '_api_process_rank', 0)}"
+        self._adapters = ServedAdapters(_namespace.started_at_ns(config))
+        # Ours alone, since a fast tokenizer fails if another thread changes its settings.
+        self._tokenizer = copy.deepcopy(engine.renderer.tokenizer)
+        self._tokenizer_lock = threading.Lock()
+        if not self._tokenizer and (settings.features.enable_drafts or settings.verifier):
+            raise BadInputError("drafts and verifiers need a tokenizer: drop skip_tokenizer_init")
+        defaults = config.model_config.get_diff_sampling_param()
+        self.temperature = defaults.get("temperature", 1)
+        replicas = config.parallel_config.data_parallel_size
+        self.max_running = config.scheduler_config.max_num_seqs * replicas
+        flags = _server_flags(state.args) if state else {}
+        self.always_sends_usage = bool(flags.get("enable_force_include_usage"))
+        self._epoch = b""
+        self.upsets = 0  # grows whenever the answers under way may be spoilt
+        self._changes = 0
+        self._identity = self._identify(config, {"defaults": defaults, "flags": flags})
+
+    @classmethod
+    def of_app(cls, app: Any, settings: ServingSettings) -> Self | None:
+        """None for a server that generates nothing."""
+        engine = getattr(app.state, "engine_client", None)
+        return cls(engine, settings, app.state) if engine else None
+
+    @property
+    def is_dead(self) -> bool:
+        return bool(self._engine.errored)
+
+    def publish_metrics(self) -> None:
+        self._exporter.publish(self._worker_id, registry.take())
+
+    async def identity(self, lora_request: Any = None) -> bytes | None:
+        """A digest of all that shapes answers other than the request, or None if it is in doubt."""
+        adapter = await self._adapters.digest(lora_request) if lora_request else b""
+        if self._identity is None or adapter is None or self._changes:
+            return None
+        return namespace({"model": self._identity, "adapter": adapter, "epoch": self._epoch})
+
+    async def identity_of_name(self, name: str | None) -> bytes | None:
+        models = self._state.openai_serving_models
+        if adapter := models.lora_requests.get(name):
+            return await self.identity(adapter)
+        return await self.identity() if not name or models.is_base_model(name) else None
+
+    @contextlib.contextmanager
+    def changing_weights(self) -> Iterator[None]:
+        """No earlier answer counts after it, unless the user has said that they do not change."""
+        if self._ucm.options.static_weights:
+            yield
+            return
+        self._changes += 1
+        self.upsets += 1
+        self._epoch = secrets.token_bytes(16)
+        try:
+            yield
+        finally:
+            self._changes -= 1
+
+    def drafts_of(self, answers: Sequence[str]) -> list[int]:
+        """Blocks."""
+        drafts: list[int] = []
+        for answer in answers:
+            tokens = self._encode(answer)[: _drafts.MAX_TOKENS // 4]
+            drafts += [_native.DRAFT_START, *tokens]
+        return drafts[: _drafts.MAX_TOKENS]
+
+    async def finds_same(self, asked: str, stored: str, salt: str) -> bool:
+        """Asks the model itself, for one token."""
+        tokens, yes, no = await asyncio.to_thread(self._judge_prompt, asked, stored)
+        params = vllm.SamplingParams(temperature=0, max_tokens=1, allowed_token_ids=[no, yes])
+        prompt = {"prompt_token_ids": tokens, "cache_salt": salt}
+        outputs = [each async for each in self._engine.generate(prompt, params, uuid.uuid4().hex)]
+        return yes != no and list(outputs[-1].outputs[0].token_ids) == [yes]
+
+    def _judge_prompt(self, asked: str, stored: str) -> tuple[list[int], int, int]:
+        text = _JUDGE.format(*(json.dumps(each, ensure_ascii=False) for each in (stored, asked)))
+        with self._tokenizer_lock:
+            chat = self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+            )
+        return self._encode(chat), self._encode("Yes")[0], self._encode("No")[0]
+
+    def _encode(self, text: str) -> list[int]:
+        with self._tokenizer_lock:
+            return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _identify(self, config: Any, more: dict[str, Any]) -> bytes | None:
+        if config.weight_transfer_config or getattr(config.lora_config, "default_mm_loras", None):
+            logger.warning("no answer is cached: with these flags the weights vary while serving")
+            return None
+        if getattr(config.aux_output_config, "enable_return_routed_experts", False):
+            logger.warning("no answer is cached: a stream does not have its routed experts")
+            return None
+        try:
+            weights = _namespace.weights_digest(config, self._ucm.options)
+        except UnknownContentError as reason:
+            weights = _namespace.private_epoch(reason)
+        facts = {
+            **more,
+            **pick(config, _ENGINE_FIELDS),
+            **pick(config.model_config, _MODEL_FIELDS),
+            **pick(self._tokenizer, _TOKENIZER_FIELDS),
+            "generation": config.model_config.try_get_generation_config(),
+            "vllm": _namespace.minor_version(),
+            "kv": config.cache_config.cache_dtype,
+            "sparse": self._ucm.given.get(SPARSE_KEY),
+        }
+        return namespace(
+            {
+                "weights": weights,
+                "model": _namespace.describe_model(config.model_config),
+                "tokenizer": _rules_of(self._tokenizer),
+                "facts": as_json(facts),
+            }
+        )

@@ -1,0 +1,1 @@
+"""The request layer as middleware on `vllm serve`."""

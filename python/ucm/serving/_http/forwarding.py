@@ -1,0 +1,157 @@
+"""An HTTP request, as a job that vLLM's own routes answer."""
+
+import asyncio
+import json
+from collections.abc import Callable, Hashable
+
+from ucm.integration.vllm._served_model import DRAFTS_KEY, ServedModel
+from ucm.serving._flight import Ending
+from ucm.serving._http import replies
+from ucm.serving._http.asgi import (
+    EVENTS,
+    JSON,
+    App,
+    Head,
+    Message,
+    Piece,
+    compact,
+    with_length,
+)
+from ucm.serving._http.requests import Body, choices_of
+from ucm.serving._index import Hit
+from ucm.serving._policy import Policy
+from ucm.serving._question import Question
+
+_SECONDS_TO_ABORT = 5
+
+
+class RefusalError(Exception):
+    """vLLM's own error reply, or the rest of a stream that failed. Callers get it as it is."""
+
+    def __init__(self, code: int, pieces: list[Piece]) -> None:
+        super().__init__(f"vLLM answered {code}")
+        self.code, self.pieces = code, pieces
+
+
+class _Exchange:
+    """One call of vLLM's routes. It passes on a stream's events, but holds the end and errors."""
+
+    def __init__(self, body: bytes, emit: Callable[[Piece], None], hides_usage: bool) -> None:
+        self._unread: bytes | None = body
+        self._emit, self._hides_usage = emit, hides_usage
+        self.hang_up = asyncio.Event()
+        self.head = Head(500, [])
+        self.code = 500
+        self.parts: list[bytes] = []
+        self.held: list[Piece] = []
+
+    async def receive(self) -> Message:
+        if self._unread is not None:
+            body, self._unread = self._unread, None
+            return {"type": "http.request", "body": body}
+        await self.hang_up.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.code = message["status"]
+            self.head = Head(self.code, list(message["headers"]))
+            self.held.append(self.head)
+        elif (part := bytes(message.get("body", b""))) and not self.hang_up.is_set():
+            self.parts.append(part)
+            if self.head.is_stream:
+                self._pass_on(part)
+
+    def _pass_on(self, part: bytes) -> None:
+        if replies.is_error(part):
+            self.code = replies.error_code(part)
+        if not (self._hides_usage and replies.is_usage(part)):
+            self.held.append(part)
+        elif self.held and isinstance(last := self.held[-1], bytes):
+            self.held[-1] = replies.with_fingerprint(last, part)
+            return
+        may_be_last = part == replies.DONE or (self._hides_usage and replies.ends_a_choice(part))
+        if self.code == 200 and not may_be_last:
+            for piece in self.held:
+                self._emit(piece)
+            self.held.clear()
+
+
+class Forwarding:
+    def __init__(
+        self,
+        app: App,
+        model: ServedModel,
+        scope: Message,
+        raw: bytes,
+        body: Body,
+        question: Question | None,
+        policy: Policy,
+    ) -> None:
+        self._app, self._model, self._scope, self._raw, self._body = app, model, scope, raw, body
+        self._upsets = model.upsets
+        self.question, self.policy = question, policy
+        options, is_forced = body.get("stream_options") or {}, model.always_sends_usage
+        self._is_stream = bool(body.get("stream"))
+        self._wants_usage = is_forced or bool(options.get("include_usage"))
+        self._wants_running_usage = is_forced or bool(options.get("continuous_usage_stats"))
+        self._wants_running_usage &= self._wants_usage
+        self.form: Hashable = (
+            self._is_stream,
+            self._wants_usage,
+            self._wants_running_usage,
+            body.get("priority"),
+        )
+
+    def replay(self, hit: Hit) -> list[Piece]:
+        reply = replies.revive(hit._reply)
+        if not self._is_stream:
+            return [Head(200, [(b"content-type", JSON)]), compact(reply)]
+        events = replies.to_events(
+            reply, with_usage=self._wants_usage, with_running_usage=self._wants_running_usage
+        )
+        return [Head(200, [(b"content-type", EVENTS + b"; charset=utf-8")]), *events]
+
+    async def generate(self, drafts: list[int], emit: Callable[[Piece], None]) -> Ending[Piece]:
+        changes: Body = {}
+        if drafts:
+            changes["vllm_xargs"] = {**(self._body.get("vllm_xargs") or {}), DRAFTS_KEY: drafts}
+        if self.question and self.policy.may_store and self._is_stream and not self._wants_usage:
+            changes["stream_options"] = {"include_usage": True}  # a whole reply must have it
+        raw = compact(self._body | changes) if changes else self._raw
+        exchange = _Exchange(raw, emit, hides_usage="stream_options" in changes)
+        await self._call(exchange, raw)
+        whole = [] if exchange.head.is_stream else [b"".join(exchange.parts)]
+        if exchange.code != 200:
+            raise RefusalError(exchange.code, [*exchange.held, *whole])
+        return Ending([*exchange.held, *whole], lambda: self._keepsake(exchange))
+
+    def may_retry(self, error: Exception) -> bool:
+        is_passing = isinstance(error, RefusalError) and error.code in (500, 503)
+        return is_passing and not self._model.is_dead
+
+    async def _call(self, exchange: _Exchange, raw: bytes) -> None:
+        """vLLM aborts a request when its client hangs up, but not when its route is cancelled."""
+        scope = {
+            **self._scope,
+            "headers": with_length(self._scope["headers"], raw),
+            # From 2.4 on, Starlette's streams do not listen for a hang-up.
+            "asgi": {**self._scope["asgi"], "spec_version": "2.3"},
+        }
+        route = asyncio.ensure_future(self._app(scope, exchange.receive, exchange.send))
+        try:
+            await asyncio.shield(route)
+        except asyncio.CancelledError:
+            exchange.hang_up.set()
+            await asyncio.wait([route], timeout=_SECONDS_TO_ABORT)
+            route.cancel()
+            raise
+
+    def _keepsake(self, exchange: _Exchange) -> tuple[str, bytes] | None:
+        whole = b"".join(exchange.parts)
+        if self._model.upsets != self._upsets:
+            return None
+        if exchange.head.is_stream and not whole.endswith(replies.DONE):
+            return None
+        reply = replies.from_events(whole) if exchange.head.is_stream else json.loads(whole)
+        return replies.keepsake(reply, choices_of(self._body))

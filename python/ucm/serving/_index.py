@@ -1,0 +1,167 @@
+"""The answer cache of src/answers/answers.h. Its calls block, and any thread may make them."""
+
+import ctypes
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ucm import _native
+from ucm._errors import BadInputError, StoreError
+from ucm._rate_limit import warn_limited
+from ucm.logger import init_logger
+from ucm.serving._embedder import Embedder
+from ucm.serving._question import Question, tenant_id, utf8
+
+logger = init_logger(__name__)
+
+Kind = Literal["exact", "similar"]
+_FOREVER_NS = 2**63 - 1
+_Found = ctypes.POINTER(_native.Answer) * _native.MAX_NEIGHBOURS
+
+
+@dataclass(frozen=True)
+class Hit:
+    answer: str
+    kind: Kind
+    similarity: float
+    id: str
+    age: float  # seconds
+    prompt: str  # that the answer was stored for
+    _reply: bytes = field(repr=False)
+
+
+def _nanoseconds(seconds: float | None) -> int:
+    return _FOREVER_NS if seconds is None else int(seconds * 1e9)
+
+
+def _bytes(run: _native.Bytes) -> bytes:
+    return ctypes.string_at(run.data, run.size)
+
+
+def _take_hit(pointer: Any, kind: Kind, prompt: str | None = None) -> Hit:
+    found = pointer.contents
+    try:
+        return Hit(
+            answer=_bytes(found.text).decode(errors="surrogatepass"),
+            kind=kind,
+            similarity=found.similarity,
+            id=bytes(found.key).hex(),
+            age=found.age_ns / 1e9,
+            prompt=prompt or _bytes(found.question).decode(errors="surrogatepass"),
+            _reply=_bytes(found.reply),
+        )
+    finally:
+        _native.answer_free(pointer)
+
+
+def _file_of(path: Path) -> bytes:
+    if "\0" in str(path):
+        raise BadInputError("the answer cache's path holds a NUL: correct it")
+    path = Path(os.path.expanduser(path)).absolute()
+    return os.fsencode(path / "answers.sqlite3" if os.path.isdir(path) else path)
+
+
+class AnswerIndex:
+    def __init__(self, path: Path, capacity: int, embedder: Embedder | None) -> None:
+        self._embedder = embedder
+        self._handle = ctypes.c_void_p()
+        _native.check(_native.answers_open(_file_of(path), capacity, self._handle))
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._holders = 1  # each call, and the index itself until it is closed
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Does not wait: the last call that is under way closes the file."""
+        with self._lock:
+            was_closed, self._is_closed = self._is_closed, True
+        if not was_closed and self._process == os.getpid():
+            self._release()
+
+    def embed(self, question: Question) -> bool:
+        """Whether the question has a vector now. Without one it can still hit exactly."""
+        if question.vector is None and self._embedder and question.is_comparable:
+            try:
+                question.vector = self._embedder(question.text or "")
+            except Exception as error:  # its message may quote the text
+                warn_limited(logger, "the embedder failed with %s", type(error).__name__)
+        return question.vector is not None
+
+    def put(self, question: Question, answer: str, reply: bytes, ttl: float | None) -> None:
+        self.embed(question)
+        text = utf8(answer)
+        stored = (text, len(text), reply, len(reply), _nanoseconds(ttl))
+        self._call(_native.answers_put, self._for_c(question), *stored)
+
+    def exact(self, question: Question, max_age: float | None = None) -> Hit | None:
+        found = _Found()
+        count = self._call(_native.answers_exact, self._for_c(question, max_age), found)
+        return _take_hit(found[0], "exact", question.text) if count else None
+
+    def similar(
+        self, question: Question, least: float, max_age: float | None = None
+    ) -> tuple[Hit | None, str | None]:
+        """A hit, or else the guard that vetoed the nearest answer."""
+        if not self.embed(question):
+            return None, None
+        found, veto = _Found(), ctypes.c_char_p()
+        if self._call(_native.answers_similar, self._for_c(question, max_age), least, found, veto):
+            return _take_hit(found[0], "similar"), None
+        return None, veto.value.decode() if veto.value else None
+
+    def near(self, question: Question, least: float) -> list[Hit]:
+        if not self.embed(question):
+            return []
+        found = _Found()
+        count = self._call(_native.answers_near, self._for_c(question), least, found)
+        return [_take_hit(each, "similar") for each in found[:count]]
+
+    def delete(self, tenant: str, entry_id: str | None) -> int:
+        """With no id, all of the tenant's."""
+        if entry_id is not None and not re.fullmatch("[0-9a-fA-F]{32}", entry_id):
+            raise BadInputError(f"an answer's id is 32 hexadecimal digits, not {entry_id!r:.60}")
+        key = None if entry_id is None else bytes.fromhex(entry_id)
+        return self._call(_native.answers_remove, tenant_id(tenant), key)
+
+    def _for_c(self, question: Question, max_age: float | None = None) -> _native.Question:
+        native = _native.Question(
+            tenant=_native.as_id(tenant_id(question.tenant)),
+            scope=_native.as_id(question.scope),
+            key=_native.as_id(question.key),
+            max_age_ns=_nanoseconds(max_age),
+        )
+        if self._embedder and question.vector is not None:
+            native.partition = _native.as_id(question.partition(self._embedder.digest))
+            native.text = text = utf8(question.text or "")
+            native.text_bytes = len(text)
+            native.vector, native.dimensions = question.vector.ctypes.data, question.vector.size
+        return native
+
+    def _call(self, function: Any, *arguments: object) -> int:
+        with self._held():
+            return _native.check(function(self._handle, *arguments))
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        if self._process != os.getpid():
+            raise StoreError("an answer cache does not survive a fork: open it in this process")
+        with self._lock:
+            if self._is_closed:
+                raise StoreError("the answer cache is closed")
+            self._holders += 1
+        try:
+            yield
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            is_last = self._holders == 0
+        if is_last:
+            _native.answers_close(self._handle)

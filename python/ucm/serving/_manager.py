@@ -1,0 +1,222 @@
+"""A request's life: sharing, lookup, its turn, retries, its deadline and its end."""
+
+import asyncio
+import functools
+import time
+import uuid
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ucm._metrics import registry
+from ucm._rate_limit import warn_limited
+from ucm._serving_settings import ServingSettings
+from ucm.logger import init_logger
+from ucm.serving._answers import Answers, Findings
+from ucm.serving._collector import CacheRequestOutputCollector
+from ucm.serving._flight import Ending, Flight, Job, Piece
+from ucm.serving._gate import Gate
+from ucm.serving._processor import CacheOutputProcessor
+from ucm.serving._requests import (
+    NotCachedError,
+    Priority,
+    RequestCancelledError,
+    RequestContext,
+    RequestState,
+    RequestTimeoutError,
+)
+from ucm.serving._tally import RequestStats, Tally
+
+logger = init_logger(__name__)
+
+_REPORT_PERIOD = 1.0
+
+
+class CacheRequestManager:
+    """Lives on one event loop."""
+
+    def __init__(self, settings: ServingSettings, processor: CacheOutputProcessor) -> None:
+        self._settings, self._processor = settings, processor
+        self._gate = Gate(0, 0)
+        self._answers: Answers | None = None
+        self._joinable: dict[Hashable, Flight[Any]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._tally = Tally()
+        self._publish: Callable[[], None] = lambda: None
+        self._next_report: asyncio.TimerHandle | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._processor.is_running
+
+    def get_stats(self) -> RequestStats:
+        return self._tally.stats(len(self._gate.running), len(self._gate.waiting))
+
+    def cancel(self, request_id: str) -> bool:
+        """False if the request is unknown or has ended."""
+        collector = self._processor._collectors.get(request_id)
+        error = RequestCancelledError(f"request {request_id} was cancelled")
+        return collector is not None and self._leave(collector, error)
+
+    def _start(self, answers: Answers, engine_limit: int, publish: Callable[[], None]) -> None:
+        """`publish` shows this process's metrics."""
+        self._answers, self._publish = answers, publish
+        limit = self._settings.max_concurrent or engine_limit
+        self._gate = Gate(limit, self._settings.max_queue_size)
+        self._processor.is_running = True
+        self._report()
+
+    def _report(self) -> None:
+        if self._next_report:
+            self._next_report.cancel()
+        registry.note("requests_running", len(self._gate.running))
+        registry.note("requests_queued", len(self._gate.waiting))
+        self._publish()
+        if self.is_running:
+            self._next_report = asyncio.get_running_loop().call_later(_REPORT_PERIOD, self._report)
+
+    async def _stop(self) -> None:
+        self._processor.is_running = False
+        for collector in list(self._processor._collectors.values()):
+            self._leave(collector, RequestCancelledError("the request layer has stopped"))
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._answers:
+            self._report()
+            await self._answers.close()
+
+    async def _submit(
+        self, job: Job[Piece], priority: Priority, timeout: float | None
+    ) -> CacheRequestOutputCollector[Piece]:
+        """Returns once the request has hit or has a place. The caller closes the collector."""
+        if not self.is_running:
+            raise RequestCancelledError("the request layer is not running: await start() first")
+        self._tally.arrived += 1
+        context = RequestContext(uuid.uuid4().hex, priority)
+        flight = self._board(job, context)
+        collector = CacheRequestOutputCollector(
+            context, flight, functools.partial(self._close, context.request_id)
+        )
+        self._processor._collectors[context.request_id] = collector
+        flight.readers.add(context.request_id)
+        collector._wake()
+        if limits := [each for each in (timeout, self._settings.request_timeout) if each]:
+            context.deadline = asyncio.get_running_loop().call_later(
+                min(limits), self._expire, collector, min(limits)
+            )
+        try:
+            await collector._wait_until_accepted()
+        except BaseException:
+            collector.close()
+            raise
+        return collector
+
+    def _board(self, job: Job[Piece], context: RequestContext) -> Flight[Piece]:
+        # A step of priority is a head start in time, so whoever waits long enough goes first.
+        rank = context.arrived_at - context.priority * self._settings.ageing_seconds
+        key = None
+        if self._settings.features.enable_cache_deduplication and job.policy.may_reuse:
+            key = job.question and (job.question.key, job.policy, job.form)
+        if flight := self._joinable.get(key):
+            context.is_follower = True
+            flight.rank = min(flight.rank, rank)
+            if flight.place:
+                self._gate.promote(flight.place, rank)
+            return flight
+        flight = Flight(job, rank, key)
+        if key:
+            self._joinable[key] = flight
+        flight.task = asyncio.create_task(self._fly(flight))
+        self._tasks.add(flight.task)
+        flight.task.add_done_callback(self._tasks.discard)
+        return flight
+
+    async def _fly(self, flight: Flight[Piece]) -> None:
+        error = None
+        try:
+            self._processor._process(flight, await self._answer(flight))
+        except Exception as failure:
+            error = failure
+        except asyncio.CancelledError:  # if not by us, there are readers to tell
+            error = RequestCancelledError("the request's task was cancelled")
+        self._refuse_followers(flight)
+        for request_id in flight.readers:
+            self._settle(self._processor._collectors[request_id], error)
+
+    async def _answer(self, flight: Flight[Piece]) -> list[Piece]:
+        """Returns the last pieces."""
+        job, answers = flight.job, self._answers
+        assert answers
+        if job.question:
+            flight.findings = await answers.find(job.question, job.policy)
+        if hit := flight.findings.hit:
+            try:
+                return job.replay(hit)
+            except Exception as error:
+                warn_limited(logger, "a stored answer is unreadable (%s)", type(error).__name__)
+                flight.findings = Findings()
+        if job.policy.only_if_cached:
+            raise NotCachedError("no answer is cached, and the request says only-if-cached")
+        flight.place = self._gate.enter(flight.rank)
+        try:
+            self._processor._process(flight, [])
+            await flight.place.turn
+            flight.started_at = time.monotonic()
+            ending = await self._generate(flight)
+        finally:
+            self._gate.leave(flight.place)
+        if job.question and job.policy.may_store:
+            await answers.keep(job.question, job.policy, ending.keepsake)
+        return ending.pieces
+
+    async def _generate(self, flight: Flight[Piece]) -> Ending[Piece]:
+        while True:
+            try:
+                return await flight.job.generate(
+                    flight.findings.drafts, lambda piece: self._processor._process(flight, [piece])
+                )
+            except Exception as error:
+                is_last = flight.retries >= self._settings.max_retry_attempts
+                if flight.pieces or is_last or not flight.job.may_retry(error):
+                    raise
+            flight.retries += 1
+            self._tally.note_retry()
+            await asyncio.sleep(self._settings.retry_delay_seconds)
+
+    def _refuse_followers(self, flight: Flight[Any]) -> None:
+        if self._joinable.get(flight.key) is flight:
+            del self._joinable[flight.key]
+
+    def _expire(self, collector: CacheRequestOutputCollector[Any], seconds: float) -> None:
+        message = f"the request was still {collector.state.value} at its deadline of {seconds:g} s"
+        self._leave(collector, RequestTimeoutError(message))
+
+    def _close(self, request_id: str) -> None:
+        self.cancel(request_id)
+        self._processor._collectors.pop(request_id, None)
+
+    def _leave(self, collector: CacheRequestOutputCollector[Any], error: Exception) -> bool:
+        """The generation goes on while any other request reads it."""
+        if collector._context.outcome:
+            return False
+        flight = collector._flight
+        flight.readers.remove(collector.request_id)
+        self._settle(collector, error)
+        if not flight.readers and flight.task:
+            self._refuse_followers(flight)
+            flight.task.cancel()
+        return True
+
+    def _settle(self, collector: CacheRequestOutputCollector[Any], error: Exception | None) -> None:
+        context = collector._context
+        if context.deadline:
+            context.deadline.cancel()
+        context.ended_at, context.error = time.monotonic(), error
+        if error is None:
+            context.outcome = RequestState.COMPLETED
+        else:
+            is_cancelled = isinstance(error, RequestCancelledError)
+            context.outcome = RequestState.CANCELLED if is_cancelled else RequestState.FAILED
+        self._tally.note_end(error, collector.metrics)
+        collector._wake()
+        if self._settings.features.enable_detailed_logging:
+            outcome = context.outcome.value
+            logger.info("request %s %s: %s", context.request_id, outcome, collector.metrics)

@@ -1,0 +1,29 @@
+"""Hands a generation's outputs to the collectors of the requests that share it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ucm.serving._collector import CacheRequestOutputCollector
+from ucm.serving._flight import Flight, Piece
+
+
+@dataclass(frozen=True)
+class CacheIterationStats:
+    total_outputs_processed: int
+    active_collectors: int
+
+
+class CacheOutputProcessor:
+    def __init__(self) -> None:
+        self.is_running = False
+        self._collectors: dict[str, CacheRequestOutputCollector[Any]] = {}
+        self._outputs = 0
+
+    def get_stats(self) -> CacheIterationStats:
+        return CacheIterationStats(self._outputs, len(self._collectors))
+
+    def _process(self, flight: Flight[Piece], pieces: list[Piece]) -> None:
+        flight.pieces += pieces
+        self._outputs += len(pieces)
+        for request_id in flight.readers:
+            self._collectors[request_id]._wake()

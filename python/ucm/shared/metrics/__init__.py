@@ -1,0 +1,1 @@
+"""Upstream's interfaces to the metrics."""
