@@ -1,6 +1,17 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t ucm-vllm .
-FROM vllm/vllm-openai:v0.32.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.32.0
+
+# On the same image, so that the wheel suits its glibc, libcrypto and SQLite.
+FROM ${VLLM_IMAGE} AS build
 RUN apt-get update && \
-    apt-get install -y --no-install-recommends build-essential libssl-dev libcurl4-openssl-dev && \
+    apt-get install -y --no-install-recommends build-essential libssl-dev libsqlite3-dev \
+        libcurl4-openssl-dev
+COPY . /source
+RUN python3 -m pip wheel --no-deps --wheel-dir /wheels /source
+
+FROM ${VLLM_IMAGE}
+RUN apt-get update && \
+    apt-get install -y --no-install-recommends ca-certificates libcurl4 libsqlite3-0 && \
     rm -rf /var/lib/apt/lists/*
-RUN --mount=target=/source,rw python3 -m pip install --no-cache-dir /source vllm-router==0.1.17
+RUN --mount=from=build,source=/wheels,target=/wheels \
+    python3 -m pip install --no-cache-dir /wheels/*.whl vllm-router==0.1.17
