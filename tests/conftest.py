@@ -10,10 +10,11 @@ def workspace():
 
 
 @pytest.fixture
-def ucm_log(caplog):
-    """caplog for UCM's Python logger, which does not propagate."""
+def ucm_log(caplog, monkeypatch):
+    """caplog for UCM's Python logger, which does not propagate, with its rate limits fresh."""
     from ucm.logger import init_logger
 
+    monkeypatch.setattr("ucm._rate_limit._next_due", {})
     init_logger().addHandler(caplog.handler)
     yield caplog
     init_logger().removeHandler(caplog.handler)

@@ -61,7 +61,7 @@ class S3(Networked):
     def __init__(self, root: Path) -> None:
         super().__init__(root)
         if not SERVER.exists():
-            raise RuntimeError("there is no S3 server to run: run scripts/install-s3-server")
+            raise RuntimeError("there is no S3 server to run: run make .venv/servers-installed")
         self.port = _free_port()
         self.key_id, self.secret = secrets.token_hex(10).upper(), secrets.token_urlsafe(30)
         self.boto = self.client("s3")

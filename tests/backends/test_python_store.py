@@ -9,7 +9,6 @@ from harness.backends.python_store import PythonStore
 from tests.backends import conformance
 from tests.backends.conformance import ABOVE, assert_service_resumes, flipped
 from tests.backends.support import Prompt, eventually, run_store_program
-from ucm import _rate_limit
 from ucm._config import read_config
 from ucm._core import Store
 from ucm._errors import BadInputError, StoreError
@@ -98,7 +97,6 @@ def test_a_store_that_raises_costs_a_recompute(fleet, monkeypatch, ucm_log, meth
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(_rate_limit, "_next_due", {})
     prompt, store = Prompt(8), fleet.open()
     prompt.save(store)
     with monkeypatch.context() as broken:

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -7,14 +8,17 @@ from harness.server import ENVIRONMENT, quick_flags
 from harness.workspace import temporary_workspace
 from tests.engine.support import complete, serving
 
-os.environ.update(ENVIRONMENT)
+_PATH = [str(Path(__file__).with_name("thrift")), os.environ.get("PYTHONPATH")]
+os.environ.update(ENVIRONMENT, PYTHONPATH=os.pathsep.join(filter(None, _PATH)))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_home(tmp_path_factory):
     """UCM's defaults go under XDG_CACHE_HOME, and must not reach the user's real cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        home = tmp_path_factory.mktemp("cache")
+        patch.setenv("XDG_CACHE_HOME", str(home))
+        patch.setenv("VLLM_CACHE_ROOT", str(home / "vllm"))  # also where a test moves the other
         yield
 
 

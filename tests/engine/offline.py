@@ -13,6 +13,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import torch
 import vllm
 from vllm.lora.request import LoRARequest
 
@@ -44,6 +45,7 @@ def _live(pipe, log, environment, arguments):
             os.dup2(output.fileno(), descriptor)
     os.environ.pop("VLLM_CPU_KVCACHE_SPACE", None)  # or it overrides the arguments
     os.environ.update(environment)
+    torch._dynamo.config.disable = arguments["enforce_eager"]  # as EAGER does for a server
     try:
         llm = arguments.pop("maker", vllm.LLM)(**arguments)
         while True:

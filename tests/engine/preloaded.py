@@ -21,5 +21,8 @@ if current_platform.is_cpu():
     vllm.utils.system_utils._maybe_force_spawn = lambda: os.environ.update(
         VLLM_WORKER_MULTIPROC_METHOD="fork"
     )
+    # It searches every module, and once serves all the forks.
+    current_platform.register_triton_kernel_overrides()
+    type(current_platform).register_triton_kernel_overrides = classmethod(lambda _: None)
 
 gc.freeze()  # or each fork's first collection copies the whole heap

@@ -12,6 +12,8 @@ from harness.models import VOCABULARY
 from harness.server import VLLM, Server
 
 FORKING_VLLM = [sys.executable, "-m", "tests.engine.forking_vllm"]
+# Even an eager vLLM compiles helpers of its sampler, which takes longer than the rest of its start.
+EAGER = {"TORCH_COMPILE_DISABLE": "1"}
 
 
 def settings_of(workspace, **store):
@@ -24,13 +26,16 @@ def prompt_of(seed, length):
 
 
 @contextlib.contextmanager
-def serving(model, flags, workspace, *, forks=False, **environment):
+def serving(model, flags, workspace, *, forks=False, python=sys.executable, **environment):
     """Removes the server's pool afterwards, wherever it is, so the next start has only files. One
-    that `forks` starts in half the time, but not as a user's does."""
+    that `forks` starts in half the time, on any `python`, but not as a user's does."""
     log, environment = workspace.root / "vllm.log", {"VLLM_SERVER_DEV_MODE": "1", **environment}
+    if "--enforce-eager" in flags:
+        environment |= EAGER
     if forks:
         flags = [*flags, "--kv-cache-memory-bytes", "256M"]
-    server = Server(str(model), flags, log, environment, FORKING_VLLM if forks else VLLM)
+    program = [python, *FORKING_VLLM[1:]] if forks else VLLM
+    server = Server(str(model), flags, log, environment, program)
     try:
         with server:
             yield server.wait_until_serving()

@@ -16,6 +16,7 @@ from harness.router import Router
 from harness.server import Lookup, Server, quick_flags, ucm_flags
 from harness.workspace import Workspace, temporary_workspace
 from tests.engine.support import (
+    EAGER,
     FORKING_VLLM,
     assert_same,
     complete,
@@ -56,9 +57,8 @@ def rig(model):
         ) | {"hand_off_timeout_ms": 8000, "transfer_path": path}
         flags = [*FLAGS, "--tensor-parallel-size", str(ranks), *ucm_flags(settings)]
         log = workspace.root / f"{name}.log"
-        server = Server(
-            str(model), flags, log, {"VLLM_SERVER_DEV_MODE": "1", **environment}, FORKING_VLLM
-        )
+        environment = {"VLLM_SERVER_DEV_MODE": "1", **EAGER, **environment}
+        server = Server(str(model), flags, log, environment, FORKING_VLLM)
         stack.callback(server.kill)
         return server
 

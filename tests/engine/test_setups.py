@@ -10,6 +10,7 @@ import pytest
 
 from harness.server import Lookup, StartError, has_gpu, quick_flags, ucm_flags
 from tests.engine.support import (
+    EAGER,
     assert_same,
     complete,
     eventually,
@@ -50,7 +51,7 @@ def test_upstreams_guide_runs_at_tensor_parallel_2(model, cold, workspace):
         wait_for_records(workspace, 8)
 
     one_ranks_record.unlink()
-    with serving(model, flags, workspace) as server:
+    with serving(model, flags, workspace, forks=True) as server:
         for tier in ("NFS", "Cache"):
             assert_same(complete(server, PROMPT), cold(PROMPT))
             assert server.last_lookup() == Lookup(3, 0, 3)
@@ -68,7 +69,7 @@ def test_no_settings_with_a_compiled_model_and_an_odd_block_size(model, cold, wo
         assert_same(complete(server, PROMPT), cold(PROMPT))
         eventually(lambda: len(glob.glob("ucm/ucm-v1/*/" + "?" * 32, root_dir=workspace.root)) == 4)
         assert "enforce_eager=False" in server.log()
-    with serving(model, flags, workspace, **places) as server:
+    with serving(model, flags, workspace, forks=True, **places) as server:
         assert_same(complete(server, PROMPT), cold(PROMPT))
         assert server.last_load() == {"Posix": 4}
 
@@ -93,7 +94,7 @@ print("RESULT", json.dumps([turns, prompt]))
 def test_an_engine_in_the_callers_process_holds_no_blocks_between_calls(model, cold, workspace):
     connector = json.loads(ucm_flags(workspace.settings(cache_buffer_capacity_gb="64MiB"))[1])
     arguments = map(json.dumps, (str(model), connector, PROMPT))
-    environment = {**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    environment = {**os.environ, **EAGER, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     output = subprocess.check_output(
         [sys.executable, "-c", OFFLINE_PROGRAM, *arguments], env=environment, text=True
     )

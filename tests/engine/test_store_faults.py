@@ -235,9 +235,11 @@ class WhateverThePipeline:
     def test_requests_are_answered_while_the_whole_mount_hangs(self, rig):
         stored, _ = rig.store()
         prompts = [stored, *(rig.new_prompt() for _ in range(7))]
+        logged = len(rig.server.log())
         with rig.warning_sparingly(of="has not answered"), rig.shim.during(faults.HUNG_MOUNT):
             with ThreadPoolExecutor(4) as clients:
                 assert not any(list(clients.map(rig.ask, prompts)))
+            assert "missed tokens: lookup_timeout" in rig.server.log()[logged:]
             rig.server.forget_own_cache()
             assert rig.shim.hanging()
         for prompt in (stored, prompts[-1]):

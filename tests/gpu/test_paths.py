@@ -9,6 +9,7 @@ import torch
 
 from ucm._core import Blocks, Layout, Part
 from ucm._errors import BadInputError, StoreError
+from ucm._metrics import registry
 from ucm._store_settings import native_settings
 from ucm._transfer import torch_path
 from ucm._transfer.choice import open_path
@@ -175,8 +176,11 @@ def test_a_block_outside_the_engine_is_refused(workspace, kind):
 def test_the_start_up_round_trip_passes_natively_and_leaves_no_trace(workspace, layout):
     caches = LAYOUTS[layout]()
     before = [tensor.clone() for tensor in by_block(caches)]
+    registry.take()
     path = open_path([share_of(caches)], settings(workspace))
     assert path.name == "native"
+    moved = ("load", "save")
+    assert not any(any(each.values) for each in registry.take() if each.name.startswith(moved))
     assert path.store.stats().cache_used_bytes == 0
     path.close()
     assert all(map(torch.equal, by_block(caches), before))

@@ -47,6 +47,13 @@ def _own_cache_home(workspace, monkeypatch):
 
 
 @pytest.fixture
+def prompt_lookups(monkeypatch):
+    """For tests that count steps: on a busy machine, a lookup would outlast its step."""
+    monkeypatch.setattr("ucm.integration.vllm._search._PATIENCE", 60)
+    monkeypatch.setattr("ucm.sparse._blend.chunks._PATIENCE", 60)
+
+
+@pytest.fixture
 def engine_class():
     from tests.protocol.engine import Engine
 

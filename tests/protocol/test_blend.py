@@ -13,6 +13,7 @@ from harness.workspace import temporary_workspace
 from tests.protocol.blend_engine import SEPARATOR, BlendEngine
 from tests.protocol.sparse_engine import MAX_LENGTH
 from tests.protocol.sparse_worker import BLOCK
+from tests.protocol.test_outcomes import outcome
 from tests.protocol.test_random_workloads import SEEDS
 from tests.protocol.test_sparse_framework import impl
 from ucm.integration.vllm.blend_connector import UCMBlendConnector
@@ -96,8 +97,8 @@ def test_the_invariants_hold_with_blend(setup):
 
 def test_a_chunk_is_computed_once_and_only_after_the_first_token(start):
     engine = start(max_num_batched_tokens=48)
-    first, _ = engine.add(A + B + QUESTION, 9), engine.add(B + A + QUESTION, 9)
-    while not engine.answers[first]:
+    both = engine.add(A + B + QUESTION, 9), engine.add(B + A + QUESTION, 9)
+    while not any(engine.answers[each] for each in both):  # either lookup may end first
         assert not engine.counts["builders"]
         engine.step()
     engine.drain()
@@ -114,6 +115,7 @@ def test_the_next_prompt_waits_for_chunks_that_are_on_their_way(start):
     assert engine.first_computed[second] == len(B + A)
 
 
+@pytest.mark.usefixtures("prompt_lookups")
 def test_it_does_not_wait_for_chunks_that_are_behind_it_in_the_queue(start):
     engine = start(scheduling_policy="priority")
     first = engine.add(A + B + QUESTION, priority=5)
@@ -154,6 +156,12 @@ def test_a_paused_engine_blends_nothing(start):
     engine.scheduler.set_pause_state(PauseState.UNPAUSED)
     engine.drain()
     assert engine.counts["blends"]
+
+
+def test_the_requests_that_compute_chunks_count_as_no_prompts(start):
+    engine = start()
+    assert outcome(engine, A + B + QUESTION) == {"new": 64, "tail": 10}
+    assert engine.counts["builders"] == 2
 
 
 def test_only_so_many_chunks_wait_to_be_computed(start, monkeypatch, ucm_log):

@@ -1,10 +1,11 @@
 """A prefiller and a decoder, each with a pool of its own, that share only their last tier."""
 
+import contextlib
 import errno
 import json
 import logging
 import random
-import shutil
+import tempfile
 import time
 from collections import Counter
 
@@ -16,7 +17,6 @@ from tests.protocol.models import MODELS
 from tests.protocol.script import prompt_of
 from tests.protocol.test_random_workloads import work
 from tests.protocol.wrappers import ASCEND
-from ucm import _rate_limit
 from ucm._core import Blocks, Layout
 from ucm._store_settings import native_settings
 from ucm._transfer.pages import Pages
@@ -34,7 +34,6 @@ NEVER = 10**9
 @pytest.fixture
 def host(workspace, monkeypatch):
     """Starts engines that run side by side. By default none gives up a wait."""
-    monkeypatch.setattr(_rate_limit, "_next_due", {})
     monkeypatch.setattr(_hand_off, "_MOST_PAUSE", _hand_off._LEAST_PAUSE)
     engines = []
 
@@ -350,6 +349,14 @@ def test_the_invariants_hold_when_every_request_hands_off(model, monkeypatch):
     assert counts["loads"]
 
 
+def turn_into_file(folder):
+    """An open store's first scan may write there, or make it again, at any moment."""
+    while not folder.is_file():
+        folder.rename(tempfile.mkdtemp(dir=folder.parent))
+        with contextlib.suppress(IsADirectoryError):
+            folder.touch()
+
+
 @pytest.fixture
 def torch_path_with_no_disk(workspace):
     """Gives a function that dumps a block, on a path whose directory has turned into a file."""
@@ -359,8 +366,7 @@ def torch_path_with_no_disk(workspace):
     def open_path(timeout_ms):
         config = workspace.store_config(cache_buffer_capacity_gb="8MiB", timeout_ms=timeout_ms)
         paths.append(TorchPath([share], native_settings(config)))
-        shutil.rmtree(workspace.disk)
-        workspace.disk.touch()
+        turn_into_file(workspace.disk)
         return lambda seed, hand_off: paths[0].dump(
             share, Blocks(bytes([seed]) * 16, hand_off=hand_off), [0]
         )

@@ -107,6 +107,7 @@ def test_a_failed_layer_is_recomputed_and_spoils_no_cache(warm, scheduling, max_
 
 
 @SCHEDULING
+@pytest.mark.usefixtures("prompt_lookups")
 def test_a_request_that_is_aborted_on_a_failed_layer_leaves_nothing_behind(warm, scheduling):
     engine = warm(**scheduling)
     assert engine.core.reset_prefix_cache()

@@ -57,7 +57,6 @@ def test_a_record_that_vanishes_after_its_lookup_is_stored_again(start, workspac
 
 
 def test_saves_that_keep_failing_log_one_line(start, ucm_log, monkeypatch):
-    monkeypatch.setattr(_rate_limit, "_next_due", {})
     monkeypatch.setattr(_rate_limit, "_PERIOD", 3600)
     engine = start()
     engine.save_failures = 1
@@ -113,6 +112,7 @@ def test_many_loads_never_deadlock_a_small_pool(start, model, failures):
 
 
 @KINDS
+@pytest.mark.usefixtures("prompt_lookups")
 def test_loads_run_side_by_side_where_there_is_room(start, model):
     engine = start(model)
     prompts = [prompt_of(seed, 50) for seed in range(4)]
@@ -156,6 +156,7 @@ def test_saves_hold_half_the_pool_at_most(start):
     engine.drain()
 
 
+@pytest.mark.usefixtures("prompt_lookups")
 def test_lookups_that_are_never_loaded_pin_nothing(start):
     engine = start(max_num_seqs=1)
     engine.run(PROMPT)

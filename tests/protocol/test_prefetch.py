@@ -39,7 +39,7 @@ class Queue:
 
 
 @pytest.fixture
-def queue(start, monkeypatch):
+def queue(start, monkeypatch, prompt_lookups):
     def start_queue(model="full", settings=None, **options):
         engine = start(model, **options)
         for prompt in PROMPTS:

@@ -68,6 +68,7 @@ def take_calls():
 
 
 @pytest.mark.parametrize("in_worker", [False, True], ids=["module:Class", "registered, upstream's"])
+@pytest.mark.usefixtures("prompt_lookups")
 def test_a_methods_hooks_are_called_in_order(start, in_worker, monkeypatch):
     monkeypatch.setattr(UcmSparseFactory, "_methods", dict(UcmSparseFactory._methods))
     UcmSparseFactory.register_sparse_method("Mine", __name__, "UpstreamRecorder")

@@ -16,7 +16,7 @@ from tests.protocol.script import VOCABULARY
 from tests.protocol.sparse_engine import LAYER, MAX_LENGTH, SparseEngine
 from tests.protocol.sparse_worker import BLOCK, FlashAttentionImpl, TritonAttentionImpl
 from tests.protocol.test_random_workloads import SEEDS
-from ucm.sparse._settings import PRESETS
+from ucm._sparse_settings.presets import PRESETS
 
 EVENTS = 80
 MOST_OUTPUT = 36

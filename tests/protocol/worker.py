@@ -176,6 +176,7 @@ class ScriptedWorker:
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
             invalid_block_ids=connector.get_block_ids_with_load_errors(),
+            kv_connector_stats=connector.get_kv_connector_stats(),
             kv_connector_worker_meta=connector.build_connector_worker_meta(),
         )
         if saves_late and self._is_last_stage:

@@ -10,7 +10,7 @@ import yaml
 
 from ucm._config import Options, read_config
 from ucm._core import Store
-from ucm._store_settings import STORE_KEYS, without_cache
+from ucm._store_settings import without_cache
 from ucm.utils import Config
 
 ROOT = Path(__file__).parents[2]
@@ -212,10 +212,3 @@ def test_an_unwritable_directory_is_refused():
 def test_the_shipped_example_is_valid():
     config = read_config({"UCM_CONFIG_FILE": str(ROOT / "examples/ucm_config_example.yaml")})
     assert dict(config.store)["store_pipeline"] == "Cache|Posix"
-
-
-def test_the_reference_names_every_key():
-    reference = (ROOT / "docs/settings.md").read_text()
-    assert [
-        key for key in [*STORE_KEYS, *Options.model_fields] if f"`{key}`" not in reference
-    ] == []

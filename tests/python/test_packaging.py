@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import zipfile
@@ -10,8 +11,7 @@ from pathlib import Path
 import numpy
 import pytest
 
-ROOT = Path(__file__).parents[2]
-UV = Path(sys.executable).with_name("uv")
+from tests.packages import ROOT, UV, made_wheel, new_environment, output_of
 
 ROUND_TRIP = """
 import sys, numpy, ucm
@@ -27,32 +27,24 @@ print(page.sum())
 
 # These compute, or cannot fail, or give something back.
 NEVER_FAIL = r"""
-    _.* | (EVP|SHA256)_.* | dl(open|sym|error) | mem(chr|cmp|cpy|move|set) | bcmp | str(?!dup).*
+    _.* | (EVP|SHA256)_.* | dl(open|sym|error) | mem(chr|cmp|cpy|mem|move|set) | str(?!dup).*
     | localtime_r | clock_gettime | nanosleep | get(e[ug]id|pid|env|auxval|pagesize) | stderr
     | free | closedir | dirfd | fclose | fgets | munmap | munlock | sigfillset | inotify_rm_watch
-    | pthread_(mutex_.*|cond.*|once|join|sigmask|atfork) | .*printf | qsort
+    | pthread_(mutex_.*|cond.*|once|join|sigmask|atfork) | .*printf | qsort | bcmp
 """
 RELEASES = {("sys.c", "close"), ("sys.c", "fcntl")}  # of descriptors and of their locks
 
 
-def output_of(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+@pytest.fixture(scope="module")
+def wheel():
+    return made_wheel()
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def library(wheel, tmp_path_factory):
     place = tmp_path_factory.mktemp("wheel")
-    flags = ["--wheel", "--offline", "--no-build-isolation", f"-Cbuild-dir={place / 'build'}"]
-    output_of(UV, "build", *flags, "--python", sys.executable, "--out-dir", place, ROOT)
-    (built,) = place.glob("*.whl")
-    return built
-
-
-@pytest.fixture(scope="module")
-def library(wheel):
-    return zipfile.ZipFile(wheel).extract("ucm/libucmkv.so", wheel.parent)
+    zipfile.ZipFile(wheel).extractall(place)
+    return place / "ucm/libucmkv.so"
 
 
 def imports_of(library):
@@ -61,10 +53,23 @@ def imports_of(library):
 
 
 def test_the_wheel_is_tied_to_no_python_and_no_torch(wheel, library):
-    assert "-py3-none-" in wheel.name
+    assert "-py3-none-manylinux_" in wheel.name
     needed = re.findall(r"\(NEEDED\).*\[(?:lib)?([a-z]+)", output_of("readelf", "-d", library))
-    assert {"c", "crypto"} <= set(needed) <= {"c", "crypto", "dl", "pthread", "ld"}
+    assert {"c", "crypto", "sqlite"} == set(needed) - {"dl", "pthread", "ld"}
     assert [name for name in imports_of(library) if name.startswith(("Py", "_Py", "_Z"))] == []
+
+
+def test_the_wheel_carries_every_library_but_glibc_with_its_licence(library):
+    found = dict(re.findall(r"(\S+) => (\S+)", output_of("ldd", library)))
+    unpacked = library.parents[1]
+    outside = {name for name, path in found.items() if not Path(path).is_relative_to(unpacked)}
+    assert outside <= {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0"}
+    carried = {each.name.partition("-")[0] for each in unpacked.glob("*.libs/*")}
+    assert carried == {"libcrypto", "libsqlite3"}
+    (licences,) = unpacked.glob("*.dist-info/licenses")
+    assert (licences / "LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+    assert "OpenSSL" in (licences / "libssl-dev").read_text()
+    assert "sqlite" in (licences / "libsqlite3-dev").read_text()
 
 
 def test_the_wheel_carries_what_nvrtc_compiles(wheel):
@@ -73,23 +78,45 @@ def test_the_wheel_carries_what_nvrtc_compiles(wheel):
         assert carried == (ROOT / source).read_bytes()
 
 
-def test_the_wheel_installs_offline_with_no_compiler_and_its_processes_share_kv(
-    wheel, workspace, tmp_path
-):
+@pytest.fixture
+def installed(wheel, tmp_path):
+    """Runs a program where there are only the wheel and NumPy: no compiler, and no torch."""
     bare = {"PATH": "", "HOME": str(tmp_path)}
-    python = tmp_path / "venv/bin/python"
-    output_of(UV, "venv", "--offline", "--python", sys.executable, tmp_path / "venv", env=bare)
+    python, site = new_environment(tmp_path / "venv")
     flags = ["--offline", "--no-index", "--no-deps", "--no-build"]
     output_of(UV, "pip", "install", *flags, "--python", python, wheel, env=bare)
-    (site,) = tmp_path.glob("venv/lib/*/site-packages")
     for part in Path(numpy.__file__).parents[1].glob("numpy*"):
         os.symlink(part, site / part.name)
 
+    def run(*program, **environment):
+        return output_of(python, "-c", *program, env=bare | environment, cwd=tmp_path)
+
+    return run
+
+
+def test_the_wheel_installs_offline_with_no_compiler_and_its_processes_share_kv(
+    installed, workspace
+):
     config = workspace.store_config(device="host", block_size=4096, cache_buffer_capacity_gb="2MiB")
     program = ROUND_TRIP.format(config=config)
     for action, seed in (("dump", {}), ("load", {"PYTHONHASHSEED": "7"})):
-        printed = output_of(python, "-c", program, action, env=bare | seed, cwd=tmp_path)
-        assert int(printed) == sum(range(1024))
+        assert int(installed(program, action, **seed)) == sum(range(1024))
+
+
+def test_the_wheel_signs_and_sends_s3_requests_through_the_hosts_libcurl(installed):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        config = {
+            "store_pipeline": "S3",
+            "device": "none",
+            "s3_endpoint": f"http://127.0.0.1:{server.getsockname()[1]}",
+            "s3_url": "s3://kv/cache",
+            "timeout_ms": "1000",
+        }
+        program = f"from ucm._core import Store; Store({list(config.items())}).close()"
+        installed(program, AWS_ACCESS_KEY_ID="unused", AWS_SECRET_ACCESS_KEY="unused")
+        server.setblocking(False)
+        with server.accept()[0] as connection:
+            assert b"AWS4-HMAC-SHA256 Credential=unused/" in connection.recv(65536)
 
 
 def test_every_call_that_can_fail_passes_the_seam(library):
@@ -97,6 +124,7 @@ def test_every_call_that_can_fail_passes_the_seam(library):
         re.sub("64$", "", name)
         for name in imports_of(library)
         if not re.fullmatch(NEVER_FAIL, name, re.VERBOSE)
+        and not name.startswith("sqlite3_")  # test_answers.c fails SQLite's own calls
     }
     assert {"mmap", "pthread_create", "calloc", "preadv"} <= fallible
     bare_call = re.compile(rf"(?<![\w>.])({'|'.join(fallible)})\(")

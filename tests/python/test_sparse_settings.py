@@ -6,7 +6,7 @@ import json
 import pytest
 
 from ucm._config import read_config
-from ucm.sparse._settings import NEVER, PRESETS
+from ucm._sparse_settings.presets import NEVER, PRESETS
 
 BLOCK = 128
 WINDOWS = {"init_window_sz": 1, "local_window_sz": 2}

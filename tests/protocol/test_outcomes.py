@@ -1,0 +1,171 @@
+"""Why tokens miss, and the choices that one request can make."""
+
+import time
+from collections import Counter
+
+import pytest
+
+from tests.protocol.engine import eventually
+from tests.protocol.script import prompt_of
+from ucm._core import Store
+from ucm._metrics import registry
+from ucm.integration.vllm._chains import RequestChain
+from ucm.integration.vllm._search import Search
+
+PROMPT = prompt_of("outcomes", 75)
+MODELS = ["full", "window hybrid", "state hybrid"]
+
+
+def asking(**params):
+    return {"extra_args": {"kv_transfer_params": params}}
+
+
+def outcome(engine, prompt, **sampling):
+    """Tokens by tier and by reason, as they leave the engine's core."""
+    tokens, step = Counter(), engine.core.step_fn
+
+    def watched():
+        outputs, executed = step()
+        for batch in (outputs or {}).values():
+            stats = batch.scheduler_stats and batch.scheduler_stats.kv_connector_stats
+            for readings in (stats or {}).values():
+                for name, _, label, values in readings:
+                    tokens[label] += values[0] if name in ("hit_tokens", "missed_tokens") else 0
+        return outputs, executed
+
+    registry.take()
+    engine.core.step_fn = watched
+    engine.run(prompt, **sampling)
+    engine.core.step_fn = step
+    return +tokens
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_token_is_a_hit_in_a_tier_or_a_miss_with_a_reason(start, model, ucm_log):
+    engine = start(model)
+    assert outcome(engine, PROMPT) == {"new": 72, "tail": 3}
+    assert "request_id: 0, missed tokens: new 72, tail 3" in ucm_log.messages
+    assert outcome(engine, PROMPT) == {"Cache": 72, "tail": 3}
+    assert outcome(start(model), PROMPT) == {"Posix": 72, "tail": 3}
+
+
+def test_what_was_asked_before_counts_as_evicted(start, workspace):
+    engine = start(pipeline="Posix")
+    engine.run(PROMPT[:33])
+    for record in workspace.records():
+        record.unlink()
+    assert outcome(engine, PROMPT) == {"evicted": 32, "new": 40, "tail": 3}
+
+
+def test_a_prefix_without_its_state(start):
+    engine = start("state hybrid")
+    engine.run(PROMPT)
+    assert outcome(engine, [*PROMPT[:20], 1, 1]) == {"no_state": 20, "tail": 2}
+
+
+def test_what_has_no_ids_is_not_cacheable(start, monkeypatch):
+    monkeypatch.setattr(RequestChain, "ids", lambda *_: b"")  # as for an adapter that is in doubt
+    assert outcome(start(), PROMPT) == {"not_cacheable": 72, "tail": 3}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_what_a_load_failed_to_bring_is_no_hit(start, model):
+    start(model).run(PROMPT)
+    engine = start(model)
+    engine.load_failures = 1
+    tokens = outcome(engine, PROMPT)
+    assert tokens["load_failed"] > 0
+    assert tokens["load_failed"] + tokens["Posix"] + tokens["tail"] == tokens.total() == len(PROMPT)
+    assert model == "full" or not tokens["Posix"]
+
+
+def test_a_load_by_layer_counts_once_it_has_worked(start):
+    engine = start(settings={"use_layerwise": True})
+    engine.run(PROMPT)
+    assert outcome(engine, PROMPT) == {"Cache": 72, "tail": 3}
+
+
+def test_a_load_whose_client_leaves_is_neither_a_hit_nor_a_failure(start, monkeypatch):
+    start().run(PROMPT)
+    engine, counts = start(), Counter()
+    monkeypatch.setattr(registry, "note", lambda name, value, *_: counts.update({name: value}))
+    engine.delays, engine.load_failures = (5, 5), 1
+    name = engine.add(PROMPT)
+    engine.step_until(lambda: engine.stage(name) == "WAITING_FOR_REMOTE_KVS")
+    engine.abort(name)
+    engine.drain()
+    assert (counts["load_requests_num"], counts["hit_tokens"], counts["failed_loads"]) == (1, 0, 0)
+
+
+def test_a_preempted_request_counts_once(start, monkeypatch):
+    engine, counts = start(blocks=10, enable_prefix_caching=False, pipeline="Cache"), Counter()
+    monkeypatch.setattr(registry, "note", lambda name, value, *_: counts.update({name: value}))
+    for seed in range(2):
+        engine.add(prompt_of(seed, 35), max_tokens=100)
+    engine.drain()
+    assert engine.counts["preemptions"]
+    assert (counts["hit_tokens"], counts["missed_tokens"]) == (0, 2 * 35)
+
+
+@pytest.mark.usefixtures("prompt_lookups")
+def test_a_request_that_computes_every_token_blames_no_tier(start, monkeypatch):
+    engine = start()
+    engine.run(PROMPT)
+    assert outcome(engine, PROMPT, skip_reading_prefix_cache=True) == {"opted_out": 72, "tail": 3}
+    monkeypatch.setattr(Search, "poll", lambda *_, **__: None)  # vLLM does not wait for its lookup
+    assert outcome(engine, PROMPT, skip_reading_prefix_cache=True) == {"opted_out": 75}
+
+
+def test_a_slow_tier_and_a_tier_that_is_down(start, monkeypatch):
+    start().run(PROMPT)
+    engine = start(settings={"recompute_if_faster": True})
+    engine.slow_down_the_disk()
+    assert outcome(engine, PROMPT) == {"slower_to_load": 72, "tail": 3}
+    monkeypatch.setattr(Store, "is_whole", lambda _: False)
+    assert outcome(engine, prompt_of("other", 75)) == {"tier_down": 72, "tail": 3}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_request_can_skip_saving_or_loading(start, workspace, model):
+    engine = start(model, pipeline="Posix")
+    engine.run(PROMPT, 20, **asking(ucm_save=False))
+    assert workspace.records() == []
+    assert outcome(engine, PROMPT, **asking(ucm_load=False)) == {"opted_out": 75}
+    assert engine.run(PROMPT, **asking(ucm_load=False)) == 0
+    assert engine.run(PROMPT, **asking(ucm_save=False, ucm_load="what", ucm_pin=[1])) == 72
+
+
+def pin(engine, prompt, value):
+    engine.run(prompt, **asking(ucm_pin=value))
+    pins = engine.ucm._side.scheduler.pins
+    eventually(lambda: pins.keep_up() or not pins._unsettled)
+    return engine.transfer_params[str(len(engine.scripts) - 1)]["ucm_pinned_tokens"]
+
+
+def flood(engine):
+    for number in range(30):
+        engine.run(prompt_of(f"flood {len(engine.scripts)} {number}", 75))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_pinned_prompt_outlasts_a_flood_until_it_is_let_go(start, model):
+    engine = start(model, pipeline="Cache", cache="2MiB" if model != "state hybrid" else "4MiB")
+    assert pin(engine, PROMPT, True) == 72
+    flood(engine)
+    assert engine.run(PROMPT) == 72
+    assert pin(engine, PROMPT, 0) == 0
+    engine.assert_no_pins()
+
+
+def test_a_pin_ends_with_its_time_and_needs_room_in_cache(start, ucm_log):
+    engine = start(pipeline="Cache", cache="1MiB")
+    pin(engine, PROMPT, 0.05)
+    time.sleep(0.06)
+    flood(engine)
+    assert engine.run(PROMPT) == 0
+    for number in range(20):
+        pin(engine, prompt_of(f"pinned {number}", 75), True)
+    stats = engine.ucm._side.scheduler._store.stats()
+    assert 0 < stats.cache_pinned_bytes <= stats.cache_capacity_bytes / 2
+    assert "a prompt is not pinned" in ucm_log.text
+    assert pin(start(pipeline="Posix"), PROMPT, True) == 0

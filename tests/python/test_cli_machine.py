@@ -1,0 +1,217 @@
+"""`ucm` itself, `doctor` and `bench`, and what `serve` and `warm` refuse before they need vLLM."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import closing, suppress
+from importlib import metadata
+
+import numpy as np
+import pytest
+
+from harness.cli import UCM, ucm, write_config
+from harness.server import free_port
+from ucm._cli.documents import read_documents
+from ucm._cli.kv_size import bytes_per_token
+from ucm._core import Blocks, Layout, Memory, Store
+
+
+def checks_of(outcome):
+    return {check["name"]: check for check in outcome.json["checks"]}
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "ucm", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "vllm", "numpy", "pydantic", "ucm._native"}
+    assert "replay" in result.stdout
+
+
+def test_the_version_is_the_packages():
+    assert ucm("--version").out == f"ucm {metadata.version('ucm-kv')}\n"
+
+
+def test_progress_shows_only_on_a_terminal_and_leaves_the_json_whole(workspace):
+    arguments = ["bench", "--size", "1MiB", "--json", "--config", write_config(workspace)]
+    assert ucm(*arguments).err == ""
+    screen, terminal = pty.openpty()
+    environment = {**os.environ, "TERM": "xterm"}
+    with subprocess.Popen([UCM, *arguments], stdout=-1, stderr=terminal, env=environment) as child:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError), open(screen, "rb", 0) as file:
+            while piece := file.read(4096):
+                shown += piece
+        assert len(json.load(child.stdout)["tiers"]) == 2
+    assert b"Measuring Posix" in shown
+
+
+def test_doctor_passes_a_sound_machine_and_makes_nothing(workspace):
+    outcome = ucm("doctor", "--json", "--config", write_config(workspace))
+    checks = checks_of(outcome)
+    assert outcome.code == 0
+    assert checks["vLLM"]["finding"] == metadata.version("vllm")
+    assert "UCM does not use it" in checks["io_uring"]["finding"]
+    assert {"Device", "Shared memory", "Cache", "Posix", "Direct I/O, Posix"} <= checks.keys()
+    assert [path.name for path in workspace.root.iterdir()] == ["ucm.json"]
+    assert not [*workspace.pools.iterdir()]
+
+
+@pytest.mark.parametrize(
+    ("store", "name", "status", "fix"),
+    [
+        ({"storage_backends": "/dev/null/kv"}, "Posix", "problem", "set storage_backends"),
+        ({"cache_directory": "/dev/null/shm"}, "Shared memory", "problem", "set cache_directory"),
+        ({"cache_buffer_capacity_gb": "900TB"}, "Shared memory", "warning", "--shm-size"),
+        ({"posix_capacity_gb": "900PB"}, "Posix", "warning", "lower posix_capacity_gb"),
+        ({"store_pipeline": "Cache|Posx"}, "Posx", "problem", "check this tier's settings"),
+        ({"posix_capacity": 1}, "Config", "problem", "correct it"),
+    ],
+)
+def test_doctor_names_each_fix(workspace, store, name, status, fix):
+    outcome = ucm("doctor", "--json", "--config", write_config(workspace, **store))
+    check = checks_of(outcome)[name]
+    assert (check["status"], outcome.code) == (status, int(status == "problem"))
+    assert fix in check["fix"]
+
+
+@pytest.mark.parametrize(("version", "status"), [("0.9.2", "problem"), ("0.99.0", "warning")])
+def test_doctor_judges_vllm_by_its_metadata(workspace, tmp_path, monkeypatch, version, status):
+    (info := tmp_path / f"vllm-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("VLLM_PLUGINS", "other")
+    checks = checks_of(ucm("doctor", "--json", "--config", write_config(workspace)))
+    assert (checks["vLLM"]["status"], checks["Plug-in"]["status"]) == (status, "problem")
+
+
+def test_bench_moves_more_than_a_store_holds_and_evicts_nothing(workspace):
+    small = {"cache_buffer_capacity_gb": "2MiB", "posix_capacity_gb": "2MiB"}
+    page, layout, blocks = np.ones(4096, np.uint8), Layout([[4096]]), Blocks(os.urandom(16))
+    with closing(Store(workspace.store_config(**small).items())) as store:
+        store.dump(layout, blocks, Memory(np.uint64([page.ctypes.data]))).finish()
+        store.flush().finish()
+        before = sorted(workspace.disk.rglob("*")), [*workspace.pools.iterdir()]
+        flags = ["--config", write_config(workspace, **small), "--size", "8MiB", "--rounds", 1]
+        for token_bytes, prefill, beats in ((1, 1, True), (1 << 20, 10**9, False)):
+            more = ["--bytes-per-token", token_bytes, "--prefill", prefill]
+            tiers = ucm("bench", *flags, *more, "--json").tiers
+            assert [*tiers] == ["Cache", "Posix"]
+            for tier in tiers.values():
+                assert tier["beats_recomputing"] is beats
+                speed = tier["load_gb_per_second"] * 1e9 / token_bytes / prefill
+                assert tier["speed_up"] == pytest.approx(speed)
+        assert (sorted(workspace.disk.rglob("*")), [*workspace.pools.iterdir()]) == before
+        assert store.lookup(layout, blocks).results().tolist() == [0]
+
+
+def test_bench_removes_its_records_from_a_tier_that_has_no_scratch_folder(workspace):
+    entry = {
+        "ucm_connector_name": "FolderStore",
+        "ucm_connector_module_path": "examples.folder_store",
+        "ucm_connector_config": {
+            "folder": str(workspace.disk),
+            "cache_directory": str(workspace.pools),
+        },
+    }
+    (file := workspace.root / "own.json").write_text(json.dumps({"ucm_connectors": [entry]}))
+    outcome = ucm("bench", "--config", file, "--size", "1MiB", "--rounds", 1)
+    assert outcome.code == 0
+    assert "FolderStore" in outcome.out
+    assert not [*workspace.disk.iterdir()]
+
+
+_LLAMA = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096}
+
+
+@pytest.mark.parametrize(
+    ("config", "size"),
+    [
+        (_LLAMA, 512 << 10),
+        ({"text_config": {**_LLAMA, "num_key_value_heads": 8}}, 128 << 10),
+        ({"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, 70_272),
+        ({**_LLAMA, "head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}, 8192),
+    ],
+)
+def test_a_tokens_size_comes_from_the_models_config(tmp_path, config, size):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert bytes_per_token(str(tmp_path), None) == size
+
+
+@pytest.fixture
+def executed(monkeypatch):
+    calls = []
+    monkeypatch.setattr(os, "execv", lambda _, arguments: calls.append(arguments[1:]))
+    monkeypatch.delenv("UCM_CONFIG_FILE", raising=False)
+    return calls
+
+
+def test_serve_passes_all_but_its_config_on_unchanged(workspace, executed):
+    ours, theirs = write_config(workspace), workspace.root / "vllm.yaml"
+    theirs.write_text("max-model-len: 512\n")
+    flags = ["m", "-tp", "2", "--help=all", "--config", str(theirs), "--kv-cache-dtype=fp8", "-h"]
+    assert ucm("serve", *flags, f"--config={ours}").code == 0
+    ((*passed, last),) = executed
+    assert passed == ["serve", *flags, "--kv-transfer-config"]
+    assert json.loads(last)["kv_connector_extra_config"] == {"UCM_CONFIG_FILE": str(ours)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "content", "message"),
+    [
+        (["--kv-transfer-config", "{}"], "", "remove --kv-transfer-config"),
+        (["--kv_transfer_config.kv_role=kv_both"], "", "remove --kv-transfer-config"),
+        (["--kv-offloading-size", "4"], "", "remove --kv-offloading-size"),
+        (["--config", "file"], "kv-transfer-config: {}", "remove --kv-transfer-config from file"),
+        (["--config", "file"], "ucm_conectors: []", "nearest known one is 'ucm_connectors'"),
+        (["--config", "file"], "ucm_connector_config: {timeout_ms: x}", "timeout_ms is 'x'"),
+        (["--config", "absent"], "", "cannot read"),
+        (["--config"], "", "needs a file"),
+    ],
+)
+def test_serve_refuses_before_vllm_starts(tmp_path, monkeypatch, executed, flags, content, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_text(content)
+    outcome = ucm("serve", "model", *flags)
+    assert (outcome.code, executed) == (2, [])
+    assert message in outcome.err
+
+
+def test_documents_are_read_as_people_save_them(tmp_path):
+    text = "café\r\nau lait\n"
+    for encoding in ("utf-16", "utf-32", "utf-8", "utf-8-sig"):
+        (tmp_path / encoding).write_bytes(text.encode(encoding))
+    for name, content in {
+        ".hidden": b"x",
+        "empty": b"\n",
+        "a.pdf": b"%PDF-1",
+        "png": b"\xff\0",
+    }.items():
+        (tmp_path / name).write_bytes(content)
+    assert [each.text for each in read_documents([tmp_path], "utf-8")] == [text] * 4
+    (tmp_path / "old").write_bytes(text.encode("cp1252"))
+    assert read_documents([tmp_path / "old"], "cp1252")[0].text == text
+
+
+@pytest.mark.parametrize(
+    ("flags", "stdin", "code", "message"),
+    [
+        ([], b"one\ncaf\xe9", 2, "stdin, line 2, is not utf-8: give its --encoding"),
+        ([], b"", 2, "stdin is empty"),
+        (["/absent"], b"", 2, "cannot read /absent"),
+        (["--encoding", "zip"], b"text", 2, "such as cp1252"),
+        (["--pin", "-5"], b"text", 2, "--pin is '-5'"),
+        (["--url", "http://me:secret@127.0.0.1:x"], b"text", 2, "a key goes in --api-key"),
+        (["--api-key", "sec\nret"], b"text", 2, "copy it again"),
+        (["--api-key", "secret"], b"text", 3, "start it, or correct --url"),
+    ],
+)
+def test_warm_names_what_is_wrong(flags, stdin, code, message):
+    outcome = ucm("warm", "--url", f"127.0.0.1:{free_port()}", *flags, stdin=stdin)
+    assert outcome.code == code
+    assert message in outcome.err
+    assert "secret" not in outcome.err
