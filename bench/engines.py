@@ -92,8 +92,8 @@ class Engines:
         self.servers[name] = self.stack.enter_context(server)
         self._starting.append(server)
 
-    def ucm_flags(self) -> list[str]:
-        return ucm_flags(self.workspace.settings(cache_buffer_capacity_gb=f"{CACHE_BYTES}B"))
+    def ucm_flags(self, **more: Any) -> list[str]:
+        return ucm_flags(self.workspace.settings(cache_buffer_capacity_gb=f"{CACHE_BYTES}B") | more)
 
     def wait_until_ready(self) -> None:
         while self._starting:

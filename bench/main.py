@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench import (
+    answer_search,
+    answer_serving,
     backends,
     blend,
     chat,
@@ -17,6 +19,7 @@ from bench import (
     results,
     scale,
     serving,
+    similar_hits,
     slow_tier,
     sparse,
     sparse_attention,
@@ -34,7 +37,7 @@ from bench.rounds import say
 def _replay(options: Options) -> list[Figure]:
     if options.trace is None:
         return [Figure("Hits against LRU", "not run", detail="name a trace with --trace")]
-    return trace_replay.measure(options.trace)
+    return trace_replay.measure(options.trace) + trace_replay.measure_estimate(options.trace)
 
 
 SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
@@ -58,6 +61,10 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "sparse-attention": sparse_attention.measure,
     "blend": blend.measure,
     "rerope": rerope.measure,
+    "similar": similar_hits.measure,
+    "search": answer_search.measure,
+    "answers": answer_serving.measure_hits,
+    "drafts": answer_serving.measure_drafts,
 }
 _LEGEND = """\
 Against peers, a figure is UCM's speed over the fastest one's. The A/A control is the same ratio of
@@ -104,13 +111,20 @@ def _parse() -> argparse.Namespace:
         help="for the first token",
     )
     add("--repeats", type=_count, default=1, help="of an engine's restarts, rounds and turns")
-    add("--trace", type=Path, help="requests to replay, as bench/trace_replay.py describes")
+    add("--trace", type=Path, help="requests to replay, as `ucm replay` takes them")
     add(
         "--text",
         type=Path,
         action="append",
         default=[],
         help="a file of 4,200 tokens or more, in place of the sparse methods' usual four",
+    )
+    add(
+        "--pairs",
+        type=Path,
+        action="append",
+        default=[],
+        help="labelled pairs of sentences in PAWS's format, for similar hits",
     )
     arguments = parser.parse_intermixed_args()
     for section in arguments.sections:
@@ -137,6 +151,7 @@ def _measure(section: str, arguments: argparse.Namespace) -> bool:
         repeats=arguments.repeats,
         trace=arguments.trace,
         texts=arguments.text,
+        pairs=arguments.pairs,
     )
     started = time.monotonic()
     try:

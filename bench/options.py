@@ -15,3 +15,4 @@ class Options:
     repeats: int
     trace: Path | None
     texts: Sequence[Path]
+    pairs: Sequence[Path]

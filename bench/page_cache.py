@@ -1,8 +1,9 @@
 """Call these before each trial, since some kernels drop idle pages of their own accord."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
+
+from ucm._cli.probe import drop_from_page_cache as drop_from_page_cache
 
 
 def read_into_page_cache(files: Iterable[Path]) -> None:
@@ -11,10 +12,3 @@ def read_into_page_cache(files: Iterable[Path]) -> None:
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
-
-
-def drop_from_page_cache(files: Iterable[Path]) -> None:
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
