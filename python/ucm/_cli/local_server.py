@@ -25,6 +25,7 @@ VLLM = _BESIDE_PYTHON if _BESIDE_PYTHON.exists() else Path(shutil.which("vllm") 
 _START_SECONDS = 900
 _LOOKUP_LINE = r"request_id: (\S+), total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
 _LOAD_LINE = r"request_id: (\S+), loaded blocks in [\d.]+ ms: (.*)"
+_EXCEPTION_LINE = r"(?m)^(?:\(.*?\) )?(?:ERROR .*?\] )?([\w.]*(?:Error|Exception): .*)"
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -65,7 +66,15 @@ def ucm_flags(settings: Mapping[str, Any] | None = None) -> list[str]:
 
 
 class StartError(RuntimeError):
-    """Holds the end of the server's log."""
+    """Holds the end of the server's log, and its first error."""
+
+
+def _start_error(name: str, log: str) -> StartError:
+    message = f"{name} did not start. Its log ends:\n{log[-6000:].rstrip()}"
+    # Each of vLLM's processes adds a traceback, which pushes a worker's far from the end.
+    if first := re.search(_EXCEPTION_LINE, log):
+        message += f"\nIts first error: {first[1]}"
+    return StartError(message)
 
 
 @dataclass(frozen=True)
@@ -150,7 +159,7 @@ class Service(Client):
             with contextlib.suppress(OSError, RuntimeError), self._request("GET", "/health", None):
                 return self
             time.sleep(0.2)
-        raise StartError(f"{self._name} did not start. Its log ends:\n{self.log()[-6000:]}")
+        raise _start_error(self._name, self.log())
 
 
 class LocalServer(Service):
