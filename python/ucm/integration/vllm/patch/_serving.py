@@ -11,20 +11,26 @@ from ucm._errors import BadInputError
 _APP_MODULE = "vllm.entrypoints.launchers.app"
 
 
-def before_configuring(prepare: Callable[[Any], None]) -> None:
-    """Calls `prepare` with each engine's arguments. A process that has none is left alone."""
-    arguments: Any = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
-    create: Any = getattr(arguments, "create_engine_config", None)
-    if create is None or hasattr(create, "_ucm_prepares"):
+def _run_before(owner: Any, name: str, hook: Callable[[Any], None]) -> None:
+    """`hook` gets each call's first argument. What has a hook already is left alone."""
+    original = getattr(owner, name)
+    if hasattr(original, "_ucm_is_hooked"):
         return
 
-    @functools.wraps(create)
-    def create_prepared(self: Any, *more: Any, **options: Any) -> Any:
-        prepare(self)
-        return create(self, *more, **options)
+    @functools.wraps(original)
+    def hooked(first: Any, *more: Any, **options: Any) -> Any:
+        hook(first)
+        return original(first, *more, **options)
 
-    create_prepared.__dict__["_ucm_prepares"] = True
-    arguments.create_engine_config = create_prepared
+    hooked.__dict__["_ucm_is_hooked"] = True
+    setattr(owner, name, hooked)
+
+
+def before_configuring(prepare: Callable[[Any], None]) -> None:
+    """Calls `prepare` with each engine's arguments. A process that has none is left alone."""
+    arguments = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
+    if hasattr(arguments, "create_engine_config"):
+        _run_before(arguments, "create_engine_config", prepare)
 
 
 def while_building_app(extend: Callable[[Any], None]) -> None:
@@ -33,17 +39,6 @@ def while_building_app(extend: Callable[[Any], None]) -> None:
     An endpoint plug-in has the same place, but loads only if VLLM_PLUGINS names it.
     """
     try:
-        module: Any = importlib.import_module(_APP_MODULE)
-        attach = module.attach_endpoint_plugins
+        _run_before(importlib.import_module(_APP_MODULE), "attach_endpoint_plugins", extend)
     except (ImportError, AttributeError):
         raise BadInputError("ucm_serving does not know this vLLM's server: remove it") from None
-    if hasattr(attach, "_ucm_extends"):
-        return
-
-    @functools.wraps(attach)
-    def attach_extended(app: Any, *more: Any, **options: Any) -> Any:
-        extend(app)
-        return attach(app, *more, **options)
-
-    attach_extended.__dict__["_ucm_extends"] = True
-    module.attach_endpoint_plugins = attach_extended
