@@ -157,12 +157,21 @@ CONNECTOR = (
         " be slower to load. `false` always loads",
     ),
     Row(
+        "persist_token_threshold",
+        "A request that has fewer tokens than this when it is scheduled is neither looked up nor "
+        "saved",
+    ),
+    Row(
+        "load_tokens_threshold",
+        "A hit that adds this many tokens or fewer to what vLLM's own cache has is computed, not "
+        "loaded",
+    ),
+    Row(
         "use_layerwise",
         "[Compute each layer as it lands](architecture.md#loading-by-layer), for hits in Cache."
-        " Naming `UCMLayerWiseConnector` turns it on, and `UCMDirectConnector` off. With "
-        "several KV-cache groups it stops start-up. It has no effect, and warns, with windows "
-        "or states, without Cache, on the torch path, or where [blocks cannot be "
-        "held](architecture.md#a-request)",
+        " Naming `UCMLayerWiseConnector` turns it on, and `UCMDirectConnector` off. It warns, and "
+        "loads whole blocks, with several KV-cache groups, windows or states, without Cache, on "
+        "the torch path, or where [blocks cannot be held](architecture.md#a-request)",
     ),
     Row(
         "ucm_sparse_config",

@@ -62,6 +62,8 @@ class Options(pydantic.BaseModel):
     trust_media_uuids: bool = False
     lookup_timeout_ms: int = pydantic.Field(2000, ge=1, le=86_400_000)
     hand_off_timeout_ms: int = pydantic.Field(5000, ge=1, le=86_400_000)
+    persist_token_threshold: int = pydantic.Field(0, ge=0)
+    load_tokens_threshold: int = pydantic.Field(0, ge=0)
     transfer_path: Literal["auto", "torch"] = "auto"
     recompute_if_faster: bool = True
     use_layerwise: bool = False
