@@ -38,7 +38,7 @@ def configure(model, **arguments):
 
 
 def space(model, options=Options(), greeting=GREETING, **arguments):  # noqa: B008
-    return engine_namespace(configure(model, **arguments), options, [greeting])
+    return engine_namespace(configure(model, **arguments), options, [greeting]).result()
 
 
 def test_names_paths_lengths_and_tensor_parallelism_leave_the_namespace(model, tmp_path):

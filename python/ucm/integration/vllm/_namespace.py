@@ -4,6 +4,7 @@ import dataclasses
 import json
 import secrets
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import vllm
 from ucm._config import Options
 from ucm._ids import namespace
 from ucm._transfer.pages import KVCaches, tensors_of
+from ucm.integration.vllm._background import in_background
 from ucm.integration.vllm._file_digests import UnknownContentError, digest_files
 from ucm.integration.vllm._messages import Greeting
 from ucm.integration.vllm._model_files import model_files
@@ -142,7 +144,8 @@ def _groups_by_head(greetings: list[Greeting]) -> set[tuple[int, bool]]:
 
 def engine_namespace(
     vllm_config: Any, options: Options, greetings: Iterable[Greeting], variant: bytes = b""
-) -> bytes:
+) -> Future[bytes]:
+    """It is done on return unless much is left to hash, and never holds an error."""
     greetings = list(greetings)
     fields = {
         "vllm": minor_version().encode(),
@@ -161,11 +164,17 @@ def engine_namespace(
     if draft := _draft_model(vllm_config):
         drafting = as_json(pick(vllm_config.speculative_config, ("method", "kv_cache_dtype")))
         fields["draft"] = drafting + describe_model(draft)
-    try:
-        fields["weights"] = weights_digest(vllm_config, options)
-    except UnknownContentError as reason:
-        fields["epoch"] = private_epoch(reason)
-    return namespace(fields, options.hash)
+
+    def finish() -> bytes:
+        try:
+            fields["weights"] = weights_digest(vllm_config, options)
+        except Exception as reason:
+            fields["epoch"] = private_epoch(reason)
+        return namespace(fields, options.hash)
+
+    future = in_background(finish)
+    wait([future], 2)
+    return future
 
 
 def _parts_of_state(layer: Any) -> tuple[Any, ...]:
