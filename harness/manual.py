@@ -10,7 +10,8 @@ from harness import manual_rows
 from harness.manual_rows import Row
 from ucm._config import Options
 from ucm._metrics.catalogue import CATALOGUE, MISS_REASONS, Kind
-from ucm._store_settings import STORE_KEYS, UNNEEDED_KEYS
+from ucm._store_settings import STORE_KEYS
+from ucm._upstream_settings import UNNEEDED_STORE_KEYS, UNNEEDED_TOP_KEYS
 from ucm.serving import Features, HandlerConfig
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -68,11 +69,11 @@ def _parts() -> dict[str, str]:
     serving_keys = HandlerConfig.model_fields.keys() - {"features"}
     reasons = ((f"`{reason}`", meaning) for reason, meaning in MISS_REASONS.items())
     return {
-        "store": _settings(manual_rows.STORE, STORE_KEYS - UNNEEDED_KEYS),
+        "store": _settings(manual_rows.STORE, STORE_KEYS - UNNEEDED_STORE_KEYS),
         "connector": _settings(manual_rows.CONNECTOR, connector_keys, Options),
         "serving": _settings(manual_rows.SERVING, serving_keys, HandlerConfig),
         "features": _settings(manual_rows.FEATURES, Features.model_fields, Features),
-        "unneeded": f"{_quoted(sorted({*UNNEEDED_KEYS, 'enable_event_sync'}))}.\n",
+        "unneeded": f"{_quoted(sorted(UNNEEDED_STORE_KEYS | UNNEEDED_TOP_KEYS))}.\n",
         "metrics": _metrics(),
         "reasons": _table(("Reason", "Meaning"), reasons),
     }

@@ -19,10 +19,10 @@ STORE = (
     ),
     Row(
         "storage_backends",
-        "The directory, made if need be; `~` is expanded, variables are not. Up to 64, as a "
-        "list or joined by `:`, spread the I/O over several mounts and share one budget. If "
-        "they are different file systems, empty them before you change the list: files that it "
-        "no longer leads to are neither read nor evicted. A read-only store serves hits",
+        "The directory, made if need be; `~` is expanded, [variables are not](#names). Up to 64, "
+        "as a list or joined by `:`, spread the I/O over several mounts and share one budget. "
+        "If they are different file systems, empty them before you change the list: files that "
+        "it no longer leads to are neither read nor evicted. A read-only store serves hits",
         default=("`$XDG_CACHE_HOME/ucm`"),
     ),
     Row(
@@ -77,6 +77,11 @@ STORE = (
         default=("The least of 32 GiB, a quarter of free memory and half of free `/dev/shm`"),
     ),
     Row(
+        "cache_load_backend_only",
+        "Go without Cache, so that every load reads a lower tier. For measuring that tier",
+        default=("`false`"),
+    ),
+    Row(
         "cache_directory",
         "The tmpfs that holds Cache's pool",
         default=("`/dev/shm`"),
@@ -128,7 +133,7 @@ CONNECTOR = (
     Row(
         "weights_id",
         "Names weights that UCM cannot read (dummy, streamed, remote). Without it their cache "
-        "is private to the run. Change it whenever they change",
+        "is private to the run. Change it whenever they change. It is [text](#names)",
     ),
     Row(
         "static_weights",
@@ -188,8 +193,13 @@ CONNECTOR = (
         "`torch` copies through torch even where the native path works",
     ),
     Row(
+        "enable_metrics",
+        "`false` keeps the connector's metrics out of vLLM's `/metrics`",
+    ),
+    Row(
         "metrics_config_path",
-        "Upstream's [file of metrics](metrics.md#upstreams-interfaces)",
+        "Upstream's [file of metrics](metrics.md#upstreams-interfaces). `metrics_config` may hold "
+        "the file's contents instead, and wins if both are given",
     ),
 )
 

@@ -1,17 +1,16 @@
 """The connector's settings, from vLLM's `kv_connector_extra_config` or the file that it names."""
 
-import json
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pydantic
 
-from ucm import _config_file
+from ucm._config_file import read_config_file
 from ucm._core import Settings
 from ucm._errors import BadInputError
+from ucm._names import check_names
 from ucm._serving_settings import KEY as SERVING_KEY
 from ucm._serving_settings import ServingSettings, read_serving
 from ucm._sparse_settings.choice import KEY as SPARSE_KEY
@@ -20,12 +19,16 @@ from ucm._store_settings import (
     MOONCAKE_STORE_PIPELINE,
     NFS_STORE_PIPELINE,
     STORE_KEYS,
-    UNNEEDED_KEYS,
+    is_on,
     is_registered,
     native_settings,
     own_store_settings,
+    third_party_prefixes,
     unknown_key,
+    unneeded_keys,
+    with_our_pipeline,
 )
+from ucm._upstream_settings import DIAGNOSTICS, UNNEEDED_TOP_KEYS
 
 FILE_KEY = "UCM_CONFIG_FILE"
 _NAME, _CONFIG, _MODULE = "ucm_connector_name", "ucm_connector_config", "ucm_connector_module_path"
@@ -34,7 +37,7 @@ _PIPELINES = {
     "UcmNfsStore": NFS_STORE_PIPELINE,
     "UcmMooncakeStore": MOONCAKE_STORE_PIPELINE,
 }
-_UNNEEDED = {"load_only_first_rank", "enable_event_sync"}
+_ENTRY_KEYS = {_NAME, _CONFIG, _MODULE}
 _UNSUPPORTED = {"hit_ratio"}
 # Upstream's connector overwrites these with what it learns from the engine.
 _FROM_THE_ENGINE = {
@@ -53,7 +56,7 @@ _FROM_THE_ENGINE = {
 class Options(pydantic.BaseModel):
     """The top-level keys that are ours. docs/settings.md explains each."""
 
-    model_config = pydantic.ConfigDict(frozen=True, coerce_numbers_to_str=True)
+    model_config = pydantic.ConfigDict(frozen=True)
 
     chunk_tokens: int = pydantic.Field(128, ge=1, le=65536)
     hash: Literal["sha256", "md5"] = "sha256"
@@ -67,7 +70,10 @@ class Options(pydantic.BaseModel):
     transfer_path: Literal["auto", "torch"] = "auto"
     recompute_if_faster: bool = True
     use_layerwise: bool = False
-    metrics_config_path: str | None = None
+    enable_metrics: bool = True
+    metrics_config_path: str | dict[str, Any] | None = pydantic.Field(
+        None, validation_alias=pydantic.AliasChoices("metrics_config", "metrics_config_path")
+    )
 
     @pydantic.field_validator(
         "hash",
@@ -76,6 +82,7 @@ class Options(pydantic.BaseModel):
         "trust_media_uuids",
         "recompute_if_faster",
         "use_layerwise",
+        "enable_metrics",
         mode="before",
     )
     @classmethod
@@ -89,7 +96,9 @@ _TOP_KEYS = {
     SPARSE_KEY,
     SERVING_KEY,
     *Options.model_fields,
-    *_UNNEEDED,
+    "metrics_config",
+    *DIAGNOSTICS,
+    *UNNEEDED_TOP_KEYS,
     *_UNSUPPORTED,
 }
 
@@ -111,14 +120,6 @@ def is_known_key(key: str) -> bool:
     return key in _TOP_KEYS or key in STORE_KEYS
 
 
-def _is_flattened(text: bytes) -> bool:
-    """Whether a file has keys that nest, and yet no indented line."""
-    lines = text.decode(json.detect_encoding(text), errors="replace").splitlines()
-    code = [line.partition("#")[0].rstrip() for line in lines]
-    nests = any(re.match(r"[-\s]*ucm_\w+_config:$|ucm_connectors:\s*-", line) for line in code)
-    return nests and not any(line.startswith((" ", "\t")) for line in code)
-
-
 def _only_entry(entries: object) -> dict[str, Any]:
     if not entries:
         return {}
@@ -130,27 +131,21 @@ def _only_entry(entries: object) -> dict[str, Any]:
     return dict(entries[0])
 
 
-def _take_store(top: dict[str, Any], warnings: list[str]) -> tuple[str, str | None, dict[str, Any]]:
-    """Removes the store's name, module and config from `top`."""
-    entry = _only_entry(top.pop("ucm_connectors", None))
-    # Upstream's guides also show these at the top.
-    entry_keys = {_NAME, _CONFIG, _MODULE}
-    entry.update({key: top.pop(key) for key in entry_keys if key in top and key not in entry})
-    config = entry.get(_CONFIG)
-    if _CONFIG in entry and config is None:
-        config = {
-            key: level.pop(key)
-            for level in (entry, top)
-            for key in list(level)
-            if key in STORE_KEYS - _UNNEEDED
-        }
-        if config:
-            warnings.append(
-                f"the config has lost its indentation: reading {', '.join(config)} "
-                f"as if indented under {_CONFIG}"
+def _move(keys: Collection[str], source: dict[str, Any], target: dict[str, Any]) -> None:
+    for key in [key for key in source if key in keys]:
+        value = source.pop(key)
+        if target.get(key) is None:
+            target[key] = value
+        elif value is not None and value != target[key]:
+            raise BadInputError(
+                f"{key} is given both inside ucm_connectors or {_CONFIG} and outside it, with "
+                "different values: keep one"
             )
-    _check_keys(entry, entry_keys, "ucm_connectors")
-    name = entry.get(_NAME) or "UcmPipelineStore"
+
+
+def _read_entry(entry: Mapping[str, Any]) -> tuple[str, str | None, dict[str, Any]]:
+    """The store's name, module and config."""
+    name, config = entry.get(_NAME) or "UcmPipelineStore", entry.get(_CONFIG)
     module = entry.get(_MODULE) or None
     if module and not (isinstance(module, str) and all(map(str.isidentifier, module.split(".")))):
         raise BadInputError(f"{_MODULE} is {module!r:.100}: give a name such as my_package.store")
@@ -161,22 +156,32 @@ def _take_store(top: dict[str, Any], warnings: list[str]) -> tuple[str, str | No
         )
     if not isinstance(config, dict | None):
         raise BadInputError(f"{_CONFIG} must hold keys and values, not {config!r:.100}")
-    return name.strip(), module, config or {}
+    return name.strip(), module, dict(config or {})
 
 
-def _check_keys(level: Mapping[str, Any], known: set[str], where: str) -> None:
+def _take_store_keys(level: dict[str, Any], store: dict[str, Any]) -> None:
+    _move((STORE_KEYS | _FROM_THE_ENGINE) - _TOP_KEYS, level, store)
+    prefixes = third_party_prefixes(store)
+    _move({key for key in level.keys() - _TOP_KEYS if str(key).startswith(prefixes)}, level, store)
+
+
+def _check_keys(level: Mapping[str, Any], known: Collection[str], where: str) -> None:
+    empty = None
     for key, value in level.items():
-        if key not in known and key in STORE_KEYS:
-            raise BadInputError(
-                f"the store's key {key} has lost its indentation: indent it under {_CONFIG}"
-            )
         if key not in known:
-            raise unknown_key(key, known | STORE_KEYS, where)
+            error = unknown_key(key, {*known, *STORE_KEYS}, where)
+            if empty:
+                hint = f"Or it has lost its indentation under {empty}, which is empty"
+                raise BadInputError(f"{error}. {hint}")
+            raise error
         if key in _UNSUPPORTED and value not in (None, {}, ""):
             raise BadInputError(f"{key} is not supported by this UCM: remove it")
+        if value is None:
+            empty = key
 
 
 def _parse_options(top: Mapping[str, Any]) -> Options:
+    check_names({key: top.get(key) for key in Options.model_fields})
     try:
         return Options.model_validate({key: top[key] for key in top if top[key] is not None})
     except pydantic.ValidationError as error:
@@ -193,39 +198,66 @@ def read_config(inline: Mapping[str, Any] | None) -> ConnectorConfig:
     file = given.pop(FILE_KEY, None if given else os.environ.get(FILE_KEY) or None)
     if file is None:
         return _interpret(given, None, [])
-    _check_keys(given, _TOP_KEYS, "kv_connector_extra_config")
+    _check_keys(given, _TOP_KEYS | _ENTRY_KEYS | STORE_KEYS, "kv_connector_extra_config")
     ignored = [f"{file} is the whole config: ignoring the inline {', '.join(given)}"]
-    text = _config_file.read_bytes(file, FILE_KEY)
-    try:
-        return _interpret(_config_file.parse(file, text), file, ignored if given else [])
-    except BadInputError as error:
-        if _is_flattened(text):
-            raise BadInputError(f"{file} seems to have lost its indentation: {error}") from None
-        raise
+    return _interpret(read_config_file(file, FILE_KEY), file, ignored if given else [])
+
+
+class _StoreConfig(NamedTuple):
+    settings: Settings
+    unneeded: set[str]
+    warnings: list[str]
+
+
+def _built_in_store(name: str, given: Mapping[str, Any]) -> _StoreConfig:
+    if misplaced := sorted(given.keys() & _TOP_KEYS - STORE_KEYS):
+        raise BadInputError(f"{misplaced[0]} belongs at the top level, not under {_CONFIG}")
+    stated = {
+        key: value for key, value in given.items() if (key, value) != ("store_pipeline", None)
+    }
+    store, warnings = with_our_pipeline({"store_pipeline": _PIPELINES[name], **stated})
+    unneeded = unneeded_keys(store) | (store.keys() & _FROM_THE_ENGINE)
+    return _StoreConfig(native_settings(store, _FROM_THE_ENGINE), unneeded, warnings)
+
+
+def _own_store(name: str, module: str | None, given: Mapping[str, Any]) -> _StoreConfig:
+    overwritten = _FROM_THE_ENGINE - {"device", "kv_block_size", "io_size"}
+    settings = own_store_settings(name, module, given, overwritten)
+    return _StoreConfig(settings, given.keys() & overwritten, [])
+
+
+def _read_store(given: Mapping[str, Any], where: str) -> _StoreConfig:
+    """Its keys may stand in its config, beside that in its entry, or at the top level."""
+    top = dict(given)
+    listed = _only_entry(top.pop("ucm_connectors", None))
+    entry = dict(listed)
+    _move(_ENTRY_KEYS, top, entry)
+    name, module, config = _read_entry(entry)
+    _take_store_keys(entry, config)
+    _take_store_keys(top, config)
+    is_built_in = name in _PIPELINES and (module or "ucm.").startswith("ucm.")
+    store = _built_in_store(name, config) if is_built_in else _own_store(name, module, config)
+    _check_keys(listed, _ENTRY_KEYS | (listed.keys() - entry.keys()), "ucm_connectors")
+    _check_keys(given, _TOP_KEYS - {FILE_KEY} | _ENTRY_KEYS | (given.keys() - top.keys()), where)
+    check_names({key: config.get(key) for key, _ in store.settings})
+    return store
 
 
 def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> ConnectorConfig:
-    top = dict(given)
-    name, module, store = _take_store(top, warnings)
-    _check_keys(top, _TOP_KEYS - {FILE_KEY}, str(file or "kv_connector_extra_config"))
-    if name in _PIPELINES and (module or "ucm.").startswith("ucm."):
-        if misplaced := sorted(store.keys() & Options.model_fields.keys()):
-            raise BadInputError(f"{misplaced[0]} belongs at the top level, not under {_CONFIG}")
-        settings = [("store_pipeline", _PIPELINES[name]), *native_settings(store, _FROM_THE_ENGINE)]
-        unneeded = UNNEEDED_KEYS | _FROM_THE_ENGINE
-    else:
-        overwritten = _FROM_THE_ENGINE - {"device", "kv_block_size", "io_size"}
-        settings = [*own_store_settings(name, module, store, overwritten)]
-        unneeded = frozenset(overwritten)
-    sparse, blend = read_choices(top.get(SPARSE_KEY))
+    store = _read_store(given, str(file or "kv_connector_extra_config"))
+    diagnostics = {key: DIAGNOSTICS[key] for key in DIAGNOSTICS if is_on(given, key)}
+    if not all(each.moves_kv for each in diagnostics.values()):
+        store = _StoreConfig([("store_pipeline", "Empty")], store.unneeded, [])
+    differences = [f"{key} is on: {each.difference}" for key, each in diagnostics.items()]
+    sparse, blend = read_choices(given.get(SPARSE_KEY))
     return ConnectorConfig(
         given=given,
-        options=_parse_options(top),
-        store=settings,
+        options=_parse_options(given),
+        store=store.settings,
         file=file,
-        unneeded=[*(top.keys() & _UNNEEDED), *(store.keys() & unneeded)],
-        warnings=warnings,
+        unneeded=sorted(given.keys() & UNNEEDED_TOP_KEYS | store.unneeded),
+        warnings=[*warnings, *store.warnings, *differences],
         sparse=sparse,
         blend=blend,
-        serving=read_serving(top[SERVING_KEY]) if SERVING_KEY in top else None,
+        serving=read_serving(given[SERVING_KEY]) if SERVING_KEY in given else None,
     )

@@ -9,6 +9,7 @@ import pydantic
 from pydantic import Field
 
 from ucm._errors import BadInputError
+from ucm._names import check_names
 from ucm._store_settings import unknown_key
 
 KEY = "ucm_serving"
@@ -103,4 +104,5 @@ def read_serving(value: object) -> ServingSettings | None:
         return ServingSettings()
     if not isinstance(value, Mapping):
         raise BadInputError(f"{KEY} is {value!r:.100}: give true, or keys and values")
+    check_names(value)
     return ServingSettings(**{str(key): item for key, item in value.items() if item is not None})

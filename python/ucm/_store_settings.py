@@ -14,6 +14,12 @@ from ucm import _native
 from ucm._bridge.settings import CHECK_ONLY_KEY, MOONCAKE_KEYS, OWN_STORE_KEY, OwnStore
 from ucm._core import Settings
 from ucm._errors import BadInputError
+from ucm._upstream_settings import (
+    HEALTH_KEYS,
+    SUBSTITUTES,
+    UNNEEDED_STORE_KEYS,
+    UNSUPPORTED_PIPELINES,
+)
 from ucm.logger import init_logger
 from ucm.store.factory_v1 import UcmConnectorFactoryV1
 
@@ -38,19 +44,8 @@ _OLDER_NAMES = {
     "stream_number": "posix_data_trans_concurrency",
     "transferStreamNumber": "posix_data_trans_concurrency",
 }
-UNNEEDED_KEYS = frozenset(
-    """
-    buffer_number buffer_size data_dir_shard_bytes ior_depth ior_entries load_only_first_rank
-    local_rank_size numa_id
-    posix_commit_concurrency posix_gc_check_interval_sec posix_gc_concurrency posix_gc_enable
-    posix_gc_max_recycle_count_per_shard posix_gc_recycle_percent posix_gc_shard_sample_ratio
-    posix_gc_trigger_threshold_ratio posix_io_engine posix_lookup_concurrency
-    posix_open_concurrency recycle_enable recycle_threshold_ratio running_queue_depth
-    shard_data_dir share_buffer_enable storage_capacity use_scatter_gather use_scatter_gatter
-    waiting_queue_depth
-    """.split()  # noqa: SIM905
-)
-STORE_KEYS = _NATIVE_KEYS | MOONCAKE_KEYS | _OLDER_NAMES.keys() | UNNEEDED_KEYS
+_BYPASS_KEY = "cache_load_backend_only"
+STORE_KEYS = _NATIVE_KEYS | MOONCAKE_KEYS | {*_OLDER_NAMES, _BYPASS_KEY} | UNNEEDED_STORE_KEYS
 
 
 def unknown_key(key: object, known: Iterable[str], where: str) -> BadInputError:
@@ -73,6 +68,13 @@ def _text(key: str, value: object) -> str:
     if not isinstance(value, str | int) or "\0" in str(value):
         raise BadInputError(f"{key} cannot be {value!r:.100}: give one number, word or path")
     return str(value).strip()
+
+
+def is_on(config: Mapping[str, Any], key: str) -> bool:
+    word = "false" if config.get(key) is None else _text(key, config[key]).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise BadInputError(f"{key} is {config[key]!r:.100}: give true or false")
+    return word in ("true", "yes", "on", "1")
 
 
 def _path(key: str, text: str) -> str:
@@ -105,7 +107,25 @@ def is_registered(name: str) -> bool:
     return name in UcmConnectorFactoryV1._registry
 
 
-def _third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:
+def with_our_pipeline(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], list[str]]:
+    """Replaces a pipeline that only upstream has, and gives a warning of what differs."""
+    stages = _stages(config)
+    names = {name.lower(): name for name in (*SUBSTITUTES, *UNSUPPORTED_PIPELINES)}
+    name = names.get("|".join(stages).lower())
+    may_be_users_own = config.get("tier_directory") or any(map(is_registered, stages))
+    if not name or may_be_users_own:
+        return config, []
+    if name not in SUBSTITUTES:
+        raise BadInputError(
+            f"store_pipeline is {name}, which this UCM does not have: give Cache|Mooncake for "
+            "memory that hosts share, Cache|NFS or Cache|S3 for storage, or Cache for one host"
+        )
+    ours, difference = SUBSTITUTES[name]
+    warning = f"store_pipeline {name} runs as {ours}: {difference}"
+    return {**config, "store_pipeline": ours}, [warning]
+
+
+def third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:
     """Those tiers check their own keys."""
     tiers = {stage.lower() for stage in _stages(config)}
     return tuple(f"{tier}_" for tier in tiers - _BUILT_IN_TIERS if tier)
@@ -113,7 +133,12 @@ def _third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:
 
 def is_third_party_key(key: str) -> bool:
     """Of those that have been translated."""
-    return key not in STORE_KEYS and key != OWN_STORE_KEY
+    return key not in _NATIVE_KEYS | MOONCAKE_KEYS and key != OWN_STORE_KEY
+
+
+def unneeded_keys(config: Mapping[str, Any]) -> set[str]:
+    prefixes = third_party_prefixes(config)
+    return {key for key in config.keys() & UNNEEDED_STORE_KEYS if not key.startswith(prefixes)}
 
 
 def native_settings(config: Mapping[str, Any], callers_keys: Collection[str] = ()) -> Settings:
@@ -135,7 +160,7 @@ def own_store_settings(
         raise BadInputError(f"{name} is the name of a built-in tier: give the store another")
     is_placed = name in _stages(config)
     known = STORE_KEYS if is_placed else _CACHE_KEYS
-    others = tuple({*_third_party_prefixes(config)} - {f"{name.lower()}_"}) if is_placed else ()
+    others = tuple({*third_party_prefixes(config)} - {f"{name.lower()}_"}) if is_placed else ()
     ours = {key: config[key] for key in config if key in known or str(key).startswith(others)}
     withheld = {*callers_keys, *(["store_pipeline"] if is_placed else [])}
     theirs = {key: config[key] for key in config if key not in withheld}
@@ -146,16 +171,35 @@ def own_store_settings(
     ]
 
 
+def _check_health(given: object) -> None:
+    if not isinstance(given, Mapping | None):
+        raise BadInputError(f"store_health is {given!r:.100}: give keys and values, or remove it")
+    for key in given or ():
+        if key not in HEALTH_KEYS:
+            raise unknown_key(key, HEALTH_KEYS, "store_health")
+
+
 def _translated(config: Mapping[str, Any], callers_keys: Collection[str]) -> Settings:
-    settings, prefixes = [], _third_party_prefixes(config)
+    _check_health(config.get("store_health"))
+    settings, prefixes = [], third_party_prefixes(config)
+    left_out = {*callers_keys, *unneeded_keys(config), _BYPASS_KEY}
     for key, value in config.items():
         if key not in STORE_KEYS and key not in callers_keys and not str(key).startswith(prefixes):
             raise unknown_key(key, STORE_KEYS | set(callers_keys), "the store's config")
         name = _OLDER_NAMES.get(key, key)
         outranked = name != key and config.get(name) is not None
-        if not (value is None or outranked or key in callers_keys or key in UNNEEDED_KEYS):
+        if not (value is None or outranked or key in left_out):
             settings += [(name, text) for text in _values(name, value)]
+    if is_on(config, _BYPASS_KEY):
+        settings.append(("store_pipeline", _below_cache(settings)))
     return settings
+
+
+def _below_cache(settings: Settings) -> str:
+    tiers = dict(settings).get("store_pipeline", "Cache|Posix").split("|")
+    if tiers[0].strip().lower() == "cache":
+        tiers = tiers[1:] or ["Empty"]
+    return "|".join(tiers)
 
 
 def only_cache(settings: Settings) -> Settings:
@@ -165,7 +209,4 @@ def only_cache(settings: Settings) -> Settings:
 def without_cache(settings: Settings) -> Settings:
     """The same tiers less Cache. Opening them checks the rest without making a pool, or a client
     whose threads a later fork would lose."""
-    tiers = dict(settings).get("store_pipeline", "Cache|Posix").split("|")
-    if tiers[0].strip().lower() == "cache":
-        tiers = tiers[1:] or ["Empty"]
-    return [*settings, ("store_pipeline", "|".join(tiers)), (CHECK_ONLY_KEY, "true")]
+    return [*settings, ("store_pipeline", _below_cache(settings)), (CHECK_ONLY_KEY, "true")]

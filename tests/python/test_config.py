@@ -67,6 +67,10 @@ SAVED_FORMS = {
     "windows json": json.dumps(AS_JSON, indent="\t").replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16 json": json.dumps(AS_JSON, indent="\t").encode("utf-16"),
     "padded values": CLEAN.replace(': "', ': " ').replace('"\n', ' "\n'),
+    "without indentation": FLAT,
+    "one key at the top": CLEAN.replace("      use_direct", "use_direct"),
+    "one key in the entry": CLEAN.replace("      use_direct", "    use_direct"),
+    "one key twice": CLEAN + "storage_backends: /mnt/test\n",
     "a list of one path": CLEAN.replace('"/mnt/test"', "\n        - /mnt/test"),
 }
 
@@ -81,23 +85,30 @@ def test_upstreams_example_is_read_as_it_is_saved(from_file, content):
     )
 
 
-def test_the_example_works_without_its_indentation_and_says_so(from_file):
-    config = from_file(FLAT)
-    assert config.store == SETTINGS
-    assert "lost its indentation" in config.warnings[0]
+def test_the_stores_keys_may_stand_at_the_top_level(from_file):
+    store = {"store_pipeline": "Cache|Flat", "flat_path": "/kv", "timeout_ms": 5, "block_size": 16}
+    nested = read_config(inline(**store))
+    for flat in (read_config(store), from_file(yaml.safe_dump(store))):
+        assert dict(flat.store) == dict(nested.store)
+        assert (flat.unneeded, flat.warnings) == (["block_size"], [])
+    assert dict(nested.store)["flat_path"] == "/kv"
+
+
+def test_reading_leaves_the_callers_config_as_it_was():
+    given = inline(io_direct=True) | {"timeout_ms": 5}
+    assert read_config(given).given == given == inline(io_direct=True) | {"timeout_ms": 5}
 
 
 @pytest.mark.parametrize(
     "content",
     [
         FLAT.replace("use_direct", "use_direkt"),
-        FLAT.replace("use_direct: false", "block_size: 4096"),
+        FLAT.replace("use_direct: false", "store_health:\nenabled: true"),
+        FLAT + "ucm_serving:\ncache_ttl_seconds: 5",
         FLAT.replace("load_only", "- ucm_connector_name: Other\nload_only"),
         FLAT.replace("use_direct: false", "cpu_affinity_cores:\nfirst: 0"),
         (FLAT + "ucm_sparse_config:\nESA:\nlocal_window_sz: 2").encode("utf-16"),
         FLAT.replace("\n", " "),
-        CLEAN.replace("      use_direct", "use_direct"),
-        CLEAN.replace("      use_direct", "    use_direct"),
         CLEAN.replace("      use_direct", "     use_direct"),
         CLEAN.replace("    ucm_connector_config", "  ucm_connector_config"),
         CLEAN.replace("  ", "\t"),
@@ -180,7 +191,11 @@ def test_directories_come_as_a_list_or_joined_by_colons(monkeypatch):
         ("#" * 2_000_000, "1 MiB"),
         ("ucm_conectors: []", "'ucm_conectors' .* nearest known one is 'ucm_connectors'"),
         (CLEAN.replace("use_direct", "use_direkt"), "nearest known one is 'use_direct'"),
-        ("storage_backends: /kv", "indent it under ucm_connector_config"),
+        (CLEAN + "storage_backends: /kv", "storage_backends is given both .* keep one"),
+        (CLEAN + "ucm_connector_name: UcmPipelineStore", "ucm_connector_name is given both"),
+        ("storage_backend: /kv", "nearest known one is 'storage_backends'"),
+        ("flat_path: /kv", "unknown key 'flat_path'"),
+        (CLEAN.replace("use_direct", "use_lite"), "use_lite belongs at the top level"),
         (CLEAN.replace("use_direct", "static_weights"), "top level"),
         (CLEAN.replace("UcmNfsStore", "UcmTapeStore"), "UcmPipelineStore or UcmNfsStore"),
         (CLEAN.replace('"/mnt/test"', "{a: 1}"), "storage_backends cannot be"),
@@ -209,6 +224,50 @@ def test_an_unwritable_directory_is_refused():
         Store(without_cache(read_config(inline(storage_backends="/proc/kv")).store))
 
 
-def test_the_shipped_example_is_valid():
-    config = read_config({"UCM_CONFIG_FILE": str(ROOT / "examples/ucm_config_example.yaml")})
-    assert dict(config.store)["store_pipeline"] == "Cache|Posix"
+SPELLINGS = ["1.1", "1.10", "8", "010", "0x8", "1_10", "1:50", "1.0e+3", "2026-01-02", "2026-13-45"]
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_name_in_a_file_is_kept_as_it_is_written(from_file, name):
+    config = from_file(
+        f"weights_id: {name}\nchunk_tokens: 64\nucm_connector_config:\n  unique_id: {name}\n"
+        f"  cache_directory: {name}\nucm_serving:\n  cache_path: {name}\n"
+    )
+    store = dict(config.store)
+    assert config.options == Options(weights_id=name, chunk_tokens=64)
+    assert store["unique_id"] == store["cache_directory"] == str(config.serving.cache_path) == name
+
+
+def test_a_whole_number_in_a_json_file_is_its_own_spelling(from_file):
+    assert from_file('{"weights_id": 8}').options.weights_id == "8"
+    with pytest.raises(ValueError, match="put it in quotes"):
+        from_file('{"weights_id": 1.10}')
+
+
+@pytest.mark.parametrize("key", ["weights_id", "unique_id", "storage_backends"])
+def test_a_name_that_is_no_longer_text_is_refused(from_file, key):
+    for value in (8, 1.10, False):
+        with pytest.raises(ValueError, match=f"{key} was read as {value}, .* put it in quotes"):
+            read_config({key: value})
+    with pytest.raises(ValueError, match="put it in quotes"):
+        from_file(f"{key}: no")
+
+
+@pytest.mark.parametrize("variable", ["${REV}", "$REV", "$(REV)", "{{ rev }}", "{{ .Values.rev }}"])
+def test_a_name_with_an_unexpanded_variable_is_refused(from_file, variable):
+    for text in (
+        "weights_id: %s",
+        "weights_id: 'v-%s'",
+        "ucm_connector_config:\n  unique_id: %s",
+        "storage_backends: ['/a', '/b/%s']",
+        "s3_url: s3://bucket/%s",
+        "ucm_serving:\n  cache_path: /answers/%s",
+    ):
+        with pytest.raises(ValueError, match=r"UCM expands no.*write the value out"):
+            from_file(text % variable)
+
+
+def test_a_store_of_ones_own_may_expand_variables_itself():
+    entry = {"ucm_connector_name": "Own", "ucm_connector_module_path": "own"}
+    settings = dict(read_config(entry | {"storage_backends": "/kv/$POD"}).store)
+    assert settings["bridge_tier"].config == {"storage_backends": "/kv/$POD"}

@@ -1,5 +1,6 @@
 """The manual's examples run. The one that needs an engine is in tests/engine/test_handler.py."""
 
+import ast
 import json
 import re
 import subprocess
@@ -14,6 +15,7 @@ from ucm._config import read_config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+MANIFESTS = sorted(ROOT.glob("deploy/*.yaml"))
 
 
 def blocks(language):
@@ -32,21 +34,63 @@ def test_a_program_runs(program, tmp_path):
     subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("text", blocks("yaml"))
-def test_a_config_is_accepted(text):
-    settings = yaml.safe_load(text)
-    if not any(key.startswith("ucm_") for key in settings):
-        settings = {"ucm_connectors": [{"ucm_connector_config": settings}]}
-    assert read_config(settings).warnings == []
+def yaml_configs():
+    yield from blocks("yaml")
+    for file in sorted(ROOT.glob("examples/*.yaml")):
+        yield pytest.param(file.read_text(), id=file.stem)
+    for file in sorted(ROOT.glob("examples/*.py")):
+        for text in re.findall(r'^ucm_connectors:\n.*?(?=^""")', file.read_text(), re.M | re.S):
+            yield pytest.param(text, id=file.stem)
+    for file in MANIFESTS:
+        for each in yaml.safe_load_all(file.read_text()):
+            if each.get("kind") == "ConfigMap":
+                yield pytest.param(each["data"]["ucm.yaml"], id=file.stem)
+
+
+@pytest.mark.parametrize("text", list(yaml_configs()))
+def test_a_config_is_accepted_as_it_is_written(text, tmp_path):
+    (tmp_path / "ucm.yaml").write_text(text)
+    from_file = read_config({"UCM_CONFIG_FILE": str(tmp_path / "ucm.yaml")})
+    assert (from_file.warnings, from_file.unneeded) == ([], [])
+    assert read_config(yaml.safe_load(text)).store == from_file.store
+
+
+def ucm_settings_in(connector):
+    settings = connector.get("kv_connector_extra_config", {})
+    if connector["kv_connector"].startswith("UCM"):
+        yield settings
+    for inner in settings.get("connectors", ()):
+        yield from ucm_settings_in(inner)
 
 
 def test_each_connector_config_on_a_command_line_is_accepted(monkeypatch):
     monkeypatch.chdir(ROOT)
-    commands = "".join(each[0][0] for each in blocks("sh"))
-    configs = [json.loads(each) for each in re.findall(r"--kv-transfer-config '([^']*)'", commands)]
-    assert len(configs) >= 5
-    for config in configs:
-        assert read_config(config.get("kv_connector_extra_config")).warnings == []
+    files = [*PAGES, *MANIFESTS, *ROOT.glob("examples/*.py")]
+    text = "".join(file.read_text() for file in files)
+    commands = re.findall(r"--kv-transfer-config[ =\\\n]+'?(\{[^']*)'", text)
+    settings = [each for command in commands for each in ucm_settings_in(json.loads(command))]
+    assert len(settings) >= 10
+    for each in settings:
+        assert read_config(each).warnings == []
+
+
+@pytest.mark.parametrize("name", ["blend", "rerope"])
+def test_an_example_programs_config_is_accepted(name):
+    """Running one takes an engine, so only its config is evaluated, with what that refers to."""
+    nodes = list(ast.walk(ast.parse((ROOT / f"examples/{name}.py").read_text())))
+    (settings,) = (
+        value
+        for node in nodes
+        if isinstance(node, ast.Dict)
+        for key, value in zip(node.keys, node.values, strict=True)
+        if getattr(key, "value", None) == "kv_connector_extra_config"
+    )
+    used = {node.id for node in ast.walk(settings) if isinstance(node, ast.Name)}
+    names = {"folder": "/kv"}
+    for node in nodes:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in used:
+            exec(ast.unparse(node), names)
+    assert read_config(eval(ast.unparse(settings), names)).warnings == []
 
 
 def anchors(page):

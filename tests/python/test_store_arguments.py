@@ -24,6 +24,7 @@ SOUND_CALLS = {
     "V1": {
         "lookup": ([ID],),
         "lookup_on_prefix": ([ID],),
+        "lookup_on_reverse": ([ID],),
         "prefetch": ([ID],),
         "dump": ([ID], [0], [[PAGE]]),
         "load": ([ID], [0], [[PAGE]]),

@@ -1,14 +1,18 @@
 import os
+import pkgutil
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
 import pytest
 import torch
 
+from examples.folder_store import FolderStore
 from ucm.store.factory_v1 import UcmConnectorFactoryV1, UcmKVStoreBaseV1
-from ucm.store.pipeline.connector import UcmPipelineStore
+from ucm.store.pipeline.connector import UcmPipelineStore, UcmPipelineStoreBuilder
+from ucm.store.pipeline.errors import StoreNotFoundError, StoreUnhealthyError
 
 SIZES = {"tensor_size": 1024, "shard_size": 2048, "block_size": 6144}
 IDS = [bytes([n]) * 16 for n in range(4)]
@@ -40,6 +44,69 @@ def rows(tensor):
 
 def dump_all(store, source):
     store.wait(store.dump(IDS, [], rows(source.flatten(1, 2))))
+
+
+def test_a_reverse_lookup_finds_the_last_stored_block(open_store):
+    store, absent = open_store(), b"?" * 16
+    dump_all(store, blocks())
+    assert store.lookup_on_reverse([IDS[0], absent, IDS[2], absent]) == 2
+    assert store.lookup_on_reverse([absent]) == store.lookup_on_reverse([]) == -1
+
+
+def test_a_load_of_an_absent_block_raises_not_found(open_store):
+    store = open_store()
+    dump_all(store, blocks())
+    with pytest.raises(StoreNotFoundError, match="not in the store"):
+        store.wait(store.load([*IDS[:3], b"?" * 16], [], rows(blocks().flatten(1, 2))))
+
+
+def test_a_load_from_a_tier_that_hangs_raises_unhealthy(open_store, workspace, monkeypatch):
+    place = ("examples.folder_store", "FolderStore")
+    monkeypatch.setitem(UcmConnectorFactoryV1._registry._places, "Folder", place)
+    store = open_store(store_pipeline="Folder", folder=str(workspace.disk), timeout_ms=300)
+    answers = threading.Event()
+    monkeypatch.setattr(FolderStore, "lookup", lambda _, ids: [answers.wait()] * len(ids))
+    monkeypatch.setattr(FolderStore, "load_data", lambda *_: answers.wait())
+    try:
+        with pytest.raises(StoreUnhealthyError, match="timeout_ms"):
+            store.wait(store.load(IDS, [], rows(blocks().flatten(1, 2))))
+    finally:
+        answers.set()
+
+
+def test_upstreams_compressing_pipeline_stores_exact_bytes_and_says_so(open_store, ucm_log):
+    store = open_store(store_pipeline="Cache|Compress|Posix", compress_ratio=16, data_type=0)
+    source, target = blocks(), blocks()
+    dump_all(store, source)
+    store.flush()
+    reader = open_store(store_pipeline="Posix")
+    reader.wait(reader.load(IDS, [], rows(target.flatten(1, 2))))
+    assert torch.equal(source, target)
+    assert "runs as Cache|Posix: KV is stored uncompressed" in ucm_log.text
+    assert "no effect in this UCM: compress_ratio, data_type" in ucm_log.text
+
+
+def test_a_builder_of_upstreams_stages_is_refused_with_the_fix():
+    with pytest.raises(ValueError, match="name the tiers in store_pipeline"):
+        UcmPipelineStoreBuilder.register("Custom", lambda config, pipeline: None)
+    assert UcmPipelineStoreBuilder.get("Custom") is None
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pipeline.connector:UcmPipelineStoreTransTask",
+        "pcstore.pcstore_connector_v1:UcmPcTask",
+        "pcstore.pcstore_connector:NfsTask",
+        "nfsstore.nfsstore_connector:NfsTask",
+        "mooncakestore.mooncake_connector:MooncakeTask",
+    ],
+)
+def test_a_task_has_the_classes_that_upstream_names(open_store, name):
+    store = open_store()
+    task = store.dump(IDS, [], rows(blocks().flatten(1, 2)))
+    assert isinstance(task, pkgutil.resolve_name(f"ucm.store.{name}"))
+    store.wait(task)
 
 
 @pytest.mark.parametrize("pipeline", ["Cache|Posix", "Cache|Empty", "Posix", "cache | nfs"])

@@ -65,7 +65,8 @@ def _entries(content: Mapping[str, Any]) -> Iterator[tuple[str, Metric]]:
 
 def _interpret(content: Mapping[str, Any]) -> Listing:
     inner = content.get("prometheus") or content  # as upstream's first releases had it
-    prefix, interval = inner.get("metric_prefix", PREFIX), float(content.get("log_interval", 10))
+    prefix = inner.get("vllm_connector_prefix", inner.get("metric_prefix", PREFIX))
+    interval = float(content.get("log_interval", 10))
     most_samples = int(inner.get("histogram_max_length", 0))
     is_prefix = isinstance(prefix, str) and _NAME.fullmatch(f"{prefix}a")
     if not (is_prefix and 0 < interval < 86400 and most_samples >= 0):

@@ -1,6 +1,7 @@
 """What the V0 and V1 views of the C store share."""
 
 import contextlib
+import errno
 import itertools
 import operator
 import sys
@@ -13,12 +14,18 @@ from numpy.typing import NDArray
 
 from ucm import _core, _native
 from ucm._core import Blocks, Layout, Memory, Store
-from ucm._errors import BadInputError
-from ucm._store_settings import UNNEEDED_KEYS, log_unneeded, native_settings
+from ucm._errors import BadInputError, StoreError
+from ucm._store_settings import log_unneeded, native_settings, unneeded_keys, with_our_pipeline
+from ucm.logger import init_logger
 from ucm.store import ucmstore, ucmstore_v1
+from ucm.store.pipeline.errors import StoreNotFoundError, StoreUnhealthyError
 
 if TYPE_CHECKING:
     import torch
+
+logger = init_logger(__name__)
+
+_ERRORS = {-errno.ENOENT: StoreNotFoundError, -errno.ETIMEDOUT: StoreUnhealthyError}
 
 Item = TypeVar("Item")
 Start = Callable[[Layout, Blocks, Memory], _core.Task]
@@ -92,8 +99,11 @@ class View:
         device: str,
         device_id: int,
     ) -> "View":
+        config, warnings = with_our_pipeline(config)
         settings = native_settings(config, own_keys)
-        log_unneeded(config.keys() & UNNEEDED_KEYS)
+        log_unneeded(unneeded_keys(config))
+        for warning in warnings:
+            logger.warning("%s", warning)
         store = Store([*settings, ("device", device), ("device_id", str(max(device_id, 0)))])
         return cls(store, layout, device, device_id)
 
@@ -160,4 +170,8 @@ class View:
             part.wait()
         del self._tasks[known.task_id]
         for part in known.parts:
-            part.finish()
+            try:
+                part.finish()
+            except StoreError as error:
+                cause = next((int(each) for each in part.results() if each < 0), 0)
+                raise _ERRORS.get(cause, type(error))(*error.args) from None

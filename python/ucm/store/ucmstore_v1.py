@@ -33,6 +33,10 @@ class UcmKVStoreBaseV1(ABC):
     def lookup_on_prefix(self, block_ids: Sequence[bytes]) -> int:
         """The index of the last block before the first miss; -1 if the first block misses."""
 
+    def lookup_on_reverse(self, block_ids: Sequence[bytes]) -> int:
+        """The index of the last block that is stored; -1 if none is."""
+        return max((index for index, hit in enumerate(self.lookup(block_ids)) if hit), default=-1)
+
     @abstractmethod
     def prefetch(self, block_ids: Sequence[bytes]) -> None:
         """Hints that these blocks will be loaded soon."""

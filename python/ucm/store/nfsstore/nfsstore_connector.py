@@ -9,7 +9,9 @@ from ucm._errors import BadInputError
 from ucm._native import MAX_SHARDS
 from ucm._store_settings import NFS_STORE_PIPELINE
 from ucm.store._v0 import OWN_KEYS, Pieces, V0Store, native_ids
-from ucm.store._view import View, accelerator_or_host, whole_number
+from ucm.store._view import View, ViewTask, accelerator_or_host, whole_number
+
+NfsTask = ViewTask
 
 
 def _layout(config: Mapping[str, Any]) -> Layout:

@@ -1,4 +1,6 @@
-from ucm.store.nfsstore.nfsstore_connector import UcmNfsStore
+from ucm.store.nfsstore.nfsstore_connector import NfsTask, UcmNfsStore
+
+__all__ = ["NfsTask", "UcmPcStore"]
 
 
 class UcmPcStore(UcmNfsStore):

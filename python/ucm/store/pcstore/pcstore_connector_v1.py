@@ -1,5 +1,8 @@
 from ucm._store_settings import NFS_STORE_PIPELINE
+from ucm.store._view import ViewTask
 from ucm.store.pipeline.connector import UcmPipelineStore
+
+UcmPcTask = ViewTask
 
 
 class UcmPcStoreV1(UcmPipelineStore):

@@ -1,5 +1,5 @@
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,11 +7,31 @@ import numpy as np
 from ucm._core import Blocks, Layout, Memory, leading_successes
 from ucm._errors import BadInputError
 from ucm._native import ID_BYTES, MAX_SEGMENTS, MAX_SHARDS
-from ucm.store._view import Start, View, accelerator_or_host, as_integers, as_list, whole_number
+from ucm._store_settings import with_our_pipeline
+from ucm.store._view import (
+    Start,
+    View,
+    ViewTask,
+    accelerator_or_host,
+    as_integers,
+    as_list,
+    whole_number,
+)
+from ucm.store.pipeline.errors import StoreNotFoundError, StoreUnhealthyError
 from ucm.store.ucmstore_v1 import Task, UcmKVStoreBaseV1, _Addresses
 
 if TYPE_CHECKING:
     import torch
+
+__all__ = [
+    "StoreNotFoundError",
+    "StoreUnhealthyError",
+    "UcmPipelineStore",
+    "UcmPipelineStoreBuilder",
+    "UcmPipelineStoreTransTask",
+]
+
+UcmPipelineStoreTransTask = ViewTask
 
 _OWN_KEYS = {"device", "device_id", "tensor_size", "tensor_size_list", "shard_size", "block_size"}
 _Tensors = Sequence[Sequence["torch.Tensor"]]
@@ -48,6 +68,21 @@ def _joined(block_ids: Sequence[bytes]) -> bytes:
     raise BadInputError(f"a block id is {ID_BYTES} bytes, not {bad!r:.60}")
 
 
+class UcmPipelineStoreBuilder:
+    """Upstream's builders stack C++ libraries. Here `store_pipeline` alone makes a pipeline."""
+
+    @classmethod
+    def register(cls, name: str, builder: Callable[..., None]) -> None:
+        raise BadInputError(
+            f"the builder of {name!r:.100} cannot be used, because this UCM loads no C++ stages: "
+            "name the tiers in store_pipeline, and write your own as docs/backends.md says"
+        )
+
+    @classmethod
+    def get(cls, name: str) -> None:
+        """No pipeline has a builder."""
+
+
 class UcmPipelineStore(UcmKVStoreBaseV1):
     """A pipeline of tiers, such as `Cache|Posix`. docs/api.md has its config."""
 
@@ -57,7 +92,11 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
         super().__init__(config)
         if not isinstance(config, Mapping):
             raise BadInputError(f"a store's config is a map of settings, not {config!r:.100}")
-        pipeline = config.get("store_pipeline") or self._DEFAULT_PIPELINE
+        config = {
+            **config,
+            "store_pipeline": config.get("store_pipeline") or self._DEFAULT_PIPELINE,
+        }
+        pipeline = with_our_pipeline(config)[0]["store_pipeline"]
         device_id = whole_number(config, "device_id", -1)
         if config.get("device"):
             device = str(config["device"]).strip().lower()
@@ -66,7 +105,6 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
         else:  # upstream's stores without Cache take host memory on every machine
             device = accelerator_or_host() if "cache" in str(pipeline).lower() else "host"
         layout = _layout(config, needed=device != "none")
-        config = {**config, "store_pipeline": pipeline}
         self._view = View.open(config, _OWN_KEYS, layout, device, device_id)
 
     @classmethod
