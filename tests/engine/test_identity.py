@@ -83,14 +83,13 @@ def test_it_counts_which_of_a_folders_weight_files_is_loaded(model, tmp_path):
     )
 
 
-def test_a_processors_config_and_the_models_that_a_config_names_count(model, tmp_path):
-    copy, encoder = (shutil.copytree(model, tmp_path / name) for name in ("copy", "encoder"))
+def test_the_models_that_a_config_names_count(model, tmp_path):
+    encoder = shutil.copytree(model, tmp_path / "encoder")
     overrides = {"hf_overrides": {"audio_model_id": str(encoder)}}
-    spaces = [space(copy, **overrides), space(copy, **overrides)]
-    for file in (copy / "processor_config.json", encoder / "model.safetensors"):
-        file.write_text("{}")
-        spaces.append(space(copy, **overrides))
-    assert len(set(spaces)) == 3
+    before = space(model, **overrides)
+    assert space(model, **overrides) == before
+    (encoder / "model.safetensors").write_text("{}")
+    assert before != space(model, **overrides) == space(model, **overrides)
 
 
 def test_a_drafters_kv_dtype_and_loader_count(model, ucm_log):
@@ -221,6 +220,14 @@ def test_an_adapter_added_in_place_ends_the_chain_of_a_running_request(lora_conf
 def test_an_adapter_that_is_read_again_at_every_step_is_not_cached(with_adapter, tmp_path):
     base_model_name, load_inplace = None, True
     assert with_adapter("a", 1, write_adapter(tmp_path, b"a"), base_model_name, load_inplace) == []
+
+
+def test_an_adapter_that_tensorizer_reads_is_not_cached(lora_config, tmp_path):
+    class Tensorized(LoRARequest):
+        tensorizer_config_dict: dict | None = None
+
+    request = Tensorized("a", 1, write_adapter(tmp_path, b"a"), tensorizer_config_dict={"a": "b"})
+    assert ids_of(Chains(lora_config, Options(), 4), lora_request=request) == []
 
 
 def test_an_adapter_that_changes_while_it_is_added_is_not_cached(with_adapter, tmp_path):

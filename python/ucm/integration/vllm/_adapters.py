@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+from ucm.integration.vllm._background import in_background
 from ucm.integration.vllm._file_digests import UnknownContentError, digest_files, identity
-from ucm.integration.vllm._model_files import adapter_files, is_fetched_on_use
+from ucm.integration.vllm._model_files import adapter_files, is_fetched_on_use, is_tensorized
 from ucm.integration.vllm.patch import _added_adapters
 from ucm.logger import init_logger
 
@@ -44,15 +44,13 @@ class Adapter:
     """Workers keep an adapter by its number, and may read its files again at any time; vLLM keeps
     its KV by its name. So once the files behind either change, nobody knows which weights count."""
 
-    def __init__(self, request: Any, thread: ThreadPoolExecutor) -> None:
+    def __init__(self, request: Any) -> None:
         self._name = request.lora_name
         self._path = request.lora_path
         self._source = _source(request)
         self._in_doubt = False
         self.files = _settled_files(self._path)
-        self._digest: Future[bytes] = thread.submit(
-            lambda: digest_files(adapter_files(self._path), _ANY_TIME)
-        )
+        self._digest = in_background(lambda: digest_files(adapter_files(self._path), _ANY_TIME))
 
     def digest(self) -> bytes | None:
         """None while it is being computed, and empty if the adapter cannot be cached."""
@@ -78,7 +76,6 @@ class Adapters:
     """Workers load an adapter for a request that names it, or earlier, when told to add it."""
 
     def __init__(self, lora_config: Any) -> None:
-        self._thread = ThreadPoolExecutor(1, "ucm-adapters")
         self._known: dict[int | str, Adapter] = {}
         self._sees_additions = lora_config is not None and _added_adapters.watch(self)
 
@@ -92,6 +89,8 @@ class Adapters:
             adapter.doubt("UCM cannot tell when this version of vLLM loads it")
         elif request.load_inplace:  # too often to tell which files a step has read
             adapter.doubt("with load_inplace, vLLM reads its files again at every step")
+        elif is_tensorized(request):
+            adapter.doubt("Tensorizer reads it, so give its files as lora_path instead")
         elif not is_loaded and is_fetched_on_use(request.lora_path):
             adapter.doubt("a worker may fetch a newer one from the Hub, so name a folder instead")
         return adapter
@@ -116,7 +115,7 @@ class Adapters:
 
     def _register(self, request: Any) -> Adapter:
         known = self._confirm(request)
-        adapter = known[0] if known else Adapter(request, self._thread)
+        adapter = known[0] if known else Adapter(request)
         for key in _keys(request):
             self._known.setdefault(key, adapter)
         return adapter

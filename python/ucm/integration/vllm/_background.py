@@ -6,18 +6,31 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
+
+
+def _settle(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
+
+
+def _running() -> Future[T]:
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    return future
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
     """Unlike an executor's threads, this one is not joined when the interpreter exits."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
+    future: Future[T] = _running()
+    threading.Thread(target=_settle, args=(future, work), name="ucm-digests", daemon=True).start()
+    return future
 
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
 
-    threading.Thread(target=run, name="ucm-digests", daemon=True).start()
+def after(first: Future[T], work: Callable[[], U]) -> Future[U]:
+    """It is done on return if `first` was."""
+    future: Future[U] = _running()
+    first.add_done_callback(lambda _: _settle(future, work))
     return future

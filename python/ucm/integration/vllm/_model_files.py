@@ -1,120 +1,94 @@
-"""Finds the files that vLLM loads a model or an adapter from."""
+"""Finds the files that vLLM reads for a model or an adapter, and that shape KV."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from vllm import envs
 
-from ucm.integration.vllm._file_digests import UnknownContentError
+from ucm.integration.vllm._checkpoints import checkpoint, checkpoint_of
+from ucm.integration.vllm._file_digests import ModelFile, UnknownContentError
+from ucm.integration.vllm._remote_code import remote_code
+from ucm.integration.vllm._repos import Repo, find_repo
 
-# vLLM takes the first of these kinds that it finds.
-_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
-_WEIGHTS_BY_FORMAT = {
-    "auto": _WEIGHTS,
-    "hf": _WEIGHTS,
-    "gguf": ("*.gguf",),
-    "pt": ("*.pt",),
-    "mistral": ("*.safetensors",),
-    "safetensors": ("*.safetensors",),
-    "fastsafetensors": ("*.safetensors",),
-    "instanttensor": ("*.safetensors",),
-    "runai_streamer": ("*.safetensors",),
-    "bitsandbytes": _WEIGHTS,
-}
-_TRAINING_STATE = ("training_args.", "optimizer.", "scheduler.", "scaler.", "rng_state")
-# These choose among the weights, say how to read them, or turn media into the model's input.
-_COMPANIONS = (
-    "*.index.json",
-    "*quant*.json",
+_PROCESSOR_CONFIGS = (
     "processor_config.json",
+    "preprocessor_config.json",
     "video_preprocessor_config.json",
-    "whisper-large-v3/*.safetensors",  # Kimi-Audio's encoder
 )
+# These methods read a file even if config.json has a section, unless it has this key.
+_QUANTISATION_KEYS = {"modelopt_mixed": "quantized_layers", "inkling2": "model"}
 # Ultravox's config names the models that it is made of.
 _OTHER_MODELS = ("audio_model_id", "text_model_id")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
 
-def _folder(name: str, revision: Any = None, download_dir: str | None = None) -> Path:
-    if (local := Path(os.path.expanduser(name))).exists():
-        return local
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name,
-                revision=getattr(revision, "resolved", revision),
-                cache_dir=download_dir,
-                local_files_only=True,
-                allow_patterns=[],
-            )
-        )
-    except (OSError, ValueError):
-        raise UnknownContentError(
-            f"{name} is neither a folder nor in the Hugging Face cache"
-        ) from None
+def _quantisation_configs(model_config: Any, load_config: Any) -> list[ModelFile]:
+    config = model_config.hf_config
+    if path := getattr(config, "quantization_config_file", None):
+        return [Repo(Path()).file(path, role="quantisation")]
+    if not (method := getattr(model_config, "quantization", None)):
+        return []
+    section = (
+        getattr(config, "quantization_config", None)
+        or getattr(getattr(config, "text_config", None), "quantization_config", None)
+        or getattr(config, "compression_config", None)
+    )
+    if section and (method not in _QUANTISATION_KEYS or _QUANTISATION_KEYS[method] in section):
+        return []
+    repo = find_repo(model_config.model, model_config.revision, load_config.download_dir)
+    return repo.by_name("*quant*_config.json")
 
 
-def _weights_in(folder: Path, kinds: tuple[str, ...]) -> list[Path]:
-    if folder.is_file():
-        return [folder]
-    for kind in kinds:
-        if files := [
-            file for file in folder.glob(kind) if not file.name.startswith(_TRAINING_STATE)
-        ]:
-            return files
-    raise UnknownContentError(f"{folder} holds no weight files")
-
-
-def _chosen(folder: Path, files: list[Path], load_format: str) -> list[Path]:
-    """Those of the weight files that vLLM's default loader reads."""
-    consolidated = [file for file in files if file.match("consolidated*.safetensors")]
-    if consolidated and load_format in ("auto", "mistral"):
-        return consolidated
-    index = folder / "model.safetensors.index.json"
-    if files[0].suffix != ".safetensors" or not index.is_file():
-        return files
-    try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-        return [folder / name for name in names]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        raise UnknownContentError(f"{index} is not an index of weights") from None
-
-
-def _checkpoint(folder: Path, load_format: str) -> list[Path]:
-    files = _weights_in(folder, _WEIGHTS_BY_FORMAT[load_format])
-    chosen = _chosen(folder, files, load_format)
-    # Other loaders read them all, so all count. The chosen count twice, because names do not count
-    # and a spare file may trade names with one of them.
-    if set(chosen) != set(files):
-        files += chosen
-    return files + [file for pattern in _COMPANIONS for file in folder.glob(pattern)]
-
-
-def model_files(model_config: Any, load_config: Any) -> list[Path]:
-    load_format = str(load_config.load_format).lower()
-    if load_format not in _WEIGHTS_BY_FORMAT:
-        raise UnknownContentError(f"the weights are loaded as {load_format!r}")
-    name = model_config.model_weights or model_config.model
-    folder = _folder(name, model_config.revision, load_config.download_dir)
-    files = _checkpoint(folder, load_format)
-    if model_config.trust_remote_code:
-        files += folder.glob("*.py")
-    for key in _OTHER_MODELS:
-        if other := getattr(model_config.hf_config, key, None):
-            files += _checkpoint(_folder(other, None, load_config.download_dir), load_format)
+def _media_configs(model_config: Any) -> list[ModelFile]:
+    # --download-dir takes only what the weights' loader reads.
+    files = find_repo(model_config.model, model_config.revision).by_name(*_PROCESSOR_CONFIGS)
+    if scales := getattr(model_config.multimodal_config, "mm_encoder_fp8_scale_path", None):
+        files.append(Repo(Path()).file(scales, role="encoder scales"))
     return files
 
 
+def model_files(
+    model_config: Any, load_config: Any, parallel_config: Any = None
+) -> list[ModelFile]:
+    """Only loaders with a file for each rank need `parallel_config`."""
+    files = checkpoint(model_config, load_config, parallel_config)
+    for key in _OTHER_MODELS:
+        if other := getattr(model_config.hf_config, key, None):
+            for file in checkpoint_of(other, load_config):
+                file.role = f"{key} {file.role}"
+                files.append(file)
+    files += _quantisation_configs(model_config, load_config)
+    media = getattr(model_config, "multimodal_config", None)
+    takes_media = media is not None and not getattr(media, "language_model_only", False)
+    if takes_media:
+        files += _media_configs(model_config)
+    return files + remote_code(model_config, takes_media)
+
+
+def draft_files(model_config: Any, load_config: Any, parallel_config: Any) -> list[ModelFile]:
+    files = model_files(model_config, load_config, parallel_config)
+    # DFlash reads it, and so do the many drafters that derive from it.
+    masks = find_repo(model_config.model, model_config.revision).by_name("mask_embedding.pt")
+    return files + masks
+
+
 def is_fetched_on_use(adapter_path: str) -> bool:
-    """Whether a worker that loads the adapter first asks the Hub for a newer one."""
+    """Whether a worker that loads the adapter first asks its hub for a newer one."""
     is_local = adapter_path.startswith(("/", "~")) or os.path.exists(adapter_path)
-    return not is_local and not huggingface_hub.constants.HF_HUB_OFFLINE
+    return not is_local and (
+        envs.VLLM_USE_MODELSCOPE or not huggingface_hub.constants.HF_HUB_OFFLINE
+    )
+
+
+def is_tensorized(request: Any) -> bool:
+    """vLLM 0.31 can read an adapter's weights from another place than its path."""
+    return bool(getattr(request, "tensorizer_config_dict", None))
 
 
 def adapter_files(path: str) -> list[Path]:
-    folder = _folder(path)
+    folder = find_repo(path).folder
     weights = [folder / name for name in _ADAPTER_WEIGHTS if (folder / name).is_file()]
     if not weights:
         raise UnknownContentError(f"{folder} lacks an adapter's weights")

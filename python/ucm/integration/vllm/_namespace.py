@@ -4,7 +4,7 @@ import dataclasses
 import json
 import secrets
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -13,10 +13,9 @@ import vllm
 from ucm._config import Options
 from ucm._ids import namespace
 from ucm._transfer.pages import KVCaches, tensors_of
-from ucm.integration.vllm._background import in_background
-from ucm.integration.vllm._file_digests import UnknownContentError, digest_files
+from ucm.integration.vllm._background import after
 from ucm.integration.vllm._messages import Greeting
-from ucm.integration.vllm._model_files import model_files
+from ucm.integration.vllm._weights import draft_model, weights_digest
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -94,35 +93,6 @@ def minor_version() -> str:
     return ".".join(vllm.__version__.split(".")[:2])
 
 
-def started_at_ns(vllm_config: Any) -> int:
-    """vLLM names an instance by the time at which it was configured, before it read any weights."""
-    name = vllm_config.instance_id
-    return int(name) if name.isdigit() and len(name) > 18 else 2**63
-
-
-def _draft_model(vllm_config: Any) -> Any:
-    """For drafters without a model of their own, vLLM gives the target's config."""
-    draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
-    return None if draft is None or draft is vllm_config.model_config else draft
-
-
-def weights_digest(vllm_config: Any, options: Options) -> bytes:
-    if vllm_config.weight_transfer_config is not None:
-        raise UnknownContentError("weight transfer is configured")
-    if options.weights_id:
-        return b"named " + options.weights_id.encode(errors="surrogatepass")
-    models = [(vllm_config.model_config, vllm_config.load_config)]
-    if draft := _draft_model(vllm_config):
-        models.append((draft, vllm_config.speculative_config.draft_load_config or models[0][1]))
-    try:
-        return b"".join(
-            digest_files(model_files(model, loading), started_at_ns(vllm_config))
-            for model, loading in models
-        )
-    except UnknownContentError as error:
-        raise UnknownContentError(f"{error}, and weights_id is not set") from None
-
-
 def private_epoch(reason: object) -> bytes:
     logger.warning(
         "the cache is private to this run, so nothing will hit after a restart: %s", reason
@@ -161,20 +131,17 @@ def engine_namespace(
     }
     if variant:
         fields["variant"] = variant
-    if draft := _draft_model(vllm_config):
+    if draft := draft_model(vllm_config):
         drafting = as_json(pick(vllm_config.speculative_config, ("method", "kv_cache_dtype")))
         fields["draft"] = drafting + describe_model(draft)
+    weights = weights_digest(vllm_config, options, meanwhile="requests miss")
 
     def finish() -> bytes:
-        try:
-            fields["weights"] = weights_digest(vllm_config, options)
-        except Exception as reason:
-            fields["epoch"] = private_epoch(reason)
-        return namespace(fields, options.hash)
+        if reason := weights.exception():
+            return namespace({**fields, "epoch": private_epoch(reason)}, options.hash)
+        return namespace({**fields, "weights": weights.result()}, options.hash)
 
-    future = in_background(finish)
-    wait([future], 2)
-    return future
+    return after(weights, finish)
 
 
 def _parts_of_state(layer: Any) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._file_digests import UnknownContentError, digest_files
-from ucm.integration.vllm._model_files import adapter_files, is_fetched_on_use
+from ucm.integration.vllm._model_files import adapter_files, is_fetched_on_use, is_tensorized
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -33,7 +33,7 @@ class ServedAdapters:
         return digest
 
     def _read(self, request: Any) -> bytes:
-        if request.load_inplace or is_fetched_on_use(request.lora_path):
-            raise UnknownContentError("vLLM may load newer files for it at any time")
+        if request.load_inplace or is_tensorized(request) or is_fetched_on_use(request.lora_path):
+            raise UnknownContentError("vLLM may load other files for it at any time")
         digest = digest_files(adapter_files(request.lora_path), self._started_at_ns)
         return digest + bytes([getattr(request, "is_3d_lora_weight", False)])

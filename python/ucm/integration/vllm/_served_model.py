@@ -7,9 +7,11 @@ import dataclasses
 import json
 import os
 import secrets
+import sys
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,10 +24,11 @@ from ucm._ids import namespace
 from ucm._metrics import registry
 from ucm._serving_settings import ServingSettings
 from ucm._sparse_settings.choice import KEY as SPARSE_KEY
-from ucm.integration.vllm import _drafts, _namespace, _stats
+from ucm.integration.vllm import _drafts, _namespace, _stats, _weights
+from ucm.integration.vllm._background import after
 from ucm.integration.vllm._drafts import KEY as DRAFTS_KEY
-from ucm.integration.vllm._file_digests import UnknownContentError
 from ucm.integration.vllm._namespace import as_json, pick
+from ucm.integration.vllm._remote_code import with_imports
 from ucm.integration.vllm._served_adapters import ServedAdapters
 from ucm.integration.vllm._transfer_config import ucm_settings
 from ucm.logger import init_logger
@@ -81,8 +84,19 @@ def _rules_of(tokenizer: Any) -> bytes:
     return json.dumps(sorted(tokenizer.get_vocab().items()) if tokenizer else None).encode()
 
 
+def _code_of(tokenizer: Any) -> dict[str, bytes]:
+    """Its remote code, which shapes no KV and so is not in the weights' digest."""
+    code = {}
+    for name in {kind.__module__ for kind in type(tokenizer).__mro__}:
+        if name.startswith("transformers_modules."):
+            module = Path(str(sys.modules[name].__file__))
+            for each in with_imports(module.parent, module.stem):
+                code[f"code {each}"] = (module.parent / each).read_bytes()
+    return code
+
+
 class ServedModel:
-    """Making one blocks, as it may have to read the weights."""
+    """Making one blocks briefly. Large weights are hashed in the background."""
 
     def __init__(self, engine: Any, settings: ServingSettings, state: Any = None) -> None:
         config = engine.vllm_config
@@ -93,7 +107,7 @@ class ServedModel:
         self._ucm = read_config({FILE_KEY: None} if given is None else given)
         self._exporter = _stats.exporter_for(config, self._ucm)
         self._worker_id = f"api-{getattr(config.parallel_config, '_api_process_rank', 0)}"
-        self._adapters = ServedAdapters(_namespace.started_at_ns(config))
+        self._adapters = ServedAdapters(_weights.started_at_ns(config))
         # Ours alone, since a fast tokenizer fails if another thread changes its settings.
         self._tokenizer = copy.deepcopy(engine.renderer.tokenizer)
         self._tokenizer_lock = threading.Lock()
@@ -124,11 +138,12 @@ class ServedModel:
         self._exporter.publish(self._worker_id, registry.take())
 
     async def identity(self, lora_request: Any = None) -> bytes | None:
-        """A digest of all that shapes answers other than the request, or None if it is in doubt."""
+        """A digest of all that shapes answers other than the request, or None while in doubt."""
         adapter = await self._adapters.digest(lora_request) if lora_request else b""
-        if self._identity is None or adapter is None or self._changes:
+        model = self._identity
+        if model is None or not model.done() or adapter is None or self._changes:
             return None
-        return namespace({"model": self._identity, "adapter": adapter, "epoch": self._epoch})
+        return namespace({"model": model.result(), "adapter": adapter, "epoch": self._epoch})
 
     async def identity_of_name(self, name: str | None) -> bytes | None:
         models = self._state.openai_serving_models
@@ -181,17 +196,13 @@ class ServedModel:
         with self._tokenizer_lock:
             return list(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def _identify(self, config: Any, more: dict[str, Any]) -> bytes | None:
+    def _identify(self, config: Any, more: dict[str, Any]) -> Future[bytes] | None:
         if config.weight_transfer_config or getattr(config.lora_config, "default_mm_loras", None):
             logger.warning("no answer is cached: with these flags the weights vary while serving")
             return None
         if getattr(config.aux_output_config, "enable_return_routed_experts", False):
             logger.warning("no answer is cached: a stream does not have its routed experts")
             return None
-        try:
-            weights = _namespace.weights_digest(config, self._ucm.options)
-        except UnknownContentError as reason:
-            weights = _namespace.private_epoch(reason)
         facts = {
             **more,
             **pick(config, _ENGINE_FIELDS),
@@ -202,11 +213,17 @@ class ServedModel:
             "kv": config.cache_config.cache_dtype,
             "sparse": self._ucm.given.get(SPARSE_KEY),
         }
-        return namespace(
-            {
-                "weights": weights,
-                "model": _namespace.describe_model(config.model_config),
-                "tokenizer": _rules_of(self._tokenizer),
-                "facts": as_json(facts),
-            }
-        )
+        fields = {
+            "model": _namespace.describe_model(config.model_config),
+            "tokenizer": _rules_of(self._tokenizer),
+            "facts": as_json(facts),
+            **_code_of(self._tokenizer),
+        }
+        weights = _weights.weights_digest(config, self._ucm.options, "no answer is cached")
+
+        def finish() -> bytes:
+            reason = weights.exception()
+            digest = _namespace.private_epoch(reason) if reason else weights.result()
+            return namespace({**fields, "weights": digest})
+
+        return after(weights, finish)
