@@ -80,9 +80,7 @@ def remote_code(model_config: Any, takes_media: bool) -> list[ModelFile]:
         at = getattr(model_config, "_hf_config_revision", None) or revision
         files += _files(_references(own_map, ("AutoConfig",)), source, at, code_revision)
     # vLLM's own classes leave only parts, such as a vision tower, to remote code.
-    maps = list(_inner_maps(config))
-    if own_map and _runs_on_transformers(model_config):
-        maps.append(own_map)
+    maps = [*_inner_maps(config), _used_by_transformers(model_config, own_map or {})]
     models = [each for auto_map in maps for each in _references(auto_map, ("AutoModel",))]
     files += _files(models, name, revision, code_revision)
     if takes_media:
@@ -94,6 +92,11 @@ def remote_code(model_config: Any, takes_media: bool) -> list[ModelFile]:
     return list({(file, file.role): file for file in files}.values())
 
 
-def _runs_on_transformers(model_config: Any) -> bool:
+def _used_by_transformers(model_config: Any, auto_map: Mapping[str, Any]) -> Mapping[str, Any]:
+    """That back end builds `AutoModel`. For an unlisted architecture vLLM imports the rest too."""
     resolved = getattr(model_config, "_model_info", None)
-    return resolved is None or resolved.architecture.startswith("Transformers")
+    if resolved and not resolved.architecture.startswith("Transformers"):
+        return {}
+    if resolved and model_config.architecture != resolved.architecture:
+        return {"AutoModel": auto_map.get("AutoModel", ())}
+    return auto_map
