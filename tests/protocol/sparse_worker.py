@@ -18,6 +18,7 @@ from vllm.forward_context import override_forward_context
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
 from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
 
+from tests.protocol.engine import unwrapped
 from tests.protocol.late_path import LateTransfer
 from tests.protocol.worker import Cache, ScriptedWorker
 
@@ -160,7 +161,7 @@ class Worker(ScriptedWorker):
 
     @property
     def methods(self):
-        return getattr(self.connector, "sub_connectors", [self.connector])[0]._methods
+        return unwrapped(self.connector)._methods
 
     @property
     def method(self):
@@ -191,11 +192,14 @@ class Worker(ScriptedWorker):
         return [self._sample(*run) for run in runs]
 
     def _pass(self):
-        shared = self._metadata()
+        shared, slots = self._metadata()
         self._held = {each.name: self.engine.blocks_held(each.name) for each, _, _ in self._rows}
         table, lengths = shared.block_table.clone(), shared.seq_lens.clone()
-        context = SimpleNamespace(attn_metadata=dict.fromkeys(self.layers, shared))
-        shape = (len(shared.slot_mapping), self._heads, HEAD_SIZE)
+        context = SimpleNamespace(
+            attn_metadata=dict.fromkeys(self.layers, shared),
+            slot_mapping=dict.fromkeys(self.layers, slots),
+        )
+        shape = (len(slots), self._heads, HEAD_SIZE)
         seeded = torch.Generator().manual_seed(self.engine.chance.getrandbits(32))
         with override_forward_context(context):
             for cache in self.caches:
@@ -234,10 +238,9 @@ class Worker(ScriptedWorker):
             "query_start_loc": torch.tensor(starts + starts[-1:] * _PADDING, dtype=torch.int32),
             "seq_lens": torch.tensor(lengths + [0] * _PADDING, dtype=torch.int32),
             "block_table": torch.from_numpy(table),
-            "slot_mapping": torch.tensor(slots + [-1] * _PADDING),
             "scheduler_metadata": "planned for the whole lengths",
         }
-        return kind(**fields)
+        return kind(**fields), torch.tensor(slots + [-1] * _PADDING)
 
     def _read(self, cache, metadata):
         lengths, table = metadata.seq_lens.tolist(), metadata.block_table.numpy()

@@ -252,6 +252,7 @@ def test_settings_that_only_a_gpu_or_another_model_has_are_refused_by_name(start
         (ModelConfig, "use_mla", True, "MLA"),
         (config.model_config, "is_mm_prefix_lm", True, "images attend"),
         (ParallelConfig, "use_ubatching", True, "--enable-dbo"),
+        (config.parallel_config, "decode_context_parallel_size", 2, "context parallelism"),
         (config.cache_config, "prefix_match_unit", 8, "--prefix-match-unit"),
         (compilation, "cudagraph_mode", CUDAGraphMode.FULL_AND_PIECEWISE, "full CUDA graphs"),
         (compilation, "cudagraph_mode", CUDAGraphMode.PIECEWISE, "not split at attention"),

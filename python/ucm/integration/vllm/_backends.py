@@ -1,16 +1,16 @@
 """The attention back ends that sparse methods run on: their pages, tables and limits."""
 
-import importlib
-import importlib.util
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import vllm.envs
+from vllm.forward_context import get_forward_context
 
 from ucm._errors import BadInputError
 from ucm._transfer.pages import Pages
-from ucm.integration.vllm._groups import Geometry, Kind
+from ucm.integration.vllm import _compat
+from ucm.integration.vllm._groups import Geometry
 from ucm.sparse._kernels import Packing
 
 _CPU = "CPUAttentionBackendImpl"
@@ -39,7 +39,8 @@ def refuse(found: Iterable[str]) -> None:
 
 def _obstacles_in_engine(vllm_config: Any, geometry: Geometry) -> Iterator[str]:
     model, cache = vllm_config.model_config, vllm_config.cache_config
-    if [group.kind for group in geometry.groups] != [Kind.FULL]:
+    parallel = vllm_config.parallel_config
+    if not geometry.recovers_by_block:
         yield "models with sliding windows, recurrent states or several KV-cache groups"
     if model.use_mla:
         yield "MLA"
@@ -51,7 +52,9 @@ def _obstacles_in_engine(vllm_config: Any, geometry: Geometry) -> Iterator[str]:
         yield f"--kv-cache-dtype {cache.cache_dtype}"
     if cache.prefix_match_unit not in (None, geometry.groups[0].block_tokens):
         yield "--prefix-match-unit"
-    if vllm_config.parallel_config.use_ubatching:
+    if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
+        yield "context parallelism"
+    if parallel.use_ubatching:
         yield "micro-batches, as of --enable-dbo"
 
 
@@ -156,7 +159,8 @@ def learn_packing(
 def find_tokens(metadata: Any, slots: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     """The table row and the place in the batch of the tokens that are written to those slots. Only
     one of vLLM's runners tells a connector its order, and this needs no trip to the host."""
-    written = metadata.slot_mapping[: metadata.num_actual_tokens]
+    of_any_layer = next(iter(get_forward_context().slot_mapping.values()))  # there is one group
+    written = of_any_layer[: metadata.num_actual_tokens]
     is_there, tokens = (written == slots[:, None]).max(1)
     rows = torch.searchsorted(metadata.query_start_loc, tokens.int(), right=True) - 1
     is_right = is_there & (metadata.seq_lens[rows] == lengths)
@@ -188,10 +192,7 @@ class Replanner:
         self._dtype = vllm_config.model_config.dtype
         self._plan_on_cpu = None
         if type(layer.impl).__name__ == _CPU:
-            module = (
-                "vllm._cpu_ops" if importlib.util.find_spec("vllm._cpu_ops") else "vllm._custom_ops"
-            )
-            self._plan_on_cpu = importlib.import_module(module).cpu_attn_get_scheduler_metadata
+            self._plan_on_cpu = _compat.cpu_kernels().cpu_attn_get_scheduler_metadata
             self._splits_kv = vllm.envs.VLLM_CPU_ATTN_SPLIT_KV
 
     def __call__(self, layer: Any, metadata: Any) -> None:
