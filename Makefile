@@ -1,7 +1,7 @@
 .PHONY: demo disaggregation test check bench gpu-check lint format docs lock test-c test-sanitizers \
-        test-fuzz test-python test-backends test-protocol test-engine soak build-packages \
-        test-packages fuzz-packages backend-packages c-release c-sanitizers c-arm64 test-arm64 \
-        arm64-packages wheel
+        test-fuzz test-python test-backends test-protocol test-vllm test-engine soak \
+        build-packages test-packages fuzz-packages backend-packages c-release c-sanitizers \
+        c-arm64 test-arm64 arm64-packages wheel
 
 BIN := .venv/bin
 JOBS := $(shell nproc)
@@ -9,7 +9,9 @@ C_FILES := $(shell find include src tests examples bench harness -name '*.[ch]')
 LIBRARY_SOURCES := $(filter include/% src/%,$(C_FILES)) CMakeLists.txt pyproject.toml
 # Needs the CUDA toolkit's header, so only gpu-check compiles it.
 DRIVER_ABI := tests/gpu/driver_abi.c
-NEWEST_VLLM := .venv/vllm-newest
+# The oldest and the newest supported vLLM, unless one is asked for.
+VERSION := $(shell basename -s .txt requirements/vllm/*.txt | sort -V)
+VLLMS := $(VERSION:%=.venv/vllm/%/made)
 ARM64_SYSROOT := build/arm64-sysroot
 PYTHON ?= python3
 # The tests start Python some hundred times, and each would compile the same files.
@@ -26,18 +28,18 @@ demo: .venv/ucm-installed
 disaggregation: .venv/ucm-installed .venv/servers-installed
 	$(BIN)/python -m examples.disaggregation
 
-test: check test-backends test-sanitizers test-arm64 test-fuzz test-protocol test-engine
+test: check test-backends test-sanitizers test-arm64 test-fuzz test-vllm test-engine
 
 ifeq ($(MAKECMDGOALS),test)
 # Each stage prints when it ends. Tests that have deadlines run one stage at a time.
 MAKEFLAGS += --jobs --output-sync=target
-test-c: | .venv/ucm-installed .venv/servers-installed $(NEWEST_VLLM) wheel
+test-c: | .venv/ucm-installed .venv/servers-installed $(VLLMS) wheel
 test-python: | test-c
 test-backends: | test-python
 test-sanitizers: | test-backends
 test-arm64: | test-sanitizers
-test-protocol: | test-arm64
-test-engine: | test-protocol lint
+test-vllm: | test-arm64
+test-engine: | test-vllm lint
 # What only computes runs beside them, on the time that they leave.
 SPARE := nice -n 19
 c-sanitizers: | c-release
@@ -108,17 +110,28 @@ test-python: .venv/ucm-installed wheel
 test-backends: .venv/ucm-installed .venv/servers-installed
 	scripts/loopback-only $(BIN)/pytest tests/backends --durations=5
 
-# On the oldest vLLM, which is the one installed, and on the newest.
-test-protocol: .venv/ucm-installed $(NEWEST_VLLM)
-	printf '%s\n' . $(NEWEST_VLLM) | \
-	    xargs -P $(JOBS) -I PLACE env PYTHONPATH=PLACE $(BIN)/pytest -q -p no:cacheprovider tests/protocol
+# $(call on,VERSIONS,TESTS) names a job for each pair, and $(call run,JOBS) runs one on each core.
+on = $(foreach tests,$(2),$(foreach version,$(1),$(version) $(tests)))
+run = echo $(1) | xargs -n 2 -P $(JOBS) sh -c \
+      'UCM_TEST_VLLM=$$0 .venv/vllm/$$0/bin/python -m pytest -q -p no:cacheprovider $$1 || \
+       { echo "$$1 failed on vLLM $$0"; exit 1; }'
+ON_EACH_VLLM := tests/engine/test_versions.py
+ON_NEWEST_VLLM := tests/engine/test_features.py tests/engine/test_first_run.py
+
+test-protocol: .venv/ucm-installed $(VLLMS)
+	$(call run,$(call on,$(VERSION),tests/protocol))
+
+test-vllm: .venv/ucm-installed $(VLLMS) wheel
+	$(call run,$(call on,$(lastword $(VERSION)),$(ON_NEWEST_VLLM)) \
+	    $(call on,$(VERSION),tests/protocol $(ON_EACH_VLLM)))
 
 # Two files at a time, as an engine spends most of its life starting, on one core. The longest go
 # first, so that neither core idles at the end.
 LONGEST := $(patsubst %,tests/engine/test_%.py,setups store_faults sparse kinds)
 test-engine: .venv/ucm-installed .venv/servers-installed wheel
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations=15 \
-	    $(LONGEST) $(filter-out $(LONGEST),$(sort $(wildcard tests/engine/test_*.py)))
+	    $(LONGEST) $(filter-out $(LONGEST) $(ON_EACH_VLLM) $(ON_NEWEST_VLLM), \
+	        $(sort $(wildcard tests/engine/test_*.py)))
 
 c-release: test-packages
 	$(call build,release)
@@ -184,11 +197,12 @@ fuzz-packages: build-packages
 	scripts/install-program .venv/prometheus prometheus 2.34.0
 	touch $@
 
-$(NEWEST_VLLM): .venv/tools-installed
-	rm -rf $@ $@.part
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode \
-	    --target $@.part -r requirements/vllm-newest.txt
-	mv $@.part $@
+# Its UCM is the editable one, whose import hook Python runs only for a site directory.
+.venv/vllm/%/made: scripts/make-vllm-environment $(wildcard requirements/vllm/*) \
+                   .venv/tools-installed
+	scripts/make-vllm-environment $(@D) $* --compile-bytecode
+	cd $(@D)/lib/*/site-packages && echo "import site; site.addsitedir('$$(cat base.pth)')" >ucm.pth
+	touch $@
 
 .venv/ucm-installed: .venv/tools-installed $(LIBRARY_SOURCES)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-build-isolation --no-deps \

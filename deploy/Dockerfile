@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t ucm-vllm .
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.32.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 
 # On the same image, so that the wheel suits its glibc, libcrypto and SQLite.
 FROM ${VLLM_IMAGE} AS build

@@ -4,6 +4,7 @@ import contextlib
 import re
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -34,6 +35,16 @@ class Server(LocalServer):
         named = {child.name().removeprefix("VLLM::"): child for child in root.children(True)}
         ours = {name: each for name, each in named.items() if name.startswith(("Engine", "Worker"))}
         return {"API server": root, **ours}
+
+    def libraries(self) -> set[Path]:
+        """UCM loads the one beside its Python files, so this also tells which those are."""
+        processes = [each for name, each in self.processes().items() if name != "API server"]
+        mapped = {Path(each.path) for process in processes for each in process.memory_maps()}
+        return {path for path in mapped if path.name.startswith("libucmkv")}
+
+    def remove_pools(self) -> None:
+        for pool in re.findall(r"Cache: .* for this host in (\S+)", self.log()):
+            Path(pool).unlink(missing_ok=True)
 
     def metrics(self) -> dict[str, float]:
         """vLLM's samples, each under its name and labels."""

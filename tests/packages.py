@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-UV = Path(sys.executable).with_name("uv")
+UV = ROOT / ".venv/bin/uv"
 
 
 def output_of(*command, **options):

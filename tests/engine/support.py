@@ -1,16 +1,18 @@
 import contextlib
+import os
 import random
-import re
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
+from importlib import metadata
 
 import pytest
 
 from harness.models import VOCABULARY
 from harness.server import VLLM, Server
 
+# What `make test-vllm` asked for.
+VLLM_VERSION = os.environ.get("UCM_TEST_VLLM") or metadata.version("vllm").partition("+")[0]
 FORKING_VLLM = [sys.executable, "-m", "tests.engine.forking_vllm"]
 # Even an eager vLLM compiles helpers of its sampler, which takes longer than the rest of its start.
 EAGER = {"TORCH_COMPILE_DISABLE": "1"}
@@ -40,8 +42,7 @@ def serving(model, flags, workspace, *, forks=False, python=sys.executable, **en
         with server:
             yield server.wait_until_serving()
     finally:
-        for pool in re.findall(r"Cache: .* for this host in (\S+)", server.log()):
-            Path(pool).unlink(missing_ok=True)
+        server.remove_pools()
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import sys
 import sysconfig
-from pathlib import Path
 
 from harness.server import quick_flags, ucm_flags
 from tests.engine.support import (
@@ -26,20 +25,13 @@ def install(package, place):
     return python, site
 
 
-def libraries_of(server):
-    """UCM loads the one beside its Python files, so this also tells which those are."""
-    processes = [each for name, each in server.processes().items() if name != "API server"]
-    mapped = {Path(each.path) for process in processes for each in process.memory_maps()}
-    return {path for path in mapped if path.name.startswith("libucmkv")}
-
-
 def test_the_wheel_and_a_git_url_each_answer_from_one_store(model, cold, workspace, tmp_path):
     flags = [*quick_flags(), "--block-size", "128", "--no-enable-prefix-caching"]
     flags += ucm_flags(settings_of(workspace, cache_buffer_capacity_gb="64MiB"))
 
     python, site = install(made_wheel(), tmp_path / "wheel")
     with serving(model, flags, workspace, forks=True, python=python) as server:
-        assert libraries_of(server) == {site / "ucm/libucmkv.so"}
+        assert server.libraries() == {site / "ucm/libucmkv.so"}
         complete(server, PROMPT)
         wait_for_records(workspace, 3)
         assert_same(complete(server, PROMPT), cold(PROMPT))
@@ -47,6 +39,6 @@ def test_the_wheel_and_a_git_url_each_answer_from_one_store(model, cold, workspa
 
     python, site = install(git_url(tmp_path / "repository"), tmp_path / "git")
     with serving(model, flags, workspace, forks=True, python=python) as server:
-        assert libraries_of(server) == {site / "ucm/libucmkv.so"}
+        assert server.libraries() == {site / "ucm/libucmkv.so"}
         assert_same(complete(server, PROMPT), cold(PROMPT))
         assert server.last_load() == {"Posix": 3}

@@ -1,9 +1,9 @@
 """Switches on drafts from stored answers, which `_drafting` then gives the engine."""
 
-import importlib.util
 from typing import Any
 
 from ucm._errors import BadInputError
+from ucm.integration.vllm import _compat
 
 KEY = "ucm_drafts"  # in a request's extra_args: answers' tokens, each after DRAFT_START
 MAX_TOKENS = 16384
@@ -15,9 +15,9 @@ _SPECULATION_FLAGS = ("speculative_config", "spec_method", "spec_model", "spec_t
 def switch_on(engine_args: Any, tokens: int) -> None:
     if engine_args.scheduler_cls == _SCHEDULER:
         return
-    if not importlib.util.find_spec("vllm.v1.spec_decode.custom_class_proposer"):
+    if not _compat.scheduler_carries_drafts():
         raise BadInputError(
-            "enable_drafts needs a vLLM whose scheduler carries drafts, as that of 0.32 does: "
+            "enable_drafts needs a vLLM whose scheduler carries drafts, as 0.31 to 0.33 have: "
             "turn it off"
         )
     for flag in (*_SPECULATION_FLAGS, "scheduler_cls", "async_scheduling"):
