@@ -171,6 +171,7 @@ CONNECTOR = (
         "A hit that adds this many tokens or fewer to what vLLM's own cache has is computed, not "
         "loaded",
     ),
+    Row("hit_ratio", "For benchmarks: a hit ends within this share of its prompt"),
     Row(
         "use_layerwise",
         "[Compute each layer as it lands](architecture.md#loading-by-layer), for hits in Cache."

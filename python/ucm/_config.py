@@ -38,7 +38,6 @@ _PIPELINES = {
     "UcmMooncakeStore": MOONCAKE_STORE_PIPELINE,
 }
 _ENTRY_KEYS = {_NAME, _CONFIG, _MODULE}
-_UNSUPPORTED = {"hit_ratio"}
 # Upstream's connector overwrites these with what it learns from the engine.
 _FROM_THE_ENGINE = {
     "device",
@@ -67,6 +66,7 @@ class Options(pydantic.BaseModel):
     hand_off_timeout_ms: int = pydantic.Field(5000, ge=1, le=86_400_000)
     persist_token_threshold: int = pydantic.Field(0, ge=0)
     load_tokens_threshold: int = pydantic.Field(0, ge=0)
+    hit_ratio: float = pydantic.Field(1, ge=0, le=1)
     transfer_path: Literal["auto", "torch"] = "auto"
     recompute_if_faster: bool = True
     use_layerwise: bool = False
@@ -99,7 +99,6 @@ _TOP_KEYS = {
     "metrics_config",
     *DIAGNOSTICS,
     *UNNEEDED_TOP_KEYS,
-    *_UNSUPPORTED,
 }
 
 
@@ -174,8 +173,6 @@ def _check_keys(level: Mapping[str, Any], known: Collection[str], where: str) ->
                 hint = f"Or it has lost its indentation under {empty}, which is empty"
                 raise BadInputError(f"{error}. {hint}")
             raise error
-        if key in _UNSUPPORTED and value not in (None, {}, ""):
-            raise BadInputError(f"{key} is not supported by this UCM: remove it")
         if value is None:
             empty = key
 

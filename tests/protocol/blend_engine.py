@@ -59,6 +59,9 @@ class Worker(sparse_worker.Worker):
         self.blended = {}
         self.methods.blend._layers.worker = self
 
+    def get_model(self):
+        """The scripted mixer needs none."""
+
     def execute_model(self, scheduler_output):
         with mock.patch.object(method, "Mixer", ScriptedMixer):
             return super().execute_model(scheduler_output)
@@ -92,7 +95,8 @@ class BlendEngine(SparseEngine):
     def _add_or_build(self, request):
         if (name := request.request_id) not in self.scripts:
             self.scripts[name] = Script(request.prompt_token_ids, 1)
-            self._name_blocks(self.scripts[name])
+            self.requests[name] = request
+            self._name_blocks(name)
             self.live.add(name)
             self.counts["builders"] += 1
         self._add_request(request)

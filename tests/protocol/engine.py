@@ -1,5 +1,6 @@
 """vLLM's engine core over scripted workers, with the checks that always hold."""
 
+import copy
 import itertools
 import pickle
 import random
@@ -7,6 +8,7 @@ import time
 from collections import Counter, defaultdict, deque
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import vllm.envs
@@ -22,13 +24,25 @@ from tests.protocol import models
 from tests.protocol.late_path import LatePath
 from tests.protocol.script import Script
 from tests.protocol.worker import ScriptedWorker
-from ucm._ids import block_ids, split_ids
+from ucm._ids import split_ids
+from ucm.integration.vllm._chains import RequestChain
 from ucm.integration.vllm._messages import Timing
 from ucm.integration.vllm._policy import Offer, Policy
+from ucm.integration.vllm.ucm_connector import UCMDirectConnector
 
 MAX_LENGTH = 160
 CHUNK_TOKENS = 16
 _MOST_STEPS = 2_000
+
+
+class Extras(NamedTuple):
+    """What shapes a request's KV beside its tokens."""
+
+    arguments: dict  # of vLLM's Request
+    marks: dict  # as for a Script
+
+
+NO_EXTRAS = Extras({}, {})
 
 
 def _executor_class(engine):
@@ -86,7 +100,8 @@ def _start_core(config, blocks):
 
 
 class Engine:
-    worker, block = ScriptedWorker, models.BLOCK
+    worker, block, layouts = ScriptedWorker, models.BLOCK, ("LBNHC", "LBHNC")
+    models = models.MODELS
 
     def __init__(
         self,
@@ -97,7 +112,7 @@ class Engine:
         pipeline="Cache|Posix",
         connector="UCMConnector",
         module=None,
-        multi=False,
+        multi=None,
         role="kv_both",
         store=None,
         settings=None,
@@ -108,8 +123,9 @@ class Engine:
         **arguments,
     ):
         """`arguments` are vLLM's. `registered` gives the tensors that the connector is shown.
-        The pool has `blocks`, or else little more than the least that vLLM starts with."""
-        self.layers = list(models.MODELS[model] if isinstance(model, str) else model)
+        `multi` lists a MultiConnector's connectors, with None for UCM. The pool has `blocks`,
+        or else little more than the least that vLLM starts with."""
+        self.layers = list(self.models[model] if isinstance(model, str) else model)
         self.registered = registered
         self.chance = random.Random(seed)
         self.delays, self.load_failures, self.save_failures = (0, 0), 0, 0
@@ -119,7 +135,7 @@ class Engine:
         self.failing_layer, self.events = None, deque(maxlen=1000)
         self.weights = 0
         self.counts = Counter()
-        self.scripts, self.first_computed, self.named = {}, {}, {}
+        self.scripts, self.requests, self.first_computed, self.named = {}, {}, {}, {}
         self.answers, self.live = defaultdict(list), set()
         self.transfer_params = {}  # of each request's answer
         self.workers = []
@@ -135,8 +151,8 @@ class Engine:
         }
         transfer = _transfer(connector, {**store, **ucm, **(settings or {})}, module, role)
         if multi:
-            transfer = _transfer("MultiConnector", {"connectors": [transfer]})
-            transfer["kv_load_failure_policy"] = "recompute"  # UCM cannot reach this config
+            connectors = [each or transfer for each in multi]
+            transfer = _transfer("MultiConnector", {"connectors": connectors})
         transfer = KVTransferConfig(**transfer)
         config = self._configure(workspace, drafter, kv_transfer_config=transfer, **arguments)
         try:
@@ -149,9 +165,9 @@ class Engine:
             vllm.envs.disable_envs_cache()
         self.scheduler = self.core.scheduler
         self.pool = self.scheduler.kv_cache_manager.block_pool
-        self.ucm = _unwrapped(self.scheduler.connector)
+        self.ucm = unwrapped(self.scheduler.connector)
         for worker in self.workers:
-            rank = _unwrapped(worker.connector)._worker
+            rank = unwrapped(worker.connector)._worker
             rank.path = LatePath(rank, worker)
 
     def _configure(self, workspace, drafter, drafter_has_kv=True, **arguments):
@@ -180,11 +196,11 @@ class Engine:
             distributed_executor_backend=_executor_class(self),
             **{**defaults, **arguments},
         ).create_engine_config()
-        if models.STATE in self.layers:  # as vLLM sets them for a hybrid's model class
+        if any(layer.kind == "state" for layer in self.layers):  # as vLLM does for a hybrid's class
             cache, ranks = config.cache_config, config.parallel_config.tensor_parallel_size
             caching, latent = cache.enable_prefix_caching, models.LATENT in self.layers
             cache.mamba_cache_mode = "align" if caching else "none"
-            cache.mamba_block_size = models.BLOCK if caching else MAX_LENGTH
+            cache.mamba_block_size = self.block if caching else MAX_LENGTH
             cache.mamba_page_size_padded = 64 * (1 if latent else max(1, models.HEADS // ranks))
         return config
 
@@ -192,16 +208,18 @@ class Engine:
         self.scheduler.shutdown()
         self.core.model_executor.shutdown()
 
-    def add(self, prompt, max_tokens=1, priority=0, **sampling):
+    def add(self, prompt, max_tokens=1, priority=0, extras=NO_EXTRAS, **sampling):
         name = str(len(self.scripts))
-        self.scripts[name] = Script(prompt, max_tokens)
-        self._name_blocks(self.scripts[name])
+        self.scripts[name] = Script(prompt, max_tokens, extras.marks)
         self.live.add(name)
         parameters = SamplingParams(max_tokens=max_tokens, ignore_eos=True, **sampling)
+        given = {"prompt_token_ids": list(prompt), "priority": priority, **extras.arguments}
         hasher = self.core.request_block_hasher
-        self.core.add_request(
-            Request(name, list(prompt), parameters, None, priority=priority, block_hasher=hasher)
+        self.requests[name] = Request(
+            name, sampling_params=parameters, pooling_params=None, block_hasher=hasher, **given
         )
+        self._name_blocks(name)
+        self.core.add_request(self.requests[name])
         return name
 
     def abort(self, name):
@@ -218,7 +236,7 @@ class Engine:
         self.core.post_step(executed)
         if self.ucm._side.scheduler.namespace != namespace:
             for name in self.live:
-                self._name_blocks(self.scripts[name])
+                self._name_blocks(name)
         self.counts["preemptions"] += self._preemptions() > preemptions
         for output in (each for batch in (outputs or {}).values() for each in batch.outputs):
             name = output.request_id
@@ -283,16 +301,16 @@ class Engine:
     def _preemptions(self):
         return sum(request.num_preemptions for request in self.scheduler.requests.values())
 
-    def _name_blocks(self, script):
-        lookahead = int(self.layers[-1].draft)
-        ids = block_ids(
-            self.ucm._side.scheduler.namespace,
-            script.tokens[:-1],
-            self.block,
-            lookahead=lookahead,
-        )
-        for end, name in zip(itertools.count(self.block, self.block), split_ids(ids)):
-            self.named[name] = (script, end, self.weights)
+    def _name_blocks(self, name):
+        """With the ids that the request will have once it is answered."""
+        side, script, request = self.ucm._side, self.scripts[name], copy.copy(self.requests[name])
+        known = len(script.prompt)  # vLLM lists zeros for a prompt of embeddings
+        request.all_token_ids = [*request.all_token_ids[:known], *script.tokens[known:-1]]
+        size, tokens = self.ucm._geometry.id_tokens, len(script.tokens) - 1 - self.layers[-1].draft
+        chain = RequestChain(side._chains, side.scheduler.namespace, request)
+        eventually(lambda: chain.ids(tokens) is not None)
+        for end, block in zip(itertools.count(size, size), split_ids(chain.ids(tokens))):
+            self.named[block] = (script, end, self.weights)
 
 
 def eventually(condition):
@@ -302,6 +320,6 @@ def eventually(condition):
         time.sleep(0.002)
 
 
-def _unwrapped(connector):
-    inner = getattr(connector, "sub_connectors", None) or [getattr(connector, "inner", connector)]
-    return inner[0]
+def unwrapped(connector):
+    inner = getattr(connector, "_connectors", None) or [getattr(connector, "inner", connector)]
+    return next(each for each in inner if isinstance(each, UCMDirectConnector))

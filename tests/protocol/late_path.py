@@ -40,7 +40,8 @@ def _spoil(caches, block_ids):
 class LatePath:
     def __init__(self, rank, worker):
         self._path, self._worker, self._engine = rank.path, worker, worker.engine
-        self._groups = {share: group for group, share in rank.shares.items()}
+        groups = worker.engine.ucm._geometry.groups
+        self._groups = {share: groups[number].table for number, share in rank.shares.items()}
         self.store, self.close = rank.path.store, rank.path.close
         self.mark, self.loads_take_turns = rank.path.mark, rank.path.loads_take_turns
 
@@ -103,7 +104,8 @@ class LatePath:
         for row, block_id in enumerate(block_ids):
             script, end, weights = self._engine.named[blocks.ids[row * ID_BYTES :][:ID_BYTES]]
             for cache in self._caches(share):
-                positions = np.arange(end - cache.words.shape[2], end)
+                tokens = 1 if cache.layer.kind == "state" else cache.block_tokens
+                positions = cache.entries(end - tokens, end)
                 words = cache.words[block_id].swapaxes(0, 1)
                 is_right = cache.holds(words, script, positions, weights)
                 assert is_right, f"a wrong block was saved: {cache.layer} up to token {end}"

@@ -25,7 +25,7 @@ SETUPS = {
     "plain": {},
     "asynchronous": {"async_scheduling": True, "tensor_parallel_size": 2},
     "before sparse decoding": {"async_scheduling": True, "decoding": OFFLOADED},
-    "in a MultiConnector": {"multi": True},
+    "in a MultiConnector": {"multi": [None]},
 }
 
 

@@ -13,11 +13,9 @@ from harness.server import free_port
 from tests.protocol.engine import eventually
 from tests.protocol.models import BLOCK
 from tests.protocol.script import prompt_of
-from ucm._ids import Extra, ExtraKind, block_ids
 from ucm.integration.vllm import _inventory
 
 PROMPT = prompt_of("events", 5 * 16 + BLOCK + 1)
-SALT = Extra(ExtraKind.SALT, b"ours")
 
 
 class Router:
@@ -136,7 +134,6 @@ def test_each_tier_tells_of_the_prompt_and_the_answer_by_the_engines_hashes(begi
 def test_a_salt_is_told_as_the_engine_tells_it(begin, router, monkeypatch):
     engine = begin()
     monkeypatch.setattr("tests.protocol.engine.Request", partial(Request, cache_salt="ours"))
-    monkeypatch.setattr("tests.protocol.engine.block_ids", partial(block_ids, extras=[SALT]))
     serve(engine, PROMPT)
     until(engine, lambda: router.tokens("STORAGE", PROMPT) == len(PROMPT) - 1)
     ours = fields(router.events, "STORAGE", ())

@@ -336,7 +336,7 @@ def test_an_abort_or_a_reset_at_any_step_of_a_hand_off_frees_its_blocks(host, mo
             prefiller.abort(name)
         else:
             prefiller.ucm.reset_cache()
-            prefiller._name_blocks(prefiller.scripts[name])
+            prefiller._name_blocks(name)
         prefiller.drain()
     assert prefiller.counts["blocks handed off"]
 

@@ -46,7 +46,7 @@ def warm(start):
             "connector": "UCMLayerWiseConnector",
             "module": "ucm.integration.vllm.ucm_connector",
         },
-        {"multi": True},
+        {"multi": [None]},
     ],
 )
 def test_a_layer_computes_before_the_next_has_landed(warm, options):
@@ -159,3 +159,11 @@ def test_where_layers_cannot_load_alone_blocks_do_and_the_log_says_why(
     assert engine.run(PROMPT) == 72
     assert not engine.counts["loaded layers"]
     assert cause in ucm_log.text.partition("use_layerwise has no effect")[2].splitlines()[0]
+
+
+@pytest.mark.parametrize("model", ["window hybrid", "state hybrid", "ring hybrid"])
+def test_a_model_with_several_groups_warns_and_loads_whole_blocks(start, model, ucm_log):
+    engine = start(model, settings={"use_layerwise": True})
+    assert "use_layerwise has no effect" in ucm_log.text
+    assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 72]
+    assert not engine.counts["loaded layers"]

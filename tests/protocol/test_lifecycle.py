@@ -260,7 +260,7 @@ def test_ascends_wrapper_hits_and_recovers(start, failures):
 
 @KINDS
 def test_inside_multi_connector_a_failed_load_is_recomputed(start, model):
-    engine = start(model, multi=True)
+    engine = start(model, multi=[None])
     engine.run(PROMPT)
     assert engine.run(PROMPT) == 72
     engine.load_failures = 1

@@ -12,7 +12,9 @@ PROMPT = prompt_of("kinds", 75)
 STAGES = {"pipeline_parallel_size": 2}
 NARROW = "window within a block"
 WITHOUT_STATES = [name for name in MODELS if "state" not in name]
-WINDOWED = [name for name in WITHOUT_STATES if {each.kind for each in MODELS[name]} != {"full"}]
+WINDOWED = [
+    name for name in WITHOUT_STATES if {each.kind for each in MODELS[name]} & {"window", "chunk"}
+]
 
 
 def records_by_group(engine, workspace, prompt):
@@ -39,8 +41,7 @@ def test_the_next_turn_and_a_shared_prefix_hit(start, model):
     engine = start(model)
     engine.run(PROMPT, max_tokens=30)
     assert engine.run(PROMPT + Script(PROMPT, 30).answer + [1, 2, 3]) == (
-        # Only full attention's short records are searched for.
-        96 if model in ("window", NARROW) else 104
+        96 if model == NARROW else 104
     )
     assert engine.run(PROMPT[:55] + prompt_of("other", 20)) == 48
 
@@ -81,12 +82,12 @@ def test_a_hit_ends_where_every_group_has_its_window(start, model, workspace):
     files = records_by_group(engine, workspace, PROMPT[:67])
     window = next(each.group for each in engine.workers[0].caches if each.layer.kind != "full")
     files[window][-1].unlink()
-    assert engine.run(PROMPT[:67]) == 48
+    assert engine.run(PROMPT[:67]) == (56 if model == "window" else 48)  # its records are shorter
     assert engine.run(PROMPT[:67]) == 64
 
 
 def test_a_hit_needs_a_state_in_every_group(start, workspace):
-    options = {"max_num_batched_tokens": 16, "prefix_cache_retention_interval": 16}
+    options = {"max_num_batched_tokens": 16, "prefix_cache_retention_interval": None}
     engine = start("state hybrid", pipeline="Posix", **options)
     files = records_by_group(engine, workspace, PROMPT)
     assert engine.run(PROMPT[:60]) == 48  # there is none in the middle of a step

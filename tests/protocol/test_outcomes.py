@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from concurrent.futures import Future
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.protocol.engine import eventually
 from tests.protocol.script import prompt_of
 from ucm._core import Store
 from ucm._metrics import registry
+from ucm.integration.vllm import _namespace
 from ucm.integration.vllm._chains import RequestChain
 from ucm.integration.vllm._search import Search
 
@@ -169,3 +171,67 @@ def test_a_pin_ends_with_its_time_and_needs_room_in_cache(start, ucm_log):
     assert 0 < stats.cache_pinned_bytes <= stats.cache_capacity_bytes / 2
     assert "a prompt is not pinned" in ucm_log.text
     assert pin(start(pipeline="Posix"), PROMPT, True) == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "first_time"),
+    [
+        ("full", {"Cache": 32, "fork": 12}),
+        ("window hybrid", {"Cache": 32, "fork": 12}),
+        ("state hybrid", {"no_state": 44}),
+        ("pure state", {"no_state": 44}),
+    ],
+)
+def test_a_fork_misses_once_under_its_own_reason_and_then_hits(start, model, first_time):
+    engine, rest = start(model), {"new": 8, "tail": 3}
+    engine.run(PROMPT)
+    assert outcome(engine, PROMPT[:45] + [100] * 10) == first_time | rest
+    assert outcome(start(model), PROMPT[:45] + [200] * 10) == {"Posix": 44} | rest
+
+
+def test_requests_miss_and_store_nothing_until_the_weights_are_hashed(start, monkeypatch):
+    start().run(PROMPT)
+    namespace, hashed, real = Future(), [], _namespace.engine_namespace
+    monkeypatch.setattr(
+        _namespace, "engine_namespace", lambda *given: hashed.append(real(*given)) or namespace
+    )
+    engine = start()
+    assert outcome(engine, PROMPT) == {"hashing_weights": 75}
+    assert not engine.counts["saved blocks"]
+    namespace.set_result(hashed[0].result())
+    assert outcome(engine, PROMPT) == {"Posix": 72, "tail": 3}
+
+
+def test_a_hash_that_ends_after_a_reset_does_not_name_the_new_weights(start, monkeypatch):
+    old = start()
+    old.run(PROMPT)
+    namespace = Future()
+    monkeypatch.setattr(_namespace, "engine_namespace", lambda *_: namespace)
+    engine = start()
+    engine.sleep_and_wake(new_weights=True)
+    namespace.set_result(old.ucm._side.scheduler.namespace)
+    assert engine.run(PROMPT) == 0
+
+
+def test_a_request_under_the_persist_threshold_is_neither_looked_up_nor_saved(start):
+    engine = start(settings={"persist_token_threshold": 75})
+    engine.run(PROMPT[:74])
+    assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 72]
+    assert outcome(engine, PROMPT[:74]) == {"opted_out": 74}
+
+
+def test_a_hit_within_the_load_threshold_is_computed(start):
+    engine = start(settings={"load_tokens_threshold": 32})
+    engine.run(PROMPT)
+    assert outcome(engine, PROMPT[:33]) == {"opted_out": 32, "tail": 1}
+    assert engine.run(PROMPT[:49]) == 48
+
+
+def test_hit_ratio_caps_a_hit(start):
+    engine = start(settings={"hit_ratio": 0.5})
+    engine.run(PROMPT)
+    assert outcome(engine, PROMPT) == {"Cache": 32, "opted_out": 43}
+
+
+def test_no_metrics_leave_the_engine_if_they_are_off(start):
+    assert outcome(start(settings={"enable_metrics": False}), PROMPT) == {}

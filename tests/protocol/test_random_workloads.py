@@ -34,14 +34,18 @@ SETUPS = {
     "drafter": {"drafter": 2},
     "n-gram drafter": {"drafter": 3, "drafter_has_kv": False},
     "asynchronous drafter": {"drafter": 3, "async_scheduling": True},
+    "context parallel": {"tensor_parallel_size": 4, "decode_context_parallel_size": 2},
     "pipeline": {"pipeline_parallel_size": 2, "tensor_parallel_size": 2},
 }
-# vLLM refuses a drafter for chunked-local layers.
+# vLLM refuses a drafter for chunked-local layers, and context parallelism for windows. The
+# scripted ring has no room for drafts.
 CASES = [
     (model, setup)
     for model in MODELS
     for setup in SETUPS
-    if "chunked" not in model or "drafter" not in setup
+    if ("chunked" not in model or "drafter" not in setup)
+    and ("ring" not in model or "drafter" not in setup)
+    and (setup != "context parallel" or model in ("full", "latent", "latent state hybrid"))
 ]
 
 
@@ -90,10 +94,11 @@ def live_one_life(engine, chance, workspace, earlier):
     engine.assert_no_pins()
 
 
-def work(model, seed, layerwise=False, policy=False, **setup):
+def work(model, seed, layerwise=False, policy=False, engine_class=Engine, **setup):
     """Two engines in turn on one store. Returns what happened to them."""
     chance, counts, earlier = random.Random(f"{model}{setup}{seed}"), Counter(), []
-    own_cache = "state" in model or chance.random() < 0.6
+    has_states = any(layer.kind == "state" for layer in engine_class.models[model])
+    own_cache = has_states or chance.random() < 0.6
     with temporary_workspace() as workspace:
         for _ in range(2):
             options = {
@@ -111,7 +116,7 @@ def work(model, seed, layerwise=False, policy=False, **setup):
                 "max_num_batched_tokens": chance.choice([24, 64]),
                 "blocks": chance.choice([30, 30, 100, 400]),
             }
-            engine = Engine(workspace, model, **options, **setup)
+            engine = engine_class(workspace, model, **options, **setup)
             try:
                 live_one_life(engine, chance, workspace, earlier)
             finally:

@@ -7,7 +7,7 @@ import torch
 import vllm.envs
 from vllm.config import ParallelConfig, PoolerConfig
 
-from tests.protocol.models import FULL, QUANTISED, Layer
+from tests.protocol.models import FULL, QUANTISED, RING, Layer
 from tests.protocol.wrappers import ASCEND, OLDER_ASCEND
 from ucm.integration.vllm.ucm_connector import UCMConnector
 
@@ -28,11 +28,8 @@ def with_stray_tensor(tensors):
 
 
 CASES = {
-    "another policy": ({"model": [Layer("reference window", 8)] * 2}, "support RSWA"),
-    "context parallelism": (
-        {"tensor_parallel_size": 4, "decode_context_parallel_size": 2},
-        "context parallelism",
-    ),
+    "another policy": ({"model": [Layer("reference window", 8)] * 2}, "support RSWA, whose KV"),
+    "rings alone": ({"model": [RING] * 2}, "no KV cache that a prefix decides"),
     "a pooler of every token": (MEAN_POOLING, "mean pooling"),
     "states that vLLM does not keep": (
         {"model": "state hybrid", "enable_prefix_caching": False},
@@ -49,10 +46,6 @@ CASES = {
     "a layer with no tensor": (
         {"registered": lambda tensors: dict(list(tensors.items())[1:])},
         "no KV cache for model.layers.0",
-    ),
-    "layerwise loads of several groups": (
-        {"model": "window hybrid", "settings": {"use_layerwise": True}},
-        "use_layerwise needs a model with one KV-cache group",
     ),
     "an older Ascend wrapper": (OLDER_ASCEND, "older vLLM-Ascend"),
     "a hybrid in Ascend's wrapper": ({"model": "window hybrid", **ASCEND}, "UCMConnectorV1"),
@@ -81,15 +74,8 @@ def test_a_pipeline_on_the_older_ray_executor_is_refused(start, monkeypatch):
         UCMConnector(engine.core.vllm_config, engine.ucm.role, engine.scheduler.kv_cache_config)
 
 
-def test_an_older_vllm_is_refused(start, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.31.2")
-    with pytest.raises(ValueError, match=r"0\.32 or later, not 0\.31"):
-        start()
-
-
-def test_only_an_untested_vllm_gets_a_warning(start, monkeypatch, ucm_log):
-    start()
-    assert "tested on" not in ucm_log.text
-    monkeypatch.setattr(vllm, "__version__", "0.99.0")
-    start()
-    assert "not on 0.99" in ucm_log.text
+def test_prefill_context_parallelism_is_refused(start):
+    engine = start()
+    engine.core.vllm_config.parallel_config.prefill_context_parallel_size = 2
+    with pytest.raises(ValueError, match="prefill context parallelism"):
+        UCMConnector(engine.core.vllm_config, engine.ucm.role, engine.scheduler.kv_cache_config)

@@ -125,7 +125,7 @@ def test_the_invariants_hold_in_an_asynchronous_pipeline():
 
 
 def test_the_invariants_hold_inside_a_multi_connector():
-    assert_invariants("Sketch", True, multi=True)
+    assert_invariants("Sketch", True, multi=[None])
 
 
 def test_the_invariants_hold_in_the_callers_process(monkeypatch):

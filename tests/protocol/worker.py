@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 from vllm.model_executor.layers import attention
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -18,6 +18,11 @@ from tests.protocol import models
 from tests.protocol.script import VOCABULARY
 
 GARBAGE = -1
+# Those of vLLM's calls to a worker that concern neither its pages nor its connector.
+_CALLS_WITHOUT_WORK = """
+    get_supported_tasks reset_encoder_cache reset_mm_cache set_kv_cache_layout
+    set_kv_cache_reclaimable set_mamba_block_size synchronize_device
+""".split()  # noqa: SIM905
 
 
 @dataclass
@@ -27,6 +32,8 @@ class Running:
     computed: int
     known: int  # the prompt's tokens and those sampled
     state_slot: int
+    replay_start: int = 0  # where a window starts that is computed again after a hit
+    hit_end: int = 0
     is_spoilt: bool = False  # it ran on a load that failed, and all that follows is wrong
 
 
@@ -40,6 +47,12 @@ class Cache:
         )
         self.words = tensor.view(torch.uint8).numpy().view(np.int64)  # block, head, token, word
         heads = first_head + np.arange(self.words.shape[1])
+        parallel = config.parallel_config
+        self._shares = (
+            1 if layer.kind in ("state", "ring") else parallel.decode_context_parallel_size
+        )
+        self._share, self._run = parallel.rank % self._shares, parallel.cp_kv_cache_interleave_size
+        self.block_tokens = layer.block * self._shares
         self._salt = (number * 100 + heads)[:, None]
 
     def right(self, script, positions, weights):
@@ -49,17 +62,24 @@ class Cache:
         is_right = words == self.right(script, positions, weights)
         # Before 0.35, vLLM's own cache shares a block between prompts whose next tokens differ.
         if self.layer.draft and self._own_cache_blurs_drafts:
-            is_right[(positions + 1) % self.layer.block == 0] = True
+            is_right[(positions + 1) % self.block_tokens == 0] = True
         return is_right.all()
 
+    def entries(self, first, end):
+        """Those of the positions that write an entry on this rank."""
+        positions = np.arange(first, end)
+        if self.layer.kind != "ring":
+            positions = positions[(positions + 1) % self.layer.compression == 0]
+        return positions[positions // self._run % self._shares == self._share]
+
     def places(self, table, positions):
-        blocks = np.array(table)[positions // self.layer.block]
+        if self.layer.kind == "ring":
+            return np.full_like(positions, table[0]), slice(None), positions % self.words.shape[2]
+        blocks = np.array(table)[positions // self.block_tokens]
         assert blocks.all(), "a position that is needed has no block"
-        return (
-            blocks,
-            slice(None),
-            0 if self.layer.kind == "state" else positions % self.layer.block,
-        )
+        local = positions // (self._run * self._shares) * self._run + positions % self._run
+        rows = local % self.layer.block // self.layer.compression
+        return blocks, slice(None), 0 if self.layer.kind == "state" else rows
 
 
 class ScriptedWorker:
@@ -82,7 +102,8 @@ class ScriptedWorker:
         self._layers = {f"model.layers.{number}.attn": number for number in range(first, end)}
 
     def __getattr__(self, name):
-        """vLLM's other calls need nothing of a scripted worker."""
+        if name not in _CALLS_WITHOUT_WORK:
+            raise AttributeError(f"vLLM calls {name}: find out whether it matters to a connector")
         return lambda *arguments, **options: None
 
     def get_kv_cache_spec(self):
@@ -94,10 +115,13 @@ class ScriptedWorker:
     get_kv_cache_layer_configs = get_kv_cache_spec
 
     def get_supported_kv_cache_layouts(self):
-        return ["LBNHC", "LBHNC"]
+        return list(self.engine.layouts)
 
     def determine_available_memory(self):
-        return 1 << 20
+        return 1 << 30
+
+    def notify_kv_cache_ready(self):
+        self.connector.on_kv_cache_ready()
 
     def compile_or_warm_up_model(self):
         return SimpleNamespace(language_model=0, encoder=0)
@@ -132,8 +156,14 @@ class ScriptedWorker:
         return {place: self.connector.get_handshake_metadata()}
 
     def sleep(self, level=1):
+        if hasattr(KVConnectorBase_V1, "unregister_kv_caches") and self.connector:
+            self.connector.unregister_kv_caches()
         for cache in self.caches:
             cache.words[:] = GARBAGE
+
+    def wake_up(self, tags=None):
+        if hasattr(KVConnectorBase_V1, "restore_kv_caches"):
+            self.connector.restore_kv_caches()
 
     def shutdown(self):
         if self.connector:
@@ -201,8 +231,9 @@ class ScriptedWorker:
         for name in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self._requests.pop(name, None)
         for new in step.scheduled_new_reqs:
-            known = len(new.prefill_token_ids or new.prompt_token_ids)
+            known = len(new.prefill_token_ids or self.engine.scripts[new.req_id].prompt)
             self._admit(new.req_id, new.block_ids, new.num_computed_tokens, known)
+            self._note_replay(new.req_id, new.replay_start)
         old = step.scheduled_cached_reqs
         for name, blocks, computed, outputs in zip(
             old.req_ids,
@@ -222,6 +253,11 @@ class ScriptedWorker:
         self._requests[name] = Running(script, tables, computed, known, computed - 1)
         self.engine.first_computed.setdefault(name, computed)
 
+    def _note_replay(self, name, start):
+        if windows := [layer.span for layer in self.engine.layers if layer.is_replayed]:
+            request = self._requests[name]
+            request.replay_start, request.hit_end = start, start and start + windows[0]
+
     def _forward(self, step, hooks):
         """As in vLLM, a layer's new KV is written before its hook, and read after it."""
         runs = [self._run_of(step, name) for name in step.num_scheduled_tokens]
@@ -229,6 +265,12 @@ class ScriptedWorker:
             if cache.layer.kind == "state":
                 for run in runs:
                     self._recur(cache, *run)
+                self._write_checkpoints(cache, step)
+                continue
+            if cache.layer.kind == "ring":  # it is read first, and no connector fills it
+                for run in runs:
+                    self._attend(cache, run[0])
+                    self._write(cache, *run)
                 continue
             for run in runs:
                 self._write(cache, *run)
@@ -253,14 +295,20 @@ class ScriptedWorker:
         return [token + VOCABULARY * request.is_spoilt for token in sampled]
 
     def _write(self, cache, request, end, scheduled_end):
-        table, written = request.tables[cache.group], np.arange(request.computed, end)
+        first = request.computed
+        if cache.layer.kind == "ring":
+            first, scheduled_end = max(first, cache.layer.first_needed(end)), end
+        elif not cache.layer.is_replayed:  # a replay leaves the pages that hit as they are
+            first = max(first, request.hit_end)
+        table, written = request.tables[cache.group], cache.entries(first, end)
         right = cache.right(request.script, written, self.engine.weights)
-        cache.words[cache.places(table, np.arange(end, scheduled_end))] = GARBAGE
+        cache.words[cache.places(table, cache.entries(end, scheduled_end))] = GARBAGE
         cache.words[cache.places(table, written)] = GARBAGE if request.is_spoilt else right
 
     def _attend(self, cache, request):
         table, start = request.tables[cache.group], request.computed
-        read = np.arange(cache.layer.first_needed(start), start)
+        first = max(cache.layer.first_needed(start), request.replay_start * cache.layer.is_replayed)
+        read = cache.entries(first, start)
         found = cache.words[cache.places(table, read)]
         if not request.is_spoilt and not cache.holds(
             found, request.script, read, self.engine.weights
@@ -268,6 +316,14 @@ class ScriptedWorker:
             has_cause = self.failed_blocks.intersection(table) or self.engine.may_read_early
             assert has_cause, "wrong KV"
             request.is_spoilt = True
+
+    def _write_checkpoints(self, cache, step):
+        by_group = getattr(step, "mamba_prefill_checkpoints", None) or {}
+        for name, (offset, block_id) in by_group.get(cache.group, {}).items():
+            request = self._requests[name]
+            last = np.array([request.computed + offset - 1])
+            cache.words[[block_id], :, 0] = cache.right(request.script, last, self.engine.weights)
+            self.engine.counts["checkpoints"] += 1
 
     def _recur(self, cache, request, end, scheduled_end):
         """The running state lies in the block of the step's last token. Where accepted drafts pass

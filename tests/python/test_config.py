@@ -205,7 +205,7 @@ def test_directories_come_as_a_list_or_joined_by_colons(monkeypatch):
         ("[" * 5000 + "]" * 5000, "nests too deeply"),
         ("ucm_connectors: [{}, {}]", "one entry"),
         ("chunk_tokens: lots", "chunk_tokens is 'lots'"),
-        ("hit_ratio: 0.5", "hit_ratio is not supported"),
+        ("hit_ratio: 50", "hit_ratio is 50"),
     ],
     ids=lambda value: repr(value[:24]),
 )

@@ -27,14 +27,17 @@ class Metric:
 MISS_REASONS = {
     "new": "No request that is remembered had these tokens with this model",
     "evicted": "An earlier request had them. They were evicted, dropped, or are not saved yet",
+    "fork": "An earlier request had them, but no record ended where the two part. One is saved now",
     "tail": "They do not fill a block, or are the last token, which is always computed",
     "slower_to_load": "They are stored, but their tier is slower than computing",
-    "no_state": "Their pages are stored, but no window or recurrent state at their end",
+    "no_state": "No window or recurrent state is stored at their end. One is saved now",
     "tier_down": "A tier was out of service",
     "lookup_timeout": "A tier did not answer within `lookup_timeout_ms`",
     "load_failed": "They were stored, but their load failed or was given up",
     "not_cacheable": "Its adapter or media cannot be named with certainty; the log says why",
-    "opted_out": "The request said `ucm_load: false`, needs every token computed, or was blended",
+    "hashing_weights": "The hash of the weight files had not ended yet",
+    "opted_out": "The request said `ucm_load: false`, asks for prompt logprobs, is held back by "
+    "a threshold or `hit_ratio`, or got them from Blend or another connector",
 }
 ANSWER_SOURCES = ("exact", "similar", "shared", "miss", "bypass")
 REQUEST_ENDS = ("completed", "cancelled", "rejected", "timed_out", "failed")

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from ucm.integration.vllm._background import in_background
+from ucm.integration.vllm._compat import is_tensorized
 from ucm.integration.vllm._file_digests import UnknownContentError, digest_files, identity
-from ucm.integration.vllm._model_files import adapter_files, is_fetched_on_use, is_tensorized
+from ucm.integration.vllm._model_files import adapter_files, is_fetched_on_use
 from ucm.integration.vllm.patch import _added_adapters
 from ucm.logger import init_logger
 

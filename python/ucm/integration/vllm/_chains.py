@@ -89,13 +89,16 @@ class RequestChain:
         self._request = request
         self._ids = b""
         self._adapter = chains.adapters.get(request.lora_request) if request.lora_request else None
-        # A streaming session may take tokens back.
-        self._cacheable_tokens = 0 if request.resumable else 2**63
+        self._cacheable_tokens = 2**63
+        # A streaming session takes back each turn's last token, which a drafter has looked at.
+        if request.resumable and chains.lookahead:
+            self._cacheable_tokens = request.num_prompt_tokens - chains.lookahead
         self._extras = _embedding_extras(request) + salt_extras(request)
-        for item in request.mm_features:
-            self._add_media(item)
+        self._prompt_tokens = self._media_items = 0
 
     def ids(self, tokens: int) -> bytes | None:
+        if self._request.num_prompt_tokens != self._prompt_tokens:
+            self._follow_prompt()
         chains, extras = self._chains, self._extras
         if self._adapter:
             digest = self._adapter.digest()
@@ -107,7 +110,7 @@ class RequestChain:
             )
             extras = [*extras, Extra(ExtraKind.ADAPTER, digest + _text(repr(mode)))]
 
-        wanted = min(tokens, self._cacheable_tokens) // chains.block_tokens
+        wanted = max(0, min(tokens, self._cacheable_tokens)) // chains.block_tokens
         known = len(self._ids) // ID_BYTES
         if wanted > known:
             first, end = known * chains.block_tokens, wanted * chains.block_tokens
@@ -121,6 +124,14 @@ class RequestChain:
                 hash_name=chains.options.hash,
             )
         return self._ids[: wanted * ID_BYTES]
+
+    def _follow_prompt(self) -> None:
+        """A streaming session's prompt grows, and may replace some of the tokens after it."""
+        self._ids = self._ids[: self._prompt_tokens // self._chains.block_tokens * ID_BYTES]
+        self._prompt_tokens = self._request.num_prompt_tokens
+        for item in self._request.mm_features[self._media_items :]:
+            self._add_media(item)
+        self._media_items = len(self._request.mm_features)
 
     def _add_media(self, item: Any) -> None:
         place = item.mm_position

@@ -8,12 +8,12 @@ import vllm.envs
 from vllm.v1.request import Request
 
 from ucm._errors import BadInputError
-from ucm.integration.vllm import _kv_config
-from ucm.integration.vllm._groups import Geometry, Kind
+from ucm.integration.vllm import _compat, _kv_config
+from ucm.integration.vllm._groups import Geometry
 
 
 def _refuse(found: Iterable[str]) -> None:
-    if names := ", ".join(found):
+    if names := "; ".join(dict.fromkeys(found)):
         raise BadInputError(
             f"UCM does not support {names}: start vLLM without --kv-transfer-config"
         )
@@ -27,11 +27,9 @@ def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
             "ucm.integration.vllm.ucm_connector"
         )
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
-    found = sorted(_kv_config.unsupported_kinds(kv_cache_config))
-    if not kv_cache_config.kv_cache_groups:
-        found.append("models with no KV cache")
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        found.append("context parallelism")
+    found = list(_kv_config.obstacles(kv_cache_config))
+    if parallel.prefill_context_parallel_size > 1:
+        found.append("prefill context parallelism")
     # Each rank then has a scheduler of its own, and lookups end at different steps on each.
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         found.append("the external launcher with several ranks")
@@ -49,8 +47,7 @@ def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
 
 
 def check_states(vllm_config: Any, geometry: Geometry) -> None:
-    has_states = any(group.kind is Kind.STATE for group in geometry.groups)
-    if has_states and not vllm_config.cache_config.enable_prefix_caching:
+    if geometry.has_states and not vllm_config.cache_config.enable_prefix_caching:
         raise BadInputError(
             "with its prefix cache off, vLLM keeps no Mamba or gated-delta state for UCM to save: "
             "start it with --enable-prefix-caching"
@@ -58,9 +55,7 @@ def check_states(vllm_config: Any, geometry: Geometry) -> None:
 
 
 def check_layers(layers: Mapping[str, Any]) -> None:
-    """From 0.35 on, only a layer's class tells that a prompt's KV depends on its later tokens."""
-    classes = {base.__name__ for layer in layers.values() for base in type(layer).__mro__}
-    _refuse(["non-causal attention"] if "PrefillPrefixLMAttention" in classes else [])
+    _refuse(["non-causal attention"] if _compat.has_non_causal_layer(layers) else [])
 
 
 def check_wrapped(geometry: Geometry) -> None:
@@ -73,23 +68,8 @@ def check_wrapped(geometry: Geometry) -> None:
         )
 
 
-def check_layerwise(geometry: Geometry) -> None:
-    if len(geometry.groups) > 1:
-        raise BadInputError(
-            f"use_layerwise needs a model with one KV-cache group, not {len(geometry.groups)}, "
-            "because vLLM cannot report a failed layer of several: remove use_layerwise, and "
-            "name UCMConnector rather than UCMLayerWiseConnector"
-        )
-
-
 class OwnRequest(Request):
     """One that UCM has queued. Its name would not tell, since clients choose theirs."""
-
-
-def may_load(request: Any) -> bool:
-    """0.35 renamed it."""
-    names = ("skip_reading_prefix_cache", "skip_reading_external_kv")
-    return not any(getattr(request, name, False) for name in names)
 
 
 def own_hit(manager: Any, request: Any) -> int:

@@ -82,7 +82,7 @@ class Events:
 
     def take(self) -> list[Any]:
         return [
-            self._stored(change) if isinstance(change, Stored) else _removed(change)
+            self._stored(change) if isinstance(change, Stored) else self._removed(change)
             for change in self._inventory.take_changes()
         ]
 
@@ -126,7 +126,8 @@ class Events:
         run, first, end = change.run, change.blocks.start, change.blocks.stop
         details, size = run.details, self._geometry.groups[run.group].block_tokens
         assert isinstance(details, _Details)
-        kind, _ = self._manager.kv_cache_event_metadata[run.group]
+        table = self._geometry.groups[run.group].table
+        kind, _ = self._manager.kv_cache_event_metadata[table]
         return BlockStored(
             block_hashes=run.handles[first:end],
             parent_block_hash=run.handles[first - 1] if first else run.parent,
@@ -136,9 +137,13 @@ class Events:
             medium=change.medium.name,
             lora_name=details.adapter and details.adapter.name,
             extra_keys=details.extra_keys and details.extra_keys[first:end],
-            group_idx=run.group,
+            group_idx=table,
             kv_cache_spec_kind=kind,
         )
+
+    def _removed(self, change: Removed) -> Any:
+        table = self._geometry.groups[change.group].table
+        return BlockRemoved(change.handles, change.medium.name, table)
 
 
 def if_wanted(
@@ -151,7 +156,3 @@ def if_wanted(
         logger.warning("UCM sends no KV events from inside a wrapper, which hides vLLM's pool")
         return None
     return Events(manager, geometry, store, layouts)
-
-
-def _removed(change: Removed) -> Any:
-    return BlockRemoved(change.handles, change.medium.name, change.group)

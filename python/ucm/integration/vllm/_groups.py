@@ -18,11 +18,13 @@ class Kind(enum.Enum):
     WINDOW = "the last `span`, itself included"
     CHUNK = "those since the last multiple of `span`"
     STATE = "one recurrent state"
+    RING = "those of an unfinished compressed entry, and so none at a block's end"
 
 
 @dataclass(frozen=True)
 class Group:
-    number: int
+    number: int  # among the groups that are stored, or among the others
+    table: int  # the place of its block table among the engine's
     kind: Kind
     block_tokens: int
     span: int = 0
@@ -39,19 +41,27 @@ class Group:
                 return (tokens - tokens % self.span) // self.block_tokens
             case Kind.STATE:
                 return max(0, tokens - 1) // self.block_tokens
+            case Kind.RING:
+                return tokens // self.block_tokens
 
 
 class Geometry:
-    def __init__(self, groups: Sequence[Group], chunk_tokens: int, lookahead: int = 0) -> None:
-        """`lookahead` is the tokens past a block that its id covers."""
+    def __init__(
+        self, groups: Sequence[Group], unstored: Sequence[Group], chunk_tokens: int, lookahead: int
+    ) -> None:
+        """The engine rebuilds the `unstored` groups after a hit, as it does after one of its own.
+        `lookahead` is the tokens past a block that its id covers."""
         self.groups = groups
+        self.unstored = unstored
         self.lookahead = lookahead
         sizes = [group.block_tokens for group in groups]
         self.id_tokens = math.gcd(*sizes)  # one chain of ids serves every group
-        self.step_tokens = math.lcm(*sizes)  # saves and hits end at its multiples
+        # Saves and hits end at its multiples.
+        self.step_tokens = math.lcm(*sizes, *(group.block_tokens for group in unstored))
         kinds = {group.kind for group in groups}
+        self.has_states = Kind.STATE in kinds
         # A state may turn up at any step, and the other groups' records must end there too.
-        steps = 1 if Kind.STATE in kinds else chunk_tokens // self.step_tokens
+        steps = 1 if self.has_states else chunk_tokens // self.step_tokens
         most_steps = MAX_RECORD_BLOCKS * min(sizes) // self.step_tokens
         # Every group has a record that ends at each multiple of this.
         self.record_tokens = self.step_tokens * max(1, min(steps, most_steps))
@@ -59,10 +69,10 @@ class Geometry:
         self.keeps_all = kinds == {Kind.FULL}
         # Whether a load that fails can keep its leading blocks. vLLM allows that for one group, and
         # a window that ended sooner would need blocks that were never loaded.
-        self.recovers_by_block = self.keeps_all and len(groups) == 1
+        self.recovers_by_block = self.keeps_all and len(groups) == 1 and not unstored
         # Whether the engine can compute the last token again, in a block that was loaded whole.
         self._rewinds = (
-            Kind.STATE not in kinds
+            not (self.has_states or unstored)
             and not any(group.compressed for group in groups)
             and (self.keeps_all or min(sizes) > 1)
         )

@@ -6,6 +6,8 @@ only from the end of a step until the request's next match.
 
 from typing import Any
 
+from ucm.integration.vllm import _compat
+
 
 class HiddenHits:
     def __init__(self) -> None:
@@ -16,15 +18,8 @@ class HiddenHits:
 
     def end_step(self) -> None:
         for request in self._requests.values():
-            _switch(request, skips=True)
+            _compat.skip_own_cache(request, skips=True)
 
     def show(self, request: Any) -> None:
         if self._requests.pop(request.request_id, None) is not None:
-            _switch(request, skips=False)
-
-
-def _switch(request: Any, *, skips: bool) -> None:
-    if hasattr(request, "prefix_cache_hit_limit"):  # from 0.35 on
-        request.prefix_cache_hit_limit = 0 if skips else None
-    else:
-        request.skip_reading_prefix_cache = skips
+            _compat.skip_own_cache(request, skips=False)

@@ -82,11 +82,6 @@ def is_fetched_on_use(adapter_path: str) -> bool:
     )
 
 
-def is_tensorized(request: Any) -> bool:
-    """vLLM 0.31 can read an adapter's weights from another place than its path."""
-    return bool(getattr(request, "tensorizer_config_dict", None))
-
-
 def adapter_files(path: str) -> list[Path]:
     folder = find_repo(path).folder
     weights = [folder / name for name in _ADAPTER_WEIGHTS if (folder / name).is_file()]

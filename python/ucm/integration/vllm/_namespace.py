@@ -8,12 +8,12 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch
-import vllm
 
 from ucm._config import Options
 from ucm._ids import namespace
 from ucm._transfer.pages import KVCaches, tensors_of
 from ucm.integration.vllm._background import after
+from ucm.integration.vllm._compat import minor_version
 from ucm.integration.vllm._messages import Greeting
 from ucm.integration.vllm._weights import draft_model, weights_digest
 from ucm.logger import init_logger
@@ -87,10 +87,6 @@ def describe_model(model: Any) -> bytes:
     if any(kind.encode() in as_json(model.hf_config) for kind in _LENGTH_DEPENDENT_ROPE):
         facts["max_model_len"] = model.max_model_len
     return as_json(facts)
-
-
-def minor_version() -> str:
-    return ".".join(vllm.__version__.split(".")[:2])
 
 
 def private_epoch(reason: object) -> bytes:

@@ -52,22 +52,29 @@ class Outcomes:
         loaded: range,
         found: Hit,
         offered: int,
+        shared: int,
         *,
         by_layer: bool,
     ) -> None:
-        """The engine has the tokens before `loaded`, and was offered those up to `offered`."""
+        """The engine has the tokens before `loaded`, and was offered those up to `offered`.
+        An earlier request had those up to `shared`."""
         step = self._geometry.step_tokens
         if blocks := tokens // step:
             registry.note("interval_lookup_hit_rates", -(-len(loaded) // step) / blocks)
         registry.note("hit_tokens", loaded.start, _OWN_CACHE)
         if loaded:
             self._loading[request_id] = _Loading(found, loaded, loaded.stop, by_layer)
-        ends = {"opted_out": offered, **self._ends(tokens, found)}
+        ends = {"opted_out": offered, **self._ends(tokens, found, shared)}
         self._note_misses(request_id, loaded.stop, ends)
 
-    def note_opting_out(self, request_id: str, tokens: int, local: int) -> None:
+    def note_no_lookup(self, request_id: str, tokens: int, local: int, reason: str) -> None:
         registry.note("hit_tokens", local, _OWN_CACHE)
-        self._note_misses(request_id, local, {"opted_out": tokens})
+        self._note_misses(request_id, local, {reason: tokens})
+
+    def loading_by_tier(self, request_id: str) -> dict[str, int]:
+        """The tokens of a request's first load, once it is admitted."""
+        load = self._loading.get(request_id)
+        return self._by_tier(load.found, load.tokens.start, load.tokens.stop) if load else {}
 
     def note_failure(self, failure: FailedLoad) -> None:
         if load := self._loading.get(failure.request_id):
@@ -86,10 +93,12 @@ class Outcomes:
     def settle(self, request_id: str) -> None:
         if load := self._loading.pop(request_id, None):
             if load.good_until > load.tokens.start:
-                self._note_tiers(load.found, load.tokens.start, load.good_until)
+                landed = self._by_tier(load.found, load.tokens.start, load.good_until)
+                for tier, count in landed.items():
+                    registry.note("hit_tokens", count, tier)
             self._note_misses(request_id, load.good_until, {"load_failed": load.tokens.stop})
 
-    def _note_tiers(self, found: Hit, start: int, end: int) -> None:
+    def _by_tier(self, found: Hit, start: int, end: int) -> dict[str, int]:
         group = min(self._geometry.groups, key=lambda each: each.kind is not Kind.FULL)
         size, tiers = group.block_tokens, self._store.tiers
         first = max(start // size, group.first_needed(end))
@@ -97,20 +106,22 @@ class Outcomes:
         tokens = np.bincount(places[places >= 0], minlength=len(tiers)) * size
         # Blocks at either end count in part, and a window or a state stands for all before it.
         tokens[tokens.argmax()] += end - start - tokens.sum()
-        for tier, count in zip(tiers, tokens.tolist(), strict=True):
-            registry.note("hit_tokens", count, tier)
+        return dict(zip(tiers, tokens.tolist(), strict=True))
 
-    def _ends(self, tokens: int, found: Hit) -> dict[str, int]:
+    def _ends(self, tokens: int, found: Hit, shared: int) -> dict[str, int]:
         """Each reason holds from the end of the one before it."""
         geometry, gap = self._geometry, found.gap
         reusable = geometry.claim(geometry.reusable(tokens), tokens)
         named = min(geometry.covered(found.chain), reusable)
-        ends = {"slower_to_load": found.claimed, "no_state": min(gap.paged, named)}
+        has_pages = any(group.kind is not Kind.STATE for group in geometry.groups)
+        paged = gap.paged if has_pages else shared
+        ends = {"slower_to_load": found.claimed, "no_state": min(paged, named)}
         if gap.is_unanswered:
             ends["lookup_timeout"] = named
         elif found.claimed < named and not self._store.is_whole():
             ends["tier_down"] = named
-        ends |= {"evicted": min(gap.asked_before, named), "new": named}
+        recorded = max(gap.asked_before, shared - shared % geometry.record_tokens)
+        ends |= {"evicted": min(recorded, named), "fork": min(shared, named), "new": named}
         return ends | {"not_cacheable": reusable, "tail": tokens}
 
     def _note_misses(self, request_id: str, start: int, ends: dict[str, int]) -> None:

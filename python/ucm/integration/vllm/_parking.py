@@ -24,7 +24,8 @@ class Parking:
     def __init__(
         self, geometry: Geometry, pool_blocks: int, in_flight_tokens: int, draft_tokens: int
     ) -> None:
-        self._geometry = geometry
+        self._groups = [*geometry.groups, *geometry.unstored]
+        self._keeps_all = all(group.kind in (Kind.FULL, Kind.RING) for group in self._groups)
         self._pool_blocks = pool_blocks
         self._in_flight_tokens = in_flight_tokens
         self._draft_tokens = draft_tokens
@@ -33,7 +34,10 @@ class Parking:
 
     def needs(self, tokens: int, loaded: int) -> Needs:
         parked = computing = 0
-        for group in self._geometry.groups:
+        for group in self._groups:
+            if group.kind is Kind.RING:
+                parked, computing = parked + 1, computing + 1
+                continue
             if group.kind is Kind.STATE:
                 parked += 1 + self._draft_tokens
                 computing += _RUNNING_STATES + self._draft_tokens
@@ -47,7 +51,7 @@ class Parking:
 
     def has_room(self, needs: Needs) -> bool:
         """Whether each parked request could then run, while the others stay parked."""
-        if self._geometry.keeps_all or not self._parked:
+        if self._keeps_all or not self._parked:
             return True
         everyone = [*self._parked.values(), needs]
         most = max(each.computing - each.parked for each in everyone)

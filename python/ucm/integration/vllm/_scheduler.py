@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
+from ucm._config import Options
 from ucm._core import Blocks, Layout, Store
 from ucm._errors import StoreError
 from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._chooser import Chooser
+from ucm.integration.vllm._forks import SeenBlocks
 from ucm.integration.vllm._groups import Geometry, Group, Kind
 from ucm.integration.vllm._hand_off import Delivery, HandOffs, Promise, Wait, Wish
 from ucm.integration.vllm._messages import Load, Move, Report
@@ -29,7 +31,7 @@ _LOOKUP_LIFETIME = 1.0
 # Stands in a block table for what the engine has dropped, or never had.
 NULL_BLOCK = 0
 
-# Gives a request's block table in each group. It is called only when needed, since it copies them.
+# Gives all of a request's block tables. It is called only when needed, since it copies them.
 Tables = Callable[[], Sequence[list[int]]]
 
 
@@ -45,6 +47,7 @@ class _Request:
     prompt_end: int  # where a load of the same prompt would end
     saved: list[int]  # for each group, the leading blocks that are stored, on their way, or gone
     choices: Choices
+    reason_not_to_load: str  # for the metrics, if its choices say so
     used_at_ns: int = field(default_factory=time.time_ns)  # the same in all its batches: one use
 
     search: Search | None = None
@@ -53,6 +56,8 @@ class _Request:
     chosen: Hit | None = None  # the part of it to load, at the latest match, as are the next
     tokens: int = 0
     local_tokens: int = 0
+    shared: int | None = None  # the tokens that an earlier request had too, once that is known
+    fork: int = 0  # where it parts from that one, until a record ends there
 
     has_failed_to_load: bool = False
     is_counted: bool = False  # in the metrics, which a preempted request does not enter again
@@ -83,19 +88,22 @@ class Scheduler:
         pins: Pins,
         *,
         namespace: bytes,
-        lookup_timeout: float,
+        options: Options,
     ) -> None:
         self.namespace = namespace
         self.saves = saves
         self.chooser = chooser
         self.hand_offs = hand_offs
         self.pins = pins
-        self._outcomes = Outcomes(geometry, store)
+        self.outcomes = Outcomes(geometry, store)
         self._parking = parking
         self._store = store
         self._layouts = layouts
         self._geometry = geometry
-        self._lookup_timeout = lookup_timeout
+        self._lookup_timeout = options.lookup_timeout_ms / 1000
+        self._load_threshold = options.load_tokens_threshold
+        self._hit_ratio = options.hit_ratio
+        self._seen = SeenBlocks(geometry)
         self._requests: dict[str, _Request] = {}
         self._loads: dict[str, Load] = {}
         # Those that drop blocks come first: when room is short, the others can wait.
@@ -113,13 +121,21 @@ class Scheduler:
         choices: Choices,
         *,
         is_own: bool,
+        reason_not_to_load: str,
     ) -> None:
         """A request of UCM's own is nobody's prompt, and so neither hits nor misses."""
         self.forget(request_id)
         saved = [0] * len(self._geometry.groups)
         prompt_end = self._geometry.reusable(prompt_tokens)
         self._requests[request_id] = _Request(
-            chain, prompt_tokens, prompt_end, saved, choices, is_counted=is_own, wish=wish
+            chain,
+            prompt_tokens,
+            prompt_end,
+            saved,
+            choices,
+            reason_not_to_load,
+            is_counted=is_own,
+            wish=wish,
         )
 
     def prefetch(self, request_id: str, tokens: int, local_tokens: int) -> None:
@@ -136,13 +152,15 @@ class Scheduler:
         request = self._requests.get(request_id)
         if request is None:
             return 0
-        self._outcomes.settle(request_id)
+        self.outcomes.settle(request_id)
         request.running = False
         request.tokens, request.local_tokens = tokens, local_tokens
         if not request.may_load:
+            self._find_fork(request)
             return 0
         try:
             self._look_up(request)
+            self._find_fork(request)
             if request.wait and not request.wait.is_over:
                 return None
             request.chosen = request.hit
@@ -157,10 +175,16 @@ class Scheduler:
         if request.chosen is None:
             return None
         claimed = self._geometry.claim(request.chosen.tokens, tokens)
-        if claimed <= local_tokens:
+        is_small = request.chosen.tokens - local_tokens <= self._load_threshold and not request.wait
+        if claimed <= local_tokens or is_small:
             return 0
         has_room = self._parking.has_room(self._parking.needs(tokens, claimed))
         return claimed - local_tokens if has_room else None
+
+    def wanted_states(self, request_id: str) -> tuple[int, int]:
+        """After a match: the fork and the prompt's end, each 0 unless a state is wanted there."""
+        request = self._requests.get(request_id)
+        return (request.fork, request.prompt_end) if request and request.choices.saves else (0, 0)
 
     def longest_hit(self, request_id: str) -> int:
         """After a match. A longer hit would leave the engine without blocks to hand off."""
@@ -185,21 +209,29 @@ class Scheduler:
         offered = (
             self._geometry.claim(request.chosen.tokens, request.tokens) if request.chosen else 0
         )
+        if self._hit_ratio < 1:
+            offered = request.tokens  # nobody asked why the rest would miss
         chosen, request.chosen = request.chosen if load_tokens else None, None
         wait, request.wait = request.wait, None
         is_counted, request.is_counted = request.is_counted, True
         if hit is None:  # it may not load, so nobody made a lookup or waited for it
             if not is_counted:
-                self._outcomes.note_opting_out(request_id, request.tokens, request.local_tokens)
+                reason = request.reason_not_to_load
+                self.outcomes.note_no_lookup(
+                    request_id, request.tokens, request.local_tokens, reason
+                )
             return
         if wait:
             wait.log(request_id)
         request.saved, request.save_due = list(hit.saved), 0
         step = self._geometry.step_tokens
-        self._outcomes.log_lookup(request_id, request.tokens, request.local_tokens, load_tokens)
+        self.outcomes.log_lookup(request_id, request.tokens, request.local_tokens, load_tokens)
         if not is_counted:
             loaded = range(request.local_tokens, request.local_tokens + load_tokens)
-            self._outcomes.note(request_id, request.tokens, loaded, hit, offered, by_layer=by_layer)
+            shared = request.shared or 0
+            self.outcomes.note(
+                request_id, request.tokens, loaded, hit, offered, shared, by_layer=by_layer
+            )
         patience = self.chooser.admit(request_id, hit, chosen, request.local_tokens)
         if chosen:
             claimed = request.local_tokens + load_tokens
@@ -215,12 +247,14 @@ class Scheduler:
         if request is None:
             return
         request.running = True
-        self._outcomes.note_step(request_id)
+        self.outcomes.note_step(request_id)
         self._parking.leave(request_id)
         if not request.choices.saves:
             return
         if request.delivery:
             self._hand_off(request, request.delivery, computed, tables)
+        if 0 < request.fork <= computed:
+            self._save_fork(request, tables)
         if computed < request.save_due:
             return
         sizes = map(self._record_tokens, self._groups_of_pages)
@@ -238,7 +272,13 @@ class Scheduler:
         request = self._requests.get(request_id)
         if request and request.running and request.choices.saves:
             self.advance(request_id, computed, tables)
-            self._save(request, self._geometry.align(computed), tables)
+            end = self._geometry.align(computed)
+            self._save(request, end, tables)
+            if end > request.prompt_end and (chain := self._chain(request, end)):
+                request.fork = self._seen.shared_tokens(chain)  # answers can start alike too
+                self._seen.add(chain)
+                if request.prompt_end < request.fork < end:
+                    self._save_fork(request, tables)
 
     def save_state(self, request_id: str, number: int, block_id: int, tokens: int) -> None:
         """Once this step is over, the block holds a group's recurrent state after `tokens`."""
@@ -255,10 +295,14 @@ class Scheduler:
             if request.delivery.note_state(group, tokens):
                 self.saves.plan(_handed_off(move))
         elif request.saved[number] != end and self.saves.room:
+            request.saved[number] = end
             self.saves.plan(move)
 
-    def hands_off_state(self, request_id: str, tokens: int) -> bool:
+    def wants_first_state(self, request_id: str, tokens: int) -> bool:
+        """Before a step that starts at `tokens`: whether the state there is yet to be saved."""
         request = self._requests.get(request_id)
+        if request and not request.running and 0 < tokens == request.fork:
+            return True
         return bool(request and request.delivery and request.delivery.takes_state(tokens))
 
     def promise(self, request_id: str) -> Promise | None:
@@ -281,9 +325,9 @@ class Scheduler:
     def forget(self, request_id: str) -> None:
         request = self._requests.pop(request_id, None)
         if request and request.running:
-            self._outcomes.settle(request_id)
+            self.outcomes.settle(request_id)
         else:
-            self._outcomes.abandon(request_id)
+            self.outcomes.abandon(request_id)
         self._parking.leave(request_id)
         self.chooser.forget(request_id)
 
@@ -299,7 +343,7 @@ class Scheduler:
 
     def note(self, report: Report) -> None:
         for failure in report.failed_loads:
-            self._outcomes.note_failure(failure)
+            self.outcomes.note_failure(failure)
             request_id, number, first_bad = failure
             if request := self._requests.get(request_id):
                 request.has_failed_to_load = True
@@ -357,6 +401,7 @@ class Scheduler:
                 request.delivery = self.hand_offs.delivery(wish, chain)
                 request.wait = self.hand_offs.wait(wish, chain)
             most = request.delivery.longest_hit if request.delivery else request.tokens
+            most = min(most, self._geometry.align(int(self._hit_ratio * request.tokens)))
             request.search = self._search(
                 chain, request.tokens, most, request.hit if is_waiting else None
             )
@@ -367,6 +412,17 @@ class Scheduler:
             if request.wait:
                 request.wait.note(hit, request.local_tokens, request.search_started)
 
+    def _find_fork(self, request: _Request) -> None:
+        if not (request.choices.loads or request.choices.saves):
+            return
+        if request.shared is None and (chain := self._chain(request, request.tokens)) is not None:
+            request.shared = self._seen.shared_tokens(chain)
+            if request.choices.saves:
+                self._seen.add(chain)
+        stored, paged = (request.hit.tokens, request.hit.gap.paged) if request.hit else (0, 0)
+        fork = min(max(request.shared or 0, request.local_tokens, paged), request.prompt_end)
+        request.fork = fork if fork > stored else 0
+
     def _moves_to_load(
         self, request: _Request, hit: Hit, claimed: int, tables: Sequence[list[int]]
     ) -> list[Move]:
@@ -374,8 +430,8 @@ class Scheduler:
         if claimed != geometry.claim(hit.tokens, request.tokens) and not geometry.keeps_all:
             hit = _bound_to_fail(hit)  # a state is good only at its own place
         moves = []
-        for group, table in zip(geometry.groups, tables, strict=True):
-            end = -(-claimed // group.block_tokens)
+        for group in geometry.groups:
+            table, end = tables[group.table], -(-claimed // group.block_tokens)
             first = _after_last_null(table, request.local_tokens // group.block_tokens, end)
             if first < end:
                 blocks = geometry.cut(hit.chain, group, first, end)
@@ -393,7 +449,7 @@ class Scheduler:
         for group, run in due:
             if not run:
                 continue
-            table = table_of[group.number]
+            table = table_of[group.table]
             if NULL_BLOCK in table[run.start : run.stop]:
                 request.delivery = None  # so nothing is promised
                 return
@@ -401,6 +457,24 @@ class Scheduler:
             self._save_group(request, chain, group, run.start, table)  # those before the window
             self.saves.plan(_handed_off(Move(group.number, blocks, table[run.start : run.stop])))
             request.saved[group.number] = max(request.saved[group.number], run.stop)
+
+    def _save_fork(self, request: _Request, tables: Tables) -> None:
+        """Ends a short record there, beside the whole one that goes on with the request."""
+        chain, table_of, moves = self._chain(request, request.fork), tables(), []
+        if chain is None:
+            return
+        if request.fork != request.prompt_end and self._geometry.covered(chain) == request.fork:
+            for group in self._groups_of_pages:
+                end = request.fork // group.block_tokens
+                first = end - end % self._geometry.record_blocks[group.number]
+                block_ids = table_of[group.table][first:end]
+                if block_ids and NULL_BLOCK not in block_ids:
+                    blocks = self._geometry.cut(chain, group, first, end)
+                    moves.append(Move(group.number, blocks, block_ids))
+        if sum(len(move.block_ids) for move in moves) <= self.saves.room:
+            request.fork = 0
+            for move in moves:
+                self.saves.plan(move)
 
     def _save(
         self, request: _Request, tokens: int, tables: Tables, *, whole_records: bool = False
@@ -426,7 +500,7 @@ class Scheduler:
             tokens, whole_records = geometry.covered(chain), False
         table_of = tables()
         for group in due:
-            self._save_group(request, chain, group, end_of(group, tokens), table_of[group.number])
+            self._save_group(request, chain, group, end_of(group, tokens), table_of[group.table])
         return all(request.saved[group.number] >= end_of(group, tokens) for group in due)
 
     def _save_group(

@@ -1,17 +1,21 @@
 """vLLM's requests and steps, translated for `_scheduler`."""
 
+import secrets
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 import vllm.envs
 
-from ucm._config import Options
+from ucm._config import ConnectorConfig
 from ucm._core import Layout, Store
-from ucm.integration.vllm import _engine, _events, _namespace, _transfer_params
+from ucm._model_notes import Note, leave_note
+from ucm._native import ID_BYTES
+from ucm.integration.vllm import _compat, _engine, _events, _namespace, _transfer_params
 from ucm.integration.vllm._chains import Chains, RequestChain
 from ucm.integration.vllm._chooser import local_layouts, make_chooser
-from ucm.integration.vllm._groups import Geometry, Kind
+from ucm.integration.vllm._groups import Geometry
 from ucm.integration.vllm._hand_off import HandOffs
 from ucm.integration.vllm._hidden_hits import HiddenHits
 from ucm.integration.vllm._messages import Greeting, Plan
@@ -19,7 +23,8 @@ from ucm.integration.vllm._parking import Parking
 from ucm.integration.vllm._pins import Pins
 from ucm.integration.vllm._prefill_speed import LEAST_CHUNK_TOKENS
 from ucm.integration.vllm._saves import Saves
-from ucm.integration.vllm._scheduler import Scheduler, Tables
+from ucm.integration.vllm._scheduler import Scheduler
+from ucm.integration.vllm._states import States
 from ucm.integration.vllm.patch import _layerwise_steps, _step_ends
 from ucm.logger import init_logger
 from ucm.sparse.base import UcmSparseBase
@@ -36,16 +41,23 @@ class SchedulerSide:
         self,
         vllm_config: Any,
         manager: Any,
-        options: Options,
+        config: ConnectorConfig,
         geometry: Geometry,
         store: Store,
         greetings: Sequence[Greeting],
         methods: Sequence[UcmSparseBase],
+        *,
+        hands_off: bool,
     ) -> None:
         """`manager` is vLLM's KVCacheManager, or None inside a wrapper that hides it."""
+        self._hands_off = hands_off
+        self._config, options = config, config.options
         self._methods = methods
         variant = b"".join(method._kv_variant() for method in methods)
         self._vllm_config = vllm_config
+        self._naming: Future[bytes] | None = _namespace.engine_namespace(
+            vllm_config, options, greetings, variant
+        )
         self._manager = manager
         self._geometry = geometry
         self._chains = Chains(vllm_config, options, geometry.id_tokens)
@@ -74,25 +86,34 @@ class SchedulerSide:
             chooser,
             HandOffs(geometry, store.tiers, greetings, options.hand_off_timeout_ms / 1000),
             Pins(store, chooser.claims, local_layouts(geometry, greetings)),
-            namespace=_namespace.engine_namespace(vllm_config, options, greetings, variant),
-            lookup_timeout=options.lookup_timeout_ms / 1000,
+            namespace=secrets.token_bytes(ID_BYTES),  # nothing is stored under it
+            options=options,
         )
+        self._states = States(vllm_config, manager, geometry, self.scheduler)
         self._layerwise = self._wrap_steps(store, greetings) if options.use_layerwise else None
         self.events = _events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
+        self._adopt_namespace()
+
+    @property
+    def is_hashing_weights(self) -> bool:
+        return self._naming is not None
 
     def arrive(self, request: Any) -> None:
         """Nothing is done before the next step is planned, which may well admit it."""
-        if self.scheduler.chooser.prefetcher and _engine.may_load(request):
+        if self.scheduler.chooser.prefetcher and _compat.may_load(request):
             self._arrivals[request.request_id] = request
 
     def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, and whether the request must wait for them."""
+        self._adopt_namespace()
         request_id = self._add(request)
         self._own_hits.show(request)
         tokens = self.scheduler.match(request_id, request.num_tokens, local_tokens)
         if self._own_hit_is_too_long(request, local_tokens):
             self._own_hits.hide(request)
             return None, False
+        if tokens is not None and self._geometry.has_states:
+            self._states.ask_for(request, local_tokens + tokens)
         if not self._layerwise:
             return tokens, bool(tokens)
         by_layer = bool(tokens) and self.scheduler.can_load_by_layer(request_id)
@@ -115,6 +136,7 @@ class SchedulerSide:
                 request = self._requests[request_id]
                 self._layerwise.begin(step, request, move.blocks.position, move.block_ids)
         self._plan_saves(step)
+        self._adopt_namespace()
         self._prefetch()
         self._own_hits.end_step()
         if self.events:
@@ -138,17 +160,25 @@ class SchedulerSide:
             self.events.finish(request, certain)
         if self._requests.pop(request.request_id, None) and self._held:
             self.scheduler.save_rest(request.request_id, certain, lambda: tables)
+            self._states.save_last(request, certain)
+        self._states.forget(request.request_id)
         promise = self.scheduler.promise(request.request_id)
         pinned_tokens = self.scheduler.pin(request.request_id)
         self.scheduler.forget(request.request_id)
-        return _transfer_params.answer(request.kv_transfer_params, promise, pinned_tokens)
+        params = request.kv_transfer_params
+        return _transfer_params.answer(params, promise, pinned_tokens, hands_off=self._hands_off)
 
     def will_free_blocks(self) -> bool:
         return bool(self._held and self._held.some_will_be_free())
 
     def change_namespace(self, namespace: bytes) -> None:
+        self._naming = None
         self.scheduler.change_namespace(namespace)
         self._requests.clear()
+        model = self._vllm_config.model_config
+        names = [str(model.model), str(model.served_model_name or model.model)]
+        note = Note(names, str(model.dtype).removeprefix("torch."))
+        leave_note(self._config.store, namespace, note)
 
     def close(self) -> None:
         self.scheduler.pins.release_all()
@@ -157,18 +187,34 @@ class SchedulerSide:
         if self.events:
             self.events.close()
 
+    def _adopt_namespace(self) -> None:
+        if self._naming and self._naming.done():
+            self.change_namespace(self._naming.result())
+
     def _add(self, request: Any) -> str:
         request_id: str = request.request_id
         if request_id not in self._requests:
             self._requests[request_id] = request
             chain = RequestChain(self._chains, self.scheduler.namespace, request)
             role, tokens = self._vllm_config.kv_transfer_config.kv_role, request.num_prompt_tokens
-            wish = _transfer_params.wish(request.kv_transfer_params, role, tokens)
-            if wish and not wish.hands_off and not _engine.may_load(request):
+            params = request.kv_transfer_params
+            wish = _transfer_params.wish(params, role, tokens) if self._hands_off else None
+            if wish and not wish.hands_off and not _compat.may_load(request):
                 wish = None
-            choices = _transfer_params.choices(request.kv_transfer_params)
+            choices = _transfer_params.choices(params, hands_off=self._hands_off)
             is_own = isinstance(request, _engine.OwnRequest)
-            self.scheduler.add(request_id, chain, tokens, wish, choices, is_own=is_own)
+            is_short = request.num_tokens < self._config.options.persist_token_threshold
+            if self._naming or (is_short and not is_own):
+                wish, choices = None, _transfer_params.UNCACHED
+            self.scheduler.add(
+                request_id,
+                chain,
+                tokens,
+                wish,
+                choices,
+                is_own=is_own,
+                reason_not_to_load="hashing_weights" if self._naming else "opted_out",
+            )
             if self.events:
                 self.events.add(request_id, chain)
         return request_id
@@ -176,21 +222,19 @@ class SchedulerSide:
     def _own_hit_is_too_long(self, request: Any, local_tokens: int) -> bool:
         """For a hand-off: it may start within a window's record, or pass the last state."""
         longest = self.scheduler.longest_hit(request.request_id)
-        if longest >= request.num_tokens or not local_tokens or not _engine.may_load(request):
+        if longest >= request.num_tokens or not local_tokens or not _compat.may_load(request):
             return False
         return _engine.own_hit(self._manager, request) > longest
 
     def _plan_saves(self, step: Any) -> None:
         block_state = step.kv_connector_block_state
-        for request_id, states in block_state.boundary_state_offloads.items():
-            for state in states:
-                if self._state_is_there(request_id, *state):
-                    self.scheduler.save_state(request_id, *state)
+        self._states.save_offered(step, self._requests)
         for request_id, scheduled in step.num_scheduled_tokens.items():
             if request := self._requests.get(request_id):
                 tables = partial(block_state.get_block_ids, request_id)
                 computed = request.num_computed_tokens + scheduled
-                self._hand_off_first_state(request_id, request.num_computed_tokens, tables)
+                if self._geometry.has_states:
+                    self._states.advance(request, computed)
                 self.scheduler.advance(request_id, self._certain(request, computed), tables)
                 if self.events:
                     self.events.advance(request, self._certain(request, computed))
@@ -198,22 +242,13 @@ class SchedulerSide:
                 if not self._held and _is_last_step(request, computed):
                     self.scheduler.save_rest(request_id, self._certain(request, computed), tables)
 
-    def _hand_off_first_state(self, request_id: str, tokens: int, tables: Tables) -> None:
-        """vLLM does not offer the state that a hit starts from."""
-        if not self.scheduler.hands_off_state(request_id, tokens):
-            return
-        for group, table in zip(self._geometry.groups, tables(), strict=True):
-            state = (group.number, table[tokens // group.block_tokens - 1], tokens)
-            if group.kind is Kind.STATE and self._state_is_there(request_id, *state):
-                self.scheduler.save_state(request_id, *state)
-
     def _prefetch(self) -> None:
         tokens = 0
         for _ in range(min(len(self._arrivals), _PREFETCHES_A_STEP)):
             request = self._arrivals.pop(next(iter(self._arrivals)))
             # A new adapter is first read when its request's turn comes, as the workers do.
             is_known = not request.lora_request or self._chains.adapters.knows(request.lora_request)
-            if is_known and not request.num_computed_tokens:  # 0.35 may admit it and tell us later
+            if is_known and not request.num_computed_tokens:  # it may be admitted already
                 local_tokens = _engine.own_hit(self._manager, request)
                 self.scheduler.prefetch(self._add(request), request.num_tokens, local_tokens)
             tokens += request.num_tokens
@@ -236,7 +271,7 @@ class SchedulerSide:
     ) -> _layerwise_steps.LayerwiseSteps | None:
         scheduler_class = self._vllm_config.scheduler_config.get_scheduler_cls()
         if not self._geometry.recovers_by_block:
-            obstacle = "the model has windows or states"
+            obstacle = "the model has windows, states or several KV-cache groups"
         elif "Cache" not in store.tiers:
             obstacle = "the store has no Cache"
         elif any(greeting.loads_take_turns for greeting in greetings):
@@ -257,16 +292,6 @@ class SchedulerSide:
         tokens: int = self._vllm_config.scheduler_config.max_num_batched_tokens
         tokens += self._geometry.record_tokens
         return sum(tokens // group.block_tokens for group in self._geometry.groups)
-
-    def _state_is_there(self, request_id: str, group: int, block_id: int, tokens: int) -> bool:
-        request, config = self._requests.get(request_id), self._vllm_config
-        # Earlier stages learn which drafts were accepted, and copy the state, some steps later.
-        is_late = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
-        if not request or (is_late and tokens >= request.num_prompt_tokens):
-            return False
-        # A state from an earlier step may be offered after its block was freed and given out.
-        is_own = block_id in self._manager.get_block_ids(request_id)[group]
-        return is_own and self._manager.block_pool.blocks[block_id].block_hash_num_tokens == tokens
 
     def _certain(self, request: Any, computed: int) -> int:
         """vLLM counts draft tokens as computed until it rejects them, but never lists them. And a

@@ -121,16 +121,34 @@ class _Rounds:
         )
         if all((results >= 0).all() for results in found):
             return end
-        record_tokens = self.geometry.record_tokens
-        end -= end % record_tokens or record_tokens
+        geometry = self.geometry
+        end -= geometry.step_tokens
         found = yield from self._ask(self.store.lookup, groups, lambda _: 0, end)
         misses_before = [np.concatenate(([0], np.cumsum(results < 0))) for results in found]
-        while end and any(
-            misses[end // group.block_tokens] > misses[self._first_needed(group, end)]
-            for group, misses in zip(groups, misses_before, strict=True)
-        ):
-            end -= record_tokens
-        return end
+        # A short record ends where a run of stored blocks does.
+        run_ends = np.flatnonzero(np.diff(found[0] >= 0, append=False) & (found[0] >= 0)) + 1
+        ends: set[int] = {*range(0, end + 1, geometry.record_tokens)}
+        ends.update(map(geometry.align, (run_ends * groups[0].block_tokens).tolist()))
+        for end in sorted(ends - {0}, reverse=True):
+            has_all = all(
+                misses[end // group.block_tokens] == misses[self._first_needed(group, end)]
+                for group, misses in zip(groups, misses_before, strict=True)
+            )
+            if has_all and (end % geometry.record_tokens == 0 or (yield from self._ends_at(end))):
+                return end
+        return 0
+
+    def _ends_at(self, end: int) -> Generator[list[Task], None, bool]:
+        """Whether every group has a record that ends there, as a load needs."""
+        tasks = [
+            self.store.lookup(
+                self.layouts[group.number], self.geometry.cut(self.chain, group, last - 1, last)
+            )
+            for group in self.geometry.groups
+            for last in [end // group.block_tokens]
+        ]
+        yield tasks
+        return all(task.results()[0] >= 0 for task in tasks)
 
     def _first_needed(self, group: Group, end: int) -> int:
         return group.first_needed(self.geometry.claim(end, self.prompt_tokens))

@@ -4,8 +4,9 @@ import asyncio
 from typing import Any
 
 from ucm._rate_limit import warn_limited
+from ucm.integration.vllm._compat import is_tensorized
 from ucm.integration.vllm._file_digests import UnknownContentError, digest_files
-from ucm.integration.vllm._model_files import adapter_files, is_fetched_on_use, is_tensorized
+from ucm.integration.vllm._model_files import adapter_files, is_fetched_on_use
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)

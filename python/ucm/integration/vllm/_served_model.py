@@ -24,7 +24,7 @@ from ucm._ids import namespace
 from ucm._metrics import registry
 from ucm._serving_settings import ServingSettings
 from ucm._sparse_settings.choice import KEY as SPARSE_KEY
-from ucm.integration.vllm import _drafts, _namespace, _stats, _weights
+from ucm.integration.vllm import _compat, _drafts, _namespace, _stats, _weights
 from ucm.integration.vllm._background import after
 from ucm.integration.vllm._drafts import KEY as DRAFTS_KEY
 from ucm.integration.vllm._namespace import as_json, pick
@@ -64,12 +64,8 @@ def start_engine(model: str | None, arguments: Mapping[str, Any], settings: Serv
 
 def _server_flags(arguments: Any) -> dict[str, Any]:
     """Those that shape a prompt or a reply, such as templates and parsers."""
-    try:
-        from vllm.entrypoints.common.cli_args import BaseFrontendArgs
-    except ImportError:  # before 0.35
-        from vllm.entrypoints.launchers.cli_args import BaseFrontendArgs
-
-    names = {each.name for each in dataclasses.fields(BaseFrontendArgs)} - _FLAGS_WITHOUT_EFFECT
+    fields = dataclasses.fields(_compat.frontend_arguments())
+    names = {each.name for each in fields} - _FLAGS_WITHOUT_EFFECT
     flags = pick(arguments, names)
     for name in ("chat_template", "tool_parser_plugin"):
         if isinstance(flags.get(name), str) and os.path.isfile(flags[name]):
@@ -209,7 +205,7 @@ class ServedModel:
             **pick(config.model_config, _MODEL_FIELDS),
             **pick(self._tokenizer, _TOKENIZER_FIELDS),
             "generation": config.model_config.try_get_generation_config(),
-            "vllm": _namespace.minor_version(),
+            "vllm": _compat.minor_version(),
             "kv": config.cache_config.cache_dtype,
             "sparse": self._ucm.given.get(SPARSE_KEY),
         }

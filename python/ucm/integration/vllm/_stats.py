@@ -68,6 +68,7 @@ class Source:
 
     def __init__(self, vllm_config: Any, config: ConnectorConfig, is_scheduler: bool) -> None:
         self._is_scheduler = is_scheduler
+        self._is_on = config.options.enable_metrics
         parallel = vllm_config.parallel_config
         rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
         self._own_id = str(vllm_config.kv_transfer_config.engine_id if is_scheduler else rank)
@@ -87,7 +88,7 @@ class Source:
             metric = CATALOGUE.get(reading.name)
             side = metric.is_schedulers if metric else self._is_scheduler
             data.setdefault(_worker_ids.get(side, self._own_id), []).append(list(reading))
-        return Stats(data) if data else None
+        return Stats(data) if data and self._is_on else None
 
     def close(self) -> None:
         _worker_ids.pop(self._is_scheduler, None)

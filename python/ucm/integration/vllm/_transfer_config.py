@@ -11,10 +11,15 @@ CONNECTORS = {
 }
 
 
+def fields_of(transfer_config: Any) -> dict[str, Any]:
+    """It is vLLM's dataclass, a plain map as a program or a MultiConnector gives it, or None."""
+    given = transfer_config
+    return given if isinstance(given, dict) else getattr(given, "__dict__", {})
+
+
 def ucm_settings(transfer_config: Any) -> Mapping[str, Any] | None:
     """Our connector's extra config, also within a MultiConnector. None if it is not in use."""
-    given = transfer_config
-    fields = given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
+    fields = fields_of(transfer_config)
     name, settings = fields.get("kv_connector"), fields.get("kv_connector_extra_config") or {}
     if name in CONNECTORS:
         return settings

@@ -17,30 +17,37 @@ class Choices(NamedTuple):
     pin_seconds: float | None  # 0 releases the prompt's pin
 
 
-def choices(params: object) -> Choices:
+UNCACHED = Choices(loads=False, saves=False, pin_seconds=None)
+
+
+def choices(params: object, *, hands_off: bool) -> Choices:
+    """If another connector hands off, it brings a whole prompt, and a hit would displace that."""
     given = params if isinstance(params, dict) else {}
     pin = given.get(_PIN)
     seconds = None
     if isinstance(pin, int | float) and pin is not False and pin >= 0:
         seconds = math.inf if pin is True or pin > 2**31 else pin
-    saves = given.get(_SAVE) is not False
-    return Choices(given.get(_LOAD) is not False, saves, seconds if saves else None)
+    saves = _saves(params)
+    loads = given.get(_LOAD) is not False and (hands_off or not given.get("do_remote_prefill"))
+    return Choices(loads, saves, seconds if saves else None)
 
 
 def wish(params: object, kv_role: str, prompt_tokens: int) -> Wish | None:
     """A role stands in for the params behind a proxy that sends none."""
     if kv_role == "kv_producer" or (kv_role == "kv_both" and _says(params, "do_remote_decode")):
-        return Wish(prompt_tokens, hands_off=True) if choices(params).saves else None
+        return Wish(prompt_tokens, hands_off=True) if _saves(params) else None
     if promise := _promise(params):
         return Wish(prompt_tokens, promise=promise)
     relayed = params.keys() - {_LOAD, _SAVE, _PIN} if isinstance(params, dict) else params
     return Wish(prompt_tokens) if kv_role == "kv_consumer" and not relayed else None
 
 
-def answer(params: object, promise: Promise | None, pinned_tokens: int) -> dict[str, Any] | None:
+def answer(
+    params: object, promise: Promise | None, pinned_tokens: int, *, hands_off: bool
+) -> dict[str, Any] | None:
     asks_to_pin = isinstance(params, dict) and _PIN in params
     pinned = {"ucm_pinned_tokens": pinned_tokens} if asks_to_pin else {}
-    if not _says(params, "do_remote_decode"):
+    if not (hands_off and _says(params, "do_remote_decode")):
         return pinned or None
     return {
         **pinned,
@@ -55,6 +62,10 @@ def allows_blend(params: object) -> bool:
     declining = ("blend", _LOAD, _SAVE)
     is_declined = isinstance(params, dict) and any(params.get(each) is False for each in declining)
     return not (is_declined or _says(params, "do_remote_decode") or _promise(params))
+
+
+def _saves(params: object) -> bool:
+    return not isinstance(params, dict) or params.get(_SAVE) is not False
 
 
 def _says(params: object, flag: str) -> bool:

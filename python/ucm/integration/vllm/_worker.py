@@ -150,9 +150,16 @@ class Worker:
         report, self._report = self._report, Report()
         return report
 
+    def drain(self) -> None:
+        """Until the next plan, nothing then touches the engine's memory."""
+        for load in self._loads.values():
+            load.cancel()
+        transfers = [transfer for load in self._loads.values() for _, transfer in load.transfers]
+        for transfer in (*transfers, *(save.transfer for save in self._saves.values())):
+            transfer.wait()
+
     def close(self) -> None:
-        for save in self._saves.values():
-            save.transfer.wait()
+        self.drain()
         self.path.close()
 
     def _begin(self, load: Load) -> RunningLoad:

@@ -1,9 +1,10 @@
 """vLLM's general plug-in. It names the connectors, and adds the request layer if asked to."""
 
 import contextlib
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from ucm.integration.vllm._transfer_config import CONNECTORS, ucm_settings
+from ucm.integration.vllm._transfer_config import CONNECTORS, fields_of, ucm_settings
 from ucm.integration.vllm.patch import _serving
 
 if TYPE_CHECKING:
@@ -11,16 +12,17 @@ if TYPE_CHECKING:
 
 
 def register() -> None:
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    # An engine without UCM must start on any vLLM. One with it gets its error from `_prepare`.
+    with contextlib.suppress(ImportError, AttributeError, TypeError):
+        from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    for name, module in CONNECTORS.items():
-        with contextlib.suppress(ValueError):  # vLLM-Ascend registers the name itself
-            KVConnectorFactory.register_connector(name, f"ucm.integration.vllm.{module}", name)
+        for name, module in CONNECTORS.items():
+            with contextlib.suppress(ValueError):  # vLLM-Ascend registers the name itself
+                KVConnectorFactory.register_connector(name, f"ucm.integration.vllm.{module}", name)
     _serving.before_configuring(_prepare)
 
 
 def _serving_settings(arguments: Any) -> "ServingSettings | None":
-    """An engine that does not use UCM imports no more of it."""
     if (given := ucm_settings(arguments.kv_transfer_config)) is None:
         return None
     from ucm._config import read_config
@@ -31,6 +33,14 @@ def _serving_settings(arguments: Any) -> "ServingSettings | None":
 
 
 def _prepare(engine_args: Any) -> None:
+    """An engine that does not use UCM imports no more of it."""
+    transfer = engine_args.kv_transfer_config
+    if ucm_settings(transfer) is None:
+        return
+    # It checks vLLM. Here that happens once, and before any weights are loaded.
+    importlib.import_module("ucm.integration.vllm.ucm_connector")
+    # vLLM's default fails the request. Inside a MultiConnector, UCM sees only its own config.
+    fields_of(transfer)["kv_load_failure_policy"] = "recompute"
     if settings := _serving_settings(engine_args):
         from ucm.integration.vllm import _drafts
         from ucm.integration.vllm._start_up import stopping_start_up

@@ -14,7 +14,7 @@ from ucm._ids import as_words
 from ucm._metrics import registry
 from ucm._rate_limit import warn_limited
 from ucm._sparse_settings.presets import NEVER
-from ucm.integration.vllm import _engine, _transfer_params
+from ucm.integration.vllm import _compat, _transfer_params
 from ucm.integration.vllm._chains import salt_extras
 from ucm.integration.vllm._messages import printable
 from ucm.integration.vllm.patch._loans import Loans
@@ -222,6 +222,6 @@ def _may_blend(request: Any) -> bool:
     is_text = request.prompt_embeds is None and not request.resumable
     return (
         is_text
-        and _engine.may_load(request)
+        and _compat.may_load(request)
         and _transfer_params.allows_blend(request.kv_transfer_params)
     )
