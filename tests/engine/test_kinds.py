@@ -52,6 +52,7 @@ PROMPTS = {
     "long": LONG,
     "extended": LONG + prompt_of("more", 200),
     "forked": LONG[:400] + prompt_of("another ending", 50),
+    "forked again": LONG[:400] + prompt_of("a third ending", 50),
     "whole blocks": prompt_of("whole", 480),
     "damaged": prompt_of("damaged", 340),
 }
@@ -128,14 +129,17 @@ def test_spoilt_kv_in_any_group_would_show_in_the_answer(case):
 
 def test_a_prompt_and_its_extension_hit_after_a_restart(case, engine):
     assert_answer(engine.complete(LONG), case.cold["long"], case.kind.whole_blocks(700))
-    # With no full attention to say where the prompt ended, only whole records are looked for.
-    cached = 640 if case.kind is KINDS["window"] else case.kind.whole_blocks(700)
-    assert_answer(engine.complete(PROMPTS["extended"]), case.cold["extended"], cached)
+    assert_answer(
+        engine.complete(PROMPTS["extended"]), case.cold["extended"], case.kind.whole_blocks(700)
+    )
 
 
-def test_a_shared_prefix_hits_unless_it_needs_a_state_that_vllm_did_not_keep(case, engine):
+def test_a_shared_prefix_hits_once_a_request_has_forked_there(case, engine):
+    engine.complete(LONG)
     cached = 0 if case.kind.has_states else 384
     assert_answer(engine.complete(PROMPTS["forked"]), case.cold["forked"], cached)
+    again = engine.complete(PROMPTS["forked again"])
+    assert_answer(again, case.cold["forked again"], case.kind.whole_blocks(400))
 
 
 def test_a_prompt_of_whole_blocks_leaves_something_to_compute(case, engine):
@@ -144,7 +148,7 @@ def test_a_prompt_of_whole_blocks_leaves_something_to_compute(case, engine):
 
 
 def test_the_next_turn_of_a_chat_hits(case, engine):
-    # vLLM keeps no state for an answer's blocks.
+    # Before 0.35, vLLM keeps no state for an answer's blocks.
     reach = len(CHAT) + (0 if case.kind.has_states else REPLY_TOKENS - 1)
     assert_answer(engine.complete(case.next_turn), case.cold["turn"], case.kind.whole_blocks(reach))
 
