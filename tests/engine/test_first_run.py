@@ -61,5 +61,6 @@ def test_a_server_starts_downloads_answers_restarts_and_hits(environment, hub, w
 
     with ucm_serve(environment, home, hub) as server:
         assert_same(complete(server, PROMPT), from_vllms_cache)
+        assert server.last_lookup() == Lookup(blocks, local=0, external=blocks)
         assert server.last_load() == {"Posix": blocks}
         assert "by the native path" in server.log()

@@ -119,7 +119,7 @@ def test_the_invariants_hold_on_the_device(preset, setup):
     assert_invariants(preset, False, **SETUPS[setup])
 
 
-@pytest.mark.skipif(vllm.__version__.startswith("0.32"), reason="its CPU runner refuses this")
+@pytest.mark.skipif(vllm.__version_tuple__ < (0, 33), reason="its CPU runner refuses this")
 def test_the_invariants_hold_in_an_asynchronous_pipeline():
     assert_invariants("ESA", True, async_scheduling=True, pipeline_parallel_size=2)
 
