@@ -222,6 +222,14 @@ class Engine:
         self.core.add_request(self.requests[name])
         return name
 
+    def continue_session(self, name, more, max_tokens):
+        parameters = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+        self.core.add_request(Request(name, more, parameters, None, resumable=True))
+        self.scripts[name] = Script(self.requests[name].prompt_token_ids, max_tokens)
+        self.answers[name] = []
+        self.live.add(name)
+        self._name_blocks(name)
+
     def abort(self, name):
         self.counts[f"aborts when {self.stage(name)}"] += 1
         self.live.remove(name)

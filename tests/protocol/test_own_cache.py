@@ -12,7 +12,7 @@ from harness.workspace import temporary_workspace
 from tests.protocol import extras
 from tests.protocol.engine import NO_EXTRAS, Engine, Extras
 from tests.protocol.models import MODELS
-from tests.protocol.script import Script
+from tests.protocol.script import Script, prompt_of
 
 SEEDS = range(int(os.environ.get("UCM_TEST_SEEDS", 1)))
 FAMILIES = 5
@@ -124,3 +124,21 @@ def test_each_kind_of_request_hits_as_far_as_vllm_would(model, kind, seed):
 @pytest.mark.parametrize("model", ["latent", "checkpointed state hybrid"])
 def test_each_setup_hits_as_far_as_vllm_would(model, setup, seed):
     compare(model, "plain", seed, **SETUPS[setup])
+
+
+@pytest.mark.parametrize("setup", ["plain", "asynchronous"])
+@pytest.mark.parametrize("model", ["full", "window hybrid"])
+def test_a_streaming_session_hits_and_is_hit(start, model, setup):
+    """Each turn takes back the last token of the answer before it."""
+    first, second = prompt_of("first turn", 39), prompt_of("second turn", 20)
+    start(model).run(first)
+    engine = start(model, **SETUPS.get(setup, {}))
+    name = engine.add(first, 9, extras=Extras({"resumable": True}, {}))
+    engine.step_until(lambda: name not in engine.live)
+    assert engine.first_computed[name] == 36
+    engine.continue_session(name, second, 3)
+    engine.step_until(lambda: name not in engine.live)
+    session = engine.scripts[name].prompt
+    engine.core.abort_requests([name])
+    engine.drain()
+    assert start(model).run([*session, 1000]) == 64
