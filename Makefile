@@ -33,7 +33,7 @@ test: check test-backends test-sanitizers test-arm64 test-fuzz test-vllm test-en
 ifeq ($(MAKECMDGOALS),test)
 # Each stage prints when it ends. Tests that have deadlines run one stage at a time.
 MAKEFLAGS += --jobs --output-sync=target
-test-c: | .venv/ucm-installed .venv/servers-installed $(VLLMS) wheel
+test-c: | .venv/ucm-installed .venv/servers-installed .venv/nixl-installed $(VLLMS) wheel
 test-python: | test-c
 test-backends: | test-python
 test-sanitizers: | test-backends
@@ -115,13 +115,13 @@ on = $(foreach tests,$(2),$(foreach version,$(1),$(version) $(tests)))
 run = echo $(1) | xargs -n 2 -P $(JOBS) sh -c \
       'UCM_TEST_VLLM=$$0 .venv/vllm/$$0/bin/python -m pytest -q -p no:cacheprovider $$1 || \
        { echo "$$1 failed on vLLM $$0"; exit 1; }'
-ON_EACH_VLLM := tests/engine/test_versions.py
+ON_EACH_VLLM := tests/engine/test_versions.py tests/engine/test_nixl.py
 ON_NEWEST_VLLM := tests/engine/test_features.py tests/engine/test_first_run.py
 
 test-protocol: .venv/ucm-installed $(VLLMS)
 	$(call run,$(call on,$(VERSION),tests/protocol))
 
-test-vllm: .venv/ucm-installed $(VLLMS) wheel
+test-vllm: .venv/ucm-installed .venv/nixl-installed $(VLLMS) wheel
 	$(call run,$(call on,$(lastword $(VERSION)),$(ON_NEWEST_VLLM)) \
 	    $(call on,$(VERSION),tests/protocol $(ON_EACH_VLLM)))
 
@@ -195,6 +195,11 @@ fuzz-packages: build-packages
 	$(BIN)/uv pip install --quiet --python $(BIN)/python -r requirements/servers.txt
 	scripts/install-program .venv/s3 minio-server 2025.01.20.14.49.07
 	scripts/install-program .venv/prometheus prometheus 2.34.0
+	touch $@
+
+# Without its dependencies, which add a second build for CUDA 12.
+.venv/nixl-installed: .venv/tools-installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps nixl==1.5.2 nixl-cu13==1.5.2
 	touch $@
 
 # Its UCM is the editable one, whose import hook Python runs only for a site directory.

@@ -137,15 +137,14 @@ CONNECTOR = (
     ),
     Row(
         "static_weights",
-        "Promise that the model's weights are never replaced in a running server. Otherwise a "
-        "cache reset that includes the connector, as sleep does, makes the cache private until "
-        "a restart",
+        "Promise that the model's weights never change in a running server. UCM then does not "
+        "[check them](weights.md#updates-in-a-running-server)",
     ),
     Row(
         "trust_media_uuids",
-        "Also cache media that a client names by its own UUID. A UUID that looks like a hash "
-        "(64 or 128 hex digits), or that vLLM hashes together with processor options, cannot be"
-        " told from one and is always trusted",
+        "Promise that vLLM's name for a media item, which may be a client's UUID, always stands "
+        "for the same contents. UCM then does not hash them, and can cache media with "
+        "`--mm-processor-cache-type shm`",
     ),
     Row(
         "lookup_timeout_ms",

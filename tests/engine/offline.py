@@ -81,8 +81,8 @@ def generate(llm, prompt, max_tokens=4, adapter=None):
     return answer_of(output)
 
 
-def _reset(llm, connector):
-    return llm.reset_prefix_cache(reset_connector=connector)
+def _reset(llm):
+    return llm.reset_prefix_cache()
 
 
 def _shut_down(llm):
@@ -115,8 +115,8 @@ class Engine:
         self.forget_own_cache()
         return answer
 
-    def forget_own_cache(self, and_connectors=False):
-        eventually(lambda: self.run(_reset, and_connectors))
+    def forget_own_cache(self):
+        eventually(lambda: self.run(_reset))
 
 
 @contextlib.contextmanager

@@ -91,6 +91,15 @@ def test_kv_that_one_tp_size_stored_serves_another(rig, cold):
     assert len(rig.workspace.records()) == records + 3 + 2 * 2  # nothing was stored twice
 
 
+def test_an_opt_out_passes_the_router_to_both_engines(rig, cold):
+    prompt = prompt_of("private", TOKENS)
+    assert_same(complete(rig.router, prompt, vllm_xargs={"ucm_save": False}), cold(prompt))
+    for server in (rig.prefiller, rig.decoder):
+        server.forget_own_cache()
+        complete(server, prompt, vllm_xargs={"ucm_save": False})
+        assert server.last_lookup() == Lookup(BLOCKS, local=0, external=0)
+
+
 def test_through_a_slow_store_the_decoder_gets_every_block(rig, cold):
     prompt = prompt_of("slow store", TOKENS)
     with rig.shim.during(SLOW_WRITES):

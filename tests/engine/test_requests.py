@@ -245,6 +245,8 @@ def test_a_hit_ends_before_an_image_that_differs_or_is_processed_differently(
             (with_image("blue"), "blue", BEFORE_IMAGE),
             (with_image("red", **UNNORMALISED), "raw red", BEFORE_IMAGE),
             (named("blue", "photo"), "blue", BEFORE_IMAGE),
+            (named("red", "other photo"), "red", BEFORE_IMAGE),
+            (named("red", "other photo"), "red", WITH_IMAGE),
             (with_image("red"), "red", WITH_IMAGE),
             (with_image("red", **UNNORMALISED), "raw red", WITH_IMAGE),
         ):
@@ -261,7 +263,7 @@ def test_trusted_names_of_images_hit_only_if_they_are_equal_in_full(vision_model
             assert_answer(engine.complete(named(colour, name)), seen[colour], cached)
 
 
-def test_images_that_vllm_only_numbers_are_not_cached(vision_model, seen, workspace):
+def test_images_that_vllm_only_numbers_are_told_apart(vision_model, seen, workspace):
     """With both its caches off vLLM does not hash images, and its numbers recur in the next run."""
     uncached = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
     for colour, cached in (("red", 0), ("blue", BEFORE_IMAGE)):

@@ -138,12 +138,13 @@ class TestAfterARestart:
                 assert_same(answer, cold_answer)
             server.forget_own_cache()  # only possible once every held block is back
 
-    def test_a_reset_of_the_connector_starts_a_private_epoch(self, server):
+    def test_a_reset_of_the_connector_keeps_the_cache_of_unchanged_weights(self, server):
+        complete(server, prompt("whole blocks"))
         server.forget_own_cache()
         assert server.post("/reset_prefix_cache?reset_external=true")["success"]
         complete(server, prompt("whole blocks"))
-        assert server.last_lookup().external == 0
-        assert "private to this run" in server.log()
+        assert server.last_lookup().external > 0
+        assert "private to this run" not in server.log()
 
 
 def test_a_copy_of_the_model_hits_through_the_torch_path(model, cold, store, tmp_path):

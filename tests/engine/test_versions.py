@@ -5,10 +5,11 @@ import re
 import pytest
 import vllm
 
-from tests.engine.models import make_kind
+from tests.engine.models import make_kind, make_vision_model
 from tests.engine.offline import running
-from tests.engine.support import VLLM_VERSION, assert_answer, prompt_of
+from tests.engine.support import VLLM_VERSION, assert_answer, assert_differs, prompt_of
 from tests.engine.test_kinds import KINDS
+from tests.engine.test_requests import BEFORE_IMAGE, WITH_IMAGE, named, with_image
 from tests.packages import ROOT
 from ucm._vllm_versions import TESTED_VERSIONS
 
@@ -22,6 +23,13 @@ class Describing:
     def describe(self):
         modules = [each.__module__ for each in type(self.model_runner).__mro__]
         return vllm.__version__, modules, self.cache_config.block_size
+
+    def train(self):
+        self.get_model().model.layers[1].input_layernorm.weight.data.neg_()
+
+
+def train(llm):
+    llm.collective_rpc("train")
 
 
 def describe(llm):
@@ -53,3 +61,26 @@ def test_ci_and_the_image_have_the_ends_of_the_supported_range():
     pinned = {file.stem.rstrip("0123456789") for file in ROOT.glob("requirements/vllm/*.txt")}
     assert pinned == {oldest, newest}
     assert f"vllm-openai:v{newest}" in (ROOT / "deploy/Dockerfile").read_text()
+
+
+def test_an_image_hits_by_its_contents_after_a_restart(workspace, tmp_path):
+    model = make_vision_model(tmp_path)
+    with running(model, workspace) as engine:
+        cold = engine.complete(with_image("red"))
+        engine.complete(named("red", "photo"))
+    with running(model, workspace) as engine:
+        assert_answer(engine.complete(with_image("red")), cold, WITH_IMAGE)
+        assert engine.complete(named("blue", "photo")).cached_tokens == BEFORE_IMAGE
+
+
+def test_new_weights_are_noticed_and_other_calls_keep_the_cache(model, workspace):
+    arguments = {"worker_extension_cls": f"{__name__}.Describing", "apart": True}
+    with running(model, workspace, **arguments) as engine:
+        engine.complete(PROMPT)
+        engine.run(describe)
+        old = engine.complete(PROMPT)
+        assert old.cached_tokens == 384
+        engine.run(train)
+        answer = engine.complete(PROMPT)
+        assert answer.cached_tokens == 0
+        assert_differs(answer, old)

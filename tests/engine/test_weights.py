@@ -102,12 +102,11 @@ def load_weights(llm, folder):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
 
 
-def test_a_live_update_with_a_reset_neither_hits_old_kv_nor_spoils_it(old, new, cold, store):
+def test_a_live_update_neither_hits_old_kv_nor_spoils_it(old, new, cold, store):
     fresh = prompt_of("after the update", 200)
     with running(old, store, apart=True) as engine:
         assert engine.complete(PROMPT).cached_tokens == STORED
         engine.run(load_weights, new)
-        engine.forget_own_cache(and_connectors=True)
         for cached in (0, STORED):
             answer = engine.complete(PROMPT)
             assert_answer(answer, cold[new], cached)
@@ -116,5 +115,5 @@ def test_a_live_update_with_a_reset_neither_hits_old_kv_nor_spoils_it(old, new, 
         assert engine.complete(fresh).cached_tokens == 0
         answer = engine.complete(PROMPT)
         assert_answer(answer, cold[old], STORED)
-        engine.forget_own_cache(and_connectors=True)
-        assert engine.complete(PROMPT).cached_tokens == 0  # no epoch recurs
+        engine.run(load_weights, new)
+        assert_answer(engine.complete(PROMPT), cold[new], 0)  # no epoch recurs

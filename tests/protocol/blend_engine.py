@@ -59,9 +59,6 @@ class Worker(sparse_worker.Worker):
         self.blended = {}
         self.methods.blend._layers.worker = self
 
-    def get_model(self):
-        """The scripted mixer needs none."""
-
     def execute_model(self, scheduler_output):
         with mock.patch.object(method, "Mixer", ScriptedMixer):
             return super().execute_model(scheduler_output)

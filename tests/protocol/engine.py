@@ -19,6 +19,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.request import Request
+from vllm.v1.serial_utils import run_method
 
 from tests.protocol import models
 from tests.protocol.late_path import LatePath
@@ -54,7 +55,7 @@ def _executor_class(engine):
             engine.workers = [engine.worker(self.vllm_config, rank, engine) for rank in ranks]
 
         def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
-            return [getattr(worker, method)(*args, **kwargs or {}) for worker in engine.workers]
+            return [run_method(worker, method, args, kwargs or {}) for worker in engine.workers]
 
         def execute_model(self, scheduler_output, non_block=False):
             message = pickle.dumps(scheduler_output)
@@ -166,6 +167,14 @@ class Engine:
         self.scheduler = self.core.scheduler
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.ucm = unwrapped(self.scheduler.connector)
+        change = self.ucm._side.naming._on_change
+
+        def change_and_name(namespace):
+            change(namespace)
+            for name in self.live:
+                self._name_blocks(name)
+
+        self.ucm._side.naming._on_change = change_and_name
         for worker in self.workers:
             rank = unwrapped(worker.connector)._worker
             rank.path = LatePath(rank, worker)
@@ -239,12 +248,9 @@ class Engine:
         return self.scheduler.requests[name].status.name
 
     def step(self):
-        preemptions, namespace = self._preemptions(), self.ucm._side.scheduler.namespace
+        preemptions = self._preemptions()
         outputs, executed = self.core.step_fn()
         self.core.post_step(executed)
-        if self.ucm._side.scheduler.namespace != namespace:
-            for name in self.live:
-                self._name_blocks(name)
         self.counts["preemptions"] += self._preemptions() > preemptions
         for output in (each for batch in (outputs or {}).values() for each in batch.outputs):
             name = output.request_id
@@ -291,6 +297,11 @@ class Engine:
         self.core.sleep()
         self.weights += new_weights
         self.core.wake_up()
+
+    def update_weights(self, by=1):
+        """As a trainer does, by a call that UCM does not know."""
+        self.core.collective_rpc(lambda _: None)
+        self.weights += by
 
     def assert_no_pins(self):
         store = self.ucm._side.scheduler._store  # writes to the disk pin their records for a moment

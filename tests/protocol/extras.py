@@ -4,7 +4,7 @@ import hashlib
 
 import torch
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 
 from tests.protocol.engine import Extras
 
@@ -22,11 +22,13 @@ def adapter(root, seed):
     return Extras({"lora_request": LoRARequest(folder.name, seed + 1, str(folder))}, {0: -seed - 1})
 
 
-def image(seed, offset, length):
+def image(seed, offset, length, name=None):
     """None of its tokens takes an encoder's output, since scripted models have no encoder."""
-    name = hashlib.sha256(str(seed).encode()).hexdigest()
+    name = name or hashlib.sha256(str(seed).encode()).hexdigest()
     place = PlaceholderRange(offset, length, torch.zeros(length, dtype=torch.bool))
-    item = MultiModalFeatureSpec(None, "image", name, place, name)
+    pixels = MultiModalKwargsItem.dummy()
+    pixels["dummy"].data = torch.tensor([seed])
+    item = MultiModalFeatureSpec(pixels, "image", name, place, name)
     return Extras({"mm_features": [item]}, {offset: seed})
 
 

@@ -188,7 +188,7 @@ def test_a_request_that_needs_exact_kv_is_not_blended(start, sampling):
     assert engine.run(B + A + QUESTION) == len(B + A)
 
 
-def test_chunks_miss_after_a_reset_that_may_follow_new_weights(start):
+def test_chunks_miss_after_new_weights(start):
     engine = start()
     engine.run(A + B + QUESTION)
     engine.sleep_and_wake(new_weights=True)

@@ -323,7 +323,7 @@ def test_an_engine_that_cannot_hold_blocks_waits_no_longer_than_a_decoder(host, 
 
 
 @KINDS
-def test_an_abort_or_a_reset_at_any_step_of_a_hand_off_frees_its_blocks(host, model):
+def test_an_abort_or_a_new_namespace_at_any_step_of_a_hand_off_frees_its_blocks(host, model):
     prefiller = host(model, max_num_batched_tokens=32, async_scheduling=True)
     prefiller.delays = (1, 4)
     for steps in range(8):
@@ -335,8 +335,7 @@ def test_an_abort_or_a_reset_at_any_step_of_a_hand_off_frees_its_blocks(host, mo
         if steps % 2:
             prefiller.abort(name)
         else:
-            prefiller.ucm.reset_cache()
-            prefiller._name_blocks(name)
+            prefiller.ucm._side.naming._on_change(bytes([steps]) * 16)
         prefiller.drain()
     assert prefiller.counts["blocks handed off"]
 
@@ -389,3 +388,19 @@ def test_on_the_torch_path_queued_hand_offs_share_one_deadline(torch_path_with_n
     outcomes = [each.results()[0] for each in [dump(seed, hand_off=True) for seed in range(20)]]
     assert outcomes[0] == -errno.ETIMEDOUT
     assert outcomes[-1] == -errno.ECANCELED
+
+
+def test_a_request_that_opts_out_at_the_prefiller_stores_nothing_at_the_decoder(host):
+    prefiller, decoder = host(), host()
+    params = prefill(prefiller, PROMPT, {**REMOTE_DECODE, "ucm_save": "false"})
+    assert decode(decoder, PROMPT, params) == 0
+    decoder.drain()
+    assert not (prefiller.counts + decoder.counts)["saved blocks"]
+
+
+@pytest.mark.parametrize("params", [{"blend": False}, {"a client's own key": 1}], ids=str)
+def test_a_consumer_waits_whatever_else_its_params_say(host, params):
+    prefiller, decoder = host(role="kv_producer"), host(role="kv_consumer")
+    prefiller.delays = (30, 30)
+    prefill(prefiller, PROMPT, None)
+    assert decode(decoder, PROMPT, params, prefiller) == 72

@@ -171,8 +171,8 @@ def test_lookups_that_are_never_loaded_pin_nothing(start):
 
 
 @KINDS
-def test_sleep_keeps_the_cache_if_the_weights_are_static(start, model):
-    engine = start(model, settings={"static_weights": True})
+def test_sleep_keeps_the_cache_if_the_weights_come_back_the_same(start, model):
+    engine = start(model)
     engine.delays = (5, 5)
     engine.add(PROMPT, max_tokens=50)
     engine.step_until(lambda: engine.answers)
@@ -218,27 +218,18 @@ def test_a_reset_after_new_weights_misses_also_after_a_restart(start, model):
     assert start(model).run(other) == 0
 
 
-def test_a_request_that_runs_across_a_reset_saves_nothing_more(start):
-    engine = start(max_num_batched_tokens=8)
-    engine.add(PROMPT, max_tokens=20)
-    engine.step_until(lambda: engine.first_computed)
-    engine.core.reset_prefix_cache(reset_connector=True)
-    engine.drain()
-    assert not engine.counts["saved blocks"]
-
-
 @KINDS
-def test_a_reset_between_a_match_and_its_load_fails_the_load(start, model, monkeypatch):
+def test_a_new_namespace_between_a_match_and_its_load_fails_the_load(start, model, monkeypatch):
     engine = start(model)
     engine.run(PROMPT)
     admit = engine.ucm.update_state_after_alloc
 
-    def admit_after_a_reset(request, blocks, tokens):
+    def admit_after_a_change(request, blocks, tokens):
         if tokens:
-            engine.ucm.reset_cache()
+            engine.ucm._side.naming._on_change(bytes(16))
         admit(request, blocks, tokens)
 
-    monkeypatch.setattr(engine.ucm, "update_state_after_alloc", admit_after_a_reset)
+    monkeypatch.setattr(engine.ucm, "update_state_after_alloc", admit_after_a_change)
     assert engine.run(PROMPT) == 0
     assert engine.counts["failed loads"]
 

@@ -134,7 +134,7 @@ def test_a_request_can_skip_saving_or_loading(start, workspace, model):
     assert workspace.records() == []
     assert outcome(engine, PROMPT, **asking(ucm_load=False)) == {"opted_out": 75}
     assert engine.run(PROMPT, **asking(ucm_load=False)) == 0
-    assert engine.run(PROMPT, **asking(ucm_save=False, ucm_load="what", ucm_pin=[1])) == 72
+    assert engine.run(PROMPT, **asking(ucm_save=False, ucm_load="true", ucm_pin=[1])) == 72
 
 
 def pin(engine, prompt, value):
@@ -235,3 +235,18 @@ def test_hit_ratio_caps_a_hit(start):
 
 def test_no_metrics_leave_the_engine_if_they_are_off(start):
     assert outcome(start(settings={"enable_metrics": False}), PROMPT) == {}
+
+
+@pytest.mark.parametrize(
+    "saying",
+    [lambda value: asking(ucm_save=value), lambda value: {"extra_args": {"ucm_save": value}}],
+    ids=["kv_transfer_params", "vllm_xargs"],
+)
+def test_only_a_plain_yes_lets_a_request_be_stored(start, saying):
+    engine = start()
+    for value in (False, "false", "False", 0, 0.0, "no", "", "flase", [], {}, 2):
+        engine.run(PROMPT, **saying(value))
+        assert not engine.counts["saved blocks"], value
+    for seed, value in enumerate((True, "True", 1, 1.0, None)):
+        engine.run(prompt_of(seed, 20), **saying(value))
+        assert engine.run(prompt_of(seed, 20)) == 19, value

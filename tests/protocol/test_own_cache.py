@@ -30,6 +30,7 @@ KINDS = {
     "salted": lambda _, seed, __: extras.salt(seed % 2),
     "adapter": lambda root, seed, _: extras.adapter(root, seed % 2),
     "image": lambda _, seed, __: extras.image(seed, 2, 5),
+    "image with a UUID": lambda _, seed, __: extras.image(seed, 2, 5, f"photo-{seed}"),
     "embeddings": lambda _, __, prompt: extras.embeddings(prompt),
 }
 _unique_tokens = itertools.count(1000)

@@ -114,6 +114,14 @@ class ScriptedWorker:
 
     get_kv_cache_layer_configs = get_kv_cache_spec
 
+    def get_model(self):
+        model = torch.nn.Module()
+        model.register_buffer("weights", torch.tensor([self.engine.weights]))
+        return model
+
+    def get_draft_model(self):
+        """A scripted drafter's layer is the model's."""
+
     def get_supported_kv_cache_layouts(self):
         return list(self.engine.layouts)
 

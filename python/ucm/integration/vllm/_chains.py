@@ -1,6 +1,6 @@
 """From vLLM's requests to chains of block ids."""
 
-import re
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,10 @@ import torch
 from ucm._config import Options
 from ucm._ids import Extra, ExtraKind, as_words, block_ids
 from ucm._native import ID_BYTES
-from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._adapters import Adapters
-from ucm.logger import init_logger
+from ucm.integration.vllm._media import MediaDigests, name_of
 
-logger = init_logger(__name__)
-
-# vLLM passes a client's own name for a media item on in place of its hash.
-_CONTENT_HASH = re.compile("[0-9a-f]{64}|[0-9a-f]{128}")
+_MEDIA_PATIENCE = 0.002  # enough for media that are known, which spares their request a step
 _ADAPTER_FIELDS = (
     "lora_dtype",
     "target_modules",
@@ -49,14 +45,6 @@ def _embedding_extras(request: Any) -> list[Extra]:
     return extras
 
 
-def _numbers_media(vllm_config: Any) -> bool:
-    """With no cache of its own, vLLM names media by a count that starts again with each run. Mixed
-    with processor options, such a name looks like a hash."""
-    media = vllm_config.model_config.multimodal_config
-    has_no_processor_cache = media is not None and media.mm_processor_cache_gb == 0
-    return has_no_processor_cache and not vllm_config.cache_config.enable_prefix_caching
-
-
 class Chains:
     """Makes each request's chain, with what all of an engine's requests share."""
 
@@ -67,17 +55,7 @@ class Chains:
         lora = vllm_config.lora_config
         self.adapters = Adapters(lora)
         self.adapter_mode = [getattr(lora, name, None) for name in _ADAPTER_FIELDS]
-        self._media_are_numbered = _numbers_media(vllm_config)
-
-    def names_contents(self, media_name: str) -> bool:
-        if self._media_are_numbered:
-            warn_limited(
-                logger,
-                "media are not cached, because vLLM does not hash them: start it with "
-                "--enable-prefix-caching or with --mm-processor-cache-gb above 0",
-            )
-            return False
-        return self.options.trust_media_uuids or bool(_CONTENT_HASH.fullmatch(media_name))
+        self.media = MediaDigests(vllm_config)
 
 
 class RequestChain:
@@ -95,10 +73,18 @@ class RequestChain:
             self._cacheable_tokens = request.num_prompt_tokens - chains.lookahead
         self._extras = _embedding_extras(request) + salt_extras(request)
         self._prompt_tokens = self._media_items = 0
+        self._hashing: list[tuple[list[Any], Future[list[str | None]]]] = []
 
     def ids(self, tokens: int) -> bytes | None:
         if self._request.num_prompt_tokens != self._prompt_tokens:
             self._follow_prompt()
+        while self._hashing:
+            items, digests = self._hashing[0]
+            if not digests.done():
+                return None
+            for item, digest in zip(items, digests.result(), strict=True):
+                self._add_media(item, digest)
+            del self._hashing[0]
         chains, extras = self._chains, self._extras
         if self._adapter:
             digest = self._adapter.digest()
@@ -129,15 +115,20 @@ class RequestChain:
         """A streaming session's prompt grows, and may replace some of the tokens after it."""
         self._ids = self._ids[: self._prompt_tokens // self._chains.block_tokens * ID_BYTES]
         self._prompt_tokens = self._request.num_prompt_tokens
-        for item in self._request.mm_features[self._media_items :]:
-            self._add_media(item)
-        self._media_items = len(self._request.mm_features)
+        items = self._request.mm_features[self._media_items :]
+        self._media_items += len(items)
+        if self._chains.options.trust_media_uuids:
+            for item in items:
+                self._add_media(item, "")
+        elif items:
+            digests = self._chains.media.start(items)
+            self._hashing.append((items, digests))
+            wait([digests], _MEDIA_PATIENCE)
 
-    def _add_media(self, item: Any) -> None:
+    def _add_media(self, item: Any, digest: str | None) -> None:
         place = item.mm_position
-        name = item.mm_hash or item.identifier
-        if self._chains.names_contents(name):
-            description = _text(repr((item.modality, name, place.length)))
-            self._extras.append(Extra(ExtraKind.MEDIA, description, place.offset))
-        else:
+        if digest is None:
             self._cacheable_tokens = min(self._cacheable_tokens, place.offset)
+        else:
+            description = _text(repr((item.modality, name_of(item), place.length)) + digest)
+            self._extras.append(Extra(ExtraKind.MEDIA, description, place.offset))

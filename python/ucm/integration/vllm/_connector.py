@@ -31,7 +31,7 @@ from ucm.integration.vllm._methods import Methods
 from ucm.integration.vllm._scheduler_side import SchedulerSide
 from ucm.integration.vllm._start_up import stopping_start_up
 from ucm.integration.vllm._worker import Worker
-from ucm.integration.vllm.patch import _multi_connector
+from ucm.integration.vllm.patch import _multi_connector, _seats, _weight_calls
 from ucm.logger import _without_secrets, init_logger
 from ucm.store._view import View
 from ucm.store.pipeline.connector import UcmPipelineStore
@@ -95,7 +95,11 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             vllm_config, self._config, self._geometry, role == KVConnectorRole.SCHEDULER
         )
         _multi_connector.wrap()
+        if role == KVConnectorRole.SCHEDULER and not options.static_weights:
+            _weight_calls.prepare()
         self._hands_off = True
+        self._must_wait = False  # the request that was matched last
+        self._loading: set[str] = set()
         # vLLM's default fails the request instead.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self.launch_config = self._config.given
@@ -231,6 +235,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             hands_off=self._hands_off,
         )
         self._methods.bind_scheduler(self._kv_cache_manager, self._side, store)
+        _seats.reserve_for(self._loading, self._vllm_config, self._kv_cache_manager)
         view = View(store, self._side.layouts[0], "none")
         self.store = UcmPipelineStore._over(view, self.launch_config)
 
@@ -249,13 +254,16 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             warn_limited(logger, "nothing is cached: the workers' handshake has not reached UCM")
             return 0, False
         tokens, must_wait = self._side.match(request, num_computed_tokens)
-        if tokens is None or self._side.is_hashing_weights:
+        if tokens is None or self._side.naming.reason_not_to_cache:
             return tokens, False
         blended = self._methods.match(request, num_computed_tokens, num_computed_tokens + tokens)
-        return (tokens, must_wait) if blended == 0 else (blended, blended is not None)
+        self._must_wait = must_wait if blended == 0 else blended is not None
+        return tokens if blended == 0 else blended, self._must_wait
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._side:
+            if num_external_tokens and self._must_wait:
+                self._loading.add(request.request_id)
             is_blend = self._methods.admit(request, blocks, num_external_tokens)
             self._side.admit(request, 0 if is_blend else num_external_tokens, blocks.get_block_ids)
 
@@ -286,6 +294,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
                 self._side.scheduler.note(report)
             self._methods.note(metadata.reports)
         for request_id in connector_output.finished_recving or ():
+            self._loading.discard(request_id)
             self._side.scheduler.chooser.forget(request_id)
 
     def request_finished(
@@ -298,6 +307,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         if not self._side:
             return False, None
+        self._loading.discard(request.request_id)
         params = self._side.finish(request, block_ids)
         self._methods.finish(request.request_id)
         return False, params
@@ -316,11 +326,9 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         return bool(self._side and self._side.will_free_blocks())
 
     def reset_cache(self) -> bool:
-        if self._side and not self._config.options.static_weights:
-            epoch = _namespace.private_epoch(
-                "a cache reset may follow a weight update, and static_weights is not set"
-            )
-            self._side.change_namespace(epoch)
+        """What is stored stays right for as long as the weights stay the same."""
+        if self._side:
+            self._side.naming.note_connector_reset()
         return True
 
     # A worker's side.

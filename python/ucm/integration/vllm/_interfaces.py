@@ -20,20 +20,27 @@ _ATTRIBUTES = {
     f"{_CONNECTOR}:KVConnectorTransferResults": "failed_recving finished_recving",
     f"{_CONNECTOR}:SupportsHMA": "request_finished_all_groups",
     "vllm.lora.request:LoRARequest": "load_inplace lora_int_id lora_name lora_path",
-    "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_hash mm_position modality",
+    "vllm.multimodal.inputs:MultiModalFeatureSpec": "data identifier mm_hash mm_position modality",
+    "vllm.multimodal.inputs:MultiModalKwargsItem": "get_data",
     "vllm.multimodal.inputs:PlaceholderRange": "length offset",
     "vllm.v1.core.block_pool:BlockPool": "blocks free_blocks hash_block_size kv_event_queue touch",
     "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator": """find_longest_cache_hit
         single_type_managers""",
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
-    "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator get_block_ids",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": """block_pool coordinator get_block_ids
+        reset_prefix_cache""",
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_hash_num_tokens ref_cnt",
     "vllm.v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads get_block_ids",
     "vllm.v1.core.sched.output:SchedulerOutput": """kv_connector_block_state num_scheduled_tokens
         total_num_scheduled_tokens""",
+    "vllm.v1.core.sched.scheduler:Scheduler": "kv_cache_manager max_num_active_reqs",
+    "vllm.v1.engine.core:EngineCore": "collective_rpc model_executor",
+    "vllm.v1.executor.abstract:Executor": """collective_rpc get_kv_connector_handshake_metadata
+        sleep wake_up""",
     "vllm.v1.outputs:KVConnectorOutput": "finished_recving kv_connector_worker_meta",
     "vllm.v1.request:Request": """all_token_ids block_hashes cache_salt kv_transfer_params
-        lora_request max_tokens mm_features num_computed_tokens num_in_flight_tokens
+        lora_request max_tokens pooling_params sampling_params
+        mm_features num_computed_tokens num_in_flight_tokens
         num_prompt_tokens num_tokens prompt_embeds prompt_is_token_ids request_id resumable
         shared_prefix_boundary skip_reading_prefix_cache|skip_reading_external_kv""",
 }

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from ucm.integration.vllm._groups import Geometry
 from ucm.integration.vllm._hand_off import HandOffs
 from ucm.integration.vllm._hidden_hits import HiddenHits
 from ucm.integration.vllm._messages import Greeting, Plan
+from ucm.integration.vllm._naming import Naming
 from ucm.integration.vllm._parking import Parking
 from ucm.integration.vllm._pins import Pins
 from ucm.integration.vllm._prefill_speed import LEAST_CHUNK_TOKENS
@@ -55,9 +55,6 @@ class SchedulerSide:
         self._methods = methods
         variant = b"".join(method._kv_variant() for method in methods)
         self._vllm_config = vllm_config
-        self._naming: Future[bytes] | None = _namespace.engine_namespace(
-            vllm_config, options, greetings, variant
-        )
         self._manager = manager
         self._geometry = geometry
         self._chains = Chains(vllm_config, options, geometry.id_tokens)
@@ -92,20 +89,25 @@ class SchedulerSide:
         self._states = States(vllm_config, manager, geometry, self.scheduler)
         self._layerwise = self._wrap_steps(store, greetings) if options.use_layerwise else None
         self.events = _events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
-        self._adopt_namespace()
-
-    @property
-    def is_hashing_weights(self) -> bool:
-        return self._naming is not None
+        self.naming = Naming(
+            vllm_config,
+            manager,
+            _namespace.engine_namespace(vllm_config, options, greetings, variant),
+            self._change_namespace,
+            static_weights=options.static_weights,
+        )
+        self.naming.adopt_first()
 
     def arrive(self, request: Any) -> None:
         """Nothing is done before the next step is planned, which may well admit it."""
+        if not self.scheduler.has_running_requests():
+            self.naming.note_pause()
         if self.scheduler.chooser.prefetcher and _compat.may_load(request):
             self._arrivals[request.request_id] = request
 
     def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, and whether the request must wait for them."""
-        self._adopt_namespace()
+        self.naming.before_work()
         request_id = self._add(request)
         self._own_hits.show(request)
         tokens = self.scheduler.match(request_id, request.num_tokens, local_tokens)
@@ -123,6 +125,7 @@ class SchedulerSide:
     def admit(self, request: Any, tokens: int, tables: Callable[[], Sequence[list[int]]]) -> None:
         request_id = request.request_id
         self._arrivals.pop(request_id, None)
+        self.naming.note_admission()
         by_layer = bool(self._layerwise and self._layerwise.offered == request_id)
         self.scheduler.admit(request_id, tokens, tables, by_layer=by_layer)
 
@@ -135,8 +138,9 @@ class SchedulerSide:
                 (move,) = load.moves
                 request = self._requests[request_id]
                 self._layerwise.begin(step, request, move.blocks.position, move.block_ids)
+        if step.num_scheduled_tokens:
+            self.naming.before_work()
         self._plan_saves(step)
-        self._adopt_namespace()
         self._prefetch()
         self._own_hits.end_step()
         if self.events:
@@ -165,20 +169,11 @@ class SchedulerSide:
         promise = self.scheduler.promise(request.request_id)
         pinned_tokens = self.scheduler.pin(request.request_id)
         self.scheduler.forget(request.request_id)
-        params = request.kv_transfer_params
+        params = _transfer_params.of_request(request)
         return _transfer_params.answer(params, promise, pinned_tokens, hands_off=self._hands_off)
 
     def will_free_blocks(self) -> bool:
         return bool(self._held and self._held.some_will_be_free())
-
-    def change_namespace(self, namespace: bytes) -> None:
-        self._naming = None
-        self.scheduler.change_namespace(namespace)
-        self._requests.clear()
-        model = self._vllm_config.model_config
-        names = [str(model.model), str(model.served_model_name or model.model)]
-        note = Note(names, str(model.dtype).removeprefix("torch."))
-        leave_note(self._config.store, namespace, note)
 
     def close(self) -> None:
         self.scheduler.pins.release_all()
@@ -187,9 +182,13 @@ class SchedulerSide:
         if self.events:
             self.events.close()
 
-    def _adopt_namespace(self) -> None:
-        if self._naming and self._naming.done():
-            self.change_namespace(self._naming.result())
+    def _change_namespace(self, namespace: bytes) -> None:
+        self.scheduler.change_namespace(namespace)
+        self._requests.clear()
+        model = self._vllm_config.model_config
+        names = [str(model.model), str(model.served_model_name or model.model)]
+        note = Note(names, str(model.dtype).removeprefix("torch."))
+        leave_note(self._config.store, namespace, note)
 
     def _add(self, request: Any) -> str:
         request_id: str = request.request_id
@@ -197,14 +196,15 @@ class SchedulerSide:
             self._requests[request_id] = request
             chain = RequestChain(self._chains, self.scheduler.namespace, request)
             role, tokens = self._vllm_config.kv_transfer_config.kv_role, request.num_prompt_tokens
-            params = request.kv_transfer_params
+            params = _transfer_params.of_request(request)
             wish = _transfer_params.wish(params, role, tokens) if self._hands_off else None
             if wish and not wish.hands_off and not _compat.may_load(request):
                 wish = None
             choices = _transfer_params.choices(params, hands_off=self._hands_off)
             is_own = isinstance(request, _engine.OwnRequest)
             is_short = request.num_tokens < self._config.options.persist_token_threshold
-            if self._naming or (is_short and not is_own):
+            reason = self.naming.reason_not_to_cache
+            if reason or (is_short and not is_own):
                 wish, choices = None, _transfer_params.UNCACHED
             self.scheduler.add(
                 request_id,
@@ -213,7 +213,7 @@ class SchedulerSide:
                 wish,
                 choices,
                 is_own=is_own,
-                reason_not_to_load="hashing_weights" if self._naming else "opted_out",
+                reason_not_to_load=reason or "opted_out",
             )
             if self.events:
                 self.events.add(request_id, chain)

@@ -223,5 +223,5 @@ def _may_blend(request: Any) -> bool:
     return (
         is_text
         and _compat.may_load(request)
-        and _transfer_params.allows_blend(request.kv_transfer_params)
+        and _transfer_params.allows_blend(_transfer_params.of_request(request))
     )

@@ -1,0 +1,78 @@
+"""Names each media item by the tensors that the model gets for it.
+
+vLLM's own name will not do. It may be a client's, a number, or a hash of either, and all can look
+like a hash of the contents.
+"""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.multimodal.hasher import MultiModalHasher
+
+from ucm._rate_limit import warn_limited
+from ucm.integration.vllm._background import in_background
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+_MOST_NAMES = 1 << 16  # more than vLLM's caches hold
+_LONGEST_NAME = 256  # that is remembered; clients choose theirs
+
+
+@dataclass
+class _Known:
+    digest: str | None  # None once the name has stood for two contents
+    data: "weakref.ref[Any]"
+
+
+class MediaDigests:
+    def __init__(self, vllm_config: Any) -> None:
+        media = vllm_config.model_config.multimodal_config
+        self._algorithm = media.mm_hasher_algorithm if media else "sha256"
+        self._known: OrderedDict[str, _Known] = OrderedDict()  # by vLLM's name, oldest use first
+        self._lock = threading.Lock()
+
+    def start(self, items: Sequence[Any]) -> Future[list[str | None]]:
+        """A digest for each item, or None if its KV must not be cached."""
+        named = [(name_of(item)[:_LONGEST_NAME], item.data) for item in items]  # vLLM drops data
+        return in_background(lambda: [self._digest(*each) for each in named])
+
+    def _digest(self, name: str, data: Any) -> str | None:
+        # vLLM's own caches go by the name, and may give a request the KV of an earlier item.
+        known = self._known.get(name)
+        is_same = known is not None and data is not None and known.data() is data
+        digest = known.digest if known and is_same else self._hash(data)
+        if digest is None:
+            return None
+        with self._lock:
+            known = self._known.pop(name, None)
+            if known and known.digest != digest:
+                warn_limited(logger, "media are not cached: a client gave two of them one UUID")
+                digest = None
+            self._known[name] = _Known(digest, weakref.ref(data))
+            if len(self._known) > _MOST_NAMES:
+                self._known.popitem(last=False)
+        return digest
+
+    def _hash(self, data: Any) -> str | None:
+        if not data or "monotonic_id" in data:
+            warn_limited(
+                logger,
+                "media are not cached, because the scheduler does not get their contents, as with "
+                "--mm-processor-cache-type shm: use lru, or set trust_media_uuids",
+            )
+            return None
+        try:
+            return str(MultiModalHasher.hash_kwargs(self._algorithm, tensors=data.get_data()))
+        except Exception as error:  # no input, however odd, may stop the engine
+            warn_limited(logger, "media are not cached, because they cannot be hashed: %s", error)
+            return None
+
+
+def name_of(item: Any) -> str:
+    return str(item.mm_hash or item.identifier)

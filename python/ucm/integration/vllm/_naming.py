@@ -1,0 +1,75 @@
+"""Which namespace an engine's KV belongs to now, and whether it may be cached at all."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from ucm.integration.vllm import _namespace
+from ucm.integration.vllm.patch import _weight_calls
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+
+class Naming:
+    def __init__(
+        self,
+        vllm_config: Any,
+        manager: Any,
+        first: Future[bytes],
+        on_change: Callable[[bytes], None],
+        *,
+        static_weights: bool,
+    ) -> None:
+        """`manager` is vLLM's KVCacheManager, or None inside a wrapper that hides it."""
+        self._first: Future[bytes] | None = first
+        self._on_change = on_change
+        self._sees_resets = manager is not None
+        self._has_own_cache = bool(vllm_config.cache_config.enable_prefix_caching)
+        self._own_cache_is_empty = True
+        self._own_cache_is_stale = False
+        self._updates = None if static_weights else _weight_calls.watch()
+        if manager is not None:
+            _weight_calls.watch_resets(manager, self._note_reset)
+
+    @property
+    def reason_not_to_cache(self) -> str | None:
+        """As the metrics name it."""
+        if self._own_cache_is_stale:
+            return "not_cacheable"
+        return "hashing_weights" if self._first else None
+
+    def before_work(self) -> None:
+        """Before a lookup, or a step that computes."""
+        if self._updates and self._updates.have_changed():
+            self._first = None
+            self._own_cache_is_stale = self._has_own_cache and not self._own_cache_is_empty
+            self._on_change(_namespace.private_epoch("the weights have changed"))
+            if self._own_cache_is_stale:
+                logger.warning(
+                    "nothing is cached until vLLM's prefix cache is reset, because it holds KV of "
+                    "the old weights: call reset_prefix_cache"
+                )
+        self.adopt_first()
+
+    def adopt_first(self) -> None:
+        if self._first and self._first.done():
+            namespace, self._first = self._first.result(), None
+            self._on_change(namespace)
+
+    def note_admission(self) -> None:
+        self._own_cache_is_empty = False
+
+    def note_pause(self) -> None:
+        if self._updates:
+            self._updates.after_pause()
+
+    def note_connector_reset(self) -> None:
+        if not self._sees_resets:
+            self._note_reset(True)
+
+    def _note_reset(self, is_empty: bool) -> None:
+        if self._updates:
+            self._updates.after_wake_or_reset()
+        if is_empty:
+            self._own_cache_is_empty, self._own_cache_is_stale = True, False
