@@ -116,14 +116,14 @@ run = echo $(1) | xargs -n 2 -P $(JOBS) sh -c \
       'UCM_TEST_VLLM=$$0 .venv/vllm/$$0/bin/python -m pytest -q -p no:cacheprovider $$1 || \
        { echo "$$1 failed on vLLM $$0"; exit 1; }'
 ON_EACH_VLLM := tests/engine/test_versions.py tests/engine/test_nixl.py
-ON_NEWEST_VLLM := tests/engine/test_features.py tests/engine/test_first_run.py
+ON_NEWEST_VLLM := tests/engine/test_first_run.py tests/engine/test_features.py
 
 test-protocol: .venv/ucm-installed $(VLLMS)
 	$(call run,$(call on,$(VERSION),tests/protocol))
 
 test-vllm: .venv/ucm-installed .venv/nixl-installed $(VLLMS) wheel
-	$(call run,$(call on,$(lastword $(VERSION)),$(ON_NEWEST_VLLM)) \
-	    $(call on,$(VERSION),tests/protocol $(ON_EACH_VLLM)))
+	$(call run,$(call on,$(VERSION),tests/protocol) \
+	    $(call on,$(lastword $(VERSION)),$(ON_NEWEST_VLLM)) $(call on,$(VERSION),$(ON_EACH_VLLM)))
 
 # Two files at a time, as an engine spends most of its life starting, on one core. The longest go
 # first, so that neither core idles at the end.
