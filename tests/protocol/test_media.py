@@ -37,3 +37,10 @@ def test_media_whose_contents_the_scheduler_lacks_hit_only_on_trust(start, is_tr
         image = extras.image(RED, BEFORE_IMAGE, 8)
         image.arguments["mm_features"][0].data = None
         assert engine.run(PROMPT, extras=image) == expected
+
+
+def test_an_image_counts_for_its_name_though_its_request_is_not_cached(start):
+    engine = start()
+    opting_out = {"ucm_load": False, "ucm_save": False}
+    engine.run(PROMPT, extras=extras.image(RED, BEFORE_IMAGE, 8, "photo"), extra_args=opting_out)
+    assert [ask(engine, BLUE, "photo") for _ in "12"] == [0, BEFORE_IMAGE]

@@ -74,6 +74,7 @@ class RequestChain:
         self._extras = _embedding_extras(request) + salt_extras(request)
         self._prompt_tokens = self._media_items = 0
         self._hashing: list[tuple[list[Any], Future[list[str | None]]]] = []
+        self._follow_prompt()  # even if it is never asked, since vLLM may cache its media
 
     def ids(self, tokens: int) -> bytes | None:
         if self._request.num_prompt_tokens != self._prompt_tokens:

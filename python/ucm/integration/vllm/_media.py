@@ -4,18 +4,16 @@ vLLM's own name will not do. It may be a client's, a number, or a hash of either
 like a hash of the contents.
 """
 
-import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.multimodal.hasher import MultiModalHasher
 
 from ucm._rate_limit import warn_limited
-from ucm.integration.vllm._background import in_background
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -26,8 +24,8 @@ _LONGEST_NAME = 256  # that is remembered; clients choose theirs
 
 @dataclass
 class _Known:
-    digest: str | None  # None once the name has stood for two contents
-    data: "weakref.ref[Any]"
+    digest: str | None  # None once the name has stood for unknown contents, or for two
+    data: Callable[[], Any]  # a weak reference
 
 
 class MediaDigests:
@@ -35,28 +33,26 @@ class MediaDigests:
         media = vllm_config.model_config.multimodal_config
         self._algorithm = media.mm_hasher_algorithm if media else "sha256"
         self._known: OrderedDict[str, _Known] = OrderedDict()  # by vLLM's name, oldest use first
-        self._lock = threading.Lock()
+        # One, so that a name's first contents are those that vLLM saw first.
+        self._thread = ThreadPoolExecutor(1, "ucm-media")
 
     def start(self, items: Sequence[Any]) -> Future[list[str | None]]:
         """A digest for each item, or None if its KV must not be cached."""
         named = [(name_of(item)[:_LONGEST_NAME], item.data) for item in items]  # vLLM drops data
-        return in_background(lambda: [self._digest(*each) for each in named])
+        return self._thread.submit(lambda: [self._digest(*each) for each in named])
 
     def _digest(self, name: str, data: Any) -> str | None:
         # vLLM's own caches go by the name, and may give a request the KV of an earlier item.
-        known = self._known.get(name)
-        is_same = known is not None and data is not None and known.data() is data
+        known = self._known.pop(name, None)
+        is_same = known and data is not None and known.data() is data
         digest = known.digest if known and is_same else self._hash(data)
-        if digest is None:
-            return None
-        with self._lock:
-            known = self._known.pop(name, None)
-            if known and known.digest != digest:
-                warn_limited(logger, "media are not cached: a client gave two of them one UUID")
-                digest = None
-            self._known[name] = _Known(digest, weakref.ref(data))
-            if len(self._known) > _MOST_NAMES:
-                self._known.popitem(last=False)
+        if known and known.digest and digest and known.digest != digest:
+            warn_limited(logger, "media are not cached: a client gave two of them one UUID")
+        if known and known.digest != digest:
+            digest = None
+        self._known[name] = _Known(digest, weakref.ref(data) if data is not None else lambda: None)
+        if len(self._known) > _MOST_NAMES:
+            self._known.popitem(last=False)
         return digest
 
     def _hash(self, data: Any) -> str | None:

@@ -138,13 +138,13 @@ class SchedulerSide:
                 (move,) = load.moves
                 request = self._requests[request_id]
                 self._layerwise.begin(step, request, move.blocks.position, move.block_ids)
+        if self.events:
+            self.events.notice_reset()
         if step.num_scheduled_tokens:
             self.naming.before_work()
         self._plan_saves(step)
         self._prefetch()
         self._own_hits.end_step()
-        if self.events:
-            self.events.notice_reset()
         saves = self.scheduler.saves
         # A pipeline has empty steps between full ones, and data-parallel ranks wait for each other.
         is_idle = (
