@@ -206,6 +206,13 @@ def test_after_a_reset_blocks_are_told_again(begin, router):
         until(engine, lambda: not router.blocks("STORAGE"))
 
 
+def test_a_prompt_in_the_first_step_after_a_reset_is_told(begin, router):
+    engine = begin(max_num_batched_tokens=len(PROMPT))
+    assert engine.core.reset_prefix_cache()
+    serve(engine, PROMPT)
+    until(engine, lambda: router.tokens("STORAGE", PROMPT) == len(PROMPT) - 1)
+
+
 def test_the_oldest_blocks_past_the_limit_are_withdrawn(begin, router, monkeypatch):
     monkeypatch.setattr(_inventory, "MOST_BLOCKS", len(PROMPT) // BLOCK)
     engine, newer = begin(pipeline="Posix"), prompt_of("newer", len(PROMPT))

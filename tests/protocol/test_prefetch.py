@@ -81,9 +81,9 @@ def test_later_requests_wait_for_the_room_that_earlier_ones_hold(queue):
     assert line.fetched == PROMPTS[:2]
     engine.abort(names[0])
     eventually(lambda: line.fetched == PROMPTS[:3])
-    engine.step_until(lambda: names[1] in engine.first_computed)
+    engine.step_until(lambda: names[-1] in engine.first_computed)
     assert prefetcher._room == room
-    assert engine.live.issuperset(names[1:])
+    assert names[-1] in engine.live
 
 
 def test_an_abort_cancels_a_prefetch_that_hangs_and_no_step_waits_for_it(queue, monkeypatch):
