@@ -416,9 +416,8 @@ int ucm_config_parse(const struct ucm_setting *settings, size_t count, struct uc
         rc = check_key(&config->pipeline, settings[i].key);
     if (rc < 0 || (rc = assign_bucket(config)) < 0)
         return rc;
-    if (config->cache_capacity == 0 && has_tier(&config->pipeline, UCM_TIER_CACHE))
-        return UCM_FAIL(EINVAL, "cache_buffer_capacity_gb is 0: give 1MiB or more, or take Cache "
-                                "out of store_pipeline");
+    if (config->cache_capacity == 0) /* as upstream reads it */
+        config->cache_capacity = UCM_DERIVED;
     if (config->copy_threads == 0)
         config->copy_threads = default_copy_threads(config);
     if (config->io_threads == 0) /* round trips need more reads in flight */

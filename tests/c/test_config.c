@@ -21,6 +21,7 @@ static void sizes_take_units_and_default_to_gib(void **state)
                      2000000000000);
     assert_int_equal(parsed("posix_capacity_gb", "0").disks[UCM_TIER_POSIX].capacity, 0);
     assert_int_equal(parsed("io_direct", "True").disks[UCM_TIER_POSIX].capacity, UCM_DERIVED);
+    assert_int_equal(parsed("cache_buffer_capacity_gb", "0").cache_capacity, UCM_DERIVED);
 }
 
 static void pipelines_ignore_case_and_spaces(void **state)
@@ -76,7 +77,6 @@ static void a_bad_setting_is_named_with_its_fix(void **state)
         {"posix_capacity_gb", "1,5", "512MiB"},
         {"posix_capacity_gb", "12KiB", "from 1MiB"},
         {"posix_capacity_gb", "99999999999999999999", "1024PiB"},
-        {"cache_buffer_capacity_gb", "0", "1MiB or more"},
         {"timeout_ms", "1.5", "milliseconds"},
         {"cache_stream_number", "0", "from 1"},
         {"io_direct", "maybe", "true or false"},

@@ -60,7 +60,7 @@ static void check_value(const struct ucm_config *config, const char *key, char *
     else if (strcmp(key, "posix_capacity_gb") == 0)
         check_size(config->disks[UCM_TIER_POSIX].capacity, text);
     else if (strcmp(key, "cache_buffer_capacity_gb") == 0)
-        check_size(config->cache_capacity, text);
+        check_size(config->cache_capacity == UCM_DERIVED ? 0 : config->cache_capacity, text);
     else if (strcmp(key, "timeout_ms") == 0)
         check_whole(config->timeout_ms, 1, 86400000, text);
     else if (strcmp(key, "cache_stream_number") == 0)
