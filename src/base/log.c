@@ -19,7 +19,9 @@ static void read_variables(void)
 {
     const char *format = getenv("UCM_LOG_FORMAT");
     is_json = format && strcasecmp(format, "json") == 0;
-    const char *name = getenv("UC_LOGGER_LEVEL");
+    const char *name = getenv("UCM_LOG_LEVEL");
+    if (!name || !*name)
+        name = getenv("UC_LOGGER_LEVEL");
     if (!name || !*name)
         name = getenv("UNIFIED_CACHE_LOG_LEVEL");
     if (!name)

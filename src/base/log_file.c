@@ -53,25 +53,29 @@ static void path_of(unsigned long age, char path[PATH_MAX])
         snprintf(path, PATH_MAX, "%s/%d/ucm.%lu.log", root, (int)getpid(), age);
 }
 
-/* Also at start, since a container's processes have the same numbers each time. */
+/* Also at start, since a container's processes have the same numbers each time. The new file comes
+ * first, or each try that fails would push out an older one. */
 static int rotate(void)
 {
-    char newer[PATH_MAX], older[PATH_MAX];
-    snprintf(newer, sizeof newer, "%s/%d", root, (int)getpid());
-    int rc = ucm_make_directories(newer, 0755);
+    char next[PATH_MAX], newer[PATH_MAX], older[PATH_MAX];
+    snprintf(next, sizeof next, "%s/%d", root, (int)getpid());
+    int rc = ucm_make_directories(next, 0755);
     if (rc < 0)
         return rc;
+    if (fd >= 0)
+        ucm_close(fd);
+    snprintf(next, sizeof next, "%s/%d/ucm.next.log", root, (int)getpid());
+    fd = UCM_SYS(open, next, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0644);
+    if (fd < 0)
+        return fd;
+    written = 0;
     for (unsigned long age = most_files - 1; age > 0; age--) {
         path_of(age - 1, newer);
         path_of(age, older);
         UCM_SYS(rename, newer, older);
     }
-    if (fd >= 0)
-        ucm_close(fd);
     path_of(0, newer);
-    written = 0;
-    fd = UCM_SYS(open, newer, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0644);
-    return fd < 0 ? fd : 0;
+    return UCM_SYS(rename, next, newer);
 }
 
 int ucm_log_file_append(const char *line, size_t bytes)

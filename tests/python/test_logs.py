@@ -37,6 +37,8 @@ Store({config!r}.items()).close()
         ({"UC_LOGGER_LEVEL": "Warning"}, "W"),
         ({"UNIFIED_CACHE_LOG_LEVEL": "DEBUG"}, "DIWI"),
         ({"UC_LOGGER_LEVEL": "error", "UNIFIED_CACHE_LOG_LEVEL": "debug"}, ""),
+        ({"UCM_LOG_LEVEL": "warning", "UC_LOGGER_LEVEL": "debug"}, "W"),
+        ({"UCM_LOG_LEVEL": "", "UC_LOGGER_LEVEL": "error"}, ""),
     ],
 )
 def test_c_and_python_share_a_form_and_a_level(workspace, variables, levels):
@@ -76,6 +78,27 @@ def test_files_rotate_within_their_limits(tmp_path):
 def test_a_log_file_that_cannot_be_written_costs_one_warning():
     lines = stderr_of("log.info('a'); log.info('b')", UCM_LOG_PATH="/dev/null/logs")
     assert ["UCM_LOG_PATH" in line for line in lines] == [False, True, False]
+
+
+def test_a_log_file_that_cannot_be_opened_leaves_the_older_ones(tmp_path):
+    program = """
+import os, pathlib, resource
+folder = pathlib.Path(os.environ["UCM_LOG_PATH"], str(os.getpid()))
+folder.mkdir()
+(folder / "ucm.log").write_text("last run")
+(folder / "ucm.1.log").write_text("the run before")
+limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+for n in range(12): log.info("with no descriptor")
+resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+log.info("with one again")
+"""
+    lines = stderr_of(program, UCM_LOG_PATH=str(tmp_path))
+    assert {file.name: file.read_text() for file in tmp_path.glob("*/*")} == {
+        "ucm.log": f"{lines[-1]}\n",
+        "ucm.1.log": "last run",
+        "ucm.2.log": "the run before",
+    }
 
 
 def test_upstreams_limits():

@@ -173,7 +173,7 @@ class LocalServer(Service):
         environment: Mapping[str, str] = {},
         vllm: Path | Sequence[str] = VLLM,
     ) -> None:
-        environment = {**ENVIRONMENT, **os.environ, "UC_LOGGER_LEVEL": "info", **environment}
+        environment = {**ENVIRONMENT, **os.environ, "UCM_LOG_LEVEL": "info", **environment}
         program: Sequence[str | Path] = [vllm] if isinstance(vllm, Path) else vllm
         super().__init__("vLLM", [*program, "serve", model, *flags], log, environment)
 
