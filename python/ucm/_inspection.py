@@ -94,10 +94,11 @@ class Findings:
     damaged_keys: list[bytes]  # the first hundred
     failures: int
     first_failure: str
+    newer: int = 0  # records of a newer format
 
     @property
     def records(self) -> int:
-        return self.damaged + sum(tally.records for tally in self.tallies)
+        return self.damaged + self.newer + sum(tally.records for tally in self.tallies)
 
     @property
     def size(self) -> int:
@@ -116,6 +117,7 @@ def _findings(found: _native.Findings) -> Findings:
         sorted(map(bytes, found.damaged_keys[: found.damaged])),
         found.failures,
         os.fsdecode(found.first_failure),
+        found.newer,
     )
 
 

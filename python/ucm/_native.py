@@ -285,7 +285,7 @@ class Findings(ctypes.Structure):
     _fields_ = (
         ("tallies", POINTER(Tally)),
         ("tally_count", c_size_t),
-        *((name, c_uint64) for name in ("damaged", "damaged_bytes", "failures")),
+        *((name, c_uint64) for name in ("damaged", "damaged_bytes", "newer", "failures")),
         ("damaged_keys", Id * 100),
         ("first_failure", c_char * 1024),
     )

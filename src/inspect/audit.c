@@ -69,20 +69,15 @@ static int check_cells(struct ucm_source *source, const struct ucm_record_header
     return rc;
 }
 
-int ucm_audit(struct ucm_source *source, bool cells, struct ucm_record_header *header)
+static int check(struct ucm_source *source, struct ucm_record_header found, bool cells,
+                 struct ucm_record_header *header)
 {
-    *header = (struct ucm_record_header){0};
-    struct ucm_record_header found = {0};
-    int rc =
-        source->bytes < UCM_IO_ALIGNMENT ? -EBADMSG : source->read(source, &found, sizeof found, 0);
-    if (rc < 0)
-        return rc;
     if (!is_plausible(&found, source) || found.header_bytes > source->bytes)
         return -EBADMSG;
 
     size_t table_bytes = found.header_bytes - sizeof found;
     uint32_t *table = UCM_SYS_POINTER(malloc, table_bytes);
-    rc = table ? source->read(source, table, table_bytes, sizeof found) : -ENOMEM;
+    int rc = table ? source->read(source, table, table_bytes, sizeof found) : -ENOMEM;
     size_t first = offsetof(struct ucm_record_header, format);
     uint32_t sum = ucm_crc32c(0, (const char *)&found + first, sizeof found - first);
     if (rc == 0 && ucm_crc32c(sum, table, table_bytes) != found.sum)
@@ -96,4 +91,28 @@ int ucm_audit(struct ucm_source *source, bool cells, struct ucm_record_header *h
     }
     free(table);
     return rc;
+}
+
+static bool claims_a_newer_format(const struct ucm_record_header *header)
+{
+    return memcmp(header->magic, UCM_RECORD_MAGIC, sizeof header->magic) == 0 &&
+           header->format > UCM_RECORD_FORMAT && header->format <= UINT8_MAX;
+}
+
+int ucm_audit(struct ucm_source *source, bool cells, struct ucm_record_header *header)
+{
+    *header = (struct ucm_record_header){0};
+    struct ucm_record_header found = {0}, as_ours = {0};
+    int rc =
+        source->bytes < sizeof found ? -EBADMSG : source->read(source, &found, sizeof found, 0);
+    if (rc < 0)
+        return rc;
+    if (!claims_a_newer_format(&found))
+        return check(source, found, cells, header);
+    /* If its sum is that of this format, then it is the number that is damaged. */
+    found.format = UCM_RECORD_FORMAT;
+    rc = check(source, found, false, &as_ours);
+    if (as_ours.format == UCM_RECORD_FORMAT)
+        return -EBADMSG;
+    return rc == -EBADMSG ? -EMEDIUMTYPE : rc;
 }

@@ -14,7 +14,8 @@ struct ucm_source {
 };
 
 /* Checks the header and the length, and with `cells` every sum. -EBADMSG if it is damaged;
- * `header` is then zeros, unless that part is sound. */
+ * `header` is then zeros, unless that part is sound. -EMEDIUMTYPE, with zeros too, if a newer
+ * format wrote it. */
 int ucm_audit(struct ucm_source *source, bool cells, struct ucm_record_header *header);
 
 /* -EBADMSG if the file ends first. */

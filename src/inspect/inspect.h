@@ -54,6 +54,7 @@ struct ucm_findings {
     struct ucm_tally *tallies; /* of sound records; valid until the next walk begins */
     size_t tally_count;
     uint64_t damaged, damaged_bytes;
+    uint64_t newer;    /* of a newer format: never removed by namespace, or as damaged */
     uint64_t failures; /* records and buckets that could not be read or removed */
     ucm_id damaged_keys[UCM_LISTED_DAMAGE];
     char first_failure[1024];

@@ -73,12 +73,28 @@ static int remove_record(const struct ucm_walk *walk, struct ucm_source *source)
     return rc < 0 ? rc : ucm_walk_uncache(walk, &source->key);
 }
 
+static void take_newer(struct ucm_walk *walk, struct ucm_source *source, const char *place)
+{
+    const struct ucm_errand *errand = walk->errand;
+    if (source->used_at_ns >= errand->used_before_ns)
+        return;
+    bool removes = errand->removes && !errand->only_damaged && !errand->by_namespace;
+    int rc = removes ? remove_record(walk, source) : 0;
+    if (rc < 0)
+        ucm_walk_fail(walk, "remove a record from", place, "", rc);
+    pthread_mutex_lock(&walk->lock);
+    walk->findings->newer += rc == 0;
+    pthread_mutex_unlock(&walk->lock);
+}
+
 void ucm_walk_take(struct ucm_walk *walk, struct ucm_source *source,
                    const struct ucm_record_header *header, int outcome, const char *place)
 {
     bool is_damaged = outcome == -EBADMSG;
     if (outcome < 0 && !is_damaged) {
-        if (!ucm_is_gone(outcome))
+        if (outcome == -EMEDIUMTYPE)
+            take_newer(walk, source, place);
+        else if (!ucm_is_gone(outcome))
             ucm_walk_fail(walk, "read a record in", place, "", outcome);
         return;
     }

@@ -13,6 +13,7 @@ import pytest
 
 from harness import damage
 from harness.cli import ucm, write_config
+from tests.python.test_formats import crc32c
 from ucm import _model_notes
 from ucm._config import read_config
 from ucm._core import Blocks, Layout, Memory, Store
@@ -159,6 +160,27 @@ def test_verify_names_each_damaged_file_and_removes_only_those(rig):
     assert "5 damaged and removed" in rig.ucm("verify", "--remove").out
     assert rig.workspace.records() == records[5:]
     assert rig.held() == {"Cache": {LLAMA: 7}, "Posix": {LLAMA: 2}}
+
+
+def test_a_newer_formats_records_are_not_damage_and_only_a_whole_purge_takes_them(rig):
+    rig.save(LLAMA, 3, "Llama")
+    newer, flipped, sound = rig.workspace.records()
+    for file in (newer, flipped):
+        record = bytearray(file.read_bytes())
+        record[12] = 3
+        if file is newer:
+            record[8:12] = crc32c(record[12:4096]).to_bytes(4, "little")
+        file.write_bytes(record)
+    outcome = rig.ucm("verify", "--remove", "--json")
+    assert outcome.tiers["Posix"]["damaged_records"] == [str(flipped)]
+    assert rig.workspace.records() == [newer, sound]
+    assert "1 of a newer format" in rig.ucm("stat").out
+    for command in (["verify", "--remove"], ["purge", "--model", "Llama", "--yes"]):
+        outcome = rig.ucm(*command)
+        assert (outcome.code, newer.exists()) == (3, True)
+        assert "a newer UCM wrote 1 record" in outcome.out
+    assert rig.ucm("purge", "--all", stdin=b"y\n").code == 0
+    assert not rig.workspace.records()
 
 
 def test_verify_checks_the_sums_in_cache(rig):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,11 @@ class Holdings:
             return Report(place, _NOTHING, str(error))
         more = f", and {counted(found.failures - 1, 'other')}" if found.failures > 1 else ""
         fix = ": check this user's rights there" if found.failures else ""
-        return Report(place, found, found.first_failure + more + fix)
+        failure = found.first_failure + more + fix
+        if found.newer and (errand.verifies or errand.namespaces is not None):
+            newer = f"a newer UCM wrote {counted(found.newer, 'record')}: use that version"
+            return Report(place, replace(found, newer=0), failure or newer)
+        return Report(place, found, failure)
 
     def name_of(self, namespace: bytes) -> str:
         if note := self._notes.get(namespace):

@@ -21,6 +21,8 @@ def _summary(report: "Report") -> str:
     parts = [counted(found.records, "record"), size_text(found.size) + budget]
     if found.damaged:
         parts.append(f"{found.damaged:,} damaged (see `ucm verify`)")
+    if found.newer:
+        parts.append(f"{found.newer:,} of a newer format")
     if place.state is State.LEFT_OVER:
         parts.append("kept for the next start")
     return ", ".join(parts) + (f"; {report.gap}" if report.gap else "")
