@@ -127,8 +127,8 @@ UCM_API int ucm_load(ucm_store *store, const struct ucm_batch *batch, ucm_task *
 UCM_API int ucm_dump(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
 /* Brings blocks into Cache. `task` may be NULL. */
 UCM_API int ucm_prefetch(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
-/* Brings blocks into Cache and keeps them there until the task is freed. A handle's pins take
- * half of Cache at most. */
+/* Brings blocks into Cache and keeps them there until the task is freed. The pins of all its
+ * handles, in any process, take half of Cache at most. */
 UCM_API int ucm_pin(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
 /* Removes blocks from every tier, and this handle's partial records of them. */
 UCM_API int ucm_remove(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);

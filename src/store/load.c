@@ -15,20 +15,13 @@
 int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_lease *lease)
 {
     struct ucm_store *store = span->task->store;
-    struct ucm_lender_state state;
-    int rc = ucm_lender(store)->state(store->cache, &state);
+    int rc = ucm_lender(store)->keep(store->cache, lease);
     if (rc < 0 || (rc = ucm_task_enter(span->task)) < 0)
         return rc;
-    if (atomic_fetch_add(&store->pinned_bytes, lease->footprint) + lease->footprint >
-        state.capacity_bytes / 2) {
-        atomic_fetch_sub(&store->pinned_bytes, lease->footprint);
-        rc = -ENOSPC;
-    } else {
-        span->pin = *lease;
-        *lease = (struct ucm_lease){0};
-    }
+    span->pin = *lease;
+    *lease = (struct ucm_lease){0};
     ucm_task_leave(span->task);
-    return rc;
+    return 0;
 }
 
 static int serve_from_cache(struct ucm_span *span, struct ucm_lease *lease)

@@ -62,7 +62,7 @@ struct ucm_store {
     struct ucm_writer writers[UCM_MOST_WRITERS];
     unsigned writer_count;
     _Atomic uint64_t lost_writes_seen;
-    _Atomic uint64_t pinned_bytes, touches_queued;
+    _Atomic uint64_t touches_queued;
     _Atomic uint64_t damaged_records, dropped_records;
 };
 

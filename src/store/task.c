@@ -332,11 +332,8 @@ void ucm_task_free(ucm_task *task)
     ucm_task_stop(task);
     ucm_task_wait(task, -1);
     atomic_store(&task->handle_kind, UCM_HANDLE_NONE);
-    for (struct ucm_span *span = task->spans; span < task->spans + task->span_count; span++) {
-        if (!span->pin.runs)
-            continue;
-        atomic_fetch_sub(&task->store->pinned_bytes, span->pin.footprint);
-        ucm_store_return_lease(task->store, &span->pin);
-    }
+    for (struct ucm_span *span = task->spans; span < task->spans + task->span_count; span++)
+        if (span->pin.runs)
+            ucm_store_return_lease(task->store, &span->pin);
     release(task);
 }

@@ -92,7 +92,6 @@ static int lend(struct ucm_tier *tier, uint32_t slot, bool unchecked, struct ucm
     struct ucm_lease made = {.runs = UCM_SYS_POINTER(calloc, count, sizeof(struct iovec)),
                              .run_count = count,
                              .bytes = pool->slots[slot].bytes,
-                             .footprint = ucm_round_up(pool->slots[slot].bytes, pool->extent_bytes),
                              .lender = tier,
                              .slot = slot,
                              .unchecked = unchecked};
@@ -221,6 +220,23 @@ static int cache_publish(struct ucm_tier *tier, const struct ucm_lease *lease, b
     } else {
         rc = -EEXIST;
     }
+    ucm_pool_unlock(pool);
+    return rc;
+}
+
+static int cache_keep(struct ucm_tier *tier, const struct ucm_lease *lease)
+{
+    struct ucm_pool *pool = &as_cache(tier)->pool;
+    int rc = ucm_pool_lock(pool);
+    if (rc < 0)
+        return rc;
+    struct ucm_slot *slot = &pool->slots[lease->slot];
+    uint32_t kept = pool->header->kept + ucm_pool_extents_for(pool, slot->bytes);
+    if (!slot->is_kept && kept <= pool->header->usable / 2) {
+        slot->is_kept = true;
+        pool->header->kept = kept;
+    }
+    rc = slot->is_kept ? 0 : -ENOSPC;
     ucm_pool_unlock(pool);
     return rc;
 }
@@ -417,6 +433,7 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
         .lender = {.acquire = cache_acquire,
                    .reserve = cache_reserve,
                    .publish = cache_publish,
+                   .keep = cache_keep,
                    .release = cache_release,
                    .claim_unwritten = cache_claim_unwritten,
                    .mark_written = cache_mark_written,

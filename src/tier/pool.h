@@ -13,7 +13,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#define UCM_POOL_LAYOUT 3 /* in the pool's name: raise it with any change to these structs */
+#define UCM_POOL_LAYOUT 4 /* in the pool's name: raise it with any change to these structs */
 #define UCM_POOL_MEMBERS 128
 #define UCM_POOL_MEMBER_WORDS (UCM_POOL_MEMBERS / 64)
 #define UCM_POOL_SEGMENT_BYTES (32 * UCM_MIB)
@@ -44,6 +44,7 @@ struct ucm_slot {
     uint8_t writer; /* the member that claimed it, plus one */
     uint8_t unchecked;
     uint8_t level;
+    uint8_t is_kept; /* for a caller, and not only for a transfer; until its last pin ends */
 };
 _Static_assert(sizeof(struct ucm_slot) == 64, "layout changed: raise UCM_POOL_LAYOUT");
 
@@ -55,7 +56,7 @@ struct ucm_pool_header {
     uint32_t grown;  /* extents that have memory behind them */
     uint32_t fresh;  /* the first extent that was never used */
     uint32_t free_head, free_count;
-    uint32_t evictable; /* extents */
+    uint32_t evictable, kept; /* extents */
     uint32_t queued[UCM_QUEUES];
     _Atomic uint32_t lock;
     uint64_t newest_write, lost_writes;

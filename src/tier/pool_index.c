@@ -162,6 +162,10 @@ void ucm_pool_unpin(struct ucm_pool *pool, uint32_t index, unsigned member)
     if (slot->writer == member + 1)
         slot->writer = 0;
     ucm_member_put(slot->pinned_by, member, false);
+    if (slot->is_kept && !is_pinned(slot)) {
+        slot->is_kept = false;
+        pool->header->kept -= ucm_pool_extents_for(pool, slot->bytes);
+    }
     ucm_pool_settle(pool, index);
 }
 
@@ -235,11 +239,15 @@ void ucm_pool_rebuild(struct ucm_pool *pool)
     rebuild_free_list(pool);
     memset(pool->buckets, 0xFF, pool->extents * sizeof *pool->buckets);
     memset(pool->header->queued, 0, sizeof pool->header->queued);
-    pool->header->evictable = 0;
-    for (uint32_t slot = 0; slot < pool->header->fresh; slot++) {
-        pool->slots[slot].queue = UCM_QUEUES;
-        if (is_findable(pool->slots[slot].state))
-            link_slot(pool, slot);
-        ucm_pool_settle(pool, slot);
+    pool->header->evictable = pool->header->kept = 0;
+    for (uint32_t index = 0; index < pool->header->fresh; index++) {
+        struct ucm_slot *slot = &pool->slots[index];
+        slot->queue = UCM_QUEUES;
+        slot->is_kept = slot->is_kept && is_pinned(slot);
+        if (slot->is_kept)
+            pool->header->kept += ucm_pool_extents_for(pool, slot->bytes);
+        if (is_findable(slot->state))
+            link_slot(pool, index);
+        ucm_pool_settle(pool, index);
     }
 }

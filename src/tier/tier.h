@@ -16,7 +16,6 @@ struct ucm_lease {
     struct iovec *runs;
     size_t run_count;
     size_t bytes;
-    size_t footprint;        /* what it takes of its lender's capacity */
     struct ucm_tier *lender; /* NULL for the store's own scratch memory */
     uint32_t slot;
     bool unchecked; /* the record lay in a file that no process had open */
@@ -44,6 +43,9 @@ struct ucm_lender_ops {
                    enum ucm_purpose purpose, struct ucm_lease *out);
     /* Makes a reserved record visible. The lease lives on. -EEXIST: it came too late to count. */
     int (*publish)(struct ucm_tier *tier, const struct ucm_lease *lease, bool unwritten);
+    /* Lets a lease outlast its transfer. -ENOSPC if those of all processes would pass half of it.
+     */
+    int (*keep)(struct ucm_tier *tier, const struct ucm_lease *lease);
     /* A reservation that was not published is discarded. */
     void (*release)(struct ucm_tier *tier, struct ucm_lease *lease);
 

@@ -85,6 +85,26 @@ static void pinned_records_stay_and_take_half_of_cache_at_most(void **state)
     ucm_store_close(store);
 }
 
+static void the_pins_of_all_handles_share_that_half_and_a_record_counts_once(void **state)
+{
+    (void)state;
+    ucm_store *one = open_within_budget("Cache"), *other = open_within_budget("Cache");
+    struct engine *first = make_engine(1, 30, 1), *second = make_engine(2, 30, 1);
+    save_all(one, first);
+    save_all(one, second);
+    ucm_task *pin = start(ucm_pin, one, all_of(first));
+    assert_int_equal(ucm_task_wait(pin, -1), 0);
+    assert_int_equal(run(ucm_pin, other, all_of(second)), -ENOSPC);
+    assert_int_equal(run(ucm_pin, other, all_of(first)), 0);
+    assert_int_equal(run(ucm_pin, other, all_of(second)), -ENOSPC);
+    ucm_task_free(pin);
+    assert_int_equal(run(ucm_pin, other, all_of(second)), 0);
+    free_engine(first);
+    free_engine(second);
+    ucm_store_close(one);
+    ucm_store_close(other);
+}
+
 static void small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing(void **state)
 {
     (void)state;
@@ -324,6 +344,7 @@ int main(void)
         TEST(an_overflowing_chain_loses_its_tail),
         TEST(the_chain_that_was_looked_up_outlives_a_newer_one),
         TEST(pinned_records_stay_and_take_half_of_cache_at_most),
+        TEST(the_pins_of_all_handles_share_that_half_and_a_record_counts_once),
         TEST(small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing),
         TEST(a_prefix_many_times_cache_streams_through_it),
         TEST(writers_share_the_directorys_budget_and_old_files_count),

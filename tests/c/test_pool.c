@@ -84,6 +84,10 @@ static void a_killed_members_pins_and_drafts_are_taken_back(void **state)
     assert_true(stats_of(store).cache_used_bytes >= 10 * engine->block_bytes);
     kill_child(child);
     EVENTUALLY(stats_of(store).cache_used_bytes == 0);
+    struct engine *half = make_engine(2, 68, 1);
+    save_all(store, half);
+    assert_int_equal(run(ucm_pin, store, all_of(half)), 0);
+    free_engine(half);
     close(lifeline[0]);
     close(lifeline[1]);
     ucm_store_close(store);
