@@ -96,8 +96,8 @@ struct ucm_batch {
     const ucm_id *ids;
     size_t count;
     uint64_t position; /* of ids[0] in its chain, in blocks */
-    /* When the chain was used, by CLOCK_REALTIME; 0 is now. Give every batch of a request the same
-     * time, so that its tail is evicted before its head. */
+    /* When the chain was used, by CLOCK_REALTIME; 0 is now, as is a time over 10 s ahead. Give
+     * every batch of a request the same time, so that its tail is evicted before its head. */
     uint64_t used_at_ns;
 
     /* The rest is for loads and dumps. */

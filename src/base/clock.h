@@ -9,6 +9,8 @@
 #define UCM_MICROSECOND INT64_C(1000)
 #define UCM_MILLISECOND INT64_C(1000000)
 #define UCM_SECOND INT64_C(1000000000)
+/* A time that is further ahead was read before the wall clock stepped back. */
+#define UCM_CLOCK_TOLERANCE (10 * UCM_SECOND)
 
 static inline int64_t ucm_nanoseconds(struct timespec time)
 {

@@ -155,8 +155,9 @@ int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *given)
     }
     if (batch->shard_count == 0)
         batch->shard_count = task->layout->shard_count - batch->first_shard;
-    if (batch->used_at_ns == 0)
-        batch->used_at_ns = (uint64_t)ucm_wall_time();
+    int64_t now = ucm_wall_time();
+    if (batch->used_at_ns == 0 || (int64_t)batch->used_at_ns > now + UCM_CLOCK_TOLERANCE)
+        batch->used_at_ns = (uint64_t)now;
 
     size_t most_spans = batch->count / task->layout->record_blocks + 2;
     batch->ids = copy_array(given->ids, batch->count, sizeof(ucm_id));

@@ -118,7 +118,7 @@ void ucm_touches_keep_up(struct ucm_store *store)
     store->awaited = NULL;
     pthread_mutex_unlock(&store->lock);
 
-    int64_t too_old = ucm_wall_time() - LONGEST_AWAITED;
+    int64_t now = ucm_wall_time();
     for (size_t first = 0; awaited && first < awaited->count; first += UCM_MAX_PARTS) {
         const struct ucm_record_ref *refs = awaited->refs + first;
         size_t count = ucm_min(awaited->count - first, UCM_MAX_PARTS);
@@ -127,7 +127,7 @@ void ucm_touches_keep_up(struct ucm_store *store)
         for (size_t i = 0; i < count; i++) {
             if (arrived[i])
                 ucm_touches_add(store, &refs[i], 1);
-            else if (refs[i].rank > too_old)
+            else if (llabs(now - refs[i].rank) < LONGEST_AWAITED)
                 ucm_touches_await(store, &refs[i], 1);
         }
     }

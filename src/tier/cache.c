@@ -29,6 +29,14 @@ static uint32_t find_ready(const struct ucm_pool *pool, const ucm_id *key)
     return slot != UCM_NO_SLOT && pool->slots[slot].state == UCM_SLOT_READY ? slot : UCM_NO_SLOT;
 }
 
+static int lock_for_ranking(struct ucm_pool *pool)
+{
+    int rc = ucm_pool_lock(pool);
+    if (rc == 0)
+        ucm_pool_follow_clock(pool);
+    return rc;
+}
+
 static void raise_rank(struct ucm_pool *pool, uint32_t index, const struct ucm_record_ref *ref)
 {
     struct ucm_slot *slot = &pool->slots[index];
@@ -108,7 +116,7 @@ static int cache_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs
                         bool *found)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
-    int rc = ucm_pool_lock(pool);
+    int rc = lock_for_ranking(pool);
     if (rc < 0)
         return rc;
     for (size_t i = 0; i < count; i++) {
@@ -126,7 +134,7 @@ static int cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref
                          struct ucm_lease *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
-    int rc = ucm_pool_lock(pool);
+    int rc = lock_for_ranking(pool);
     if (rc < 0)
         return rc;
     uint32_t slot = ucm_pool_find(pool, &ref->key);
@@ -190,7 +198,7 @@ static int cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     for (;;) {
-        int rc = ucm_pool_lock(pool);
+        int rc = lock_for_ranking(pool);
         if (rc < 0)
             return rc;
         int64_t slot = reserve_slot(pool, ref, bytes, purpose);
@@ -264,7 +272,7 @@ static int cache_claim_unwritten(struct ucm_tier *tier, struct ucm_record_ref *r
                                  struct ucm_lease *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
-    int rc = ucm_pool_lock(pool);
+    int rc = lock_for_ranking(pool);
     if (rc < 0)
         return rc;
     uint32_t slot = UCM_NO_SLOT;

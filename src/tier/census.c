@@ -20,9 +20,26 @@ int64_t ucm_file_rank(const struct stat *file, int64_t now)
     return is_plausible ? ucm_nanoseconds(file->st_mtim) : 0;
 }
 
+/* A bonus puts mtime ahead too, so it takes the time at which it was set to tell. That is ctime,
+ * and atime for a server that keeps no ctime, or a writer whose clock was not the server's. */
+int64_t ucm_file_order(const struct stat *file, int64_t now)
+{
+    time_t latest = (now + UCM_CLOCK_TOLERANCE) / UCM_SECOND;
+    if (file->st_mtim.tv_sec <= latest || file->st_mtim.tv_sec > UINT32_MAX ||
+        (file->st_ctim.tv_sec <= latest && file->st_atim.tv_sec <= latest))
+        return ucm_file_rank(file, now);
+    return ucm_nanoseconds(file->st_mtim) - INT64_MAX / 2;
+}
+
+/* Writers go on ranking files during a walk. */
+static int64_t order_of(const struct ucm_census *census, const struct stat *file)
+{
+    return ucm_file_order(file, census->now + ucm_now() - census->began);
+}
+
 static void consider(struct ucm_census *census, const ucm_id *key, const struct stat *file)
 {
-    int64_t order = -ucm_file_rank(file, census->now);
+    int64_t order = -order_of(census, file);
     uint32_t item = census->heap_size;
     if (item == UCM_MAX_CANDIDATES) {
         item = ucm_heap_first(&census->heap);
@@ -131,6 +148,7 @@ int ucm_census_take(struct ucm_census *census, const struct ucm_directory *direc
     census->total_bytes = census->heap_size = 0;
     census->heap = (struct ucm_heap){&census->heap_size, census->items, census->nodes};
     bool exists[UCM_FAN_OUT] = {false};
+    census->began = ucm_now();
     int rc = ucm_server_time(directory, &census->now);
     if (rc == 0)
         rc = ucm_directory_find_buckets(directory, exists);
@@ -153,7 +171,7 @@ static bool has_risen(const struct ucm_census *census, uint32_t item, const stru
     struct stat file = {0};
     return census->directory->is_shared && ucm_mount_refresh_quickly(path->text) == 0 &&
            UCM_SYS(lstat, path->text, &file) == 0 &&
-           ucm_file_rank(&file, census->now) > -census->nodes[item].order;
+           order_of(census, &file) > -census->nodes[item].order;
 }
 
 uint64_t ucm_census_evict(struct ucm_census *census, uint32_t nth)

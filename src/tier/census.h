@@ -20,7 +20,8 @@ struct ucm_census {
     uint32_t count; /* of the lowest-ranked records, which are the candidates for eviction */
 
     const struct ucm_directory *directory;
-    int64_t now; /* when it began, by the server's clock */
+    int64_t now;   /* when it began, by the server's clock */
+    int64_t began; /* the same by ucm_now */
     unsigned bucket;
     uint32_t files[UCM_FAN_OUT];
     uint32_t heap_size;
@@ -32,6 +33,9 @@ struct ucm_census {
 
 /* The rank that a record's file holds. Like `now`, it is by the server's clock. */
 int64_t ucm_file_rank(const struct stat *file, int64_t now);
+/* What it is evicted by: its rank, unless that was given before the clock stepped back. Those come
+ * before all others, in their own order. */
+int64_t ucm_file_order(const struct stat *file, int64_t now);
 
 /* Fails rather than count too little. -ECANCELED once `may_go_on` says no. */
 int ucm_census_take(struct ucm_census *census, const struct ucm_directory *directory,

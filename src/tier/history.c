@@ -1,5 +1,6 @@
 #include "tier/history.h"
 
+#include "base/clock.h"
 #include "base/util.h"
 
 #define MOST_USES 17 /* the first of the top level */
@@ -54,7 +55,7 @@ static size_t find_way(struct ucm_history_set *set, uint32_t tag, uint32_t tick,
 struct walk {
     const struct ucm_history *history;
     enum ucm_counting counting;
-    int64_t used_at_ns;
+    int64_t used_at_ns, latest_ns;
     size_t tiers;
     uint32_t tick;
 };
@@ -66,9 +67,10 @@ static unsigned visit(struct walk *walk, const ucm_id *key, unsigned least)
     uint64_t entry;
     size_t way = find_way(set, tag_of(key), walk->tick, &entry);
     unsigned before = uses_in(entry);
+    int64_t last_use = atomic_load(&set->used_at_ns[way]);
+    bool is_later = walk->used_at_ns > last_use || last_use > walk->latest_ns;
     bool counts = before == 0 ? walk->counting != UCM_COUNT_NONE
-                              : walk->counting == UCM_COUNT_ALL &&
-                                    walk->used_at_ns > atomic_load(&set->used_at_ns[way]);
+                              : walk->counting == UCM_COUNT_ALL && is_later;
     unsigned uses = (unsigned)ucm_max(ucm_min(before + counts, MOST_USES), least);
     if (!counts)
         return uses;
@@ -90,7 +92,8 @@ uint32_t ucm_history_use(const struct ucm_history *history, const struct ucm_cha
                          enum ucm_counting counting, size_t tiers)
 {
     uint32_t first_tick = atomic_load(&history->memory->tick);
-    struct walk walk = {history, counting, chain->used_at_ns, tiers, first_tick};
+    int64_t latest = ucm_wall_time() + UCM_CLOCK_TOLERANCE;
+    struct walk walk = {history, counting, chain->used_at_ns, latest, tiers, first_tick};
     for (size_t part = 0; part < chain->parts; part++) {
         /* From the tail, since each use of a record was a use of all before it. */
         unsigned uses = 0;

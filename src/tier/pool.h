@@ -61,8 +61,9 @@ struct ucm_pool_header {
     _Atomic uint32_t lock;
     uint64_t newest_write, lost_writes;
     uint64_t members[UCM_POOL_MEMBER_WORDS];
+    int64_t ranked_at; /* by the wall clock, when a rank was last given */
 };
-_Static_assert(sizeof(struct ucm_pool_header) == 120, "layout changed: raise UCM_POOL_LAYOUT");
+_Static_assert(sizeof(struct ucm_pool_header) == 128, "layout changed: raise UCM_POOL_LAYOUT");
 
 /* One member's view. */
 struct ucm_pool {
@@ -155,6 +156,8 @@ void ucm_pool_rebuild(struct ucm_pool *pool);
 /* For a pool with no members, whose file anything may have happened to: forgets their pins, and
  * marks the records as unchecked. False if the slots make no sense. */
 bool ucm_pool_take_over(struct ucm_pool *pool);
+/* Before a rank is given: if the wall clock has stepped back, all ranks go back with it. */
+void ucm_pool_follow_clock(struct ucm_pool *pool);
 /* Takes back a member's pins and claims. */
 void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member);
 

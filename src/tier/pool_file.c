@@ -52,7 +52,7 @@ static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_
     if (ucm_lock_byte(fd, GATE_BYTE, 0) == 0 && UCM_SYS(fstat, fd, &file) == 0 &&
         file.st_nlink > 0 && file.st_uid == geteuid() && !has_other_members(fd)) {
         spared = spare_awaited && read_header(fd, &header) && ucm_pool_has_unwritten(&header) &&
-                 ucm_wall_time() - ucm_nanoseconds(file.st_mtim) < ADOPTION_PERIOD;
+                 llabs(ucm_wall_time() - ucm_nanoseconds(file.st_mtim)) < ADOPTION_PERIOD;
         if (!spared && UCM_SYS(unlinkat, directory, name, 0) == 0)
             UCM_INFO("removed %s, a Cache pool that no process uses any more", name);
     }

@@ -1,3 +1,4 @@
+#include "base/clock.h"
 #include "tier/pool.h"
 
 static bool is_findable(unsigned state)
@@ -250,4 +251,15 @@ void ucm_pool_rebuild(struct ucm_pool *pool)
             link_slot(pool, index);
         ucm_pool_settle(pool, index);
     }
+}
+
+void ucm_pool_follow_clock(struct ucm_pool *pool)
+{
+    int64_t now = ucm_wall_time(), before = pool->header->ranked_at;
+    if (before > now) {
+        for (struct ucm_slot *slot = pool->slots; slot < pool->slots + pool->header->fresh; slot++)
+            slot->rank = slot->rank > before - now ? slot->rank - (before - now) : 0;
+        ucm_pool_rebuild(pool);
+    }
+    pool->header->ranked_at = now;
 }

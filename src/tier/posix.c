@@ -114,8 +114,8 @@ static int posix_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read 
 
 static int set_rank(struct posix *posix, const struct ucm_path *path, int64_t rank)
 {
-    rank += ucm_server_clock_lead(&posix->clock, &posix->directory);
-    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, ucm_timespec(rank)};
+    int64_t lead = ucm_server_clock_lead(&posix->clock, &posix->directory);
+    struct timespec times[] = {ucm_timespec(ucm_wall_time() + lead), ucm_timespec(rank + lead)};
     int rc = UCM_SYS(utimensat, AT_FDCWD, path->text, times, 0);
     if (rc == -EPERM) /* others of the group may only set it to now */
         rc = UCM_SYS(utimensat, AT_FDCWD, path->text, NULL, 0);
@@ -129,7 +129,7 @@ static int raise_rank(struct posix *posix, const struct ucm_path *path, const st
     if (posix->tier.read_only)
         return 0;
     int64_t lead = ucm_server_clock_lead(&posix->clock, &posix->directory);
-    bool is_as_high = ucm_file_rank(file, ucm_wall_time() + lead) - lead >= rank;
+    bool is_as_high = ucm_file_order(file, ucm_wall_time() + lead) - lead >= rank;
     return is_as_high ? 0 : set_rank(posix, path, rank);
 }
 

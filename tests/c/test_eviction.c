@@ -107,6 +107,7 @@ static void a_record_that_another_handle_stores_again_gets_its_bonus_on_disk(voi
         ucm_store_close(scheduler);
         ucm_store_close(worker);
     }
+    clock_ns = 0; /* it has caught up with the real one */
 }
 
 static void there_is_no_bonus_where_chains_that_were_used_twice_never_return(void **state)
@@ -178,6 +179,16 @@ static void a_request_is_one_use_however_often_it_asks(void **state)
     free(history.memory);
 }
 
+static void uses_count_again_after_the_clock_has_stepped_back(void **state)
+{
+    (void)state;
+    struct ucm_history history = make_history(1, 0);
+    int64_t now = ucm_wall_time();
+    assert_int_equal(level_after(&history, 1, now + 3600 * UCM_SECOND, UCM_COUNT_ALL), 0);
+    assert_int_equal(level_after(&history, 1, now, UCM_COUNT_ALL), 1);
+    free(history.memory);
+}
+
 static void a_full_history_forgets_the_key_that_was_unused_for_longest(void **state)
 {
     (void)state;
@@ -215,6 +226,7 @@ int main(void)
         TEST(there_is_no_bonus_where_chains_that_were_used_twice_never_return),
         TEST(no_record_outlives_the_one_before_it),
         TEST(a_request_is_one_use_however_often_it_asks),
+        TEST(uses_count_again_after_the_clock_has_stepped_back),
         TEST(a_full_history_forgets_the_key_that_was_unused_for_longest),
         TEST(any_bytes_in_the_history_give_a_bonus_of_less_than_a_day),
     };

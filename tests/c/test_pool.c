@@ -344,7 +344,7 @@ static void a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses(void *
     /* The header, then the slots and their chains, then the records, then the length. */
     const struct {
         size_t first, end, step, width;
-    } sweeps[] = {{0, 120, 4, 4},
+    } sweeps[] = {{0, sizeof(struct ucm_pool_header), 4, 4},
                   {4096, 4096 + 64, 4, 4},
                   {4096, 12288, 200, 200},
                   {32768, 65536, 4096, 4096},
