@@ -170,51 +170,13 @@ int ucm_make_directories(const char *path, mode_t mode)
     return make_directory(path, mode);
 }
 
-int ucm_free_space(const char *path, uint64_t *bytes)
+int ucm_measure_space(const char *path, struct ucm_space *space)
 {
-    struct statvfs space = {0};
-    int rc = UCM_SYS(statvfs, path, &space);
-    *bytes = (uint64_t)space.f_bavail * space.f_frsize;
+    struct statvfs found = {0};
+    int rc = UCM_SYS(statvfs, path, &found);
+    *space = (struct ucm_space){.free_bytes = (uint64_t)found.f_bavail * found.f_frsize,
+                                .size = (uint64_t)found.f_blocks * found.f_frsize};
     return rc;
-}
-
-/* The number after `label` at the start of a line, or `absent`. */
-static uint64_t read_figure(const char *path, const char *label, uint64_t absent)
-{
-    FILE *file = UCM_SYS_POINTER(fopen, path, "re");
-    if (!file)
-        return absent;
-    uint64_t figure = absent;
-    char line[256];
-    while (fgets(line, sizeof line, file)) {
-        if (strncmp(line, label, strlen(label)) != 0)
-            continue;
-        char *start = line + strlen(label), *end;
-        uint64_t value = strtoull(start, &end, 10);
-        if (end != start)
-            figure = value;
-        break;
-    }
-    fclose(file);
-    return figure;
-}
-
-static uint64_t cgroup_room(const char *limit_path, const char *stat_path, const char *anonymous,
-                            const char *shared)
-{
-    uint64_t limit = read_figure(limit_path, "", UINT64_MAX);
-    uint64_t taken = read_figure(stat_path, anonymous, 0) + read_figure(stat_path, shared, 0);
-    return limit - ucm_min(limit, taken);
-}
-
-uint64_t ucm_available_memory(void)
-{
-    uint64_t host = read_figure("/proc/meminfo", "MemAvailable:", UINT64_MAX / UCM_KIB) * UCM_KIB;
-    uint64_t v2 =
-        cgroup_room("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon ", "shmem ");
-    uint64_t v1 = cgroup_room("/sys/fs/cgroup/memory/memory.limit_in_bytes",
-                              "/sys/fs/cgroup/memory/memory.stat", "total_rss ", "total_shmem ");
-    return ucm_min(host, ucm_min(v1, v2));
 }
 
 void ucm_boot_id(char *text, int size)

@@ -67,11 +67,13 @@ void ucm_close_unshared(int fd);
 /* As mkdir -p. Directories that it makes get exactly `mode`. */
 int ucm_make_directories(const char *path, mode_t mode);
 
-/* Bytes that are free to this user on the file system of `path`. */
-int ucm_free_space(const char *path, uint64_t *bytes);
+struct ucm_space {
+    uint64_t free_bytes; /* to this user */
+    uint64_t size;
+};
 
-/* Memory that can be taken without swapping, within this container's limit. */
-uint64_t ucm_available_memory(void);
+/* Of the file system of `path`. Zeros on failure, and from one that does not say. */
+int ucm_measure_space(const char *path, struct ucm_space *space);
 
 /* Text that differs after every boot; empty if the system does not say. */
 void ucm_boot_id(char *text, int size);

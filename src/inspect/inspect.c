@@ -1,6 +1,7 @@
 /* Finds where a store's records are, as opening it would, but makes and claims nothing. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/sys.h"
 #include "inspect/walk.h"
 #include "tier/ledger.h"

@@ -35,9 +35,9 @@ struct ucm_budget {
 /* A figure taken from a full disk would stay when the disk has been cleared. */
 static int derive_limit(const struct ucm_directory *directory, uint64_t *limit)
 {
-    uint64_t free_bytes;
-    int rc = ucm_free_space(directory->roots[0], &free_bytes);
-    *limit = ucm_min(free_bytes / 2, UINT64_C(1) << 60);
+    struct ucm_space space;
+    int rc = ucm_measure_space(directory->roots[0], &space);
+    *limit = ucm_min(space.free_bytes / 2, UINT64_C(1) << 60);
     return rc == 0 && *limit < UCM_MIB ? -ENOSPC : rc;
 }
 

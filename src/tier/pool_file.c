@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/memory.h"
 #include "base/placement.h"
 #include "base/sys.h"
 #include "tier/pool.h"
@@ -186,15 +187,16 @@ static int back_with_memory(struct ucm_pool *pool, size_t offset, size_t bytes)
     rc = UCM_SYS(madvise, (uint8_t *)pool->header + offset, bytes, MADV_POPULATE_WRITE);
     if (rc != -EINVAL)
         return rc < 0 ? -ENOSPC : 0;
-    uint64_t space = 0; /* before Linux 5.14 */
-    return ucm_free_space(pool->path, &space) == 0 && space >= bytes ? 0 : -ENOSPC;
+    struct ucm_space space; /* before Linux 5.14 */
+    return ucm_measure_space(pool->path, &space) == 0 && space.free_bytes >= bytes ? 0 : -ENOSPC;
 }
 
 /* The pool grows to its budget unasked, so one beyond the machine would bring the OOM killer. */
 static uint64_t choose_budget(const struct ucm_config *config)
 {
-    uint64_t memory = ucm_available_memory(), space = 0;
-    ucm_free_space(config->cache_directory, &space);
+    struct ucm_space measured;
+    ucm_measure_space(config->cache_directory, &measured);
+    uint64_t memory = ucm_available_memory(), space = measured.free_bytes;
     if (config->cache_capacity == UCM_DERIVED)
         return ucm_min(ucm_min(memory / 4, space / 2), LARGEST_DERIVED_BUDGET);
     uint64_t most = ucm_min(memory / 4 * 3, space / 10 * 9);

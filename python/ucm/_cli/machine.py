@@ -19,7 +19,7 @@ _OTHER_ACCELERATORS = {
 
 
 def available_memory() -> int:
-    """Within this container's limit, as Cache reckons it."""
+    """Within the limits of this process's cgroups, as Cache reckons it."""
     return int(_native.available_memory())
 
 
