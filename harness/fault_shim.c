@@ -200,7 +200,8 @@ REPLACE(int, futimens, (int fd, const void *times), UNLESS(refused(CHANGE, fd, N
 static int with_free_memory_as_ordered(int rc, const char *path, struct statvfs *space)
 {
     if (rc == 0 && orders && orders->free_shared_memory && is_under(orders->pools, -1, path))
-        space->f_bavail = space->f_bfree = (uint64_t)orders->free_shared_memory / space->f_frsize;
+        space->f_blocks = space->f_bavail = space->f_bfree =
+            (uint64_t)orders->free_shared_memory / space->f_frsize;
     return rc;
 }
 

@@ -71,10 +71,14 @@ STORE = (
     ),
     Row(
         "cache_buffer_capacity_gb",
-        "Cache's size for the whole host. It is all taken, in the background. The budget of the"
+        "Cache's size for the whole host; 0 is the default. "
+        "It is all taken, in the background. The budget of the"
         " pool's creator wins, cut to what the machine has. Without huge pages, each worker "
         "also needs 2 MiB of page tables per GiB",
-        default=("The least of 32 GiB, a quarter of free memory and half of free `/dev/shm`"),
+        default=(
+            "The least of 32 GiB, a quarter of free memory and half of "
+            "[spare `/dev/shm`](deployment.md#shared-memory)"
+        ),
     ),
     Row(
         "cache_load_backend_only",

@@ -3,6 +3,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -73,7 +74,7 @@ static void find_own_group(const struct hierarchy *hierarchy, char directory[PAT
     for (; path && *path; path = strchr(path + 1, '/')) {
         struct stat found;
         snprintf(directory, PATH_MAX, "%s%s", hierarchy->mount, path);
-        if (UCM_SYS(stat, directory, &found) == 0)
+        if (UCM_SYS(fstatat, AT_FDCWD, directory, &found, 0) == 0)
             return;
     }
     snprintf(directory, PATH_MAX, "%s", hierarchy->mount);

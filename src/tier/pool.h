@@ -72,6 +72,7 @@ struct ucm_pool {
     unsigned member;
     size_t mapped_bytes, data_offset, extent_bytes;
     uint32_t extents;
+    uint64_t least_memory; /* with less available, this member does not grow it */
 
     struct ucm_pool_header *header;
     struct ucm_slot *slots;

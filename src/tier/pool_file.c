@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/placement.h"
 #include "base/sys.h"
+#include "tier/headroom.h"
 #include "tier/pool.h"
 #include "ucm/key.h"
 
@@ -15,7 +16,6 @@
 #include <unistd.h>
 
 #define POOL_MAGIC UINT64_C(0x4c4f4f504d4355) /* "UCMPOOL" */
-#define NAME_PREFIX "ucm-pool-"
 #define GATE_BYTE 0
 #define GATE_PATIENCE (10 * UCM_SECOND)
 #define ADOPTION_PERIOD (3600 * UCM_SECOND)
@@ -71,7 +71,7 @@ struct sweep {
 static int sweep_file(int directory, const char *name, void *state)
 {
     struct sweep *sweep = state;
-    if (strncmp(name, NAME_PREFIX, strlen(NAME_PREFIX)) != 0 || strcmp(name, sweep->our_name) == 0)
+    if (!ucm_is_pool_name(name) || strcmp(name, sweep->our_name) == 0)
         return 0;
     int64_t used_at = reclaim_if_abandoned(directory, name, true);
     bool is_newest = used_at > sweep->spared_used_at;
@@ -82,6 +82,24 @@ static int sweep_file(int directory, const char *name, void *state)
         sweep->spared_used_at = used_at;
     }
     return 0;
+}
+
+static int reclaim_for_the_engine(int directory, const char *name, void *path)
+{
+    if (ucm_is_pool_name(name) && ucm_headroom_is_lost(path))
+        reclaim_if_abandoned(directory, name, false);
+    return 0;
+}
+
+void ucm_private_cache_make_way(const char *directory)
+{
+    if (ucm_headroom_is_lost(directory))
+        ucm_list_directory(directory, reclaim_for_the_engine, (void *)directory);
+}
+
+uint64_t ucm_private_cache_room(const char *directory)
+{
+    return ucm_measure_spare(directory).most;
 }
 
 /* Opens the file and locks its gate. The last member may remove it meanwhile, so try again. */
@@ -194,23 +212,21 @@ static int back_with_memory(struct ucm_pool *pool, size_t offset, size_t bytes)
 /* The pool grows to its budget unasked, so one beyond the machine would bring the OOM killer. */
 static uint64_t choose_budget(const struct ucm_config *config)
 {
-    struct ucm_space measured;
-    ucm_measure_space(config->cache_directory, &measured);
-    uint64_t memory = ucm_available_memory(), space = measured.free_bytes;
+    struct ucm_spare spare = ucm_measure_spare(config->cache_directory);
     if (config->cache_capacity == UCM_DERIVED)
-        return ucm_min(ucm_min(memory / 4, space / 2), LARGEST_DERIVED_BUDGET);
-    uint64_t most = ucm_min(memory / 4 * 3, space / 10 * 9);
-    if (config->cache_capacity > most && most >= UCM_MIB)
-        UCM_WARN("cache_buffer_capacity_gb asks for %.2f GiB, but %.2f GiB of memory and %.2f GiB "
-                 "of %s are free: Cache takes %.2f GiB",
-                 ucm_gib(config->cache_capacity), ucm_gib(memory), ucm_gib(space),
-                 config->cache_directory, ucm_gib(most));
-    return ucm_min(config->cache_capacity, most);
+        return ucm_min(ucm_min(spare.memory / 4, spare.space / 2), LARGEST_DERIVED_BUDGET);
+    if (config->cache_capacity > spare.most && spare.most >= UCM_MIB)
+        UCM_WARN("cache_buffer_capacity_gb asks for %.2f GiB, but the engine and other pools leave "
+                 "%.2f GiB of memory and %.2f GiB of %s: Cache takes %.2f GiB",
+                 ucm_gib(config->cache_capacity), ucm_gib(spare.memory), ucm_gib(spare.space),
+                 config->cache_directory, ucm_gib(spare.most));
+    return ucm_min(config->cache_capacity, spare.most);
 }
 
 static int create_pool(struct ucm_pool *pool, const struct ucm_config *config)
 {
     int rc = UCM_SYS(ftruncate, pool->fd, 0);
+    int lock = ucm_lock_spare(config->cache_directory);
     uint64_t budget = choose_budget(config);
     if (rc >= 0 && budget < UCM_MIB)
         rc = -ENOSPC;
@@ -218,6 +234,7 @@ static int create_pool(struct ucm_pool *pool, const struct ucm_config *config)
         plan_geometry(pool, budget);
         rc = UCM_SYS(ftruncate, pool->fd, (off_t)pool->mapped_bytes);
     }
+    ucm_unlock_spare(lock);
     if (rc >= 0 && (rc = map_pool(pool)) < 0)
         return rc;
     if (rc >= 0)
@@ -328,7 +345,7 @@ static void set_path(struct ucm_pool *pool, const struct ucm_config *config, con
 {
     char file[96];
     bool group = config->share_with_group;
-    snprintf(file, sizeof file, NAME_PREFIX "v%d-%c%u-%s", UCM_POOL_LAYOUT, group ? 'g' : 'u',
+    snprintf(file, sizeof file, UCM_POOL_PREFIX "v%d-%c%u-%s", UCM_POOL_LAYOUT, group ? 'g' : 'u',
              group ? getegid() : geteuid(), ucm_id_hex(name).text);
     snprintf(pool->path, sizeof pool->path, "%s/%s", config->cache_directory, file);
 }
@@ -340,6 +357,7 @@ int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const 
     ucm_list_directory(config->cache_directory, sweep_file, &(struct sweep){.our_name = file});
 
     pthread_mutex_init(&pool->turn, NULL);
+    pool->least_memory = ucm_available_memory() / 8;
     int rc = open_gate(pool, config->share_with_group);
     if (rc == 0)
         rc = attach(pool, config);
@@ -471,6 +489,14 @@ void ucm_pool_map_tables(struct ucm_pool *pool)
     map_pages((uint8_t *)pool->header, pool->data_offset);
 }
 
+/* Others may have taken what was spare when the budget was chosen. */
+static int check_room_to_grow(const struct ucm_pool *pool)
+{
+    if (ucm_headroom_is_reached(pool->path))
+        return -ENOSPC;
+    return ucm_available_memory() < pool->least_memory ? -ENOMEM : 0;
+}
+
 size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)
 {
     struct ucm_pool_header *header = pool->header;
@@ -483,9 +509,11 @@ size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)
 
     uint32_t end = (uint32_t)ucm_min((uint64_t)first + ucm_pool_segment_extents(pool), usable);
     size_t offset = first * pool->extent_bytes, bytes = (end - first) * pool->extent_bytes;
-    if (touch)
+    int rc = first >= grown ? check_room_to_grow(pool) : 0;
+    if (rc == 0 && touch)
         ucm_make_huge(pool->data + offset, bytes);
-    int rc = first >= grown ? back_with_memory(pool, pool->data_offset + offset, bytes) : 0;
+    if (rc == 0 && first >= grown)
+        rc = back_with_memory(pool, pool->data_offset + offset, bytes);
     if (rc == 0 && touch)
         map_pages(pool->data + offset, bytes);
 
@@ -499,7 +527,9 @@ size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)
     ucm_pool_unlock(pool);
     if (grown > first)
         return bytes;
-    UCM_WARN_LIMITED("Cache stops growing at %.2f GiB (%s): enlarge the tmpfs under %s",
-                     ucm_gib(offset), ucm_describe(rc < 0 ? rc : -ENOSPC), pool->path);
+    UCM_WARN_LIMITED("Cache stops growing at %.2f GiB (%s): %s %s", ucm_gib(offset),
+                     ucm_describe(rc < 0 ? rc : -ENOSPC),
+                     rc == -ENOMEM ? "free some memory for" : "enlarge the tmpfs under",
+                     pool->path);
     return 0;
 }

@@ -86,6 +86,10 @@ int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t 
 /* Stores that give the same `name` share a pool. One without a device does not grow it ahead. */
 int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct ucm_device *device,
                    struct ucm_tier **out);
+/* The most that a new pool in the directory would be given. */
+UCM_API uint64_t ucm_private_cache_room(const char *directory);
+/* Removes the directory's left-over pools, as far as they could keep an engine from starting. */
+UCM_API void ucm_private_cache_make_way(const char *directory);
 /* Any other stage, by one of those that follow. */
 int ucm_lower_tier_open(const struct ucm_config *config, const struct ucm_stage *stage,
                         struct ucm_tier **out);

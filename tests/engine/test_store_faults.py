@@ -324,7 +324,7 @@ class TestWithADiskAlone(WhateverThePipeline):
 class TestOnAPoorHost(WhateverThePipeline):
     """Cache|Posix with hardly any shared memory, no fallocate and no direct I/O."""
 
-    SHARED_MEMORY = 1200 << 10
+    SHARED_MEMORY = 1600 << 10
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -353,5 +353,5 @@ class TestOnAPoorHost(WhateverThePipeline):
 
     def test_a_prefix_far_larger_than_cache_is_stored_and_loaded_in_full(self, rig):
         prompt, files = rig.store(WHOLE_POOL)
-        assert sum(file.stat().st_size for file in files) > 6 * self.SHARED_MEMORY
+        assert sum(file.stat().st_size for file in files) > 4.5 * self.SHARED_MEMORY
         assert rig.ask(prompt) == {"Posix": 63}

@@ -88,3 +88,103 @@ def in_cgroup(membership, files):
 def test_the_default_cache_is_a_quarter_of_what_the_tightest_cgroup_leaves(run, membership, files):
     program = "report(open_store(device='none').stats().cache_capacity_bytes)"
     assert 60 * MIB < run(in_cgroup(membership, files), program) <= 64 * MIB
+
+
+VLLMS_LARGEST_QUEUE = 241 * MIB
+GROWN = """
+    def grown(store):
+        eventually(lambda: (at := store.stats()).cache_ready_bytes >= at.cache_capacity_bytes)
+        return store.stats().cache_capacity_bytes
+
+    def free():
+        return shutil.disk_usage("/dev/shm").free
+
+    def leave_a_pool(**settings):
+        if (child := os.fork()) == 0:
+            store = open_store(**settings)
+            grown(store)
+            os._exit(0)
+        os.waitpid(child, 0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"), [(400, {}), (260, {}), (600, {"cache_buffer_capacity_gb": "32"})]
+)
+def test_a_left_over_pool_leaves_vllm_the_room_to_restart(run, size, settings):
+    program = f"""
+        mount_tmpfs("/dev/shm", {size})
+        leave_a_pool(**{settings})
+        report(free())
+    """
+    assert VLLMS_LARGEST_QUEUE < run(GROWN, program) < (size - 1) * MIB
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "open_store(store_pipeline='Posix').close()",
+        "from ucm.integration.vllm.plugin import _make_way; _make_way({})",
+    ],
+    ids=["a store", "the plug-in"],
+)
+def test_a_left_over_pool_makes_way_once_others_have_taken_that_room(run, start):
+    program = f"""
+        mount_tmpfs("/dev/shm", 280)
+        os.environ.pop("UCM_CONFIG_FILE", None)
+        leave_a_pool(cache_buffer_capacity_gb="20MiB")
+        pools = []
+        for taken in (1, 30):
+            Path("/dev/shm/other").write_bytes(bytes(taken * MIB))
+            {start}
+            pools.append(len([*Path("/dev/shm").glob("ucm-pool-*")]))
+        report(pools)
+    """
+    assert run(GROWN, program) == [1, 0]
+
+
+def test_pools_that_start_together_count_each_other_and_the_engines_untouched_queues(run):
+    program = """
+        from concurrent.futures import ThreadPoolExecutor
+        mount_tmpfs("/dev/shm", 4096)
+        with open("/dev/shm/queues", "wb") as queues:
+            queues.truncate(2048 * MIB)
+        with ThreadPoolExecutor(6) as threads:
+            stores = [*threads.map(lambda id: open_store(unique_id=id, device="none"), "abcdef")]
+        report([store.stats().cache_capacity_bytes for store in stores])
+    """
+    sizes = run(program)
+    assert min(sizes) > 0
+    assert sum(sizes) < 2048 * MIB
+
+
+def test_pools_that_have_yet_to_grow_count_against_a_cgroups_limit(run):
+    program = """
+        settings = {"cache_buffer_capacity_gb": "32", "device": "none"}
+        stores = [open_store(unique_id=name, **settings) for name in "ab"]
+        report(sum(store.stats().cache_capacity_bytes for store in stores))
+    """
+    assert run(in_cgroup("0::/\n", {"memory.max": 256 * MIB}), program) < 256 * MIB
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        "with open('/dev/shm/other', 'wb') as file: os.posix_fallocate(file.fileno(), 0, 99 * MIB)",
+        "Path('/sys/fs/cgroup/memory.stat').write_text(f'anon {1000 * MIB}')",
+    ],
+    ids=["shared memory", "memory"],
+)
+def test_a_pool_stops_growing_when_others_take_what_was_spare(run, take):
+    program = f"""
+        mount_tmpfs("/dev/shm", 380)
+        scheduler = open_store(device="none")
+        planned = scheduler.stats().cache_capacity_bytes
+        {take}
+        layout, page = Layout([[MIB]]), np.ones(MIB, np.uint8)
+        writer = open_store(store_pipeline="Posix")
+        writer.dump(layout, Blocks(bytes(16)), Memory(np.uint64([page.ctypes.data]))).finish()
+        scheduler.pin(layout, Blocks(bytes(16))).results()
+        report([planned > 0, scheduler.stats().cache_capacity_bytes])
+    """
+    assert run(in_cgroup("0::/\n", {"memory.max": 1024 * MIB}), program) == [True, 0]

@@ -24,7 +24,7 @@ C_LAYERS = {
 # A module is in the first layer that has its whole name, or else in the last that has a pattern.
 PYTHON_LAYERS = {
     "base": "ucm ucm._errors ucm._native ucm._rate_limit ucm.logger ucm._ids ucm._names",
-    "files": "ucm._config_file ucm._upstream_settings",
+    "files": "ucm._config_file ucm._upstream_settings ucm._shared_memory",
     "versions": "ucm._vllm_versions",
     "metrics": "ucm._metrics* ucm.observability ucm.shared*",
     "store": "ucm._bridge* ucm._core ucm._store_settings ucm.store*",

@@ -19,6 +19,7 @@ from ucm._cli.units import size_text
 from ucm._core import Settings
 from ucm._errors import BadInputError, StoreError
 from ucm._inspection import FORMAT_DIRECTORY, Medium, Place, places_of
+from ucm._shared_memory import room_for_a_pool
 from ucm._vllm_versions import TESTED_VERSIONS, check_version
 
 _TRIAL_BYTES = 64 << 10
@@ -109,7 +110,7 @@ def _shared_memory(place: Place) -> Check:
     finding = f"{size_text(free)} free in {directory}, and {size_text(memory)} of memory"
     if pools:
         finding += f"; UCM's pools hold {size_text(pools)}"
-    if place.budget and place.budget > pools + min(free * 9 // 10, memory * 3 // 4):
+    if place.budget and place.budget > pools + room_for_a_pool(directory):
         finding += f", so Cache will be smaller than its {size_text(place.budget)}"
         return Check(name, Status.WARNING, finding, f"lower cache_buffer_capacity_gb, or {fix}")
     if not place.budget and free + pools < _LITTLE_ROOM:

@@ -1,7 +1,6 @@
 """A trace's hits through a real Cache of tiny records, and through LRU at the same capacity."""
 
 import math
-import shutil
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 from ucm._cli.trace import Request
 from ucm._cli.workspace import POOLS, Workspace, temporary_workspace
 from ucm._core import Blocks, Layout, Memory, Store, leading_successes
+from ucm._shared_memory import room_for_a_pool
 
 _BLOCK_BYTES = 64
 _LEAST_BUDGET = 1 << 20
@@ -123,7 +123,7 @@ def replay(
 
 def most_records() -> int:
     """That a replay may hold, leaving most of shared memory to the servers beside it."""
-    affordable = shutil.disk_usage(POOLS).free // 4 // _POOL_BYTES_A_RECORD
+    affordable = room_for_a_pool(POOLS) // 4 // _POOL_BYTES_A_RECORD
     return max(min(affordable, _MOST_RECORDS), _LEAST_BUDGET // _POOL_BYTES_A_RECORD)
 
 

@@ -1,7 +1,6 @@
 """Chooses a path at start-up, by sending a pattern through the engine's real tensors."""
 
 import os
-import shutil
 import tempfile
 import uuid
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import torch
 from ucm._core import Blocks, Layout, Settings
 from ucm._errors import StoreError
 from ucm._native import ID_BYTES
+from ucm._shared_memory import pool_directory, room_for_a_pool
 from ucm._store_settings import only_cache
 from ucm._transfer.path import NativePath, Path, Share
 from ucm._transfer.torch_path import TorchPath
@@ -51,8 +51,8 @@ def _round_trip(kind: _PathKind, shares: Sequence[Share], settings: Settings) ->
     sources = sorted({min(1, last), last})
     trials = [Share(each.pages, Layout(each.pages.shards, record_blocks=2)) for each in shares]
     capacity = len(sources) * max(each.pages.block_bytes for each in shares) * 21 // 20 + (2 << 20)
-    directory = dict(settings).get("cache_directory", "/dev/shm")
-    if not os.path.isdir(directory) or shutil.disk_usage(directory).free < 4 * capacity:
+    directory = pool_directory(settings)
+    if room_for_a_pool(directory) < 16 * capacity:  # each rank makes one
         directory = tempfile.gettempdir()  # a container's 64 MB is slow, but no reason to stop
     small_pool = [
         *only_cache(settings),

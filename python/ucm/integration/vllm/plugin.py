@@ -32,13 +32,24 @@ def _serving_settings(arguments: Any) -> "ServingSettings | None":
         return read_config(given).serving
 
 
+def _make_way(given: Any) -> None:
+    """vLLM's executor asks for shared memory before any store opens."""
+    from ucm._config import read_config
+    from ucm._shared_memory import make_way_for_the_engine, pool_directory
+    from ucm.integration.vllm._start_up import stopping_start_up
+
+    with stopping_start_up():
+        make_way_for_the_engine(pool_directory(read_config(given).store))
+
+
 def _prepare(engine_args: Any) -> None:
     """An engine that does not use UCM imports no more of it."""
     transfer = engine_args.kv_transfer_config
-    if ucm_settings(transfer) is None:
+    if (given := ucm_settings(transfer)) is None:
         return
     # It checks vLLM. Here that happens once, and before any weights are loaded.
     importlib.import_module("ucm.integration.vllm.ucm_connector")
+    _make_way(given)
     # vLLM's default fails the request. Inside a MultiConnector, UCM sees only its own config.
     fields_of(transfer)["kv_load_failure_policy"] = "recompute"
     if settings := _serving_settings(engine_args):

@@ -1,0 +1,18 @@
+"""The room that Cache's pools have, and leave to the engine (src/tier/headroom.h)."""
+
+import os
+from collections.abc import Iterable
+
+from ucm import _native
+
+
+def pool_directory(settings: Iterable[tuple[str, str]]) -> str:
+    return dict(settings).get("cache_directory", "/dev/shm")
+
+
+def room_for_a_pool(directory: str) -> int:
+    return int(_native.cache_room(os.fsencode(directory)))
+
+
+def make_way_for_the_engine(directory: str) -> None:
+    _native.cache_make_way(os.fsencode(directory))

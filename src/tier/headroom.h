@@ -1,0 +1,35 @@
+/* What pools must leave of shared memory to the engine, and to each other. */
+#ifndef UCM_TIER_HEADROOM_H
+#define UCM_TIER_HEADROOM_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define UCM_POOL_PREFIX "ucm-pool-"
+
+static inline bool ucm_is_pool_name(const char *name)
+{
+    return strncmp(name, UCM_POOL_PREFIX, strlen(UCM_POOL_PREFIX)) == 0;
+}
+
+/* What a new pool in a directory could have. Other pools count at their full size. */
+struct ucm_spare {
+    uint64_t memory, space;
+    uint64_t most; /* that it may take of those */
+};
+
+struct ucm_spare ucm_measure_spare(const char *directory);
+
+/* Held from measuring until the new pool's file has its size, so that the next one counts it. Any
+ * user could hold it, so it is done without after a short wait. The result is only for unlocking.
+ */
+int ucm_lock_spare(const char *directory);
+void ucm_unlock_spare(int lock);
+
+/* For any path: whether what is left there is the engine's. */
+bool ucm_headroom_is_reached(const char *path);
+/* Whether so little of that is left that an engine might not start. */
+bool ucm_headroom_is_lost(const char *path);
+
+#endif
