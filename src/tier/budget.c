@@ -1,5 +1,6 @@
 /* Writers charge the ledger ahead of their writes. Past the budget, one of them scans the directory
- * and evicts down to 0.9 of it; past 1.1, writes wait briefly and are then dropped. */
+ * and evicts down to 0.9 of it; past 1.1, writes wait briefly and are then dropped. The same
+ * happens near the floor of free space, and at it. */
 #include "tier/budget.h"
 
 #include "base/clock.h"
@@ -17,6 +18,9 @@
 #define REMOVALS_PER_REPORT 64
 #define SCAN_PERIOD (600 * UCM_SECOND)
 #define PATIENCE (2 * UCM_SECOND)
+#define HIGHEST_FLOOR (8 * UCM_GIB)
+#define WATCH_PERIOD UCM_SECOND
+#define FRUITLESS_WATCH_PERIOD (60 * UCM_SECOND)
 
 struct ucm_budget {
     const struct ucm_directory *directory;
@@ -25,10 +29,10 @@ struct ucm_budget {
     atomic_bool limit_is_new; /* it is the setting, which the ledger has yet to take */
     _Atomic uint64_t credit;  /* charged but not yet written: most writes skip the ledger */
     _Atomic uint64_t wanted;  /* by the write that last found no room, until it does */
-    _Atomic int64_t last_scan;
+    _Atomic int64_t last_scan, next_watch;
     atomic_bool scan_posted, closing;
     struct ucm_workers *scanner;
-    struct ucm_job scan;
+    struct ucm_job scan, watch;
     struct ucm_ledger_lock lease; /* during a scan */
 };
 
@@ -39,6 +43,31 @@ static int derive_limit(const struct ucm_directory *directory, uint64_t *limit)
     int rc = ucm_measure_space(directory->roots[0], &space);
     *limit = ucm_min(space.free_bytes / 2, UINT64_C(1) << 60);
     return rc == 0 && *limit < UCM_MIB ? -ENOSPC : rc;
+}
+
+/* The free space of the directory's fullest file system. */
+struct margin {
+    uint64_t free_bytes, floor;
+};
+
+static struct margin measure_margin(const struct ucm_directory *directory)
+{
+    struct margin least = {.free_bytes = UINT64_MAX / 4, .floor = HIGHEST_FLOOR};
+    for (size_t i = 0; i < directory->root_count; i++) {
+        struct ucm_space space;
+        ucm_measure_space(directory->roots[i], &space);
+        struct margin found = {space.free_bytes, ucm_min(space.size / 20, HIGHEST_FLOOR)};
+        if (space.size > 0 && found.free_bytes + least.floor < least.free_bytes + found.floor)
+            least = found;
+    }
+    return least;
+}
+
+/* What must go before `bytes` more are written. Eviction starts early, so that no write waits. */
+static uint64_t shortfall(struct margin margin, uint64_t bytes)
+{
+    uint64_t needed = margin.floor + margin.floor / 4 + bytes;
+    return needed - ucm_min(needed, margin.free_bytes);
 }
 
 static int begin(struct ucm_budget *budget, struct ucm_ledger *ledger)
@@ -122,15 +151,21 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_census *census)
 
     uint64_t limit = atomic_load(&budget->limit), wanted = atomic_exchange(&budget->wanted, 0);
     uint64_t target = ucm_min(limit / 10 * 9, limit - ucm_min(limit, wanted));
-    if (limit == 0 || used + wanted <= limit / 20 * 19 || census->total_bytes <= target)
-        return false;
-    return evict(budget, census, census->total_bytes - target, &used) && used > limit;
+    uint64_t total = census->total_bytes, excess = 0;
+    if (limit > 0 && used + wanted > limit / 20 * 19)
+        excess = total - ucm_min(total, target);
+    uint64_t lacking = shortfall(measure_margin(budget->directory), wanted);
+    if (lacking > 0 && census->count > 0) {
+        UCM_WARN_LIMITED("the disk under %s is nearly full: evicting to keep some of it free",
+                         budget->directory->roots[0]);
+        excess = ucm_max(excess, lacking + total / 10);
+    }
+    return excess > 0 && evict(budget, census, excess, &used) &&
+           ((limit > 0 && used > limit) || shortfall(measure_margin(budget->directory), 0) > 0);
 }
 
-static void scan(struct ucm_job *job)
+static void scan(struct ucm_budget *budget)
 {
-    struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, scan);
-    atomic_store(&budget->scan_posted, false);
     atomic_store(&budget->last_scan, ucm_now());
     if (ucm_ledger_take_lease(budget->directory, &budget->lease) < 0)
         return;
@@ -139,6 +174,32 @@ static void scan(struct ucm_job *job)
         more = scan_once(budget, census);
     free(census);
     ucm_ledger_unlock(&budget->lease);
+}
+
+static void run_scan(struct ucm_job *job)
+{
+    struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, scan);
+    atomic_store(&budget->scan_posted, false);
+    scan(budget);
+}
+
+static void run_watch(struct ucm_job *job)
+{
+    struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, watch);
+    int64_t period = WATCH_PERIOD;
+    if (shortfall(measure_margin(budget->directory), 0) > 0) {
+        scan(budget);
+        if (shortfall(measure_margin(budget->directory), 0) > 0)
+            period = FRUITLESS_WATCH_PERIOD;
+    }
+    atomic_store(&budget->next_watch, ucm_now() + period);
+}
+
+void ucm_budget_keep_up(struct ucm_budget *budget)
+{
+    int64_t due = atomic_load(&budget->next_watch);
+    if (ucm_now() >= due && atomic_compare_exchange_strong(&budget->next_watch, &due, INT64_MAX))
+        ucm_workers_post(budget->scanner, UCM_LANE_NORMAL, &budget->watch);
 }
 
 void ucm_budget_scan_soon(struct ucm_budget *budget)
@@ -170,14 +231,17 @@ static bool spend_credit(struct ucm_budget *budget, uint64_t bytes)
 /* -EAGAIN: no room until some is evicted. */
 static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
 {
+    struct margin margin = measure_margin(budget->directory);
     struct ucm_ledger ledger;
     int rc = begin(budget, &ledger);
     if (rc < 0)
         return rc;
     uint64_t limit = ledger.entry.budget ? ledger.entry.budget : UINT64_MAX / 2;
-    uint64_t cost = bytes + UCM_BUCKET_BYTES, credit = ucm_min(limit / 1024, MAX_CREDIT);
+    uint64_t cost = bytes + UCM_BUCKET_BYTES,
+             credit = ucm_min(ucm_min(limit / 1024, margin.floor / 64), MAX_CREDIT);
     uint64_t used = ledger.entry.used + cost + credit;
-    bool fits = cost <= limit && used <= limit + limit / 10;
+    bool fits = cost <= limit && used <= limit + limit / 10 &&
+                margin.floor + cost + credit <= margin.free_bytes;
     /* With the lock: a scan that begins after the charge forgets it, and so must find the file. */
     int sized = fits ? UCM_SYS(ftruncate, fd, (off_t)bytes) : 0;
     if (fits && sized == 0) {
@@ -190,13 +254,16 @@ static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
         return rc < 0 ? rc : sized;
     if (cost > limit)
         return -EDQUOT;
+    if (margin.floor + cost + credit > margin.free_bytes + ledger.entry.used)
+        return -ENOSPC; /* even if all records went */
 
     if (fits)
         atomic_store(&budget->credit, credit);
     else
         atomic_store(&budget->wanted, cost);
     int64_t last_scan = atomic_load(&budget->last_scan);
-    if (used > limit || last_scan == 0 || ucm_now() - last_scan > SCAN_PERIOD)
+    if (used > limit || shortfall(margin, cost) > 0 || last_scan == 0 ||
+        ucm_now() - last_scan > SCAN_PERIOD)
         ucm_budget_scan_soon(budget);
     return fits ? 0 : -EAGAIN;
 }
@@ -231,7 +298,8 @@ int ucm_budget_open(const struct ucm_directory *directory, uint64_t capacity,
     if (!budget)
         return UCM_OUT_OF_MEMORY();
     budget->directory = directory;
-    budget->scan.run = scan;
+    budget->scan.run = run_scan;
+    budget->watch.run = run_watch;
     atomic_store(&budget->limit, capacity);
     atomic_store(&budget->limit_is_new, capacity != UCM_DERIVED);
     int rc = ucm_workers_start("ucm-evict", 1, cores, &budget->scanner);

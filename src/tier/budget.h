@@ -1,4 +1,4 @@
-/* Holds a directory to its budget, whoever writes to it. */
+/* Holds a directory to its budget, whoever writes to it, and keeps some of its disk free. */
 #ifndef UCM_TIER_BUDGET_H
 #define UCM_TIER_BUDGET_H
 
@@ -24,8 +24,11 @@ uint64_t ucm_budget_used(const struct ucm_budget *budget);
 /* Counts, evicts and clears debris in the background. */
 void ucm_budget_scan_soon(struct ucm_budget *budget);
 
+/* Watches the disk's free space in the background. Call it a few times a second. */
+void ucm_budget_keep_up(struct ucm_budget *budget);
+
 /* Charges for an empty file and gives it its full size, so that a scan counts all of it. -EDQUOT if
- * eviction cannot make room in time. */
+ * eviction cannot make room in time, and -ENOSPC if it never could. */
 int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes);
 
 #endif

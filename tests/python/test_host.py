@@ -188,3 +188,61 @@ def test_a_pool_stops_growing_when_others_take_what_was_spare(run, take):
         report([planned > 0, scheduler.stats().cache_capacity_bytes])
     """
     assert run(in_cgroup("0::/\n", {"memory.max": 1024 * MIB}), program) == [True, 0]
+
+
+ON_A_SMALL_DISK = """
+    os.mkdir("kv")
+    mount_tmpfs("kv", 40)
+    layout, page = Layout([[MIB // 8]]), np.ones(MIB // 8, np.uint8)
+
+    def save(store, count):
+        made = [Blocks(os.urandom(16)) for _ in range(count)]
+        for blocks in made:
+            store.dump(layout, blocks, Memory(np.uint64([page.ctypes.data]))).results()
+        return made
+
+    def hits(store, saved):
+        return sum(int(store.lookup(layout, blocks).results()[0] >= 0) for blocks in saved)
+
+    def free():
+        return shutil.disk_usage("kv").free
+
+    def take(size):
+        with open("kv/other", "ab") as file:
+            file.write(bytes(size))
+"""
+
+
+@pytest.mark.parametrize("settings", [{}, {"posix_capacity_gb": "0"}])
+def test_a_disk_that_others_fill_keeps_its_floor_and_the_newest_records(run, settings):
+    program = f"""
+        store = open_store(store_pipeline="Posix", **{settings})
+        take(28 * MIB)
+        least = min(save(store, 1) and free() for _ in range(150))
+        report([least, hits(store, save(store, 20))])
+    """
+    least, kept = run(ON_A_SMALL_DISK, program)
+    assert least >= 2 * MIB
+    assert kept == 20
+
+
+def test_an_idle_store_gives_a_full_disk_its_floor_back_from_its_oldest_records(run):
+    program = """
+        store = open_store(store_pipeline="Posix")
+        oldest, _, newest = (save(store, count) for count in (10, 80, 10))
+        take(free())
+        eventually(lambda: free() >= 2 * MIB)
+        report([hits(store, oldest), hits(store, newest)])
+    """
+    assert run(ON_A_SMALL_DISK, program) == [0, 10]
+
+
+def test_nothing_is_stored_below_the_floor_until_there_is_room_again(run):
+    program = """
+        store = open_store(store_pipeline="Posix")
+        take(free() - MIB)
+        refused = hits(store, save(store, 2))
+        os.unlink("kv/other")
+        report([refused, hits(store, save(store, 2))])
+    """
+    assert run(ON_A_SMALL_DISK, program) == [0, 2]
