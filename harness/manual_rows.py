@@ -28,7 +28,8 @@ STORE = (
     Row(
         "posix_capacity_gb",
         "The directory's budget, whoever writes to it. 0 is unlimited. Use may pass it by a "
-        "tenth while eviction catches up",
+        "tenth while eviction catches up. Once one is set, only "
+        "[`ucm resize`](deployment.md#the-disk) lowers or lifts it",
         default=("As recorded in the directory; at first, half its free space"),
     ),
     Row(

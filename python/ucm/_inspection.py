@@ -35,6 +35,13 @@ class State(enum.IntEnum):
     LEFT_OVER = 4
 
 
+class Origin(enum.IntEnum):
+    UNRECORDED = 0
+    DEFAULT = 1
+    SETTING = 2
+    RESIZE = 3
+
+
 @dataclass(frozen=True)
 class Place:
     index: int
@@ -45,6 +52,7 @@ class Place:
     steps: int
     budget: int | None  # 0 is unlimited
     failure: str
+    origin: int  # of a directory's budget: an Origin, unless a newer UCM recorded it
 
     @property
     def is_there(self) -> bool:
@@ -154,25 +162,32 @@ class Inspection:
                 place.steps,
                 None if place.budget == _UNKNOWN_BUDGET else place.budget,
                 os.fsdecode(place.failure),
+                place.origin,
             )
             for index, place in enumerate(at.contents for at in itertools.takewhile(bool, pointers))
         ]
 
     def reach(self, seconds: float) -> bool:
         """False if a mount still hangs after that long."""
+        return self._call(lambda: _native.inspection_reach(self._handle), seconds)
+
+    def resize(self, place: Place, budget: int) -> None:
+        self._call(lambda: _native.inspection_resize(self._handle, place.index, budget), None)
+
+    def _call(self, call: Callable[[], int], seconds: float | None) -> bool:
         errors: list[Exception] = []
 
         def run() -> None:
             try:
-                _native.check(_native.inspection_reach(self._handle))
+                _native.check(call())
             except Exception as error:
                 errors.append(error)
 
         (ended,) = self._start(run, 1)
-        is_reached = ended.wait(seconds)
+        has_ended = ended.wait(seconds)
         if errors:
             raise errors[0]
-        return is_reached
+        return has_ended
 
     def walk(
         self, place: Place, errand: Errand, advance: Callable[[], None] = lambda: None

@@ -260,6 +260,7 @@ class Place(ctypes.Structure):
         ("paths", c_char_p * 64),
         *((name, c_uint32) for name in ("path_count", "medium", "state", "steps")),
         ("budget", c_uint64),
+        ("origin", c_uint32),
         ("failure", c_char * 1024),
     )
 
@@ -429,6 +430,9 @@ inspection_begin = _bind(
     [c_void_p, c_size_t, POINTER(Errand), POINTER(Findings)],
 )
 inspection_step = _bind(_blocking, "ucm_private_inspection_step", None, [c_void_p, c_uint32])
+inspection_resize = _bind(
+    _blocking, "ucm_private_inspection_resize", c_int, [c_void_p, c_size_t, c_uint64]
+)
 inspection_close = _bind(_blocking, "ucm_private_inspection_close", None, [c_void_p])
 
 

@@ -4,7 +4,7 @@
 #include "base/memory.h"
 #include "base/sys.h"
 #include "inspect/walk.h"
-#include "tier/ledger.h"
+#include "tier/budget.h"
 #include "tier/s3_list.h"
 
 #include <stdlib.h>
@@ -82,10 +82,13 @@ static int reach_directory(struct ucm_place *place, struct ucm_directory *direct
     struct ucm_ledger_entry entry = {0};
     int found = ucm_directory_find(directory);
     int rc = found < 0 ? found : ucm_ledger_peek(directory, &entry);
-    if (rc == 0)
+    if (rc == 0) {
         place->budget = entry.budget;
-    else
+        place->origin = entry.origin;
+    } else {
         entry.store_id = (ucm_id){{0}};
+        place->origin = UCM_ORIGIN_SETTING;
+    }
     /* Without the store's id, its pool would be taken for absent. */
     if (found == 0 && rc < 0 && rc != -ENOENT && rc != -EBADMSG)
         found = UCM_FAIL(-rc, "cannot read the ledger in %s (%s): run this as the server's user",
@@ -216,6 +219,19 @@ void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t ste
         ucm_walk_objects(&inspection->walk, &inspection->objects, (uint8_t)step);
     else
         ucm_walk_bucket(&inspection->walk, &inspection->directories[inspection->current], step);
+}
+
+int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index, uint64_t budget)
+{
+    if (index >= inspection->count || inspection->places[index].medium != UCM_MEDIUM_DIRECTORY ||
+        inspection->places[index].state != UCM_PLACE_PRESENT)
+        return UCM_FAIL(EINVAL, "tier %zu is not a directory that has been found", index);
+    struct ucm_directory *directory = &inspection->directories[index];
+    int rc = ucm_directory_connect(directory);
+    if (rc == 0 && (rc = ucm_budget_resize(directory, budget)) < 0)
+        ucm_set_error("cannot write the ledger in %s (%s): run this as the server's user",
+                      directory->roots[0], ucm_describe(rc));
+    return rc;
 }
 
 void ucm_private_inspection_close(struct ucm_inspection *inspection)

@@ -1,6 +1,6 @@
 /* Lists, checks and removes what a store holds, without opening it: for the `ucm` command.
  *
- * Only an errand that removes changes anything. Servers may use the store meanwhile.
+ * Only resizing and an errand that removes change anything. Servers may use the store meanwhile.
  */
 #ifndef UCM_INSPECT_INSPECT_H
 #define UCM_INSPECT_INSPECT_H
@@ -29,6 +29,7 @@ struct ucm_place {
     const char *paths[UCM_MAX_DIRECTORIES];
     uint32_t path_count, medium, state, steps;
     uint64_t budget; /* as set; once reached, as recorded. 0 is unlimited, UCM_DERIVED unknown */
+    uint32_t origin; /* of a directory's budget, once it is reached: enum ucm_origin */
     char failure[1024];
 };
 
@@ -74,6 +75,9 @@ UCM_API int ucm_private_inspection_begin(struct ucm_inspection *inspection, size
                                          struct ucm_findings *findings);
 /* Takes one of the place's steps. They may run in any order, on many threads at once. */
 UCM_API void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step);
+/* Sets the budget of a directory that is there, and evicts down to it. */
+UCM_API int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index,
+                                          uint64_t budget);
 UCM_API void ucm_private_inspection_close(struct ucm_inspection *inspection);
 
 /* As ucm_available_memory, by which Cache is sized. */

@@ -26,7 +26,8 @@ struct ucm_budget {
     const struct ucm_directory *directory;
     /* As last seen in the ledger, to restore one that is lost. */
     _Atomic uint64_t limit, used, store_tag;
-    atomic_bool limit_is_new; /* it is the setting, which the ledger has yet to take */
+    _Atomic uint32_t origin;
+    atomic_bool limit_is_new; /* the ledger has yet to be offered it */
     _Atomic uint64_t credit;  /* charged but not yet written: most writes skip the ledger */
     _Atomic uint64_t wanted;  /* by the write that last found no room, until it does */
     _Atomic int64_t last_scan, next_watch;
@@ -70,14 +71,49 @@ static uint64_t shortfall(struct margin margin, uint64_t bytes)
     return needed - ucm_min(needed, margin.free_bytes);
 }
 
+/* A writer's setting must neither empty a directory that others fill nor lift their limit. */
+static bool may_replace(const struct ucm_ledger_entry *entry, uint64_t limit)
+{
+    return limit == entry->budget || (entry->budget != 0 && limit > entry->budget);
+}
+
+static void describe_limit(uint64_t limit, char text[static 32])
+{
+    snprintf(text, 32, limit ? "%.2f GiB" : "no limit", ucm_gib(limit));
+}
+
+static void warn_of_refusal(const struct ucm_budget *budget, uint64_t recorded, uint64_t asked)
+{
+    char kept[32], refused[32];
+    describe_limit(recorded, kept);
+    describe_limit(asked, refused);
+    UCM_WARN("keeping to the budget that was set for %s (%s), and not to this config's (%s): run "
+             "`ucm resize` to change it for all its writers",
+             budget->directory->roots[0], kept, refused);
+}
+
+static void offer_limit(const struct ucm_budget *budget, struct ucm_ledger_entry *entry)
+{
+    uint64_t limit = atomic_load(&budget->limit);
+    uint32_t origin = atomic_load(&budget->origin);
+    bool is_new = atomic_load(&budget->limit_is_new);
+    if (entry->budget == UCM_DERIVED ||
+        (entry->origin == UCM_ORIGIN_DEFAULT && origin != UCM_ORIGIN_DEFAULT) ||
+        (is_new && (origin == UCM_ORIGIN_RESIZE || may_replace(entry, limit)))) {
+        entry->budget = limit;
+        entry->origin = origin;
+    } else if (is_new) {
+        warn_of_refusal(budget, entry->budget, limit);
+    }
+}
+
 static int begin(struct ucm_budget *budget, struct ucm_ledger *ledger)
 {
     int rc = ucm_ledger_begin(budget->directory, ledger);
     if (rc < 0)
         return rc;
     struct ucm_ledger_entry *entry = &ledger->entry;
-    if (entry->budget == UCM_DERIVED || atomic_load(&budget->limit_is_new))
-        entry->budget = atomic_load(&budget->limit);
+    offer_limit(budget, entry);
     if (entry->budget == UCM_DERIVED &&
         (rc = derive_limit(budget->directory, &entry->budget)) < 0) {
         ucm_ledger_unlock(&ledger->lock);
@@ -97,9 +133,10 @@ static int commit(struct ucm_budget *budget, struct ucm_ledger *ledger)
 {
     int rc = ucm_ledger_commit(ledger);
     if (rc == 0) {
-        atomic_store(&budget->limit, ledger->entry.budget);
-        atomic_store(&budget->used, ledger->entry.used);
         atomic_store(&budget->limit_is_new, false);
+        atomic_store(&budget->limit, ledger->entry.budget);
+        atomic_store(&budget->origin, ledger->entry.origin);
+        atomic_store(&budget->used, ledger->entry.used);
     }
     return rc;
 }
@@ -154,6 +191,11 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_census *census)
     uint64_t total = census->total_bytes, excess = 0;
     if (limit > 0 && used + wanted > limit / 20 * 19)
         excess = total - ucm_min(total, target);
+    if (excess > limit && atomic_load(&budget->origin) == UCM_ORIGIN_SETTING)
+        UCM_WARN_LIMITED(
+            "%s holds %.2f GiB, but a config has set its budget to %.2f GiB: evicting. "
+            "To keep more, run `ucm resize`",
+            budget->directory->roots[0], ucm_gib(total), ucm_gib(limit));
     uint64_t lacking = shortfall(measure_margin(budget->directory), wanted);
     if (lacking > 0 && census->count > 0) {
         UCM_WARN_LIMITED("the disk under %s is nearly full: evicting to keep some of it free",
@@ -164,16 +206,19 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_census *census)
            ((limit > 0 && used > limit) || shortfall(measure_margin(budget->directory), 0) > 0);
 }
 
-static void scan(struct ucm_budget *budget)
+/* -EAGAIN if another process is scanning. */
+static int scan(struct ucm_budget *budget)
 {
     atomic_store(&budget->last_scan, ucm_now());
-    if (ucm_ledger_take_lease(budget->directory, &budget->lease) < 0)
-        return;
+    int rc = ucm_ledger_take_lease(budget->directory, &budget->lease);
+    if (rc < 0)
+        return rc;
     struct ucm_census *census = UCM_SYS_POINTER(malloc, sizeof *census);
     for (bool more = census != NULL; more;)
         more = scan_once(budget, census);
     free(census);
     ucm_ledger_unlock(&budget->lease);
+    return 0;
 }
 
 static void run_scan(struct ucm_job *job)
@@ -301,12 +346,27 @@ int ucm_budget_open(const struct ucm_directory *directory, uint64_t capacity,
     budget->scan.run = run_scan;
     budget->watch.run = run_watch;
     atomic_store(&budget->limit, capacity);
+    atomic_store(&budget->origin,
+                 capacity == UCM_DERIVED ? UCM_ORIGIN_DEFAULT : UCM_ORIGIN_SETTING);
     atomic_store(&budget->limit_is_new, capacity != UCM_DERIVED);
     int rc = ucm_workers_start("ucm-evict", 1, cores, &budget->scanner);
     if (rc < 0)
         free(budget);
     else
         *out = budget;
+    return rc;
+}
+
+int ucm_budget_resize(const struct ucm_directory *directory, uint64_t capacity)
+{
+    struct ucm_budget budget = {.directory = directory,
+                                .limit = capacity,
+                                .origin = UCM_ORIGIN_RESIZE,
+                                .limit_is_new = true};
+    struct ucm_ledger_entry entry;
+    int rc = ucm_budget_record(&budget, &entry);
+    while (rc == 0 && scan(&budget) == -EAGAIN)
+        ucm_sleep(50 * UCM_MILLISECOND);
     return rc;
 }
 

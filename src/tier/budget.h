@@ -9,9 +9,12 @@ struct ucm_budget;
 /* Touches no file. `directory` must outlive the budget. */
 int ucm_budget_open(const struct ucm_directory *directory, uint64_t capacity,
                     const cpu_set_t *cores, struct ucm_budget **out);
-/* Records the capacity in the directory, unless it is UCM_DERIVED and one is there already, and
- * gives the ledger's entry. If this fails, the first write that reaches the ledger does it. */
+/* Records the capacity in the directory, unless it is UCM_DERIVED and one is there already, or it
+ * would lower or lift one that an operator set. Gives the ledger's entry. If this fails, the first
+ * write that reaches the ledger does it. */
 int ucm_budget_record(struct ucm_budget *budget, struct ucm_ledger_entry *entry);
+/* Records a capacity whatever was there, and evicts down to it after any scan under way. */
+int ucm_budget_resize(const struct ucm_directory *directory, uint64_t capacity);
 /* False if a scan hangs: the budget, and its directory, must then be left as they are. */
 bool ucm_budget_close(struct ucm_budget *budget);
 

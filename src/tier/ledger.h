@@ -4,12 +4,20 @@
 
 #include "tier/claim.h"
 
+/* Where a budget came from. Any but the default counts as set by an operator. */
+enum ucm_origin {
+    UCM_ORIGIN_UNRECORDED,
+    UCM_ORIGIN_DEFAULT,
+    UCM_ORIGIN_SETTING,
+    UCM_ORIGIN_RESIZE
+};
+
 struct ucm_ledger_entry {
     char magic[8];
     ucm_id store_id; /* random: a directory that is emptied becomes another store */
     uint64_t budget; /* 0 is unlimited; UCM_DERIVED until one is chosen */
     uint64_t used;   /* an estimate that errs high, corrected by each scan */
-    uint32_t reserved;
+    uint32_t origin;
     uint32_t sum;
 };
 _Static_assert(sizeof(struct ucm_ledger_entry) == 48, "a stored format");

@@ -243,8 +243,10 @@ static void many_small_records_spread_over_bounded_directories_that_no_lookup_li
     relent();
     ucm_store_close(store);
 
+    watch_warnings();
     store = must_open("Posix", SETTINGS("posix_capacity_gb", "1MiB"));
     EVENTUALLY(list_files(disk_path)->directories < UCM_MIB / 8192);
+    assert_warned_once("a config has set its budget");
     ucm_store_close(store);
 }
 
@@ -321,7 +323,6 @@ static void both_budgets_hold_with_no_setting(void **state)
 {
     (void)state;
     assert_in_range(recorded_budget(NULL), UCM_MIB, UINT64_C(1) << 50);
-    assert_int_equal(recorded_budget(SETTINGS("posix_capacity_gb", "0")), 0);
     assert_int_equal(recorded_budget(SETTINGS("posix_capacity_gb", "3")), 3 * UCM_GIB);
     assert_int_equal(recorded_budget(NULL), 3 * UCM_GIB);
 
@@ -336,6 +337,54 @@ static void both_budgets_hold_with_no_setting(void **state)
         assert_in_range(stats_of(store).cache_capacity_bytes, 1, count == 3 ? memory / 4 : memory);
         ucm_store_close(store);
     }
+}
+
+static void a_setting_only_raises_a_budget_that_an_operator_set(void **state)
+{
+    (void)state;
+    const struct {
+        const char *first, *second;
+        uint64_t gib;
+        bool warns;
+    } cases[] = {{"3", "4", 4, false}, {"3", "3", 3, false}, {"3", "2", 3, true},
+                 {"3", "0", 3, true},  {"0", "3", 0, true},  {"0", "0", 0, false}};
+    for (size_t i = 0; i < UCM_COUNT(cases); i++) {
+        remove_tree(disk_path);
+        recorded_budget(NULL);
+        watch_warnings();
+        recorded_budget(SETTINGS("posix_capacity_gb", cases[i].first));
+        assert_int_equal(recorded_budget(SETTINGS("posix_capacity_gb", cases[i].second)),
+                         cases[i].gib * UCM_GIB);
+        if (cases[i].warns)
+            assert_warned_once("ucm resize");
+        else
+            assert_no_warning();
+    }
+}
+
+static void a_replica_with_a_smaller_budget_keeps_to_the_recorded_one(void **state)
+{
+    (void)state;
+    ucm_store *store = open_within_budget("Posix");
+    save_chain(store, 1, 30);
+    ucm_store *replica = must_open("Posix", SETTINGS("posix_capacity_gb", "1MiB"));
+    save_chain(replica, 2, 30);
+    ucm_store_close(replica);
+    assert_int_equal(hits_of_chain(store, 1, 30) + hits_of_chain(store, 2, 30), 60);
+    ucm_store_close(store);
+}
+
+static void a_set_budget_comes_back_after_a_lost_ledger_was_given_the_default(void **state)
+{
+    (void)state;
+    char ledger[PATH_MAX];
+    snprintf(ledger, sizeof ledger, "%s/ucm-v1/ledger", disk_path);
+    ucm_store *store = open_within_budget("Posix");
+    assert_int_equal(unlink(ledger), 0);
+    recorded_budget(NULL);
+    save_chain(store, 1, 1);
+    ucm_store_close(store);
+    assert_int_equal(recorded_budget(NULL), BUDGET);
 }
 
 int main(void)
@@ -355,6 +404,9 @@ int main(void)
         TEST(eviction_spares_files_that_are_not_ours),
         TEST(a_write_that_has_found_room_asks_for_no_more),
         TEST(both_budgets_hold_with_no_setting),
+        TEST(a_setting_only_raises_a_budget_that_an_operator_set),
+        TEST(a_replica_with_a_smaller_budget_keeps_to_the_recorded_one),
+        TEST(a_set_budget_comes_back_after_a_lost_ledger_was_given_the_default),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

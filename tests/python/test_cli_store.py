@@ -373,3 +373,51 @@ def test_notes_are_private_merged_and_few_and_a_broken_one_is_ignored(rig, monke
     assert [each["names"] for each in models] == [["copy", "first"], []]
     assert (root / f"{LLAMA.hex()}.model").stat().st_mode & 0o777 == 0o600
     assert not oldest.exists()
+
+
+def budget_check(rig):
+    (check,) = (
+        each for each in rig.ucm("doctor", "--json").json["checks"] if "Budget" in each["name"]
+    )
+    return check["status"], check["finding"]
+
+
+def test_resize_shrinks_a_directory_at_once_and_its_running_writers_follow(rig):
+    rig.save(LLAMA, 12)
+    rig.save(QWEN, 2)
+    outcome = rig.ucm("resize", "2MiB")
+    assert (outcome.code, "would raise it again" in outcome.out) == (0, True)
+    assert rig.held()["Posix"].get(QWEN) == 2
+    assert len(rig.workspace.records()) <= 3
+    rig.save(LLAMA, 6)
+    assert len(rig.workspace.records()) <= 3
+    assert rig.ucm("resize", "0", "--json").json["budget_bytes"] == 0
+    assert rig.ucm("stat", "--json").tiers["Posix"]["budget_bytes"] == 0
+
+
+def test_resize_needs_a_size_and_one_directory_that_exists(workspace):
+    assert Rig(workspace).ucm("resize", "1").code == 3
+    assert not workspace.disk.exists()
+    assert Rig(workspace, store_pipeline="Cache").ucm("resize", "1").code == 2
+    rig = Rig(workspace, store_pipeline="Posix|NFS", nfs_storage_backends=str(workspace.root / "n"))
+    Store(rig.settings).close()
+    for arguments in (["1"], ["1", "--tier", "S3"], ["5KiB", "--tier", "NFS"]):
+        assert rig.ucm("resize", *arguments).code == 2
+    assert rig.ucm("resize", "1", "--tier", "nfs").code == 0
+    tiers = rig.ucm("stat", "--json").tiers
+    assert tiers["NFS"]["budget_bytes"] == 1 << 30 != tiers["Posix"]["budget_bytes"]
+
+
+def test_doctor_shows_the_budget_and_where_it_came_from(workspace):
+    rig = Rig(workspace)
+    Store(rig.settings).close()
+    assert "free at the first start" in budget_check(rig)[1]
+    rig = Rig(workspace, posix_capacity_gb=2)
+    assert budget_check(rig)[1].endswith("the next start makes it 2.0 GiB")
+    Store(rig.settings).close()
+    assert budget_check(rig) == ("ok", "2.0 GiB, set by a writer's config")
+    rig.ucm("resize", "3")
+    assert budget_check(rig) == (
+        "warning",
+        "3.0 GiB, set by `ucm resize`; that holds, and not this config's 2.0 GiB",
+    )

@@ -112,8 +112,8 @@ def test_files_hold_the_documented_bytes(workspace):
     assert written == dict([documented_record(0, 2), documented_record(2, 3)])
 
     ledger = (workspace.disk / "ucm-v1/ledger").read_bytes()
-    magic, _, budget, used, reserved, checksum = struct.unpack("<8s16sQQII", ledger)
-    assert (magic, budget, reserved, checksum) == (b"UCMLEDG1", 1 << 30, 0, crc32c(ledger[:44]))
+    magic, _, budget, used, origin, checksum = struct.unpack("<8s16sQQII", ledger)
+    assert (magic, budget, origin, checksum) == (b"UCMLEDG1", 1 << 30, 2, crc32c(ledger[:44]))
     assert used < 1 << 22
 
 
@@ -122,6 +122,14 @@ def test_a_store_of_format_1_opens_whole(workspace):
     pages = np.zeros_like(PAGES)
     transfer(workspace, "load", pages)
     assert (pages == PAGES).all()
+
+
+def test_a_budget_of_unrecorded_origin_counts_as_set_by_an_operator(workspace):
+    shutil.copytree(FIXTURE, workspace.disk)
+    ledger = workspace.disk / "ucm-v1/ledger"
+    before = ledger.read_bytes()
+    Store(workspace.store_config(store_pipeline="Posix", posix_capacity_gb="1MiB").items()).close()
+    assert (ledger.read_bytes()[:32], before[40:44]) == (before[:32], bytes(4))
 
 
 def test_the_ctypes_structs_match_the_headers(tmp_path):

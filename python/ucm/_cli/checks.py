@@ -12,19 +12,25 @@ from importlib import metadata
 from pathlib import Path
 
 from ucm._cli import machine
-from ucm._cli.holdings import timeout_of
+from ucm._cli.holdings import holdings_of, timeout_of
 from ucm._cli.options import load_config
 from ucm._cli.probe import nearest_directory, run_trials
-from ucm._cli.units import size_text
+from ucm._cli.terminal import CommandError
+from ucm._cli.units import budget_text, size_text
 from ucm._core import Settings
 from ucm._errors import BadInputError, StoreError
-from ucm._inspection import FORMAT_DIRECTORY, Medium, Place, places_of
+from ucm._inspection import FORMAT_DIRECTORY, Medium, Origin, Place, places_of
 from ucm._shared_memory import room_for_a_pool
 from ucm._vllm_versions import TESTED_VERSIONS, check_version
 
 _TRIAL_BYTES = 64 << 10
 _LITTLE_ROOM = 1 << 30
 _TIMEOUTS_A_CHECK = 5  # to connect, save, load, remove and close
+_ORIGINS: dict[int, str] = {
+    Origin.DEFAULT: "half of the space that was free at the first start",
+    Origin.SETTING: "set by a writer's config",
+    Origin.RESIZE: "set by `ucm resize`",
+}
 _PIP = f"{sys.executable} -m pip install"
 
 
@@ -148,6 +154,29 @@ def _disk(place: Place, finding: str) -> Check:
     return Check(place.tier, Status.OK, finding)
 
 
+def _budget(settings: Settings, place: Place) -> Check:
+    name, asked = f"Budget, {place.tier}", place.budget
+    try:
+        with holdings_of(settings) as holdings:
+            found = holdings.places[place.index]
+    except (CommandError, StoreError) as error:
+        return Check(name, Status.WARNING, "not read", str(error))
+    if found.failure:
+        return Check(name, Status.WARNING, "not read", found.failure)
+    if found.budget is None:
+        return Check(name, Status.OK, "the first start will take half of the free space")
+    if not found.is_there:
+        return Check(name, Status.OK, f"{budget_text(found.budget)}, set by this config")
+    origin = _ORIGINS.get(found.origin, "recorded by another version of UCM")
+    finding = f"{budget_text(found.budget)}, {origin}"
+    if asked is None or asked == found.budget:
+        return Check(name, Status.OK, finding)
+    if found.origin == Origin.DEFAULT or 0 < found.budget < asked:
+        return Check(name, Status.OK, f"{finding}; the next start makes it {budget_text(asked)}")
+    finding += f"; that holds, and not this config's {budget_text(asked)}"
+    return Check(name, Status.WARNING, finding, "run `ucm resize`, or take it out of the config")
+
+
 def _rights(place: Place) -> Check | None:
     root = Path(place.paths[0], FORMAT_DIRECTORY)
     if not os.path.isdir(root) or os.access(root, os.R_OK | os.W_OK | os.X_OK):
@@ -200,4 +229,5 @@ def run_checks(config_file: Path | None) -> Iterator[Check]:
         tier = _within(patience, place.tier, partial(_tier, config.store, place))
         yield tier
         if place.medium is Medium.DIRECTORY and tier.status is not Status.PROBLEM:
+            yield _within(patience, "Budget", partial(_budget, config.store, place))
             yield _within(patience, "Direct I/O", partial(_direct_io, config.store, place))

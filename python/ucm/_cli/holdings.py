@@ -1,4 +1,4 @@
-"""What `stat`, `verify` and `purge` share: finding a store, walking it and naming its models."""
+"""What the commands for a store share: finding it, walking it and naming its models."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -56,6 +56,10 @@ class Holdings:
             newer = f"a newer UCM wrote {counted(found.newer, 'record')}: use that version"
             return Report(place, replace(found, newer=0), failure or newer)
         return Report(place, found, failure)
+
+    def resize(self, place: Place, budget: int) -> None:
+        with progress(f"Resizing {place.tier}", None):
+            self._inspection.resize(place, budget)
 
     def name_of(self, namespace: bytes) -> str:
         if note := self._notes.get(namespace):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ucm._cli.commands import bench, demo, doctor, purge, replay, serve, stat, verify, warm
+from ucm._cli.commands import bench, demo, doctor, purge, replay, resize, serve, stat, verify, warm
 from ucm._cli.terminal import CommandError, Exit, complain
 from ucm._errors import BadInputError, StoreError
 
@@ -23,6 +23,7 @@ app.command()(doctor.doctor)
 app.command()(stat.stat)
 app.command()(verify.verify)
 app.command()(purge.purge)
+app.command()(resize.resize)
 app.command(cls=warm.BarePin)(warm.warm)
 app.command()(replay.replay)
 

@@ -50,6 +50,10 @@ def size_text(size: float) -> str:
     return f"{size:,.1f} PiB"
 
 
+def budget_text(budget: int) -> str:
+    return size_text(budget) if budget else "unlimited"
+
+
 def age_text(seconds: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= length:

@@ -1,0 +1,61 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ucm._cli import options
+from ucm._cli.terminal import CommandError, Exit, print_json, say
+from ucm._cli.units import budget_text, parse_size
+
+if TYPE_CHECKING:
+    from ucm._inspection import Place
+
+
+def _budget(size: str) -> int:
+    budget = 0 if size.strip() == "0" else parse_size("SIZE", size, bare="gib")
+    if budget and not 2**20 <= budget <= 2**60:
+        raise CommandError(f"SIZE is {size!r:.60}: give from 1MiB to 1024PiB, or 0 for no limit")
+    return budget
+
+
+def _directory(places: list["Place"], tier: str | None) -> "Place":
+    from ucm._inspection import Medium
+
+    directories = [place for place in places if place.medium is Medium.DIRECTORY]
+    if not directories:
+        raise CommandError("this store has no directory: give the --config of one that has")
+    named = [place for place in directories if tier is None or place.tier.lower() == tier.lower()]
+    if len(named) != 1:
+        raise CommandError(f"give --tier {' or '.join(place.tier for place in directories)}")
+    (place,) = named
+    if not place.is_there:
+        absent = f"nothing is stored in {place.location}: give the server's --config"
+        raise CommandError(place.failure or absent, Exit.UNREACHED)
+    return place
+
+
+def resize(
+    size: Annotated[str, typer.Argument(help="GiB, or a size such as 2TB. 0 is unlimited.")],
+    config: options.Config = None,
+    tier: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Posix, NFS or DS3FS, if there are several.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Set a directory's budget for all its writers, and evict down to it."""
+    from ucm._cli.holdings import holdings_of
+    from ucm._inspection import places_of
+
+    budget, settings = _budget(size), options.load_config(config).store
+    with holdings_of(settings) as holdings:
+        place = _directory(holdings.places, tier)
+        holdings.resize(place, budget)
+    if as_json:
+        print_json({"tier": place.tier, "location": place.location, "budget_bytes": budget})
+        return
+    say(f"{place.tier}: the budget of {place.location} is now {budget_text(budget)}")
+    if 0 < budget < (configured := places_of(settings)[place.index].budget or 0):
+        say(
+            f"This config gives it {budget_text(configured)}, and would raise it again at the next "
+            "start: lower that for every writer.",
+            "yellow",
+        )
