@@ -1,4 +1,4 @@
-"""Eviction after the wall clock has stepped back. Each case is a process with a clock of its own."""
+"""Eviction after the wall clock steps back. Each case is a process with a clock of its own."""
 
 import json
 import os
