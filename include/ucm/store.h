@@ -96,8 +96,8 @@ struct ucm_batch {
     const ucm_id *ids;
     size_t count;
     uint64_t position; /* of ids[0] in its chain, in blocks */
-    /* When the chain was used, by CLOCK_REALTIME; 0 is now. Give every batch of a request the same
-     * time, so that its tail is evicted before its head. */
+    /* When the chain was used, by CLOCK_REALTIME; 0 is now, as is a time over 10 s ahead. Give
+     * every batch of a request the same time, so that its tail is evicted before its head. */
     uint64_t used_at_ns;
 
     /* The rest is for loads and dumps. */
@@ -127,8 +127,8 @@ UCM_API int ucm_load(ucm_store *store, const struct ucm_batch *batch, ucm_task *
 UCM_API int ucm_dump(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
 /* Brings blocks into Cache. `task` may be NULL. */
 UCM_API int ucm_prefetch(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
-/* Brings blocks into Cache and keeps them there until the task is freed. A handle's pins take
- * half of Cache at most. */
+/* Brings blocks into Cache and keeps them there until the task is freed. The pins of all its
+ * handles, in any process, take half of Cache at most. */
 UCM_API int ucm_pin(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
 /* Removes blocks from every tier, and this handle's partial records of them. */
 UCM_API int ucm_remove(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);

@@ -260,6 +260,7 @@ class Place(ctypes.Structure):
         ("paths", c_char_p * 64),
         *((name, c_uint32) for name in ("path_count", "medium", "state", "steps")),
         ("budget", c_uint64),
+        ("origin", c_uint32),
         ("failure", c_char * 1024),
     )
 
@@ -285,7 +286,7 @@ class Findings(ctypes.Structure):
     _fields_ = (
         ("tallies", POINTER(Tally)),
         ("tally_count", c_size_t),
-        *((name, c_uint64) for name in ("damaged", "damaged_bytes", "failures")),
+        *((name, c_uint64) for name in ("damaged", "damaged_bytes", "newer", "failures")),
         ("damaged_keys", Id * 100),
         ("first_failure", c_char * 1024),
     )
@@ -413,6 +414,8 @@ clauses = _bind(_instant, "ucm_private_clauses", c_int, [*_TEXT, *_TEXT])
 guess = _bind(_instant, "ucm_private_guess", Guess, [*[c_void_p, c_size_t] * 2, c_size_t, c_size_t])
 
 available_memory = _bind(_blocking, "ucm_private_available_memory", c_uint64, [])
+cache_room = _bind(_blocking, "ucm_private_cache_room", c_uint64, [c_char_p])
+cache_make_way = _bind(_blocking, "ucm_private_cache_make_way", None, [c_char_p])
 inspection_open = _bind(
     _blocking, "ucm_private_inspection_open", c_int, [POINTER(Setting), c_size_t, _Out]
 )
@@ -427,6 +430,9 @@ inspection_begin = _bind(
     [c_void_p, c_size_t, POINTER(Errand), POINTER(Findings)],
 )
 inspection_step = _bind(_blocking, "ucm_private_inspection_step", None, [c_void_p, c_uint32])
+inspection_resize = _bind(
+    _blocking, "ucm_private_inspection_resize", c_int, [c_void_p, c_size_t, c_uint64]
+)
 inspection_close = _bind(_blocking, "ucm_private_inspection_close", None, [c_void_p])
 
 

@@ -29,6 +29,14 @@ static uint32_t find_ready(const struct ucm_pool *pool, const ucm_id *key)
     return slot != UCM_NO_SLOT && pool->slots[slot].state == UCM_SLOT_READY ? slot : UCM_NO_SLOT;
 }
 
+static int lock_for_ranking(struct ucm_pool *pool)
+{
+    int rc = ucm_pool_lock(pool);
+    if (rc == 0)
+        ucm_pool_follow_clock(pool);
+    return rc;
+}
+
 static void raise_rank(struct ucm_pool *pool, uint32_t index, const struct ucm_record_ref *ref)
 {
     struct ucm_slot *slot = &pool->slots[index];
@@ -92,7 +100,6 @@ static int lend(struct ucm_tier *tier, uint32_t slot, bool unchecked, struct ucm
     struct ucm_lease made = {.runs = UCM_SYS_POINTER(calloc, count, sizeof(struct iovec)),
                              .run_count = count,
                              .bytes = pool->slots[slot].bytes,
-                             .footprint = ucm_round_up(pool->slots[slot].bytes, pool->extent_bytes),
                              .lender = tier,
                              .slot = slot,
                              .unchecked = unchecked};
@@ -109,7 +116,7 @@ static int cache_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs
                         bool *found)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
-    int rc = ucm_pool_lock(pool);
+    int rc = lock_for_ranking(pool);
     if (rc < 0)
         return rc;
     for (size_t i = 0; i < count; i++) {
@@ -127,7 +134,7 @@ static int cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref
                          struct ucm_lease *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
-    int rc = ucm_pool_lock(pool);
+    int rc = lock_for_ranking(pool);
     if (rc < 0)
         return rc;
     uint32_t slot = ucm_pool_find(pool, &ref->key);
@@ -191,7 +198,7 @@ static int cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     for (;;) {
-        int rc = ucm_pool_lock(pool);
+        int rc = lock_for_ranking(pool);
         if (rc < 0)
             return rc;
         int64_t slot = reserve_slot(pool, ref, bytes, purpose);
@@ -225,6 +232,23 @@ static int cache_publish(struct ucm_tier *tier, const struct ucm_lease *lease, b
     return rc;
 }
 
+static int cache_keep(struct ucm_tier *tier, const struct ucm_lease *lease)
+{
+    struct ucm_pool *pool = &as_cache(tier)->pool;
+    int rc = ucm_pool_lock(pool);
+    if (rc < 0)
+        return rc;
+    struct ucm_slot *slot = &pool->slots[lease->slot];
+    uint32_t kept = pool->header->kept + ucm_pool_extents_for(pool, slot->bytes);
+    if (!slot->is_kept && kept <= pool->header->usable / 2) {
+        slot->is_kept = true;
+        pool->header->kept = kept;
+    }
+    rc = slot->is_kept ? 0 : -ENOSPC;
+    ucm_pool_unlock(pool);
+    return rc;
+}
+
 int ucm_pool_remove(struct ucm_pool *pool, const ucm_id *key)
 {
     int rc = ucm_pool_lock(pool);
@@ -248,7 +272,7 @@ static int cache_claim_unwritten(struct ucm_tier *tier, struct ucm_record_ref *r
                                  struct ucm_lease *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
-    int rc = ucm_pool_lock(pool);
+    int rc = lock_for_ranking(pool);
     if (rc < 0)
         return rc;
     uint32_t slot = UCM_NO_SLOT;
@@ -417,6 +441,7 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
         .lender = {.acquire = cache_acquire,
                    .reserve = cache_reserve,
                    .publish = cache_publish,
+                   .keep = cache_keep,
                    .release = cache_release,
                    .claim_unwritten = cache_claim_unwritten,
                    .mark_written = cache_mark_written,

@@ -13,7 +13,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#define UCM_POOL_LAYOUT 3 /* in the pool's name: raise it with any change to these structs */
+#define UCM_POOL_LAYOUT 4 /* in the pool's name: raise it with any change to these structs */
 #define UCM_POOL_MEMBERS 128
 #define UCM_POOL_MEMBER_WORDS (UCM_POOL_MEMBERS / 64)
 #define UCM_POOL_SEGMENT_BYTES (32 * UCM_MIB)
@@ -44,6 +44,7 @@ struct ucm_slot {
     uint8_t writer; /* the member that claimed it, plus one */
     uint8_t unchecked;
     uint8_t level;
+    uint8_t is_kept; /* for a caller, and not only for a transfer; until its last pin ends */
 };
 _Static_assert(sizeof(struct ucm_slot) == 64, "layout changed: raise UCM_POOL_LAYOUT");
 
@@ -55,13 +56,14 @@ struct ucm_pool_header {
     uint32_t grown;  /* extents that have memory behind them */
     uint32_t fresh;  /* the first extent that was never used */
     uint32_t free_head, free_count;
-    uint32_t evictable; /* extents */
+    uint32_t evictable, kept; /* extents */
     uint32_t queued[UCM_QUEUES];
     _Atomic uint32_t lock;
     uint64_t newest_write, lost_writes;
     uint64_t members[UCM_POOL_MEMBER_WORDS];
+    int64_t ranked_at; /* by the wall clock, when a rank was last given */
 };
-_Static_assert(sizeof(struct ucm_pool_header) == 120, "layout changed: raise UCM_POOL_LAYOUT");
+_Static_assert(sizeof(struct ucm_pool_header) == 128, "layout changed: raise UCM_POOL_LAYOUT");
 
 /* One member's view. */
 struct ucm_pool {
@@ -70,6 +72,7 @@ struct ucm_pool {
     unsigned member;
     size_t mapped_bytes, data_offset, extent_bytes;
     uint32_t extents;
+    uint64_t least_memory; /* with less available, this member does not grow it */
 
     struct ucm_pool_header *header;
     struct ucm_slot *slots;
@@ -154,6 +157,8 @@ void ucm_pool_rebuild(struct ucm_pool *pool);
 /* For a pool with no members, whose file anything may have happened to: forgets their pins, and
  * marks the records as unchecked. False if the slots make no sense. */
 bool ucm_pool_take_over(struct ucm_pool *pool);
+/* Before a rank is given: if the wall clock has stepped back, all ranks go back with it. */
+void ucm_pool_follow_clock(struct ucm_pool *pool);
 /* Takes back a member's pins and claims. */
 void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member);
 

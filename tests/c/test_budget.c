@@ -85,6 +85,26 @@ static void pinned_records_stay_and_take_half_of_cache_at_most(void **state)
     ucm_store_close(store);
 }
 
+static void the_pins_of_all_handles_share_that_half_and_a_record_counts_once(void **state)
+{
+    (void)state;
+    ucm_store *one = open_within_budget("Cache"), *other = open_within_budget("Cache");
+    struct engine *first = make_engine(1, 30, 1), *second = make_engine(2, 30, 1);
+    save_all(one, first);
+    save_all(one, second);
+    ucm_task *pin = start(ucm_pin, one, all_of(first));
+    assert_int_equal(ucm_task_wait(pin, -1), 0);
+    assert_int_equal(run(ucm_pin, other, all_of(second)), -ENOSPC);
+    assert_int_equal(run(ucm_pin, other, all_of(first)), 0);
+    assert_int_equal(run(ucm_pin, other, all_of(second)), -ENOSPC);
+    ucm_task_free(pin);
+    assert_int_equal(run(ucm_pin, other, all_of(second)), 0);
+    free_engine(first);
+    free_engine(second);
+    ucm_store_close(one);
+    ucm_store_close(other);
+}
+
 static void small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing(void **state)
 {
     (void)state;
@@ -223,8 +243,10 @@ static void many_small_records_spread_over_bounded_directories_that_no_lookup_li
     relent();
     ucm_store_close(store);
 
+    watch_warnings();
     store = must_open("Posix", SETTINGS("posix_capacity_gb", "1MiB"));
     EVENTUALLY(list_files(disk_path)->directories < UCM_MIB / 8192);
+    assert_warned_once("a config has set its budget");
     ucm_store_close(store);
 }
 
@@ -301,7 +323,6 @@ static void both_budgets_hold_with_no_setting(void **state)
 {
     (void)state;
     assert_in_range(recorded_budget(NULL), UCM_MIB, UINT64_C(1) << 50);
-    assert_int_equal(recorded_budget(SETTINGS("posix_capacity_gb", "0")), 0);
     assert_int_equal(recorded_budget(SETTINGS("posix_capacity_gb", "3")), 3 * UCM_GIB);
     assert_int_equal(recorded_budget(NULL), 3 * UCM_GIB);
 
@@ -318,12 +339,61 @@ static void both_budgets_hold_with_no_setting(void **state)
     }
 }
 
+static void a_setting_only_raises_a_budget_that_an_operator_set(void **state)
+{
+    (void)state;
+    const struct {
+        const char *first, *second;
+        uint64_t gib;
+        bool warns;
+    } cases[] = {{"3", "4", 4, false}, {"3", "3", 3, false}, {"3", "2", 3, true},
+                 {"3", "0", 3, true},  {"0", "3", 0, true},  {"0", "0", 0, false}};
+    for (size_t i = 0; i < UCM_COUNT(cases); i++) {
+        remove_tree(disk_path);
+        recorded_budget(NULL);
+        watch_warnings();
+        recorded_budget(SETTINGS("posix_capacity_gb", cases[i].first));
+        assert_int_equal(recorded_budget(SETTINGS("posix_capacity_gb", cases[i].second)),
+                         cases[i].gib * UCM_GIB);
+        if (cases[i].warns)
+            assert_warned_once("ucm resize");
+        else
+            assert_no_warning();
+    }
+}
+
+static void a_replica_with_a_smaller_budget_keeps_to_the_recorded_one(void **state)
+{
+    (void)state;
+    ucm_store *store = open_within_budget("Posix");
+    save_chain(store, 1, 30);
+    ucm_store *replica = must_open("Posix", SETTINGS("posix_capacity_gb", "1MiB"));
+    save_chain(replica, 2, 30);
+    ucm_store_close(replica);
+    assert_int_equal(hits_of_chain(store, 1, 30) + hits_of_chain(store, 2, 30), 60);
+    ucm_store_close(store);
+}
+
+static void a_set_budget_comes_back_after_a_lost_ledger_was_given_the_default(void **state)
+{
+    (void)state;
+    char ledger[PATH_MAX];
+    snprintf(ledger, sizeof ledger, "%s/ucm-v1/ledger", disk_path);
+    ucm_store *store = open_within_budget("Posix");
+    assert_int_equal(unlink(ledger), 0);
+    recorded_budget(NULL);
+    save_chain(store, 1, 1);
+    ucm_store_close(store);
+    assert_int_equal(recorded_budget(NULL), BUDGET);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(an_overflowing_chain_loses_its_tail),
         TEST(the_chain_that_was_looked_up_outlives_a_newer_one),
         TEST(pinned_records_stay_and_take_half_of_cache_at_most),
+        TEST(the_pins_of_all_handles_share_that_half_and_a_record_counts_once),
         TEST(small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing),
         TEST(a_prefix_many_times_cache_streams_through_it),
         TEST(writers_share_the_directorys_budget_and_old_files_count),
@@ -334,6 +404,9 @@ int main(void)
         TEST(eviction_spares_files_that_are_not_ours),
         TEST(a_write_that_has_found_room_asks_for_no_more),
         TEST(both_budgets_hold_with_no_setting),
+        TEST(a_setting_only_raises_a_budget_that_an_operator_set),
+        TEST(a_replica_with_a_smaller_budget_keeps_to_the_recorded_one),
+        TEST(a_set_budget_comes_back_after_a_lost_ledger_was_given_the_default),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

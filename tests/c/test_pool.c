@@ -84,6 +84,10 @@ static void a_killed_members_pins_and_drafts_are_taken_back(void **state)
     assert_true(stats_of(store).cache_used_bytes >= 10 * engine->block_bytes);
     kill_child(child);
     EVENTUALLY(stats_of(store).cache_used_bytes == 0);
+    struct engine *half = make_engine(2, 68, 1);
+    save_all(store, half);
+    assert_int_equal(run(ucm_pin, store, all_of(half)), 0);
+    free_engine(half);
     close(lifeline[0]);
     close(lifeline[1]);
     ucm_store_close(store);
@@ -340,7 +344,7 @@ static void a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses(void *
     /* The header, then the slots and their chains, then the records, then the length. */
     const struct {
         size_t first, end, step, width;
-    } sweeps[] = {{0, 120, 4, 4},
+    } sweeps[] = {{0, sizeof(struct ucm_pool_header), 4, 4},
                   {4096, 4096 + 64, 4, 4},
                   {4096, 12288, 200, 200},
                   {32768, 65536, 4096, 4096},
