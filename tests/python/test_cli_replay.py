@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from harness.cli import ucm
+from ucm._cli.live_replay import Pace, prompt_of
 from ucm._cli.simulation import estimate, lru_hits, most_hits, replay
 from ucm._cli.trace import Request, TraceError, read_trace
 
@@ -87,6 +88,16 @@ def test_cache_hits_the_regulars_that_lru_loses_among_strangers(tmp_path):
     lru, ours = ([float(at.split(",")[1]) for at in each.get("points").split()] for each in curves)
     assert lru[0] > ours[0] > ours[1] == lru[1]
     assert "19.33%" in ucm("replay", "-", "--capacity", "100%", stdin=trace.read_bytes()).out
+
+
+def test_a_block_hits_only_after_the_same_prefix(tmp_path):
+    quoting = [[1, 7, 8], [2, 7, 8], [1, 9, 8], [2, 9, 8], [2, 7, 7]]
+    trace = trace_of(tmp_path, json.dumps([{"hash_ids": ids} for ids in quoting]).encode())
+    whole = ucm("replay", trace, "--capacity", "100%", "--json").json["capacities"][-1]
+    assert (whole["blocks"], whole["hit_ratio"], whole["lru_hit_ratio"]) == (11, 4 / 15, 4 / 15)
+    first, second, *_ = (prompt_of(each, Pace(16, 1, 1, None, 0)) for each in read_trace(trace))
+    assert first[:16] != second[:16]
+    assert first[16:] == second[16:]
 
 
 def test_a_sample_estimates_a_capacity_that_is_too_large_to_replay():

@@ -37,7 +37,7 @@ def prompt_length(request: Request, block_tokens: int) -> int:
 def prompt_of(request: Request, pace: Pace) -> list[int]:
     """A block is the same tokens wherever it comes."""
     tokens: list[int] = []
-    for block in request.blocks:
+    for block in request.hash_ids:
         tokens += random.Random(f"{pace.seed} {block}").choices(_TOKENS, k=pace.block_tokens)
     return tokens[: prompt_length(request, pace.block_tokens)]
 

@@ -1,7 +1,7 @@
 """Traces in the form of Mooncake's from FAST'25: a JSON object for each request.
 
-`hash_ids` names its blocks, head first. `timestamp`, in milliseconds, `input_length` and
-`output_length` may be left out.
+`hash_ids` names its blocks, head first, each with its prefix or by its own tokens alone.
+`timestamp`, in milliseconds, `input_length` and `output_length` may be left out.
 """
 
 import gzip
@@ -10,7 +10,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,11 @@ class TraceError(CommandError):
 
 @dataclass(frozen=True)
 class Request:
-    blocks: list[int]  # numbered from 0, in the order in which the trace first names them
+    blocks: list[int]  # a number from 0 for each prefix, in the order in which they first come
     milliseconds: float | None = None
     input_length: int | None = None
     output_length: int | None = None
+    hash_ids: list[int] = field(default_factory=list, compare=False)
 
 
 def _is_whole(value: Any) -> bool:
@@ -44,20 +45,23 @@ def _length(entry: dict[str, Any], key: str) -> int | None:
     return int(length)
 
 
-def _request(entry: object, numbers: dict[int, int]) -> Request:
+def _request(entry: object, numbers: dict[tuple[int, int], int]) -> Request:
     ids = entry.get("hash_ids") if isinstance(entry, dict) else None
     if not (isinstance(entry, dict) and isinstance(ids, list) and all(map(_is_whole, ids))):
         raise TraceError("it needs hash_ids, a list of whole numbers")
     stamp = entry.get("timestamp")
     if stamp is not None and (type(stamp) not in (int, float) or not 0 <= stamp < 9e12):
         raise TraceError(f"its timestamp is {stamp!r:.40}: give milliseconds, from 0 on")
-    blocks = [numbers.setdefault(each, len(numbers)) for each in ids]
-    return Request(blocks, stamp, _length(entry, "input_length"), _length(entry, "output_length"))
+    blocks: list[int] = []
+    for each in ids:  # KV depends on all that comes before it
+        blocks.append(numbers.setdefault((blocks[-1] if blocks else -1, each), len(numbers)))
+    lengths = _length(entry, "input_length"), _length(entry, "output_length")
+    return Request(blocks, stamp, *lengths, hash_ids=list(map(int, ids)))
 
 
 def _requests(text: str) -> Iterator[Request]:
     """Takes one object a line, objects over several lines, or one array of them."""
-    decoder, numbers = json.JSONDecoder(), dict[int, int]()
+    decoder, numbers = json.JSONDecoder(), dict[tuple[int, int], int]()
     array = re.match(r"\s*\[(?=\s*\{)", text)
     at, text = (array.end(), text.rstrip().removesuffix("]")) if array else (0, text)
     while (gap := _BETWEEN.match(text, at)) and (start := gap.end()) < len(text):
