@@ -1,6 +1,7 @@
 #include "answers/answers.h"
 
 #include "answers/entries.h"
+#include "answers/sweeper.h"
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
@@ -13,6 +14,7 @@
 
 struct ucm_answers {
     struct ucm_entries *entries;
+    struct ucm_sweeper *sweeper;
     uint64_t capacity;
     pthread_mutex_t vectors_lock; /* taken before the entries' own */
     struct ucm_vectors vectors;
@@ -24,6 +26,8 @@ int ucm_private_answers_open(const char *path, uint64_t capacity, ucm_answers **
     if (!answers)
         return UCM_OUT_OF_MEMORY();
     int rc = ucm_entries_open(path, capacity, &answers->entries);
+    if (rc == 0 && (rc = ucm_sweeper_start(path, capacity, &answers->sweeper)) < 0)
+        ucm_entries_close(answers->entries);
     if (rc < 0) {
         free(answers);
         return rc;
@@ -36,6 +40,7 @@ int ucm_private_answers_open(const char *path, uint64_t capacity, ucm_answers **
 
 void ucm_private_answers_close(ucm_answers *answers)
 {
+    ucm_sweeper_stop(answers->sweeper);
     ucm_entries_close(answers->entries);
     ucm_vectors_clear(&answers->vectors);
     pthread_mutex_destroy(&answers->vectors_lock);
@@ -68,7 +73,7 @@ int ucm_private_answers_put(ucm_answers *answers, const struct ucm_question *que
 
 int64_t ucm_private_answers_remove(ucm_answers *answers, const ucm_id *tenant, const ucm_id *key)
 {
-    int64_t removed = ucm_entries_remove(answers->entries, tenant, key);
+    int64_t removed = ucm_sweeper_remove(answers->sweeper, tenant, key);
     if (removed > 1) {
         pthread_mutex_lock(&answers->vectors_lock);
         ucm_vectors_clear(&answers->vectors);

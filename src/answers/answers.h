@@ -58,7 +58,8 @@ UCM_API int ucm_private_answers_near(ucm_answers *answers, const struct ucm_ques
                                      float least, struct ucm_answer **out);
 UCM_API void ucm_private_answer_free(struct ucm_answer *answer);
 
-/* Removes one of the tenant's answers, or all if `key` is NULL. Returns how many. */
+/* Removes one of the tenant's answers, or all if `key` is NULL. Returns how many, once no file
+ * has their text. After -EBUSY they may be removed while their text is still there. */
 UCM_API int64_t ucm_private_answers_remove(ucm_answers *answers, const ucm_id *tenant,
                                            const ucm_id *key);
 

@@ -1,5 +1,6 @@
 #include "answers/database.h"
 
+#include "answers/scrub.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"
@@ -12,7 +13,8 @@
 
 #define APPLICATION 1430474049 /* "UCMA" */
 #define FORMAT 1
-#define PATIENCE_MS 2000
+#define PATIENCE_MS 5000 /* a writer may have to wait for a checkpoint to sync a busy disk */
+#define CHECKPOINT_PATIENCE_MS 20 /* writers wait for as long */
 #define QUOTED(number) #number
 #define TEXT_OF(macro) QUOTED(macro)
 
@@ -91,6 +93,36 @@ int ucm_database_end(sqlite3 *database, int rc)
     return rc;
 }
 
+static int checkpoint(sqlite3 *database, int mode)
+{
+    return ucm_database_check(database,
+                              sqlite3_wal_checkpoint_v2(database, NULL, mode, NULL, NULL));
+}
+
+int ucm_database_truncate_log(sqlite3 *database, int64_t patience_ns)
+{
+    int64_t deadline = ucm_now() + patience_ns;
+    int rc;
+    sqlite3_busy_timeout(database, CHECKPOINT_PATIENCE_MS);
+    for (;; ucm_sleep(CHECKPOINT_PATIENCE_MS * UCM_MILLISECOND)) {
+        /* The first does the copying and syncing, and keeps no writer waiting. */
+        rc = checkpoint(database, SQLITE_CHECKPOINT_PASSIVE);
+        if (rc == 0)
+            rc = checkpoint(database, SQLITE_CHECKPOINT_TRUNCATE);
+        if (rc != -EBUSY || ucm_now() >= deadline)
+            break;
+    }
+    sqlite3_busy_timeout(database, PATIENCE_MS);
+    sqlite3_db_release_memory(database); /* its cached pages are not scrubbed */
+    if (rc == -EBUSY)
+        return UCM_FAIL(
+            EBUSY,
+            "deleted answers no longer hit, but their text stays in the log of %s while "
+            "another process holds a transaction on it: end that, and delete again",
+            sqlite3_db_filename(database, "main"));
+    return rc;
+}
+
 /* 1 for a file with nothing in it yet, and 0 for one of ours. */
 static int identify(sqlite3 *database)
 {
@@ -120,6 +152,8 @@ static int prepare(sqlite3 *database)
         rc = ucm_database_run(database, "PRAGMA auto_vacuum = FULL");
     if (rc == 0)
         rc = ucm_database_run(database, modes);
+    if (rc == 0)
+        rc = ucm_scrub_writes(database);
     if (rc < 0 || !is_blank)
         return rc;
     rc = ucm_database_begin(database);

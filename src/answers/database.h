@@ -3,6 +3,7 @@
 #define UCM_ANSWERS_DATABASE_H
 
 #include <sqlite3.h>
+#include <stdint.h>
 
 int ucm_database_open(const char *path, sqlite3 **out);
 
@@ -14,5 +15,8 @@ int ucm_database_number(sqlite3 *database, const char *sql, sqlite3_int64 *out);
 int ucm_database_begin(sqlite3 *database);
 /* Commits unless `rc` is an error, and returns the first error. */
 int ucm_database_end(sqlite3 *database, int rc);
+
+/* Moves the write-ahead log into the file. -EBUSY if others use it for longer than the patience. */
+int ucm_database_truncate_log(sqlite3 *database, int64_t patience_ns);
 
 #endif

@@ -12,6 +12,7 @@
 
 #define PENDING_USES 1024
 #define CATCH_UP_ROWS 1024
+#define EXPIRY_ROWS 256
 
 enum statement {
     BY_KEY,
@@ -45,7 +46,6 @@ static const char *const sources[STATEMENTS] = {
     [REMOVE] = "DELETE FROM entries WHERE key = ?2 AND tenant = ?1",
     [REMOVE_TENANT] = "DELETE FROM entries WHERE tenant = ?1",
     [REMOVE_NUMBER] = "DELETE FROM entries WHERE number = ?1",
-    /* A few at a time, so that no put pays for a whole night's. */
     [EXPIRE] = "DELETE FROM entries WHERE number IN"
                " (SELECT number FROM entries WHERE expires_at <= ?1 LIMIT ?2)",
     [EVICT] = "DELETE FROM entries WHERE number ="
@@ -229,8 +229,6 @@ int ucm_entries_put(struct ucm_entries *entries, const struct ucm_question *ques
     pthread_mutex_lock(&entries->lock);
     int rc = ucm_database_begin(entries->database);
     if (rc >= 0)
-        rc = expire(entries, 16);
-    if (rc >= 0)
         rc = remove_entries(entries, &question->tenant, &question->key);
     if (rc >= 0)
         rc = add(entries, question->vector ? &question->partition : NULL, columns, lifetime_ns);
@@ -243,10 +241,27 @@ int64_t ucm_entries_remove(struct ucm_entries *entries, const ucm_id *tenant, co
 {
     pthread_mutex_lock(&entries->lock);
     int removed = remove_entries(entries, tenant, key);
-    if (removed > 0) /* the log still has their text */
-        sqlite3_wal_checkpoint_v2(entries->database, NULL, SQLITE_CHECKPOINT_TRUNCATE, NULL, NULL);
     pthread_mutex_unlock(&entries->lock);
     return removed;
+}
+
+int ucm_entries_expire(struct ucm_entries *entries)
+{
+    int count;
+    do { /* in pieces, so that puts get their turns */
+        pthread_mutex_lock(&entries->lock);
+        count = expire(entries, EXPIRY_ROWS);
+        pthread_mutex_unlock(&entries->lock);
+    } while (count == EXPIRY_ROWS);
+    return count < 0 ? count : 0;
+}
+
+int ucm_entries_truncate_log(struct ucm_entries *entries, int64_t patience_ns)
+{
+    pthread_mutex_lock(&entries->lock);
+    int rc = ucm_database_truncate_log(entries->database, patience_ns);
+    pthread_mutex_unlock(&entries->lock);
+    return rc;
 }
 
 static float similarity(const struct ucm_question *question, struct ucm_bytes vector)
@@ -349,7 +364,7 @@ void ucm_entries_use(struct ucm_entries *entries, int64_t number)
 {
     pthread_mutex_lock(&entries->lock);
     if (entries->use_count == PENDING_USES) {
-        tidy(entries, 16);
+        tidy(entries, 0);
         entries->use_count = 0; /* also if that failed */
     }
     entries->uses[entries->use_count].number = number;

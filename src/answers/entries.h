@@ -13,6 +13,10 @@ void ucm_entries_close(struct ucm_entries *entries);
 int ucm_entries_put(struct ucm_entries *entries, const struct ucm_question *question,
                     struct ucm_bytes text, struct ucm_bytes reply, int64_t lifetime_ns);
 int64_t ucm_entries_remove(struct ucm_entries *entries, const ucm_id *tenant, const ucm_id *key);
+/* Removes all that have expired. */
+int ucm_entries_expire(struct ucm_entries *entries);
+/* Until then, the text of every entry that has gone may still be read from the file or its log. */
+int ucm_entries_truncate_log(struct ucm_entries *entries, int64_t patience_ns);
 
 struct ucm_entry {
     struct ucm_answer answer; /* first, so that freeing it frees the entry */

@@ -215,6 +215,88 @@ static void the_budget_evicts_what_was_used_longest_ago(void **state)
     assert_in_range(file_size(), 800000, UCM_MIB);
 }
 
+/* Copies in the file and its log of the texts of the answers from `first` to before `end`. */
+static unsigned readable(unsigned first, unsigned end)
+{
+    static char bytes[8 << 20];
+    size_t size = 0;
+    for (int is_log = 1; is_log >= 0; is_log--) { /* the way that a checkpoint moves them */
+        char path[PATH_MAX + 8];
+        snprintf(path, sizeof path, "%s%s", file(), is_log ? "-wal" : "");
+        FILE *stream = fopen(path, "rb");
+        assert_non_null(stream);
+        size += fread(bytes + size, 1, sizeof bytes - size, stream);
+        fclose(stream);
+    }
+    assert_true(size < sizeof bytes);
+    unsigned count = 0;
+    bytes[size] = '\0';
+    for (const char *at = bytes; (at = memchr(at, 'W', (size_t)(bytes + size - at))); at++) {
+        char *rest = NULL;
+        unsigned long number = strncmp(at, "What is ", 8) ? 0 : strtoul(at + 8, &rest, 10);
+        count += rest && *rest == ' ' && number >= first && number < end;
+    }
+    return count;
+}
+
+static void expired_evicted_and_replaced_answers_leave_the_files_unasked(void **state)
+{
+    (void)state;
+    ucm_answers *answers = open_answers(UCM_MIB);
+    struct asked asked;
+    for (unsigned number = 0; number < 8; number++)
+        put(answers, number, 200000);
+    assert_int_equal(exact(answers, ask(&asked, 0)), 0);
+    asked.question.key = ask(&(struct asked){0}, 7)->key;
+    asked.question.vector = NULL;
+    assert_int_equal(ucm_private_answers_put(answers, &asked.question, "", 0, "", 0, FOREVER), 0);
+    ask(&asked, 8);
+    assert_int_equal(ucm_private_answers_put(answers, &asked.question, "", 0, "", 0, 1000), 0);
+    EVENTUALLY(readable(0, 1) + readable(7, 9) == 0);
+    assert_true(readable(6, 7) > 0);
+    ucm_private_answers_close(answers);
+}
+
+static void a_removal_succeeds_only_once_the_text_is_gone(void **state)
+{
+    (void)state;
+    ucm_answers *answers = open_answers(UCM_GIB);
+    const ucm_id tenant = {0};
+    put(answers, 1, 0);
+    sqlite3 *reader;
+    assert_int_equal(sqlite3_open(file(), &reader), SQLITE_OK);
+    assert_int_equal(sqlite3_exec(reader, "BEGIN; SELECT * FROM entries", NULL, NULL, NULL), 0);
+    assert_int_equal(ucm_private_answers_remove(answers, &tenant, NULL), -EBUSY);
+    assert_int_equal(exact(answers, ask(&(struct asked){0}, 1)), 0);
+    sqlite3_close(reader);
+    assert_int_equal(ucm_private_answers_remove(answers, &tenant, NULL), 0);
+    assert_int_equal(readable(1, 2), 0);
+    ucm_private_answers_close(answers);
+}
+
+static void an_answer_that_moved_between_pages_leaves_no_copy(void **state)
+{
+    (void)state;
+    enum { TENANTS = 12, EACH = 100 };
+    ucm_answers *answers = open_answers(UCM_GIB);
+    unsigned seed = 6, stored[TENANTS] = {0};
+    for (int round = 0; round < TENANTS * EACH; round++) {
+        struct asked asked;
+        unsigned tenant = (unsigned)rand_r(&seed) % TENANTS;
+        ask(&asked, tenant * 2 * EACH + stored[tenant]++)->tenant.bytes[0] = (uint8_t)tenant;
+        asked.question.vector = NULL;
+        assert_int_equal(try_put(answers, &asked.question, 10U << rand_r(&seed) % 8), 0);
+    }
+    for (unsigned tenant = 0; tenant < TENANTS; tenant++) {
+        unsigned first = tenant * 2 * EACH;
+        assert_true(readable(first, first + stored[tenant]) >= stored[tenant]);
+        assert_int_equal(ucm_private_answers_remove(answers, &(ucm_id){{(uint8_t)tenant}}, NULL),
+                         stored[tenant]);
+        assert_int_equal(readable(first, first + stored[tenant]), 0);
+    }
+    ucm_private_answers_close(answers);
+}
+
 static void *put_and_get(void *answers)
 {
     static _Atomic unsigned next;
@@ -240,7 +322,7 @@ static void threads_share_a_handle(void **state)
     ucm_private_answers_close(answers);
 }
 
-static unsigned calls, call_to_fail;
+static _Atomic unsigned calls, call_to_fail;
 
 static int fail_by_number(const char *call)
 {
@@ -259,7 +341,7 @@ static void each_call_may_fail(void **state)
     sqlite3_vfs *system = sqlite3_vfs_find(NULL);
     system->xSetSystemCall(system, "pwrite64", (sqlite3_syscall_ptr)write_unless_failing);
     system->xSetSystemCall(system, "pwrite", (sqlite3_syscall_ptr)write_unless_failing);
-    for (call_to_fail = 1, calls = 0; call_to_fail <= calls + 1; call_to_fail++) {
+    for (call_to_fail = 1; call_to_fail <= calls + 1; call_to_fail++) {
         struct asked asked;
         ucm_answers *answers;
         bool is_stored = false;
@@ -311,6 +393,9 @@ int main(void)
         TEST(replaced_and_removed_answers_hide_no_other),
         TEST(answers_expire_and_may_be_too_old),
         TEST(the_budget_evicts_what_was_used_longest_ago),
+        TEST(expired_evicted_and_replaced_answers_leave_the_files_unasked),
+        TEST(a_removal_succeeds_only_once_the_text_is_gone),
+        TEST(an_answer_that_moved_between_pages_leaves_no_copy),
         TEST(threads_share_a_handle),
         TEST(each_call_may_fail),
         cmocka_unit_test(a_guess_follows_the_longest_match_within_one_answer),
