@@ -57,6 +57,7 @@ class Site:
             *ucm_flags(settings | {"ucm_serving": layer}),
             *("--served-model-name", "tiny", "--api-key", KEY, OTHER_KEY),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+            "--trust-request-chat-template",
             *(
                 "--structured-outputs-config",
                 '{"backend":"xgrammar","disable_any_whitespace":true}',
@@ -97,6 +98,16 @@ class Client:
 
     def delete(self, entry=""):
         return self.api.delete(f"/ucm/answers{entry}", cast_to=object)
+
+    def post(self, **body):
+        """Spelt as given, which the `openai` client would not keep to."""
+        headers = {"Authorization": f"Bearer {self.key}", "X-Tenant": self.tenant}
+        return httpx.post(
+            f"{self.site.server.url}/v1/{'chat/' * ('messages' in body)}completions",
+            content=json.dumps({"model": "tiny", "temperature": 0, "max_tokens": 2, **body}),
+            headers={"Content-Type": "application/json", **headers},
+            timeout=60,
+        )
 
 
 @pytest.fixture(scope="module")
@@ -260,6 +271,84 @@ def test_every_field_is_in_the_key(client):
     for kind in ("miss", "exact"):
         assert [client.kind(ASKED, **change) for change in changes] == [kind] * len(changes)
     assert client.kind(ASKED, extra_body={"request_id": "mine"}) == "exact"
+
+
+def test_the_key_covers_the_clock_that_a_template_shows(client):
+    def stamped(form):
+        template = f"{{{{ strftime_now('{form}') }}}} {{{{ messages[0].content }}}}"
+        return {"extra_body": {"chat_template": template}}
+
+    replies = [client.send(text, **stamped("%c %f")).headers for text in (ASKED, ASKED, REWORDED)]
+    assert [each["X-UCM-Cache"] for each in replies] == ["miss"] * 3
+    assert replies[0]["X-UCM-Cache-Id"] != replies[1]["X-UCM-Cache-Id"]
+    assert client.delete() == {"deleted": 0}  # the model saw a later time than each key did
+    kinds = [client.kind(text, **stamped("%C")) for text in (ASKED, ASKED, f"{REWORDED}\n")]
+    assert kinds == ["miss", "exact", "similar"]
+
+
+def backwards(value):
+    if isinstance(value, dict):
+        return {name: backwards(value[name]) for name in reversed(value)}
+    return list(map(backwards, value)) if isinstance(value, list) else value
+
+
+def test_spellings_of_one_request_share_a_key(client):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    turns = [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "user", "content": [{"type": "text", "text": ASKED}]},
+    ]
+    chat = {"messages": turns, "chat_template_kwargs": {"a": 1, "b": 2}, "top_p": 1}
+    spellings = [
+        backwards(chat),
+        chat | {"messages": [turns[0], {"role": "user", "content": ASKED}]},
+        chat | {"messages": [turns[0] | {"reasoning": None}, turns[1]]},
+        chat | {"temperature": 0.0, "top_p": 1.0},
+        chat | {"n": 1, "seed": None, "logprobs": False},
+    ]
+    kinds = [client.post(**body).headers["X-UCM-Cache"] for body in (chat, *spellings)]
+    assert kinds == ["miss", *["exact"] * len(spellings)]
+    kinds = [client.post(prompt=ASKED, temperature=t).headers["X-UCM-Cache"] for t in (0, 0.0)]
+    assert kinds == ["miss", "exact"]
+
+
+def test_an_order_or_a_default_that_has_an_effect_is_not_spelling(client):
+    schema = {"type": "object", "properties": {"a": {"type": "null"}, "b": {"type": "null"}}}
+    form = {"type": "json_schema", "json_schema": {"name": "pair", "schema": schema}}
+    part = {"type": "text", "text": ASKED, "a": 1, "b": 2}
+    quoting = {
+        "messages": [{"role": "user", "content": [part]}],
+        "chat_template": "{% for m in messages %}{% for c in m.content %}{{ c | tojson }}"
+        "{% endfor %}{% endfor %}",
+    }
+    ordered = [{"tools": [WEATHER]}, {"response_format": form}, quoting]
+    changes = [*ordered, *map(backwards, ordered), {"tools": [WEATHER], "tool_choice": "none"}]
+    chat = {"messages": [{"role": "user", "content": ASKED}]}
+    entries = {client.post(**chat | each).headers["X-UCM-Cache-Id"] for each in changes}
+    assert len(entries) == len(changes)
+
+
+@pytest.mark.parametrize("namespace", [1.1, 7, True, ["a"]], ids=str)
+def test_a_namespace_must_be_a_string(client, namespace):
+    with pytest.raises(openai.BadRequestError, match=r"cache\.namespace is .*: give a string"):
+        client.send(ASKED, extra_body={"cache": {"namespace": namespace}})
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"stop": ["\ud83d"]},
+        {"request_id": "\udc00"},
+        {"vllm_xargs": {"\ud83d": 1}},
+        {"prompt": "\ud83d"},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_a_lone_surrogate_is_refused_by_its_field(client, field):
+    refusal = client.post(**{"prompt": "😀"} | field)
+    assert refusal.status_code == 400
+    assert f"'{next(iter(field))}' has a lone surrogate" in refusal.json()["error"]["message"]
+    assert client.post(prompt="😀").status_code == 200
 
 
 def test_samples_are_reused_only_by_choice(client):

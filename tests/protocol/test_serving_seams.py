@@ -1,14 +1,22 @@
 """What the request layer needs of each vLLM's server, whose routes have run only on the oldest."""
 
+import asyncio
+import datetime
 import json
 from importlib import import_module
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
+import tokenizers
+import transformers
+from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from tests.protocol.models import model_folder
 from ucm.integration.vllm import _drafts, _served_model, plugin
+from ucm.integration.vllm._served_requests import parse_request
 from ucm.serving import _generation  # noqa: F401
 from ucm.serving._http.middleware import Middleware, _is_route
 
@@ -50,6 +58,34 @@ def test_the_flags_that_shape_replies_are_found():
     flags = _served_model._server_flags(parse({}, "--response-role", "robot"))
     assert flags["response_role"] == "robot"
     assert "port" not in flags
+
+
+def test_a_chat_is_rendered_by_the_servers_template_and_with_its_date(monkeypatch, tmp_path):
+    from vllm.entrypoints.launchers.render.app_state import init_render_app_state
+
+    template = "{{ strftime_now('%F') }} {{ mood }} {{ messages[0].content }}"
+    flags = ["--chat-template", template, "--default-chat-template-kwargs", '{"mood": "glad"}']
+    model = model_folder(tmp_path, 1)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0}, "word"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(model)
+    arguments, state = parse({}, "--model", model, *flags), SimpleNamespace()
+    config = VllmConfig(AsyncEngineArgs(model=model).create_model_config())
+    body = {"messages": [{"role": "user", "content": "Hi"}], "top_p": 1, "n": 1}
+
+    async def parsed_on(day):
+        clock = SimpleNamespace(now=lambda: datetime.date(2030, 1, day))
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+        return await parse_request(json.dumps(body).encode(), True, state.online_renderer, str)
+
+    async def both():
+        await init_render_app_state(config, state, arguments)
+        return await parsed_on(1), await parsed_on(2)
+
+    first, second = asyncio.run(both())
+    assert (first.prompt, second.prompt) == ("2030-01-01 glad Hi", "2030-01-02 glad Hi")
+    for each in (first, second):
+        del each.fields["request_id"]
+        assert json.dumps(each.fields) == json.dumps({"top_p": 1.0, "messages": body["messages"]})
 
 
 def test_drafts_are_refused_where_they_cannot_work():

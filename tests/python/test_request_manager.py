@@ -255,6 +255,24 @@ async def test_a_verifier_that_hangs_costs_one_deadline(tmp_path):
 
 
 @asynchronous
+async def test_a_deletion_behind_a_hung_write_ends_at_its_deadline_and_is_done_later(tmp_path):
+    released = threading.Event()
+    async with running(tmp_path, request_timeout=30) as layer:
+        await read(await layer.send("a", None))
+        answers = layer.manager._answers
+        answers._writer.run(lambda: released.wait(20))
+        layer.settings.request_timeout = 0.05
+        with pytest.raises(RequestTimeoutError, match=r"deadline of 0\.05 s"):
+            await answers.delete("", None)
+        layer.settings.request_timeout = None
+        with pytest.raises(RequestTimeoutError, match=r"deadline of 0\.01 s"):
+            await answers.delete("", None, timeout=0.01)
+        released.set()
+        assert await answers.delete("", None) == 0
+        assert await read(await layer.send("a", None)) == ["end"]
+
+
+@asynchronous
 async def test_a_damaged_file_costs_only_the_cache(tmp_path, ucm_log):
     (tmp_path / "answers.sqlite3").write_bytes(b"x" * 5000)
     async with running(tmp_path) as layer:

@@ -15,12 +15,14 @@ from ucm.serving._embedder import Embedder, load_embedder
 from ucm.serving._index import AnswerIndex, Hit
 from ucm.serving._policy import Policy
 from ucm.serving._question import Question
+from ucm.serving._requests import RequestTimeoutError
 from ucm.serving._verifier import THE_MODEL, Verifier, agrees, find_verifier
 
 logger = init_logger(__name__)
 
 _MAX_BACKLOG = 1024
 _NEAR_ANSWERS = 4
+_SECONDS_TO_DELETE = 10
 _Result = TypeVar("_Result")
 
 # Gives an answer's text and its whole reply, or None unless it is a complete success.
@@ -129,12 +131,22 @@ class Answers:
         except StoreError as error:
             warn_limited(logger, "an answer was not stored: %s", error)
 
-    async def delete(self, tenant: str, entry_id: str | None) -> int:
+    async def delete(self, tenant: str, entry_id: str | None, timeout: float | None = None) -> int:
         """On the writer's thread, so that it follows every answer that a caller has seen."""
         index = self._index
         if index is None and self._settings.features.enable_caching:
             raise StoreError("the answer cache did not open: the log says why")
-        return await self._writer.run(lambda: index.delete(tenant, entry_id)) if index else 0
+        if index is None:
+            return 0
+        seconds = min(filter(None, (timeout, self._settings.request_timeout, _SECONDS_TO_DELETE)))
+        deletion = self._writer.run(lambda: index.delete(tenant, entry_id))
+        try:
+            return await asyncio.wait_for(asyncio.shield(deletion), seconds)
+        except TimeoutError:
+            raise RequestTimeoutError(
+                f"the deletion had not ended at its deadline of {seconds:g} s, and goes on: check "
+                "the disk of cache_path, and delete again to be sure"
+            ) from None
 
     async def _find(
         self,

@@ -22,6 +22,7 @@ from ucm._config import FILE_KEY, read_config
 from ucm._errors import BadInputError
 from ucm._ids import namespace
 from ucm._metrics import registry
+from ucm._rate_limit import warn_limited
 from ucm._serving_settings import ServingSettings
 from ucm._sparse_settings.choice import KEY as SPARSE_KEY
 from ucm.integration.vllm import _compat, _drafts, _namespace, _stats, _weights
@@ -30,6 +31,7 @@ from ucm.integration.vllm._drafts import KEY as DRAFTS_KEY
 from ucm.integration.vllm._namespace import as_json, pick
 from ucm.integration.vllm._remote_code import with_imports
 from ucm.integration.vllm._served_adapters import ServedAdapters
+from ucm.integration.vllm._served_requests import ParsedRequest, parse_request
 from ucm.integration.vllm._transfer_config import ucm_settings
 from ucm.logger import init_logger
 
@@ -98,7 +100,7 @@ class ServedModel:
         config = engine.vllm_config
         if settings.features.enable_drafts:
             _drafts.check_on(config)
-        self._engine, self._state = engine, state
+        self._engine, self._state, self._settings = engine, state, settings
         given = ucm_settings(config.kv_transfer_config)
         self._ucm = read_config({FILE_KEY: None} if given is None else given)
         self._exporter = _stats.exporter_for(config, self._ucm)
@@ -161,6 +163,16 @@ class ServedModel:
         finally:
             self._changes -= 1
 
+    async def parse(self, raw: bytes, is_chat: bool) -> ParsedRequest | None:
+        """None if it cannot be told what the model would see."""
+        try:
+            async with asyncio.timeout(self._settings.lookup_timeout):
+                return await parse_request(raw, is_chat, self._state.online_renderer, self._decode)
+        except Exception as error:  # its message may quote the prompt
+            cause = type(error).__name__
+            warn_limited(logger, "a request is not cached: rendering it failed with %s", cause)
+            return None
+
     def drafts_of(self, answers: Sequence[str]) -> list[int]:
         """Blocks."""
         drafts: list[int] = []
@@ -191,6 +203,10 @@ class ServedModel:
     def _encode(self, text: str) -> list[int]:
         with self._tokenizer_lock:
             return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _decode(self, tokens: list[int]) -> str:
+        with self._tokenizer_lock:
+            return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def _identify(self, config: Any, more: dict[str, Any]) -> Future[bytes] | None:
         if config.weight_transfer_config or getattr(config.lora_config, "default_mm_loras", None):

@@ -87,10 +87,12 @@ class Forwarding:
         body: Body,
         question: Question | None,
         policy: Policy,
+        prompt: str | None,
     ) -> None:
+        """`prompt` is what a chat's template made for the question's key."""
         self._app, self._model, self._scope, self._raw, self._body = app, model, scope, raw, body
         self._upsets = model.upsets
-        self.question, self.policy = question, policy
+        self.question, self.policy, self._prompt = question, policy, prompt
         options, is_forced = body.get("stream_options") or {}, model.always_sends_usage
         self._is_stream = bool(body.get("stream"))
         self._wants_usage = is_forced or bool(options.get("include_usage"))
@@ -124,11 +126,20 @@ class Forwarding:
         whole = [] if exchange.head.is_stream else [b"".join(exchange.parts)]
         if exchange.code != 200:
             raise RefusalError(exchange.code, [*exchange.held, *whole])
+        if self.policy.may_store and await self._has_another_prompt():
+            return Ending([*exchange.held, *whole], lambda: None)
         return Ending([*exchange.held, *whole], lambda: self._keepsake(exchange))
 
     def may_retry(self, error: Exception) -> bool:
         is_passing = isinstance(error, RefusalError) and error.code in (500, 503)
         return is_passing and not self._model.is_dead
+
+    async def _has_another_prompt(self) -> bool:
+        """vLLM has rendered it after we did, and the date may have changed in between."""
+        if self._prompt is None:
+            return False
+        parsed = await self._model.parse(self._raw, is_chat=True)
+        return parsed is None or parsed.prompt != self._prompt
 
     async def _call(self, exchange: _Exchange, raw: bytes) -> None:
         """vLLM aborts a request when its client hangs up, but not when its route is cancelled."""

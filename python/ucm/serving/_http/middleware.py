@@ -135,8 +135,8 @@ class Middleware:
         try:
             if (tenant := self._tenant(scope)) is None:
                 raise BadInputError(f"name the tenant in one {self._settings.tenant_header} header")
-            deleted = await self._answers.delete(tenant, entry_id)
-        except StoreError as error:
+            deleted = await self._answers.delete(tenant, entry_id, _timeout(scope))
+        except (StoreError, RequestTimeoutError) as error:
             return await responder.fail(_STATUS_OF[type(error)], str(error))
         if entry_id and not deleted:
             return await responder.fail(HTTPStatus.NOT_FOUND, "this tenant has no such answer")
@@ -187,9 +187,12 @@ class Middleware:
             is_greedy=(self._model.temperature if temperature is None else temperature) == 0,
             is_seeded=isinstance(seed, int) and seed != -1,  # vLLM reads -1 as none
         )
-        question, tenant = None, self._tenant(scope)
+        question, prompt = None, None
+        tenant, namespace = self._tenant(scope), requests.namespace_of(fields)
         is_wanted = policy.may_reuse or policy.may_store or policy.may_draft
-        if body is not None and tenant is not None and is_wanted:
+        if body and tenant is not None and is_wanted and requests.is_cacheable(body, is_chat):
             model = await self._model.identity_of_name(body.get("model"))
-            question = requests.question_of(body, is_chat, tenant, model) if model else None
-        return Forwarding(self._app, self._model, scope, raw, fields, question, policy)
+            if model and (parsed := await self._model.parse(raw, is_chat)):
+                question = requests.question_of(parsed, tenant, model, namespace)
+                prompt = parsed.prompt
+        return Forwarding(self._app, self._model, scope, raw, fields, question, policy, prompt)
