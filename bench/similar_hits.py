@@ -74,7 +74,7 @@ def measure(options: Options) -> list[Figure]:
     for file in options.pairs:
         pairs = read_pairs(file)
         is_chinese = sum(pair.is_chinese for pair in pairs) > len(pairs) / 2
-        figures += _compare(file.name, pairs, *((0.1, 0.1) if is_chinese else (0.03, 0.25)))
+        figures += _compare(file.name, pairs, *((0.1, 0.1) if is_chinese else (0.03, 0.22)))
     if not options.pairs:
         figures.append(Figure("PAWS", "not run", detail="name its files with --pairs"))
     return figures

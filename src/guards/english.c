@@ -190,7 +190,6 @@ void ucm_english_inflection(const char *text, struct ucm_word *word)
     const struct exception *exception = exception_for(word->folded);
     word->form = exception->folded ? exception->form : regular_form(text, length);
     word->stem = exception->folded ? exception->stem : regular_stem(text, length, word->form);
-    word->adverb = ends_with(text, length, "ly") && length > 5 && !word->capital;
     word->superlative = ends_with(text, length, "est") && length > 5 &&
                         !ucm_word_is_among(word, not_superlatives, UCM_COUNT(not_superlatives));
     for (size_t i = 0; i < UCM_COUNT(negative_prefixes) && !exception->folded; i++) {

@@ -85,7 +85,7 @@ static const char *remove_floating(struct ucm_question *a, struct ucm_question *
         if (veto)
             return veto;
         if (ours->link > UCM_LINK_OR && theirs->link > UCM_LINK_OR &&
-            !ucm_links_agree(ours, theirs, a->statement))
+            !ucm_links_agree(ours, theirs, false))
             return "word";
         ucm_terms_remove(a, ours);
         ucm_terms_remove(b, theirs);
@@ -166,7 +166,8 @@ static const char *compare_terms(struct ucm_question *a, struct ucm_question *b,
         return veto;
     if (!tenses_agree(a, b))
         return "tense";
-    veto = remove_floating(a, b);
+    /* A statement may have several verbs for an adverb to belong to. */
+    veto = a->statement ? NULL : remove_floating(a, b);
     if (veto)
         return veto;
     return ucm_order_align(a, b) ? compare_in_order(a, b) : "order";

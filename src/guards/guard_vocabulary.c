@@ -60,8 +60,7 @@ static bool is_slight(const struct ucm_term *term, const struct ucm_question *qu
                    !question->chinese && (doubled || plain_noun) &&
                    ucm_terms_find(other, term->key);
     return repeats || term->word->first == U'该' || term->role == UCM_ROLE_SLIGHT ||
-           term->role == UCM_ROLE_PERSON || term->role == UCM_ROLE_ASK_WHO || term->stranded ||
-           term->key == ucm_hash_ascii("also");
+           term->role == UCM_ROLE_PERSON || term->role == UCM_ROLE_ASK_WHO || term->stranded;
 }
 
 static bool is_unit(const struct ucm_word *word)

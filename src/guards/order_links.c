@@ -22,7 +22,7 @@ static bool link_covers(const struct ucm_term *a, const struct ucm_term *b)
 static bool link_is_implied(enum ucm_link a, enum ucm_link b)
 {
     if (a == UCM_LINK_NONE)
-        return b != UCM_LINK_BY && b != UCM_LINK_OR && b != UCM_LINK_FROM;
+        return b != UCM_LINK_BY && b != UCM_LINK_AND && b != UCM_LINK_OR && b != UCM_LINK_FROM;
     if (a == UCM_LINK_OF)
         return b >= UCM_LINK_ABOUT;
     return (ucm_link_is_place(a) &&

@@ -52,6 +52,8 @@ static bool turns_owner(const struct ucm_swap *swap)
         return false;
     if (swap->other_x->link == UCM_LINK_OWNED)
         return link != UCM_LINK_FOR;
+    if (swap->question->statement && ucm_link_is_place(link))
+        return false;
     return swap->other_x->link == UCM_LINK_NONE && !swap->other_x->starts_phrase &&
            !(swap->other_y->subject && !next) && swap->y[-1].role != UCM_ROLE_CONTAINER &&
            swap->y[-1].role != UCM_ROLE_NUMBER;
@@ -100,33 +102,6 @@ static bool turns_adjectives(const struct ucm_swap *swap)
            ucm_term_is_name(swap->x) != ucm_term_is_name(swap->y) && !has_number(swap->x, 2);
 }
 
-/* "A is the B", "the B is A". */
-static bool turns_equation(const struct ucm_swap *swap)
-{
-    return swap->question->statement && swap->y->after_be && swap->other_x->after_be &&
-           !swap->y->link && !swap->other_x->link && swap->start == 0 &&
-           ucm_term_is_name(swap->x) && !ucm_term_is_name(swap->y) &&
-           ends_phrase(swap, swap->question);
-}
-
-static bool keeps_link(const struct ucm_term *term, const struct ucm_term *twin)
-{
-    return is_adjunct(term) && is_adjunct(twin) && ucm_links_agree(term, twin, false);
-}
-
-/* A statement's adverbs and prepositional phrases may move far, if each keeps its preposition. Not
- * in Chinese, where a phrase may belong to the verb on either side. */
-static bool moves_in_statement(const struct ucm_swap *swap)
-{
-    if (!swap->question->statement || swap->question->chinese)
-        return false;
-    if (swap->x_length == 1 && swap->x->word->adverb)
-        return true;
-    if (keeps_link(swap->x, swap->other_x) && swap->x->link == swap->y->link && swap->x->link)
-        return has_number(swap->x, swap->x_length) != has_number(swap->y, swap->y_length);
-    return keeps_link(swap->x, swap->other_x) && ucm_links_agree(swap->y, swap->other_y, false);
-}
-
 /* "In Python, sort a list", and "to Paris from London". */
 static bool moves_adjunct(const struct ucm_swap *swap)
 {
@@ -160,8 +135,7 @@ static bool fronts_object(const struct ucm_swap *swap)
 
 bool ucm_swap_allow(const struct ucm_swap *swap)
 {
-    if (turns_owner(swap) || turns_conjuncts(swap) || turns_label(swap) || turns_adjectives(swap) ||
-        turns_equation(swap)) {
+    if (turns_owner(swap) || turns_conjuncts(swap) || turns_label(swap) || turns_adjectives(swap)) {
         swap->y->link = swap->x->link;
         swap->x->link = swap->other_x->link;
         return true;
@@ -170,5 +144,5 @@ bool ucm_swap_allow(const struct ucm_swap *swap)
         swap->y->voice = swap->other_y->voice;
         return true;
     }
-    return moves_adjunct(swap) || moves_in_statement(swap);
+    return moves_adjunct(swap);
 }

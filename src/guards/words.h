@@ -33,7 +33,7 @@ struct ucm_word {
     enum ucm_verbatim verbatim;
     bool opens_quote;
     bool capital; /* has one that the start of a sentence does not explain */
-    bool superlative, adverb;
+    bool superlative;
 };
 
 #define UCM_HASH_START UINT64_C(0x243f6a8885a308d3)

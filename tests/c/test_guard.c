@@ -146,6 +146,24 @@ static void statements_allow_more_than_questions(void **state)
     ASSERT_PAIRS("order", other_order);
 }
 
+static void a_move_that_may_change_what_a_phrase_modifies_is_vetoed(void **state)
+{
+    (void)state;
+    static const struct pair pairs[] = {
+        {"The clerk wrote to the mayor and spoke of the flood with alarm.",
+         "The clerk wrote with alarm to the mayor and spoke of the flood."},
+        {"The crew quickly raised the mast and left the bay.",
+         "The crew raised the mast and quickly left the bay."},
+        {"The firm still owns the mine and runs the port.",
+         "The firm owns the mine and still runs the port."},
+        {"The museum owns a house on a boat and two maps.",
+         "The museum owns a boat house and two maps."},
+        {"The farm sells milk and chocolate to local shops.",
+         "The farm sells milk chocolate to local shops."},
+    };
+    ASSERT_PAIRS("order", pairs);
+}
+
 static void negation_is_vetoed(void **state)
 {
     (void)state;
@@ -422,6 +440,7 @@ int main(void)
         cmocka_unit_test(synonyms_and_inflections_do_not_matter),
         cmocka_unit_test(known_moves_keep_the_meaning),
         cmocka_unit_test(statements_allow_more_than_questions),
+        cmocka_unit_test(a_move_that_may_change_what_a_phrase_modifies_is_vetoed),
         cmocka_unit_test(negation_is_vetoed),
         cmocka_unit_test(opposites_and_added_words_are_vetoed),
         cmocka_unit_test(numbers_and_signs_are_compared),
