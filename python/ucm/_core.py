@@ -127,10 +127,6 @@ class Task:
         _native.check(_native.task_results(self._handle, results.ctypes.data, self._count))
         return results
 
-    def asked_before(self) -> int:
-        """Of a lookup, the leading blocks that an earlier one had asked for."""
-        return int(_native.task_asked_before(self._handle))
-
 
 def leading_successes(results: Results) -> int:
     failed = results < 0
@@ -178,6 +174,10 @@ class Store:
     def is_whole(self) -> bool:
         """False while a tier is out of service."""
         return bool(_native.store_is_whole(self.handle))
+
+    def shared_blocks(self, chain: Blocks, stride: int, *, adds: bool) -> int:
+        """As src/store/forks.h describes."""
+        return int(_native.store_shared_blocks(self.handle, chain.ids, len(chain), stride, adds))
 
     def lookup(self, layout: Layout, blocks: Blocks) -> Task:
         return self._start(_native.lookup, layout, blocks)

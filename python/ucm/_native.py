@@ -337,6 +337,12 @@ store_open = _bind(_blocking, "ucm_store_open", c_int, [POINTER(Setting), c_size
 store_close = _bind(_blocking, "ucm_store_close", None, [c_void_p])
 store_tier_name = _bind(_instant, "ucm_store_tier_name", c_char_p, [c_void_p, c_size_t])
 store_stats = _bind(_blocking, "ucm_store_stats", c_int, [c_void_p, POINTER(Stats)])
+store_shared_blocks = _bind(
+    _instant,
+    "ucm_private_store_shared_blocks",
+    c_size_t,
+    [c_void_p, c_char_p, c_size_t, c_size_t, c_bool],
+)
 store_is_whole = _bind(_instant, "ucm_private_store_is_whole", c_bool, [c_void_p])
 store_hide_transfers = _bind(_instant, "ucm_private_store_hide_transfers", None, [c_void_p])
 layout_create = _bind(_instant, "ucm_layout_create", c_int, [POINTER(LayoutSpec), _Out])
@@ -357,7 +363,6 @@ task_poll = _bind(_instant, "ucm_task_poll", c_int, [c_void_p])
 task_wait = _bind(_blocking, "ucm_task_wait", c_int, [c_void_p, c_int64])
 task_cancel = _bind(_instant, "ucm_task_cancel", None, [c_void_p])
 task_results = _bind(_instant, "ucm_task_results", c_int, [c_void_p, c_void_p, c_size_t])
-task_asked_before = _bind(_instant, "ucm_private_task_asked_before", c_size_t, [c_void_p])
 task_free = _bind(_blocking, "ucm_task_free", None, [c_void_p])
 bridge_create = _bind(_instant, "ucm_private_bridge_create", c_int, [*[c_char_p] * 3, _Out])
 bridge_take = _bind(

@@ -160,11 +160,3 @@ bool ucm_private_store_is_whole(ucm_store *store)
             return false;
     return true;
 }
-
-size_t ucm_private_task_asked_before(const ucm_task *task)
-{
-    size_t blocks = 0;
-    for (size_t i = 0; i < task->span_count && task->spans[i].refs->level > 0; i++)
-        blocks += task->spans[i].count;
-    return blocks;
-}

@@ -39,7 +39,5 @@ UCM_API void ucm_private_store_hide_transfers(ucm_store *store);
 
 /* False while a lower tier is out of service. */
 UCM_API bool ucm_private_store_is_whole(ucm_store *store);
-/* How many of a lookup's leading blocks an earlier one had asked for, as far as is remembered. */
-UCM_API size_t ucm_private_task_asked_before(const ucm_task *task);
 
 #endif

@@ -11,17 +11,22 @@
 #include "tier/tier.h"
 
 #define UCM_HISTORY_WAYS 4
-#define UCM_HISTORY_MOST_SETS 262144 /* 16 MiB */
+#define UCM_HISTORY_MOST_SETS 262144 /* 24 MiB */
 
 struct ucm_history_set {
     _Atomic uint64_t entries[UCM_HISTORY_WAYS];
     _Atomic int64_t used_at_ns[UCM_HISTORY_WAYS];
 };
 
+/* An entry is 32 bits of a block's id and the 32 of its last use's tick. */
+struct ucm_block_set {
+    _Atomic uint64_t entries[UCM_HISTORY_WAYS];
+};
+
 struct ucm_history_memory {
-    _Atomic uint32_t tick;
-    struct ucm_bonus bonuses[UCM_MAX_TIERS]; /* by place in the pipeline */
-    _Alignas(64) struct ucm_history_set sets[];
+    _Atomic uint32_t tick, block_tick;
+    struct ucm_bonus bonuses[UCM_MAX_TIERS];    /* by place in the pipeline */
+    _Alignas(64) struct ucm_history_set sets[]; /* and after them, as many sets of blocks */
 };
 
 struct ucm_history {
@@ -31,7 +36,8 @@ struct ucm_history {
 
 static inline size_t ucm_history_bytes(uint32_t set_count)
 {
-    return sizeof(struct ucm_history_memory) + set_count * sizeof(struct ucm_history_set);
+    return sizeof(struct ucm_history_memory) +
+           set_count * (sizeof(struct ucm_history_set) + sizeof(struct ucm_block_set));
 }
 
 enum ucm_counting {

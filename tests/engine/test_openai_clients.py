@@ -372,6 +372,15 @@ def test_cache_control(client):
     assert client.kind(ASKED) == "miss"
 
 
+def test_no_store_keeps_the_prompts_kv_out_of_the_store_too(site, client):
+    text, hits = "Tell nobody about this. " * 40, []
+    for control in ("no-store", "no-cache", "no-cache"):
+        client.kind(text, control, max_tokens=1)
+        site.server.forget_own_cache()
+        hits.append(site.server.last_lookup().external > 0)
+    assert hits == [False, False, True]
+
+
 @pytest.mark.parametrize(
     ("stored", "reworded", "near_miss"),
     [

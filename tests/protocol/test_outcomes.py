@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from tests.protocol.engine import eventually
+from tests.protocol.engine import Engine, eventually
 from tests.protocol.script import prompt_of
 from ucm._core import Store
 from ucm._metrics import registry
@@ -250,3 +250,19 @@ def test_only_a_plain_yes_lets_a_request_be_stored(start, saying):
     for seed, value in enumerate((True, "True", 1, 1.0, None)):
         engine.run(prompt_of(seed, 20), **saying(value))
         assert engine.run(prompt_of(seed, 20)) == 19, value
+
+
+def test_a_fork_is_seen_by_any_engine_that_shares_the_pool(start, workspace):
+    first = Engine(workspace)
+    try:
+        first.run(PROMPT)
+        missed = outcome(start(), PROMPT[:45] + [100] * 10)
+    finally:
+        first.stop()
+    assert missed == {"Cache": 32, "fork": 12, "new": 8, "tail": 3}
+
+
+def test_what_opted_out_of_saving_is_new_and_not_evicted_the_next_time(start):
+    engine = start()
+    engine.run(PROMPT, **asking(ucm_save=False))
+    assert outcome(engine, PROMPT) == {"new": 72, "tail": 3}

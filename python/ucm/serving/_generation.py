@@ -13,7 +13,7 @@ from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind
 
-from ucm.integration.vllm._served_model import DRAFTS_KEY
+from ucm.integration.vllm._served_model import extra_args_of
 from ucm.serving._flight import Ending
 from ucm.serving._index import Hit
 from ucm.serving._outputs import Step, join
@@ -99,8 +99,8 @@ class Generation:
     async def generate(self, drafts: list[int], emit: Callable[[Step], None]) -> Ending[Step]:
         params = copy.copy(self.params)
         params.output_kind = RequestOutputKind.DELTA
-        if drafts:
-            params.extra_args = {**(params.extra_args or {}), DRAFTS_KEY: drafts}
+        if ours := extra_args_of(drafts, stores_kv=self.policy.may_store_kv):
+            params.extra_args = (params.extra_args or {}) | ours
         request_id = uuid.uuid4().hex
         stream = self._engine.generate(
             self.prompt, params, request_id, lora_request=self._lora_request

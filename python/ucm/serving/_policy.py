@@ -15,6 +15,7 @@ class Policy:
     may_reuse: bool  # another request's answer would do for this one
     may_read: bool
     may_store: bool
+    may_store_kv: bool
     may_draft: bool
     only_if_cached: bool
     max_age: float
@@ -70,6 +71,7 @@ def policy_of(
         may_reuse=may_reuse and not wants_fresh,
         may_read=is_on and may_reuse and not wants_fresh,
         may_store=is_on and (may_reuse or has_drafts) and not keeps_nothing,
+        may_store_kv=not _flag(directives, "no-store"),
         # Drafts change which random numbers a sample takes, and a seed promises the same ones.
         may_draft=has_drafts and (is_greedy or not is_seeded),
         only_if_cached=_flag(directives, "only-if-cached"),

@@ -120,7 +120,7 @@ class Outcomes:
             ends["lookup_timeout"] = named
         elif found.claimed < named and not self._store.is_whole():
             ends["tier_down"] = named
-        recorded = max(gap.asked_before, shared - shared % geometry.record_tokens)
+        recorded = shared if shared >= named else shared - shared % geometry.record_tokens
         ends |= {"evicted": min(recorded, named), "fork": min(shared, named), "new": named}
         return ends | {"not_cacheable": reusable, "tail": tokens}
 

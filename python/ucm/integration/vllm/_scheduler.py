@@ -12,7 +12,6 @@ from ucm._core import Blocks, Layout, Store
 from ucm._errors import StoreError
 from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._chooser import Chooser
-from ucm.integration.vllm._forks import SeenBlocks
 from ucm.integration.vllm._groups import Geometry, Group, Kind
 from ucm.integration.vllm._hand_off import Delivery, HandOffs, Promise, Wait, Wish
 from ucm.integration.vllm._messages import Load, Move, Report
@@ -103,7 +102,6 @@ class Scheduler:
         self._lookup_timeout = options.lookup_timeout_ms / 1000
         self._load_threshold = options.load_tokens_threshold
         self._hit_ratio = options.hit_ratio
-        self._seen = SeenBlocks(geometry)
         self._requests: dict[str, _Request] = {}
         self._loads: dict[str, Load] = {}
         # Those that drop blocks come first: when room is short, the others can wait.
@@ -275,8 +273,7 @@ class Scheduler:
             end = self._geometry.align(computed)
             self._save(request, end, tables)
             if end > request.prompt_end and (chain := self._chain(request, end)):
-                request.fork = self._seen.shared_tokens(chain)  # answers can start alike too
-                self._seen.add(chain)
+                request.fork = self._shared_tokens(request, chain)  # answers can start alike too
                 if request.prompt_end < request.fork < end:
                     self._save_fork(request, tables)
 
@@ -412,13 +409,17 @@ class Scheduler:
             if request.wait:
                 request.wait.note(hit, request.local_tokens, request.search_started)
 
+    def _shared_tokens(self, request: _Request, chain: Blocks) -> int:
+        """With any earlier request. A request that is not stored leaves no trace of its own."""
+        size = self._geometry.id_tokens
+        stride = self._geometry.step_tokens // size
+        return self._store.shared_blocks(chain, stride, adds=request.choices.saves) * size
+
     def _find_fork(self, request: _Request) -> None:
         if not (request.choices.loads or request.choices.saves):
             return
         if request.shared is None and (chain := self._chain(request, request.tokens)) is not None:
-            request.shared = self._seen.shared_tokens(chain)
-            if request.choices.saves:
-                self._seen.add(chain)
+            request.shared = self._shared_tokens(request, chain)
         stored, paged = (request.hit.tokens, request.hit.gap.paged) if request.hit else (0, 0)
         fork = min(max(request.shared or 0, request.local_tokens, paged), request.prompt_end)
         request.fork = fork if fork > stored else 0

@@ -20,7 +20,6 @@ class Gap:
     """What is known of the tokens after a hit."""
 
     paged: int = 0  # how far every full-attention group is stored
-    asked_before: int = 0  # how far an earlier request had the same tokens
     is_unanswered: bool = False  # a tier had not answered when the search was given up
 
 
@@ -169,10 +168,7 @@ class _Rounds:
         ]
         yield tasks
         found = [task.results() for task in tasks]
-        for group, task, results in zip(groups, tasks, found, strict=True):
-            if blocks := task.asked_before():
-                known = (first(group) + blocks) * group.block_tokens
-                self.gap.asked_before = max(self.gap.asked_before, known)
+        for group, results in zip(groups, found, strict=True):
             # A prefix's first error is also that of its last block.
             self.gap.is_unanswered |= len(results) > 0 and -results[-1] in _UNANSWERED
             self.tiers[group] = np.concatenate((np.zeros(first(group), np.int32), results))

@@ -27,7 +27,6 @@ from ucm._serving_settings import ServingSettings
 from ucm._sparse_settings.choice import KEY as SPARSE_KEY
 from ucm.integration.vllm import _compat, _drafts, _namespace, _stats, _weights
 from ucm.integration.vllm._background import after
-from ucm.integration.vllm._drafts import KEY as DRAFTS_KEY
 from ucm.integration.vllm._namespace import as_json, pick
 from ucm.integration.vllm._remote_code import with_imports
 from ucm.integration.vllm._served_adapters import ServedAdapters
@@ -35,7 +34,6 @@ from ucm.integration.vllm._served_requests import ParsedRequest, parse_request
 from ucm.integration.vllm._transfer_config import ucm_settings
 from ucm.logger import init_logger
 
-__all__ = ["DRAFTS_KEY", "ServedModel", "start_engine"]
 
 logger = init_logger(__name__)
 
@@ -62,6 +60,12 @@ def start_engine(model: str | None, arguments: Mapping[str, Any], settings: Serv
     if settings.features.enable_drafts:
         _drafts.switch_on(engine_args, settings.draft_tokens)
     return AsyncLLM.from_engine_args(engine_args)
+
+
+def extra_args_of(drafts: list[int], *, stores_kv: bool) -> dict[str, object]:
+    """What the engine must be told with a request."""
+    told: dict[str, object] = {_drafts.KEY: drafts} if drafts else {}
+    return told if stores_kv else {**told, "ucm_save": 0}
 
 
 def _server_flags(arguments: Any) -> dict[str, Any]:

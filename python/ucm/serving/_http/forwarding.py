@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Hashable
 
-from ucm.integration.vllm._served_model import DRAFTS_KEY, ServedModel
+from ucm.integration.vllm._served_model import ServedModel, extra_args_of
 from ucm.serving._flight import Ending
 from ucm.serving._http import replies
 from ucm.serving._http.asgi import (
@@ -116,8 +116,8 @@ class Forwarding:
 
     async def generate(self, drafts: list[int], emit: Callable[[Piece], None]) -> Ending[Piece]:
         changes: Body = {}
-        if drafts:
-            changes["vllm_xargs"] = {**(self._body.get("vllm_xargs") or {}), DRAFTS_KEY: drafts}
+        if self._body and (ours := extra_args_of(drafts, stores_kv=self.policy.may_store_kv)):
+            changes["vllm_xargs"] = (self._body.get("vllm_xargs") or {}) | ours
         if self.question and self.policy.may_store and self._is_stream and not self._wants_usage:
             changes["stream_options"] = {"include_usage": True}  # a whole reply must have it
         raw = compact(self._body | changes) if changes else self._raw
