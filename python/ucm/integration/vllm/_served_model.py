@@ -34,7 +34,6 @@ from ucm.integration.vllm._served_requests import ParsedRequest, parse_request
 from ucm.integration.vllm._transfer_config import ucm_settings
 from ucm.logger import init_logger
 
-
 logger = init_logger(__name__)
 
 _MODEL_FIELDS = ("max_model_len", "logprobs_mode", "logits_processors", "tokenizer_mode")
