@@ -7,6 +7,7 @@
 #ifndef UCM_TIER_HISTORY_H
 #define UCM_TIER_HISTORY_H
 
+#include "base/util.h"
 #include "tier/bonus.h"
 #include "tier/tier.h"
 
@@ -36,8 +37,9 @@ struct ucm_history {
 
 static inline size_t ucm_history_bytes(uint32_t set_count)
 {
-    return sizeof(struct ucm_history_memory) +
-           set_count * (sizeof(struct ucm_history_set) + sizeof(struct ucm_block_set));
+    size_t each = sizeof(struct ucm_history_set) + sizeof(struct ucm_block_set);
+    return ucm_round_up(sizeof(struct ucm_history_memory) + set_count * each,
+                        _Alignof(struct ucm_history_memory));
 }
 
 enum ucm_counting {

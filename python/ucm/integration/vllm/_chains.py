@@ -83,8 +83,8 @@ class RequestChain:
             items, digests = self._hashing[0]
             if not digests.done():
                 return None
-            for item, digest in zip(items, digests.result(), strict=True):
-                self._add_media(item, digest)
+            for item, contents in zip(items, digests.result(), strict=True):
+                self._add_media(item, contents)
             del self._hashing[0]
         chains, extras = self._chains, self._extras
         if self._adapter:

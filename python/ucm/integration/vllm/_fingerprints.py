@@ -24,8 +24,8 @@ class Fingerprint(NamedTuple):
 def take(worker: Any, whole: bool) -> Fingerprint:
     """One that cannot be taken equals no other."""
     try:
-        models = [worker.get_model(), getattr(worker, "get_draft_model", lambda: None)()]
-        models = [model for model in models if model is not None]
+        draft = worker.get_draft_model() if hasattr(worker, "get_draft_model") else None
+        models = [worker.get_model(), *([] if draft is None else [draft])]
         states = (each for model in models for each in model.state_dict().values())
         tensors = [_bytes_of(each) for each in states if torch.is_tensor(each) and each.numel()]
         packed = b"".join(mark for model in models for mark in _packed_weights(model))
@@ -59,7 +59,7 @@ def _sums(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     sums = []
     for tensor in tensors:
         is_words = len(tensor) % 4 == 0 and tensor.storage_offset() % 4 == 0
-        for chunk in (tensor.view(torch.int32) if is_words else tensor).split(_CHUNK_WORDS):
+        for chunk in torch.split(tensor.view(torch.int32) if is_words else tensor, _CHUNK_WORDS):
             sums.append((chunk * by_device[tensor.device][: len(chunk)]).sum().view(1))
     return sums
 
