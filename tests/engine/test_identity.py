@@ -14,7 +14,7 @@ import torch
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
@@ -127,17 +127,21 @@ def shared_blocks(left, right):
     return len(set(left) & set(right))
 
 
-def image(name):
-    place = PlaceholderRange(offset=9, length=4)
-    return {"mm_features": [MultiModalFeatureSpec(None, "image", name, place, name)]}
+def image(name, pixel):
+    place, pixels = PlaceholderRange(offset=9, length=4), MultiModalKwargsItem.dummy()
+    pixels["dummy"].data = torch.tensor([pixel])
+    return {"mm_features": [MultiModalFeatureSpec(pixels, "image", name, place, name)]}
 
 
-def test_media_parts_chains_where_it_starts_and_a_clients_name_needs_trust(config):
-    chains = Chains(config, Options(), 4)
-    cat, dog = (ids_of(chains, **image(digit + "0" * 63)) for digit in "12")
-    assert (len(cat), shared_blocks(cat, dog), shared_blocks(cat, ids_of(chains))) == (4, 2, 2)
-    assert ids_of(chains, **image("my-cat")) == cat[:2]
-    assert len(ids_of(Chains(config, Options(trust_media_uuids=True), 4), **image("my-cat"))) == 4
+def test_media_parts_chains_where_it_starts_and_its_name_alone_needs_trust(config):
+    def ids_in_a_new_run(options, pixel):
+        return ids_of(Chains(config, options, 4), **image("my-pet", pixel))
+
+    cat, dog = (ids_in_a_new_run(Options(), pixel) for pixel in (1, 2))
+    text = ids_of(Chains(config, Options(), 4))
+    assert (len(cat), shared_blocks(cat, dog), shared_blocks(cat, text)) == (4, 2, 2)
+    cat, dog = (ids_in_a_new_run(Options(trust_media_uuids=True), pixel) for pixel in (1, 2))
+    assert shared_blocks(cat, dog) == 4
 
 
 def test_embeddings_and_their_mask_enter_the_ids(config):

@@ -575,6 +575,7 @@ def test_the_queue_is_bounded_and_goes_by_priority(client):
 
 def test_answers_survive_kill_9_and_follow_the_weights(site, client, tmp_path):
     answer = client.text(ASKED)
+    assert client.kind(ASKED) == "exact"  # it is written after the reply
     copy = shutil.copytree(site.model, tmp_path / "copy")
     site.server.kill()
     site.start(copy)
