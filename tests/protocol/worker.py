@@ -42,8 +42,8 @@ class Cache:
 
     def __init__(self, name, number, layer, group, tensor, first_head, config):
         self.name, self.layer, self.group = name, layer, group
-        self._own_cache_blurs_drafts = config.cache_config.enable_prefix_caching and not hasattr(
-            config, "num_hash_lookahead_tokens"
+        self._own_cache_blurs_drafts = config.cache_config.enable_prefix_caching and not getattr(
+            config, "num_hash_lookahead_tokens", 0
         )
         self.words = tensor.view(torch.uint8).numpy().view(np.int64)  # block, head, token, word
         heads = first_head + np.arange(self.words.shape[1])
@@ -60,7 +60,7 @@ class Cache:
 
     def holds(self, words, script, positions, weights):
         is_right = words == self.right(script, positions, weights)
-        # Before 0.35, vLLM's own cache shares a block between prompts whose next tokens differ.
+        # Unless its hashes look ahead, vLLM shares a block between prompts that go on differently.
         if self.layer.draft and self._own_cache_blurs_drafts:
             is_right[(positions + 1) % self.block_tokens == 0] = True
         return is_right.all()
@@ -226,7 +226,7 @@ class ScriptedWorker:
             req_ids=names,
             sampled_token_ids=sampled,
             kv_connector_output=transfers,
-            **({} if models.HAS_MANAGER_CONFIGS else rows),
+            **(rows if rows.keys() <= ModelRunnerOutput.__annotations__.keys() else {}),
         )
 
     def _first_head(self, layer):
