@@ -194,3 +194,11 @@ def test_states_that_are_arranged_differently_miss(workspace, tmp_path):
         with running(model, workspace, environment=environment, **arguments) as engine:
             answers.append(engine.complete(CHAT))
     assert_answer(answers[1], answers[0], 0)
+
+
+def test_states_hit_with_the_block_size_that_vllm_chooses(workspace, tmp_path):
+    model = make_kind(tmp_path, "gated delta")
+    arguments = {**KINDS["gated delta"].arguments, "block_size": None}
+    with running(model, workspace, **arguments) as engine:
+        cold = engine.complete(LONG)
+        assert_answer(engine.complete(LONG), cold, 512)

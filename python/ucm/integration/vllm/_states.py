@@ -15,6 +15,8 @@ class States:
         self._manager = manager
         self._scheduler = scheduler
         self._step_tokens = geometry.step_tokens
+        self._cache_config = vllm_config.cache_config
+        self._block_size = vllm_config.cache_config.block_size
         self._groups = {group.table: group for group in geometry.groups if group.kind is Kind.STATE}
         self._stops: dict[str, list[int]] = {}  # those after the one that vLLM has been told of
         # Earlier stages learn which drafts were accepted, and copy the state, some steps later.
@@ -24,6 +26,9 @@ class States:
     def ask_for(self, request: Any, start: int) -> None:
         """After a match. vLLM ends a step and keeps a state at `shared_prefix_boundary`, which it
         has just set from its own cache alone."""
+        # Up to 0.32, vLLM's CPU build puts its default back here once the engine is up. Steps would
+        # then end within blocks, and leave no state or one from the wrong place.
+        self._cache_config.block_size = self._block_size
         fork, prompt_end = self._scheduler.wanted_states(request.request_id)
         # Its own state for a prompt may lie within a block, if it matches parts of blocks; or after
         # the last token, where the same prompt cannot start.
