@@ -174,6 +174,9 @@ class Inspection:
     def resize(self, place: Place, budget: int) -> None:
         self._call(lambda: _native.inspection_resize(self._handle, place.index, budget), None)
 
+    def erase(self, place: Place) -> None:
+        self._call(lambda: _native.inspection_erase(self._handle, place.index), None)
+
     def _call(self, call: Callable[[], int], seconds: float | None) -> bool:
         errors: list[Exception] = []
 

@@ -30,24 +30,53 @@ class Note:
     dtype: str
 
 
-def _folders(places: Sequence[Place]) -> list[Path]:
-    roots = (place.paths[0] for place in places if place.medium is Medium.DIRECTORY)
-    if folders := [Path(root, FORMAT_DIRECTORY) for root in roots]:
-        return folders
+def home_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME", "")
-    return [Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "ucm/models")]
+    return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "ucm/models")
 
 
-def _read(path: Path) -> Note | None:
+def store_folders(places: Sequence[Place]) -> list[Path]:
+    roots = (place.paths[0] for place in places if place.medium is Medium.DIRECTORY)
+    return [Path(root, FORMAT_DIRECTORY) for root in roots]
+
+
+def _folders(places: Sequence[Place]) -> list[Path]:
+    return store_folders(places) or [home_folder()]
+
+
+def make_home_folder() -> Path:
+    folder = home_folder()
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    return folder
+
+
+def write_json(path: Path, content: object) -> None:
+    """Readers see all of it or none."""
+    mode = 0o660 if path.parent.stat().st_mode & stat.S_IWGRP else 0o600
+    temporary = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+            json.dump(content, file)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> object:
+    """None if it is absent or broken."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
-            content = json.loads(os.read(descriptor, _MOST_BYTES))
+            return json.loads(os.read(descriptor, _MOST_BYTES))
         finally:
             os.close(descriptor)
     except (OSError, ValueError, RecursionError):
         return None
-    match content:
+
+
+def _read(path: Path) -> Note | None:
+    match read_json(path):
         case {"names": [_, *_] as names, "dtype": str(dtype)}:
             return Note(names, dtype) if all(isinstance(name, str) for name in names) else None
     return None
@@ -69,15 +98,7 @@ def _write(folder: Path, namespace: bytes, note: Note) -> None:
     path = folder / f"{namespace.hex()}.model"
     earlier = _read(path)
     names = [*dict.fromkeys([*note.names, *(earlier.names if earlier else ())])][:_MOST_NAMES]
-    content = {"names": names, "dtype": note.dtype, "time": int(time.time())}
-    mode = 0o660 if folder.stat().st_mode & stat.S_IWGRP else 0o600
-    temporary = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
-            json.dump(content, file)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_json(path, {"names": names, "dtype": note.dtype, "time": int(time.time())})
     if len(notes := _notes_in(folder)) > _MOST_NOTES:
         for old in sorted(notes, key=lambda each: each.lstat().st_mtime_ns)[:-_MOST_NOTES]:
             old.unlink(missing_ok=True)
@@ -85,10 +106,7 @@ def _write(folder: Path, namespace: bytes, note: Note) -> None:
 
 def _leave(settings: Settings, namespace: bytes, note: Note) -> None:
     try:
-        for folder in _folders(places_of(settings)):
-            if folder.name != FORMAT_DIRECTORY:  # which is the store's to make
-                folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-                folder.mkdir(0o700, exist_ok=True)
+        for folder in store_folders(places_of(settings)) or [make_home_folder()]:
             _write(folder, namespace, note)
     except (OSError, StoreError) as error:
         logger.debug("`ucm stat` may not know this model's name: %s", error)

@@ -414,6 +414,7 @@ answers_near = _bind(_blocking, "ucm_private_answers_near", c_int, [*_ASK, c_flo
 answers_remove = _bind(
     _blocking, "ucm_private_answers_remove", c_int64, [c_void_p, c_char_p, c_char_p]
 )
+answers_purge = _bind(_blocking, "ucm_private_answers_purge", c_int64, [c_char_p, c_int64])
 answer_free = _bind(_instant, "ucm_private_answer_free", None, [POINTER(Answer)])
 clauses = _bind(_instant, "ucm_private_clauses", c_int, [*_TEXT, *_TEXT])
 guess = _bind(_instant, "ucm_private_guess", Guess, [*[c_void_p, c_size_t] * 2, c_size_t, c_size_t])
@@ -435,6 +436,7 @@ inspection_begin = _bind(
     [c_void_p, c_size_t, POINTER(Errand), POINTER(Findings)],
 )
 inspection_step = _bind(_blocking, "ucm_private_inspection_step", None, [c_void_p, c_uint32])
+inspection_erase = _bind(_blocking, "ucm_private_inspection_erase", c_int, [c_void_p, c_size_t])
 inspection_resize = _bind(
     _blocking, "ucm_private_inspection_resize", c_int, [c_void_p, c_size_t, c_uint64]
 )

@@ -1,7 +1,9 @@
 #include "answers/answers.h"
 
+#include "answers/database.h"
 #include "answers/entries.h"
 #include "answers/sweeper.h"
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
@@ -80,6 +82,25 @@ int64_t ucm_private_answers_remove(ucm_answers *answers, const ucm_id *tenant, c
         pthread_mutex_unlock(&answers->vectors_lock);
     }
     return removed;
+}
+
+int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns)
+{
+    sqlite3 *database;
+    int rc = ucm_database_open(path, &database);
+    if (rc < 0)
+        return rc;
+    char removal[96];
+    snprintf(removal, sizeof removal, "DELETE FROM entries WHERE used_at < %lld",
+             (long long)used_before_ns);
+    rc = ucm_database_run(database, removal);
+    int removed = sqlite3_changes(database);
+    if (rc == 0)
+        rc = ucm_database_run(database, "VACUUM"); /* which writes every page anew */
+    if (rc == 0)
+        rc = ucm_database_truncate_log(database, 5 * UCM_SECOND);
+    sqlite3_close(database);
+    return rc < 0 ? rc : removed;
 }
 
 int ucm_private_answers_exact(ucm_answers *answers, const struct ucm_question *question,

@@ -62,5 +62,8 @@ UCM_API void ucm_private_answer_free(struct ucm_answer *answer);
  * has their text. After -EBUSY they may be removed while their text is still there. */
 UCM_API int64_t ucm_private_answers_remove(ucm_answers *answers, const ucm_id *tenant,
                                            const ucm_id *key);
+/* The same for every tenant's answers that were last used before then, and for whatever an earlier
+ * release left in the file of those that it removed. Servers may use the file meanwhile. */
+UCM_API int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns);
 
 #endif

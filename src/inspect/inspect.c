@@ -5,16 +5,21 @@
 #include "base/sys.h"
 #include "inspect/walk.h"
 #include "tier/budget.h"
+#include "tier/headroom.h"
 #include "tier/s3_list.h"
 
 #include <stdlib.h>
+#include <unistd.h>
+
+#define MAX_PLACES 64
 
 struct ucm_inspection {
     struct ucm_config config;
-    size_t count, current;
-    struct ucm_place places[UCM_MAX_TIERS];
+    size_t tiers, count, current;
+    struct ucm_place places[MAX_PLACES];
     struct ucm_directory directories[UCM_MAX_TIERS];
-    struct ucm_pool pool;
+    ucm_id locations[UCM_MAX_TIERS];
+    struct ucm_pool pools[MAX_PLACES];
     struct ucm_objects objects;
     struct ucm_walk walk;
 };
@@ -44,7 +49,9 @@ static int describe(struct ucm_inspection *inspection, size_t index)
     place->budget = disk->capacity;
     for (; place->path_count < directory->root_count; place->path_count++)
         place->paths[place->path_count] = directory->given[place->path_count];
-    return rc;
+    return rc < 0 ? rc
+                  : ucm_directory_identify(directory->given, directory->root_count, &(ucm_id){{0}},
+                                           true, &inspection->locations[index]);
 }
 
 int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count,
@@ -58,7 +65,8 @@ int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count
     const struct ucm_pipeline *pipeline = &inspection->config.pipeline;
     for (size_t i = 0; rc == 0 && i < pipeline->count; i++)
         if (pipeline->stages[i].kind != UCM_TIER_EMPTY)
-            rc = describe(inspection, inspection->count++);
+            rc = describe(inspection, inspection->tiers++);
+    inspection->count = inspection->tiers;
     if (rc < 0)
         ucm_private_inspection_close(inspection);
     else
@@ -142,32 +150,78 @@ static int identify_other(const struct ucm_config *config, size_t index, ucm_id 
 static int visit_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2],
                       struct ucm_pool_header *header)
 {
-    size_t lowers = inspection->count - 1;
+    size_t lowers = inspection->tiers - 1;
     int rc = -ENOENT;
     for (unsigned readers = 0; readers < 1U << lowers && rc == -ENOENT; readers++) {
         ucm_id below[UCM_MAX_TIERS], name;
         for (size_t i = 0; i < lowers; i++)
             below[i] = identities[1 + i][readers >> i & 1];
-        if ((rc = ucm_cache_name(&inspection->config, below, lowers, &name)) == 0)
-            rc = ucm_pool_visit(&inspection->pool, &inspection->config, &name, header);
+        if ((rc = ucm_cache_name(&inspection->config, below, lowers, &name)) < 0)
+            break;
+        ucm_pool_set_path(inspection->pools, &inspection->config, &name);
+        rc = ucm_pool_visit(inspection->pools, header);
     }
     return rc;
 }
 
-static void reach_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2])
+static void note_pool(struct ucm_place *place, const struct ucm_pool *pool,
+                      const struct ucm_pool_header *header, int users)
 {
-    struct ucm_place *place = inspection->places;
-    struct ucm_pool_header header = {0};
-    int users = visit_pool(inspection, identities, &header);
     note_outcome(place, users);
     if (users < 0)
         return;
     if (users == 0)
         place->state = UCM_PLACE_LEFT_OVER;
-    inspection->walk.pool = &inspection->pool;
-    place->paths[place->path_count++] = inspection->pool.path;
-    place->budget = header.budget;
-    place->steps = (uint32_t)ucm_divide_up(inspection->pool.extents, UCM_SLOTS_A_STEP);
+    place->paths[place->path_count++] = pool->path;
+    place->budget = header->budget;
+    place->steps = (uint32_t)ucm_divide_up(pool->extents, UCM_SLOTS_A_STEP);
+}
+
+static bool shares_a_location(const struct ucm_inspection *inspection,
+                              const struct ucm_pool_header *header)
+{
+    for (size_t ours = 0; ours < inspection->tiers; ours++)
+        for (size_t theirs = 0; theirs < UCM_MAX_TIERS; theirs++)
+            if (inspection->places[ours].medium != UCM_MEDIUM_POOL &&
+                ucm_id_equal(&inspection->locations[ours], &header->locations[theirs]))
+                return true;
+    return false;
+}
+
+static int reach_other_pool(int directory, const char *name, void *state)
+{
+    (void)directory;
+    struct ucm_inspection *inspection = state;
+    const char *parent = inspection->config.cache_directory;
+    if (!ucm_is_pool_name(name))
+        return 0;
+    if (inspection->count == MAX_PLACES)
+        return UCM_FAIL(E2BIG, "%s has too many pools: remove those that are not in use", parent);
+    struct ucm_pool *pool = &inspection->pools[inspection->count];
+    snprintf(pool->path, sizeof pool->path, "%s/%s", parent, name);
+    if (strcmp(pool->path, inspection->pools->path) == 0)
+        return 0;
+    struct ucm_pool_header header = {0};
+    int users = ucm_pool_has_our_layout(name) ? ucm_pool_visit(pool, &header) : -EBADMSG;
+    if (users >= 0 && !shares_a_location(inspection, &header)) {
+        ucm_pool_end_visit(pool);
+        return 0;
+    }
+    /* Another user's is no part of this store, whose ledger that user could not have shared. */
+    if (users < 0 && UCM_SYS(access, pool->path, R_OK) < 0)
+        return 0;
+    struct ucm_place *place = &inspection->places[inspection->count++];
+    *place = (struct ucm_place){"Other Cache", {parent}, 1, UCM_MEDIUM_POOL, .budget = UCM_DERIVED};
+    if (users >= 0)
+        note_pool(place, pool, &header, users);
+    else
+        place->paths[place->path_count++] = pool->path;
+    return 0;
+}
+
+static bool is_visited_pool(const struct ucm_place *place)
+{
+    return place->medium == UCM_MEDIUM_POOL && place->state >= UCM_PLACE_PRESENT;
 }
 
 int ucm_private_inspection_reach(struct ucm_inspection *inspection)
@@ -185,10 +239,22 @@ int ucm_private_inspection_reach(struct ucm_inspection *inspection)
             rc = identify_other(&inspection->config, i, &identities[i][0]);
             identities[i][1] = identities[i][0];
         }
+        if (place->medium != UCM_MEDIUM_DIRECTORY)
+            inspection->locations[i] = identities[i][0];
     }
-    if (rc == 0 && inspection->count > 0 && inspection->places->medium == UCM_MEDIUM_POOL)
-        reach_pool(inspection, identities);
-    return rc;
+    if (rc < 0)
+        return rc;
+    if (inspection->tiers > 0 && inspection->places->medium == UCM_MEDIUM_POOL) {
+        struct ucm_pool_header header = {0};
+        int users = visit_pool(inspection, identities, &header);
+        note_pool(inspection->places, inspection->pools, &header, users);
+    }
+    const char *parent = inspection->config.cache_directory;
+    rc = ucm_list_directory(parent, reach_other_pool, inspection);
+    if (rc < 0 && rc != -ENOENT && rc != -E2BIG)
+        ucm_set_error("cannot list %s (%s): run this as the server's user", parent,
+                      ucm_describe(rc));
+    return rc == -ENOENT ? 0 : rc;
 }
 
 const struct ucm_place *ucm_private_inspection_place(const struct ucm_inspection *inspection,
@@ -207,6 +273,8 @@ int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index
     walk->errand = errand;
     walk->findings = findings;
     *findings = (struct ucm_findings){0};
+    size_t cache = inspection->places[index].medium == UCM_MEDIUM_POOL ? index : 0;
+    walk->pool = is_visited_pool(&inspection->places[cache]) ? &inspection->pools[cache] : NULL;
     return errand->removes && walk->pool ? ucm_pool_stay(walk->pool) : 0;
 }
 
@@ -219,6 +287,17 @@ void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t ste
         ucm_walk_objects(&inspection->walk, &inspection->objects, (uint8_t)step);
     else
         ucm_walk_bucket(&inspection->walk, &inspection->directories[inspection->current], step);
+}
+
+int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index)
+{
+    if (index >= inspection->count || inspection->places[index].medium != UCM_MEDIUM_POOL)
+        return UCM_FAIL(EINVAL, "tier %zu is not a pool", index);
+    struct ucm_pool *pool = &inspection->pools[index];
+    if (!is_visited_pool(&inspection->places[index]))
+        return ucm_pool_discard(pool->path);
+    int rc = ucm_pool_stay(pool);
+    return rc < 0 ? rc : ucm_pool_erase_unused(pool);
 }
 
 int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index, uint64_t budget)
@@ -236,9 +315,10 @@ int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t inde
 
 void ucm_private_inspection_close(struct ucm_inspection *inspection)
 {
-    if (inspection->walk.pool)
-        ucm_pool_end_visit(inspection->walk.pool);
     for (size_t i = 0; i < inspection->count; i++)
+        if (is_visited_pool(&inspection->places[i]))
+            ucm_pool_end_visit(&inspection->pools[i]);
+    for (size_t i = 0; i < inspection->tiers; i++)
         ucm_directory_close(&inspection->directories[i]);
     if (inspection->objects.tier)
         inspection->objects.tier->ops->close(inspection->objects.tier);

@@ -21,7 +21,8 @@ enum ucm_place_state {
     UCM_PLACE_LEFT_OVER, /* a pool that no process uses */
 };
 
-/* A tier that keeps records. */
+/* A tier that keeps records. After those come the other pools on this host that may hold some: a
+ * pool that is unlisted cannot be read, and the rest have served one of the same lower tiers. */
 struct ucm_place {
     const char *tier;
     /* Its directories or its bucket, as given. Cache has its directory, and once that is reached,
@@ -33,8 +34,8 @@ struct ucm_place {
     char failure[1024];
 };
 
-/* Which records to take, and what to do with them. A record whose header is damaged belongs to no
- * namespace. */
+/* Which records to take, and what to do with them. A record whose header is damaged may belong to
+ * any namespace. */
 struct ucm_errand {
     const ucm_id *namespaces;
     size_t namespace_count;
@@ -75,6 +76,9 @@ UCM_API int ucm_private_inspection_begin(struct ucm_inspection *inspection, size
                                          struct ucm_findings *findings);
 /* Takes one of the place's steps. They may run in any order, on many threads at once. */
 UCM_API void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step);
+/* After a walk that removes from every place: overwrites what a pool has left of any record that it
+ * no longer holds. A pool that cannot be read is removed instead. */
+UCM_API int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index);
 /* Sets the budget of a directory that is there, and evicts down to it. */
 UCM_API int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index,
                                           uint64_t budget);

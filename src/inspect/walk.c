@@ -10,8 +10,8 @@ static bool is_wanted(const struct ucm_walk *walk, const struct ucm_source *sour
                       const struct ucm_record_header *header)
 {
     const struct ucm_errand *errand = walk->errand;
-    bool is_named = !errand->by_namespace;
-    for (size_t i = 0; i < errand->namespace_count && header->format != 0; i++)
+    bool is_named = !errand->by_namespace || header->format == 0;
+    for (size_t i = 0; i < errand->namespace_count; i++)
         is_named |= ucm_id_equal(&errand->namespaces[i], &header->name_space);
     return is_named && source->used_at_ns < errand->used_before_ns;
 }

@@ -81,12 +81,11 @@ static void take_name(struct bucket *bucket, const char *name)
     if (parsed.kind == UCM_FILE_FOREIGN || ucm_bucket_of(&parsed.key) != bucket->number)
         return;
     /* What a killed writer left holds KV too. A living one starts again. */
-    bool removes_all = errand->removes && !errand->only_damaged && !errand->by_namespace &&
-                       errand->used_before_ns == INT64_MAX;
+    bool is_purge = errand->removes && !errand->only_damaged;
     int rc = 0;
     if (parsed.kind == UCM_FILE_RECORD)
         take_record(bucket, name, &parsed.key);
-    else if (removes_all && (rc = unlink_name(bucket, name)) < 0)
+    else if (is_purge && (rc = unlink_name(bucket, name)) < 0)
         ucm_walk_fail(bucket->walk, "remove", bucket->path.text, name, rc);
 }
 
@@ -116,11 +115,11 @@ static bool is_link(const char *path)
     return UCM_SYS(lstat, path, &status) == 0 && S_ISLNK(status.st_mode);
 }
 
-void ucm_walk_bucket(struct ucm_walk *walk, const struct ucm_directory *directory, unsigned bucket)
+static void walk_bucket_in(struct ucm_walk *walk, const char *root, unsigned bucket)
 {
     struct bucket open_one = {.walk = walk, .number = bucket};
     const char *path = open_one.path.text;
-    ucm_bucket_path(directory, bucket, &open_one.path);
+    snprintf(open_one.path.text, sizeof open_one.path.text, "%s/%03x", root, bucket);
     open_one.fd = UCM_SYS(open, path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     int rc = open_one.fd < 0 ? open_one.fd : list_bucket(&open_one);
     if (rc == -ENOTDIR && is_link(path))
@@ -129,4 +128,13 @@ void ucm_walk_bucket(struct ucm_walk *walk, const struct ucm_directory *director
         ucm_walk_fail(walk, "list", path, "", rc);
     if (open_one.has_lost_files)
         UCM_SYS(rmdir, path);
+}
+
+void ucm_walk_bucket(struct ucm_walk *walk, const struct ucm_directory *directory, unsigned bucket)
+{
+    /* A bucket may have been in another directory before the list of them changed. Only a purge
+     * looks there, since a count would be too high where they are mounts of one file system. */
+    bool is_purge = walk->errand->removes && !walk->errand->only_damaged;
+    for (size_t i = 0; i < (is_purge ? directory->root_count : 1); i++)
+        walk_bucket_in(walk, directory->roots[(bucket + i) % directory->root_count], bucket);
 }

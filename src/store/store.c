@@ -102,7 +102,8 @@ static int open_device(struct ucm_store *store, const struct ucm_config *config)
     return rc;
 }
 
-static int open_cache(struct ucm_store *store, const struct ucm_config *config)
+static int open_cache(struct ucm_store *store, const struct ucm_config *config,
+                      const ucm_id *locations)
 {
     ucm_id below[UCM_MAX_TIERS], name;
     size_t count = 0;
@@ -110,7 +111,7 @@ static int open_cache(struct ucm_store *store, const struct ucm_config *config)
         if (store->lowers[i].stage.kind != UCM_TIER_EMPTY)
             below[count++] = store->lowers[i].tier->identity;
     int rc = ucm_cache_name(config, below, count, &name);
-    return rc < 0 ? rc : ucm_cache_open(config, &name, store->device, &store->cache);
+    return rc < 0 ? rc : ucm_cache_open(config, &name, locations, store->device, &store->cache);
 }
 
 static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
@@ -118,16 +119,19 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
     const struct ucm_pipeline *pipeline = &config->pipeline;
     bool has_cache = pipeline->stages[0].kind == UCM_TIER_CACHE;
     ucm_private_cache_make_way(config->cache_directory);
+    ucm_id locations[UCM_MAX_TIERS] = {0};
     for (size_t i = has_cache; i < pipeline->count; i++) {
         const struct ucm_stage *stage = &pipeline->stages[i];
         struct ucm_tier *tier = NULL;
         int rc = ucm_lower_tier_open(config, stage, &tier);
+        if (rc == 0 && stage->kind != UCM_TIER_EMPTY)
+            locations[i] = tier->identity;
         if (rc == 0)
             rc = ucm_lower_open(&store->lowers[store->lower_count++], tier, stage, config);
         if (rc < 0)
             return rc;
     }
-    int rc = has_cache ? open_cache(store, config) : 0;
+    int rc = has_cache ? open_cache(store, config, locations) : 0;
     if (rc < 0 && (ucm_is_mistake(rc) || !ucm_keeps_below(store)))
         return rc;
     if (rc < 0)

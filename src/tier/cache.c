@@ -429,7 +429,8 @@ static void cache_close(struct ucm_tier *tier)
     free(cache);
 }
 
-int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct ucm_device *device,
+int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
+                   const ucm_id locations[UCM_MAX_TIERS], struct ucm_device *device,
                    struct ucm_tier **out)
 {
     static const struct ucm_lending_tier_ops ops = {
@@ -464,6 +465,10 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
     if (rc < 0) {
         free(cache);
         return rc;
+    }
+    if (ucm_pool_lock(&cache->pool) == 0) {
+        memcpy(cache->pool.header->locations, locations, sizeof cache->pool.header->locations);
+        ucm_pool_unlock(&cache->pool);
     }
     if (device && (rc = ucm_workers_start("ucm-grow", 1, &config->cores, &cache->grower)) < 0) {
         cache_close(&cache->tier);

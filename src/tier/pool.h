@@ -61,9 +61,10 @@ struct ucm_pool_header {
     _Atomic uint32_t lock;
     uint64_t newest_write, lost_writes;
     uint64_t members[UCM_POOL_MEMBER_WORDS];
-    int64_t ranked_at; /* by the wall clock, when a rank was last given */
+    int64_t ranked_at;               /* by the wall clock, when a rank was last given */
+    ucm_id locations[UCM_MAX_TIERS]; /* as ucm_cache_open was given them */
 };
-_Static_assert(sizeof(struct ucm_pool_header) == 128, "layout changed: raise UCM_POOL_LAYOUT");
+_Static_assert(sizeof(struct ucm_pool_header) == 192, "layout changed: raise UCM_POOL_LAYOUT");
 
 /* One member's view. */
 struct ucm_pool {
@@ -120,25 +121,41 @@ static inline void ucm_member_put(uint64_t *set, unsigned member, bool in)
     set[member / 64] = in ? set[member / 64] | bit : set[member / 64] & ~bit;
 }
 
+static inline bool ucm_slot_is_pinned(const struct ucm_slot *slot)
+{
+    for (size_t word = 0; word < UCM_POOL_MEMBER_WORDS; word++)
+        if (slot->pinned_by[word])
+            return true;
+    return false;
+}
+
 /* ---- pool_file.c: who is in the pool, and how large it is ---- */
 
+void ucm_pool_set_path(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name);
+bool ucm_pool_has_our_layout(const char *file_name);
 int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name);
 void ucm_pool_leave(struct ucm_pool *pool);
-/* Opens and maps a pool that exists, and changes nothing. Gives its header, and returns whether any
+/* Opens and maps the pool at `path`, and changes nothing. Gives its header, and returns whether any
  * process uses it; -ENOENT if there is none. A visitor has no seat, so it must not touch the
  * mapping: a start may cut the file short. */
-int ucm_pool_visit(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name,
-                   struct ucm_pool_header *header);
+int ucm_pool_visit(struct ucm_pool *pool, struct ucm_pool_header *header);
 /* Makes a visitor a member. */
 int ucm_pool_stay(struct ucm_pool *pool);
 /* Removes the pool only if the visitor stayed, and it is empty and has no other member. */
 void ucm_pool_end_visit(struct ucm_pool *pool);
+/* Removes a pool of any layout, unless a process uses it. */
+int ucm_pool_discard(const char *path);
 void ucm_pool_reap_dead_members(struct ucm_pool *pool);
 /* Puts memory behind the segment that starts at extent `first`, and returns its bytes; 0 if the
  * pool ends there. With `touch`, maps its pages into this process too. Call without the lock. */
 size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch);
 /* Maps the pages of all but the records into this process, so that lookups need not. */
 void ucm_pool_map_tables(struct ucm_pool *pool);
+
+/* ---- pool_erase.c ---- */
+
+/* For a visitor that stays: overwrites every byte that belongs to no record. */
+int ucm_pool_erase_unused(struct ucm_pool *pool);
 
 /* ---- cache.c ---- */
 

@@ -341,7 +341,7 @@ int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t 
     return ucm_namespace(UCM_HASH_SHA256, fields, 2 + count, name);
 }
 
-static void set_path(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name)
+void ucm_pool_set_path(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name)
 {
     char file[96];
     bool group = config->share_with_group;
@@ -350,9 +350,16 @@ static void set_path(struct ucm_pool *pool, const struct ucm_config *config, con
     snprintf(pool->path, sizeof pool->path, "%s/%s", config->cache_directory, file);
 }
 
+bool ucm_pool_has_our_layout(const char *file_name)
+{
+    char start[32];
+    int length = snprintf(start, sizeof start, UCM_POOL_PREFIX "v%d-", UCM_POOL_LAYOUT);
+    return strncmp(file_name, start, (size_t)length) == 0;
+}
+
 int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name)
 {
-    set_path(pool, config, name);
+    ucm_pool_set_path(pool, config, name);
     const char *file = strrchr(pool->path, '/') + 1;
     ucm_list_directory(config->cache_directory, sweep_file, &(struct sweep){.our_name = file});
 
@@ -389,10 +396,19 @@ void ucm_pool_leave(struct ucm_pool *pool)
     detach(pool);
 }
 
-int ucm_pool_visit(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name,
-                   struct ucm_pool_header *header)
+int ucm_pool_discard(const char *path)
 {
-    set_path(pool, config, name);
+    reclaim_if_abandoned(AT_FDCWD, path, false);
+    if (UCM_SYS(access, path, F_OK) == -ENOENT)
+        return 0;
+    return UCM_FAIL(EBUSY,
+                    "cannot tell what %s holds, as another version of UCM made it or it is "
+                    "damaged: stop the servers that use it, and purge again as their user",
+                    path);
+}
+
+int ucm_pool_visit(struct ucm_pool *pool, struct ucm_pool_header *header)
+{
     pthread_mutex_init(&pool->turn, NULL);
     pool->member = UCM_POOL_MEMBERS;
     pool->fd = UCM_SYS(open, pool->path, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);

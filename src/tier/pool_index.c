@@ -6,14 +6,6 @@ static bool is_findable(unsigned state)
     return state == UCM_SLOT_FETCHING || state == UCM_SLOT_READY;
 }
 
-static bool is_pinned(const struct ucm_slot *slot)
-{
-    for (size_t word = 0; word < UCM_POOL_MEMBER_WORDS; word++)
-        if (slot->pinned_by[word])
-            return true;
-    return false;
-}
-
 static uint32_t *bucket_of(const struct ucm_pool *pool, const ucm_id *key)
 {
     return &pool->buckets[ucm_id_bucket(key, pool->extents)];
@@ -65,7 +57,7 @@ uint32_t ucm_pool_pinned_slots(const struct ucm_pool *pool, uint64_t *bytes)
     uint32_t count = 0;
     for (const struct ucm_slot *slot = pool->slots; slot < pool->slots + pool->header->fresh;
          slot++) {
-        if (slot->state != UCM_SLOT_FREE && is_pinned(slot)) {
+        if (slot->state != UCM_SLOT_FREE && ucm_slot_is_pinned(slot)) {
             count++;
             *bytes += ucm_round_up(slot->bytes, pool->extent_bytes);
         }
@@ -143,12 +135,12 @@ void ucm_pool_settle(struct ucm_pool *pool, uint32_t index)
     slot->queue = UCM_QUEUES;
 
     if (slot->state != UCM_SLOT_READY) {
-        if (!is_pinned(slot))
+        if (!ucm_slot_is_pinned(slot))
             free_slot(pool, index);
     } else if (slot->unwritten) {
         slot->queue = slot->writer ? UCM_QUEUE_CLAIMED : UCM_QUEUE_UNCLAIMED;
         ucm_heap_push(&pool->queues[slot->queue], index, (int64_t)slot->unwritten);
-    } else if (!is_pinned(slot)) {
+    } else if (!ucm_slot_is_pinned(slot)) {
         slot->queue = slot->level;
         pool->header->evictable += ucm_pool_extents_for(pool, slot->bytes);
         ucm_heap_push(&pool->queues[slot->queue], index, slot->rank);
@@ -163,7 +155,7 @@ void ucm_pool_unpin(struct ucm_pool *pool, uint32_t index, unsigned member)
     if (slot->writer == member + 1)
         slot->writer = 0;
     ucm_member_put(slot->pinned_by, member, false);
-    if (slot->is_kept && !is_pinned(slot)) {
+    if (slot->is_kept && !ucm_slot_is_pinned(slot)) {
         slot->is_kept = false;
         pool->header->kept -= ucm_pool_extents_for(pool, slot->bytes);
     }
@@ -244,7 +236,7 @@ void ucm_pool_rebuild(struct ucm_pool *pool)
     for (uint32_t index = 0; index < pool->header->fresh; index++) {
         struct ucm_slot *slot = &pool->slots[index];
         slot->queue = UCM_QUEUES;
-        slot->is_kept = slot->is_kept && is_pinned(slot);
+        slot->is_kept = slot->is_kept && ucm_slot_is_pinned(slot);
         if (slot->is_kept)
             pool->header->kept += ucm_pool_extents_for(pool, slot->bytes);
         if (is_findable(slot->state))

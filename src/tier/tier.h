@@ -83,8 +83,11 @@ static inline const struct ucm_lender_ops *ucm_lender_of(const struct ucm_tier *
 /* From the identities of the tiers below that keep records. */
 int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t count,
                    ucm_id *name);
-/* Stores that give the same `name` share a pool. One without a device does not grow it ahead. */
-int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct ucm_device *device,
+/* Stores that give the same `name` share a pool. One without a device does not grow it ahead.
+ * `locations` are the lower tiers' identities before they connect, which outlast an emptied
+ * directory: by them a purge finds every pool that ever served a store. */
+int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
+                   const ucm_id locations[UCM_MAX_TIERS], struct ucm_device *device,
                    struct ucm_tier **out);
 /* The most that a new pool in the directory would be given. */
 UCM_API uint64_t ucm_private_cache_room(const char *directory);

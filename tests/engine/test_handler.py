@@ -215,6 +215,7 @@ async def test_the_key_covers_the_weights_and_the_template(rig, tmp_path):
         config.model_config.model, config.instance_id = str(folder), str(time.time_ns())
         tokenizer.chat_template = template or tokenizer.chat_template
         other = SimpleNamespace(vllm_config=config, renderer=SimpleNamespace(tokenizer=tokenizer))
+        other.engine_core = engine.engine_core
         return await ServedModel(other, rig.handler.config).identity()
 
     folder = make_chat_model(tmp_path)

@@ -509,6 +509,7 @@ def served(folder, tokenizer=None):
     now()
     config = EngineArgs(model=str(folder), enforce_eager=True).create_engine_config()
     engine = SimpleNamespace(vllm_config=config, renderer=SimpleNamespace(tokenizer=tokenizer))
+    engine.engine_core = SimpleNamespace(_call_utility_async=None)
     return _served_model.ServedModel(engine, ServingSettings())
 
 

@@ -577,7 +577,6 @@ def test_answers_survive_kill_9_and_follow_the_weights(site, client, tmp_path):
 
 
 def test_no_store_keeps_the_prompts_kv_out_of_the_store_too(site, client):
-    """Last, because answers stored after a reset of vLLM's cache do not outlive the server."""
     text, hits = "Tell nobody about this. " * 40, []
     for control in ("no-store", "no-cache", "no-cache"):
         client.kind(text, control, max_tokens=1)

@@ -1,12 +1,16 @@
 """Weights that change in a running engine. The scripted workers check each byte of KV against the
 weights that they hold then, and each block that is saved against those that named it."""
 
+from concurrent.futures import Future
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from tests.protocol import extras
 from tests.protocol.script import prompt_of
 from tests.protocol.test_outcomes import outcome
-from ucm.integration.vllm import _fingerprints
+from ucm.integration.vllm import _connector, _fingerprints, _namespace, _naming, _weights
 
 OLD, NEW = prompt_of("old weights", 75), prompt_of("new weights", 75)
 
@@ -112,3 +116,53 @@ def test_any_change_shows_in_the_whole_fingerprint(dtype, change):
     assert before == _fingerprints.take(worker, True)
     change(worker.model.weight.data)
     assert before.whole != _fingerprints.take(worker, True).whole
+
+
+def test_the_epoch_that_answers_follow_changes_with_the_weights_alone(start):
+    engine = start()
+    engine.run(OLD)
+    assert engine.core.ucm_weights_epoch() == ("", False)
+    engine.update_weights(0)
+    assert engine.core.ucm_weights_epoch() == ("", True)
+    engine.update_weights()
+    assert engine.core.ucm_weights_epoch() == (None, True)  # vLLM's cache has the old KV
+    assert engine.core.reset_prefix_cache()
+    epoch = engine.core.ucm_weights_epoch()
+    assert epoch[0]
+    assert engine.core.ucm_weights_epoch() == epoch
+
+
+@pytest.mark.parametrize(("theirs", "after_restart"), [(b"ours", 72), (b"others", 0), (b"", 0)])
+def test_a_worker_on_another_host_must_have_the_same_files(
+    start, monkeypatch, theirs, after_restart
+):
+    monkeypatch.setattr(_namespace, "weights_digest", lambda *_, **__: done(b"ours"))
+    monkeypatch.setattr(_naming, "digest_here", lambda _: done(b"ours"))
+    monkeypatch.setattr(_weights, "digest_here", lambda _: done(theirs))
+    with monkeypatch.context() as patch:
+        patch.setattr(_connector, "socket", SimpleNamespace(gethostname=lambda: "another"))
+        engine = start(settings={"weights_id": None})
+    assert outcome(engine, NEW) == {"hashing_weights": 72, "tail": 3}
+    assert [engine.run(OLD), engine.run(OLD)] == [0, 72]
+    assert start(settings={"weights_id": None}).run(OLD) == after_restart
+
+
+def test_an_adapter_that_is_replaced_as_a_worker_reads_it_stores_nothing(start, tmp_path):
+    engine, adapter = start(enable_lora=True), extras.adapter(tmp_path, 0)
+    (worker,), file = engine.workers, tmp_path / "adapter-0/adapter_model.safetensors"
+    execute = worker.execute_model
+
+    def replace_and_execute(step):
+        if step.num_scheduled_tokens:
+            file.write_text("another")
+        return execute(step)
+
+    worker.execute_model = replace_and_execute
+    engine.run(OLD, extras=adapter)
+    assert not engine.counts["saved blocks"]
+
+
+def done(result):
+    future = Future()
+    future.set_result(result)
+    return future

@@ -295,17 +295,15 @@ def test_purge_deletes_only_our_files_and_follows_no_link(rig):
     assert not any(map(os.path.lexists, (record, link, temporary)))
 
 
-def test_a_purge_of_some_records_leaves_a_file_that_is_being_written(rig):
-    rig.save(LLAMA, 1, "Llama")
-    (record,) = rig.workspace.records()
-    (temporary := record.with_suffix(f".{'0' * 16}.tmp")).touch()
-    for command in (
-        ["verify", "--remove"],
-        ["purge", "--older-than", "1d", "--yes"],
-        ["purge", "--model", "Llama", "--yes"],
-    ):
-        assert (rig.ucm(*command).code, temporary.exists()) == (0, True)
-    assert not record.exists()
+@pytest.mark.parametrize("flags", [["--older-than", "0s"], ["--model", "Llama"]])
+def test_any_purge_takes_the_files_that_may_hold_what_it_was_asked_for(rig, flags):
+    rig.save(LLAMA, 2, "Llama")
+    damaged, sound = rig.workspace.records()
+    (temporary := sound.with_suffix(f".{'0' * 16}.tmp")).touch()
+    assert (rig.ucm("verify", "--remove").code, temporary.exists()) == (0, True)
+    damage.flip(damaged, 0.003)
+    assert rig.ucm("purge", *flags, "--yes").code == 0
+    assert not any(map(os.path.exists, (damaged, sound, temporary)))
 
 
 def test_every_directory_of_every_tier_is_covered(workspace):

@@ -28,7 +28,7 @@ PYTHON_LAYERS = {
     "versions": "ucm._vllm_versions",
     "metrics": "ucm._metrics* ucm.observability ucm.shared*",
     "store": "ucm._bridge* ucm._core ucm._store_settings ucm.store*",
-    "inspection": "ucm._inspection ucm._model_notes",
+    "inspection": "ucm._inspection ucm._model_notes ucm._purges",
     "settings": "ucm._sparse_settings* ucm._serving_settings ucm._config ucm.utils",
     "transfer": "ucm._transfer*",
     "kernels": """ucm.sparse ucm.sparse._model ucm.sparse._kernels ucm.sparse._nvrtc

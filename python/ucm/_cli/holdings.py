@@ -27,19 +27,40 @@ class Report:
     @property
     def gap(self) -> str:
         """Why some of the tier was not covered, or nothing."""
-        if self.place.state is State.UNLISTED:
+        if self.place.state is State.UNLISTED and not self.failure:
             return f"UCM cannot list {self.place.tier}: use that store's own tools"
         return self.failure
+
+
+def _is_unreadable_pool(place: Place) -> bool:
+    return place.medium is Medium.POOL and place.state is State.UNLISTED
 
 
 class Holdings:
     def __init__(self, inspection: Inspection) -> None:
         self._inspection = inspection
-        self.places = inspection.places()
+        places = inspection.places()
+        self._pools = [place for place in places if place.medium is Medium.POOL]
+        self.places = [place for place in places if not _is_unreadable_pool(place)]
         self._notes = read_notes(self.places)
 
     def walk(self, title: str, errand: Errand) -> list[Report]:
-        return [self._walk(title, place, errand) for place in self.places]
+        """Pools first, so that none writes a record to a tier that has been purged."""
+        order = sorted(self.places, key=lambda place: place.medium is not Medium.POOL)
+        return [self._walk(title, place, errand) for place in order]
+
+    def erase_pools(self, removals: list[Report]) -> list[Report]:
+        """Adds its failures to the reports."""
+        reports = {each.place.index: each for each in removals}
+        for pool in self._pools:
+            try:
+                if pool.is_there or _is_unreadable_pool(pool):
+                    with progress(f"Erasing {pool.tier}", None):
+                        self._inspection.erase(pool)
+            except StoreError as error:
+                report = reports.get(pool.index, Report(pool, _NOTHING, ""))
+                reports[pool.index] = replace(report, failure=report.failure or str(error))
+        return list(reports.values())
 
     def _walk(self, title: str, place: Place, errand: Errand) -> Report:
         if not place.is_there:
@@ -87,14 +108,10 @@ class Holdings:
         return chosen
 
     def other_pools(self) -> list[str]:
-        """They belong to other settings, or to a directory that has been emptied since."""
-        return sorted(
-            str(path)
-            for place in self.places
-            if place.medium is Medium.POOL
-            for path in Path(place.paths[0]).glob("ucm-pool-*")
-            if path != Path(place.location)
-        )
+        """They belong to other stores, or cannot be read."""
+        known = {Path(place.location) for place in self.places}
+        found = (path for pool in self._pools for path in Path(pool.paths[0]).glob("ucm-pool-*"))
+        return sorted(map(str, set(found) - known))
 
     def as_json(self, report: Report) -> dict[str, Any]:
         place, found = report.place, report.found

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from ucm._errors import BadInputError, StoreError
+from ucm._native import ID_BYTES
 from ucm._rate_limit import warn_limited
 from ucm._serving_settings import ServingSettings
 from ucm.logger import init_logger
@@ -31,6 +32,8 @@ Keepsake = Callable[[], tuple[str, bytes] | None]
 
 class Model(Protocol):
     def drafts_of(self, answers: Sequence[str]) -> list[int]: ...
+
+    async def still_has(self, identity: bytes) -> bool: ...
 
     async def finds_same(self, asked: str, stored: str, salt: str) -> bool: ...
 
@@ -118,6 +121,8 @@ class Answers:
     async def keep(self, question: Question, policy: Policy, keepsake: Keepsake) -> None:
         """Waits no longer than a lookup would, and leaves the rest to the background."""
         index = self._index
+        if not await self._model.still_has(question.model[:ID_BYTES]):
+            return
 
         def write() -> None:
             try:

@@ -59,18 +59,22 @@ def _take_hit(pointer: Any, kind: Kind, prompt: str | None = None) -> Hit:
         _native.answer_free(pointer)
 
 
-def _file_of(path: Path) -> bytes:
+def answers_file(path: Path) -> Path:
     if "\0" in str(path):
         raise BadInputError("the answer cache's path holds a NUL: correct it")
     path = Path(os.path.expanduser(path)).absolute()
-    return os.fsencode(path / "answers.sqlite3" if os.path.isdir(path) else path)
+    return path / "answers.sqlite3" if os.path.isdir(path) else path
+
+
+def purge_answers(file: Path, used_before_ns: int) -> int:
+    return _native.check(_native.answers_purge(os.fsencode(file), used_before_ns))
 
 
 class AnswerIndex:
     def __init__(self, path: Path, capacity: int, embedder: Embedder | None) -> None:
         self._embedder = embedder
         self._handle = ctypes.c_void_p()
-        _native.check(_native.answers_open(_file_of(path), capacity, self._handle))
+        _native.check(_native.answers_open(os.fsencode(answers_file(path)), capacity, self._handle))
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._holders = 1  # each call, and the index itself until it is closed

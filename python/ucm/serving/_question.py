@@ -27,7 +27,7 @@ def tenant_id(tenant: str) -> bytes:
 @dataclass
 class Question:
     tenant: str
-    model: bytes  # with what else drafts must not cross, such as a cache salt
+    model: bytes  # its identity, and then what else drafts must not cross, such as a cache salt
     context: bytes  # all else that shapes the answer
     text: str | None  # None if the context holds it all, and so only an exact hit will do
     vector: Vector | None = None

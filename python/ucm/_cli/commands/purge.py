@@ -1,8 +1,10 @@
 import functools
+import os
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,7 +17,42 @@ if TYPE_CHECKING:
     from ucm._cli.holdings import Holdings, Report
 
 
-def _lines(holdings: "Holdings", reports: Sequence["Report"], verb: str) -> list[str]:
+_RESET = (
+    "A running vLLM still holds these blocks in its own prefix cache, and UCM will not save them "
+    "from there. To empty it, restart vLLM, or POST /reset_prefix_cache (which needs "
+    "VLLM_SERVER_DEV_MODE=1)."
+)
+
+
+@dataclass(frozen=True)
+class _Answers:
+    location: str
+    removed: int | None = None
+    gap: str | None = None
+
+
+def _is_absent(file: Path) -> bool:
+    """Not if this user merely may not look."""
+    try:
+        os.stat(file)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
+def _purge_answers(file: Path, used_before_ns: int) -> _Answers:
+    from ucm._errors import StoreError
+    from ucm.serving._index import purge_answers
+
+    try:
+        return _Answers(str(file), purge_answers(file, used_before_ns))
+    except StoreError as error:
+        return _Answers(str(file), gap=str(error))
+
+
+def _lines(
+    holdings: "Holdings", reports: Sequence["Report"], answers: _Answers | None, verb: str
+) -> list[str]:
     lines = []
     for report in reports:
         place, found = report.place, report.found
@@ -26,14 +63,19 @@ def _lines(holdings: "Holdings", reports: Sequence["Report"], verb: str) -> list
             f"  {holdings.name_of(each.namespace)}: {each.records:,}" for each in found.tallies
         ]
         if report.gap:
-            lines.append(f"{place.tier}: NOT purged, so its records may still hit: {report.gap}")
+            lines.append(f"{place.tier}: NOT purged, so its records may remain: {report.gap}")
+    if answers and answers.gap:
+        lines.append(f"Answers: NOT purged, so their text may remain: {answers.gap}")
+    elif answers:
+        amount = "the answers" if answers.removed is None else counted(answers.removed, "answer")
+        lines.append(f"Answers: {verb} {amount} of every model from {answers.location}")
     if others := holdings.other_pools():
         lines.append(f"Left alone, since other settings made them: {', '.join(others)}")
     return lines
 
 
-def _confirm(holdings: "Holdings", planned: Sequence["Report"]) -> None:
-    remark("\n".join(_lines(holdings, planned, "will remove")))
+def _confirm(plan: Sequence[str]) -> None:
+    remark("\n".join(plan))
     print("Remove them? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise CommandError("nothing was removed: answer y, or give --yes", Exit.PROBLEM)
@@ -48,14 +90,17 @@ def purge(
     older_than: Annotated[
         str | None, typer.Option(metavar="AGE", help="Unused for this long, such as 12h or 7d.")
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Every record.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Every record and answer.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Remove records by model, by age, by both, or all."""
+    """Remove records and answers by model, by age, by both, or all."""
     from ucm._cli.holdings import holdings_of
     from ucm._inspection import Errand
+    from ucm._purges import announce_purge
+    from ucm._serving_settings import ServingSettings
+    from ucm.serving._index import answers_file
 
     if everything == (bool(models) or older_than is not None):
         raise CommandError("say what to remove: --model, --older-than or both, or else --all")
@@ -64,19 +109,36 @@ def purge(
         age_ns = round(parse_seconds("--older-than", older_than) * 1e9)
         errand = Errand(used_before_ns=max(time.time_ns() - age_ns, 0))
 
-    with holdings_of(options.load_config(config).store) as holdings:
+    given = options.load_config(config)
+    file = answers_file((given.serving or ServingSettings()).cache_path)
+    answers = None if _is_absent(file) else _Answers(str(file))
+    untold = None
+    with holdings_of(given.store) as holdings:
         if models:
             listing = functools.cache(lambda: holdings.walk("Listing", Errand()))
             chosen = [holdings.namespaces_of(model, listing) for model in models]
             errand = replace(errand, namespaces=set().union(*chosen))
         reports = holdings.walk("Listing", errand) if dry_run or not yes else []
-        if not dry_run and (yes or any(report.found.records for report in reports)):
-            if not yes:
-                _confirm(holdings, reports)
+        if not dry_run:
+            if not yes and (answers or any(report.found.records for report in reports)):
+                _confirm(_lines(holdings, reports, answers, "will remove"))
+            announce_purge(holdings.places, errand)
             reports = holdings.walk("Purging", replace(errand, removes=True))
+            untold = announce_purge(holdings.places, errand)  # for what was loaded meanwhile
+            reports = holdings.erase_pools(reports)
+            answers = answers and _purge_answers(file, errand.used_before_ns)
     if as_json:
-        tiers = [holdings.as_json(report) for report in reports]
-        print_json({"tiers": tiers, "other_pools": holdings.other_pools(), "dry_run": dry_run})
+        print_json(
+            {
+                "tiers": [holdings.as_json(report) for report in reports],
+                "answers": answers and asdict(answers),
+                "other_pools": holdings.other_pools(),
+                "dry_run": dry_run,
+            }
+        )
     else:
-        say("\n".join(_lines(holdings, reports, "would remove" if dry_run else "removed")))
-    raise typer.Exit(Exit.UNREACHED if any(report.gap for report in reports) else Exit.OK)
+        say("\n".join(_lines(holdings, reports, answers, "would remove" if dry_run else "removed")))
+    if not dry_run:
+        (remark if as_json else say)(untold or _RESET)
+    is_whole = not (untold or (answers and answers.gap) or any(each.gap for each in reports))
+    raise typer.Exit(Exit.OK if is_whole else Exit.UNREACHED)

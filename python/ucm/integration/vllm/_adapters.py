@@ -1,8 +1,9 @@
 """Names LoRA adapters by their contents."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from ucm.integration.vllm._background import in_background
@@ -33,6 +34,14 @@ def _settled_files(path: str) -> list[str] | None:
     return files
 
 
+def _times(path: str) -> dict[Path, int]:
+    """A mount's clock may be ahead of this host's."""
+    try:
+        return {file: max(time.time_ns(), file.stat().st_ctime_ns) for file in adapter_files(path)}
+    except (OSError, UnknownContentError):
+        return {}
+
+
 def _keys(request: Any) -> tuple[int, str]:
     return request.lora_int_id, request.lora_name
 
@@ -49,7 +58,8 @@ class Adapter:
         self._name = request.lora_name
         self._path = request.lora_path
         self._source = _source(request)
-        self._in_doubt = False
+        self.is_in_doubt = False
+        self.unchanged_since = _times(self._path)
         self.files = _settled_files(self._path)
         self._digest = in_background(lambda: digest_files(adapter_files(self._path), _ANY_TIME))
 
@@ -61,16 +71,16 @@ class Adapter:
             self.doubt(str(error))
         elif _identify(self._path) != self.files:
             self.doubt("its files have changed")
-        return b"" if self._in_doubt else self._digest.result()
+        return b"" if self.is_in_doubt else self._digest.result()
 
     def stands_for(self, request: Any) -> bool:
         is_same = _source(request) == self._source and _identify(self._path) == self.files
-        return is_same and not self._in_doubt
+        return is_same and not self.is_in_doubt
 
     def doubt(self, reason: str) -> None:
-        if not self._in_doubt:
+        if not self.is_in_doubt:
             logger.warning("adapter %r is not cached until a restart: %s", self._name, reason)
-        self._in_doubt = True
+        self.is_in_doubt = True
 
 
 class Adapters:
@@ -82,6 +92,12 @@ class Adapters:
 
     def knows(self, request: Any) -> bool:
         return request.lora_int_id in self._known
+
+    def files_of(self, requests: Iterable[Any]) -> dict[Path, int]:
+        """Of those that can be cached, each with a time since which it has not changed."""
+        adapters = {self._known[each.lora_int_id] for each in requests if each and self.knows(each)}
+        sure = (each for each in adapters if not each.is_in_doubt)
+        return {file: since for each in sure for file, since in each.unchanged_since.items()}
 
     def get(self, request: Any) -> Adapter:
         is_loaded = request.lora_int_id in self._known

@@ -4,6 +4,7 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -108,6 +109,9 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self._parts: dict[Part, bool] = {}
         self._handshake: _Handshake | None = None
         self._worker: Worker | None = None
+        self._host = socket.gethostname()
+        self._hosts_to_hash = frozenset[str]()
+        self._digest: Future[bytes] | None = None
         self._side: SchedulerSide | None = None  # until the workers' handshake, all is a miss
         self._stats = _stats.Source(vllm_config, self._config, role == KVConnectorRole.SCHEDULER)
         if role == KVConnectorRole.SCHEDULER:
@@ -292,6 +296,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         if metadata := connector_output.kv_connector_worker_meta:
             for report in metadata.reports:
                 self._side.scheduler.note(report)
+                self._side.naming.note_digests(report.weights_digests)
             self._methods.note(metadata.reports)
         for request_id in connector_output.finished_recving or ():
             self._loading.discard(request_id)
@@ -391,7 +396,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             + _kv_config.token_splits(self._vllm_config),
             _namespace.kv_scales(self.kv_caches, layers),
             {part: worker.shares[part.group].pages.shards for part in self._parts},
-            socket.gethostname(),
+            self._host,
             worker.path.loads_take_turns,
             {part: worker.shares[part.group].layout.heads_are_runs for part in self._parts},
         )
@@ -400,6 +405,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_connector_metadata(connector_metadata)
         if self._worker and self._worker.layers:
             self._worker.layers.begin_pass()
+        self._hosts_to_hash = connector_metadata.plan.hosts_to_hash
         self._methods.begin_step(connector_metadata.plan)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -447,8 +453,18 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
         own = self._worker.take_report() if self._worker else None
-        reports = [report for report in (own, *self._methods.take_reports()) if report]
+        reports = [
+            report
+            for report in (own, self._digest_report(), *self._methods.take_reports())
+            if report
+        ]
         return _WorkerMetadata(reports) if reports else None
+
+    def _digest_report(self) -> Report | None:
+        if self._host not in self._hosts_to_hash:
+            return None
+        self._digest = digest = self._digest or _weights.digest_here(self._vllm_config)
+        return Report(weights_digests={self._host: digest.result()}) if digest.done() else None
 
 
 class UCMLayerWiseConnector(UCMDirectConnector):

@@ -117,6 +117,13 @@ def _newer_part(file: Path, since_ns: int) -> Path | None:
     return file.parent if folder.st_ctime_ns > max(since_ns, folder.st_mtime_ns) else None
 
 
+def has_changed(file: Path, since_ns: int) -> bool:
+    try:
+        return _newer_part(file, since_ns) is not None
+    except OSError:
+        return True
+
+
 def _blob_name(file: Path) -> str | None:
     """The Hugging Face cache links a file to a blob that is named by the hash it should have."""
     if file.is_symlink() and (blob := file.readlink()).parent.name == "blobs":

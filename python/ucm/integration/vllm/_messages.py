@@ -1,9 +1,13 @@
 """What passes between the scheduler and the workers."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ucm._core import Blocks, Part
+
+# Stands in a block table for what the engine has dropped, or never had.
+NULL_BLOCK = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,9 @@ class Plan:
     blocks_are_held: bool = True
     engine_is_idle: bool = False
     timed_step: int | None = None  # comes back in the step's report
+    # Files that a worker may read in this step. The saves count if none has changed since its time.
+    adapter_files: dict[Path, int] = field(default_factory=dict)
+    hosts_to_hash: frozenset[str] = frozenset()  # whose workers report their weights' digest
     sparse: SparseStep | None = None
     blend: Any = None  # its own orders
 
@@ -80,6 +87,7 @@ class Report:
     failed_loads: list[FailedLoad] = field(default_factory=list)
     timings: dict[str, Timing] = field(default_factory=dict)  # by request
     timed_step: int | None = None
+    weights_digests: dict[str, bytes] = field(default_factory=dict)  # by host; empty if unknown
     sparse_news: object = None
     blend_news: object = None
     void_requests: list[str] = field(default_factory=list)  # by a sparse method's word

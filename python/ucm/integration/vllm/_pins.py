@@ -2,9 +2,10 @@
 
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ucm._core import Blocks, Layout, Store, Task
 from ucm._errors import StoreError
@@ -25,6 +26,7 @@ class _Pin:
     until: float
     is_saved: Callable[[], bool]
     tasks: list[Task] | None = None
+    made_at_ns: int = field(default_factory=time.time_ns)
 
 
 class Pins:
@@ -38,10 +40,26 @@ class Pins:
         self._pins: dict[bytes, _Pin] = {}  # by the prompt's last id
         self._unsettled: set[bytes] = set()
         self._next_end = math.inf
+        self._lock = threading.RLock()
         registry.show_zero("pinned_bytes")
 
     def add(self, prompt: Hit, seconds: float, is_saved: Callable[[], bool]) -> int:
         """Replaces the prompt's earlier pin. Gives the tokens that it goes on to pin."""
+        with self._lock:
+            return self._add(prompt, seconds, is_saved)
+
+    def keep_up(self) -> None:
+        with self._lock:
+            self._keep_up()
+
+    def release_all(self, made_before_ns: float = math.inf) -> None:
+        """Any thread may call this."""
+        with self._lock:
+            for name, pin in list(self._pins.items()):
+                if pin.made_at_ns < made_before_ns:
+                    self._release(name)
+
+    def _add(self, prompt: Hit, seconds: float, is_saved: Callable[[], bool]) -> int:
         name = prompt.chain.ids[-ID_BYTES:]
         self._release(name)
         batches = []
@@ -58,10 +76,10 @@ class Pins:
         self._unsettled.add(name)
         self._next_end = min(self._next_end, pin.until)
         self._grow(size)
-        self.keep_up()
+        self._keep_up()
         return prompt.tokens
 
-    def keep_up(self) -> None:
+    def _keep_up(self) -> None:
         for name in list(self._unsettled):
             try:
                 self._settle(name, self._pins[name])
@@ -72,10 +90,6 @@ class Pins:
             for name in [name for name, pin in self._pins.items() if pin.until <= now]:
                 self._release(name)
             self._next_end = min((pin.until for pin in self._pins.values()), default=math.inf)
-
-    def release_all(self) -> None:
-        for name in list(self._pins):
-            self._release(name)
 
     def _settle(self, name: bytes, pin: _Pin) -> None:
         if pin.tasks is None and pin.is_saved():

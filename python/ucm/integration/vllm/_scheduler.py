@@ -14,10 +14,11 @@ from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._chooser import Chooser
 from ucm.integration.vllm._groups import Geometry, Group, Kind
 from ucm.integration.vllm._hand_off import Delivery, HandOffs, Promise, Wait, Wish
-from ucm.integration.vllm._messages import Load, Move, Report
+from ucm.integration.vllm._messages import NULL_BLOCK, Load, Move, Report
 from ucm.integration.vllm._outcomes import Outcomes
 from ucm.integration.vllm._parking import Parking
 from ucm.integration.vllm._pins import Pins
+from ucm.integration.vllm._purged_blocks import PurgedBlocks
 from ucm.integration.vllm._saves import Saves
 from ucm.integration.vllm._search import Hit, Search
 from ucm.integration.vllm._transfer_params import Choices
@@ -27,8 +28,10 @@ logger = init_logger(__name__)
 
 # While a request waits for room, others may store its prefix.
 _LOOKUP_LIFETIME = 1.0
-# Stands in a block table for what the engine has dropped, or never had.
-NULL_BLOCK = 0
+_IS_PURGED = (
+    "a request is not saved: vLLM's own cache holds its start from before a purge. Call "
+    "reset_prefix_cache, or restart vLLM"
+)
 
 # Gives all of a request's block tables. It is called only when needed, since it copies them.
 Tables = Callable[[], Sequence[list[int]]]
@@ -58,6 +61,7 @@ class _Request:
     shared: int | None = None  # the tokens that an earlier request had too, once that is known
     fork: int = 0  # where it parts from that one, until a record ends there
 
+    has_blocks: bool = False
     has_failed_to_load: bool = False
     is_counted: bool = False  # in the metrics, which a preempted request does not enter again
     # Until then the engine counts tokens as computed that are still loading, by us or by others.
@@ -72,6 +76,10 @@ class _Request:
     def may_load(self) -> bool:
         """One bad record could otherwise keep it waiting for ever."""
         return self.choices.loads and not self.has_failed_to_load
+
+    def stop_saving(self) -> None:
+        self.choices = self.choices._replace(saves=False, pin_seconds=None)
+        self.delivery = None
 
 
 class Scheduler:
@@ -95,6 +103,7 @@ class Scheduler:
         self.hand_offs = hand_offs
         self.pins = pins
         self.outcomes = Outcomes(geometry, store)
+        self.purged_blocks: PurgedBlocks | None = None
         self._parking = parking
         self._store = store
         self._layouts = layouts
@@ -151,7 +160,7 @@ class Scheduler:
         if request is None:
             return 0
         self.outcomes.settle(request_id)
-        request.running = False
+        request.running = request.has_blocks = False
         request.tokens, request.local_tokens = tokens, local_tokens
         if not request.may_load:
             self._find_fork(request)
@@ -204,6 +213,8 @@ class Scheduler:
         if request is None:
             return
         hit, request.hit, request.search, request.search_started = request.hit, None, None, 0.0
+        self._check_for_purged_blocks(request, hit, tables)
+        request.has_blocks = True
         offered = (
             self._geometry.claim(request.chosen.tokens, request.tokens) if request.chosen else 0
         )
@@ -362,6 +373,23 @@ class Scheduler:
             request.hit = request.hit and _bound_to_fail(request.hit)
             request.chosen = request.chosen and _bound_to_fail(request.chosen)
             self.chooser.forget(request_id)
+
+    def note_purge(self, pool_blocks: int) -> None:
+        self.purged_blocks = PurgedBlocks(self._geometry, pool_blocks)
+        for request in self._requests.values():
+            request.hit = request.search = None
+            if request.has_blocks:
+                request.stop_saving()
+
+    def _check_for_purged_blocks(self, request: _Request, hit: Hit | None, tables: Tables) -> None:
+        """At an admission. A request has a second one after its load."""
+        if not self.purged_blocks or (request.has_blocks and not request.choices.saves):
+            return
+        old_tokens = self.purged_blocks.admit(tables(), request.local_tokens)
+        stored_tokens = max(hit.tokens, hit.gap.paged) if hit else 0
+        if old_tokens > stored_tokens and request.choices.saves and not request.has_blocks:
+            request.stop_saving()  # what follows those blocks could not hit without them
+            warn_limited(logger, _IS_PURGED)
 
     def _chain(self, request: _Request, tokens: int) -> Blocks | None:
         try:

@@ -1,6 +1,7 @@
 """vLLM's requests and steps, translated for `_scheduler`."""
 
 import secrets
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from ucm._config import ConnectorConfig
 from ucm._core import Layout, Store
 from ucm._model_notes import Note, leave_note
 from ucm._native import ID_BYTES
+from ucm._purges import PurgeWatch
 from ucm.integration.vllm import _compat, _engine, _events, _namespace, _transfer_params
 from ucm.integration.vllm._chains import Chains, RequestChain
 from ucm.integration.vllm._chooser import local_layouts, make_chooser
@@ -89,11 +91,14 @@ class SchedulerSide:
         self._states = States(vllm_config, manager, geometry, self.scheduler)
         self._layerwise = self._wrap_steps(store, greetings) if options.use_layerwise else None
         self.events = _events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
+        self._is_purged = threading.Event()
+        self._purges = PurgeWatch(config.store, self._on_purge)
         self.naming = Naming(
             vllm_config,
             manager,
             _namespace.engine_namespace(vllm_config, options, greetings, variant),
             self._change_namespace,
+            hosts=set() if options.weights_id else {each.host for each in greetings},
             static_weights=options.static_weights,
         )
         self.naming.adopt_first()
@@ -108,6 +113,7 @@ class SchedulerSide:
     def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, and whether the request must wait for them."""
         self.naming.before_work()
+        self._notice_purge()
         request_id = self._add(request)
         self._own_hits.show(request)
         tokens = self.scheduler.match(request_id, request.num_tokens, local_tokens)
@@ -142,6 +148,12 @@ class SchedulerSide:
             self.events.notice_reset()
         if step.num_scheduled_tokens:
             self.naming.before_work()
+        if purged := self.scheduler.purged_blocks:
+            cached = step.scheduled_cached_reqs
+            for request_id, tables in zip(cached.req_ids, cached.new_block_ids, strict=True):
+                if tables and request_id not in cached.resumed_req_ids:
+                    purged.note_allocated(tables)
+        self._notice_purge()
         self._plan_saves(step)
         self._prefetch()
         self._own_hits.end_step()
@@ -153,12 +165,18 @@ class SchedulerSide:
             and self._vllm_config.parallel_config.data_parallel_size == 1
         )
         timed_step = None if by_layer else self._time(step)
-        return Plan(loads, saves.take_planned(), saves.hold_blocks, is_idle, timed_step)
+        plan = Plan(loads, saves.take_planned(), saves.hold_blocks, is_idle, timed_step)
+        plan.hosts_to_hash = frozenset(self.naming.unconfirmed_hosts)
+        if plan.saves and self._vllm_config.lora_config:
+            running = filter(None, map(self._requests.get, step.num_scheduled_tokens))
+            plan.adapter_files = self._chains.adapters.files_of(r.lora_request for r in running)
+        return plan
 
     def finish(self, request: Any, tables: Sequence[list[int]]) -> dict[str, Any] | None:
         """Gives the `kv_transfer_params` of its answer."""
         self._arrivals.pop(request.request_id, None)
         self._own_hits.show(request)
+        self._notice_purge()
         certain = self._certain(request, request.num_computed_tokens - request.num_in_flight_tokens)
         if self.events:
             self.events.finish(request, certain)
@@ -176,13 +194,25 @@ class SchedulerSide:
         return bool(self._held and self._held.some_will_be_free())
 
     def close(self) -> None:
+        self._purges.close()
         self.scheduler.pins.release_all()
         if prefetcher := self.scheduler.chooser.prefetcher:
             prefetcher.close()
         if self.events:
             self.events.close()
 
+    def _on_purge(self, used_before_ns: int) -> None:
+        """On another thread, because an idle engine runs nothing and the purge waits for pins."""
+        self._is_purged.set()
+        self.scheduler.pins.release_all(made_before_ns=used_before_ns)
+
+    def _notice_purge(self) -> None:
+        if self._is_purged.is_set():
+            self._is_purged.clear()
+            self.scheduler.note_purge(self._vllm_config.cache_config.num_gpu_blocks)
+
     def _change_namespace(self, namespace: bytes) -> None:
+        self._purges.namespace = namespace
         self.scheduler.change_namespace(namespace)
         self._requests.clear()
         model = self._vllm_config.model_config

@@ -1,16 +1,14 @@
 """What the request layer knows of the engine that answers it."""
 
 import asyncio
-import contextlib
 import copy
 import dataclasses
 import json
 import os
-import secrets
 import sys
 import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
@@ -31,6 +29,7 @@ from ucm.integration.vllm._namespace import as_json, pick
 from ucm.integration.vllm._remote_code import with_imports
 from ucm.integration.vllm._served_adapters import ServedAdapters
 from ucm.integration.vllm._served_requests import ParsedRequest, parse_request
+from ucm.integration.vllm._served_weights import ServedWeights
 from ucm.integration.vllm._transfer_config import ucm_settings
 from ucm.logger import init_logger
 
@@ -120,9 +119,15 @@ class ServedModel:
         self.max_running = config.scheduler_config.max_num_seqs * replicas
         flags = _server_flags(state.args) if state else {}
         self.always_sends_usage = bool(flags.get("enable_force_include_usage"))
-        self._epoch = b""
         self.upsets = 0  # grows whenever the answers under way may be spoilt
-        self._changes = 0
+        self._weights = ServedWeights(
+            engine,
+            is_static=self._ucm.options.static_weights,
+            has_connector=given is not None,
+            timeout=settings.lookup_timeout,
+        )
+        self._epoch = b""
+        self._identities: set[bytes] = set()  # that were given out in this epoch
         self._identity = self._identify(config, {"defaults": defaults, "flags": flags})
 
     @classmethod
@@ -142,29 +147,21 @@ class ServedModel:
         """A digest of all that shapes answers other than the request, or None while in doubt."""
         adapter = await self._adapters.digest(lora_request) if lora_request else b""
         model = self._identity
-        if model is None or not model.done() or adapter is None or self._changes:
+        if model is None or not model.done() or adapter is None or not await self._check_epoch():
             return None
-        return namespace({"model": model.result(), "adapter": adapter, "epoch": self._epoch})
+        identity = namespace({"model": model.result(), "adapter": adapter, "epoch": self._epoch})
+        self._identities.add(identity)
+        return identity
+
+    async def still_has(self, identity: bytes) -> bool:
+        """Whether the weights have stayed the same since `identity` was given out."""
+        return await self._check_epoch() and identity in self._identities
 
     async def identity_of_name(self, name: str | None) -> bytes | None:
         models = self._state.openai_serving_models
         if adapter := models.lora_requests.get(name):
             return await self.identity(adapter)
         return await self.identity() if not name or models.is_base_model(name) else None
-
-    @contextlib.contextmanager
-    def changing_weights(self) -> Iterator[None]:
-        """No earlier answer counts after it, unless the user has said that they do not change."""
-        if self._ucm.options.static_weights:
-            yield
-            return
-        self._changes += 1
-        self.upsets += 1
-        self._epoch = secrets.token_bytes(16)
-        try:
-            yield
-        finally:
-            self._changes -= 1
 
     async def parse(self, raw: bytes, is_chat: bool) -> ParsedRequest | None:
         """None if it cannot be told what the model would see."""
@@ -191,6 +188,12 @@ class ServedModel:
         prompt = {"prompt_token_ids": tokens, "cache_salt": salt}
         outputs = [each async for each in self._engine.generate(prompt, params, uuid.uuid4().hex)]
         return yes != no and list(outputs[-1].outputs[0].token_ids) == [yes]
+
+    async def _check_epoch(self) -> bool:
+        epoch = await self._weights.epoch()
+        if epoch is not None and epoch != self._epoch:
+            self._epoch, self._identities = epoch, set()
+        return epoch is not None
 
     def _judge_prompt(self, asked: str, stored: str) -> tuple[list[int], int, int]:
         text = _JUDGE.format(*(json.dumps(each, ensure_ascii=False) for each in (stored, asked)))

@@ -5,7 +5,8 @@ from typing import Any
 
 from ucm.integration.vllm import _compat
 from ucm.integration.vllm._groups import Geometry, Group, Kind
-from ucm.integration.vllm._scheduler import NULL_BLOCK, Scheduler
+from ucm.integration.vllm._messages import NULL_BLOCK
+from ucm.integration.vllm._scheduler import Scheduler
 
 
 class States:

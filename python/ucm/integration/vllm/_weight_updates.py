@@ -38,6 +38,10 @@ class WeightUpdates:
     def after_pause(self) -> None:
         self._wants_sample = self._is_exposed
 
+    @property
+    def may_have_changed(self) -> bool:
+        return self._is_exposed or self._wants_whole
+
     def have_changed(self) -> bool:
         """Since the last call. The engine must be awake."""
         if self._known is None or not (self._wants_sample or self._wants_whole):

@@ -66,6 +66,19 @@ def start_hashing(vllm_config: Any, options: Options) -> None:
         in_background(lambda: _digest(_files_by_model(vllm_config), started_ns))
 
 
+def digest_here(vllm_config: Any) -> Future[bytes]:
+    """Of this host's files, to compare with other hosts'. Empty if there is none."""
+
+    def digest() -> bytes:
+        try:
+            return _digest(_files_by_model(vllm_config), started_at_ns(vllm_config))
+        except Exception as error:
+            logger.warning("the weights on this host cannot be hashed: %s", error)
+            return b""
+
+    return in_background(digest)
+
+
 def weights_digest(vllm_config: Any, options: Options, meanwhile: str) -> Future[bytes]:
     """It is done on return unless much is left to hash. An error says why there is no digest."""
     future: Future[bytes] = Future()

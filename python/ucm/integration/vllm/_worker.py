@@ -15,6 +15,7 @@ from ucm._errors import StoreError
 from ucm._metrics import registry
 from ucm._rate_limit import warn_limited
 from ucm._transfer.path import Path, Share, Transfer
+from ucm.integration.vllm._file_digests import has_changed
 from ucm.integration.vllm._layers import Layers
 from ucm.integration.vllm._loads import RunningLoad, with_a_quarter_first
 from ucm.integration.vllm._messages import FailedLoad, Load, Move, Plan, Report, Timing, printable
@@ -101,10 +102,11 @@ class Worker:
     def start_saves(self) -> None:
         """After the step's forward pass, which computes some of the blocks."""
         saves, self._plan.saves = self._plan.saves, {}
+        is_in_doubt = saves and any(has_changed(*each) for each in self._plan.adapter_files.items())
         started = {
             number: _Save(self._start(self.path.dump, move), move.blocks.hand_off)
             for number, move in saves.items()
-            if move.group in self._groups_to_save
+            if move.group in self._groups_to_save and not is_in_doubt
         }
         if started:  # a request's batches all have its time
             requests = {saves[number].blocks.used_at_ns for number in started}

@@ -31,7 +31,6 @@ logger = init_logger(__name__)
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _ANSWERS = "/v1/ucm/answers"  # under /v1, which vLLM's API key guards
-_MAY_CHANGE_WEIGHTS = {"/collective_rpc", "/reset_prefix_cache"}
 # A whole reply that was aborted after a tool call still says `tool_calls`.
 _MAY_ABORT = {"/pause", "/sleep", "/abort_requests"}
 _STATUS_OF = {
@@ -102,9 +101,6 @@ class Middleware:
             return await self._delete(scope, Responder(send), entry_id)
         if method == "POST" and path in _MAY_ABORT and _is_route(scope, path):
             self._model.upsets += 1
-        if method == "POST" and path in _MAY_CHANGE_WEIGHTS and _is_route(scope, path):
-            with self._model.changing_weights():
-                return await self._app(scope, receive, send)
         return await self._app(scope, receive, send)
 
     async def _live(self, scope: Message, receive: Receive, send: Send) -> None:

@@ -13,6 +13,8 @@ from ucm._errors import BadInputError
 from ucm.integration.vllm._weight_updates import WeightUpdates
 from ucm.integration.vllm.patch._hooks import run_before
 
+EPOCH_CALL = "ucm_weights_epoch"  # an API server may call any method of the engine core by name
+
 _greeted: list["weakref.ref[Any]"] = []  # the executor that has just collected its handshakes
 
 
@@ -23,12 +25,13 @@ def prepare() -> None:
     run_before(EngineCore, "collective_rpc", lambda core: before_call(core.model_executor))
     run_before(Executor, "sleep", _telling(WeightUpdates.before_sleep))
     run_before(Executor, "wake_up", _telling(WeightUpdates.after_wake_or_reset))
+    setattr(EngineCore, EPOCH_CALL, _epoch_of)
     if hasattr(Executor, "discard"):
         run_before(Executor, "discard", _telling(WeightUpdates.before_sleep))
 
 
-def watch() -> WeightUpdates:
-    """At the handshake."""
+def watch(epoch: Callable[[bool], bytes | None]) -> WeightUpdates:
+    """At the handshake. `epoch` names the weights, and is told whether the engine is idle."""
     executor = _greeted.pop()() if _greeted else None
     if executor is None:
         raise BadInputError(
@@ -37,7 +40,7 @@ def watch() -> WeightUpdates:
         )
     is_in_callers_process = not vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
     updates = WeightUpdates(executor.collective_rpc, is_exposed=is_in_callers_process)
-    executor._ucm_weight_updates = updates
+    executor._ucm_weight_updates, executor._ucm_epoch = updates, epoch
     return updates
 
 
@@ -52,6 +55,15 @@ def watch_resets(manager: Any, on_reset: Callable[[bool], None]) -> None:
         return is_empty
 
     manager.reset_prefix_cache = reset_and_tell
+
+
+def _epoch_of(core: Any) -> tuple[str | None, bool]:
+    """Also tells whether it could change with no further call."""
+    executor, updates = core.model_executor, core.model_executor._ucm_weight_updates
+    if executor.is_sleeping and updates.may_have_changed:
+        return None, True  # they cannot be read now
+    epoch = executor._ucm_epoch(not core.scheduler.has_unfinished_requests())
+    return None if epoch is None else epoch.hex(), updates.may_have_changed
 
 
 def _note_executor(executor: Any) -> None:
