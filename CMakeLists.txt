@@ -98,6 +98,6 @@ if(UCM_DEVELOPER)
   add_library(ucm_tier_flat MODULE examples/tier/flat.c)
   target_include_directories(ucm_tier_flat PRIVATE include)
 
-  add_executable(cache_load bench/cache_load.c)
+  add_executable(cache_load bench/store/cache_load.c)
   target_link_libraries(cache_load PRIVATE ucmkv Threads::Threads)
 endif()

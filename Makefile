@@ -58,7 +58,7 @@ bench: .venv/ucm-installed .venv/peers-installed .venv/servers-installed c-relea
 	$(BIN)/python -m bench.main $(BENCH_FLAGS)
 
 soak: .venv/ucm-installed
-	$(BIN)/python -m bench.soak $(SOAK_FLAGS)
+	$(BIN)/python -m tests.soak.main $(SOAK_FLAGS)
 
 # For a machine with a GPU, torch, pytest and the CUDA toolkit. It downloads nothing.
 gpu-check:
@@ -66,7 +66,7 @@ gpu-check:
 	cmake --build build/gpu --parallel $(JOBS)
 	nvcc -Isrc -c $(DRIVER_ABI) -o build/gpu/driver_abi.o
 	export PYTHONPATH=python UCM_LIBRARY=$(CURDIR)/build/gpu/libucmkv.so UCM_TEST_DEVICE=cuda && \
-	    $(PYTHON) -m pytest tests/gpu && $(PYTHON) -m bench.device_main
+	    $(PYTHON) -m pytest tests/gpu && $(PYTHON) -m bench.gpu.main
 
 lint: .venv/ucm-installed backend-packages c-release
 	clang-format --dry-run --Werror $(C_FILES)

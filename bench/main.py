@@ -7,31 +7,16 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import (
-    answer_search,
-    answer_serving,
-    backends,
-    blend,
-    chat,
-    first_token,
-    hashing,
-    rerope,
-    results,
-    scale,
-    serving,
-    similar_hits,
-    slow_tier,
-    sparse,
-    sparse_attention,
-    store_files,
-    store_load,
-    trace_replay,
-)
-from bench.arena import SHAPES
-from bench.environments import PEERS, program
-from bench.figures import Figure, markdown_table
-from bench.options import Options
-from bench.rounds import say
+from bench.answers import request_layer, search, similar_hits
+from bench.common import results
+from bench.common.environments import PEERS, program
+from bench.common.figures import Figure, markdown_table
+from bench.common.options import Options
+from bench.common.trials import say
+from bench.engine import chat, first_token, hashing, serving, slow_tier
+from bench.sparse import attention, blend, methods, rerope
+from bench.store import cache_load, files, remote_tiers, scale, trace_replay
+from bench.store.kv_buffer import SHAPES
 
 
 def _replay(options: Options) -> list[Figure]:
@@ -41,30 +26,30 @@ def _replay(options: Options) -> list[Figure]:
 
 
 SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
-    "cache": store_load.measure,
-    "save": store_files.measure_saves,
-    "load": store_files.measure_loads,
-    "direct": store_files.measure_direct_loads,
-    "pipeline": store_files.measure_pipeline,
-    "lookup": store_files.measure_lookups,
+    "cache": cache_load.measure,
+    "save": files.measure_saves,
+    "load": files.measure_loads,
+    "direct": files.measure_direct_loads,
+    "pipeline": files.measure_pipeline,
+    "lookup": files.measure_lookups,
     "hash": hashing.measure,
-    "s3": lambda options: backends.measure("S3", options),
-    "mooncake": lambda options: backends.measure("Mooncake", options),
+    "s3": lambda options: remote_tiers.measure("S3", options),
+    "mooncake": lambda options: remote_tiers.measure("Mooncake", options),
     "trace": _replay,
     "scale": lambda _: scale.measure(),
     "first-token": first_token.measure,
     "serving": serving.measure,
     "chat": chat.measure,
     "slow-tier": lambda _: slow_tier.measure(),
-    "sparse-quality": sparse.measure_quality,
-    "sparse-gains": sparse.measure_gains,
-    "sparse-attention": sparse_attention.measure,
+    "sparse-quality": methods.measure_quality,
+    "sparse-gains": methods.measure_gains,
+    "sparse-attention": attention.measure,
     "blend": blend.measure,
     "rerope": rerope.measure,
     "similar": similar_hits.measure,
-    "search": answer_search.measure,
-    "answers": answer_serving.measure_hits,
-    "drafts": answer_serving.measure_drafts,
+    "search": search.measure,
+    "answers": request_layer.measure_hits,
+    "drafts": request_layer.measure_drafts,
 }
 _LEGEND = """\
 Against peers, a figure is UCM's speed over the fastest one's. The A/A control is the same ratio of

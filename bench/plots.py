@@ -8,8 +8,17 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure as Canvas
 
-from bench import results
-from bench.figures import UCM, Figure, Pair, Samples, control_in, noise, peers_in, ratio_quartiles
+from bench.common import results
+from bench.common.figures import (
+    UCM,
+    Figure,
+    Pair,
+    Samples,
+    control_in,
+    noise,
+    peers_in,
+    ratio_quartiles,
+)
 
 # The first figures of these sections, and how many.
 _HEADLINE = {"first-token": 4, "load": 2, "save": 2, "direct": 2, "lookup": 4, "hash": 2}

@@ -1,9 +1,9 @@
 import pytest
 
-from bench import results
-from bench.arena import SHAPES, Arena
-from bench.figures import UCM, UCM_AGAIN, markdown_table, ratio_figure, speed_figure
-from bench.rounds import interleave
+from bench.common import results
+from bench.common.figures import UCM, UCM_AGAIN, markdown_table, ratio_figure, speed_figure
+from bench.common.trials import interleave
+from bench.store.kv_buffer import SHAPES, Arena
 
 ONES = [1.0] * 5
 NOISY = ([0.7, 0.8, 1.0, 1.1, 1.5], ONES)  # its quartiles reach a factor of 1.25

@@ -142,6 +142,6 @@ import importlib, pathlib, sys
 sys.modules.update(dict.fromkeys(["vllm", "pydantic", "yaml", "transformers", "matplotlib"]))
 for test in pathlib.Path("tests/gpu").glob("test_*.py"):
     importlib.import_module(f"tests.gpu.{test.stem}")
-import bench.device_main
+import bench.gpu.main
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
