@@ -82,8 +82,9 @@ def read_config_file(path: object, setting: str) -> dict[str, Any]:
             f"{path}{line} is not valid YAML: {error.problem}. Check its indentation, "
             "which takes plain spaces"
         ) from None
-    except yaml.YAMLError:
-        raise BadInputError(f"{path} is not text: save it as UTF-8") from None
+    except yaml.reader.ReaderError as error:
+        cause = f"{error.reason}, at offset {error.position}"
+        raise BadInputError(f"{path} is not UTF-8 text ({cause}): save it as UTF-8") from None
     except ValueError as error:
         raise BadInputError(f"{path}: {error}") from None
     if content is not None and not isinstance(content, dict):

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import closing, suppress
@@ -15,6 +16,7 @@ from harness.cli import UCM, ucm, write_config
 from harness.server import free_port
 from ucm._cli.documents import read_documents
 from ucm._cli.kv_size import bytes_per_token
+from ucm._cli.terminal import CommandError
 from ucm._core import Blocks, Layout, Memory, Store
 
 
@@ -183,7 +185,7 @@ def test_serve_refuses_before_vllm_starts(tmp_path, monkeypatch, executed, flags
 
 def test_documents_are_read_as_people_save_them(tmp_path):
     text = "café\r\nau lait\n"
-    for encoding in ("utf-16", "utf-32", "utf-8", "utf-8-sig"):
+    for encoding in ("utf-8", "utf-8-sig"):
         (tmp_path / encoding).write_bytes(text.encode(encoding))
     for name, content in {
         ".hidden": b"x",
@@ -192,15 +194,43 @@ def test_documents_are_read_as_people_save_them(tmp_path):
         "png": b"\xff\0",
     }.items():
         (tmp_path / name).write_bytes(content)
-    assert [each.text for each in read_documents([tmp_path], "utf-8")] == [text] * 4
-    (tmp_path / "old").write_bytes(text.encode("cp1252"))
-    assert read_documents([tmp_path / "old"], "cp1252")[0].text == text
+    assert [each.text for each in read_documents([tmp_path], "utf-8")] == [text] * 2
+
+
+@pytest.mark.parametrize(
+    ("encoding", "mark"),
+    [
+        ("cp1252", ""),
+        ("utf-16", ""),
+        ("utf-32", ""),
+        ("utf-16-le", ""),
+        ("utf-16-be", ""),
+        ("utf-16-be", "\ufeff"),
+    ],
+)
+def test_a_document_that_is_not_utf8_needs_its_encoding(tmp_path, encoding, mark):
+    text, file = "café\r\nau lait\n", tmp_path / "document"
+    file.write_bytes((mark + text).encode(encoding))
+    with pytest.raises(CommandError, match=r"document.* give its --encoding"):
+        read_documents([file], "utf-8")
+    assert read_documents([file], encoding)[0].text == text
+
+
+def test_a_utf16_file_in_a_folder_is_skipped_with_the_flag_that_reads_it(tmp_path, capsys):
+    for encoding in ("utf-8", "utf-16"):
+        (tmp_path / encoding).write_text(encoding, encoding)
+    assert [each.text for each in read_documents([tmp_path], "utf-8")] == ["utf-8"]
+    assert re.search(r"Skipped: .*utf-16 .* give its --encoding", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
     ("flags", "stdin", "code", "message"),
     [
         ([], b"one\ncaf\xe9", 2, "stdin, line 2, is not utf-8: give its --encoding"),
+        ([], "text".encode("utf-16-le"), 2, "give its --encoding, such as utf-16"),
+        (["--encoding", "utf-16"], b"text", 2, "is not utf-16: give its --encoding"),
+        (["--encoding", "utf-16"], "text".encode("utf-16-be"), 2, "give its --encoding"),
+        (["--encoding", "cp1252"], "café".encode("utf-8-sig"), 2, "without --encoding"),
         ([], b"", 2, "stdin is empty"),
         (["/absent"], b"", 2, "cannot read /absent"),
         (["--encoding", "zip"], b"text", 2, "such as cp1252"),

@@ -33,14 +33,13 @@ def test_a_trace_is_read_as_an_editor_saves_it(tmp_path):
 @pytest.mark.parametrize(
     "saved",
     [
-        LINES.encode("utf-16"),
         LINES.replace("\n", "\r").encode(),
         LINES.replace("\n", "\n\ufeff").encode(),
         gzip.compress(LINES.encode(), mtime=0),
         json.dumps(ENTRIES, indent=2).encode(),
         "".join(json.dumps(entry, indent=2) for entry in ENTRIES).encode(),
     ],
-    ids=["utf-16", "cr", "joined", "gzip", "array", "jq"],
+    ids=["cr", "joined", "gzip", "array", "jq"],
 )
 def test_a_trace_is_read_as_tools_save_it(tmp_path, saved):
     assert read_trace(trace_of(tmp_path, saved)) == [Request([0, 1], None, 600), Request([0], 5)]
@@ -61,6 +60,13 @@ def test_a_trace_is_read_as_tools_save_it(tmp_path, saved):
 def test_a_bad_line_of_a_trace_is_named_with_its_cause(tmp_path, line, cause):
     with pytest.raises(TraceError, match=f"line 3: .*{cause}"):
         read_trace(trace_of(tmp_path, b'{"hash_ids": [1]}\n\n' + line))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_a_trace_in_another_encoding_is_refused_with_the_fix(tmp_path, encoding):
+    saved = LINES.replace("input_length", "é" if encoding == "cp1252" else "e").encode(encoding)
+    with pytest.raises(TraceError, match=r"line 1: .*(UTF-16|in UTF-8).*: .* UTF-8$"):
+        read_trace(trace_of(tmp_path, saved))
 
 
 def test_a_trace_that_is_missing_or_empty_is_refused(tmp_path):

@@ -185,6 +185,9 @@ def test_directories_come_as_a_list_or_joined_by_colons(monkeypatch):
     [
         ("ucm_connectors: [\n", "line 2 is not valid YAML"),
         (b"\xff\x00\x81", "UTF-8"),
+        ("weights_id: café".encode("cp1252"), "is not UTF-8 text .*: save it as UTF-8"),
+        ('{"weights_id": "café"}'.encode("cp1252"), "is not UTF-8 text .*: save it as UTF-8"),
+        (CLEAN.encode("utf-16-le"), "is not UTF-8 text .*: save it as UTF-8"),
         ("just words", "keys and values"),
         ("a: &a [1]\nb: *a", "alias"),
         ("a: " + "[" * 5000 + "]" * 5000, "nests too deeply"),

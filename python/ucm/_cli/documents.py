@@ -11,13 +11,6 @@ from pathlib import Path
 from ucm._cli.terminal import CommandError, remark
 
 _MOST_BYTES = 1 << 28
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 @dataclass(frozen=True)
@@ -33,17 +26,24 @@ class _NoTextError(CommandError):
 def _decode(name: str, content: bytes, encoding: str) -> Document:
     if len(content) > _MOST_BYTES:
         raise _NoTextError(f"{name} is larger than 256 MiB, so it is no prompt: split it")
-    encoding = next((kind for mark, kind in _MARKS.items() if content.startswith(mark)), encoding)
-    if content.startswith(b"%PDF-") or "\0" in content.decode(encoding, "replace"):
+    if content.startswith(b"%PDF-"):
         raise _NoTextError(f"{name} is not plain text: save it as the text that clients will send")
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise CommandError(
-            f"{name}, line {line}, is not {encoding}: give its --encoding, such as cp1252"
-        ) from None
-    if not text.strip():
+    binary = _NoTextError(
+        f"{name} is not plain text in {encoding}: give its --encoding, such as utf-16 or "
+        "utf-16-le, or save it as the text that clients will send"
+    )
+    try:  # bytes.decode would take almost any bytes for utf-16, even with no byte-order mark
+        text = codecs.getincrementaldecoder(encoding)().decode(content, final=True)
+    except UnicodeError as error:
+        before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+        line = before.count(b"\n") + 1
+        message = f"{name}, line {line}, is not {encoding}: give its --encoding, such as cp1252"
+        raise (binary if b"\0" in content else CommandError(message)) from None
+    if "\0" in text:
+        raise binary
+    if content.startswith(codecs.BOM_UTF8) and "utf-8" not in codecs.lookup(encoding).name:
+        raise CommandError(f"{name} is UTF-8, not {encoding}: send it without --encoding")
+    if not (text := text.removeprefix("\ufeff")).strip():
         raise _NoTextError(f"{name} is empty")
     return Document(name, text)
 

@@ -70,6 +70,8 @@ def _requests(text: str) -> Iterator[Request]:
                 entry, at = decoder.raw_decode(text, start)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", "it is too large").lower()
+                if "\0" in text:
+                    raise TraceError("it has NUL bytes, as UTF-16 does: save it as UTF-8") from None
                 raise TraceError(f"it is not JSON ({cause}): give one object a line") from None
             yield _request(entry, numbers)
         except TraceError as error:
@@ -86,9 +88,11 @@ def read_trace(path: Path) -> list[Request]:
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise TraceError(f"cannot read {path} ({cause}): give a whole trace's path") from None
-    text = content.decode(json.detect_encoding(content), errors="replace")
     try:
-        requests = [request for request in _requests(text) if request.blocks]
+        requests = [each for each in _requests(content.decode("utf-8-sig")) if each.blocks]
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise TraceError(f"{path}, line {line}: not JSON in UTF-8: save it as UTF-8") from None
     except TraceError as error:
         raise TraceError(f"{path}, {error}") from None
     if not requests:

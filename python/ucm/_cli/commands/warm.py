@@ -122,7 +122,7 @@ def warm(
         str | None, typer.Option(metavar="TEXT", help="The one that clients will send.")
     ] = None,
     encoding: Annotated[
-        str, typer.Option(metavar="NAME", help="Of files with no byte-order mark.")
+        str, typer.Option(metavar="NAME", help="Of all the documents, such as utf-16.")
     ] = "utf-8",
     concurrency: Annotated[
         int, typer.Option(min=1, max=1024, metavar="N", help="Requests at once.")
