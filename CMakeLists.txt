@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.20)
-project(ucm VERSION 0.1.0 LANGUAGES C)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(ucm VERSION ${version} LANGUAGES C)
 
 option(UCM_DEVELOPER "Build the tests, the example and the benchmarks; warnings are errors" OFF)
 option(UCM_FUZZ "Build the fuzzers; needs Clang" OFF)

@@ -9,6 +9,7 @@ cmake --install "$1" --prefix "$place/prefix"
 cd "$place"
 PKG_CONFIG_LIBDIR=$(dirname "$(find "$place" -name ucmkv.pc)")
 export PKG_CONFIG_LIBDIR
+grep -Fx "version = \"$(pkg-config --modversion ucmkv)\"" "$examples/../pyproject.toml"
 read -ra flags <<<"$(pkg-config --cflags --libs ucmkv)"
 cc "$examples/round_trip.c" "${flags[@]}" -o round_trip
 cc -shared -fPIC -D_GNU_SOURCE "$examples/tier/flat.c" "${flags[@]}" -o flat.so

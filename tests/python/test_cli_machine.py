@@ -6,6 +6,7 @@ import pty
 import re
 import subprocess
 import sys
+import tomllib
 from contextlib import closing, suppress
 from importlib import metadata
 
@@ -14,6 +15,7 @@ import pytest
 
 from harness.cli import UCM, ucm, write_config
 from harness.server import free_port
+from tests.packages import ROOT
 from ucm._cli.documents import read_documents
 from ucm._cli.kv_size import bytes_per_token
 from ucm._cli.terminal import CommandError
@@ -34,7 +36,8 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_version_is_the_packages():
-    assert ucm("--version").out == f"ucm {metadata.version('ucm-kv')}\n"
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert ucm("--version").out == f"ucm {metadata.version('ucm-kv')}\n" == f"ucm {declared}\n"
 
 
 def test_progress_shows_only_on_a_terminal_and_leaves_the_json_whole(workspace):
