@@ -1,6 +1,6 @@
 /* One host's mount of a directory that stands for a server's export:
  *
- *     caching_mount nfs|fuse|3fs EXPORT MOUNT_POINT ORDERS
+ *     caching_mount nfs|fuse|3fs EXPORT MOUNT_POINT SWITCHES
  *
  * Locks stay within the mount, a file that has been removed is lost even while it is open, and
  * nothing that is cached ever expires.
@@ -13,7 +13,7 @@
  * still be opened for reading, and is then empty. Such reads pass the kernel's pages by, as
  * USRBIO's do. A directory's ctime stays at that of its making, which is taken to be a day ago.
  *
- * Files in the directory ORDERS, while they exist:
+ * Files in the directory SWITCHES, while they exist:
  *
  * renames_are_sent_twice   A rename works, and then reports ENOENT.
  * renames_are_put_off      A rename reports success, and does nothing.
@@ -58,11 +58,11 @@ struct node {
 
 static struct node *root, *chains[CHAINS];
 static bool is_nfs, is_3fs;
-static int orders, lost;
+static int switches, lost;
 
-static bool is_ordered(const char *order)
+static bool is_switched_on(const char *name)
 {
-    return faccessat(orders, order, F_OK, 0) == 0;
+    return faccessat(switches, name, F_OK, 0) == 0;
 }
 
 static struct node *node_of(fuse_ino_t number)
@@ -76,10 +76,10 @@ static int fetch(struct node *node)
     node->is_stale = fstat(node->fd, &file) < 0 || file.st_nlink == 0;
     if (node->is_stale)
         return lost;
-    bool is_old = S_ISREG(file.st_mode) && is_ordered("files_are_an_hour_old");
+    bool is_old = S_ISREG(file.st_mode) && is_switched_on("files_are_an_hour_old");
     if (is_old)
         file.st_mtim.tv_sec -= 3600;
-    if (is_old || (S_ISREG(file.st_mode) && is_ordered("ctimes_are_an_hour_old")))
+    if (is_old || (S_ISREG(file.st_mode) && is_switched_on("ctimes_are_an_hour_old")))
         file.st_ctim.tv_sec -= 3600;
     if (is_3fs && S_ISDIR(file.st_mode))
         file.st_ctim.tv_sec -= 86400;
@@ -198,7 +198,7 @@ static void on_setattr(fuse_req_t request, fuse_ino_t number, struct stat *wante
     struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, wanted->st_mtim};
     if (which & FUSE_SET_ATTR_MTIME_NOW)
         times[1].tv_nsec = UTIME_NOW;
-    if (S_ISDIR(node->cached.st_mode) && is_ordered("directories_keep_times"))
+    if (S_ISDIR(node->cached.st_mode) && is_switched_on("directories_keep_times"))
         fuse_reply_err(request, EIO);
     else if (((which & FUSE_SET_ATTR_MODE) && chmod(node->path, wanted->st_mode) < 0) ||
              ((which & FUSE_SET_ATTR_SIZE) && truncate(node->path, wanted->st_size) < 0) ||
@@ -237,10 +237,10 @@ static void on_rename(fuse_req_t request, fuse_ino_t from, const char *name, fus
                       const char *new_name, unsigned flags)
 {
     int error = 0;
-    if (!is_ordered("renames_are_put_off"))
+    if (!is_switched_on("renames_are_put_off"))
         error = changed(from, renameat2(node_of(from)->fd, name, node_of(to)->fd, new_name, flags));
     revalidate(node_of(to));
-    fuse_reply_err(request, !error && is_ordered("renames_are_sent_twice") ? ENOENT : error);
+    fuse_reply_err(request, !error && is_switched_on("renames_are_sent_twice") ? ENOENT : error);
 }
 
 static bool is_3fs_reader(const struct fuse_file_info *file)
@@ -391,7 +391,7 @@ int main(int count, char **arguments)
     is_nfs = strcmp(arguments[1], "nfs") == 0;
     is_3fs = strcmp(arguments[1], "3fs") == 0;
     lost = is_3fs ? ENOENT : ESTALE;
-    orders = open(arguments[4], O_PATH);
+    switches = open(arguments[4], O_PATH);
     root = adopt(open(arguments[2], O_PATH));
     int device = root ? mount_at(arguments[3]) : -1;
     if (device < 0) {

@@ -17,7 +17,7 @@ def truncate(record: Path, place: float = 0.5) -> None:
 
 
 def swap(record: Path, other: Path) -> None:
-    """Each file stays a sound record, under the other's name."""
+    """Each file stays a valid record, under the other's name."""
     with record.open("r+b") as first, other.open("r+b") as second:
         for file, content in ((first, second.read()), (second, first.read())):
             file.seek(0)

@@ -1,5 +1,5 @@
 /* Preloaded into a server, this fails, slows or holds its calls on the files of one store. Its
- * orders are in a file that faults.py writes while the server runs. */
+ * controls are in a file that faults.py writes while the server runs. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -23,10 +23,10 @@ enum call { LOOK_UP, OPEN, READ, WRITE, CHANGE, GO_DIRECT, RESERVE_MEMORY, CALLS
 
 struct rule {
     _Atomic int32_t error, delay_ms, hangs;
-    _Atomic int32_t struck, hanging;
+    _Atomic int32_t affected, hanging;
 };
 
-struct orders {
+struct controls {
     char disk[PATH_MAX], pools[PATH_MAX];
     _Atomic int64_t free_shared_memory;    /* 0: as it really is */
     _Atomic int64_t read_bytes_per_second; /* for all processes together; 0: no limit */
@@ -34,18 +34,18 @@ struct orders {
     struct rule rules[CALLS];
 };
 
-static struct orders *orders;
+static struct controls *controls;
 
-__attribute__((constructor)) static void map_orders(void)
+__attribute__((constructor)) static void map_controls(void)
 {
-    const char *path = getenv("UCM_FAULT_ORDERS");
+    const char *path = getenv("UCM_FAULT_CONTROLS");
     int fd = path ? open(path, O_RDWR | O_CLOEXEC) : -1;
     if (fd < 0)
         return;
-    void *mapped = mmap(NULL, sizeof *orders, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *mapped = mmap(NULL, sizeof *controls, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     close(fd);
     if (mapped != MAP_FAILED)
-        orders = mapped;
+        controls = mapped;
 }
 
 /* A relative or empty `path` is judged by `fd`, as in openat. */
@@ -65,12 +65,12 @@ static bool is_under(const char *root, int fd, const char *path)
 /* True, with errno set, if the call is to fail. One that was held goes on, late. */
 static bool refused(enum call call, int fd, const char *path)
 {
-    struct rule *rule = orders ? &orders->rules[call] : NULL;
+    struct rule *rule = controls ? &controls->rules[call] : NULL;
     if (!rule || !(rule->error || rule->delay_ms || rule->hangs) ||
-        !is_under(call == RESERVE_MEMORY ? orders->pools : orders->disk, fd, path))
+        !is_under(call == RESERVE_MEMORY ? controls->pools : controls->disk, fd, path))
         return false;
     int error = rule->error;
-    rule->struck++;
+    rule->affected++;
     usleep((useconds_t)rule->delay_ms * 1000);
     if (rule->hangs) {
         rule->hanging++;
@@ -97,16 +97,16 @@ static bool growth_refused(int fd)
 /* Returns `bytes` once a disk that serves one read at a time would have read them. */
 static long throttled(int fd, long bytes)
 {
-    int64_t rate = orders ? orders->read_bytes_per_second : 0;
-    if (rate == 0 || bytes <= 0 || !is_under(orders->disk, fd, NULL))
+    int64_t rate = controls ? controls->read_bytes_per_second : 0;
+    if (rate == 0 || bytes <= 0 || !is_under(controls->disk, fd, NULL))
         return bytes;
     const int64_t second = 1000000000;
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
-    int64_t now = time.tv_sec * second + time.tv_nsec, busy = orders->reading_until_ns, end = 0;
+    int64_t now = time.tv_sec * second + time.tv_nsec, busy = controls->reading_until_ns, end = 0;
     do
         end = (busy > now ? busy : now) + bytes * second / rate;
-    while (!atomic_compare_exchange_weak(&orders->reading_until_ns, &busy, end));
+    while (!atomic_compare_exchange_weak(&controls->reading_until_ns, &busy, end));
     time = (struct timespec){end / second, end % second};
     clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
     return bytes;
@@ -197,13 +197,13 @@ REPLACE(int, utimensat, (int fd, const char *path, const void *times, int flags)
 REPLACE(int, futimens, (int fd, const void *times), UNLESS(refused(CHANGE, fd, NULL), fd, times))
 /* clang-format on */
 
-static int with_free_memory_as_ordered(int rc, const char *path, struct statvfs *space)
+static int with_faked_free_memory(int rc, const char *path, struct statvfs *space)
 {
-    if (rc == 0 && orders && orders->free_shared_memory && is_under(orders->pools, -1, path))
+    if (rc == 0 && controls && controls->free_shared_memory && is_under(controls->pools, -1, path))
         space->f_blocks = space->f_bavail = space->f_bfree =
-            (uint64_t)orders->free_shared_memory / space->f_frsize;
+            (uint64_t)controls->free_shared_memory / space->f_frsize;
     return rc;
 }
 
 REPLACE_BOTH(int, statvfs, (const char *path, struct statvfs *space),
-             return with_free_memory_as_ordered(real(path, space), path, space);)
+             return with_faked_free_memory(real(path, space), path, space);)

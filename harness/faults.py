@@ -52,11 +52,11 @@ HUNG_MOUNT = Fault(_ON_THE_DISK, hangs=True)
 
 class _Rule(ctypes.Structure):
     _fields_ = tuple(
-        (name, ctypes.c_int32) for name in ("error", "delay_ms", "hangs", "struck", "hanging")
+        (name, ctypes.c_int32) for name in ("error", "delay_ms", "hangs", "affected", "hanging")
     )
 
 
-class _Orders(ctypes.Structure):
+class _Controls(ctypes.Structure):
     _fields_ = (
         ("disk", ctypes.c_char * _PATH_MAX),
         ("pools", ctypes.c_char * _PATH_MAX),
@@ -71,47 +71,47 @@ class Faults:
     """Reaches the processes that start with `environment`, and only the workspace's store."""
 
     def __init__(self, workspace: Workspace) -> None:
-        shim, orders = workspace.root / "fault_shim.so", workspace.root / "fault_orders"
+        shim, controls = workspace.root / "fault_shim.so", workspace.root / "fault_controls"
         source = Path(__file__).with_name("fault_shim.c")
         flags = ["-std=c11", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-O2", "-shared", "-fPIC"]
         subprocess.run(["cc", *flags, source, "-o", shim, "-ldl"], check=True)
-        with orders.open("w+b") as file:
-            file.truncate(ctypes.sizeof(_Orders))
-            self._orders = _Orders.from_buffer(mmap.mmap(file.fileno(), 0))
-        self._orders.disk = bytes(workspace.disk.resolve())
-        self._orders.pools = bytes(workspace.pools.resolve())
+        with controls.open("w+b") as file:
+            file.truncate(ctypes.sizeof(_Controls))
+            self._controls = _Controls.from_buffer(mmap.mmap(file.fileno(), 0))
+        self._controls.disk = bytes(workspace.disk.resolve())
+        self._controls.pools = bytes(workspace.pools.resolve())
         self.environment = {
             "LD_PRELOAD": f"{shim} {os.environ.get('LD_PRELOAD', '')}".strip().replace(" ", ":"),
-            "UCM_FAULT_ORDERS": str(orders),
+            "UCM_FAULT_CONTROLS": str(controls),
         }
 
     @contextmanager
     def during(self, fault: Fault) -> Iterator[None]:
         """Calls that hang go on when it ends. Faults that overlap must be on different calls."""
-        self._order(fault)
+        self._apply(fault)
         try:
             yield
         finally:
-            self._order(Fault(fault.calls))
+            self._apply(Fault(fault.calls))
 
     def report_free_shared_memory(self, size: int) -> None:
-        self._orders.free_shared_memory = size
+        self._controls.free_shared_memory = size
 
     def throttle_reads(self, bytes_per_second: int) -> None:
         """For all processes together. 0 lifts the limit."""
-        self._orders.read_bytes_per_second = bytes_per_second
+        self._controls.read_bytes_per_second = bytes_per_second
 
     def seconds_since_a_throttled_read(self) -> float:
-        return float(time.monotonic() - self._orders.reading_until_ns / 1e9)
+        return float(time.monotonic() - self._controls.reading_until_ns / 1e9)
 
-    def struck(self, fault: Fault) -> int:
+    def affected(self, fault: Fault) -> int:
         """How many of the fault's calls have met any fault so far."""
-        return sum(self._orders.rules[call].struck for call in fault.calls)
+        return sum(self._controls.rules[call].affected for call in fault.calls)
 
     def hanging(self) -> int:
-        return sum(rule.hanging for rule in self._orders.rules)
+        return sum(rule.hanging for rule in self._controls.rules)
 
-    def _order(self, fault: Fault) -> None:
+    def _apply(self, fault: Fault) -> None:
         for call in fault.calls:
-            rule = self._orders.rules[call]
+            rule = self._controls.rules[call]
             rule.error, rule.delay_ms, rule.hangs = fault.error, fault.delay_ms, fault.hangs

@@ -204,9 +204,9 @@ int hf3fs_iorcreate4(struct ior *ior, const char *mount, int entries, bool reads
                      int batch_wait_ms, int numa, uint64_t flags)
 {
     int rc = enter_to_create(mount);
-    bool is_sound = holds(entries > 0 && entries <= MOST_ENTRIES && batch_wait_ms >= 0 && flags < 4,
+    bool is_valid = holds(entries > 0 && entries <= MOST_ENTRIES && batch_wait_ms >= 0 && flags < 4,
                           "a ring's arguments are in range");
-    struct ring *ring = rc == 0 && is_sound ? malloc(sizeof *ring) : NULL;
+    struct ring *ring = rc == 0 && is_valid ? malloc(sizeof *ring) : NULL;
     if (!ring)
         return unlocked(rc < 0 ? rc : -EINVAL);
     *ring = (struct ring){.next = rings, .daemon = (unsigned)stand_in.daemon, .entries = entries};

@@ -1,4 +1,4 @@
-"""Puts a server far away."""
+"""A TCP relay that adds latency."""
 
 import asyncio
 import contextlib

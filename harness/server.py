@@ -57,7 +57,7 @@ class Server(LocalServer):
         samples = self.metrics().items()
         return sum(value for sample, value in samples if sample.startswith(f"vllm:{name}{{"))
 
-    def forget_own_cache(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Empties vLLM's prefix cache but not UCM's. Needs VLLM_SERVER_DEV_MODE=1."""
         deadline = time.monotonic() + 60
         while not self.post("/reset_prefix_cache")["success"]:  # saves hold blocks for a moment

@@ -19,7 +19,7 @@ PEERS = ROOT / ".venv/peers"
 UPSTREAM = ROOT / ".venv/peers-upstream"
 
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "LMCACHE_TRACK_USAGE": "false", "VLLM_NO_USAGE_STATS": "1"}
-_PATIENCE_SECONDS = 180
+_TIMEOUT_SECONDS = 180
 _QUIET = {"UC_LOGGER_LEVEL": "warning", "UCM_LOG_TO_FILE": "0"}
 
 
@@ -62,7 +62,7 @@ class Remote:
     def call(self, method: str, *arguments: Any) -> Any:
         try:
             self._connection.send((method, arguments))
-            answered = self._connection.poll(_PATIENCE_SECONDS)
+            answered = self._connection.poll(_TIMEOUT_SECONDS)
             failure, result = self._connection.recv() if answered else ("it hangs", "")
         except (EOFError, OSError):
             failure, result = "its process ended", ""

@@ -60,7 +60,7 @@ def control_in(samples: Samples) -> Pair | None:
     return None
 
 
-def neighbours(series: Sequence[float]) -> Pair:
+def lag_control(series: Sequence[float]) -> Pair:
     """A control from one series whose samples are alike: each against the one before."""
     return series[1:], series[:-1]
 
@@ -77,7 +77,7 @@ def ratio_figure(
     """The samples are seconds. `control` has two series of the same set-up."""
     ratio = median_ratio(over, under)
 
-    def cannot_tell_from(value: float | None) -> bool:
+    def is_within_noise_of(value: float | None) -> bool:
         if control is None or not value:
             return False
         return abs(math.log(ratio / value)) <= math.log(noise(*control))
@@ -90,12 +90,12 @@ def ratio_figure(
     times = " / ".join(f"{statistics.median(series) * 1000:.1f}" for series in (over, under))
     return Figure(
         name,
-        describe_ratio(over, under) + (" inconclusive" if cannot_tell_from(1) else ""),
+        describe_ratio(over, under) + (" inconclusive" if is_within_noise_of(1) else ""),
         control=describe_ratio(*control) if control else "",
         target=target,
         met=met,
         detail=f"{times} ms, n={len(over)}",
-        close=cannot_tell_from(least) or cannot_tell_from(most),
+        close=is_within_noise_of(least) or is_within_noise_of(most),
         samples={"over": over, "under": under, **as_samples(control)},
     )
 

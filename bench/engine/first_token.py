@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from bench.common.environments import PEERS, program
-from bench.common.figures import UCM, Figure, as_samples, neighbours, ratio_figure, speed_figure
+from bench.common.figures import UCM, Figure, as_samples, lag_control, ratio_figure, speed_figure
 from bench.common.options import Options
 from bench.common.page_cache import drop_from_page_cache, read_into_page_cache
 from bench.common.trials import say
@@ -20,7 +20,7 @@ from bench.store.runner import LMCACHE
 # LMCache's best case, whole chunks; and one that ends 16 tokens past a block, and 144 past a chunk.
 WHOLE_CHUNKS, ORDINARY = 2048, 2192
 _PLAIN_AGAIN = "plain again"
-_EVERYONE = (UCM, LMCACHE, PLAIN, _PLAIN_AGAIN)
+_ALL_SERVERS = (UCM, LMCACHE, PLAIN, _PLAIN_AGAIN)
 _PROMPTS_IN_GIB = 10
 
 Answers = dict[str, list[Answer]]
@@ -45,8 +45,8 @@ class _Run:
     def hits_from_memory(self, tokens: int) -> Answers:
         say(f"Asking for {tokens} tokens again, with vLLM's own cache emptied under each connector")
         for name in self._directories:
-            self._servers[name].forget_own_cache()
-        return self._each_prompt(_EVERYONE, tokens, "Cache")
+            self._servers[name].reset_prefix_cache()
+        return self._each_prompt(_ALL_SERVERS, tokens, "Cache")
 
     def hits_after_restart(self, tokens: int, *, from_page_cache: bool) -> Answers:
         """Out of the page cache the disk sets the pace, so LMCache is left out."""
@@ -56,7 +56,7 @@ class _Run:
         self._daemon.close()
         self._start(with_lmcache=from_page_cache)
         say(f"Asking for {tokens} tokens, {'in' if from_page_cache else 'out of'} the page cache")
-        names = [name for name in _EVERYONE if from_page_cache or name != LMCACHE]
+        names = [name for name in _ALL_SERVERS if from_page_cache or name != LMCACHE]
         prepare = read_into_page_cache if from_page_cache else drop_from_page_cache
 
         def prepare_files(name: str) -> None:
@@ -100,8 +100,8 @@ class _Run:
         hit, other = sources.own_cache, sources.connector
         if name in self._directories:
             hit, other = other, hit
-        as_meant = (hit and sources.computed < lmcache_daemon.CHUNK_TOKENS) if tier else not hit
-        if other or not as_meant:
+        as_expected = (hit and sources.computed < lmcache_daemon.CHUNK_TOKENS) if tier else not hit
+        if other or not as_expected:
             raise RuntimeError(f"{name} was to {'hit' if tier else 'miss'}, but: {sources}")
         if name == UCM and tier and list(served := self._servers[UCM].last_load()) != [tier]:
             raise RuntimeError(f"{tier} was to serve every block, but: {served}")
@@ -133,7 +133,7 @@ def _cold_over(
 ) -> Figure:
     warm = _seconds(passes, UCM)
     over = _seconds([cold], PLAIN) * len(passes)
-    return ratio_figure(name, over, warm, control=neighbours(warm), least=least)
+    return ratio_figure(name, over, warm, control=lag_control(warm), least=least)
 
 
 def measure(options: Options) -> list[Figure]:

@@ -65,9 +65,7 @@ def _upstream(block_tokens: int) -> Hasher:
     spec: Any = importlib.util.spec_from_file_location("request_hasher", path)
     module: Any = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    module._layout_source_digest = lambda: (
-        "0" * 16
-    )  # a constant that it takes its connector to make
+    module._layout_source_digest = lambda: "0" * 16  # a constant that only its connector can make
     config = SimpleNamespace(
         model_config=SimpleNamespace(model="model", dtype="float16"),
         parallel_config=SimpleNamespace(tensor_parallel_size=1),

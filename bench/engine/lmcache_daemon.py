@@ -15,7 +15,7 @@ _START_SECONDS = 300
 _CONNECTOR = {
     "lmcache.mp.host": "tcp://127.0.0.1",
     "lmcache.mp.mp_transfer_mode": "lmcache_driven",
-    # Each spares a request some steps of the engine.
+    # Each saves a request some engine steps.
     "lmcache.mp.eager_prefetch": True,
     "lmcache.mp.nonblocking_lookup_status": False,
 }

@@ -99,7 +99,7 @@ def _memory(side_by_side: Engines) -> list[Figure]:
 
 
 def _steps_around_a_load(server: Server, long: list[int], seed: str) -> tuple[float, float, float]:
-    """A running request's seconds a token: in two quiet spells, and then from the long prompt's
+    """A running request's seconds a token: in two quiet periods, and then from the long prompt's
     arrival until the step that computes its first token. That step is the engine's cost."""
     before = Sources.so_far(server)
     stream = server.pieces(COMPLETIONS, completion(prompt(seed, 15), 100))
@@ -117,8 +117,8 @@ def _steps_around_a_load(server: Server, long: list[int], seed: str) -> tuple[fl
     if sources.connector < len(long) - 1 or joint_step <= 2 * _QUIET_STEPS + 1:
         raise RuntimeError(f"no step ran beside a load of the whole prompt: {sources}")
     gaps = [later - earlier for earlier, later in itertools.pairwise(times[:joint_step])]
-    spells = (gaps[:_QUIET_STEPS], gaps[_QUIET_STEPS : 2 * _QUIET_STEPS], gaps[2 * _QUIET_STEPS :])
-    earlier, quiet, loading = map(statistics.fmean, spells)
+    periods = (gaps[:_QUIET_STEPS], gaps[_QUIET_STEPS : 2 * _QUIET_STEPS], gaps[2 * _QUIET_STEPS :])
+    earlier, quiet, loading = map(statistics.fmean, periods)
     return earlier, quiet, loading
 
 

@@ -1,5 +1,5 @@
 """Time to the first token of prompts that only a slow disk has, on three servers side by side:
-UCM as it comes, UCM that always loads, and no cache."""
+UCM with its defaults, UCM that always loads, and no cache."""
 
 import random
 import statistics
@@ -15,9 +15,9 @@ from harness.server import SMALL_MODEL, Server, quick_flags, ucm_flags
 from harness.workspace import temporary_workspace
 
 PROMPT_TOKENS = 528
-_SLOWNESS = 3  # the throttled disk reads a prompt in this many times its prefill
+_SLOWDOWN = 3  # the throttled disk reads a prompt in this many times its prefill
 _RECOVERY_PROMPTS = 2
-_CHOOSES = {"choosing": True, "loading": False}
+_MAY_RECOMPUTE = {"choosing": True, "loading": False}
 
 
 class _Run:
@@ -26,7 +26,7 @@ class _Run:
         self.disk = Faults(self._workspace)
         self._answers: dict[str, str] = {}
         self.servers = {
-            name: stack.enter_context(self._start(name)) for name in (*_CHOOSES, "plain")
+            name: stack.enter_context(self._start(name)) for name in (*_MAY_RECOMPUTE, "plain")
         }
         for server in self.servers.values():
             server.wait_until_serving()
@@ -49,9 +49,9 @@ class _Run:
 
     def _start(self, name: str) -> Server:
         flags = quick_flags()
-        if name in _CHOOSES:  # one disk, and a Cache for each
+        if name in _MAY_RECOMPUTE:  # one disk, and a Cache for each
             settings = self._workspace.settings(cache_buffer_capacity_gb="1GiB", unique_id=name)
-            flags += ucm_flags(settings | {"recompute_if_faster": _CHOOSES[name]})
+            flags += ucm_flags(settings | {"recompute_if_faster": _MAY_RECOMPUTE[name]})
         log = self._workspace.root / f"{name}.log"
         return Server(SMALL_MODEL, flags, log, self.disk.environment)
 
@@ -67,7 +67,7 @@ def measure(rounds: int = 4) -> list[Figure]:
             series["cold"].append(run.ask("choosing", f"loading {number}"))
         for number in range(1 + rounds + _RECOVERY_PROMPTS):
             run.ask("loading", f"choosing {number}")
-        rate = run.prompt_bytes() / max(1, _SLOWNESS * statistics.median(series["cold"]))
+        rate = run.prompt_bytes() / max(1, _SLOWDOWN * statistics.median(series["cold"]))
 
         say(f"Asking with the disk throttled to {rate / 1e6:.1f} MB/s")
         run.disk.throttle_reads(int(rate))
@@ -86,7 +86,7 @@ def measure(rounds: int = 4) -> list[Figure]:
         say("Asking with the throttle lifted")
         run.disk.throttle_reads(0)
         for number in range(_RECOVERY_PROMPTS):
-            series["mended"].append(run.ask("choosing", f"choosing {1 + rounds + number}"))
+            series["recovered"].append(run.ask("choosing", f"choosing {1 + rounds + number}"))
 
     first, *choosing = series["choosing"]
     _, *loading = series["loading"]
@@ -103,5 +103,5 @@ def measure(rounds: int = 4) -> list[Figure]:
         ratio_figure(name, choosing, plain, control=(control, plain), most=1),
         ratio_figure("  with recompute_if_faster off", loading, plain),
         single("  the first, before the disk's speed is known", first),
-        single("  the second after the throttle is lifted", series["mended"][-1]),
+        single("  the second after the throttle is lifted", series["recovered"][-1]),
     ]

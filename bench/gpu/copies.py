@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from bench.common.figures import Figure, ratio_figure
-from bench.gpu.fixtures import Rig, Stopwatch, new_stream
+from bench.gpu.fixtures import GpuPrefix, Stopwatch, new_stream
 from ucm._core import Blocks
 from ucm._transfer.path import NativePath
 from ucm._transfer.torch_path import TorchPath
@@ -20,12 +20,14 @@ _ROUNDS = 9
 _SOURCE_ACCESS_ORDER_ANY = 3
 
 
-def _batched_memcpy(rig: Rig, pinned: torch.Tensor, way: str, stream: torch.cuda.Stream) -> None:
+def _batched_memcpy(
+    kv: GpuPrefix, pinned: torch.Tensor, op: str, stream: torch.cuda.Stream
+) -> None:
     """The driver's own call for scattered copies, in CUDA 13's form."""
-    pages = rig.share.pages.addresses(rig.targets if way == "load" else rig.sources).ravel()
+    pages = kv.share.pages.addresses(kv.targets if op == "load" else kv.sources).ravel()
     sizes = np.full(len(pages), pinned.nbytes // len(pages), np.uint64)
     host = np.uint64(pinned.data_ptr()) + np.arange(len(pages), dtype=np.uint64) * sizes
-    arrays = (pages, host, sizes) if way == "load" else (host, pages, sizes)
+    arrays = (pages, host, sizes) if op == "load" else (host, pages, sizes)
     result = ctypes.CDLL("libcuda.so.1").cuMemcpyBatchAsync_v2(
         *(ctypes.c_void_p(array.ctypes.data) for array in arrays),
         ctypes.c_size_t(len(pages)),
@@ -39,30 +41,30 @@ def _batched_memcpy(rig: Rig, pinned: torch.Tensor, way: str, stream: torch.cuda
 
 
 def _time_copies(block_tokens: int) -> dict[str, list[float]]:
-    rig, watch, stream = Rig(_TOKENS, block_tokens, _KV_HEADS), Stopwatch(), new_stream()
-    flat = torch.randint(256, (rig.bytes,), dtype=torch.uint8, device="cuda")
-    pinned = torch.empty(rig.bytes, dtype=torch.uint8, pin_memory=True)
+    kv, watch, stream = GpuPrefix(_TOKENS, block_tokens, _KV_HEADS), Stopwatch(), new_stream()
+    flat = torch.randint(256, (kv.bytes,), dtype=torch.uint8, device="cuda")
+    pinned = torch.empty(kv.bytes, dtype=torch.uint8, pin_memory=True)
     has_batches = hasattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync_v2")
     with ExitStack() as stack:
-        paths = [stack.enter_context(rig.opened(kind)) for kind in (NativePath, TorchPath)]
+        paths = [stack.enter_context(kv.opened(kind)) for kind in (NativePath, TorchPath)]
         for _ in range(1 + _ROUNDS):
             for name in ("pinned", "control"):
                 watch.time(f"{name} save", partial(pinned.copy_, flat))
                 watch.time(f"{name} load", partial(flat.copy_, pinned))
-            for way in ("save", "load") if has_batches else ():
-                watch.time(f"batched {way}", partial(_batched_memcpy, rig, pinned, way, stream))
+            for op in ("save", "load") if has_batches else ():
+                watch.time(f"batched {op}", partial(_batched_memcpy, kv, pinned, op, stream))
             if has_batches:
-                rig.check_and_clear("batched memcpy")
+                kv.check_and_clear("batched memcpy")
             for path in paths:
-                blocks = Blocks(os.urandom(16 * len(rig.sources)))
-                watch.time(f"{path.name} save", partial(rig.save, path, blocks))
-                watch.time(f"{path.name} load", partial(rig.load, path, blocks))
-                rig.check_and_clear(f"the {path.name} path")
+                blocks = Blocks(os.urandom(16 * len(kv.sources)))
+                watch.time(f"{path.name} save", partial(kv.save, path, blocks))
+                watch.time(f"{path.name} load", partial(kv.load, path, blocks))
+                kv.check_and_clear(f"the {path.name} path")
     return watch.after_warm_up()
 
 
 def measure() -> list[Figure]:
-    rivals = [
+    baselines = [
         ("pinned", "one pinned copy", 0.9),
         ("batched", "batched memcpy", 1),
         ("torch", "the torch path", 1),
@@ -72,14 +74,14 @@ def measure() -> list[Figure]:
         seconds = _time_copies(block_tokens)
         figures += [
             ratio_figure(
-                f"{way.title()} of {block_tokens}-token pages, speed over {title}",
-                seconds[f"{rival} {way}"],
-                seconds[f"native {way}"],
-                control=(seconds[f"control {way}"], seconds[f"pinned {way}"]),
+                f"{op.title()} of {block_tokens}-token pages, speed over {title}",
+                seconds[f"{baseline} {op}"],
+                seconds[f"native {op}"],
+                control=(seconds[f"control {op}"], seconds[f"pinned {op}"]),
                 least=least,
             )
-            for way in ("load", "save")
-            for rival, title, least in rivals
-            if f"{rival} {way}" in seconds
+            for op in ("load", "save")
+            for baseline, title, least in baselines
+            if f"{baseline} {op}" in seconds
         ]
     return figures

@@ -45,7 +45,7 @@ def _succeed(transfer: Transfer) -> None:
         raise RuntimeError(f"a transfer failed with error {error}")
 
 
-class Rig:
+class GpuPrefix:
     """A prefix lies in the `sources` blocks and is loaded into `targets`, both in random order."""
 
     def __init__(self, tokens: int, block_tokens: int, kv_heads: int) -> None:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.common.figures import Figure, ratio_figure
-from bench.gpu.fixtures import HEAD_SIZE, LAYERS, Rig, Stopwatch, new_stream
+from bench.gpu.fixtures import HEAD_SIZE, LAYERS, GpuPrefix, Stopwatch, new_stream
 from ucm._core import Blocks
 from ucm._transfer.path import NativePath
 
@@ -81,7 +81,7 @@ def _decoder(model: _Model) -> Callable[[], object]:
 
 
 @contextmanager
-def _again_and_again(work: Callable[[], object]) -> Iterator[None]:
+def _in_background_loop(work: Callable[[], object]) -> Iterator[None]:
     stop = threading.Event()
 
     def repeat() -> None:
@@ -100,24 +100,24 @@ def _again_and_again(work: Callable[[], object]) -> Iterator[None]:
 
 @torch.inference_mode()
 def measure() -> list[Figure]:
-    rig, model, watch = Rig(_TOKENS, _BLOCK_TOKENS, _KV_HEADS), _Model(), Stopwatch()
+    kv, model, watch = GpuPrefix(_TOKENS, _BLOCK_TOKENS, _KV_HEADS), _Model(), Stopwatch()
     prefill, decode = partial(model.forward, _inputs(1, _TOKENS)), _decoder(model)
-    blocks = Blocks(os.urandom(16 * len(rig.sources)))
-    with rig.opened(NativePath) as path:
-        rig.save(path, blocks)
-        restore = partial(rig.load, path, blocks)
+    blocks = Blocks(os.urandom(16 * len(kv.sources)))
+    with kv.opened(NativePath) as path:
+        kv.save(path, blocks)
+        restore = partial(kv.load, path, blocks)
         for _ in range(1 + _ROUNDS):
             watch.time("prefill", prefill)
             watch.time("restore", restore)
             watch.time("restore again", restore)
-            rig.check_and_clear("a restore")
+            kv.check_and_clear("a restore")
             watch.time("decode", decode)
-            with _again_and_again(restore):
+            with _in_background_loop(restore):
                 watch.time("decode beside loads", decode, this_stream=True)
             watch.time("decode again", decode)
-            with _again_and_again(decode):
+            with _in_background_loop(decode):
                 watch.time("restore beside decode", restore, this_stream=True)
-            rig.check_and_clear("a restore beside the model")
+            kv.check_and_clear("a restore beside the model")
     seconds = watch.after_warm_up()
     rate = model.operations(_TOKENS) / statistics.median(seconds["prefill"]) / 1e12
     control = (seconds["restore again"], seconds["restore"])

@@ -89,12 +89,12 @@ def _measure(upstream: Path, layers: int, page: int) -> list[Figure]:
         samples: dict[str, Any] = interleave(trials, _ROUNDS)
     return [
         speed_figure(
-            f"Cache|Posix over upstream's, {way}, {layers} x {page >> 10} KiB",
+            f"Cache|Posix over upstream's, {op}, {layers} x {page >> 10} KiB",
             {name: [pair[index] for pair in pairs] for name, pairs in samples.items()},
             least=2,
             size=_BYTES - _BYTES % (layers * page),
         )
-        for index, way in enumerate(("save to files", "load from files"))
+        for index, op in enumerate(("save to files", "load from files"))
     ]
 
 

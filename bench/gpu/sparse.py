@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from bench.common.figures import Figure, ratio_figure
 from bench.gpu.fixtures import Stopwatch
-from bench.sparse.decode_batch import EIGHT_B, Rig, head_major
+from bench.sparse.decode_batch import EIGHT_B, DecodeBatch, head_major
 from ucm.sparse._cuda_kernels import CudaKernels
 
 _ROUNDS = 27
@@ -16,10 +16,11 @@ _ROUNDS = 27
 
 def _figures(requests: int) -> list[Figure]:
     heads, size = EIGHT_B.kv_heads, EIGHT_B.head_size
-    rig, watch = Rig(EIGHT_B, CudaKernels, head_major(EIGHT_B), "cuda", requests), Stopwatch()
-    queries = rig.queries.view(requests, heads, -1, size)  # a KV head's, as if they were tokens
+    batch = DecodeBatch(EIGHT_B, CudaKernels, head_major(EIGHT_B), "cuda", requests)
+    watch = Stopwatch()
+    queries = batch.queries.view(requests, heads, -1, size)  # a KV head's, as if they were tokens
     unpaged = (EIGHT_B.layers, 2, requests, heads, EIGHT_B.tokens, size)
-    planes = torch.randn(unpaged, dtype=EIGHT_B.dtype, device=rig.queries.device)
+    planes = torch.randn(unpaged, dtype=EIGHT_B.dtype, device=batch.queries.device)
 
     def attend(tokens: int, layer: int) -> None:
         scaled_dot_product_attention(queries, *planes[layer, :, :, :, :tokens])
@@ -29,12 +30,12 @@ def _figures(requests: int) -> list[Figure]:
             for stage in stages:
                 stage(layer)
 
-    quarter = partial(attend, rig.kept_tokens)
+    quarter = partial(attend, batch.kept_tokens)
     for _ in range(1 + _ROUNDS):
-        watch.time("sparse", partial(step, rig.choose, quarter))
+        watch.time("sparse", partial(step, batch.choose, quarter))
         watch.time("dense", partial(step, partial(attend, EIGHT_B.tokens)))
-        watch.time("control", partial(step, rig.choose, quarter))
-        watch.time("selection", partial(step, rig.choose))
+        watch.time("control", partial(step, batch.choose, quarter))
+        watch.time("selection", partial(step, batch.choose))
     seconds = watch.after_warm_up()
     return [
         ratio_figure(

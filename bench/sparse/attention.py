@@ -25,21 +25,20 @@ class Steps:
 
         self._ops = _custom_ops
         self._shape: decode_batch.Shape = getattr(decode_batch, shape)
-        self._isa = _get_attn_isa(
-            self._shape.dtype, decode_batch.BLOCK_TOKENS, self._shape.head_size
-        )
-        layout = self._key_layout(decode_batch.BLOCK_TOKENS)
-        self._rig = decode_batch.Rig(self._shape, HostKernels, layout, "cpu")
-        self._planes = [self._keys_and_values(cache) for cache in self._rig.caches]
+        block_tokens = decode_batch.BLOCK_TOKENS
+        self._isa = _get_attn_isa(self._shape.dtype, block_tokens, self._shape.head_size)
+        layout = self._key_layout(block_tokens)
+        self._batch = decode_batch.DecodeBatch(self._shape, HostKernels, layout, "cpu")
+        self._planes = [self._keys_and_values(cache) for cache in self._batch.caches]
         return str(self._shape.name)
 
     def time(self, selects: bool, attends: bool) -> float:
         """Seconds for a layer. The engine makes one plan for all its layers; ours is counted."""
         import torch
 
-        rig, shape = self._rig, self._shape
-        output, starts = torch.empty_like(rig.queries), torch.tensor([0, 1], dtype=torch.int32)
-        lengths = torch.tensor([rig.kept_tokens if selects else shape.tokens], dtype=torch.int32)
+        batch, shape = self._batch, self._shape
+        output, starts = torch.empty_like(batch.queries), torch.tensor([0, 1], dtype=torch.int32)
+        lengths = torch.tensor([batch.kept_tokens if selects else shape.tokens], dtype=torch.int32)
         plan = functools.partial(
             self._ops.cpu_attn_get_scheduler_metadata,
             *(1, shape.query_heads, shape.kv_heads, shape.head_size, lengths, shape.dtype, starts),
@@ -52,15 +51,15 @@ class Steps:
         started = time.perf_counter()
         for layer, (keys, values) in enumerate(self._planes):
             if selects:
-                rig.choose(layer)
+                batch.choose(layer)
             if attends:
                 self._ops.cpu_attention_with_kv_cache(
-                    *(rig.queries, keys, values, output, starts, lengths),
+                    *(batch.queries, keys, values, output, starts, lengths),
                     scale=shape.head_size**-0.5,
                     causal=True,
                     alibi_slopes=None,
                     sliding_window=-1,
-                    block_table=rig.short_table if selects else rig.table,
+                    block_table=batch.short_table if selects else batch.table,
                     softcap=0,
                     scheduler_metadata=plan() if selects else dense_plan,
                     s_aux=None,

@@ -16,7 +16,7 @@ from harness.workspace import temporary_workspace
 _SEPARATOR = "\n###\n"
 _OPENING = "Some documents follow."
 _QUESTION = "Question: In one sentence, what are these documents about?\nAnswer:"
-_CHUNK_TOKENS, _SEQUEL_TOKENS = 256, 48
+_CHUNK_TOKENS, _CONTINUATION_TOKENS = 256, 48
 _TIMED_CHUNKS, _SCORED_CHUNKS = 8, 5
 _PLACES = ("lighthouse", "bakery", "volcano", "submarine", "orchestra")
 
@@ -30,7 +30,7 @@ def _planted(sentence: str, passage: str) -> str:
     return f"{passage[:middle]}\n\n{sentence}\n\n{passage[middle + 1 :]}"
 
 
-class _Library:
+class _Corpus:
     """Prompts are tokenised as whole texts, as a server would get them."""
 
     def __init__(self, texts: Sequence[str]) -> None:
@@ -46,34 +46,30 @@ class _Library:
         return str(self._tokenizer.decode(words)).strip()
 
     def scored_case(self, sources: Sequence[tuple[int, int]]) -> tuple[list[str], Case]:
-        """Each chunk has a key. What is scored is the last one's sequel, and a question."""
-        chance = random.Random(str(sources))
-        keys = [
-            f"The code of the {each} is {chance.randrange(10_000, 100_000)}." for each in _PLACES
-        ]
+        """Each chunk has a key. What is scored is the last one's continuation, and a question."""
+        rng = random.Random(str(sources))
+        keys = [f"The code of the {each} is {rng.randrange(10_000, 100_000)}." for each in _PLACES]
         passages = [self.passage(*at) for at in sources]
         chunks = [_planted(*each) for each in zip(keys, passages, strict=True)]
         text, number = sources[-1]
-        sequel = self.passage(text, number + 1, _SEQUEL_TOKENS)
+        continuation = self.passage(text, number + 1, _CONTINUATION_TOKENS)
         fed = self.encode(
-            f"{sequel}\n\nQuestion: What is the code of the volcano?\nAnswer: {keys[2]}"
+            f"{continuation}\n\nQuestion: What is the code of the volcano?\nAnswer: {keys[2]}"
         )
         return chunks, Case("text", self.encode(*chunks, ""), fed, len(fed))
 
 
-def _store(engine: Engine, library: _Library, chunks: Sequence[str]) -> None:
+def _store(engine: Engine, corpus: _Corpus, chunks: Sequence[str]) -> None:
     """In an order that no measured prompt has."""
-    engine.run(seconds_to_first_token, library.encode(_OPENING, *reversed(chunks), _QUESTION))
+    engine.run(seconds_to_first_token, corpus.encode(_OPENING, *reversed(chunks), _QUESTION))
 
 
-def _first_token(library: _Library, rounds: int) -> Figure:
-    chunks, chance = (
-        [library.passage(n, 8 + n // 4) for n in range(_TIMED_CHUNKS)],
-        random.Random(0),
-    )
+def _first_token(corpus: _Corpus, rounds: int) -> Figure:
+    chunks = [corpus.passage(n, 8 + n // 4) for n in range(_TIMED_CHUNKS)]
+    rng = random.Random(0)
 
     def in_a_new_order(engine: Engine, is_blended: bool) -> float:
-        prompt = library.encode(*chance.sample(chunks, len(chunks)), _QUESTION)
+        prompt = corpus.encode(*rng.sample(chunks, len(chunks)), _QUESTION)
         seconds, cached = engine.run(seconds_to_first_token, prompt)
         if is_blended != (cached > len(prompt) - _CHUNK_TOKENS) or (cached and not is_blended):
             raise RuntimeError(f"{cached} of a prompt's {len(prompt)} tokens were cached")
@@ -84,9 +80,9 @@ def _first_token(library: _Library, rounds: int) -> Figure:
         running(workspace, _method(0.15)) as blending,
         running(workspace, None, caches=False) as dense,
     ):
-        _store(blending, library, chunks)
+        _store(blending, corpus, chunks)
         for chunk in chunks:  # a prompt's first has other tokens: no separator comes before it
-            blending.run(seconds_to_first_token, library.encode(chunk, _QUESTION))
+            blending.run(seconds_to_first_token, corpus.encode(chunk, _QUESTION))
         blend = functools.partial(in_a_new_order, blending, True)
         full = functools.partial(in_a_new_order, dense, False)
         seconds = interleave({UCM: blend, UCM_AGAIN: blend, "full": full}, rounds)
@@ -99,13 +95,13 @@ def _first_token(library: _Library, rounds: int) -> Figure:
     )
 
 
-def _quality(library: _Library) -> Iterator[Figure]:
+def _quality(corpus: _Corpus) -> Iterator[Figure]:
     from bench.sparse.teacher_forcing import feed
 
     numbers = range(_SCORED_CHUNKS)
     mixed = [[(first + n, 6 + first + n // 4 * 6) for n in numbers] for first in (0, 1)]
     cut_up = [[(text, 1 + n) for n in numbers] for text in (0, 2)]
-    all_chunks, cases = zip(*map(library.scored_case, mixed + cut_up), strict=True)
+    all_chunks, cases = zip(*map(corpus.scored_case, mixed + cut_up), strict=True)
     distances: dict[float, float] = {}
     with temporary_workspace() as workspace:
         with running(workspace, None, caches=False) as engine:
@@ -113,7 +109,7 @@ def _quality(library: _Library) -> Iterator[Figure]:
         for ratio in (0, 0.15, 1):
             with running(workspace, _method(ratio)) as engine:
                 for chunks in all_chunks if not distances else ():
-                    _store(engine, library, chunks[1:])
+                    _store(engine, corpus, chunks[1:])
                 distances[ratio] = divergence(dense, engine.run(feed, cases, False)[0])
     scored, share = sum(case.scored for case in cases), distances[0.15] / distances[0]
     yield Figure(
@@ -133,5 +129,5 @@ def _quality(library: _Library) -> Iterator[Figure]:
 
 
 def measure(options: Options) -> list[Figure]:
-    library = _Library(texts_of(options))
-    return [_first_token(library, options.rounds), *_quality(library)]
+    corpus = _Corpus(texts_of(options))
+    return [_first_token(corpus, options.rounds), *_quality(corpus)]

@@ -36,7 +36,7 @@ def head_major(shape: Shape) -> Packing:
     )
 
 
-class Rig:
+class DecodeBatch:
     """Blocks lie in random order. The keys are random, so the choice is scattered too."""
 
     def __init__(

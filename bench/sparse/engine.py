@@ -68,7 +68,7 @@ def running(
         "enable_prefix_caching": caches,
         "kv_cache_memory_bytes": 2 << 30,
         "distributed_executor_backend": "uni",
-        "logits_processors": ["bench.sparse.teacher_forcing:Forcing"],
+        "logits_processors": ["bench.sparse.teacher_forcing:TeacherForcing"],
         "kv_transfer_config": json.loads(ucm_flags(settings)[1]),
         **({"gpu_memory_utilization": 0.2} if has_gpu() else {}),
         **more,
@@ -137,12 +137,12 @@ def attention_seconds(llm: Any, prompt: Sequence[int], steps: int) -> tuple[floa
     return totals[0], totals[1] / steps
 
 
-class Crowd(NamedTuple):
+class Concurrency(NamedTuple):
     most_decoding: int
     last_blocks: int  # that the pool had given out just before the end
 
 
-def decode_together(llm: Any, prompts: Sequence[Sequence[int]], tokens: int) -> Crowd:
+def decode_together(llm: Any, prompts: Sequence[Sequence[int]], tokens: int) -> Concurrency:
     pool = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
     for prompt in prompts:
         _add(llm, prompt, tokens)
@@ -151,4 +151,4 @@ def decode_together(llm: Any, prompts: Sequence[Sequence[int]], tokens: int) -> 
         blocks = pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
         outputs = llm.llm_engine.step()
         most = max(most, sum(len(each.outputs[0].token_ids) > 1 for each in outputs))
-    return Crowd(most, blocks)
+    return Concurrency(most, blocks)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.common.figures import Figure, neighbours, ratio_figure
+from bench.common.figures import Figure, lag_control, ratio_figure
 from bench.common.options import Options
 from bench.common.trials import interleave
 from bench.sparse.engine import Method, decode_together, running, seconds_a_step
@@ -23,7 +23,7 @@ Rows = Sequence[NDArray[np.float32]]
 _OFFLOAD = {"Sketch": {"sparse_ratio": 0.125, "offload": True}}
 # Room for three dense requests. With vLLM's prefix cache off, equal prompts share no block.
 _SMALL_POOL: dict[str, Any] = {"num_gpu_blocks_override": 400, "enable_prefix_caching": False}
-_CROWD, _CROWD_TOKENS = 14, 48
+_BATCH_REQUESTS, _BATCH_TOKENS = 14, 48
 _STEP_LENGTHS = (512, 1024, 2048, 4096, 8000)
 _TIMED_STEPS = 12
 _PASSKEYS = 20  # of the questions that dense attention answers
@@ -107,13 +107,13 @@ def _scores(cases: Sequence[Case], dense: Rows, sparse: Rows) -> dict[str, float
 
 
 def _quality_figure(trial: _Trial, scores: Mapping[str, float]) -> Figure:
-    bars = [(key, "<=", bar, scores[key] <= bar) for key, bar in trial.most.items()]
-    bars += [(key, ">=", bar, scores[key] >= bar) for key, bar in trial.least.items()]
+    limits = [(key, "<=", limit, scores[key] <= limit) for key, limit in trial.most.items()]
+    limits += [(key, ">=", limit, scores[key] >= limit) for key, limit in trial.least.items()]
     return Figure(
         trial.name,
         ", ".join(f"{key} {value:.3f}" for key, value in scores.items()),
-        target=", ".join(f"{key} {sign} {bar:g}" for key, sign, bar, _ in bars),
-        met=all(met for *_, met in bars) if bars else None,
+        target=", ".join(f"{key} {sign} {limit:g}" for key, sign, limit, _ in limits),
+        met=all(met for *_, met in limits) if limits else None,
         samples={key: [value] for key, value in scores.items()},
     )
 
@@ -145,14 +145,14 @@ def _quality(workspace: Workspace, cases: Sequence[Case]) -> Iterator[Figure]:
 
 
 def _memory(workspace: Workspace, prompt: Sequence[int]) -> Iterator[Figure]:
-    blocks, crowds = [], []
+    blocks, concurrent = [], []
     for method in (None, _OFFLOAD):
         with running(workspace, method, **_SMALL_POOL) as engine:
-            blocks.append(engine.run(decode_together, [prompt], _CROWD_TOKENS).last_blocks)
-            crowds.append(
-                engine.run(decode_together, [prompt] * _CROWD, _CROWD_TOKENS).most_decoding
+            blocks.append(engine.run(decode_together, [prompt], _BATCH_TOKENS).last_blocks)
+            concurrent.append(
+                engine.run(decode_together, [prompt] * _BATCH_REQUESTS, _BATCH_TOKENS).most_decoding
             )
-    saved, gain = 1 - blocks[1] / blocks[0], crowds[1] / crowds[0]
+    saved, gain = 1 - blocks[1] / blocks[0], concurrent[1] / concurrent[0]
     yield Figure(
         "Device KV that offload frees, less summaries",
         f"{saved:.0%}",
@@ -165,7 +165,7 @@ def _memory(workspace: Workspace, prompt: Sequence[int]) -> Iterator[Figure]:
         f"{gain:.1f}",
         target=">= 3",
         met=gain >= 3,
-        detail=f"{crowds[1]} / {crowds[0]}",
+        detail=f"{concurrent[1]} / {concurrent[0]}",
     )
 
 
@@ -194,7 +194,7 @@ def _steps(workspace: Workspace, prompt: Sequence[int], rounds: int) -> Iterator
                     f"A decode step at {length:,} tokens, dense over {name}",
                     dense,
                     seconds,
-                    control=neighbours(dense),
+                    control=lag_control(dense),
                     least=1 if is_longest and name == "Sketch" else None,
                 )
 

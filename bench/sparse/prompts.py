@@ -47,14 +47,14 @@ def texts_of(options: Options) -> list[str]:
     ]
 
 
-def _cases_of(text: str, tokenizer: Any, chance: random.Random) -> list[Case]:
+def _cases_of(text: str, tokenizer: Any, rng: random.Random) -> list[Case]:
     def encode(words: str) -> list[int]:
         return list(tokenizer.encode(words, add_special_tokens=False, verbose=False))
 
     tokens = encode(text)
     if len(tokens) < PROMPT_TOKENS + _LEAD_TOKENS + _SCORED_TOKENS:
         raise ValueError(f"a text has only {len(tokens)} tokens: give one of 4,200 or more")
-    keys = {place: str(chance.randrange(10_000, 100_000)) for place in _PLACES}
+    keys = {place: str(rng.randrange(10_000, 100_000)) for place in _PLACES}
     for number, place in reversed(list(enumerate(_PLACES))):
         at = 300 + 750 * number
         tokens[at:at] = encode(_PLANTED.format(f"secret code of the {place}", keys[place]))
@@ -71,5 +71,5 @@ def _cases_of(text: str, tokenizer: Any, chance: random.Random) -> list[Case]:
 
 
 def make_cases(texts: Sequence[str], tokenizer: Any) -> list[Case]:
-    chance = random.Random(0)
-    return [case for text in texts for case in _cases_of(text, tokenizer, chance)]
+    rng = random.Random(0)
+    return [case for text in texts for case in _cases_of(text, tokenizer, rng)]

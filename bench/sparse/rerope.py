@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from bench.common.figures import Figure, neighbours, ratio_figure
+from bench.common.figures import Figure, lag_control, ratio_figure
 from bench.common.options import Options
 from bench.common.trials import interleave
 from bench.sparse.engine import Engine, Method, attention_seconds, running
@@ -38,11 +38,11 @@ def _cases(texts: Sequence[str]) -> list[Case]:
     encode = functools.partial(
         load_tokenizer(_MODEL).encode, add_special_tokens=False, verbose=False
     )
-    cases, chance, cut = [], random.Random(0), PROMPT_TOKENS - _SCORED_TOKENS
+    cases, rng, cut = [], random.Random(0), PROMPT_TOKENS - _SCORED_TOKENS
     for tokens in map(encode, texts):
         cases.append(Case("text", tokens[:cut], tokens[cut:PROMPT_TOKENS], _SCORED_TOKENS))
         for at in _KEY_PLACES:
-            key = str(chance.randrange(10_000, 100_000))
+            key = str(rng.randrange(10_000, 100_000))
             prompt = [*tokens[:at], *encode(_PLANTED.format(key)), *tokens[at:]][:PROMPT_TOKENS]
             cases.append(Case("passkey", prompt, encode(_QUESTION + key), len(encode(key))))
     return cases
@@ -99,7 +99,7 @@ def _times(workspace: Workspace, prompt: Sequence[int], rounds: int) -> Iterator
             f"Attention's time in {stage} {PROMPT_TOKENS:,} tokens, ReRoPE over dense",
             capped,
             usual,
-            control=neighbours(usual),
+            control=lag_control(usual),
             most=1.5,
         )
 

@@ -1,4 +1,4 @@
-"""Inside an engine: feeds given tokens through decoding, and notes what the model expected."""
+"""Inside an engine: feeds given tokens through decoding, and records their log-probabilities."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ _WATCHED_STEPS = 4  # one in so many, since each costs more than dense attention
 _rows: dict[int, dict[int, NDArray[np.float32]]] = defaultdict(dict)
 
 
-class Forcing(AdapterLogitsProcessor):
+class TeacherForcing(AdapterLogitsProcessor):
     def is_argmax_invariant(self) -> bool:
         return False
 

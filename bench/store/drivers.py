@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.store.kv_buffer import Arena, Shape, keys
+from bench.store.kv_buffer import KvBuffer, Shape, keys
 
 Half = NDArray[np.uint8]
 
@@ -45,7 +45,7 @@ def data_files(directory: Path) -> list[Path]:
     ]
 
 
-_attach = functools.cache(Arena)
+_attach = functools.cache(KvBuffer)
 
 
 def _require(condition: object, failure: str) -> None:
@@ -54,8 +54,8 @@ def _require(condition: object, failure: str) -> None:
 
 
 class Driver(ABC):
-    def open(self, arena: int, setup: Setup) -> None:
-        self.arena = _attach(arena)
+    def open(self, buffer: int, setup: Setup) -> None:
+        self.buffer = _attach(buffer)
         self.setup = setup
         self.file_blocks: int = setup.settings.get("blocks_per_file", 1)
         self.file_bytes = self.file_blocks * setup.shape.block_bytes
@@ -104,7 +104,7 @@ class Ucm(Driver):
         self._blocks = _core.Blocks(b"".join(keys(shape.blocks, 16)))
         self._source, self._target = (
             _core.Memory(shape.pages() + np.uint64(half.ctypes.data))
-            for half in (self.arena.source, self.arena.target)
+            for half in (self.buffer.source, self.buffer.target)
         )
         self._store = self._open_store()
         while (stats := self._store.stats()).cache_ready_bytes < stats.cache_capacity_bytes:
@@ -177,10 +177,10 @@ class VllmFs(Driver):
         self._pool.shutdown()
 
     def save(self) -> None:
-        self._move(self._io.batch_store_block, self.arena.source)
+        self._move(self._io.batch_store_block, self.buffer.source)
 
     def load(self) -> None:
-        self._move(self._io.batch_load_block, self.arena.target)
+        self._move(self._io.batch_load_block, self.buffer.target)
 
     def look_up(self) -> None:
         _require(all(self._batch_lookup(self._paths())), "a block was not found")
@@ -217,7 +217,7 @@ class LmcacheFs(Driver):
         self._keys = [f"model@00000000@0@{key.hex()}" for key in keys(len(self.offsets), 32)]
         self._sources, self._targets = (
             [half.data[at : at + self.file_bytes] for at in self.offsets.tolist()]
-            for half in (self.arena.source, self.arena.target)
+            for half in (self.buffer.source, self.buffer.target)
         )
 
     def close(self) -> None:
@@ -268,10 +268,10 @@ class Upstream(Driver):
         del self._store
 
     def save(self) -> None:
-        self._move(self._store.dump_data, self.arena.source)
+        self._move(self._store.dump_data, self.buffer.source)
 
     def load(self) -> None:
-        self._move(self._store.load_data, self.arena.target)
+        self._move(self._store.load_data, self.buffer.target)
 
     def look_up(self) -> None:
         last = self._store.lookup_on_prefix(self._keys)
@@ -292,7 +292,7 @@ class Fio(Driver):
         """It holds nothing open."""
 
     def save(self) -> None:
-        self.arena.source[: self.setup.shape.size].tofile(self._file)
+        self.buffer.source[: self.setup.shape.size].tofile(self._file)
 
     def load(self) -> None:
         options = {"filename": self._file, "direct": int(self.setup.direct), **self.setup.settings}

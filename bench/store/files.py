@@ -16,17 +16,17 @@ from bench.store.runner import (
     LMCACHE,
     UPSTREAM_UCM,
     VLLM,
-    Contestant,
     Settings,
+    StoreRunner,
     Trial,
-    contestants,
+    start_runners,
 )
 
 _PEERS = (VLLM, LMCACHE, UPSTREAM_UCM)
 _CORES = len(os.sched_getaffinity(0))
 _SWEEP_BYTES = 192 << 20
 _LOOKUP_BLOCKS = 1000
-_LOOKUPS = {"after a pause": Contestant.look_up, "twice running": Contestant.look_up_again}
+_LOOKUPS = {"after a pause": StoreRunner.look_up, "twice running": StoreRunner.look_up_again}
 
 
 def _thread_settings(peer: str, threads: int) -> Settings:
@@ -70,8 +70,8 @@ def _describe(settings: Settings) -> str:
     return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
-def _race(
-    row: _Row, shape: Shape, field: Mapping[str, Contestant], options: Options, rounds: int
+def _compare(
+    row: _Row, shape: Shape, runners: Mapping[str, StoreRunner], options: Options, rounds: int
 ) -> Figure:
     say(f"{row.name}: finding each peer's best settings")
     small = shape.with_size(min(shape.size, _SWEEP_BYTES))
@@ -79,7 +79,7 @@ def _race(
         name: each.fastest(
             row.trial, small, row.candidates(name, shape, row.direct), direct=row.direct
         )
-        for name, each in field.items()
+        for name, each in runners.items()
         if name not in (UCM, UCM_AGAIN)
     }
     ours = dict(options.settings)
@@ -89,9 +89,9 @@ def _race(
     say(f"{row.name}: {rounds} rounds")
     os.sync()
     with ExitStack() as stack:
-        for name, each in field.items():
+        for name, each in runners.items():
             stack.enter_context(each.opened(shape, best.get(name, ours), direct=row.direct))
-        trials = {name: functools.partial(row.trial, each) for name, each in field.items()}
+        trials = {name: functools.partial(row.trial, each) for name, each in runners.items()}
         samples = interleave(trials, rounds)
     note = "; ".join(f"{name} {_describe(settings)}" for name, settings in best.items())
     size = 0 if row.trial in _LOOKUPS.values() else shape.size
@@ -104,25 +104,27 @@ def _shapes(options: Options) -> list[Shape]:
 
 def _transfers(rows: Sequence[_Row], peers: Sequence[str], options: Options) -> list[Figure]:
     shapes = _shapes(options)
-    with contestants(peers, max(shape.size for shape in shapes)) as field:
+    with start_runners(peers, max(shape.size for shape in shapes)) as runners:
         return [
-            _race(replace(row, name=f"{row.name}, {shape}"), shape, field, options, options.rounds)
+            _compare(
+                replace(row, name=f"{row.name}, {shape}"), shape, runners, options, options.rounds
+            )
             for row in rows
             for shape in shapes
         ]
 
 
 def measure_saves(options: Options) -> list[Figure]:
-    return _transfers([_Row("Save to the page cache", Contestant.save, 0.9)], _PEERS, options)
+    return _transfers([_Row("Save to the page cache", StoreRunner.save, 0.9)], _PEERS, options)
 
 
 def measure_loads(options: Options) -> list[Figure]:
-    row = _Row("Load from the page cache", Contestant.load_from_page_cache, 0.9)
+    row = _Row("Load from the page cache", StoreRunner.load_from_page_cache, 0.9)
     return _transfers([row], _PEERS, options)
 
 
 def measure_direct_loads(options: Options) -> list[Figure]:
-    row = _Row("Direct load", Contestant.load_from_disk, 0.95, direct=True)
+    row = _Row("Direct load", StoreRunner.load_from_disk, 0.95, direct=True)
     return _transfers([row], (*_PEERS, FIO), options)
 
 
@@ -136,8 +138,8 @@ def _upstream_cache() -> Figure:
     }
     try:
         with (
-            contestants([UPSTREAM_UCM], shape.size) as field,
-            field[UPSTREAM_UCM].opened(shape, settings),
+            start_runners([UPSTREAM_UCM], shape.size) as runners,
+            runners[UPSTREAM_UCM].opened(shape, settings),
         ):
             reason = "its Cache copies to a GPU's memory, and these blocks are in the host's"
     except RemoteError as error:
@@ -146,7 +148,7 @@ def _upstream_cache() -> Figure:
 
 
 def measure_pipeline(options: Options) -> list[Figure]:
-    trials = {"save": Contestant.save, "load of files": Contestant.load_from_page_cache}
+    trials = {"save": StoreRunner.save, "load of files": StoreRunner.load_from_page_cache}
     rows = [
         _Row(f"Cache|Posix {name} against Posix alone", trial, None, through_cache=True)
         for name, trial in trials.items()
@@ -157,12 +159,12 @@ def measure_pipeline(options: Options) -> list[Figure]:
 def measure_lookups(options: Options) -> list[Figure]:
     shapes = [Shape(1, 4096, record_blocks, _LOOKUP_BLOCKS) for record_blocks in (8, 1)]
     row = functools.partial(_Row, least=10, through_cache=True, candidates=_lookup_candidates)
-    with contestants(_PEERS, shapes[0].size) as field:
+    with start_runners(_PEERS, shapes[0].size) as runners:
         return [
-            _race(
+            _compare(
                 row(f"Look up 1,000 blocks, {shape.record_blocks} to a file, {when}", trial),
                 shape,
-                field,
+                runners,
                 options,
                 5 * options.rounds,
             )

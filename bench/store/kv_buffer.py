@@ -1,4 +1,4 @@
-"""An engine's memory, which all contestants share. They save one half and load the other."""
+"""An engine's memory, shared by the compared stores. They save one half and load the other."""
 
 import ctypes
 import hashlib
@@ -61,7 +61,7 @@ def keys(count: int, key_bytes: int) -> list[bytes]:
 
 def _use_huge_pages(descriptor: int, size: int) -> None:
     """Where the kernel can. A direct read into them may be several times quicker, and the peers
-    read straight into the arena. A collapse needs an aligned mapping, which Python cannot make."""
+    read straight into the buffer. A collapse needs an aligned mapping, which Python cannot make."""
     libc = ctypes.CDLL(None)
     with mmap.mmap(-1, size + _HUGE_PAGE) as room:
         start = ctypes.addressof(ctypes.c_char.from_buffer(room))
@@ -71,32 +71,32 @@ def _use_huge_pages(descriptor: int, size: int) -> None:
         libc.madvise(*place, _MADV_COLLAPSE)
 
 
-class Arena:
+class KvBuffer:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         memory = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self.source, self.target = np.frombuffer(memory, np.uint8).reshape(2, -1)
 
     @classmethod
-    def create(cls, size: int) -> "Arena":
-        descriptor = os.memfd_create("arena")
+    def create(cls, size: int) -> "KvBuffer":
+        descriptor = os.memfd_create("kv_buffer")
         os.posix_fallocate(descriptor, 0, 2 * size)
         _use_huge_pages(descriptor, 2 * size)
-        arena = cls(descriptor)
-        words = arena.source.view(np.uint64)
+        buffer = cls(descriptor)
+        words = buffer.source.view(np.uint64)
         generator = np.random.SFC64(0)
         for at in range(0, len(words), _WORDS_IN_PIECE):
             piece = words[at : at + _WORDS_IN_PIECE]
             piece[:] = generator.random_raw(len(piece))
-        return arena
+        return buffer
 
     def close(self) -> None:
         os.close(self.descriptor)
 
-    def spoil_target(self, size: int) -> None:
+    def corrupt_target(self, size: int) -> None:
         self.target[:size].view(np.uint64)[::_WORDS_IN_PAGE] = 0
 
-    def target_is_right(self, size: int) -> bool:
+    def target_matches(self, size: int) -> bool:
         source, target = (half[:size].view(np.uint64) for half in (self.source, self.target))
         return all(
             np.array_equal(source[at : at + _WORDS_IN_PIECE], target[at : at + _WORDS_IN_PIECE])

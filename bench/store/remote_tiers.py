@@ -20,7 +20,7 @@ from bench.common.figures import UCM, UCM_AGAIN, Figure, speed_figure
 from bench.common.options import Options
 from bench.common.results import ROOT
 from bench.common.trials import interleave, say
-from bench.store.kv_buffer import SHAPES, Arena, Shape, keys
+from bench.store.kv_buffer import SHAPES, KvBuffer, Shape, keys
 from harness.backends.base import Client, Networked
 from harness.relay import delaying_relay
 from harness.workspace import temporary_workspace
@@ -42,11 +42,11 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-class _Race:
+class _Comparison:
     """UCM and the client read the very same objects, and write ones of the same names and size."""
 
-    def __init__(self, backend: Networked, store: Store, shape: Shape, arena: Arena) -> None:
-        self._backend, self._store, self._shape, self._arena = backend, store, shape, arena
+    def __init__(self, backend: Networked, store: Store, shape: Shape, buffer: KvBuffer) -> None:
+        self._backend, self._store, self._shape, self._buffer = backend, store, shape, buffer
         self._layout = Layout(
             [[shape.page_bytes]] * shape.layers, record_blocks=shape.record_blocks
         )
@@ -61,14 +61,14 @@ class _Race:
 
     def save(self) -> float:
         self._backend.clear()
-        source = self._memory(self._arena.source)
+        source = self._memory(self._buffer.source)
         return _seconds(lambda: self._store.dump(self._layout, self._blocks, source).finish())
 
     def load(self) -> float:
-        self._arena.spoil_target(self._shape.size)
-        target = self._memory(self._arena.target)
+        self._buffer.corrupt_target(self._shape.size)
+        target = self._memory(self._buffer.target)
         seconds = _seconds(lambda: self._store.load(self._layout, self._blocks, target).finish())
-        if not self._arena.target_is_right(self._shape.size):
+        if not self._buffer.target_matches(self._shape.size):
             raise RuntimeError("UCM loaded wrong bytes")
         return seconds
 
@@ -86,23 +86,23 @@ class _Race:
 
 def _transfers(backend: Networked, shape: Shape, options: Options) -> Iterator[Figure]:
     settings = {**backend.settings(), **dict(options.settings)}
-    with closing(Arena.create(shape.size)) as arena, _open(backend, settings) as store:
-        race = _Race(backend, store, shape, arena)
-        with backend.clients(race.rows) as clients:
+    with closing(KvBuffer.create(shape.size)) as buffer, _open(backend, settings) as store:
+        comparison = _Comparison(backend, store, shape, buffer)
+        with backend.clients(comparison.rows) as clients:
             for verb, ours, theirs in (
-                ("Load from", race.load, race.read),
-                ("Save to", race.save, race.write),
+                ("Load from", comparison.load, comparison.read),
+                ("Save to", comparison.save, comparison.write),
             ):
                 say(name := f"{verb} {backend.tier}, {shape}")
                 trials = {key: functools.partial(theirs, each) for key, each in clients.items()}
                 sweep = interleave(trials, 2)
                 best = min(sweep, key=lambda key: min(sweep[key]))
-                field: dict[str, Callable[[], float]] = {
+                compared: dict[str, Callable[[], float]] = {
                     UCM: ours,
                     UCM_AGAIN: ours,
                     "its client": trials[best],
                 }
-                samples = interleave(field, options.rounds)
+                samples = interleave(compared, options.rounds)
                 yield speed_figure(name, samples, least=0.8, size=shape.size, note=best)
 
 
@@ -142,14 +142,14 @@ def _measure_here(name: str, options: Options) -> list[Figure]:
 
 def measure(name: str, options: Options) -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        letter = Path(folder, "letter")
-        letter.write_bytes(pickle.dumps((name, options)))
-        command = ["scripts/loopback-only", sys.executable, "-m", __name__, str(letter)]
+        exchange = Path(folder, "exchange")
+        exchange.write_bytes(pickle.dumps((name, options)))
+        command = ["scripts/loopback-only", sys.executable, "-m", __name__, str(exchange)]
         subprocess.run(command, cwd=ROOT, check=True)
-        figures: list[Figure] = pickle.loads(letter.read_bytes())
+        figures: list[Figure] = pickle.loads(exchange.read_bytes())
         return figures
 
 
 if __name__ == "__main__":
-    _letter = Path(sys.argv[1])
-    _letter.write_bytes(pickle.dumps(_measure_here(*pickle.loads(_letter.read_bytes()))))
+    _exchange = Path(sys.argv[1])
+    _exchange.write_bytes(pickle.dumps(_measure_here(*pickle.loads(_exchange.read_bytes()))))

@@ -1,4 +1,4 @@
-"""Stores side by side on one arena and one disk, and the trials that they are timed in."""
+"""Stores side by side on one KV buffer and one disk, and the trials that they are timed in."""
 
 import mmap
 import shutil
@@ -15,7 +15,7 @@ from bench.common.figures import UCM, UCM_AGAIN
 from bench.common.page_cache import drop_from_page_cache, read_into_page_cache
 from bench.store import drivers
 from bench.store.drivers import Setup, data_files
-from bench.store.kv_buffer import Arena, Shape
+from bench.store.kv_buffer import KvBuffer, Shape
 from harness.workspace import Workspace, temporary_workspace
 
 VLLM, LMCACHE, UPSTREAM_UCM, FIO = "vLLM", "LMCache", "upstream", "fio"
@@ -39,15 +39,15 @@ def _touch_free_memory(size: int) -> None:
         memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
 
 
-class Contestant:
-    def __init__(self, name: str, arena: Arena, workspace: Workspace) -> None:
+class StoreRunner:
+    def __init__(self, name: str, buffer: KvBuffer, workspace: Workspace) -> None:
         self.name = name
-        self._arena = arena
+        self._buffer = buffer
         self._workspace = workspace
         self._start()
 
     def _start(self) -> None:
-        self._remote = Remote(*_DRIVERS[self.name], [self._arena.descriptor])
+        self._remote = Remote(*_DRIVERS[self.name], [self._buffer.descriptor])
 
     def close(self) -> None:
         self._remote.close()
@@ -58,7 +58,7 @@ class Contestant:
         self._size = shape.size
         self._has_files = False
         setup = Setup(self._directory, self._workspace.pools, shape, direct, settings)
-        self._remote.call("open", self._arena.descriptor, setup)
+        self._remote.call("open", self._buffer.descriptor, setup)
         yield
         if self.name == UPSTREAM_UCM:  # it takes longer to close than to start again
             self.close()
@@ -77,7 +77,7 @@ class Contestant:
         return min(candidates, key=seconds) if len(candidates) > 1 else candidates[0]
 
     def save(self) -> float:
-        """The files are gone before their write-back could disturb the next contestant."""
+        """The files are gone before their write-back could disturb the next store."""
         _touch_free_memory(self._size * 5 // 4)
         seconds = self._time("save")
         if sum(file.stat().st_size for file in data_files(self._directory)) < self._size:
@@ -98,7 +98,7 @@ class Contestant:
     def look_up(self) -> float:
         if not self._has_files:
             self._make_files()
-        time.sleep(0.02)  # for what the last contestant does in the background
+        time.sleep(0.02)  # for what the last store does in the background
         return self._time("look_up")
 
     def look_up_again(self) -> float:
@@ -113,9 +113,9 @@ class Contestant:
         self._remote.call("leave_only_files")
 
     def _checked_load(self) -> float:
-        self._arena.spoil_target(self._size)
+        self._buffer.corrupt_target(self._size)
         seconds = self._time("load")
-        if self.name != FIO and not self._arena.target_is_right(self._size):
+        if self.name != FIO and not self._buffer.target_matches(self._size):
             raise RuntimeError(f"{self.name} loaded wrong bytes")
         return seconds
 
@@ -123,16 +123,16 @@ class Contestant:
         return float(self._remote.call("time", operation))
 
 
-Trial = Callable[[Contestant], float]
+Trial = Callable[[StoreRunner], float]
 
 
 @contextmanager
-def contestants(peers: Sequence[str], size: int) -> Iterator[dict[str, Contestant]]:
+def start_runners(peers: Sequence[str], size: int) -> Iterator[dict[str, StoreRunner]]:
     with ExitStack() as stack:
         workspace = stack.enter_context(temporary_workspace())
-        arena = Arena.create(size)
-        stack.callback(arena.close)
+        buffer = KvBuffer.create(size)
+        stack.callback(buffer.close)
         yield {
-            name: stack.enter_context(closing(Contestant(name, arena, workspace)))
+            name: stack.enter_context(closing(StoreRunner(name, buffer, workspace)))
             for name in (UCM, UCM_AGAIN, *peers)
         }

@@ -25,20 +25,20 @@ _ROUNDS = 11
 _LOOKUPS_A_ROUND = 5
 
 
-class _HeapFigures(ctypes.Structure):
+class _MallInfo(ctypes.Structure):
     _fields_ = (("figures", ctypes.c_size_t * 10),)
 
 
 def _heap_bytes() -> int:
     mallinfo2 = ctypes.CDLL(None).mallinfo2
-    mallinfo2.restype = _HeapFigures
+    mallinfo2.restype = _MallInfo
     mapped, in_use = 4, 7
     figures = mallinfo2().figures
     return int(figures[mapped] + figures[in_use])
 
 
 def _wait_until_idle() -> None:
-    """For scans, listings and touches, which would fall into the next store's turn."""
+    """For scans, listings and touches, which would fall into the next store's timing."""
     busy = True
     while busy:
         before = time.process_time()
@@ -104,16 +104,16 @@ class _Directory:
             return time.perf_counter() - started
 
 
-def _race(name: str, timers: Sequence[Callable[[], float]], rounds: int) -> Figure:
-    """The timers are for the large directory, the small one and its twin."""
+def _ratio(name: str, timers: Sequence[Callable[[], float]], rounds: int) -> Figure:
+    """The timers are for the large directory, the small one and the control."""
     seconds: list[list[float]] = [[] for _ in timers]
     for turn in range(rounds + 1):
         for step in range(len(timers)):
             place = (turn + step) % len(timers)
             _wait_until_idle()
             seconds[place].append(timers[place]())
-    large, small, twin = (series[1:] for series in seconds)
-    return ratio_figure(name, large, small, control=(twin, small), most=1.5)
+    large, small, control = (series[1:] for series in seconds)
+    return ratio_figure(name, large, small, control=(control, small), most=1.5)
 
 
 @contextmanager
@@ -142,12 +142,12 @@ def measure(records: int = 1_000_000, rounds: int = _ROUNDS) -> list[Figure]:
         figures = [_index_figure(directories[0], records)]
         with _opened(directories, "none") as stores:
             timers = [partial(each.time_lookup, store) for each, store in stores]
-            figures.append(_race(f"Lookup of {_CHAIN_BLOCKS:,} blocks, {against}", timers, rounds))
+            figures.append(_ratio(f"Lookup of {_CHAIN_BLOCKS:,} blocks, {against}", timers, rounds))
         with _opened(directories, "host") as stores:
             timers = [partial(each.time_save, store) for each, store in stores]
-            figures.append(_race(f"Save of {_SAVED_BLOCKS} blocks, {against}", timers, rounds))
+            figures.append(_ratio(f"Save of {_SAVED_BLOCKS} blocks, {against}", timers, rounds))
         starts = [each.time_start for each in directories]
-        figures.append(_race(f"From opening to the first load, {against}", starts, rounds))
+        figures.append(_ratio(f"From opening to the first load, {against}", starts, rounds))
     return figures
 
 

@@ -39,20 +39,20 @@ def measure(
 
 
 def measure_estimate(trace: Path) -> list[Figure]:
-    """What a Cache foretells at the trace's end, less what its second half hits at that size."""
+    """Cache's estimated hit ratio at the trace's end, minus the second half's actual one."""
     requests = read_trace(trace)
     first, second = requests[: len(requests) // 2], requests[len(requests) // 2 :]
     references = sum(len(request.blocks) for request in second)
     records = max(distinct_blocks(requests) * _ESTIMATED_AT_PERCENT // 100, 1)
     replay(requests, records)
-    foretold = {factor: _estimate(factor) for factor in _FACTORS}
+    estimates = {factor: _estimate(factor) for factor in _FACTORS}
     figures = []
-    for factor, estimate in foretold.items():
+    for factor, estimate in estimates.items():
         capacity = round(records * float(factor))
-        truth = (replay(requests, capacity).hits - replay(first, capacity).hits) / references
+        actual = (replay(requests, capacity).hits - replay(first, capacity).hits) / references
         name = f"Estimated hits at {factor} times a capacity of {_ESTIMATED_AT_PERCENT}%, less true"
-        error = f"{100 * (estimate - truth):+.1f} points"
-        figures.append(Figure(name, error, detail=f"{estimate:.1%} - {truth:.1%}"))
+        error = f"{100 * (estimate - actual):+.1f} points"
+        figures.append(Figure(name, error, detail=f"{estimate:.1%} - {actual:.1%}"))
     return figures
 
 

@@ -1,1 +1,1 @@
-"""The media of lower tiers, for tests, benchmarks and examples. Each module has one."""
+"""The storage behind lower tiers, for tests, benchmarks and examples. Each module has one."""

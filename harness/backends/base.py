@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 
 class Backend(ABC):
-    """A tier's medium, reached around UCM. It runs from its making until `close`."""
+    """A tier's storage, reached without UCM. It runs from its construction until `close`."""
 
     tier: ClassVar[str]
 
@@ -47,7 +47,7 @@ class Backend(ABC):
 
 
 class Served(Backend):
-    """One with a server."""
+    """A back end with a server."""
 
     @abstractmethod
     def paused(self) -> AbstractContextManager[None]:

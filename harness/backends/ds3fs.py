@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.backends.nfs import Nfs, build
 
 _LIBRARY = "libhf3fs_api_shared.so"
-_ORDERS = ("is_stalled", "is_dead", "daemon", "io_error", "creation_error")
+_SWITCHES = ("is_stalled", "is_dead", "daemon", "io_error", "creation_error")
 _COUNTS = (
     "files", "buffers", "most_buffers", "named_buffers", "rings", "rings_made", "most_in_flight"
 )  # fmt: skip
@@ -18,7 +18,7 @@ _COUNTS = (
 
 class Controls(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int32) for name in _ORDERS + _COUNTS),
+        *((name, ctypes.c_int32) for name in _SWITCHES + _COUNTS),
         ("breach", ctypes.c_char * 128),
     )
 

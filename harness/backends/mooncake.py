@@ -1,4 +1,4 @@
-"""A real `mooncake_master`, and a process that lends it memory, so that records cross TCP."""
+"""A real `mooncake_master`, and a process that owns its segment, so that records cross TCP."""
 
 import importlib.util
 import signal
@@ -22,7 +22,7 @@ from ucm._bridge.mooncake_client import close_idle_clients
 
 _HOST = "127.0.0.1"
 _BUFFER_BYTES = 64 << 20
-_LEND = """
+_SEGMENT_OWNER = """
 import sys
 from mooncake.store import MooncakeDistributedStore
 store = MooncakeDistributedStore()
@@ -82,14 +82,14 @@ class _OwnClient:
 class Mooncake(Networked):
     tier = "Mooncake"
 
-    def __init__(self, root: Path, lent_bytes: int = 2 << 30) -> None:
-        """Only as much of `lent_bytes` as is written takes memory."""
+    def __init__(self, root: Path, segment_bytes: int = 2 << 30) -> None:
+        """Only as much of `segment_bytes` as is written takes memory."""
         require_loopback_only()
         super().__init__(root)
         self.port, self._http_port = free_port(), free_port()
-        self._lent_bytes = lent_bytes
+        self._segment_bytes = segment_bytes
         self._start_master()
-        self.start_lender()
+        self.start_segment_owner()
         self.own = self.connect()
 
     def settings(self, host: int = 0) -> dict[str, Any]:
@@ -151,23 +151,23 @@ class Mooncake(Networked):
         self._start_master()
         _wait_for(self.segments)
 
-    def lender_paused(self) -> AbstractContextManager[None]:
-        return _stopped(self._lender)
+    def segment_owner_paused(self) -> AbstractContextManager[None]:
+        return _stopped(self._segment_owner)
 
-    def kill_lender(self) -> None:
-        _end(self._lender)
+    def kill_segment_owner(self) -> None:
+        _end(self._segment_owner)
 
-    def start_lender(self) -> None:
+    def start_segment_owner(self) -> None:
         known = set(self.segments())
-        self._lender = self._start(
-            sys.executable, "-c", _LEND, str(self._lent_bytes), f"{_HOST}:{self.port}"
+        self._segment_owner = self._start(
+            sys.executable, "-c", _SEGMENT_OWNER, str(self._segment_bytes), f"{_HOST}:{self.port}"
         )
         _wait_for(lambda: set(self.segments()) - known)
 
     def close(self) -> None:
         close_idle_clients()
         self.own.close()
-        self.kill_lender()
+        self.kill_segment_owner()
         self.kill()
 
     def _accepts(self) -> bool:

@@ -46,13 +46,13 @@ class Nfs(Files, Served):
             shutil.rmtree(store)
 
     @contextmanager
-    def ordered(self, order: str) -> Iterator[None]:
-        """One of caching_mount.c's orders."""
-        (self.place / order).touch()
+    def switch(self, name: str) -> Iterator[None]:
+        """One of caching_mount.c's switches."""
+        (self.place / name).touch()
         try:
             yield
         finally:
-            (self.place / order).unlink()
+            (self.place / name).unlink()
 
     @contextmanager
     def paused(self) -> Iterator[None]:

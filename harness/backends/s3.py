@@ -86,7 +86,7 @@ class S3(Networked):
         }
 
     def client(self, service: str) -> Any:
-        """Like UCM, it neither signs nor sums a body."""
+        """Like UCM, it neither signs nor checksums a body."""
         config = Config(
             proxies={},
             retries={"total_max_attempts": 3},

@@ -142,7 +142,7 @@ class TestTwoHosts(test_nfs.CachingMounts):
 
     def test_a_claim_is_kept_by_renewals_though_ctime_stands_still(self, fleet, backend):
         claim = test_nfs.plant(backend, "claims/scan")
-        with backend.ordered("ctimes_are_an_hour_old"):
+        with backend.switch("ctimes_are_an_hour_old"):
             fleet.open().close()
         assert claim.exists()
 

@@ -223,7 +223,7 @@ def test_a_put_that_lost_its_master_does_not_block_its_key(fleet, backend, tap):
 def test_a_lender_that_pauses_mid_load_lands_no_late_byte(fleet, backend):
     prompt, reader = Prompt(64), fleet.open("Cache|", host=1, **SHORT_DEADLINE)
     prompt.save(fleet.open())
-    with backend.lender_paused():
+    with backend.segment_owner_paused():
         assert (prompt.load(reader) < 0).all()
     assert_service_resumes(fleet, reader)
     assert not prompt.target.any()
@@ -233,11 +233,11 @@ def test_a_lender_that_pauses_mid_load_lands_no_late_byte(fleet, backend):
 def test_a_lender_that_is_killed_mid_load_costs_a_recompute(fleet, backend):
     prompt, reader = Prompt(16), fleet.open("Cache|", host=1, timeout_ms=3000)
     prompt.save(fleet.open())
-    with backend.lender_paused():
+    with backend.segment_owner_paused():
         load = prompt.start_load(reader)
         assert not load.wait(0.2)
-        backend.kill_lender()
-    backend.start_lender()
+        backend.kill_segment_owner()
+    backend.start_segment_owner()
     assert (prompt.checked(load) < 0).all()
     eventually(lambda: len(backend.segments()) == 1)
     assert_service_resumes(fleet, reader)

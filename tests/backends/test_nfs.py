@@ -180,7 +180,7 @@ class CachingMounts:
 
     def test_a_rename_that_works_but_reports_otherwise_is_a_save(self, fleet, backend):
         prompt = Prompt(8)
-        with backend.ordered("renames_are_sent_twice"):
+        with backend.switch("renames_are_sent_twice"):
             prompt.save(fleet.open())
         assert len(files(backend)) == 2
         assert prompt.served_by(fleet.open(host=1)) == {backend.tier}
@@ -228,7 +228,7 @@ class TestTwoHosts(CachingMounts):
         dump = Prompt(1, *SHAPE).dump(store)
         assert not dump.wait(0.3)
         assert backend.names() == []
-        with backend.ordered("files_are_an_hour_old"):
+        with backend.switch("files_are_an_hour_old"):
             dump.finish()
 
     def test_a_save_that_waits_for_the_ledger_sees_it_freed(self, fleet, backend, budget):
@@ -239,13 +239,13 @@ class TestTwoHosts(CachingMounts):
         os.listdir(backend.mounts[0] / "ucm-v1/claims")
         dump = Prompt(1, *SHAPE).dump(store)
         assert not dump.wait(0.2)
-        with backend.ordered("directories_keep_times"):  # so no claim can be found to have lapsed
+        with backend.switch("directories_keep_times"):  # so no claim can be found to have lapsed
             claim.unlink()
             dump.finish()
 
     def test_eviction_goes_on_after_a_host_dies_in_its_scan(self, fleet, backend, budget):
         claim = plant(backend, "claims/scan")
-        with backend.ordered("files_are_an_hour_old"):
+        with backend.switch("files_are_an_hour_old"):
             fleet.open(**budget)
             eventually(lambda: not claim.exists())
 
@@ -268,7 +268,7 @@ class TestTwoHosts(CachingMounts):
         fleet.open()
         eventually(lambda: scan_has_counted(backend, 3 * 4096))
         assert all(file.exists() for file in debris)
-        with backend.ordered("files_are_an_hour_old"):
+        with backend.switch("files_are_an_hour_old"):
             fleet.open(host=1)
             eventually(lambda: files(backend) == [stranger])
 
@@ -291,7 +291,7 @@ class TestUnequalClocks:
             writer.close()
             return files(backend)
 
-        with backend.ordered("renames_are_put_off"):
+        with backend.switch("renames_are_put_off"):
             eventually(leaves_its_file)
         (in_progress,) = files(backend)
         os.truncate(in_progress, BUDGET // 2)

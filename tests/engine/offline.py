@@ -112,10 +112,10 @@ class Engine:
     def complete(self, prompt, max_tokens=4, adapter=None):
         """Leaves vLLM's own cache empty, so that whatever is cached comes from UCM."""
         answer = self.run(generate, prompt, max_tokens, adapter)
-        self.forget_own_cache()
+        self.reset_prefix_cache()
         return answer
 
-    def forget_own_cache(self):
+    def reset_prefix_cache(self):
         eventually(lambda: self.run(_reset))
 
 

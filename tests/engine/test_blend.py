@@ -169,7 +169,7 @@ class TestOneEngine:
         ):
             if source == "UCM":
                 engine.run(run_until_idle)
-                engine.forget_own_cache()
+                engine.reset_prefix_cache()
             answer = engine.run(ask, joined(chunks, "how"))
             if reused:
                 assert_blended(reference, joined(chunks, "how"), answer, reused)
@@ -191,7 +191,7 @@ class TestOneEngine:
         prompt = joined([a, b, c])
         assert_blended(reference, prompt, engine.run(ask, prompt, 60), ranges_of([a, b, c])[1:])
         if source == "UCM":
-            engine.forget_own_cache()
+            engine.reset_prefix_cache()
         for tokens, params in ((prompt, {"blend": False}), (prompt[:280], None)):
             answer = engine.run(ask, tokens, 4, None, params)
             assert_dense(reference, tokens, answer)
@@ -217,7 +217,7 @@ class TestOneEngine:
             data = bytearray(file.read_bytes())
             data[len(data) // 2] ^= 1
             file.write_bytes(data)
-        engine.forget_own_cache()
+        engine.reset_prefix_cache()
         answer = engine.run(ask, joined([c, b, a]))
         assert_blended(reference, joined([c, b, a]), answer, [range(160, 210)])
         answer = engine.run(ask, joined([a, b]))
@@ -269,7 +269,7 @@ def test_upstreams_connector_and_keys_and_ratio_1_is_dense(model, workspace):
     with running(model, apart=True, kv_transfer_config=transfer) as engine:
         for chunk in padded:
             engine.run(ask, chunk, 1)
-        engine.forget_own_cache()
+        engine.reset_prefix_cache()
         answer = engine.run(ask, joined(padded))
         assert answer.cached_tokens == 384
         assert_dense(Reference(model), joined(padded), answer)
@@ -294,7 +294,7 @@ def test_two_ranks_agree_on_the_tokens_and_then_decode_sparsely(tmp_path, worksp
         answer, (ranks,) = engine.run(ask_with_notes, joined(chunks))
         assert_blended(Reference(model), joined(chunks), answer, ranges_of(chunks)[1:], ranks=ranks)
         assert "offloaded" in engine.log()
-        engine.forget_own_cache()  # which needs every block back
+        engine.reset_prefix_cache()  # which needs every block back
 
 
 def test_a_compiled_model_that_turns_some_neighbouring_channels(tmp_path, workspace):

@@ -85,7 +85,7 @@ def test_kv_that_one_tp_size_stored_serves_another(rig, cold):
     assert_same(complete(rig.prefiller, longer), cold(longer))
     assert [sum(load.served.values()) for load in rig.prefiller.loads()[-2:]] == [12, 12]
     wait_for_records(rig.workspace, records + 3 + 2 * 2)
-    rig.decoder.forget_own_cache()
+    rig.decoder.reset_prefix_cache()
     assert_same(complete(rig.decoder, longer), cold(longer))
     assert rig.decoder.last_load() == {"Cache": 12, "NFS": 8}
     assert len(rig.workspace.records()) == records + 3 + 2 * 2  # nothing was stored twice
@@ -95,7 +95,7 @@ def test_an_opt_out_passes_the_router_to_both_engines(rig, cold):
     prompt = prompt_of("private", TOKENS)
     assert_same(complete(rig.router, prompt, vllm_xargs={"ucm_save": False}), cold(prompt))
     for server in (rig.prefiller, rig.decoder):
-        server.forget_own_cache()
+        server.reset_prefix_cache()
         complete(server, prompt, vllm_xargs={"ucm_save": False})
         assert server.last_lookup() == Lookup(BLOCKS, local=0, external=0)
 
@@ -104,7 +104,7 @@ def test_through_a_slow_store_the_decoder_gets_every_block(rig, cold):
     prompt = prompt_of("slow store", TOKENS)
     with rig.shim.during(SLOW_WRITES):
         answer = complete(rig.router, prompt)
-    assert rig.shim.struck(SLOW_WRITES)
+    assert rig.shim.affected(SLOW_WRITES)
     rig.assert_full_hit()
     assert_same(answer, cold(prompt))
 

@@ -153,7 +153,7 @@ class TestOneEngine:
             return [token for each in stored for token in each["token_ids"]]
 
         # A reset is an event, and those before the subscription has reached the engine are lost.
-        eventually(lambda: engine.forget_own_cache() or listen())
+        eventually(lambda: engine.reset_prefix_cache() or listen())
         engine.run(generate, prompt)
         eventually(lambda: on_disk()[-STORED:] == prompt[:STORED])
 

@@ -59,7 +59,7 @@ def test_every_panel_and_alert_has_data(model, workspace):
     ):
 
         def ask(seed, length, **more):
-            server.forget_own_cache()
+            server.reset_prefix_cache()
             return complete(server, prompt_of(seed, length), **more)
 
         def total(selector):

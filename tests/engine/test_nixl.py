@@ -53,5 +53,5 @@ def test_ucm_hits_on_both_and_nixl_hands_off(model, workspace):
         assert decoder.run(tokens_from_connectors) > STORED
         assert "loaded blocks in" not in decoder.log()
 
-        decoder.forget_own_cache()
+        decoder.reset_prefix_cache()
         assert_answer(decoder.complete(PROMPT), cold, STORED)

@@ -571,7 +571,7 @@ def test_answers_survive_kill_9_and_follow_the_weights(site, client, tmp_path):
     site.start(copy)
     assert [client.kind(text) for text in (ASKED, REWORDED)] == ["exact", "similar"]
     assert client.text(ASKED) == answer
-    site.server.forget_own_cache()  # as follows a weight update
+    site.server.reset_prefix_cache()  # as follows a weight update
     assert [client.kind(ASKED) for _ in range(2)] == ["miss", "exact"]
     assert "Traceback" not in site.server.log()
 
@@ -581,6 +581,6 @@ def test_no_store_keeps_the_prompts_kv_out_of_the_store_too(site, client):
     text, hits = "Tell nobody about this. " * 40, []
     for control in ("no-store", "no-cache", "no-cache"):
         client.kind(text, control, max_tokens=1)
-        site.server.forget_own_cache()
+        site.server.reset_prefix_cache()
         hits.append(site.server.last_lookup().external > 0)
     assert hits == [False, False, True]

@@ -126,7 +126,7 @@ def test_a_server_with_another_hash_seed_hits_with_adapters_loaded_at_run_time(
         def load(name, weights, **more):
             body = {"lora_name": name, "lora_path": copy_of(adapters[weights], tmp_path / name)}
             with server._request("POST", "/v1/load_lora_adapter", body | more):
-                server.forget_own_cache()
+                server.reset_prefix_cache()
 
         load("live", "a")
         assert_answer(complete(server, PROMPT, model="live"), cold["a"], STORED)
@@ -192,7 +192,7 @@ def test_pooling_hits_for_the_last_token_but_not_for_every_token(model, workspac
 
     with running(model, workspace, **pooling("token_embed")) as engine:
         cold, _ = engine.run(pool, "token_embed")
-        engine.forget_own_cache()
+        engine.reset_prefix_cache()
         assert engine.run(pool, "token_embed") == (pytest.approx(cold, abs=2e-4), 0)
     assert len(cold) == len(PROMPT)
     with running(model, workspace, **pooling("embed")) as engine:

@@ -85,7 +85,7 @@ class TestAfterARestart:
         self, server, cold, name, blocks, cached_tokens
     ):
         for tier in ("Posix", "Cache"):
-            server.forget_own_cache()
+            server.reset_prefix_cache()
             answer = complete(server, prompt(name))
             assert_same(answer, cold(prompt(name)))
             assert answer.cached_tokens == cached_tokens
@@ -116,7 +116,7 @@ class TestAfterARestart:
         assert server.last_load() == {"Posix": 4}
         assert "is damaged" in server.log()
         eventually(record.exists)
-        server.forget_own_cache()
+        server.reset_prefix_cache()
         assert_same(complete(server, prompt("damaged")), cold(prompt("damaged")))
         assert server.last_load() == {"Cache": 12}
 
@@ -136,11 +136,11 @@ class TestAfterARestart:
             assert server.log().count("hit external") > lookups + 6  # each resumption looks up
             for answer, cold_answer in zip(answers, expected, strict=True):
                 assert_same(answer, cold_answer)
-            server.forget_own_cache()  # only possible once every held block is back
+            server.reset_prefix_cache()  # only possible once every held block is back
 
     def test_a_reset_of_the_connector_keeps_the_cache_of_unchanged_weights(self, server):
         complete(server, prompt("whole blocks"))
-        server.forget_own_cache()
+        server.reset_prefix_cache()
         assert server.post("/reset_prefix_cache?reset_external=true")["success"]
         complete(server, prompt("whole blocks"))
         assert server.last_lookup().external > 0
@@ -156,6 +156,6 @@ def test_a_copy_of_the_model_hits_through_the_torch_path(model, cold, store, tmp
 
         fresh = prompt_of("saved by torch", 200)
         complete(server, fresh)
-        server.forget_own_cache()
+        server.reset_prefix_cache()
         assert_same(complete(server, fresh), cold(fresh))
         assert server.last_load() == {"Cache": 6}

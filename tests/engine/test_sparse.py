@@ -155,7 +155,7 @@ class TestSketch:
         prompt = prompt_of(source, 650)
         (cold,) = engine.run(generate_together, [prompt], 8)
         if source == "UCM":
-            engine.forget_own_cache()
+            engine.reset_prefix_cache()
         (warm,) = engine.run(generate_together, [prompt], 8)
         assert warm.answer.cached_tokens == 640
         assert_masked(reference, warm)
@@ -166,7 +166,7 @@ class TestSketch:
         prompt = prompt_of(f"turns {source}", 400)
         (first,) = engine.run(generate_together, [prompt], 130)
         if source == "UCM":
-            engine.forget_own_cache()
+            engine.reset_prefix_cache()
         (second,) = engine.run(generate_together, [[*prompt, *first.answer.tokens, 3]], 1)
         assert second.answer.cached_tokens == 384
         assert_dense(reference, second)
@@ -178,7 +178,7 @@ class TestSketch:
         (first,) = engine.run(generate_together, [prompt], 100)
         assert min(first.notes)[0] == 299
         assert_masked(reference, first)
-        engine.forget_own_cache()
+        engine.reset_prefix_cache()
         (second,) = engine.run(generate_together, [prompt + first.answer.tokens], 1)
         assert second.answer.cached_tokens == 288
 
@@ -348,7 +348,7 @@ def test_each_of_two_ranks_selects_and_offloads(model, workspace, reference):
             assert one != other
         assert offloads_in(engine) == len(EDGES)
         eventually(lambda: engine.run(in_workers, pinned_records) == [0, 0])
-        engine.forget_own_cache()  # which needs every block back
+        engine.reset_prefix_cache()  # which needs every block back
 
 
 def test_a_compiled_model_is_sparse_too(model, workspace, reference):

@@ -57,14 +57,14 @@ class Rig:
         return self.server.last_load() if len(self.server.loads()) > loads else None
 
     def ask_store(self, prompt):
-        self.server.forget_own_cache()
+        self.server.reset_prefix_cache()
         return self.ask(prompt)
 
     def leave_only_the_disk(self):
         """Cache has room for one record, which it gives up only once that is written."""
         if any(self.workspace.pools.iterdir()):
             eventually(lambda: self.ask_store(FILLER) == {"Cache": 4})
-        self.server.forget_own_cache()
+        self.server.reset_prefix_cache()
 
     def ask_disk(self, prompt):
         self.leave_only_the_disk()
@@ -210,7 +210,7 @@ class WhateverThePipeline:
             for _ in range(8):
                 assert "Posix" not in (rig.ask_store(prompt) or {})
             assert rig.ask(rig.new_prompt()) is None
-            rig.server.forget_own_cache()
+            rig.server.reset_prefix_cache()
         assert rig.ask_disk(prompt) == WHOLE_HIT
 
     def test_a_hung_read_times_out_opens_the_breaker_and_later_touches_nothing(self, rig):
@@ -218,9 +218,9 @@ class WhateverThePipeline:
         bystander = rig.new_prompt(WHOLE_POOL)
 
         def fails_without_a_read():
-            reads = rig.shim.struck(faults.HUNG_READS)
+            reads = rig.shim.affected(faults.HUNG_READS)
             rig.ask_store(other)
-            return rig.server.loads()[-1].failed and rig.shim.struck(faults.HUNG_READS) == reads
+            return rig.server.loads()[-1].failed and rig.shim.affected(faults.HUNG_READS) == reads
 
         with rig.warning_sparingly(of="has not answered"), rig.shim.during(faults.HUNG_READS):
             assert rig.ask(prompt) == {}
@@ -240,7 +240,7 @@ class WhateverThePipeline:
             with ThreadPoolExecutor(4) as clients:
                 assert not any(list(clients.map(rig.ask, prompts)))
             assert "missed tokens: lookup_timeout" in rig.server.log()[logged:]
-            rig.server.forget_own_cache()
+            rig.server.reset_prefix_cache()
             assert rig.shim.hanging()
         for prompt in (stored, prompts[-1]):
             rig.assert_recovers(prompt)
@@ -251,7 +251,7 @@ class WhateverThePipeline:
             with ThreadPoolExecutor(8) as clients:
                 list(clients.map(rig.ask, prompts))
             eventually(lambda: rig.server.metric("kv_cache_usage_perc") == 0)
-            rig.server.forget_own_cache()
+            rig.server.reset_prefix_cache()
             assert rig.shim.hanging()
         for prompt in prompts:
             rig.assert_recovers(prompt)
@@ -270,7 +270,7 @@ class WhateverThePipeline:
         with rig.shim.during(fault):
             with rig.abandoning(prompt):
                 eventually(rig.shim.hanging)
-            rig.server.forget_own_cache()
+            rig.server.reset_prefix_cache()
         rig.assert_recovers(prompt)
 
     def test_a_client_that_hangs_up_in_the_queue_leaves_no_block_held(self, rig):
@@ -297,7 +297,7 @@ class WhateverThePipeline:
             assert "_total{" not in name or values == sorted(values), name
         (preemptions,) = (v for name, v in counters.items() if "num_preemptions_total" in name)
         assert preemptions[-1] > preemptions[0]
-        rig.server.forget_own_cache()
+        rig.server.reset_prefix_cache()
 
     def test_hits_go_on_after_a_sleep_that_began_while_saves_hung(self, rig):
         prompt, _ = rig.store()
@@ -342,7 +342,7 @@ class TestOnAPoorHost(WhateverThePipeline):
     def test_cache_shrinks_to_the_shared_memory_that_there_is_and_says_so(self, rig):
         (pool,) = rig.workspace.pools.iterdir()
         assert pool.stat().st_size <= self.SHARED_MEMORY
-        assert rig.shim.struck(faults.NO_FALLOCATE)
+        assert rig.shim.affected(faults.NO_FALLOCATE)
         assert rig.server.log().count("cache_buffer_capacity_gb asks for 1.00 GiB") == 1
         prompt = rig.new_prompt(130)
         assert [rig.ask_store(prompt) for _ in range(2)] == [None, {"Cache": 4}]

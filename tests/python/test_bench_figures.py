@@ -3,7 +3,7 @@ import pytest
 from bench.common import results
 from bench.common.figures import UCM, UCM_AGAIN, markdown_table, ratio_figure, speed_figure
 from bench.common.trials import interleave
-from bench.store.kv_buffer import SHAPES, Arena
+from bench.store.kv_buffer import SHAPES, KvBuffer
 
 ONES = [1.0] * 5
 NOISY = ([0.7, 0.8, 1.0, 1.1, 1.5], ONES)  # its quartiles reach a factor of 1.25
@@ -54,10 +54,10 @@ def test_rounds_are_interleaved_and_the_first_is_thrown_away():
 
 def test_a_load_that_leaves_out_a_page_is_noticed():
     size = SHAPES["small"].with_size(0).size
-    arena = Arena.create(size)
-    arena.target[:] = arena.source
-    assert arena.target_is_right(size)
-    arena.spoil_target(size)
-    arena.target[:-4096] = arena.source[:-4096]
-    assert not arena.target_is_right(size)
-    arena.close()
+    buffer = KvBuffer.create(size)
+    buffer.target[:] = buffer.source
+    assert buffer.target_matches(size)
+    buffer.corrupt_target(size)
+    buffer.target[:-4096] = buffer.source[:-4096]
+    assert not buffer.target_matches(size)
+    buffer.close()

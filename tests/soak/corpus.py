@@ -13,7 +13,7 @@ from harness.server import Server
 
 ROUTE = "/v1/completions"
 BLOCK_TOKENS = 32
-MOST_TOKENS = 1664
+MAX_TOKENS = 1664
 # Batches of other shapes round differently, by a tenth of this or less.
 TOLERANCE = 2e-4
 
@@ -27,7 +27,7 @@ class Verdict(enum.Enum):
 @dataclass(frozen=True)
 class Step:
     token: int
-    logprobs: dict[int, float]  # of that token and its nearest rivals
+    logprobs: dict[int, float]  # of that token and the next most likely ones
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def judge(answer: Sequence[Step], cold: Sequence[Step]) -> tuple[Verdict, float]
     return Verdict.RIGHT, largest
 
 
-class _Author:
+class _ConversationBuilder:
     """Writes one conversation, with the cold server's answers."""
 
     def __init__(self, server: Server, seed: str) -> None:
@@ -97,7 +97,7 @@ class _Author:
         return [self._question(self._text(1, 40), 24)]
 
     def long_prompt(self) -> Conversation:
-        return [self._question(self._text(1000, MOST_TOKENS - 40), 40)]
+        return [self._question(self._text(1000, MAX_TOKENS - 40), 40)]
 
     def long_answer(self) -> Conversation:
         return [self._question(self._text(300, 600), 160)]
@@ -112,16 +112,16 @@ class _Author:
 
 def make_corpus(cold_server: Server, seed: int) -> list[Conversation]:
     kinds = [
-        *[_Author.questions_on_a_document] * 16,
-        *[_Author.chat] * 12,
-        *[_Author.repeat_near_a_blocks_end] * 16,
-        *[_Author.short_prompt] * 8,
-        *[_Author.long_prompt] * 6,
-        *[_Author.long_answer] * 6,
+        *[_ConversationBuilder.questions_on_a_document] * 16,
+        *[_ConversationBuilder.chat] * 12,
+        *[_ConversationBuilder.repeat_near_a_blocks_end] * 16,
+        *[_ConversationBuilder.short_prompt] * 8,
+        *[_ConversationBuilder.long_prompt] * 6,
+        *[_ConversationBuilder.long_answer] * 6,
     ]
     with ThreadPoolExecutor(8) as clients:
         written = [
-            clients.submit(kind, _Author(cold_server, f"{seed} {number}"))
+            clients.submit(kind, _ConversationBuilder(cold_server, f"{seed} {number}"))
             for number, kind in enumerate(kinds)
         ]
     return [conversation.result() for conversation in written]

@@ -13,7 +13,7 @@ from harness.workspace import Workspace
 DEADLINE_SECONDS = 2
 _DAMAGED_SHARE = 0.15
 
-_OF_CALLS = {
+_CALL_FAULTS = {
     "full disk": faults.FULL_DISK,
     "read-only": faults.READ_ONLY,
     "read errors": faults.READ_ERRORS,
@@ -24,7 +24,7 @@ _OF_CALLS = {
     "hung writes": faults.HUNG_WRITES,
     "hung mount": faults.HUNG_MOUNT,
 }
-_OF_FILES: dict[str, Callable[[Path, Path, float], None]] = {
+_FILE_FAULTS: dict[str, Callable[[Path, Path, float], None]] = {
     "flipped": lambda record, _, place: damage.flip(record, place),
     "truncated": lambda record, _, place: damage.truncate(record, place),
     "swapped": lambda record, other, _: damage.swap(record, other),
@@ -32,42 +32,42 @@ _OF_FILES: dict[str, Callable[[Path, Path, float], None]] = {
 }
 
 
-class Saboteur:
+class FaultInjector:
     def __init__(self, workspace: Workspace, shim: faults.Faults, seed: int) -> None:
-        self.spells: Counter[str] = Counter()
-        self.struck: Counter[str] = Counter()  # calls or files
+        self.episodes: Counter[str] = Counter()
+        self.affected: Counter[str] = Counter()  # calls or files
         self._workspace = workspace
         self._shim = shim
         self._random = random.Random(seed)
-        self._to_come: list[str] = []
+        self._pending: list[str] = []
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(self._random.uniform(1, 4)):
-            if not self._to_come:
-                self._to_come = [*_OF_CALLS, *_OF_FILES]
-                self._random.shuffle(self._to_come)
-            kind = self._to_come.pop()
-            self.spells[kind] += 1
-            if kind in _OF_FILES:
+            if not self._pending:
+                self._pending = [*_CALL_FAULTS, *_FILE_FAULTS]
+                self._random.shuffle(self._pending)
+            kind = self._pending.pop()
+            self.episodes[kind] += 1
+            if kind in _FILE_FAULTS:
                 self._damage_files(kind, random.Random(self._random.random()))
             else:
                 self._fail_calls(kind, stop)
 
     def _fail_calls(self, kind: str, stop: threading.Event) -> None:
-        fault = _OF_CALLS[kind]
-        before = self._shim.struck(fault)
+        fault = _CALL_FAULTS[kind]
+        before = self._shim.affected(fault)
         with self._shim.during(fault):
             stop.wait(self._random.uniform(0.5, 3) * DEADLINE_SECONDS)
-        self.struck[kind] += self._shim.struck(fault) - before
+        self.affected[kind] += self._shim.affected(fault) - before
 
-    def _damage_files(self, kind: str, chance: random.Random) -> None:
+    def _damage_files(self, kind: str, rng: random.Random) -> None:
         records = self._workspace.records()
-        chance.shuffle(records)
+        rng.shuffle(records)
         count = int(len(records) * _DAMAGED_SHARE)
         for record, other in zip(records[:count], reversed(records), strict=False):
             with contextlib.suppress(FileNotFoundError):  # evicted meanwhile
-                _OF_FILES[kind](record, other, chance.random())
-                self.struck[kind] += 1
+                _FILE_FAULTS[kind](record, other, rng.random())
+                self.affected[kind] += 1
 
 
 def spoil_cache(workspace: Workspace, stop: threading.Event) -> None:

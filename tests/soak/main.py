@@ -16,10 +16,10 @@ from harness.faults import Faults
 from harness.models import KINDS, make_model
 from harness.server import Server, quick_flags, ucm_flags
 from harness.workspace import Workspace, temporary_workspace
-from tests.soak.corpus import BLOCK_TOKENS, MOST_TOKENS, Conversation, Verdict, make_corpus
-from tests.soak.faults import DEADLINE_SECONDS, Saboteur, spoil_cache
+from tests.soak.corpus import BLOCK_TOKENS, MAX_TOKENS, Conversation, Verdict, make_corpus
+from tests.soak.faults import DEADLINE_SECONDS, FaultInjector, spoil_cache
 from tests.soak.traffic import ABANDONED, Traffic
-from tests.soak.usage import MIB, DiskWatch, Usage, usage_by_process
+from tests.soak.usage import MIB, DiskMonitor, Usage, usage_by_process
 
 _CLIENTS = 8
 _ROUNDS, _WARM_UP_ROUNDS = 10, 3
@@ -27,7 +27,7 @@ _CACHE_BYTES, _DISK_BYTES, _DISK_EXCESS = 16 * MIB, 64 * MIB, 1.15
 _FLAGS = [
     *quick_flags(),
     *("--dtype", "float32", "--block-size", str(BLOCK_TOKENS)),
-    *("--max-model-len", str(MOST_TOKENS), "--max-num-batched-tokens", "400"),
+    *("--max-model-len", str(MAX_TOKENS), "--max-num-batched-tokens", "400"),
 ]
 # Without these, vLLM's CPU worker grows by hundreds of MiB as it meets batches of new sizes, with
 # or without UCM, which would hide a leak.
@@ -51,30 +51,30 @@ class _Soak:
     ) -> None:
         self._server = server
         self._traffic = Traffic(server, corpus, seed)
-        self._saboteur = Saboteur(workspace, shim, seed)
-        self._disk = DiskWatch(workspace)
+        self._injector = FaultInjector(workspace, shim, seed)
+        self._disk = DiskMonitor(workspace)
         self._usage: list[dict[str, Usage]] = []
         self._preemptions = 0
-        self._breakdown: str | None = None
+        self._server_failure: str | None = None
 
     def run(self, minutes: float, more_tasks: list[Task]) -> None:
         """After each round the server is idle, so that all its blocks must be free, and its use
         of memory and descriptors can be compared."""
-        tasks = [self._traffic.run_client] * _CLIENTS + [self._saboteur.run, self._disk.run]
+        tasks = [self._traffic.run_client] * _CLIENTS + [self._injector.run, self._disk.run]
         started = time.monotonic()
         for _ in range(_ROUNDS):
             _run_together([*tasks, *more_tasks], minutes * 60 / _ROUNDS)
             try:
-                self._server.forget_own_cache()
+                self._server.reset_prefix_cache()
                 self._preemptions = int(self._server.metric("num_preemptions_total"))
             except (OSError, RuntimeError) as error:
-                self._breakdown = f"the server broke down: {error}"
+                self._server_failure = f"the server failed: {error}"
                 return
             self._usage.append(usage_by_process(self._server))
             _say(f"{(time.monotonic() - started) / 60:5.1f} min: {self._progress()}")
 
     def report(self) -> str:
-        traffic, saboteur, disk = self._traffic, self._saboteur, self._disk
+        traffic, faults, disk = self._traffic, self._injector, self._disk
         rows = {
             "Requests": f"{traffic.requests:,}",
             "  right": f"{traffic.verdicts[Verdict.RIGHT]:,}"
@@ -86,9 +86,9 @@ class _Soak:
             "Preemptions": f"{self._preemptions:,}",
             **{f"Blocks loaded from {tier}": f"{count:,}" for tier, count in self._hits().items()},
             "Failed loads": f"{self._failed_loads():,} of {len(self._server.loads()):,}",
-            "Faults: spells, calls or files": "",
+            "Faults: episodes, calls or files": "",
             **{
-                f"  {k}": f"{n}, {saboteur.struck[k]:,}" for k, n in sorted(saboteur.spells.items())
+                f"  {k}": f"{n}, {faults.affected[k]:,}" for k, n in sorted(faults.episodes.items())
             },
             "Records seen to come and go": f"{disk.records_added:,} and {disk.records_removed:,}",
             "Most disk use": f"{disk.peak_bytes / _DISK_BYTES:.3f} of {_DISK_BYTES // MIB} MiB",
@@ -105,8 +105,8 @@ class _Soak:
     def problems(self) -> list[str]:
         problems = [f"wrong answer to {each}" for each in self._traffic.wrong[:5]]
         problems += [f"failed request {each}" for each in self._traffic.failures[:5]]
-        if self._breakdown:
-            problems.append(self._breakdown)
+        if self._server_failure:
+            problems.append(self._server_failure)
         for name, (early, late) in self._early_and_late().items():
             if late.has_grown_from(early):
                 problems.append(f"{name} grew")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from harness.server import Server
 from tests.soak.corpus import (
-    MOST_TOKENS,
+    MAX_TOKENS,
     ROUTE,
     Conversation,
     Question,
@@ -23,7 +23,7 @@ from tests.soak.corpus import (
 ABANDONED = "abandoned"  # in the ids of requests whose client hangs up
 _NEW_SHARE = 0.35
 _ABANDONED_SHARE = 0.1
-_MEMORY = 150  # visits; more than the disk holds
+_RECENT_VISITS = 150  # more than the disk holds
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Traffic:
         self._server = server
         self._corpus = corpus
         self._random = random.Random(seed)
-        self._recent: deque[_Visit] = deque(maxlen=_MEMORY)
+        self._recent: deque[_Visit] = deque(maxlen=_RECENT_VISITS)
         self._visits = 0
         self._lock = threading.Lock()
 
@@ -54,9 +54,9 @@ class Traffic:
 
     def run_client(self, stop: threading.Event) -> None:
         while not stop.is_set():
-            for name, question, salt, patience in self._next_requests():
+            for name, question, salt, hang_up_after in self._next_requests():
                 try:
-                    self._request(name, question, salt, patience)
+                    self._request(name, question, salt, hang_up_after)
                 except (OSError, RuntimeError, ValueError, http.client.HTTPException) as error:
                     self.failures.append(f"{name}: {error!r}")
                     stop.wait(1)
@@ -67,7 +67,7 @@ class Traffic:
             visit = self._choose_visit()
             self._recent.appendleft(visit)
             return [
-                (f"visit{self._visits}-turn{turn}", question, visit.salt, self._choose_patience())
+                (f"visit{self._visits}-turn{turn}", question, visit.salt, self._hang_up_delay())
                 for turn, question in enumerate(self._corpus[visit.conversation])
             ]
 
@@ -78,20 +78,20 @@ class Traffic:
         salt = f"tenant {self._visits}" if self._random.random() < 0.8 else None
         return _Visit(self._random.randrange(len(self._corpus)), salt)
 
-    def _choose_patience(self) -> float | None:
+    def _hang_up_delay(self) -> float | None:
         """Seconds until the client hangs up, if it does."""
         abandons = self._random.random() < _ABANDONED_SHARE
         return 10 ** self._random.uniform(-2.3, 0.3) if abandons else None
 
     def _request(
-        self, name: str, question: Question, salt: str | None, patience: float | None
+        self, name: str, question: Question, salt: str | None, hang_up_after: float | None
     ) -> None:
         body = request_body(question.prompt, len(question.cold), cache_salt=salt, request_id=name)
-        if patience is not None:
+        if hang_up_after is not None:
             body["request_id"] = f"{ABANDONED}-{name}"
-            body["max_tokens"] = MOST_TOKENS - len(question.prompt)
+            body["max_tokens"] = MAX_TOKENS - len(question.prompt)
             with self._server.abandoning(ROUTE, body):
-                time.sleep(patience)
+                time.sleep(hang_up_after)
             with self._lock:
                 self.abandoned += 1
             return

@@ -36,7 +36,7 @@ def usage_by_process(server: Server) -> dict[str, Usage]:
     return usage
 
 
-class DiskWatch:
+class DiskMonitor:
     def __init__(self, workspace: Workspace) -> None:
         self.peak_bytes = 0
         self.records_added = 0

@@ -23,9 +23,9 @@ from ucm._inspection import FORMAT_DIRECTORY, Medium, Origin, Place, places_of
 from ucm._shared_memory import room_for_a_pool
 from ucm._vllm_versions import INSTALL, TESTED_VERSIONS, check_version
 
-_TRIAL_BYTES = 64 << 10
-_LITTLE_ROOM = 1 << 30
-_TIMEOUTS_A_CHECK = 5  # to connect, save, load, remove and close
+_TEST_BYTES = 64 << 10
+_LOW_SPACE_BYTES = 1 << 30
+_TIMEOUTS_PER_CHECK = 5  # to connect, save, load, remove and close
 _ORIGINS: dict[int, str] = {
     Origin.DEFAULT: "half of the space that was free at the first start",
     Origin.SETTING: "set by a writer's config",
@@ -118,7 +118,7 @@ def _shared_memory(place: Place) -> Check:
     if place.budget and place.budget > pools + room_for_a_pool(directory):
         finding += f", so Cache will be smaller than its {size_text(place.budget)}"
         return Check(name, Status.WARNING, finding, f"lower cache_buffer_capacity_gb, or {fix}")
-    if not place.budget and free + pools < _LITTLE_ROOM:
+    if not place.budget and free + pools < _LOW_SPACE_BYTES:
         return Check(name, Status.WARNING, f"{finding}, so Cache will hold little", fix)
     return Check(name, Status.OK, finding)
 
@@ -147,7 +147,7 @@ def _disk(place: Place, finding: str) -> Check:
         if place.budget and place.budget > free:
             fix = f"lower {place.tier.lower()}_capacity_gb from {size_text(place.budget)}"
             return Check(place.tier, Status.WARNING, finding, fix)
-    if free < _LITTLE_ROOM:
+    if free < _LOW_SPACE_BYTES:
         fix = "free some space, or set storage_backends to a larger disk"
         return Check(place.tier, Status.WARNING, finding, fix)
     return Check(place.tier, Status.OK, finding)
@@ -176,7 +176,7 @@ def _budget(settings: Settings, place: Place) -> Check:
     return Check(name, Status.WARNING, finding, "run `ucm resize`, or take it out of the config")
 
 
-def _rights(place: Place) -> Check | None:
+def _permissions(place: Place) -> Check | None:
     root = Path(place.paths[0], FORMAT_DIRECTORY)
     if not os.path.isdir(root) or os.access(root, os.R_OK | os.W_OK | os.X_OK):
         return None
@@ -189,10 +189,10 @@ def _rights(place: Place) -> Check | None:
 
 def _tier(settings: Settings, place: Place) -> Check:
     finding = "saved and loaded a test record" + (f" in {place.location}" if place.location else "")
-    if place.medium is Medium.DIRECTORY and (lack := _rights(place)):
-        return lack
+    if place.medium is Medium.DIRECTORY and (denied := _permissions(place)):
+        return denied
     try:
-        run_trials(settings, place, _TRIAL_BYTES, _TRIAL_BYTES, 1)
+        run_trials(settings, place, _TEST_BYTES, _TEST_BYTES, 1)
         if place.medium is Medium.DIRECTORY:
             return _disk(place, finding)
     except (StoreError, OSError) as error:
@@ -221,12 +221,12 @@ def run_checks(config_file: Path | None) -> Iterator[Check]:
         return
     pipeline = "|".join(place.tier for place in places) or "no tier that keeps records"
     yield Check("Config", Status.OK, f"{config.file or 'the defaults'}: {pipeline}")
-    patience = _TIMEOUTS_A_CHECK * max(timeout_of(config.store), 2)
+    timeout = _TIMEOUTS_PER_CHECK * max(timeout_of(config.store), 2)
     for place in places:
         if place.medium is Medium.POOL:
             yield _shared_memory(place)
-        tier = _within(patience, place.tier, partial(_tier, config.store, place))
+        tier = _within(timeout, place.tier, partial(_tier, config.store, place))
         yield tier
         if place.medium is Medium.DIRECTORY and tier.status is not Status.PROBLEM:
-            yield _within(patience, "Budget", partial(_budget, config.store, place))
-            yield _within(patience, "Direct I/O", partial(_direct_io, config.store, place))
+            yield _within(timeout, "Budget", partial(_budget, config.store, place))
+            yield _within(timeout, "Direct I/O", partial(_direct_io, config.store, place))

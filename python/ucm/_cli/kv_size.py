@@ -37,7 +37,7 @@ def _attention_layers(config: dict[str, Any]) -> int:
     return int(config["num_hidden_layers"]) // int(period)
 
 
-def _values_a_layer(config: dict[str, Any]) -> int:
+def _values_per_layer(config: dict[str, Any]) -> int:
     if rank := config.get("kv_lora_rank"):
         return int(rank) + int(config["qk_rope_head_dim"])
     heads = int(config["num_attention_heads"])
@@ -55,7 +55,7 @@ def bytes_per_token(model: str | None, given: str | None) -> int | None:
     try:
         config = json.loads(file.read_bytes())
         config = config.get("text_config") or config
-        size = 2 * _attention_layers(config) * _values_a_layer(config)
+        size = 2 * _attention_layers(config) * _values_per_layer(config)
     except OSError as error:
         raise CommandError(f"cannot read {file} ({error.strerror}): correct --model") from None
     except KeyError as error:

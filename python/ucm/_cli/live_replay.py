@@ -44,7 +44,7 @@ def prompt_of(request: Request, pace: Pace) -> list[int]:
 
 def _send(server: UsersServer, request: Request, due: float | None, pace: Pace) -> Reply:
     prompt = prompt_of(request, pace)
-    room = server.longest - len(prompt) if server.longest else None
+    room = server.max_model_len - len(prompt) if server.max_model_len else None
     limits = (request.output_length or 1, pace.max_output, room)
     body = {
         "model": server.model,

@@ -19,7 +19,7 @@ _OTHER_ACCELERATORS = {
 
 
 def available_memory() -> int:
-    """Within the limits of this process's cgroups, as Cache reckons it."""
+    """Within the limits of this process's cgroups, as Cache computes it."""
     return int(_native.available_memory())
 
 

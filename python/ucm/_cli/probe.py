@@ -124,7 +124,7 @@ def run_trials(
     rounds: int,
     advance: Callable[[], None] = lambda: None,
 ) -> list[Trial]:
-    """A file's save counts until it is on the medium, and its load comes from there."""
+    """A file's save counts until it is synced, and its load comes from there."""
     shard_bytes = max(min(record_bytes, size) // _SHARDS // 8 * 8, 8)
     records = max(size // (shard_bytes * _SHARDS), 1)
     # Each record also takes a header, and in a pool the rest of its last extent.

@@ -16,7 +16,7 @@ from ucm._shared_memory import room_for_a_pool
 
 _BLOCK_BYTES = 64
 _LEAST_BUDGET = 1 << 20
-_POOL_BYTES_A_RECORD = 17 << 10
+_POOL_BYTES_PER_RECORD = 17 << 10
 _MOST_RECORDS = 1 << 16  # 1 GiB of pool
 _GOLDEN = 0x9E3779B97F4A7C15
 
@@ -88,17 +88,17 @@ def _open_cache(workspace: Workspace, budget: int) -> Store:
 
 def _fit_cache(workspace: Workspace, layout: Layout, records: int) -> tuple[int, int]:
     """A budget for about this many records, and how many it holds. The pool's tables take some."""
-    budget, room = _LEAST_BUDGET, 0
+    budget, capacity = _LEAST_BUDGET, 0
     for _ in range(6):
-        if room:
-            budget = max(math.ceil(budget * records / room), _LEAST_BUDGET)
+        if capacity:
+            budget = max(math.ceil(budget * records / capacity), _LEAST_BUDGET)
         with closing(_open_cache(workspace, budget)) as store:
             _request(store, layout, [0], 0)
             stats = store.stats()
-            room = stats.cache_capacity_bytes // stats.cache_used_bytes
-        if records <= room <= records * 1.002:
+            capacity = stats.cache_capacity_bytes // stats.cache_used_bytes
+        if records <= capacity <= records * 1.002:
             break
-    return budget, room
+    return budget, capacity
 
 
 def replay(
@@ -113,18 +113,18 @@ def replay(
     times = [0] * len(requests) if wall_clock else _times(requests)
     hits = 0
     with temporary_workspace() as workspace:
-        budget, room = _fit_cache(workspace, layout, records)
+        budget, capacity = _fit_cache(workspace, layout, records)
         with closing(_open_cache(workspace, budget)) as store:
             for request, used_at_ns in zip(requests, times, strict=True):
                 hits += _request(store, layout, request.blocks, used_at_ns) if request.blocks else 0
                 advance()
-    return Point(room, hits, lru_hits(requests, room))
+    return Point(capacity, hits, lru_hits(requests, capacity))
 
 
 def most_records() -> int:
     """That a replay may hold, leaving most of shared memory to the servers beside it."""
-    affordable = room_for_a_pool(POOLS) // 4 // _POOL_BYTES_A_RECORD
-    return max(min(affordable, _MOST_RECORDS), _LEAST_BUDGET // _POOL_BYTES_A_RECORD)
+    affordable = room_for_a_pool(POOLS) // 4 // _POOL_BYTES_PER_RECORD
+    return max(min(affordable, _MOST_RECORDS), _LEAST_BUDGET // _POOL_BYTES_PER_RECORD)
 
 
 def estimate(

@@ -36,7 +36,7 @@ def _console(file: TextIO) -> "Console":
 
 
 def _printable(text: str, file: TextIO) -> str:
-    """A name or a server's message could otherwise steer the terminal."""
+    """A name or a server's message could otherwise hold escape sequences."""
     shown = "".join(
         each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text
     )

@@ -25,10 +25,10 @@ def _base(url: str) -> str:
     text = url.strip() if "://" in url else f"http://{url.strip()}"
     try:
         parts = urlsplit(text)
-        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        is_sound = False
-    if not is_sound or re.search(r"[@?#\s]", text):
+        is_valid = False
+    if not is_valid or re.search(r"[@?#\s]", text):
         raise CommandError("--url must be http[s]://host[:port][/path]; a key goes in --api-key")
     return re.sub(r"(?<!/)(/v1(/models|(/chat)?/completions)?)?/*$", "", text, count=1)
 
@@ -53,7 +53,7 @@ class UsersServer(Client):
             raise CommandError(message, Exit.UNREACHED) from None
         if self.model not in served:
             raise CommandError(f"--model is {model!r:.200}, but the server has {', '.join(served)}")
-        self.longest: int | None = served[self.model]  # in tokens, with the answer
+        self.max_model_len: int | None = served[self.model]  # in tokens, with the answer
 
     def explain(self, error: Exception) -> str:
         if isinstance(error, RefusalError):
@@ -76,10 +76,10 @@ def _message_in(body: bytes) -> str:
     return " ".join(body.decode(errors="replace").split())
 
 
-def send_all(send: Callable[[_Item], _Result], items: Iterable[_Item], most: int) -> list[_Result]:
-    """Starts each as `items` gives it, with `most` at once. Unlike an executor's, these threads do
+def send_all(send: Callable[[_Item], _Result], items: Iterable[_Item], limit: int) -> list[_Result]:
+    """Starts each as `items` gives it, with `limit` at once. Unlike an executor's, these threads do
     not hold up the exit after Ctrl-C."""
-    seats = threading.Semaphore(most)
+    slots = threading.Semaphore(limit)
     done: queue.SimpleQueue[tuple[int, _Result] | BaseException] = queue.SimpleQueue()
 
     def run(index: int, item: _Item) -> None:
@@ -88,11 +88,11 @@ def send_all(send: Callable[[_Item], _Result], items: Iterable[_Item], most: int
         except BaseException as error:
             done.put(error)
         finally:
-            seats.release()
+            slots.release()
 
     count = 0
     for count, item in enumerate(items, 1):
-        seats.acquire()
+        slots.acquire()
         threading.Thread(target=run, args=(count, item), daemon=True).start()
     results = {}
     for outcome in (done.get() for _ in range(count)):

@@ -1,2 +1,2 @@
-"""A file to a command. Each imports NumPy, pydantic and the store only once it runs, so that
+"""One file per command. Each imports NumPy, pydantic and the store only once it runs, so that
 `ucm --help` is quick."""

@@ -62,7 +62,7 @@ def _print(results: Sequence[Result], token_bytes: int, prefill: float) -> None:
             say(f"{each.tier} could not be measured: {each.error}", "red")
 
 
-def _check_room(size: int) -> None:
+def _check_memory(size: int) -> None:
     from ucm._cli.machine import available_memory
 
     if 4 * size > (memory := available_memory()):
@@ -99,7 +99,7 @@ def bench(
     moved = parse_size("--size", size)
     if moved < _RECORD_BYTES.start:
         raise CommandError(f"--size is {size!r:.60}: give 64KiB or more")
-    _check_room(moved)
+    _check_memory(moved)
     token_bytes = kv_size.bytes_per_token(model, bytes_per_token) or _DEFAULT_BYTES_PER_TOKEN
     settings = options.load_config(config)
     record_bytes = token_bytes * settings.options.chunk_tokens

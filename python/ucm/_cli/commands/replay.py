@@ -64,38 +64,38 @@ def _live(
 ) -> Exit:
     from ucm._cli.live_replay import prompt_length, send_trace
 
-    longest = server.longest or math.inf
-    fitting = [each for each in requests if prompt_length(each, pace.block_tokens) < longest]
+    limit = server.max_model_len or math.inf
+    fitting = [each for each in requests if prompt_length(each, pace.block_tokens) < limit]
     if not fitting:
         raise CommandError(
-            f"no prompt is within the server's {longest} tokens: lower --block-tokens, or raise "
+            f"no prompt is within the server's {limit} tokens: lower --block-tokens, or raise "
             "its --max-model-len"
         )
     with progress("Replaying", len(fitting)) as advance:
         replies = send_trace(server, fitting, pace, advance)
-    good = [each for each in replies if not each.error]
+    answered = [each for each in replies if not each.error]
     errors = [each.error for each in replies if each.error]
-    seconds = sorted(each.first_token_seconds or 0 for each in good)
+    seconds = sorted(each.first_token_seconds or 0 for each in answered)
     percentiles = {
         name: seconds[math.ceil(share * len(seconds)) - 1]
         for name, share in _PERCENTILES.items()
         if seconds
     }
-    prompt_tokens = sum(each.prompt_tokens for each in good)
-    told = [each.cached_tokens for each in good if each.cached_tokens is not None]
+    prompt_tokens = sum(each.prompt_tokens for each in answered)
+    known = [each.cached_tokens for each in answered if each.cached_tokens is not None]
     too_long, late = len(requests) - len(fitting), max(each.late_seconds for each in replies)
     if as_json:
-        counts = {"answered": len(good), "failed": len(errors), "too_long": too_long}
-        tokens = {"prompt_tokens": prompt_tokens, "cached_tokens": sum(told) if told else None}
+        counts = {"answered": len(answered), "failed": len(errors), "too_long": too_long}
+        tokens = {"prompt_tokens": prompt_tokens, "cached_tokens": sum(known) if known else None}
         times = {"first_token_seconds": percentiles, "most_late_seconds": late}
         print_json({**counts, **tokens, **times, "first_error": errors[0] if errors else None})
     else:
-        say(f"{len(good):,} answered, {len(errors):,} failed, {too_long:,} too long to send.")
-        if good:
+        say(f"{len(answered):,} answered, {len(errors):,} failed, {too_long:,} too long to send.")
+        if answered:
             cells = [f"{value * 1000:,.1f}" for value in percentiles.values()]
             print_table(["", *percentiles], [["First token, ms", *cells]])
-        if told:
-            say(f"{sum(told) / prompt_tokens:.1%} of {prompt_tokens:,} prompt tokens were cached.")
+        if known:
+            say(f"{sum(known) / prompt_tokens:.1%} of {prompt_tokens:,} prompt tokens were cached.")
         if errors:
             say(f"The first failure: {errors[0]}", "red")
     if late > _LATE_SECONDS:
