@@ -20,6 +20,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from numpy.typing import NDArray
 
 from harness.backends.base import Client, Networked
+from ucm._cli.local_server import free_port
 
 SERVER = Path(__file__).parents[2] / ".venv/s3/bin/minio"
 BUCKET = "kv-cache"
@@ -29,11 +30,6 @@ DOMAIN = "s3.localhost"
 
 _FOLDER = f"{PREFIX}/ucm-v1/"
 _CLIENT_THREADS = (1, 4, 16)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 class _Boto:
@@ -62,7 +58,7 @@ class S3(Networked):
         super().__init__(root)
         if not SERVER.exists():
             raise RuntimeError("there is no S3 server to run: run make .venv/servers-installed")
-        self.port = _free_port()
+        self.port = free_port()
         self.key_id, self.secret = secrets.token_hex(10).upper(), secrets.token_urlsafe(30)
         self.boto = self.client("s3")
         self.restart()

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from bench.common.trials import say
 from harness.faults import Faults
 from harness.models import KINDS, make_model
 from harness.server import Server, quick_flags, ucm_flags
@@ -34,10 +35,6 @@ _FLAGS = [
 _STEADY_MEMORY = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "MALLOC_MMAP_THRESHOLD_": "131072"}
 
 Task = Callable[[threading.Event], None]
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 class _Soak:
@@ -71,7 +68,7 @@ class _Soak:
                 self._server_failure = f"the server failed: {error}"
                 return
             self._usage.append(usage_by_process(self._server))
-            _say(f"{(time.monotonic() - started) / 60:5.1f} min: {self._progress()}")
+            say(f"{(time.monotonic() - started) / 60:5.1f} min: {self._progress()}")
 
     def report(self) -> str:
         traffic, faults, disk = self._traffic, self._injector, self._disk
@@ -203,14 +200,14 @@ def main() -> int:
         model = str(make_model(workspace.root / "model", arguments.model))
         shim = Faults(workspace)
         cold_flags = [*_FLAGS, "--no-enable-prefix-caching"]
-        _say("Starting a server with UCM and one without")
+        say("Starting a server with UCM and one without")
         with _ucm_server(model, workspace, shim) as server:
             with Server(model, cold_flags, workspace.root / "cold.log") as cold:
                 cold.wait_until_serving()
-                _say("Taking the cold answers")
+                say("Taking the cold answers")
                 corpus = make_corpus(cold, arguments.seed)
             soak = _Soak(server.wait_until_serving(), workspace, shim, corpus, arguments.seed)
-            _say(f"Soaking for {arguments.minutes:g} minutes")
+            say(f"Soaking for {arguments.minutes:g} minutes")
             control: list[Task] = [partial(spoil_cache, workspace)] if arguments.spoil_cache else []
             soak.run(arguments.minutes, control)
         print(
