@@ -2,13 +2,16 @@
 
 import shutil
 
+import httpx
 import pytest
 
 from harness.models import make_model
+from harness.server import quick_flags, ucm_flags
 from harness.workspace import temporary_workspace
+from tests.engine.chatting import make_chat_model
 from tests.engine.models import rewrite_weights
 from tests.engine.offline import running
-from tests.engine.support import assert_answer, assert_differs, prompt_of
+from tests.engine.support import assert_answer, assert_differs, prompt_of, serving, settings_of
 
 PROMPT, STORED = prompt_of("weights", 200), 192
 
@@ -16,6 +19,13 @@ PROMPT, STORED = prompt_of("weights", 200), 192
 def answer_of_one_life(model, workspace=None, **arguments):
     with running(model, workspace, **arguments) as engine:
         return engine.complete(PROMPT)
+
+
+def with_other_weights(model, folder):
+    def negate_values(weights):
+        return {name: -each if "v_proj" in name else each for name, each in weights.items()}
+
+    return rewrite_weights(shutil.copytree(model, folder), negate_values)
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +36,7 @@ def old(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def new(old, tmp_path_factory):
-    def negate_values(weights):
-        return {name: -each if "v_proj" in name else each for name, each in weights.items()}
-
-    return rewrite_weights(
-        shutil.copytree(old, tmp_path_factory.mktemp("new") / "copy"), negate_values
-    )
+    return with_other_weights(old, tmp_path_factory.mktemp("new") / "copy")
 
 
 @pytest.fixture(scope="module")
@@ -117,3 +122,33 @@ def test_a_live_update_neither_hits_old_kv_nor_spoils_it(old, new, cold, store):
         assert_answer(answer, cold[old], STORED)
         engine.run(load_weights, new)
         assert_answer(engine.complete(PROMPT), cold[new], 0)  # no epoch recurs
+
+
+def test_answers_follow_a_live_update_in_every_api_server(workspace, tmp_path):
+    model = make_chat_model(tmp_path / "chat")
+    updated = with_other_weights(model, tmp_path / "updated")
+    layer = {"cache_path": str(workspace.root), "lookup_timeout": 30}
+    settings = settings_of(workspace) | {"ucm_serving": layer}
+    flags = [*quick_flags(), *ucm_flags(settings), "--api-server-count", "2"]
+
+    def ask_both():
+        """The kernel spreads connections between the servers, so these reach both."""
+        body = {"prompt": "Once upon a time", "temperature": 0, "max_tokens": 8}
+        url = f"{server.url}/v1/completions"
+        replies = [httpx.post(url, json=body, timeout=60) for _ in range(24)]
+        (text,) = {each.json()["choices"][0]["text"] for each in replies}
+        return text, [each.headers["X-UCM-Cache"] for each in replies].count("exact")
+
+    def reload(folder):
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        httpx.post(f"{server.url}/collective_rpc", json=body, timeout=60).raise_for_status()
+        server.reset_prefix_cache()
+
+    with serving(model, flags, workspace) as server:
+        old_text, hits = ask_both()
+        assert hits == 23
+        reload(updated)
+        new_text, hits = ask_both()
+        assert (new_text != old_text, hits) == (True, 23)
+        reload(model)
+        assert ask_both()[0] == old_text

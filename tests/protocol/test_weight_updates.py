@@ -142,7 +142,7 @@ def test_a_worker_on_another_host_must_have_the_same_files(
     with monkeypatch.context() as patch:
         patch.setattr(_connector, "socket", SimpleNamespace(gethostname=lambda: "another"))
         engine = start(settings={"weights_id": None})
-    assert outcome(engine, NEW) == {"hashing_weights": 72, "tail": 3}
+    assert outcome(engine, NEW) == {"hashing_weights": 75}
     assert [engine.run(OLD), engine.run(OLD)] == [0, 72]
     assert start(settings={"weights_id": None}).run(OLD) == after_restart
 

@@ -43,6 +43,15 @@ def test_a_file_is_read_once(weights, monkeypatch):
     assert digest_files([weights], LATER) == original
 
 
+def test_a_file_system_that_keeps_no_times_gives_no_stale_digest(weights, monkeypatch):
+    monkeypatch.setattr(_file_digests, "identity", lambda _: "the same for every image")
+    digests = set()
+    for tensor in (b"a", b"b"):
+        weights.write_bytes(b"header" * 50_000 + tensor * 100_000)
+        digests.add(digest_files([weights], LATER))
+    assert len(digests) == 2
+
+
 def test_the_name_of_a_blob_is_not_taken_for_its_contents(weights, tmp_path):
     (tmp_path / "blobs").mkdir()
     blob = tmp_path / "blobs" / hashlib.sha256(b"weights").hexdigest()

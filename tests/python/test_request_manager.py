@@ -63,12 +63,17 @@ class Job:
         return Ending(["end"], lambda: ("stored", b""))
 
 
+class UnchangingModel:
+    async def still_has(self, identity):
+        return True
+
+
 class Layer:
     def __init__(self, settings):
         self.settings, self.started, self.aborted = settings, [], []
         self.processor = CacheOutputProcessor()
         self.manager = CacheRequestManager(settings, self.processor)
-        self.manager._start(Answers(settings, None), 1, lambda: None)
+        self.manager._start(Answers(settings, UnchangingModel()), 1, lambda: None)
 
     async def send(self, text, *orders, priority=Priority.NORMAL, timeout=None, directives=""):
         job = Job(self, text, directives)

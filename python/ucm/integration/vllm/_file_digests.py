@@ -16,6 +16,7 @@ _GIT_ID = re.compile("[0-9a-f]{40}")
 _MAX_THREADS = 16
 # A thread waits for the GIL twice for each read, and a busy scheduler keeps it for 5 ms.
 _READ_BYTES = 8 << 20
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 class UnknownContentError(Exception):
@@ -43,11 +44,20 @@ def identity(file: Path) -> str:
     return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
 
 
-def _memo_path(file_identity: str) -> Path:
+def _sample(file: Path) -> str:
+    """An image with fixed times, such as squashfs, can give another file the same identity."""
+    with file.open("rb", buffering=0) as stream:
+        size = file.stat().st_size
+        starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
+        pieces = (os.pread(stream.fileno(), _SAMPLE_BYTES, start) for start in starts)
+        return hashlib.sha256(b"".join(pieces)).hexdigest()[:32]
+
+
+def _memo_path(file: Path) -> Path:
     cache = os.environ.get("XDG_CACHE_HOME", "")
     # By host, since a home directory may be shared and device numbers are not.
     root = Path(cache if cache.startswith("/") else os.path.expanduser("~/.cache"))
-    return root / "ucm" / "digests" / os.uname().nodename / file_identity
+    return root / "ucm" / "digests" / os.uname().nodename / f"{identity(file)}-{_sample(file)}"
 
 
 def _recall(memo: Path) -> str | None:
@@ -84,7 +94,9 @@ def _hash(file: Path) -> str:
 
 
 def _sha256(file: Path, expected_identity: str) -> str:
-    memo = _memo_path(expected_identity)
+    memo = _memo_path(file)
+    if identity(file) != expected_identity:
+        raise UnknownContentError(f"{file} changed while it was read")
     if known := _recall(memo):
         return known
     with _locked(memo) as stream:
@@ -159,9 +171,7 @@ def _digest(file: Path, read_at_ns: int) -> str:
 
 
 def bytes_to_hash(files: Iterable[Path]) -> int:
-    return sum(
-        file.stat().st_size for file in set(files) if not _recall(_memo_path(identity(file)))
-    )
+    return sum(file.stat().st_size for file in set(files) if not _recall(_memo_path(file)))
 
 
 def digest_files(files: Sequence[Path], read_at_ns: int) -> bytes:
