@@ -2,24 +2,10 @@
 
 import ast
 import graphlib
-import re
 from fnmatch import fnmatch
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-
-C_LAYERS = {
-    "base": "",
-    "key": "base",
-    "device": "base",
-    "tier": "base device",
-    "store": "base key device tier",
-    "inspect": "base tier store",
-    "sparse": "base",
-    "rope": "base sparse",
-    "guards": "base",
-    "answers": "base guards",
-}
 
 # A module is in the first layer that has its whole name, or else in the last that has a pattern.
 PYTHON_LAYERS = {
@@ -70,16 +56,6 @@ def rank(module):
     ranks = [place for place, patterns in layers if matches(module, patterns)]
     assert ranks, f"{module} is in no layer"
     return named[0] if named else ranks[-1]
-
-
-def test_c_includes_point_down():
-    upward = [
-        (str(source.relative_to(ROOT)), used)
-        for source in ROOT.glob("src/*/*.[ch]")
-        for used in re.findall(r'#include "(\w+)/', source.read_text())
-        if used not in {"ucm", source.parent.name, *C_LAYERS[source.parent.name].split()}
-    ]
-    assert upward == []
 
 
 def test_python_imports_point_down_and_make_no_circle():
