@@ -4,8 +4,8 @@
 #include "base/memory.h"
 #include "base/sys.h"
 #include "inspect/walk.h"
-#include "tier/budget.h"
-#include "tier/s3_list.h"
+#include "tier/file/budget.h"
+#include "tier/s3/list.h"
 
 #include <stdlib.h>
 

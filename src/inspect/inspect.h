@@ -5,7 +5,7 @@
 #ifndef UCM_INSPECT_INSPECT_H
 #define UCM_INSPECT_INSPECT_H
 
-#include "base/config.h"
+#include "config/config.h"
 
 #define UCM_LISTED_DAMAGE 100
 

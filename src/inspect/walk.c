@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/sys.h"
-#include "tier/mount.h"
+#include "tier/file/mount.h"
 
 #include <stdlib.h>
 

@@ -4,7 +4,7 @@
 
 #include "inspect/audit.h"
 #include "inspect/inspect.h"
-#include "tier/directory.h"
+#include "tier/file/directory.h"
 #include "tier/pool.h"
 
 #define UCM_SLOTS_A_STEP 1024

@@ -3,8 +3,8 @@
 #include "base/clock.h"
 #include "base/sys.h"
 #include "inspect/walk.h"
-#include "tier/census.h"
-#include "tier/mount.h"
+#include "tier/file/dir_scan.h"
+#include "tier/file/mount.h"
 
 #include <dirent.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 #include "base/sys.h"
 #include "inspect/walk.h"
-#include "tier/s3_list.h"
+#include "tier/s3/list.h"
 
 #include <stdlib.h>
 

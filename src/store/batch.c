@@ -5,7 +5,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 #include "store/task.h"
-#include "tier/evict.h"
+#include "tier/evict/evict.h"
 
 #include <stdlib.h>
 

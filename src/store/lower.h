@@ -5,7 +5,7 @@
 #include "base/workers.h"
 #include "store/breaker.h"
 #include "store/notes.h"
-#include "tier/bonus.h"
+#include "tier/evict/bonus.h"
 
 struct ucm_lower {
     struct ucm_tier *tier;

@@ -2,8 +2,8 @@
 #ifndef UCM_STORE_METERS_H
 #define UCM_STORE_METERS_H
 
-#include "base/config.h"
 #include "base/metrics.h"
+#include "config/config.h"
 
 #include <stdatomic.h>
 

@@ -7,7 +7,7 @@
 #include "store/meters.h"
 #include "store/precedence.h"
 #include "store/scratch.h"
-#include "tier/history.h"
+#include "tier/evict/history.h"
 
 #include <stdatomic.h>
 #include <sys/types.h>

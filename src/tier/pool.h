@@ -8,7 +8,7 @@
 #define UCM_TIER_POOL_H
 
 #include "base/util.h"
-#include "tier/history.h"
+#include "tier/evict/history.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

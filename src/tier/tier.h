@@ -4,7 +4,7 @@
 #ifndef UCM_TIER_TIER_H
 #define UCM_TIER_TIER_H
 
-#include "base/config.h"
+#include "config/config.h"
 #include "device/device.h"
 #include "ucm/tier.h"
 

@@ -1,5 +1,5 @@
 #include "mishaps.h"
-#include "tier/ledger.h"
+#include "tier/file/ledger.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

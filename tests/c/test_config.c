@@ -1,4 +1,4 @@
-#include "base/config.h"
+#include "config/config.h"
 #include "support.h"
 
 static struct ucm_config parsed(const char *key, const char *value)

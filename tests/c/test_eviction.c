@@ -1,6 +1,6 @@
 /* What a tier keeps when there is more than it can hold. Each holds about 60 of these records. */
 #include "mishaps.h"
-#include "tier/history.h"
+#include "tier/evict/history.h"
 
 #include <stdlib.h>
 #include <sys/stat.h>

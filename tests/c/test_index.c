@@ -1,7 +1,7 @@
 /* Hits on disk are answered from memory, and follow what happens to the files. */
 #include "mishaps.h"
-#include "tier/key_set.h"
-#include "tier/lookup_crew.h"
+#include "tier/file/key_set.h"
+#include "tier/file/parallel_lookup.h"
 
 #include <stdlib.h>
 #include <unistd.h>

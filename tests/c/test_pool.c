@@ -1,7 +1,7 @@
 /* Cache across processes, any of which may be killed. Children are forked while this process has no
  * threads, as TSan requires. */
 #include "mishaps.h"
-#include "tier/directory.h"
+#include "tier/file/directory.h"
 #include "tier/pool.h"
 
 #include <fcntl.h>

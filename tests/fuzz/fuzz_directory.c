@@ -1,7 +1,7 @@
 /* What Posix reads other than records: the ledger, and the names of files. */
 #include "base/kernels.h"
 #include "fuzz.h"
-#include "tier/ledger.h"
+#include "tier/file/ledger.h"
 
 #include <inttypes.h>
 

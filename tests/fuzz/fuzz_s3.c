@@ -1,6 +1,6 @@
 /* What S3 reads other than records: the credentials file, addresses, and a server's headers. */
 #include "fuzz.h"
-#include "tier/s3_answer.h"
+#include "tier/s3/response.h"
 
 #define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_"
 

@@ -1,6 +1,6 @@
 /* The first byte picks a key and the rest is its value. What is accepted is read again another way.
  */
-#include "base/config.h"
+#include "config/config.h"
 #include "fuzz.h"
 
 #include <ctype.h>

@@ -1,0 +1,63 @@
+/* How often each record was used, remembered long after its eviction: in a small tier, most of what
+ * is worth keeping has been evicted once already.
+ *
+ * It is a hint of a fixed size, in which the keys that were unused for longest make way. Zeros are
+ * a valid start. Processes share it with no lock, and any bytes in it are safe.
+ */
+#ifndef UCM_TIER_HISTORY_H
+#define UCM_TIER_HISTORY_H
+
+#include "base/util.h"
+#include "tier/evict/bonus.h"
+#include "tier/tier.h"
+
+#define UCM_HISTORY_WAYS 4
+#define UCM_HISTORY_MOST_SETS 262144 /* 24 MiB */
+
+struct ucm_history_set {
+    _Atomic uint64_t entries[UCM_HISTORY_WAYS];
+    _Atomic int64_t used_at_ns[UCM_HISTORY_WAYS];
+};
+
+/* An entry is 32 bits of a block's id and the 32 of its last use's tick. */
+struct ucm_block_set {
+    _Atomic uint64_t entries[UCM_HISTORY_WAYS];
+};
+
+struct ucm_history_memory {
+    _Atomic uint32_t tick, block_tick;
+    struct ucm_bonus bonuses[UCM_MAX_TIERS];    /* by place in the pipeline */
+    _Alignas(64) struct ucm_history_set sets[]; /* and after them, as many sets of blocks */
+};
+
+struct ucm_history {
+    struct ucm_history_memory *memory;
+    uint32_t set_count;
+};
+
+static inline size_t ucm_history_bytes(uint32_t set_count)
+{
+    size_t each = sizeof(struct ucm_history_set) + sizeof(struct ucm_block_set);
+    return ucm_round_up(sizeof(struct ucm_history_memory) + set_count * each,
+                        _Alignof(struct ucm_history_memory));
+}
+
+enum ucm_counting {
+    UCM_COUNT_NONE,
+    UCM_COUNT_NEW, /* only the records that it does not know */
+    UCM_COUNT_ALL, /* but for those that were used at this time already, or later */
+};
+
+/* Records in order from head to tail, each with a ref for every part. */
+struct ucm_chain {
+    struct ucm_record_ref *refs;
+    size_t records, parts;
+    int64_t used_at_ns;
+};
+
+/* Counts a use for the first `tiers` bonuses, and gives each ref its level: never a lower one than
+ * a record behind it has. Returns the tick. */
+uint32_t ucm_history_use(const struct ucm_history *history, const struct ucm_chain *chain,
+                         enum ucm_counting counting, size_t tiers);
+
+#endif

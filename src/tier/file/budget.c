@@ -1,0 +1,383 @@
+/* Writers charge the ledger ahead of their writes. Past the budget, one of them scans the directory
+ * and evicts down to 0.9 of it; past 1.1, writes wait briefly and are then dropped. The same
+ * happens near the floor of free space, and at it. */
+#include "tier/file/budget.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/sys.h"
+#include "base/util.h"
+#include "base/workers.h"
+#include "tier/file/dir_scan.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#define MAX_CREDIT (64 * UCM_MIB)
+#define REMOVALS_PER_REPORT 64
+#define SCAN_PERIOD (600 * UCM_SECOND)
+#define PATIENCE (2 * UCM_SECOND)
+#define HIGHEST_FLOOR (8 * UCM_GIB)
+#define WATCH_PERIOD UCM_SECOND
+#define FRUITLESS_WATCH_PERIOD (60 * UCM_SECOND)
+
+struct ucm_budget {
+    const struct ucm_directory *directory;
+    /* As last seen in the ledger, to restore one that is lost. */
+    _Atomic uint64_t limit, used, store_tag;
+    _Atomic uint32_t origin;
+    atomic_bool limit_is_new; /* the ledger has yet to be offered it */
+    _Atomic uint64_t credit;  /* charged but not yet written: most writes skip the ledger */
+    _Atomic uint64_t wanted;  /* by the write that last found no room, until it does */
+    _Atomic int64_t last_scan, next_watch;
+    atomic_bool scan_posted, closing;
+    struct ucm_workers *scanner;
+    struct ucm_job scan, watch;
+    struct ucm_ledger_lock lease; /* during a scan */
+};
+
+/* A figure taken from a full disk would stay when the disk has been cleared. */
+static int derive_limit(const struct ucm_directory *directory, uint64_t *limit)
+{
+    struct ucm_space space;
+    int rc = ucm_measure_space(directory->roots[0], &space);
+    *limit = ucm_min(space.free_bytes / 2, UINT64_C(1) << 60);
+    return rc == 0 && *limit < UCM_MIB ? -ENOSPC : rc;
+}
+
+/* The free space of the directory's fullest file system. */
+struct margin {
+    uint64_t free_bytes, floor;
+};
+
+static struct margin measure_margin(const struct ucm_directory *directory)
+{
+    struct margin least = {.free_bytes = UINT64_MAX / 4, .floor = HIGHEST_FLOOR};
+    for (size_t i = 0; i < directory->root_count; i++) {
+        struct ucm_space space;
+        ucm_measure_space(directory->roots[i], &space);
+        struct margin found = {space.free_bytes, ucm_min(space.size / 20, HIGHEST_FLOOR)};
+        if (space.size > 0 && found.free_bytes + least.floor < least.free_bytes + found.floor)
+            least = found;
+    }
+    return least;
+}
+
+/* What must go before `bytes` more are written. Eviction starts early, so that no write waits. */
+static uint64_t shortfall(struct margin margin, uint64_t bytes)
+{
+    uint64_t needed = margin.floor + margin.floor / 4 + bytes;
+    return needed - ucm_min(needed, margin.free_bytes);
+}
+
+/* A writer's setting must neither empty a directory that others fill nor lift their limit. */
+static bool may_replace(const struct ucm_ledger_entry *entry, uint64_t limit)
+{
+    return limit == entry->budget || (entry->budget != 0 && limit > entry->budget);
+}
+
+static void describe_limit(uint64_t limit, char text[static 32])
+{
+    snprintf(text, 32, limit ? "%.2f GiB" : "no limit", ucm_gib(limit));
+}
+
+static void warn_of_refusal(const struct ucm_budget *budget, uint64_t recorded, uint64_t asked)
+{
+    char kept[32], refused[32];
+    describe_limit(recorded, kept);
+    describe_limit(asked, refused);
+    UCM_WARN("keeping to the budget that was set for %s (%s), and not to this config's (%s): run "
+             "`ucm resize` to change it for all its writers",
+             budget->directory->roots[0], kept, refused);
+}
+
+static void offer_limit(const struct ucm_budget *budget, struct ucm_ledger_entry *entry)
+{
+    uint64_t limit = atomic_load(&budget->limit);
+    uint32_t origin = atomic_load(&budget->origin);
+    bool is_new = atomic_load(&budget->limit_is_new);
+    if (entry->budget == UCM_DERIVED ||
+        (entry->origin == UCM_ORIGIN_DEFAULT && origin != UCM_ORIGIN_DEFAULT) ||
+        (is_new && (origin == UCM_ORIGIN_RESIZE || may_replace(entry, limit)))) {
+        entry->budget = limit;
+        entry->origin = origin;
+    } else if (is_new) {
+        warn_of_refusal(budget, entry->budget, limit);
+    }
+}
+
+static int begin(struct ucm_budget *budget, struct ucm_ledger *ledger)
+{
+    int rc = ucm_ledger_begin(budget->directory, ledger);
+    if (rc < 0)
+        return rc;
+    struct ucm_ledger_entry *entry = &ledger->entry;
+    offer_limit(budget, entry);
+    if (entry->budget == UCM_DERIVED &&
+        (rc = derive_limit(budget->directory, &entry->budget)) < 0) {
+        ucm_ledger_unlock(&ledger->lock);
+        return rc;
+    }
+    uint64_t tag;
+    memcpy(&tag, &entry->store_id, sizeof tag);
+    if (atomic_exchange(&budget->store_tag, tag) !=
+        tag) { /* another ledger, maybe the same files */
+        entry->used = ucm_max(entry->used, atomic_load(&budget->used));
+        atomic_store(&budget->last_scan, 0);
+    }
+    return 0;
+}
+
+static int commit(struct ucm_budget *budget, struct ucm_ledger *ledger)
+{
+    int rc = ucm_ledger_commit(ledger);
+    if (rc == 0) {
+        atomic_store(&budget->limit_is_new, false);
+        atomic_store(&budget->limit, ledger->entry.budget);
+        atomic_store(&budget->origin, ledger->entry.origin);
+        atomic_store(&budget->used, ledger->entry.used);
+    }
+    return rc;
+}
+
+/* Takes `less` off the ledger's total, then adds `more`. Gives the new one in `used`. */
+static int adjust(struct ucm_budget *budget, uint64_t less, uint64_t more, uint64_t *used)
+{
+    struct ucm_ledger ledger;
+    int rc = begin(budget, &ledger);
+    if (rc < 0)
+        return rc;
+    *used = ledger.entry.used = ledger.entry.used - ucm_min(ledger.entry.used, less) + more;
+    return commit(budget, &ledger);
+}
+
+static bool may_go_on(void *state)
+{
+    struct ucm_budget *budget = state;
+    ucm_claim_renew(&budget->lease.claim);
+    return !atomic_load(&budget->closing);
+}
+
+/* Removes records, lowest first, until `excess` bytes are gone. False if none were. */
+static bool evict(struct ucm_budget *budget, struct ucm_census *census, uint64_t excess,
+                  uint64_t *used)
+{
+    uint64_t removed = 0, reported = 0;
+    for (uint32_t i = 0; i < census->count && removed < excess && may_go_on(budget); i++) {
+        removed += ucm_census_evict(census, i);
+        if ((i + 1) % REMOVALS_PER_REPORT == 0 && adjust(budget, removed - reported, 0, used) == 0)
+            reported = removed;
+    }
+    return adjust(budget, removed - reported, 0, used) == 0 && removed > 0;
+}
+
+/* True if there is still more to evict. */
+static bool scan_once(struct ucm_budget *budget, struct ucm_census *census)
+{
+    uint64_t used = 0;
+    if (adjust(budget, 0, 0, &used) < 0)
+        return false;
+    int rc = ucm_census_take(census, budget->directory, may_go_on, budget);
+    if (rc < 0 && rc != -ECANCELED)
+        UCM_WARN_LIMITED("cannot list %s (%s): nothing is evicted there for now",
+                         budget->directory->roots[0], ucm_describe(rc));
+    /* What was charged during the scan stays on top, seen or not: the total errs high. */
+    if (rc < 0 || adjust(budget, used, census->total_bytes, &used) < 0)
+        return false;
+
+    uint64_t limit = atomic_load(&budget->limit), wanted = atomic_exchange(&budget->wanted, 0);
+    uint64_t target = ucm_min(limit / 10 * 9, limit - ucm_min(limit, wanted));
+    uint64_t total = census->total_bytes, excess = 0;
+    if (limit > 0 && used + wanted > limit / 20 * 19)
+        excess = total - ucm_min(total, target);
+    if (excess > limit && atomic_load(&budget->origin) == UCM_ORIGIN_SETTING)
+        UCM_WARN_LIMITED(
+            "%s holds %.2f GiB, but a config has set its budget to %.2f GiB: evicting. "
+            "To keep more, run `ucm resize`",
+            budget->directory->roots[0], ucm_gib(total), ucm_gib(limit));
+    uint64_t lacking = shortfall(measure_margin(budget->directory), wanted);
+    if (lacking > 0 && census->count > 0) {
+        UCM_WARN_LIMITED("the disk under %s is nearly full: evicting to keep some of it free",
+                         budget->directory->roots[0]);
+        excess = ucm_max(excess, lacking + total / 10);
+    }
+    return excess > 0 && evict(budget, census, excess, &used) &&
+           ((limit > 0 && used > limit) || shortfall(measure_margin(budget->directory), 0) > 0);
+}
+
+/* -EAGAIN if another process is scanning. */
+static int scan(struct ucm_budget *budget)
+{
+    atomic_store(&budget->last_scan, ucm_now());
+    int rc = ucm_ledger_take_lease(budget->directory, &budget->lease);
+    if (rc < 0)
+        return rc;
+    struct ucm_census *census = UCM_SYS_POINTER(malloc, sizeof *census);
+    for (bool more = census != NULL; more;)
+        more = scan_once(budget, census);
+    free(census);
+    ucm_ledger_unlock(&budget->lease);
+    return 0;
+}
+
+static void run_scan(struct ucm_job *job)
+{
+    struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, scan);
+    atomic_store(&budget->scan_posted, false);
+    scan(budget);
+}
+
+static void run_watch(struct ucm_job *job)
+{
+    struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, watch);
+    int64_t period = WATCH_PERIOD;
+    if (shortfall(measure_margin(budget->directory), 0) > 0) {
+        scan(budget);
+        if (shortfall(measure_margin(budget->directory), 0) > 0)
+            period = FRUITLESS_WATCH_PERIOD;
+    }
+    atomic_store(&budget->next_watch, ucm_now() + period);
+}
+
+void ucm_budget_keep_up(struct ucm_budget *budget)
+{
+    int64_t due = atomic_load(&budget->next_watch);
+    if (ucm_now() >= due && atomic_compare_exchange_strong(&budget->next_watch, &due, INT64_MAX))
+        ucm_workers_post(budget->scanner, UCM_LANE_NORMAL, &budget->watch);
+}
+
+void ucm_budget_scan_soon(struct ucm_budget *budget)
+{
+    if (!atomic_exchange(&budget->scan_posted, true))
+        ucm_workers_post(budget->scanner, UCM_LANE_NORMAL, &budget->scan);
+}
+
+uint64_t ucm_budget_limit(const struct ucm_budget *budget)
+{
+    uint64_t limit = atomic_load(&budget->limit);
+    return limit == UCM_DERIVED ? 0 : limit;
+}
+
+uint64_t ucm_budget_used(const struct ucm_budget *budget)
+{
+    return atomic_load(&budget->used);
+}
+
+static bool spend_credit(struct ucm_budget *budget, uint64_t bytes)
+{
+    uint64_t credit = atomic_load(&budget->credit);
+    while (credit >= bytes)
+        if (atomic_compare_exchange_weak(&budget->credit, &credit, credit - bytes))
+            return true;
+    return false;
+}
+
+/* -EAGAIN: no room until some is evicted. */
+static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
+{
+    struct margin margin = measure_margin(budget->directory);
+    struct ucm_ledger ledger;
+    int rc = begin(budget, &ledger);
+    if (rc < 0)
+        return rc;
+    uint64_t limit = ledger.entry.budget ? ledger.entry.budget : UINT64_MAX / 2;
+    uint64_t cost = bytes + UCM_BUCKET_BYTES,
+             credit = ucm_min(ucm_min(limit / 1024, margin.floor / 64), MAX_CREDIT);
+    uint64_t used = ledger.entry.used + cost + credit;
+    bool fits = cost <= limit && used <= limit + limit / 10 &&
+                margin.floor + cost + credit <= margin.free_bytes;
+    /* With the lock: a scan that begins after the charge forgets it, and so must find the file. */
+    int sized = fits ? UCM_SYS(ftruncate, fd, (off_t)bytes) : 0;
+    if (fits && sized == 0) {
+        ledger.entry.used = used;
+        /* With the lock too, or a scan that finds the file could make room for it a second time. */
+        atomic_compare_exchange_strong(&budget->wanted, &(uint64_t){cost}, 0);
+    }
+    rc = commit(budget, &ledger);
+    if (rc < 0 || sized < 0)
+        return rc < 0 ? rc : sized;
+    if (cost > limit)
+        return -EDQUOT;
+    if (margin.floor + cost + credit > margin.free_bytes + ledger.entry.used)
+        return -ENOSPC; /* even if all records went */
+
+    if (fits)
+        atomic_store(&budget->credit, credit);
+    else
+        atomic_store(&budget->wanted, cost);
+    int64_t last_scan = atomic_load(&budget->last_scan);
+    if (used > limit || shortfall(margin, cost) > 0 || last_scan == 0 ||
+        ucm_now() - last_scan > SCAN_PERIOD)
+        ucm_budget_scan_soon(budget);
+    return fits ? 0 : -EAGAIN;
+}
+
+int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes)
+{
+    for (int64_t deadline = ucm_now() + PATIENCE;; ucm_sleep(2 * UCM_MILLISECOND)) {
+        int rc = spend_credit(budget, bytes + UCM_BUCKET_BYTES)
+                     ? UCM_SYS(ftruncate, fd, (off_t)bytes)
+                     : charge_ledger(budget, fd, bytes);
+        if (rc != -EAGAIN)
+            return rc;
+        if (ucm_now() > deadline)
+            return -EDQUOT;
+    }
+}
+
+int ucm_budget_record(struct ucm_budget *budget, struct ucm_ledger_entry *entry)
+{
+    struct ucm_ledger ledger;
+    int rc = begin(budget, &ledger);
+    if (rc < 0)
+        return rc;
+    *entry = ledger.entry;
+    return commit(budget, &ledger);
+}
+
+int ucm_budget_open(const struct ucm_directory *directory, uint64_t capacity,
+                    const cpu_set_t *cores, struct ucm_budget **out)
+{
+    struct ucm_budget *budget = UCM_SYS_POINTER(calloc, 1, sizeof *budget);
+    if (!budget)
+        return UCM_OUT_OF_MEMORY();
+    budget->directory = directory;
+    budget->scan.run = run_scan;
+    budget->watch.run = run_watch;
+    atomic_store(&budget->limit, capacity);
+    atomic_store(&budget->origin,
+                 capacity == UCM_DERIVED ? UCM_ORIGIN_DEFAULT : UCM_ORIGIN_SETTING);
+    atomic_store(&budget->limit_is_new, capacity != UCM_DERIVED);
+    int rc = ucm_workers_start("ucm-evict", 1, cores, &budget->scanner);
+    if (rc < 0)
+        free(budget);
+    else
+        *out = budget;
+    return rc;
+}
+
+int ucm_budget_resize(const struct ucm_directory *directory, uint64_t capacity)
+{
+    struct ucm_budget budget = {.directory = directory,
+                                .limit = capacity,
+                                .origin = UCM_ORIGIN_RESIZE,
+                                .limit_is_new = true};
+    struct ucm_ledger_entry entry;
+    int rc = ucm_budget_record(&budget, &entry);
+    while (rc == 0 && scan(&budget) == -EAGAIN)
+        ucm_sleep(50 * UCM_MILLISECOND);
+    return rc;
+}
+
+bool ucm_budget_close(struct ucm_budget *budget)
+{
+    /* A scan that is nearly done may finish, so that a short run leaves the directory in budget. */
+    ucm_workers_drain(budget->scanner, ucm_now() + PATIENCE / 4);
+    atomic_store(&budget->closing, true);
+    if (!ucm_workers_drain(budget->scanner, ucm_now() + PATIENCE))
+        return false;
+    ucm_workers_free(budget->scanner);
+    free(budget);
+    return true;
+}

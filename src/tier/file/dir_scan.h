@@ -1,0 +1,47 @@
+/* What a directory holds, by a walk through it that also clears away debris. */
+#ifndef UCM_TIER_CENSUS_H
+#define UCM_TIER_CENSUS_H
+
+#include "tier/evict/evict.h"
+#include "tier/file/directory.h"
+
+#include <sys/stat.h>
+
+#define UCM_MAX_CANDIDATES 262144 /* 13 MiB; a larger excess takes more walks */
+
+struct ucm_candidate {
+    ucm_id key;
+    uint64_t bytes;
+};
+
+/* Needs no setting up, and its pages are touched only as it fills. */
+struct ucm_census {
+    uint64_t total_bytes;
+    uint32_t count; /* of the lowest-ranked records, which are the candidates for eviction */
+
+    const struct ucm_directory *directory;
+    int64_t now;   /* when it began, by the server's clock */
+    int64_t began; /* the same by ucm_now */
+    unsigned bucket;
+    uint32_t files[UCM_FAN_OUT];
+    uint32_t heap_size;
+    struct ucm_heap heap; /* the highest-ranked candidate is on top */
+    uint32_t items[UCM_MAX_CANDIDATES];
+    struct ucm_heap_node nodes[UCM_MAX_CANDIDATES];
+    struct ucm_candidate candidates[UCM_MAX_CANDIDATES];
+};
+
+/* The rank that a record's file holds. Like `now`, it is by the server's clock. */
+int64_t ucm_file_rank(const struct stat *file, int64_t now);
+/* What it is evicted by: its rank, unless that was given before the clock stepped back. Those come
+ * before all others, in their own order. */
+int64_t ucm_file_order(const struct stat *file, int64_t now);
+
+/* Fails rather than count too little. -ECANCELED once `may_go_on` says no. */
+int ucm_census_take(struct ucm_census *census, const struct ucm_directory *directory,
+                    bool (*may_go_on)(void *state), void *state);
+/* Removes the candidate that is the nth lowest, and returns the bytes that this freed. On a
+ * shared mount, one that another host has used since it was ranked stays. */
+uint64_t ucm_census_evict(struct ucm_census *census, uint32_t nth);
+
+#endif

@@ -1,0 +1,142 @@
+#include "tier/file/ledger.h"
+
+#include "base/clock.h"
+#include "base/kernels.h"
+#include "base/log.h"
+#include "base/sys.h"
+#include "base/util.h"
+#include "tier/file/mount.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define MAGIC "UCMLEDG1"
+#define ENTRY_BYTE 0
+#define LEASE_BYTE 1
+#define PATIENCE (2 * UCM_SECOND)
+#define LARGEST_FIGURE (UINT64_C(1) << 61)
+
+static const struct ucm_claim_terms entry_terms = {"entry", PATIENCE, PATIENCE / 4 * 3};
+static const struct ucm_claim_terms lease_terms = {"scan", 0, 10 * UCM_SECOND};
+
+static void ledger_path(const struct ucm_directory *directory, struct ucm_path *path)
+{
+    snprintf(path->text, sizeof path->text, "%s/ledger", directory->roots[0]);
+}
+
+static int open_file(const struct ucm_directory *directory)
+{
+    struct ucm_path path;
+    ledger_path(directory, &path);
+    if (directory->is_shared)
+        ucm_mount_refresh_quickly(path.text);
+    struct stat file = {0};
+    if (UCM_SYS(lstat, path.text, &file) == 0 && !S_ISREG(file.st_mode) &&
+        ucm_directory_vacate(&path) == 0)
+        UCM_WARN_LIMITED("%s was not a file: making it again", path.text);
+    return ucm_directory_create_file(directory, &path, O_RDWR);
+}
+
+/* Opened anew each time: the lock then parts threads too, and NFS drops what it had cached. */
+static int open_locked(const struct ucm_directory *directory, off_t byte, int64_t patience)
+{
+    int fd = open_file(directory);
+    if (fd < 0)
+        return fd;
+    ucm_keep_from_children(fd);
+    /* On a mount with no locks the total may drift between scans, which is better than no cache. */
+    if (ucm_lock_byte(fd, byte, patience) != -EAGAIN)
+        return fd;
+    ucm_close_unshared(fd);
+    return -EAGAIN;
+}
+
+static int take_lock(const struct ucm_directory *directory, off_t byte,
+                     const struct ucm_claim_terms *terms, struct ucm_ledger_lock *lock)
+{
+    int rc = ucm_claim_take(directory, terms, &lock->claim);
+    if (rc < 0)
+        return rc;
+    lock->fd = open_locked(directory, byte, terms->patience);
+    if (lock->fd >= 0)
+        return 0;
+    ucm_claim_drop(&lock->claim);
+    return lock->fd;
+}
+
+/* In this order, because it is the close that sends what was written to the server. */
+void ucm_ledger_unlock(const struct ucm_ledger_lock *lock)
+{
+    ucm_close_unshared(lock->fd);
+    ucm_claim_drop(&lock->claim);
+}
+
+static uint32_t sum_of(const struct ucm_ledger_entry *entry)
+{
+    return ucm_crc32c(0, entry, offsetof(struct ucm_ledger_entry, sum));
+}
+
+int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *entry)
+{
+    if (count < sizeof *entry)
+        return -EBADMSG;
+    memcpy(entry, bytes, sizeof *entry);
+    bool sound =
+        memcmp(entry->magic, MAGIC, sizeof entry->magic) == 0 && entry->sum == sum_of(entry);
+    bool in_range =
+        entry->used <= LARGEST_FIGURE &&
+        (entry->budget == 0 || (entry->budget >= UCM_MIB && entry->budget <= LARGEST_FIGURE));
+    return sound && in_range ? 0 : -EBADMSG;
+}
+
+static int read_entry(int fd, struct ucm_ledger_entry *entry)
+{
+    uint8_t bytes[sizeof *entry];
+    int got = UCM_SYS(pread, fd, bytes, sizeof bytes, 0);
+    return got < 0 ? got : ucm_ledger_parse(bytes, (size_t)got, entry);
+}
+
+int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger)
+{
+    int rc = take_lock(directory, ENTRY_BYTE, &entry_terms, &ledger->lock);
+    if (rc < 0)
+        return rc;
+    if (directory->is_shared) /* some mounts keep a file's pages from one open to the next */
+        (void)UCM_SYS_CODE(posix_fadvise, ledger->lock.fd, 0, 0, POSIX_FADV_DONTNEED);
+    rc = read_entry(ledger->lock.fd, &ledger->entry);
+    if (rc == -EBADMSG) {
+        ledger->entry = (struct ucm_ledger_entry){.magic = MAGIC, .budget = UCM_DERIVED};
+        rc = ucm_random(&ledger->entry.store_id, sizeof(ucm_id));
+    }
+    if (rc < 0)
+        ucm_ledger_unlock(&ledger->lock);
+    return rc;
+}
+
+int ucm_ledger_commit(struct ucm_ledger *ledger)
+{
+    ledger->entry.sum = sum_of(&ledger->entry);
+    int rc = UCM_SYS(pwrite, ledger->lock.fd, &ledger->entry, sizeof ledger->entry, 0);
+    ucm_ledger_unlock(&ledger->lock);
+    if (rc < 0)
+        return rc;
+    return rc == sizeof ledger->entry ? 0 : -ENOSPC;
+}
+
+int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry)
+{
+    struct ucm_path path;
+    ledger_path(directory, &path);
+    int fd = UCM_SYS(open, path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0)
+        return fd;
+    int rc = read_entry(fd, entry);
+    ucm_close(fd);
+    return rc;
+}
+
+int ucm_ledger_take_lease(const struct ucm_directory *directory, struct ucm_ledger_lock *lease)
+{
+    return take_lock(directory, LEASE_BYTE, &lease_terms, lease);
+}

@@ -1,0 +1,50 @@
+/* The file in which all writers of a directory, on any host, keep its budget and their total. */
+#ifndef UCM_TIER_LEDGER_H
+#define UCM_TIER_LEDGER_H
+
+#include "tier/file/lockfile.h"
+
+/* Where a budget came from. Any but the default counts as set by an operator. */
+enum ucm_origin {
+    UCM_ORIGIN_UNRECORDED,
+    UCM_ORIGIN_DEFAULT,
+    UCM_ORIGIN_SETTING,
+    UCM_ORIGIN_RESIZE
+};
+
+struct ucm_ledger_entry {
+    char magic[8];
+    ucm_id store_id; /* random: a directory that is emptied becomes another store */
+    uint64_t budget; /* 0 is unlimited; UCM_DERIVED until one is chosen */
+    uint64_t used;   /* an estimate that errs high, corrected by each scan */
+    uint32_t origin;
+    uint32_t sum;
+};
+_Static_assert(sizeof(struct ucm_ledger_entry) == 48, "a stored format");
+
+/* One process at a time has the ledger's entry, and one the right to scan and evict. */
+struct ucm_ledger_lock {
+    int fd;
+    struct ucm_claim claim;
+};
+
+struct ucm_ledger {
+    struct ucm_ledger_lock lock;
+    struct ucm_ledger_entry entry;
+};
+
+/* -EBADMSG unless the bytes begin with a sound entry. */
+int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *entry);
+
+/* Locks the ledger and reads it. One that is missing or damaged reads as new. */
+int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger);
+/* Writes it back and unlocks it. */
+int ucm_ledger_commit(struct ucm_ledger *ledger);
+/* For a directory that cannot be written. */
+int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry);
+
+/* The lock for scanning and evicting; -EAGAIN if another has it. Its claim needs renewing. */
+int ucm_ledger_take_lease(const struct ucm_directory *directory, struct ucm_ledger_lock *lease);
+void ucm_ledger_unlock(const struct ucm_ledger_lock *lock);
+
+#endif

@@ -1,0 +1,14 @@
+/* Asks a directory for many records. On a shared mount each is a round trip, so they overlap. */
+#ifndef UCM_TIER_LOOKUP_CREW_H
+#define UCM_TIER_LOOKUP_CREW_H
+
+#include "base/workers.h"
+#include "tier/file/index.h"
+
+#define UCM_LOOKUP_WIDTH 32 /* the caller, and a crew of one less */
+
+/* As a tier's `lookup`. Without a crew, the caller asks for one after another. */
+int ucm_look_up_files(struct ucm_index *index, struct ucm_workers *crew,
+                      const struct ucm_record_ref *refs, size_t count, bool *found);
+
+#endif

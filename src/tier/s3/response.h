@@ -1,0 +1,37 @@
+/* What a server answered. Only its codes are kept: the text of an error can quote the request, and
+ * with it the session token. */
+#ifndef UCM_TIER_S3_ANSWER_H
+#define UCM_TIER_S3_ANSWER_H
+
+#include "tier/s3/address.h"
+
+enum ucm_s3_status {
+    UCM_S3_PARTIAL = 206,
+    UCM_S3_FORBIDDEN = 403,
+    UCM_S3_NOT_FOUND = 404,
+    UCM_S3_PRECONDITION_FAILED = 412,
+    UCM_S3_BAD_RANGE = 416,
+    UCM_S3_NOT_IMPLEMENTED = 501,
+};
+
+struct ucm_s3_answer {
+    int status; /* 0 until it has come */
+    char code[64], region[64], etag[96];
+    uint64_t first_byte, object_bytes; /* the latter is UINT64_MAX if it does not say */
+};
+
+void ucm_s3_answer_add_header(struct ucm_s3_answer *answer, const char *line);
+void ucm_s3_answer_add_error(struct ucm_s3_answer *answer, const char *xml);
+
+static inline bool ucm_s3_is_success(const struct ucm_s3_answer *answer)
+{
+    return answer->status / 100 == 2;
+}
+
+/* The server knows the keys and does not let them do this, as far as the answer tells. */
+bool ucm_s3_is_denied(const struct ucm_s3_answer *answer);
+bool ucm_s3_is_worth_retrying(const struct ucm_s3_answer *answer);
+/* Fails with the cause and the fix of an answer that was not wanted. */
+int ucm_s3_explain(const struct ucm_s3_address *address, const struct ucm_s3_answer *answer);
+
+#endif
