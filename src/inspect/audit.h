@@ -2,7 +2,7 @@
 #ifndef UCM_INSPECT_AUDIT_H
 #define UCM_INSPECT_AUDIT_H
 
-#include "store/record.h"
+#include "record/record.h"
 
 struct ucm_source {
     ucm_id key;

@@ -2,9 +2,9 @@
 #ifndef UCM_STORE_LOWER_H
 #define UCM_STORE_LOWER_H
 
-#include "base/workers.h"
+#include "base/thread_pool.h"
 #include "store/breaker.h"
-#include "store/notes.h"
+#include "store/negative_cache.h"
 #include "tier/evict/bonus.h"
 
 struct ucm_lower {

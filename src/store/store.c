@@ -6,9 +6,9 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "store/draft.h"
+#include "store/partial_record.h"
 #include "store/task.h"
-#include "store/touches.h"
+#include "store/touch_queue.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -2,11 +2,11 @@
 #ifndef UCM_STORE_STORE_H
 #define UCM_STORE_STORE_H
 
-#include "base/workers.h"
+#include "base/thread_pool.h"
 #include "store/lower.h"
-#include "store/meters.h"
-#include "store/precedence.h"
+#include "store/metrics.h"
 #include "store/scratch.h"
+#include "store/write_throttle.h"
 #include "tier/evict/history.h"
 
 #include <stdatomic.h>

@@ -4,7 +4,7 @@
 #ifndef UCM_STORE_TASK_H
 #define UCM_STORE_TASK_H
 
-#include "store/record.h"
+#include "record/record.h"
 #include "store/store.h"
 
 enum ucm_task_kind {

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/sys.h"
-#include "base/workers.h"
+#include "base/thread_pool.h"
 #include "tier/pool.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* How bytes travel: in bounded memory, once, and loads first. */
 #include "mishaps.h"
 
-#include "store/precedence.h"
+#include "store/write_throttle.h"
 
 #include <linux/mempolicy.h>
 #include <stdlib.h>

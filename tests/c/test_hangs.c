@@ -1,6 +1,6 @@
 /* Mounts that hang or crawl. */
 #include "mishaps.h"
-#include "store/meters.h"
+#include "store/metrics.h"
 
 #include <malloc.h>
 

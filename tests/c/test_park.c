@@ -1,4 +1,4 @@
-#include "store/park.h"
+#include "store/ops/offload.h"
 #include "support.h"
 
 #define CAPACITY (8 * UCM_MIB) /* some 75 blocks */

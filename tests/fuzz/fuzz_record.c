@@ -2,7 +2,7 @@
  */
 #include "base/kernels.h"
 #include "fuzz.h"
-#include "store/record.h"
+#include "record/record.h"
 
 #define MOST_SHARDS 8
 #define HEADER_SUMMED_FROM offsetof(struct ucm_record_header, format)

@@ -7,8 +7,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/sys.h"
+#include "base/thread_pool.h"
 #include "base/util.h"
-#include "base/workers.h"
 #include "tier/file/dir_scan.h"
 
 #include <stdlib.h>

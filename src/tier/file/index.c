@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"
-#include "base/workers.h"
+#include "base/thread_pool.h"
 #include "tier/file/key_set.h"
 #include "tier/file/mount.h"
 #include "tier/file/watch.h"

@@ -2,7 +2,7 @@
 #ifndef UCM_TIER_LOOKUP_CREW_H
 #define UCM_TIER_LOOKUP_CREW_H
 
-#include "base/workers.h"
+#include "base/thread_pool.h"
 #include "tier/file/index.h"
 
 #define UCM_LOOKUP_WIDTH 32 /* the caller, and a crew of one less */

@@ -3,7 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"
-#include "base/workers.h"
+#include "base/thread_pool.h"
 #include "tier/file/mount.h"
 
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "store/notes.h"
+#include "store/negative_cache.h"
 
 #include "base/clock.h"
 #include "base/util.h"

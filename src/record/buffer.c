@@ -1,4 +1,4 @@
-#include "store/lease.h"
+#include "record/buffer.h"
 
 #include "base/kernels.h"
 #include "base/util.h"

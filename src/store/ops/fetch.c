@@ -1,11 +1,11 @@
-#include "store/fetch.h"
+#include "store/ops/fetch.h"
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "store/cells.h"
-#include "store/lease.h"
+#include "record/buffer.h"
+#include "store/ops/cells.h"
 
 #include <stdlib.h>
 

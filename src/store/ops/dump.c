@@ -1,9 +1,9 @@
 #include "base/arguments.h"
 #include "base/error.h"
 #include "base/util.h"
-#include "store/cells.h"
-#include "store/draft.h"
-#include "store/hand_off.h"
+#include "store/ops/cells.h"
+#include "store/ops/hand_off.h"
+#include "store/partial_record.h"
 
 int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lease)
 {

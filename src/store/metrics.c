@@ -1,4 +1,4 @@
-#include "store/meters.h"
+#include "store/metrics.h"
 
 #include "base/clock.h"
 #include "base/util.h"

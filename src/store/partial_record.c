@@ -1,4 +1,4 @@
-#include "store/draft.h"
+#include "store/partial_record.h"
 
 #include "base/clock.h"
 #include "base/sys.h"

@@ -1,9 +1,9 @@
-#include "store/record.h"
+#include "record/record.h"
 
 #include "base/kernels.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "store/lease.h"
+#include "record/buffer.h"
 
 #include <errno.h>
 #include <stdlib.h>

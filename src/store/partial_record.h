@@ -3,7 +3,7 @@
 #ifndef UCM_STORE_DRAFT_H
 #define UCM_STORE_DRAFT_H
 
-#include "store/record.h"
+#include "record/record.h"
 #include "store/store.h"
 
 struct ucm_draft {

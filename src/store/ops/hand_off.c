@@ -1,11 +1,11 @@
-#include "store/hand_off.h"
+#include "store/ops/hand_off.h"
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "store/cells.h"
-#include "store/touches.h"
+#include "store/ops/cells.h"
+#include "store/touch_queue.h"
 
 #include <stdlib.h>
 

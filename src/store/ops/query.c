@@ -1,4 +1,4 @@
-#include "store/probe.h"
+#include "store/ops/query.h"
 
 #include "base/util.h"
 

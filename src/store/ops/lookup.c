@@ -1,8 +1,8 @@
 /* Cache, and what the tier below it remembers, answer on the caller's thread. From the first record
  * that they lack, a reader asks the lower tiers. */
 #include "base/util.h"
-#include "store/probe.h"
-#include "store/touches.h"
+#include "store/ops/query.h"
+#include "store/touch_queue.h"
 
 #include <errno.h>
 

@@ -1,4 +1,4 @@
-#include "store/precedence.h"
+#include "store/write_throttle.h"
 
 void ucm_precedence_begin_load(struct ucm_precedence *precedence)
 {

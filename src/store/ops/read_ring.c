@@ -1,4 +1,4 @@
-#include "store/window.h"
+#include "store/ops/read_ring.h"
 
 #include "base/sys.h"
 #include "base/util.h"

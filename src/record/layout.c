@@ -1,4 +1,4 @@
-#include "store/layout.h"
+#include "record/layout.h"
 
 #include "base/arguments.h"
 #include "base/error.h"

@@ -1,8 +1,8 @@
-#include "store/cells.h"
+#include "store/ops/cells.h"
 
 #include "base/kernels.h"
 #include "base/util.h"
-#include "store/lease.h"
+#include "record/buffer.h"
 
 #define MAX_PIECES 512
 

@@ -1,4 +1,4 @@
-#include "store/touches.h"
+#include "store/touch_queue.h"
 
 #include "base/clock.h"
 #include "base/sys.h"

@@ -1,4 +1,4 @@
-#include "base/workers.h"
+#include "base/thread_pool.h"
 
 #include "base/clock.h"
 #include "base/error.h"

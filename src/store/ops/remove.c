@@ -1,7 +1,7 @@
 #include "base/error.h"
 #include "base/util.h"
-#include "store/draft.h"
-#include "store/probe.h"
+#include "store/ops/query.h"
+#include "store/partial_record.h"
 
 static int remove_from_cache(struct ucm_task *task, const ucm_id *key)
 {

@@ -1,6 +1,6 @@
 /* Where records are, for the Python package's KV events. Unlike a lookup, it is no use of them. */
 #include "base/util.h"
-#include "store/probe.h"
+#include "store/ops/query.h"
 
 #include <errno.h>
 

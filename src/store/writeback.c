@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "store/task.h"
-#include "store/touches.h"
+#include "store/touch_queue.h"
 
 int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
                     const struct ucm_lease *record, size_t count)

@@ -1,10 +1,10 @@
 /* Blocks that leave the engine's memory for Cache, and that no other tier gets. */
-#include "store/park.h"
+#include "store/ops/offload.h"
 
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "store/cells.h"
+#include "store/ops/cells.h"
 
 #include <stdlib.h>
 

@@ -7,7 +7,7 @@
 #define UCM_STORE_RECORD_H
 
 #include "key/hasher.h"
-#include "store/layout.h"
+#include "record/layout.h"
 #include "tier/tier.h"
 
 #define UCM_RECORD_MAGIC "UCMKVREC"

@@ -4,10 +4,10 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/util.h"
-#include "store/cells.h"
-#include "store/fetch.h"
-#include "store/probe.h"
-#include "store/window.h"
+#include "store/ops/cells.h"
+#include "store/ops/fetch.h"
+#include "store/ops/query.h"
+#include "store/ops/read_ring.h"
 
 /* For another's fetch of the same record, after which we read a copy of our own. */
 #define FETCH_PATIENCE (2 * UCM_SECOND)
