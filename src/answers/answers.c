@@ -1,11 +1,11 @@
 #include "answers/answers.h"
 
 #include "answers/entries.h"
+#include "answers/guards/guard.h"
 #include "answers/sweeper.h"
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "guards/guard.h"
 
 #include <pthread.h>
 #include <stdlib.h>

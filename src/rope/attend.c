@@ -6,7 +6,7 @@
 #include "rope/span.h"
 #include "rope/turn.h"
 #include "sparse/lanes.h"
-#include "sparse/team.h"
+#include "sparse/openmp.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "base/util.h"
 #include "rope/turn.h"
 #include "sparse/half.h"
-#include "sparse/team.h"
+#include "sparse/openmp.h"
 
 #define RUN_TOKENS 32
 

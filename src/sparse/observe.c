@@ -1,6 +1,6 @@
+#include "sparse/openmp.h"
 #include "sparse/request.h"
 #include "sparse/sparse.h"
-#include "sparse/team.h"
 
 static void list_largest(float *totals, int size, uint8_t *channels, int count)
 {

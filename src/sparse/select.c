@@ -1,9 +1,9 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "sparse/openmp.h"
 #include "sparse/request.h"
 #include "sparse/sparse.h"
-#include "sparse/team.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 find_library(CMOCKA cmocka REQUIRED)
 
-add_library(test_support OBJECT support.c mishaps.c)
+add_library(test_support OBJECT support.c faults.c)
 target_link_libraries(test_support PUBLIC ucm_objects ${CMOCKA})
 
 # Named as the driver is, so that the library's dlopen finds it once a test has linked it.
@@ -11,7 +11,7 @@ target_include_directories(stand_in_driver PRIVATE ../../include ../../src)
 target_link_libraries(stand_in_driver PRIVATE Threads::Threads)
 
 set(suites answers writers hangs pool damage budget eviction index store flow hand_off faults cuda arguments
-           splits config key kernels sparse rope park guard clauses)
+           splits config key kernels sparse rope offload guard clauses)
 # It starts some ten thousand threads, which takes ThreadSanitizer minutes.
 if(NOT "thread" IN_LIST UCM_SANITIZE)
   list(PREPEND suites every_call)

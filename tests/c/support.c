@@ -1,6 +1,6 @@
 #include "support.h"
 
-#include "mishaps.h"
+#include "faults.h"
 
 #include <ftw.h>
 #include <stdlib.h>

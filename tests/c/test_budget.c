@@ -1,4 +1,4 @@
-#include "mishaps.h"
+#include "faults.h"
 #include "tier/file/ledger.h"
 
 #include <fcntl.h>

@@ -1,5 +1,5 @@
-#include "guards/clauses.h"
-#include "guards/guard.h"
+#include "answers/guards/clauses.h"
+#include "answers/guards/guard.h"
 #include "support.h"
 
 struct split {

@@ -1,5 +1,5 @@
 /* Files that are not what was written. */
-#include "mishaps.h"
+#include "faults.h"
 
 #include <fcntl.h>
 #include <ftw.h>

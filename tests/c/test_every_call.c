@@ -1,5 +1,5 @@
 /* Each system call and allocation of a store's life fails in turn. */
-#include "mishaps.h"
+#include "faults.h"
 
 #define SMALL_SETTINGS                                                                           \
     SETTINGS("cache_buffer_capacity_gb", "1MiB", "posix_capacity_gb", "1MiB", "io_direct", "on", \

@@ -1,5 +1,5 @@
 /* What a tier keeps when there is more than it can hold. Each holds about 60 of these records. */
-#include "mishaps.h"
+#include "faults.h"
 #include "tier/evict/history.h"
 
 #include <stdlib.h>

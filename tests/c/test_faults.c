@@ -1,5 +1,5 @@
 /* Disks that are full or fail, and hosts that lack something. */
-#include "mishaps.h"
+#include "faults.h"
 
 #include <sys/stat.h>
 

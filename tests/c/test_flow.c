@@ -1,5 +1,5 @@
 /* How bytes travel: in bounded memory, once, and loads first. */
-#include "mishaps.h"
+#include "faults.h"
 
 #include "store/write_throttle.h"
 

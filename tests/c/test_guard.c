@@ -1,4 +1,4 @@
-#include "guards/guard.h"
+#include "answers/guards/guard.h"
 #include "support.h"
 
 #include <stdlib.h>

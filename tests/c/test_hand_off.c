@@ -1,5 +1,5 @@
 /* Dumps that another host waits for. */
-#include "mishaps.h"
+#include "faults.h"
 
 static struct ucm_batch handed_off(struct engine *engine)
 {

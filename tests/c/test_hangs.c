@@ -1,5 +1,5 @@
 /* Mounts that hang or crawl. */
-#include "mishaps.h"
+#include "faults.h"
 #include "store/metrics.h"
 
 #include <malloc.h>

@@ -1,5 +1,5 @@
 /* Hits on disk are answered from memory, and follow what happens to the files. */
-#include "mishaps.h"
+#include "faults.h"
 #include "tier/file/key_set.h"
 #include "tier/file/parallel_lookup.h"
 

@@ -1,6 +1,6 @@
 /* Cache across processes, any of which may be killed. Children are forked while this process has no
  * threads, as TSan requires. */
-#include "mishaps.h"
+#include "faults.h"
 #include "tier/file/directory.h"
 #include "tier/pool.h"
 

@@ -1,5 +1,5 @@
 /* Processes that write to one directory at once. */
-#include "mishaps.h"
+#include "faults.h"
 
 #include <signal.h>
 #include <sys/mman.h>

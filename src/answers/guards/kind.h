@@ -1,0 +1,10 @@
+/* What kind of text a question is, which decides the rules that apply to it. */
+#ifndef UCM_GUARDS_GUARD_KIND_H
+#define UCM_GUARDS_GUARD_KIND_H
+
+#include "answers/guards/terms.h"
+
+/* Sets english, chinese, foreign, pairs_lists and statement. Call it once the terms are read. */
+void ucm_kind_find(struct ucm_question *question, const char *text, size_t bytes);
+
+#endif

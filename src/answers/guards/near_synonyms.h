@@ -1,0 +1,11 @@
+/* Words that share only one of their senses, such as "keep" and "last". */
+#ifndef UCM_GUARDS_KIN_H
+#define UCM_GUARDS_KIN_H
+
+#include "answers/guards/terms.h"
+
+/* Makes synonyms of two such words, where each question has one. The rest of the questions must
+ * then be the same, which is what picks the sense. */
+void ucm_kin_join(struct ucm_question *a, struct ucm_question *b);
+
+#endif
