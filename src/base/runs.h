@@ -1,6 +1,6 @@
 /* Runs of memory as one stream of bytes. The caller keeps within their end. */
-#ifndef UCM_TIER_RUNS_H
-#define UCM_TIER_RUNS_H
+#ifndef UCM_BASE_RUNS_H
+#define UCM_BASE_RUNS_H
 
 #include "base/util.h"
 

@@ -1,6 +1,6 @@
 /* A fixed set of threads behind a queue. */
-#ifndef UCM_BASE_WORKERS_H
-#define UCM_BASE_WORKERS_H
+#ifndef UCM_BASE_THREAD_POOL_H
+#define UCM_BASE_THREAD_POOL_H
 
 #include <sched.h>
 #include <stdbool.h>

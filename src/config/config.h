@@ -1,6 +1,6 @@
 /* A store's settings, parsed and checked. */
-#ifndef UCM_BASE_CONFIG_H
-#define UCM_BASE_CONFIG_H
+#ifndef UCM_CONFIG_CONFIG_H
+#define UCM_CONFIG_CONFIG_H
 
 #include "base/log.h"
 #include "ucm/store.h"

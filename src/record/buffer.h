@@ -1,6 +1,6 @@
 /* A lease's runs, addressed as the one range of bytes that they hold. */
-#ifndef UCM_STORE_LEASE_H
-#define UCM_STORE_LEASE_H
+#ifndef UCM_RECORD_BUFFER_H
+#define UCM_RECORD_BUFFER_H
 
 #include "tier/tier.h"
 

@@ -1,5 +1,5 @@
-#ifndef UCM_STORE_LAYOUT_H
-#define UCM_STORE_LAYOUT_H
+#ifndef UCM_RECORD_LAYOUT_H
+#define UCM_RECORD_LAYOUT_H
 
 #include "ucm/store.h"
 

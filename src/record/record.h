@@ -3,8 +3,8 @@
  * A cell is one shard of one block. Cells are numbered and stored shard by shard, so that one layer
  * of all the record's blocks is one range of bytes.
  */
-#ifndef UCM_STORE_RECORD_H
-#define UCM_STORE_RECORD_H
+#ifndef UCM_RECORD_RECORD_H
+#define UCM_RECORD_RECORD_H
 
 #include "key/hasher.h"
 #include "record/layout.h"

@@ -1,6 +1,6 @@
 /* What a store adds to the process's metrics. */
-#ifndef UCM_STORE_METERS_H
-#define UCM_STORE_METERS_H
+#ifndef UCM_STORE_METRICS_H
+#define UCM_STORE_METRICS_H
 
 #include "base/metrics.h"
 #include "config/config.h"

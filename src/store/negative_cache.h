@@ -1,8 +1,8 @@
 /* What went wrong lately with a lower tier's records. The handle that reads a record is seldom the
  * one that looks it up, so the notes lie in Cache's pool, or without one are the whole process's.
  * A newer note may push out an older one, which costs one more failed load. */
-#ifndef UCM_STORE_NOTES_H
-#define UCM_STORE_NOTES_H
+#ifndef UCM_STORE_NEGATIVE_CACHE_H
+#define UCM_STORE_NEGATIVE_CACHE_H
 
 #include "tier/tier.h"
 

@@ -1,7 +1,7 @@
 /* Records that are still being dumped. A draft belongs to one store handle: shards from two writers
  * are never merged, because their engines may have rounded differently. */
-#ifndef UCM_STORE_DRAFT_H
-#define UCM_STORE_DRAFT_H
+#ifndef UCM_STORE_PARTIAL_RECORD_H
+#define UCM_STORE_PARTIAL_RECORD_H
 
 #include "record/record.h"
 #include "store/store.h"

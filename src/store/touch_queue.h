@@ -1,8 +1,8 @@
 /* Hits, whose ranks the lower tiers learn in the background. They gather for a moment first, so
  * that a record that is hit again and again is touched once, and the load after a lookup has the
  * CPU. */
-#ifndef UCM_STORE_TOUCHES_H
-#define UCM_STORE_TOUCHES_H
+#ifndef UCM_STORE_TOUCH_QUEUE_H
+#define UCM_STORE_TOUCH_QUEUE_H
 
 #include "store/store.h"
 

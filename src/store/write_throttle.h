@@ -1,7 +1,7 @@
 /* Loads go before writes to lower tiers, since a request waits for a load. Writes keep a share of
  * the time, so that loads which hang, or never pause, cannot fill Cache with unwritten records. */
-#ifndef UCM_STORE_PRECEDENCE_H
-#define UCM_STORE_PRECEDENCE_H
+#ifndef UCM_STORE_WRITE_THROTTLE_H
+#define UCM_STORE_WRITE_THROTTLE_H
 
 #include "base/clock.h"
 

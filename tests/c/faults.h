@@ -1,6 +1,6 @@
 /* What the tests of faults share: calls that fail, processes that die, and what is left after. */
-#ifndef UCM_TESTS_MISHAPS_H
-#define UCM_TESTS_MISHAPS_H
+#ifndef UCM_TESTS_FAULTS_H
+#define UCM_TESTS_FAULTS_H
 
 #include "base/sys.h"
 #include "support.h"

@@ -1,6 +1,6 @@
 /* Cuts a compound question into the questions that it joins. English and Chinese. */
-#ifndef UCM_GUARDS_CLAUSES_H
-#define UCM_GUARDS_CLAUSES_H
+#ifndef UCM_ANSWERS_GUARDS_CLAUSES_H
+#define UCM_ANSWERS_GUARDS_CLAUSES_H
 
 #include "ucm/base.h"
 

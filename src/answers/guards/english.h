@@ -1,6 +1,6 @@
 /* English contractions and inflections. Words come in lower-case ASCII. */
-#ifndef UCM_GUARDS_ENGLISH_H
-#define UCM_GUARDS_ENGLISH_H
+#ifndef UCM_ANSWERS_GUARDS_ENGLISH_H
+#define UCM_ANSWERS_GUARDS_ENGLISH_H
 
 #include "answers/guards/words.h"
 

@@ -1,6 +1,6 @@
 /* Decides whether one question's answer may be served for another. English and Chinese. */
-#ifndef UCM_GUARDS_GUARD_H
-#define UCM_GUARDS_GUARD_H
+#ifndef UCM_ANSWERS_GUARDS_GUARD_H
+#define UCM_ANSWERS_GUARDS_GUARD_H
 
 #include "ucm/base.h"
 

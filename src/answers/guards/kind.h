@@ -1,6 +1,6 @@
 /* What kind of text a question is, which decides the rules that apply to it. */
-#ifndef UCM_GUARDS_GUARD_KIND_H
-#define UCM_GUARDS_GUARD_KIND_H
+#ifndef UCM_ANSWERS_GUARDS_KIND_H
+#define UCM_ANSWERS_GUARDS_KIND_H
 
 #include "answers/guards/terms.h"
 

@@ -1,6 +1,6 @@
 /* The words and phrases that the guards know, and the part that each plays in a question. */
-#ifndef UCM_GUARDS_LEXICON_H
-#define UCM_GUARDS_LEXICON_H
+#ifndef UCM_ANSWERS_GUARDS_LEXICON_H
+#define UCM_ANSWERS_GUARDS_LEXICON_H
 
 #include "answers/guards/words.h"
 

@@ -1,6 +1,6 @@
 /* Words that share only one of their senses, such as "keep" and "last". */
-#ifndef UCM_GUARDS_KIN_H
-#define UCM_GUARDS_KIN_H
+#ifndef UCM_ANSWERS_GUARDS_NEAR_SYNONYMS_H
+#define UCM_ANSWERS_GUARDS_NEAR_SYNONYMS_H
 
 #include "answers/guards/terms.h"
 

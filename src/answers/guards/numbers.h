@@ -1,6 +1,6 @@
 /* Numbers in digits, in English words and in Chinese characters. */
-#ifndef UCM_GUARDS_NUMBERS_H
-#define UCM_GUARDS_NUMBERS_H
+#ifndef UCM_ANSWERS_GUARDS_NUMBERS_H
+#define UCM_ANSWERS_GUARDS_NUMBERS_H
 
 #include "answers/guards/words.h"
 

@@ -1,6 +1,6 @@
 /* Tells a change of word order that keeps the meaning from one that swaps roles. */
-#ifndef UCM_GUARDS_ORDER_H
-#define UCM_GUARDS_ORDER_H
+#ifndef UCM_ANSWERS_GUARDS_ORDER_H
+#define UCM_ANSWERS_GUARDS_ORDER_H
 
 #include "answers/guards/terms.h"
 

@@ -1,6 +1,6 @@
 /* Which prepositions and conjunctions may stand for each other. */
-#ifndef UCM_GUARDS_ORDER_LINKS_H
-#define UCM_GUARDS_ORDER_LINKS_H
+#ifndef UCM_ANSWERS_GUARDS_ORDER_LINKS_H
+#define UCM_ANSWERS_GUARDS_ORDER_LINKS_H
 
 #include "answers/guards/terms.h"
 

@@ -1,6 +1,6 @@
 /* The exchanges of two neighbouring runs of terms that keep a question's meaning. */
-#ifndef UCM_GUARDS_ORDER_SWAPS_H
-#define UCM_GUARDS_ORDER_SWAPS_H
+#ifndef UCM_ANSWERS_GUARDS_ORDER_SWAPS_H
+#define UCM_ANSWERS_GUARDS_ORDER_SWAPS_H
 
 #include "answers/guards/terms.h"
 

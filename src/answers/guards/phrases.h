@@ -1,6 +1,6 @@
 /* Finds the next phrase of a question, where its neighbours decide what it is. */
-#ifndef UCM_GUARDS_GUARD_PHRASES_H
-#define UCM_GUARDS_GUARD_PHRASES_H
+#ifndef UCM_ANSWERS_GUARDS_PHRASES_H
+#define UCM_ANSWERS_GUARDS_PHRASES_H
 
 #include "answers/guards/lexicon.h"
 

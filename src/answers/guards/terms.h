@@ -1,6 +1,6 @@
 /* A question with its grammar and politeness taken out: what the guards compare. */
-#ifndef UCM_GUARDS_GUARD_TERMS_H
-#define UCM_GUARDS_GUARD_TERMS_H
+#ifndef UCM_ANSWERS_GUARDS_TERMS_H
+#define UCM_ANSWERS_GUARDS_TERMS_H
 
 #include "answers/guards/lexicon.h"
 

@@ -1,6 +1,6 @@
 /* Quotations, code and passages to work on, in which no rewording is allowed. */
-#ifndef UCM_GUARDS_GUARD_VERBATIM_H
-#define UCM_GUARDS_GUARD_VERBATIM_H
+#ifndef UCM_ANSWERS_GUARDS_VERBATIM_H
+#define UCM_ANSWERS_GUARDS_VERBATIM_H
 
 #include "answers/guards/terms.h"
 

@@ -1,6 +1,6 @@
 /* Compares which terms two questions have, whatever their order. */
-#ifndef UCM_GUARDS_GUARD_VOCABULARY_H
-#define UCM_GUARDS_GUARD_VOCABULARY_H
+#ifndef UCM_ANSWERS_GUARDS_VOCABULARY_H
+#define UCM_ANSWERS_GUARDS_VOCABULARY_H
 
 #include "answers/guards/terms.h"
 

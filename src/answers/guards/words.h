@@ -1,6 +1,6 @@
 /* Cuts text into words, numbers and signs. A Chinese character counts as a word. */
-#ifndef UCM_GUARDS_WORDS_H
-#define UCM_GUARDS_WORDS_H
+#ifndef UCM_ANSWERS_GUARDS_WORDS_H
+#define UCM_ANSWERS_GUARDS_WORDS_H
 
 #include "base/util.h"
 

@@ -1,6 +1,6 @@
 /* Copies a record's cells between its lease and the addresses of a task. */
-#ifndef UCM_STORE_CELLS_H
-#define UCM_STORE_CELLS_H
+#ifndef UCM_STORE_OPS_CELLS_H
+#define UCM_STORE_OPS_CELLS_H
 
 #include "store/task.h"
 

@@ -1,5 +1,5 @@
-#ifndef UCM_STORE_FETCH_H
-#define UCM_STORE_FETCH_H
+#ifndef UCM_STORE_OPS_FETCH_H
+#define UCM_STORE_OPS_FETCH_H
 
 #include "store/task.h"
 

@@ -1,7 +1,7 @@
 /* Dumps with UCM_HAND_OFF. They run on the readers, which are sized for the lower tiers' round
  * trips, so that a slow last tier holds up no ordinary dump. */
-#ifndef UCM_STORE_HAND_OFF_H
-#define UCM_STORE_HAND_OFF_H
+#ifndef UCM_STORE_OPS_HAND_OFF_H
+#define UCM_STORE_OPS_HAND_OFF_H
 
 #include "store/task.h"
 

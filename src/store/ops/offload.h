@@ -1,6 +1,6 @@
 /* For sparse attention in UCM's own Python package. */
-#ifndef UCM_STORE_PARK_H
-#define UCM_STORE_PARK_H
+#ifndef UCM_STORE_OPS_OFFLOAD_H
+#define UCM_STORE_OPS_OFFLOAD_H
 
 #include "store/task.h"
 

@@ -1,6 +1,6 @@
 /* Asks the tiers which records they hold, in as few calls as it can. */
-#ifndef UCM_STORE_PROBE_H
-#define UCM_STORE_PROBE_H
+#ifndef UCM_STORE_OPS_QUERY_H
+#define UCM_STORE_OPS_QUERY_H
 
 #include "store/task.h"
 

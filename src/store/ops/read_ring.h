@@ -1,7 +1,7 @@
 /* A little scratch memory that stands for a whole record, because its runs repeat. Cells that are
  * passed on as they land then never leave the CPU's cache, and a record of any size fits. */
-#ifndef UCM_STORE_WINDOW_H
-#define UCM_STORE_WINDOW_H
+#ifndef UCM_STORE_OPS_READ_RING_H
+#define UCM_STORE_OPS_READ_RING_H
 
 #include "store/task.h"
 

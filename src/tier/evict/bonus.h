@@ -8,8 +8,8 @@
  * Time is counted in ticks, one for each use of a record, so that idle hours teach it nothing.
  * Zeros are a valid start. Processes share it with no lock, and any bytes in it are safe.
  */
-#ifndef UCM_TIER_BONUS_H
-#define UCM_TIER_BONUS_H
+#ifndef UCM_TIER_EVICT_BONUS_H
+#define UCM_TIER_EVICT_BONUS_H
 
 #include "tier/evict/evict.h"
 

@@ -1,7 +1,7 @@
 /* The order in which Cache and Posix evict: lowest first, by a record's rank plus the tier's bonus
  * (bonus.h) for its level (history.h). */
-#ifndef UCM_TIER_EVICT_H
-#define UCM_TIER_EVICT_H
+#ifndef UCM_TIER_EVICT_EVICT_H
+#define UCM_TIER_EVICT_EVICT_H
 
 #include <stdint.h>
 

@@ -4,8 +4,8 @@
  * It is a hint of a fixed size, in which the keys that were unused for longest make way. Zeros are
  * a valid start. Processes share it with no lock, and any bytes in it are safe.
  */
-#ifndef UCM_TIER_HISTORY_H
-#define UCM_TIER_HISTORY_H
+#ifndef UCM_TIER_EVICT_HISTORY_H
+#define UCM_TIER_EVICT_HISTORY_H
 
 #include "base/util.h"
 #include "tier/evict/bonus.h"

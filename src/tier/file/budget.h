@@ -1,6 +1,6 @@
 /* Holds a directory to its budget, whoever writes to it, and keeps some of its disk free. */
-#ifndef UCM_TIER_BUDGET_H
-#define UCM_TIER_BUDGET_H
+#ifndef UCM_TIER_FILE_BUDGET_H
+#define UCM_TIER_FILE_BUDGET_H
 
 #include "tier/file/ledger.h"
 

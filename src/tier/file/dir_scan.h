@@ -1,6 +1,6 @@
 /* What a directory holds, by a walk through it that also clears away debris. */
-#ifndef UCM_TIER_CENSUS_H
-#define UCM_TIER_CENSUS_H
+#ifndef UCM_TIER_FILE_DIR_SCAN_H
+#define UCM_TIER_FILE_DIR_SCAN_H
 
 #include "tier/evict/evict.h"
 #include "tier/file/directory.h"

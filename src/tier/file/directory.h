@@ -1,6 +1,6 @@
 /* Where Posix keeps its files. docs/formats.md shows the tree. */
-#ifndef UCM_TIER_DIRECTORY_H
-#define UCM_TIER_DIRECTORY_H
+#ifndef UCM_TIER_FILE_DIRECTORY_H
+#define UCM_TIER_FILE_DIRECTORY_H
 
 #include "tier/tier.h"
 

@@ -1,6 +1,6 @@
 /* Moves a record's bytes to and from its open file. */
-#ifndef UCM_TIER_FILE_IO_H
-#define UCM_TIER_FILE_IO_H
+#ifndef UCM_TIER_FILE_FILE_IO_H
+#define UCM_TIER_FILE_FILE_IO_H
 
 #include "tier/file/directory.h"
 

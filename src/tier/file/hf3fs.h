@@ -1,6 +1,6 @@
 /* The part of 3FS's client library that we use, opened at run time. */
-#ifndef UCM_TIER_HF3FS_H
-#define UCM_TIER_HF3FS_H
+#ifndef UCM_TIER_FILE_HF3FS_H
+#define UCM_TIER_FILE_HF3FS_H
 
 #include <stdbool.h>
 #include <stdint.h>

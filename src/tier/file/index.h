@@ -4,8 +4,8 @@
  * the loss of (inotify), which is whatever any process of this host does. Other hosts go unseen, so
  * on a mount that they may share it holds only what was found there in the last few seconds.
  */
-#ifndef UCM_TIER_INDEX_H
-#define UCM_TIER_INDEX_H
+#ifndef UCM_TIER_FILE_INDEX_H
+#define UCM_TIER_FILE_INDEX_H
 
 #include "tier/file/directory.h"
 

@@ -1,6 +1,6 @@
 /* A set of keys, each kept as 8 bytes of its digest. Zeros are an empty set. */
-#ifndef UCM_TIER_KEY_SET_H
-#define UCM_TIER_KEY_SET_H
+#ifndef UCM_TIER_FILE_KEY_SET_H
+#define UCM_TIER_FILE_KEY_SET_H
 
 #include "base/util.h"
 

@@ -1,6 +1,6 @@
 /* The file in which all writers of a directory, on any host, keep its budget and their total. */
-#ifndef UCM_TIER_LEDGER_H
-#define UCM_TIER_LEDGER_H
+#ifndef UCM_TIER_FILE_LEDGER_H
+#define UCM_TIER_FILE_LEDGER_H
 
 #include "tier/file/lockfile.h"
 

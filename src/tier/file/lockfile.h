@@ -1,8 +1,8 @@
 /* A lock that holds between hosts even where byte locks do not, as with NFS's `nolock` and most
  * FUSE daemons: a file that only one of them can make. Nothing removes it when its holder dies, so
  * it lapses, and a holder that stalls for that long may then have company. */
-#ifndef UCM_TIER_CLAIM_H
-#define UCM_TIER_CLAIM_H
+#ifndef UCM_TIER_FILE_LOCKFILE_H
+#define UCM_TIER_FILE_LOCKFILE_H
 
 #include "tier/file/directory.h"
 

@@ -1,7 +1,7 @@
 /* A mount that other hosts share, and how to get past what this host has cached of it. NFS keeps
  * attributes and missing names for up to a minute, and FUSE for as long as its daemon asks. */
-#ifndef UCM_TIER_MOUNT_H
-#define UCM_TIER_MOUNT_H
+#ifndef UCM_TIER_FILE_MOUNT_H
+#define UCM_TIER_FILE_MOUNT_H
 
 #include <errno.h>
 #include <stdbool.h>

@@ -1,6 +1,6 @@
 /* Asks a directory for many records. On a shared mount each is a round trip, so they overlap. */
-#ifndef UCM_TIER_LOOKUP_CREW_H
-#define UCM_TIER_LOOKUP_CREW_H
+#ifndef UCM_TIER_FILE_PARALLEL_LOOKUP_H
+#define UCM_TIER_FILE_PARALLEL_LOOKUP_H
 
 #include "base/thread_pool.h"
 #include "tier/file/index.h"

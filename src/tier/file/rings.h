@@ -1,7 +1,7 @@
 /* The rings and buffers through which one 3FS mount's daemon is asked for I/O. They are costly to
  * make, and may serve only one thread at a time, so they are lent out. */
-#ifndef UCM_TIER_RINGS_H
-#define UCM_TIER_RINGS_H
+#ifndef UCM_TIER_FILE_RINGS_H
+#define UCM_TIER_FILE_RINGS_H
 
 #include "base/util.h"
 #include "tier/file/hf3fs.h"

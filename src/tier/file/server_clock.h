@@ -1,6 +1,6 @@
 /* The clock that all hosts of a directory share: the one that stamps its files. */
-#ifndef UCM_TIER_SERVER_CLOCK_H
-#define UCM_TIER_SERVER_CLOCK_H
+#ifndef UCM_TIER_FILE_SERVER_CLOCK_H
+#define UCM_TIER_FILE_SERVER_CLOCK_H
 
 #include "tier/file/directory.h"
 

@@ -1,6 +1,6 @@
 /* Moves a record's bytes to and from its open file on 3FS, past the kernel. */
-#ifndef UCM_TIER_USRBIO_H
-#define UCM_TIER_USRBIO_H
+#ifndef UCM_TIER_FILE_USRBIO_H
+#define UCM_TIER_FILE_USRBIO_H
 
 #include "tier/file/directory.h"
 #include "tier/file/rings.h"

@@ -1,6 +1,6 @@
 /* What the processes of this host do to a directory's records, as the kernel reports it. */
-#ifndef UCM_TIER_WATCH_H
-#define UCM_TIER_WATCH_H
+#ifndef UCM_TIER_FILE_WATCH_H
+#define UCM_TIER_FILE_WATCH_H
 
 #include "tier/file/directory.h"
 

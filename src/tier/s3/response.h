@@ -1,7 +1,7 @@
 /* What a server answered. Only its codes are kept: the text of an error can quote the request, and
  * with it the session token. */
-#ifndef UCM_TIER_S3_ANSWER_H
-#define UCM_TIER_S3_ANSWER_H
+#ifndef UCM_TIER_S3_RESPONSE_H
+#define UCM_TIER_S3_RESPONSE_H
 
 #include "tier/s3/address.h"
 
