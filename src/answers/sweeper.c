@@ -15,7 +15,7 @@
 struct ucm_sweeper {
     struct ucm_job job; /* first, so that it is the sweeper */
     struct ucm_entries *entries;
-    struct ucm_workers *thread;
+    struct ucm_thread_pool *thread;
     pthread_mutex_t lock;
     pthread_cond_t stopped;
     bool is_stopped;
@@ -52,13 +52,13 @@ int ucm_sweeper_start(const char *path, uint64_t capacity, struct ucm_sweeper **
     ucm_cond_init(&sweeper->stopped);
     int rc = ucm_entries_open(path, capacity, &sweeper->entries);
     if (rc == 0)
-        rc = ucm_workers_start("ucm-sweeper", 1, &(cpu_set_t){0}, &sweeper->thread);
+        rc = ucm_thread_pool_start("ucm-sweeper", 1, &(cpu_set_t){0}, &sweeper->thread);
     if (rc < 0) {
         ucm_sweeper_stop(sweeper);
         return rc;
     }
     sweeper->job.run = sweep;
-    ucm_workers_post(sweeper->thread, UCM_LANE_NORMAL, &sweeper->job);
+    ucm_thread_pool_post(sweeper->thread, UCM_PRIORITY_NORMAL, &sweeper->job);
     *out = sweeper;
     return 0;
 }
@@ -70,7 +70,7 @@ void ucm_sweeper_stop(struct ucm_sweeper *sweeper)
     pthread_cond_signal(&sweeper->stopped);
     pthread_mutex_unlock(&sweeper->lock);
     if (sweeper->thread)
-        ucm_workers_free(sweeper->thread);
+        ucm_thread_pool_free(sweeper->thread);
     if (sweeper->entries)
         ucm_entries_close(sweeper->entries);
     pthread_cond_destroy(&sweeper->stopped);

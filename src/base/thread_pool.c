@@ -7,26 +7,26 @@
 #include <signal.h>
 #include <stdlib.h>
 
-struct lane {
+struct queue {
     struct ucm_job *head, *tail;
 };
 
-struct ucm_workers {
+struct ucm_thread_pool {
     pthread_mutex_t lock;
     pthread_cond_t posted, drained, spare_called;
-    struct lane lanes[UCM_LANES];
+    struct queue queues[UCM_PRIORITIES];
     size_t unfinished;
     bool stopping, has_spare, wants_spare;
     unsigned count;
     pthread_t threads[];
 };
 
-static struct ucm_job *take_job(struct ucm_workers *workers)
+static struct ucm_job *take_job(struct ucm_thread_pool *pool)
 {
-    for (struct lane *lane = workers->lanes; lane < workers->lanes + UCM_LANES; lane++) {
-        struct ucm_job *job = lane->head;
+    for (struct queue *queue = pool->queues; queue < pool->queues + UCM_PRIORITIES; queue++) {
+        struct ucm_job *job = queue->head;
         if (job) {
-            lane->head = job->next;
+            queue->head = job->next;
             job->next = NULL;
             return job;
         }
@@ -34,62 +34,62 @@ static struct ucm_job *take_job(struct ucm_workers *workers)
     return NULL;
 }
 
-static void *serve(struct ucm_workers *workers, bool is_spare)
+static void *serve(struct ucm_thread_pool *pool, bool is_spare)
 {
-    pthread_mutex_lock(&workers->lock);
-    while (!workers->stopping) {
-        if (is_spare && !workers->wants_spare) {
-            pthread_cond_wait(&workers->spare_called, &workers->lock);
+    pthread_mutex_lock(&pool->lock);
+    while (!pool->stopping) {
+        if (is_spare && !pool->wants_spare) {
+            pthread_cond_wait(&pool->spare_called, &pool->lock);
             continue;
         }
-        struct ucm_job *job = take_job(workers);
+        struct ucm_job *job = take_job(pool);
         if (!job) {
-            pthread_cond_wait(&workers->posted, &workers->lock);
+            pthread_cond_wait(&pool->posted, &pool->lock);
             continue;
         }
-        pthread_mutex_unlock(&workers->lock);
+        pthread_mutex_unlock(&pool->lock);
         job->run(job);
-        pthread_mutex_lock(&workers->lock);
-        if (--workers->unfinished == 0)
-            pthread_cond_broadcast(&workers->drained);
+        pthread_mutex_lock(&pool->lock);
+        if (--pool->unfinished == 0)
+            pthread_cond_broadcast(&pool->drained);
     }
-    pthread_mutex_unlock(&workers->lock);
+    pthread_mutex_unlock(&pool->lock);
     return NULL;
 }
 
-static void *work(void *workers)
+static void *work(void *pool)
 {
-    return serve(workers, false);
+    return serve(pool, false);
 }
 
-static void *stand_by(void *workers)
+static void *stand_by(void *pool)
 {
-    return serve(workers, true);
+    return serve(pool, true);
 }
 
-int ucm_workers_start(const char *name, unsigned threads, const cpu_set_t *cores,
-                      struct ucm_workers **out)
+int ucm_thread_pool_start(const char *name, unsigned threads, const cpu_set_t *cores,
+                          struct ucm_thread_pool **out)
 {
-    struct ucm_workers *workers =
-        UCM_SYS_POINTER(calloc, 1, sizeof *workers + (threads + 1) * sizeof(pthread_t));
-    if (!workers)
+    struct ucm_thread_pool *pool =
+        UCM_SYS_POINTER(calloc, 1, sizeof *pool + (threads + 1) * sizeof(pthread_t));
+    if (!pool)
         return UCM_OUT_OF_MEMORY();
-    pthread_mutex_init(&workers->lock, NULL);
-    ucm_cond_init(&workers->posted);
-    ucm_cond_init(&workers->drained);
-    ucm_cond_init(&workers->spare_called);
+    pthread_mutex_init(&pool->lock, NULL);
+    ucm_cond_init(&pool->posted);
+    ucm_cond_init(&pool->drained);
+    ucm_cond_init(&pool->spare_called);
 
     /* Signals belong to the host program's threads. */
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     int rc = 0;
-    while (rc == 0 && workers->count < threads) {
-        pthread_t *thread = &workers->threads[workers->count];
-        rc = UCM_SYS_CODE(pthread_create, thread, NULL, work, workers);
+    while (rc == 0 && pool->count < threads) {
+        pthread_t *thread = &pool->threads[pool->count];
+        rc = UCM_SYS_CODE(pthread_create, thread, NULL, work, pool);
         if (rc < 0)
             break;
-        workers->count++;
+        pool->count++;
         (void)UCM_SYS_CODE(pthread_setname_np, *thread, name);
         if (CPU_COUNT(cores) > 0)
             rc = UCM_SYS_CODE(pthread_setaffinity_np, *thread, sizeof *cores, cores);
@@ -97,75 +97,76 @@ int ucm_workers_start(const char *name, unsigned threads, const cpu_set_t *cores
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 
     if (rc < 0) {
-        ucm_workers_free(workers);
+        ucm_thread_pool_free(pool);
         return UCM_FAIL(-rc, "cannot start %u threads (%s): check %s", threads, ucm_describe(rc),
                         rc == -EINVAL ? "cpu_affinity_cores" : "this user's limit on processes");
     }
-    *out = workers;
+    *out = pool;
     return 0;
 }
 
-void ucm_workers_use_spare(struct ucm_workers *workers, bool wanted)
+void ucm_thread_pool_use_spare(struct ucm_thread_pool *pool, bool wanted)
 {
-    pthread_mutex_lock(&workers->lock);
-    pthread_t *thread = &workers->threads[workers->count];
-    if (wanted && !workers->has_spare) {
-        workers->has_spare = UCM_SYS_CODE(pthread_create, thread, NULL, stand_by, workers) == 0;
-        workers->count += workers->has_spare;
+    pthread_mutex_lock(&pool->lock);
+    pthread_t *thread = &pool->threads[pool->count];
+    if (wanted && !pool->has_spare) {
+        pool->has_spare = UCM_SYS_CODE(pthread_create, thread, NULL, stand_by, pool) == 0;
+        pool->count += pool->has_spare;
     }
-    if (wanted != workers->wants_spare) {
-        workers->wants_spare = wanted;
-        pthread_cond_broadcast(wanted ? &workers->spare_called : &workers->posted);
+    if (wanted != pool->wants_spare) {
+        pool->wants_spare = wanted;
+        pthread_cond_broadcast(wanted ? &pool->spare_called : &pool->posted);
     }
-    pthread_mutex_unlock(&workers->lock);
+    pthread_mutex_unlock(&pool->lock);
 }
 
-void ucm_workers_post(struct ucm_workers *workers, enum ucm_lane lane, struct ucm_job *jobs)
+void ucm_thread_pool_post(struct ucm_thread_pool *pool, enum ucm_priority priority,
+                          struct ucm_job *jobs)
 {
     size_t count = 1;
     struct ucm_job *last = jobs;
     for (; last->next; last = last->next)
         count++;
 
-    pthread_mutex_lock(&workers->lock);
-    struct lane *queue = &workers->lanes[lane];
+    pthread_mutex_lock(&pool->lock);
+    struct queue *queue = &pool->queues[priority];
     *(queue->head ? &queue->tail->next : &queue->head) = jobs;
     queue->tail = last;
-    workers->unfinished += count;
+    pool->unfinished += count;
     if (count == 1)
-        pthread_cond_signal(&workers->posted);
+        pthread_cond_signal(&pool->posted);
     else
-        pthread_cond_broadcast(&workers->posted);
-    pthread_mutex_unlock(&workers->lock);
+        pthread_cond_broadcast(&pool->posted);
+    pthread_mutex_unlock(&pool->lock);
 }
 
-bool ucm_workers_drain(struct ucm_workers *workers, int64_t deadline)
+bool ucm_thread_pool_drain(struct ucm_thread_pool *pool, int64_t deadline)
 {
-    if (!workers)
+    if (!pool)
         return true;
-    pthread_mutex_lock(&workers->lock);
+    pthread_mutex_lock(&pool->lock);
     bool in_time = true;
-    while (workers->unfinished > 0 && in_time)
-        in_time = ucm_cond_wait_until(&workers->drained, &workers->lock, deadline);
-    bool drained = workers->unfinished == 0;
-    pthread_mutex_unlock(&workers->lock);
+    while (pool->unfinished > 0 && in_time)
+        in_time = ucm_cond_wait_until(&pool->drained, &pool->lock, deadline);
+    bool drained = pool->unfinished == 0;
+    pthread_mutex_unlock(&pool->lock);
     return drained;
 }
 
-void ucm_workers_free(struct ucm_workers *workers)
+void ucm_thread_pool_free(struct ucm_thread_pool *pool)
 {
-    if (!workers)
+    if (!pool)
         return;
-    pthread_mutex_lock(&workers->lock);
-    workers->stopping = true;
-    pthread_cond_signal(&workers->spare_called);
-    pthread_cond_broadcast(&workers->posted);
-    pthread_mutex_unlock(&workers->lock);
-    for (unsigned i = 0; i < workers->count; i++)
-        pthread_join(workers->threads[i], NULL);
-    pthread_cond_destroy(&workers->posted);
-    pthread_cond_destroy(&workers->drained);
-    pthread_cond_destroy(&workers->spare_called);
-    pthread_mutex_destroy(&workers->lock);
-    free(workers);
+    pthread_mutex_lock(&pool->lock);
+    pool->stopping = true;
+    pthread_cond_signal(&pool->spare_called);
+    pthread_cond_broadcast(&pool->posted);
+    pthread_mutex_unlock(&pool->lock);
+    for (unsigned i = 0; i < pool->count; i++)
+        pthread_join(pool->threads[i], NULL);
+    pthread_cond_destroy(&pool->posted);
+    pthread_cond_destroy(&pool->drained);
+    pthread_cond_destroy(&pool->spare_called);
+    pthread_mutex_destroy(&pool->lock);
+    free(pool);
 }

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-struct ucm_workers;
+struct ucm_thread_pool;
 
 /* Embedded in the poster's own object, which lives at least until `run` is entered. */
 struct ucm_job {
@@ -14,23 +14,24 @@ struct ucm_job {
     void (*run)(struct ucm_job *job);
 };
 
-enum ucm_lane { UCM_LANE_URGENT, UCM_LANE_NORMAL, UCM_LANE_IDLE, UCM_LANES };
+enum ucm_priority { UCM_PRIORITY_URGENT, UCM_PRIORITY_NORMAL, UCM_PRIORITY_IDLE, UCM_PRIORITIES };
 
 /* With no core in `cores`, the threads run wherever their creator may. */
-int ucm_workers_start(const char *name, unsigned threads, const cpu_set_t *cores,
-                      struct ucm_workers **out);
+int ucm_thread_pool_start(const char *name, unsigned threads, const cpu_set_t *cores,
+                          struct ucm_thread_pool **out);
 
 /* Queues a list of jobs, linked by `next`. */
-void ucm_workers_post(struct ucm_workers *workers, enum ucm_lane lane, struct ucm_job *jobs);
+void ucm_thread_pool_post(struct ucm_thread_pool *pool, enum ucm_priority priority,
+                          struct ucm_job *jobs);
 
 /* Has one more thread take jobs, or stop doing so, for when the others may all hang. For one
  * thread to call, whose signal mask and cores the spare gets. */
-void ucm_workers_use_spare(struct ucm_workers *workers, bool wanted);
+void ucm_thread_pool_use_spare(struct ucm_thread_pool *pool, bool wanted);
 
 /* Waits until no job is queued or running. False if some still are at the deadline. */
-bool ucm_workers_drain(struct ucm_workers *workers, int64_t deadline);
+bool ucm_thread_pool_drain(struct ucm_thread_pool *pool, int64_t deadline);
 
 /* Waits for the jobs that run, and forgets those that are queued. */
-void ucm_workers_free(struct ucm_workers *workers);
+void ucm_thread_pool_free(struct ucm_thread_pool *pool);
 
 #endif

@@ -46,12 +46,12 @@ int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct 
     atomic_store(&lower->connected, !tier->ops->connect);
     if (!tier->ops->connect)
         return 0;
-    int rc = ucm_workers_start("ucm-connect", 1, &config->cores, &lower->connector);
+    int rc = ucm_thread_pool_start("ucm-connect", 1, &config->cores, &lower->connector);
     if (rc < 0)
         return rc;
-    ucm_workers_post(lower->connector, UCM_LANE_NORMAL, &lower->connection);
+    ucm_thread_pool_post(lower->connector, UCM_PRIORITY_NORMAL, &lower->connection);
     int64_t patience = deadline_ns > LEAST_PATIENCE ? deadline_ns : LEAST_PATIENCE;
-    if (!ucm_workers_drain(lower->connector, ucm_now() + patience))
+    if (!ucm_thread_pool_drain(lower->connector, ucm_now() + patience))
         return 0; /* the breaker will say so */
     if (ucm_is_mistake(lower->outcome))
         return UCM_FAIL(-lower->outcome, "%s", lower->failure);
@@ -60,7 +60,7 @@ int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct 
         return 0;
     }
     tier->identity = lower->identity;
-    ucm_workers_free(lower->connector);
+    ucm_thread_pool_free(lower->connector);
     lower->connector = NULL;
     return 0;
 }
@@ -69,20 +69,20 @@ void ucm_lower_keep_up(struct ucm_lower *lower)
 {
     if (lower->tier->ops->maintain && atomic_load(&lower->connected))
         lower->tier->ops->maintain(lower->tier);
-    if (!ucm_workers_drain(lower->connector, 0) || atomic_load(&lower->connected))
+    if (!ucm_thread_pool_drain(lower->connector, 0) || atomic_load(&lower->connected))
         return;
     warn_of_absence(lower);
-    ucm_workers_post(lower->connector, UCM_LANE_NORMAL, &lower->connection);
+    ucm_thread_pool_post(lower->connector, UCM_PRIORITY_NORMAL, &lower->connection);
 }
 
 bool ucm_lower_drain(struct ucm_lower *lower, int64_t deadline)
 {
-    return ucm_workers_drain(lower->connector, deadline);
+    return ucm_thread_pool_drain(lower->connector, deadline);
 }
 
 void ucm_lower_close(struct ucm_lower *lower)
 {
-    ucm_workers_free(lower->connector);
+    ucm_thread_pool_free(lower->connector);
     lower->tier->ops->close(lower->tier);
     ucm_breaker_destroy(&lower->breaker);
 }

@@ -16,7 +16,7 @@ struct ucm_lower {
     const struct ucm_bonus *bonus; /* may be NULL */
 
     atomic_bool connected;
-    struct ucm_workers *connector; /* NULL if the tier was reached at start */
+    struct ucm_thread_pool *connector; /* NULL if the tier was reached at start */
     struct ucm_job connection;
     /* Of the latest attempt, to be read while the connector is idle. */
     int outcome;

@@ -61,9 +61,10 @@ static void keep_lowers_up(struct ucm_store *store)
         ucm_lower_keep_up(&store->lowers[i]);
         stalled |= ucm_breaker_is_stalled(&store->lowers[i].breaker);
     }
-    ucm_workers_use_spare(store->crews[UCM_CREW_READ], stalled);
-    ucm_workers_use_spare(store->crews[UCM_CREW_DUMP], stalled);
-    ucm_workers_use_spare(store->crews[UCM_CREW_WRITE], stalled && store->lower_count > 1);
+    ucm_thread_pool_use_spare(store->thread_pools[UCM_THREADS_READ], stalled);
+    ucm_thread_pool_use_spare(store->thread_pools[UCM_THREADS_DUMP], stalled);
+    ucm_thread_pool_use_spare(store->thread_pools[UCM_THREADS_WRITE],
+                              stalled && store->lower_count > 1);
 }
 
 static void keep_up(struct ucm_job *job)
@@ -139,7 +140,7 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
     return 0;
 }
 
-static int start_crews(struct ucm_store *store, const struct ucm_config *config)
+static int start_thread_pools(struct ucm_store *store, const struct ucm_config *config)
 {
     unsigned copiers = store->device ? config->copy_threads : 0;
     store->writer_count =
@@ -147,18 +148,18 @@ static int start_crews(struct ucm_store *store, const struct ucm_config *config)
     const struct {
         const char *name;
         unsigned threads;
-    } plan[UCM_CREWS] = {
-        [UCM_CREW_LOAD] = {"ucm-load", store->cache ? copiers : 0},
+    } plan[UCM_THREAD_POOLS] = {
+        [UCM_THREADS_LOAD] = {"ucm-load", store->cache ? copiers : 0},
         /* Without Cache a dump is also the write. */
-        [UCM_CREW_DUMP] = {"ucm-dump", store->cache || !copiers ? copiers : config->io_threads},
-        [UCM_CREW_READ] = {"ucm-read", config->io_threads},
-        [UCM_CREW_WRITE] = {"ucm-write", store->writer_count},
-        [UCM_CREW_FLUSH] = {"ucm-flush", 1},
-        [UCM_CREW_KEEP] = {"ucm-keep", 1},
+        [UCM_THREADS_DUMP] = {"ucm-dump", store->cache || !copiers ? copiers : config->io_threads},
+        [UCM_THREADS_READ] = {"ucm-read", config->io_threads},
+        [UCM_THREADS_WRITE] = {"ucm-write", store->writer_count},
+        [UCM_THREADS_FLUSH] = {"ucm-flush", 1},
+        [UCM_THREADS_KEEP] = {"ucm-keep", 1},
     };
-    for (size_t crew = 0; crew < UCM_CREWS; crew++) {
-        int rc = ucm_workers_start(plan[crew].name, plan[crew].threads, &config->cores,
-                                   &store->crews[crew]);
+    for (size_t i = 0; i < UCM_THREAD_POOLS; i++) {
+        int rc = ucm_thread_pool_start(plan[i].name, plan[i].threads, &config->cores,
+                                       &store->thread_pools[i]);
         if (rc < 0)
             return rc;
     }
@@ -169,8 +170,8 @@ void ucm_store_release(struct ucm_store *store)
 {
     if (atomic_fetch_sub(&store->references, 1) != 1)
         return;
-    for (size_t crew = 0; crew < UCM_CREWS; crew++)
-        ucm_workers_free(store->crews[crew]);
+    for (size_t i = 0; i < UCM_THREAD_POOLS; i++)
+        ucm_thread_pool_free(store->thread_pools[i]);
     ucm_drafts_expire(store, INT64_MAX);
     free(store->touches);
     free(store->awaited);
@@ -219,14 +220,15 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
     if (rc == 0)
         rc = open_tiers(store, &config);
     if (rc == 0)
-        rc = start_crews(store, &config);
+        rc = start_thread_pools(store, &config);
     if (rc < 0) {
         if (drain_lowers(store))
             ucm_store_release(store);
         return rc;
     }
     ucm_write_down_init(store);
-    ucm_workers_post(store->crews[UCM_CREW_KEEP], UCM_LANE_NORMAL, &store->upkeep);
+    ucm_thread_pool_post(store->thread_pools[UCM_THREADS_KEEP], UCM_PRIORITY_NORMAL,
+                         &store->upkeep);
     atomic_store(&store->handle_kind, UCM_HANDLE_STORE);
     *out = store;
     return 0;
@@ -234,11 +236,11 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
 
 static bool drain_tasks(struct ucm_store *store, int64_t deadline)
 {
-    /* In this order, because each crew posts work only to those after it. */
+    /* In this order, because each thread pool posts work only to those after it. */
     bool idle = true;
-    for (size_t crew = 0; crew < UCM_CREW_WRITE; crew++)
-        idle &= ucm_workers_drain(store->crews[crew], deadline);
-    return ucm_workers_drain(store->crews[UCM_CREW_FLUSH], deadline) && idle;
+    for (size_t i = 0; i < UCM_THREADS_WRITE; i++)
+        idle &= ucm_thread_pool_drain(store->thread_pools[i], deadline);
+    return ucm_thread_pool_drain(store->thread_pools[UCM_THREADS_FLUSH], deadline) && idle;
 }
 
 void ucm_store_close(ucm_store *store)
@@ -263,8 +265,8 @@ void ucm_store_close(ucm_store *store)
     pthread_mutex_unlock(&store->lock);
     deadline = (int64_t)ucm_max((uint64_t)deadline, (uint64_t)(ucm_now() + GRACE));
     bool idle = drain_tasks(store, deadline);
-    idle &= ucm_workers_drain(store->crews[UCM_CREW_KEEP], deadline);
-    idle &= ucm_workers_drain(store->crews[UCM_CREW_WRITE], deadline);
+    idle &= ucm_thread_pool_drain(store->thread_pools[UCM_THREADS_KEEP], deadline);
+    idle &= ucm_thread_pool_drain(store->thread_pools[UCM_THREADS_WRITE], deadline);
     if (idle && drain_lowers(store)) {
         ucm_store_release(store);
         return;

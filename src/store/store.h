@@ -17,14 +17,14 @@
 #define UCM_DRAFT_BUCKETS 4096
 
 /* Each kind of work has its own threads, so that none can queue behind another that hangs. */
-enum ucm_crew {
-    UCM_CREW_LOAD,  /* Cache to the engine */
-    UCM_CREW_DUMP,  /* the engine to Cache */
-    UCM_CREW_READ,  /* lookups, reads and removals in lower tiers */
-    UCM_CREW_WRITE, /* Cache to lower tiers */
-    UCM_CREW_FLUSH,
-    UCM_CREW_KEEP, /* upkeep by the clock */
-    UCM_CREWS,
+enum ucm_threads {
+    UCM_THREADS_LOAD,  /* Cache to the engine */
+    UCM_THREADS_DUMP,  /* the engine to Cache */
+    UCM_THREADS_READ,  /* lookups, reads and removals in lower tiers */
+    UCM_THREADS_WRITE, /* Cache to lower tiers */
+    UCM_THREADS_FLUSH,
+    UCM_THREADS_KEEP, /* upkeep by the clock */
+    UCM_THREAD_POOLS,
 };
 
 struct ucm_writer {
@@ -44,7 +44,7 @@ struct ucm_store {
     struct ucm_lower lowers[UCM_MAX_TIERS];
     size_t lower_count;
     struct ucm_history history; /* Cache's, or else this handle's own */
-    struct ucm_workers *crews[UCM_CREWS];
+    struct ucm_thread_pool *thread_pools[UCM_THREAD_POOLS];
     struct ucm_scratch scratch;
     struct ucm_precedence precedence;
     struct ucm_meters meters;

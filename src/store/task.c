@@ -84,7 +84,7 @@ int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const stru
 }
 
 int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
-                   enum ucm_crew crew, void (*run)(struct ucm_job *), struct ucm_task **out)
+                   enum ucm_threads threads, void (*run)(struct ucm_job *), struct ucm_task **out)
 {
     struct ucm_task *task = NULL;
     bool can_return = out ? UCM_POINTS(out) : kind == UCM_TASK_PREFETCH;
@@ -103,9 +103,9 @@ int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struc
         task->spans[i].job = (struct ucm_job){
             .next = i + 1 < task->span_count ? &task->spans[i + 1].job : NULL, .run = run};
     if (task->span_count > 0)
-        ucm_workers_post(store->crews[crew],
-                         kind == UCM_TASK_PREFETCH ? UCM_LANE_IDLE : UCM_LANE_NORMAL,
-                         &task->spans[0].job);
+        ucm_thread_pool_post(store->thread_pools[threads],
+                             kind == UCM_TASK_PREFETCH ? UCM_PRIORITY_IDLE : UCM_PRIORITY_NORMAL,
+                             &task->spans[0].job);
     ucm_task_end_job(task);
     return 0;
 }

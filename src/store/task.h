@@ -67,7 +67,7 @@ int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const stru
                     struct ucm_task **out);
 /* Creates a task that runs `run` for each span. Without `out`, nobody will wait for it. */
 int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
-                   enum ucm_crew crew, void (*run)(struct ucm_job *), struct ucm_task **out);
+                   enum ucm_threads threads, void (*run)(struct ucm_job *), struct ucm_task **out);
 
 /* As ucm_task_cancel, also for a task that its caller has freed. */
 void ucm_task_stop(struct ucm_task *task);

@@ -43,7 +43,8 @@ static void post(struct ucm_store *store)
         return;
     if (!store->closing && atomic_load(&store->touches_queued) <= MOST_QUEUED) {
         atomic_fetch_add(&store->touches_queued, store->touches->count);
-        ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, &store->touches->job);
+        ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL,
+                             &store->touches->job);
     } else {
         free(store->touches);
     }

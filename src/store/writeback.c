@@ -37,15 +37,15 @@ static void run_writer(struct ucm_job *job)
     struct ucm_store *store = writer->store;
     ucm_precedence_give_way(&store->precedence);
     atomic_store(&writer->posted, false);
-    /* One record a turn, so that the crew's other work is not shut out, and a store that is closing
-     * does not go on with the records of those that stay. */
+    /* One record a turn, so that the thread pool's other work is not shut out, and a store that is
+     * closing does not go on with the records of those that stay. */
     if (!write_oldest(store))
         return;
     pthread_mutex_lock(&store->lock);
     bool closing = store->closing;
     pthread_mutex_unlock(&store->lock);
     if (!closing && !atomic_exchange(&writer->posted, true))
-        ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, job);
+        ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL, job);
 }
 
 void ucm_write_down_soon(struct ucm_store *store)
@@ -53,7 +53,8 @@ void ucm_write_down_soon(struct ucm_store *store)
     for (struct ucm_writer *writer = store->writers; writer < store->writers + store->writer_count;
          writer++)
         if (!atomic_exchange(&writer->posted, true))
-            ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, &writer->job);
+            ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL,
+                                 &writer->job);
 }
 
 void ucm_write_down_again(struct ucm_store *store, const ucm_id *key)
@@ -141,7 +142,8 @@ int ucm_flush(ucm_store *store, ucm_task **task)
     int rc = ucm_task_create(store, UCM_TASK_FLUSH, NULL, task);
     if (rc == 0) {
         (*task)->job.run = run_flush;
-        ucm_workers_post(store->crews[UCM_CREW_FLUSH], UCM_LANE_NORMAL, &(*task)->job);
+        ucm_thread_pool_post(store->thread_pools[UCM_THREADS_FLUSH], UCM_PRIORITY_NORMAL,
+                             &(*task)->job);
     }
     return rc;
 }

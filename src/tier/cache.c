@@ -12,7 +12,7 @@ struct cache {
     struct ucm_tier tier;
     struct ucm_pool pool;
     struct ucm_device *device;
-    struct ucm_workers *grower;
+    struct ucm_thread_pool *grower;
     struct ucm_job growth;
     _Atomic uint64_t ready_bytes;
     atomic_bool closing, has_mapped_tables;
@@ -422,7 +422,7 @@ static void cache_close(struct ucm_tier *tier)
 {
     struct cache *cache = as_cache(tier);
     atomic_store(&cache->closing, true);
-    ucm_workers_free(cache->grower);
+    ucm_thread_pool_free(cache->grower);
     if (cache->device && cache->device->ops->unregister_memory)
         cache->device->ops->unregister_memory(cache->device);
     ucm_pool_leave(&cache->pool);
@@ -465,12 +465,12 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
         free(cache);
         return rc;
     }
-    if (device && (rc = ucm_workers_start("ucm-grow", 1, &config->cores, &cache->grower)) < 0) {
+    if (device && (rc = ucm_thread_pool_start("ucm-grow", 1, &config->cores, &cache->grower)) < 0) {
         cache_close(&cache->tier);
         return rc;
     }
     if (device)
-        ucm_workers_post(cache->grower, UCM_LANE_NORMAL, &cache->growth);
+        ucm_thread_pool_post(cache->grower, UCM_PRIORITY_NORMAL, &cache->growth);
     ucm_log(ucm_start_up_level(config), "Cache: %.2f GiB for this host in %s",
             ucm_gib(cache->pool.header->budget), cache->pool.path);
     *out = &cache->tier;

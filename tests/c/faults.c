@@ -157,7 +157,7 @@ void kill_child(pid_t child)
     assert_true(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
 }
 
-const char *const small_crews[] = {"cache_buffer_capacity_gb",
+const char *const few_threads[] = {"cache_buffer_capacity_gb",
                                    "1MiB",
                                    "posix_data_trans_concurrency",
                                    "1",

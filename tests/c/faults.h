@@ -27,7 +27,7 @@ void report_ready(void);
 void kill_child(pid_t child);
 
 /* Settings that make a store quick to open. */
-extern const char *const small_crews[];
+extern const char *const few_threads[];
 
 void flip(const char *path, off_t offset);
 void remove_tree(const char *path);

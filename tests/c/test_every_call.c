@@ -58,7 +58,7 @@ static void live(const char *pipeline, struct engine *engine)
 static void assert_recovers(const char *pipeline, struct engine *engine, size_t descriptors)
 {
     assert_int_equal(count_entries("/proc/self/fd"), descriptors);
-    ucm_store *store = must_open(pipeline, small_crews);
+    ucm_store *store = must_open(pipeline, few_threads);
     try_to_load(store, engine);
     assert_int_equal(run(ucm_remove, store, all_of(engine)), 0);
     compute_blocks(engine);

@@ -126,7 +126,7 @@ static void there_is_no_bonus_where_chains_that_were_used_twice_never_return(voi
 static void no_record_outlives_the_one_before_it(void **state)
 {
     (void)state;
-    ucm_store *store = must_open("Cache", small_crews);
+    ucm_store *store = must_open("Cache", few_threads);
     unsigned seed = 1, partly_kept = 0;
     for (unsigned turn = 0; turn < 2 * LEARNING; turn++) {
         unsigned range = 1 + (unsigned)rand_r(&seed) % 200;

@@ -245,7 +245,7 @@ static void live_until_counted_down(void)
 {
     report_ready();
     ucm_sys_hook = die_when_counted_down;
-    ucm_store *store = must_open("Cache|Posix", small_crews);
+    ucm_store *store = must_open("Cache|Posix", few_threads);
     save_all(store, make_engine(1, 2, 1));
     ucm_store_close(store);
     _exit(0);
@@ -260,14 +260,14 @@ static void after_a_kill_at_each_system_call_the_next_start_works_and_clears_up(
         assert_true(waitpid(spawn(live_until_counted_down), &status, 0) > 0);
         assert_true(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));
 
-        ucm_store *store = must_open("Cache|Posix", small_crews);
+        ucm_store *store = must_open("Cache|Posix", few_threads);
         assert_string_equal(ucm_store_tier_name(store, 0), "Cache");
         save_all(store, engine);
         assert_loads_from(store, engine, 0);
         EVENTUALLY(list_files(disk_path)->count == 2);
         ucm_store_close(store);
         assert_int_equal(list_files(pool_path)->count, 0);
-        store = must_open("Posix", small_crews);
+        store = must_open("Posix", few_threads);
         assert_loads_from(store, engine, 0);
         ucm_store_close(store);
         remove_tree(disk_path);
@@ -305,13 +305,13 @@ static void ten_kills_in_mid_write_pile_up_neither_pools_nor_debris(void **state
 static void fill_cache(void)
 {
     struct engine *engine = make_engine(1, 6, 1);
-    save_all(must_open("Cache", small_crews), engine);
+    save_all(must_open("Cache", few_threads), engine);
     free_engine(engine);
 }
 
 static void assert_left_pool_serves_only_right_blocks(size_t *served)
 {
-    ucm_store *store = must_open("Cache", small_crews);
+    ucm_store *store = must_open("Cache", few_threads);
     struct engine *engine = make_engine(1, 6, 1), *other = make_engine(2, 8, 1);
     run(ucm_load, store, all_of(engine));
     for (size_t block = 0; block < 6; block++) {

@@ -112,6 +112,7 @@ static bool is_hand_off(const struct ucm_store *store, const struct ucm_batch *b
 int ucm_dump(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
 {
     if (is_hand_off(store, batch))
-        return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_CREW_READ, ucm_hand_off_run, task);
-    return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_CREW_DUMP, run_dump, task);
+        return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_THREADS_READ, ucm_hand_off_run,
+                              task);
+    return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_THREADS_DUMP, run_dump, task);
 }

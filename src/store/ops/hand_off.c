@@ -37,7 +37,7 @@ static void post_sequel(struct ucm_store *store, const struct ucm_record_ref *re
     if (!sequel)
         return;
     *sequel = (struct sequel){.job.run = run_sequel, .store = store, .ref = *ref};
-    ucm_workers_post(store->crews[UCM_CREW_WRITE], UCM_LANE_NORMAL, &sequel->job);
+    ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL, &sequel->job);
 }
 
 static int fill(const struct ucm_span *span, const struct ucm_lease *lease)
@@ -114,7 +114,7 @@ void ucm_hand_off_run(struct ucm_job *job)
         if (rc < 0 && !ucm_is_denial(rc)) {
             /* Behind all other work, so that an outage does not shut out loads from other tiers. */
             job->run = run_again;
-            ucm_workers_post(store->crews[UCM_CREW_READ], UCM_LANE_IDLE, job);
+            ucm_thread_pool_post(store->thread_pools[UCM_THREADS_READ], UCM_PRIORITY_IDLE, job);
             return;
         }
     }

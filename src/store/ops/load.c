@@ -194,22 +194,23 @@ static void run_on_loader(struct ucm_job *job)
         return;
     }
     job->run = run_on_reader;
-    ucm_workers_post(span->task->store->crews[UCM_CREW_READ], UCM_LANE_NORMAL, job);
+    ucm_thread_pool_post(span->task->store->thread_pools[UCM_THREADS_READ], UCM_PRIORITY_NORMAL,
+                         job);
 }
 
 int ucm_load(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
 {
     if (ucm_is_handle(store, UCM_HANDLE_STORE) && store->cache)
-        return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_CREW_LOAD, run_on_loader, task);
-    return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_CREW_READ, run_on_reader, task);
+        return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_THREADS_LOAD, run_on_loader, task);
+    return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_THREADS_READ, run_on_reader, task);
 }
 
 int ucm_prefetch(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
 {
-    return ucm_task_start(store, UCM_TASK_PREFETCH, batch, UCM_CREW_READ, run_on_reader, task);
+    return ucm_task_start(store, UCM_TASK_PREFETCH, batch, UCM_THREADS_READ, run_on_reader, task);
 }
 
 int ucm_pin(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
 {
-    return ucm_task_start(store, UCM_TASK_PIN, batch, UCM_CREW_READ, run_on_reader, task);
+    return ucm_task_start(store, UCM_TASK_PIN, batch, UCM_THREADS_READ, run_on_reader, task);
 }

@@ -47,7 +47,7 @@ int ucm_private_survey(ucm_store *store, const struct ucm_batch *batch, uint32_t
     memset(task->refs, 0, task->span_count * task->layout->part_count * sizeof *task->refs);
     if (below && may_wait) {
         task->job.run = run_on_reader;
-        ucm_workers_post(store->crews[UCM_CREW_READ], UCM_LANE_IDLE, &task->job);
+        ucm_thread_pool_post(store->thread_pools[UCM_THREADS_READ], UCM_PRIORITY_IDLE, &task->job);
     } else {
         survey(
             (struct ucm_search){.task = task, .reach = below ? UCM_REACH_BELOW : UCM_REACH_CACHE});

@@ -145,7 +145,8 @@ static int start_lookup(ucm_store *store, enum ucm_task_kind kind, const struct 
         ucm_task_end_job(task);
     } else {
         task->spans[next].job.run = run_on_reader;
-        ucm_workers_post(store->crews[UCM_CREW_READ], UCM_LANE_URGENT, &task->spans[next].job);
+        ucm_thread_pool_post(store->thread_pools[UCM_THREADS_READ], UCM_PRIORITY_URGENT,
+                             &task->spans[next].job);
     }
     return 0;
 }

@@ -37,5 +37,5 @@ static void run_park(struct ucm_job *job)
 
 int ucm_private_park(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
 {
-    return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_CREW_DUMP, run_park, task);
+    return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_THREADS_DUMP, run_park, task);
 }

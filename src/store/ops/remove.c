@@ -43,5 +43,5 @@ static void run_removal(struct ucm_job *job)
 
 int ucm_remove(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
 {
-    return ucm_task_start(store, UCM_TASK_REMOVE, batch, UCM_CREW_READ, run_removal, task);
+    return ucm_task_start(store, UCM_TASK_REMOVE, batch, UCM_THREADS_READ, run_removal, task);
 }

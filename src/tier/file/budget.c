@@ -32,7 +32,7 @@ struct ucm_budget {
     _Atomic uint64_t wanted;  /* by the write that last found no room, until it does */
     _Atomic int64_t last_scan, next_watch;
     atomic_bool scan_posted, closing;
-    struct ucm_workers *scanner;
+    struct ucm_thread_pool *scanner;
     struct ucm_job scan, watch;
     struct ucm_ledger_lock lease; /* during a scan */
 };
@@ -244,13 +244,13 @@ void ucm_budget_keep_up(struct ucm_budget *budget)
 {
     int64_t due = atomic_load(&budget->next_watch);
     if (ucm_now() >= due && atomic_compare_exchange_strong(&budget->next_watch, &due, INT64_MAX))
-        ucm_workers_post(budget->scanner, UCM_LANE_NORMAL, &budget->watch);
+        ucm_thread_pool_post(budget->scanner, UCM_PRIORITY_NORMAL, &budget->watch);
 }
 
 void ucm_budget_scan_soon(struct ucm_budget *budget)
 {
     if (!atomic_exchange(&budget->scan_posted, true))
-        ucm_workers_post(budget->scanner, UCM_LANE_NORMAL, &budget->scan);
+        ucm_thread_pool_post(budget->scanner, UCM_PRIORITY_NORMAL, &budget->scan);
 }
 
 uint64_t ucm_budget_limit(const struct ucm_budget *budget)
@@ -349,7 +349,7 @@ int ucm_budget_open(const struct ucm_directory *directory, uint64_t capacity,
     atomic_store(&budget->origin,
                  capacity == UCM_DERIVED ? UCM_ORIGIN_DEFAULT : UCM_ORIGIN_SETTING);
     atomic_store(&budget->limit_is_new, capacity != UCM_DERIVED);
-    int rc = ucm_workers_start("ucm-evict", 1, cores, &budget->scanner);
+    int rc = ucm_thread_pool_start("ucm-evict", 1, cores, &budget->scanner);
     if (rc < 0)
         free(budget);
     else
@@ -373,11 +373,11 @@ int ucm_budget_resize(const struct ucm_directory *directory, uint64_t capacity)
 bool ucm_budget_close(struct ucm_budget *budget)
 {
     /* A scan that is nearly done may finish, so that a short run leaves the directory in budget. */
-    ucm_workers_drain(budget->scanner, ucm_now() + PATIENCE / 4);
+    ucm_thread_pool_drain(budget->scanner, ucm_now() + PATIENCE / 4);
     atomic_store(&budget->closing, true);
-    if (!ucm_workers_drain(budget->scanner, ucm_now() + PATIENCE))
+    if (!ucm_thread_pool_drain(budget->scanner, ucm_now() + PATIENCE))
         return false;
-    ucm_workers_free(budget->scanner);
+    ucm_thread_pool_free(budget->scanner);
     free(budget);
     return true;
 }

@@ -29,7 +29,7 @@ struct bucket {
 
 struct ucm_index {
     const struct ucm_directory *directory;
-    struct ucm_workers *filler;
+    struct ucm_thread_pool *filler;
     struct ucm_job fill;
     atomic_bool fill_posted, closing;
 
@@ -44,7 +44,7 @@ struct ucm_index {
 void ucm_index_fill_soon(struct ucm_index *index)
 {
     if (!atomic_exchange(&index->fill_posted, true))
-        ucm_workers_post(index->filler, UCM_LANE_NORMAL, &index->fill);
+        ucm_thread_pool_post(index->filler, UCM_PRIORITY_NORMAL, &index->fill);
 }
 
 /* ---- With the lock ---- */
@@ -263,7 +263,7 @@ int ucm_index_open(const struct ucm_directory *directory, const cpu_set_t *cores
     struct ucm_index *index = UCM_SYS_POINTER(calloc, 1, sizeof *index);
     if (!index)
         return UCM_OUT_OF_MEMORY();
-    int rc = ucm_workers_start("ucm-index", 1, cores, &index->filler);
+    int rc = ucm_thread_pool_start("ucm-index", 1, cores, &index->filler);
     if (rc < 0) {
         free(index);
         return rc;
@@ -279,9 +279,9 @@ int ucm_index_open(const struct ucm_directory *directory, const cpu_set_t *cores
 bool ucm_index_close(struct ucm_index *index)
 {
     atomic_store(&index->closing, true);
-    if (!ucm_workers_drain(index->filler, ucm_now() + PATIENCE))
+    if (!ucm_thread_pool_drain(index->filler, ucm_now() + PATIENCE))
         return false;
-    ucm_workers_free(index->filler);
+    ucm_thread_pool_free(index->filler);
     ucm_watch_close(&index->watch);
     for (unsigned number = 0; number < UCM_FAN_OUT; number++)
         ucm_key_set_clear(&index->keys[number]);

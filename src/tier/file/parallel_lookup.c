@@ -48,7 +48,7 @@ static void help(struct ucm_job *job)
     pthread_mutex_unlock(&search->lock);
 }
 
-static void ask_together(struct search *search, struct ucm_workers *crew, size_t others)
+static void ask_together(struct search *search, struct ucm_thread_pool *threads, size_t others)
 {
     struct share shares[UCM_LOOKUP_WIDTH - 1];
     for (size_t i = 0; i < others; i++)
@@ -56,7 +56,7 @@ static void ask_together(struct search *search, struct ucm_workers *crew, size_t
     search->helping = others;
     pthread_mutex_init(&search->lock, NULL);
     pthread_cond_init(&search->finished, NULL);
-    ucm_workers_post(crew, UCM_LANE_NORMAL, &shares[0].job);
+    ucm_thread_pool_post(threads, UCM_PRIORITY_NORMAL, &shares[0].job);
     ask(search);
     pthread_mutex_lock(&search->lock);
     while (search->helping > 0)
@@ -66,16 +66,16 @@ static void ask_together(struct search *search, struct ucm_workers *crew, size_t
     pthread_mutex_destroy(&search->lock);
 }
 
-int ucm_look_up_files(struct ucm_index *index, struct ucm_workers *crew,
+int ucm_look_up_files(struct ucm_index *index, struct ucm_thread_pool *threads,
                       const struct ucm_record_ref *refs, size_t count, bool *found)
 {
     struct search search = {.index = index, .refs = refs, .count = count};
     search.found = found;
     size_t askers = 0;
-    for (size_t i = 0; crew && i < count && askers < UCM_LOOKUP_WIDTH; i++)
+    for (size_t i = 0; threads && i < count && askers < UCM_LOOKUP_WIDTH; i++)
         askers += !found[i];
     if (askers > 1)
-        ask_together(&search, crew, askers - 1);
+        ask_together(&search, threads, askers - 1);
     else
         ask(&search);
     int failure = atomic_load(&search.failure);

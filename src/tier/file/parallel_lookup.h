@@ -5,10 +5,10 @@
 #include "base/thread_pool.h"
 #include "tier/file/index.h"
 
-#define UCM_LOOKUP_WIDTH 32 /* the caller, and a crew of one less */
+#define UCM_LOOKUP_WIDTH 32 /* the caller, and a thread pool of one less */
 
-/* As a tier's `lookup`. Without a crew, the caller asks for one after another. */
-int ucm_look_up_files(struct ucm_index *index, struct ucm_workers *crew,
+/* As a tier's `lookup`. Without `threads`, the caller asks for one after another. */
+int ucm_look_up_files(struct ucm_index *index, struct ucm_thread_pool *threads,
                       const struct ucm_record_ref *refs, size_t count, bool *found);
 
 #endif

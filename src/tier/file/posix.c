@@ -29,7 +29,7 @@ struct posix {
     struct ucm_directory directory;
     struct ucm_budget *budget;
     struct ucm_index *index;
-    struct ucm_workers *lookup_crew; /* on a shared mount */
+    struct ucm_thread_pool *lookup_threads; /* on a shared mount */
     struct ucm_server_clock clock;
     cpu_set_t cores;
     enum ucm_log_level start_up_level;
@@ -48,7 +48,7 @@ static int posix_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs
                         bool *found)
 {
     struct posix *posix = as_posix(tier);
-    return ucm_look_up_files(posix->index, posix->lookup_crew, refs, count, found);
+    return ucm_look_up_files(posix->index, posix->lookup_threads, refs, count, found);
 }
 
 static void posix_recall(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
@@ -241,7 +241,7 @@ static int posix_remove(struct ucm_tier *tier, const ucm_id *key)
 static void posix_close(struct ucm_tier *tier)
 {
     struct posix *posix = as_posix(tier);
-    ucm_workers_free(posix->lookup_crew);
+    ucm_thread_pool_free(posix->lookup_threads);
     ucm_usrbio_close(&posix->usrbio);
     bool is_idle = !posix->index || ucm_index_close(posix->index);
     if ((posix->budget && !ucm_budget_close(posix->budget)) || !is_idle)
@@ -292,12 +292,12 @@ static int identify(const struct posix *posix, const ucm_id *store_id, char *con
 
 static int widen_lookups(struct posix *posix)
 {
-    if (!posix->directory.is_shared || posix->lookup_crew)
+    if (!posix->directory.is_shared || posix->lookup_threads)
         return 0;
     if (posix->ops.lookup_width == 0)
         posix->ops.lookup_width = UCM_LOOKUP_WIDTH;
-    return ucm_workers_start("ucm-lookup", UCM_LOOKUP_WIDTH - 1, &posix->cores,
-                             &posix->lookup_crew);
+    return ucm_thread_pool_start("ucm-lookup", UCM_LOOKUP_WIDTH - 1, &posix->cores,
+                                 &posix->lookup_threads);
 }
 
 static int posix_connect(struct ucm_tier *tier, ucm_id *identity)

@@ -157,13 +157,13 @@ static void destroy_idle(struct ucm_job *job)
 /* On another thread, since the library tells the daemon, which may hang. */
 static bool destroy_idle_in_time(struct ucm_rings *rings)
 {
-    struct ucm_workers *closer;
-    if (ucm_workers_start("ucm-3fs", 1, &(cpu_set_t){0}, &closer) < 0)
+    struct ucm_thread_pool *closer;
+    if (ucm_thread_pool_start("ucm-3fs", 1, &(cpu_set_t){0}, &closer) < 0)
         return false;
-    ucm_workers_post(closer, UCM_LANE_NORMAL, &rings->closing);
-    if (!ucm_workers_drain(closer, ucm_now() + CLOSING_PATIENCE))
+    ucm_thread_pool_post(closer, UCM_PRIORITY_NORMAL, &rings->closing);
+    if (!ucm_thread_pool_drain(closer, ucm_now() + CLOSING_PATIENCE))
         return false;
-    ucm_workers_free(closer);
+    ucm_thread_pool_free(closer);
     return true;
 }
 

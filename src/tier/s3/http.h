@@ -25,7 +25,7 @@ struct ucm_http_call {
 };
 
 /* Runs a call on each of its lanes at once, and keeps as many connections. For one thread at a
- * time, which must have SIGPIPE blocked, as workers do; any thread may close it. */
+ * time, which must have SIGPIPE blocked, as a thread pool's do; any thread may close it. */
 struct ucm_http_session;
 
 /* Before any other call. */
