@@ -100,8 +100,8 @@ void ucm_meters_keep_up(struct ucm_store *store)
     struct ucm_meters *meters = &store->meters;
     for (size_t i = 0; i < store->lower_count; i++)
         set_breaker(store, i, ucm_lower_is_shunned(&store->lowers[i]));
-    struct ucm_lender_state cache;
-    if (store->device && store->cache && ucm_lender(store)->state(store->cache, &cache) == 0) {
+    struct ucm_cache_state cache;
+    if (store->device && store->cache && ucm_cache_ops(store)->state(store->cache, &cache) == 0) {
         ucm_note_metric(UCM_GAUGE, "used_bytes", "Cache", (double)cache.used_bytes);
         ucm_note_metric(UCM_GAUGE, "budget_bytes", "Cache", (double)cache.capacity_bytes);
     }

@@ -16,7 +16,7 @@ struct ucm_notes ucm_notes_on(const struct ucm_tier *tier, struct ucm_tier *cach
     static _Atomic uint64_t own[16384];
     struct ucm_notes notes = {own, UCM_COUNT(own), tier->identity};
     if (cache)
-        notes.words = ucm_lender_of(cache)->notes(cache, &notes.count);
+        notes.words = ucm_cache_ops_of(cache)->notes(cache, &notes.count);
     return notes;
 }
 

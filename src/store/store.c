@@ -34,8 +34,8 @@ int ucm_store_check(const struct ucm_store *store)
 
 void ucm_store_return_lease(struct ucm_store *store, struct ucm_lease *lease)
 {
-    if (lease->lender)
-        ucm_lender_of(lease->lender)->release(lease->lender, lease);
+    if (lease->cache)
+        ucm_cache_ops_of(lease->cache)->release(lease->cache, lease);
     else if (lease->runs)
         ucm_scratch_return(&store->scratch, lease);
     *lease = (struct ucm_lease){0};
@@ -78,9 +78,9 @@ static void keep_up(struct ucm_job *job)
         ucm_meters_keep_up(store);
         if (!store->cache)
             continue;
-        ucm_lender(store)->maintain(store->cache);
-        struct ucm_lender_state state;
-        if (ucm_lender(store)->state(store->cache, &state) < 0)
+        ucm_cache_ops(store)->maintain(store->cache);
+        struct ucm_cache_state state;
+        if (ucm_cache_ops(store)->state(store->cache, &state) < 0)
             continue;
         /* A record that nobody claimed for a whole period has lost its dumper. */
         if (state.oldest_unclaimed == waiting && waiting != UINT64_MAX)
@@ -293,10 +293,10 @@ int ucm_store_stats(ucm_store *store, struct ucm_stats *stats)
     if (!UCM_POINTS(stats) || stats->size < offsetof(struct ucm_stats, cache_pinned_records))
         return UCM_FAIL(EINVAL,
                         "stats is NULL or misaligned, or its size is not sizeof(struct ucm_stats)");
-    struct ucm_lender_state cache = {0};
+    struct ucm_cache_state cache = {0};
     uint64_t pinned_bytes = 0;
-    int pinned = store->cache ? ucm_lender(store)->count_pinned(store->cache, &pinned_bytes) : 0;
-    if (pinned < 0 || (store->cache && ucm_lender(store)->state(store->cache, &cache) < 0))
+    int pinned = store->cache ? ucm_cache_ops(store)->count_pinned(store->cache, &pinned_bytes) : 0;
+    if (pinned < 0 || (store->cache && ucm_cache_ops(store)->state(store->cache, &cache) < 0))
         return UCM_FAIL(ETIMEDOUT, "a stopped process holds Cache's lock: resume or end it");
     struct ucm_stats all = {.size = stats->size,
                             .damaged_records = atomic_load(&store->damaged_records),

@@ -72,9 +72,9 @@ int ucm_store_check(const struct ucm_store *store);
 int ucm_store_check_process(const struct ucm_store *store);
 void ucm_store_return_lease(struct ucm_store *store, struct ucm_lease *lease);
 
-static inline const struct ucm_lender_ops *ucm_lender(const struct ucm_store *store)
+static inline const struct ucm_cache_ops *ucm_cache_ops(const struct ucm_store *store)
 {
-    return ucm_lender_of(store->cache);
+    return ucm_cache_ops_of(store->cache);
 }
 
 static inline bool ucm_keeps_below(const struct ucm_store *store)

@@ -23,10 +23,10 @@ static bool write_oldest(struct ucm_store *store)
 {
     struct ucm_record_ref ref;
     struct ucm_lease lease = {0};
-    if (ucm_lender(store)->claim_unwritten(store->cache, &ref, &lease) < 0)
+    if (ucm_cache_ops(store)->claim_unwritten(store->cache, &ref, &lease) < 0)
         return false;
     int rc = ucm_write_lower(store, &ref, &lease, store->lower_count);
-    ucm_lender(store)->mark_written(store->cache, &lease, rc < 0);
+    ucm_cache_ops(store)->mark_written(store->cache, &lease, rc < 0);
     ucm_store_return_lease(store, &lease);
     return true;
 }
@@ -60,7 +60,7 @@ void ucm_write_down_soon(struct ucm_store *store)
 void ucm_write_down_again(struct ucm_store *store, const ucm_id *key)
 {
     if (store->cache && store->lower_count > 0 &&
-        ucm_lender(store)->mark_unwritten(store->cache, key) == 0)
+        ucm_cache_ops(store)->mark_unwritten(store->cache, key) == 0)
         ucm_write_down_soon(store);
 }
 
@@ -70,8 +70,8 @@ void ucm_write_down_init(struct ucm_store *store)
         store->writers[i].job.run = run_writer;
         store->writers[i].store = store;
     }
-    struct ucm_lender_state state;
-    if (!store->cache || ucm_lender(store)->state(store->cache, &state) < 0)
+    struct ucm_cache_state state;
+    if (!store->cache || ucm_cache_ops(store)->state(store->cache, &state) < 0)
         return;
     atomic_store(&store->lost_writes_seen, state.lost_writes);
     if (state.oldest_unclaimed != UINT64_MAX)
@@ -94,9 +94,9 @@ int ucm_write_down_wait(struct ucm_store *store, struct ucm_task *task, int64_t 
 {
     if (!store->cache)
         return 0;
-    ucm_lender(store)->maintain(store->cache);
-    struct ucm_lender_state state;
-    int rc = ucm_lender(store)->state(store->cache, &state);
+    ucm_cache_ops(store)->maintain(store->cache);
+    struct ucm_cache_state state;
+    int rc = ucm_cache_ops(store)->state(store->cache, &state);
     for (uint64_t newest = rc == 0 ? state.newest_write : 0;
          rc == 0 && state.oldest_unwritten <= newest;) {
         if (state.oldest_unclaimed <= newest)
@@ -106,7 +106,7 @@ int ucm_write_down_wait(struct ucm_store *store, struct ucm_task *task, int64_t 
             return -ETIMEDOUT;
         rc = task ? ucm_task_check(task) : 0;
         if (rc == 0)
-            rc = ucm_lender(store)->state(store->cache, &state);
+            rc = ucm_cache_ops(store)->state(store->cache, &state);
     }
     if (rc == 0 &&
         atomic_exchange(&store->lost_writes_seen, state.lost_writes) != state.lost_writes)

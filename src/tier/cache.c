@@ -1,4 +1,4 @@
-/* Cache: the tier that lends the host's shared pool to the store. */
+/* Cache: the tier that keeps records in the host's shared-memory pool. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -93,14 +93,15 @@ static size_t list_runs(const struct ucm_pool *pool, uint32_t slot, struct iovec
 }
 
 /* Called without the lock: the chain of a pinned slot cannot change. */
-static int lend(struct ucm_tier *tier, uint32_t slot, bool unchecked, struct ucm_lease *lease)
+static int make_buffer(struct ucm_tier *tier, uint32_t slot, bool unchecked,
+                       struct ucm_lease *lease)
 {
     const struct ucm_pool *pool = &as_cache(tier)->pool;
     size_t count = list_runs(pool, slot, NULL);
     struct ucm_lease made = {.runs = UCM_SYS_POINTER(calloc, count, sizeof(struct iovec)),
                              .run_count = count,
                              .bytes = pool->slots[slot].bytes,
-                             .lender = tier,
+                             .cache = tier,
                              .slot = slot,
                              .unchecked = unchecked};
     if (!made.runs) {
@@ -148,7 +149,7 @@ static int cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref
     }
     bool unchecked = rc == 0 && pool->slots[slot].unchecked;
     ucm_pool_unlock(pool);
-    return rc < 0 ? rc : lend(tier, slot, unchecked, out);
+    return rc < 0 ? rc : make_buffer(tier, slot, unchecked, out);
 }
 
 static void remove_slot(struct ucm_pool *pool, uint32_t slot)
@@ -205,7 +206,7 @@ static int cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref
         uint32_t grown = pool->header->grown;
         ucm_pool_unlock(pool);
         if (slot != -EINPROGRESS)
-            return slot < 0 ? (int)slot : lend(tier, (uint32_t)slot, false, out);
+            return slot < 0 ? (int)slot : make_buffer(tier, (uint32_t)slot, false, out);
         ucm_pool_grow(pool, grown, false); /* the grower has fallen behind */
     }
 }
@@ -286,7 +287,7 @@ static int cache_claim_unwritten(struct ucm_tier *tier, struct ucm_record_ref *r
         ucm_pool_settle(pool, slot);
     }
     ucm_pool_unlock(pool);
-    return slot == UCM_NO_SLOT ? -ENOENT : lend(tier, slot, false, out);
+    return slot == UCM_NO_SLOT ? -ENOENT : make_buffer(tier, slot, false, out);
 }
 
 static void cache_mark_written(struct ucm_tier *tier, const struct ucm_lease *lease, bool lost)
@@ -364,7 +365,7 @@ static uint64_t oldest_in(const struct ucm_pool *pool, enum ucm_queue queue)
     return pool->slots[ucm_heap_first(&pool->queues[queue])].unwritten;
 }
 
-static int cache_state(struct ucm_tier *tier, struct ucm_lender_state *state)
+static int cache_state(struct ucm_tier *tier, struct ucm_cache_state *state)
 {
     struct cache *cache = as_cache(tier);
     struct ucm_pool *pool = &cache->pool;
@@ -373,7 +374,7 @@ static int cache_state(struct ucm_tier *tier, struct ucm_lender_state *state)
         return rc;
     const struct ucm_pool_header *header = pool->header;
     uint64_t unclaimed = oldest_in(pool, UCM_QUEUE_UNCLAIMED);
-    *state = (struct ucm_lender_state){
+    *state = (struct ucm_cache_state){
         .capacity_bytes = header->usable * pool->extent_bytes,
         .ready_bytes = atomic_load(&cache->ready_bytes),
         .used_bytes = (header->fresh - header->free_count) * pool->extent_bytes,
@@ -432,26 +433,26 @@ static void cache_close(struct ucm_tier *tier)
 int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct ucm_device *device,
                    struct ucm_tier **out)
 {
-    static const struct ucm_lending_tier_ops ops = {
+    static const struct ucm_cache_tier_ops ops = {
         .tier = {.size = sizeof ops.tier,
                  .lookup = cache_lookup,
                  .remove = cache_remove,
                  .room = cache_room,
                  .close = cache_close},
-        .lender = {.acquire = cache_acquire,
-                   .reserve = cache_reserve,
-                   .publish = cache_publish,
-                   .keep = cache_keep,
-                   .release = cache_release,
-                   .claim_unwritten = cache_claim_unwritten,
-                   .mark_written = cache_mark_written,
-                   .mark_unwritten = cache_mark_unwritten,
-                   .mark_checked = cache_mark_checked,
-                   .notes = cache_notes,
-                   .history = cache_history,
-                   .maintain = cache_maintain,
-                   .state = cache_state,
-                   .count_pinned = cache_count_pinned},
+        .cache = {.acquire = cache_acquire,
+                  .reserve = cache_reserve,
+                  .publish = cache_publish,
+                  .keep = cache_keep,
+                  .release = cache_release,
+                  .claim_unwritten = cache_claim_unwritten,
+                  .mark_written = cache_mark_written,
+                  .mark_unwritten = cache_mark_unwritten,
+                  .mark_checked = cache_mark_checked,
+                  .notes = cache_notes,
+                  .history = cache_history,
+                  .maintain = cache_maintain,
+                  .state = cache_state,
+                  .count_pinned = cache_count_pinned},
     };
 
     struct cache *cache = UCM_SYS_POINTER(calloc, 1, sizeof *cache);

@@ -1,5 +1,5 @@
 /* The tiers that are built in. Those below Cache read and write, and may hang: the store calls them
- * only from I/O threads. Cache lends its own memory instead, and never blocks for long.
+ * only from I/O threads. Cache hands out its own memory instead, and never blocks for long.
  */
 #ifndef UCM_TIER_TIER_H
 #define UCM_TIER_TIER_H
@@ -16,7 +16,7 @@ struct ucm_lease {
     struct iovec *runs;
     size_t run_count;
     size_t bytes;
-    struct ucm_tier *lender; /* NULL for the store's own scratch memory */
+    struct ucm_tier *cache; /* NULL for the store's own scratch memory */
     uint32_t slot;
     bool unchecked; /* the record lay in a file that no process had open */
 };
@@ -26,7 +26,7 @@ enum ucm_purpose {
     UCM_FOR_FETCH, /* announced, so that others wait instead of reading it too */
 };
 
-struct ucm_lender_state {
+struct ucm_cache_state {
     uint64_t capacity_bytes, ready_bytes, used_bytes;
     uint64_t newest_write;     /* unwritten records are numbered from 1 as they are published */
     uint64_t oldest_unwritten; /* UINT64_MAX if none, as is the next */
@@ -34,7 +34,7 @@ struct ucm_lender_state {
     uint64_t lost_writes;
 };
 
-struct ucm_lender_ops {
+struct ucm_cache_ops {
     /* -ENOENT if absent; -EBUSY while it is being fetched. */
     int (*acquire)(struct ucm_tier *tier, const struct ucm_record_ref *ref, struct ucm_lease *out);
     /* -EEXIST if it is there; -EBUSY if another fetches it; -EAGAIN if there will be room once
@@ -63,21 +63,21 @@ struct ucm_lender_ops {
 
     /* Takes back what dead processes held. Called a few times a second. */
     void (*maintain)(struct ucm_tier *tier);
-    int (*state)(struct ucm_tier *tier, struct ucm_lender_state *state);
-    /* The records that are lent or reserved, to any process; adds their size to `bytes`. Walks them
+    int (*state)(struct ucm_tier *tier, struct ucm_cache_state *state);
+    /* The records that any process has acquired or reserved; adds their size to `bytes`. Walks them
      * all. */
     int (*count_pinned)(struct ucm_tier *tier, uint64_t *bytes);
 };
 
 /* Its `remove` may also fail with -EBUSY: ask again shortly. */
-struct ucm_lending_tier_ops {
+struct ucm_cache_tier_ops {
     struct ucm_tier_ops tier;
-    struct ucm_lender_ops lender;
+    struct ucm_cache_ops cache;
 };
 
-static inline const struct ucm_lender_ops *ucm_lender_of(const struct ucm_tier *tier)
+static inline const struct ucm_cache_ops *ucm_cache_ops_of(const struct ucm_tier *tier)
 {
-    return &((const struct ucm_lending_tier_ops *)tier->ops)->lender;
+    return &((const struct ucm_cache_tier_ops *)tier->ops)->cache;
 }
 
 /* From the identities of the tiers below that keep records. */

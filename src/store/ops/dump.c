@@ -9,8 +9,8 @@ int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lea
 {
     struct ucm_store *store = span->task->store;
     for (;;) {
-        int rc = ucm_lender(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
-                                            UCM_FOR_DUMP, lease);
+        int rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
+                                               UCM_FOR_DUMP, lease);
         if (rc != -EAGAIN || (rc = ucm_task_check(span->task)) < 0)
             return rc;
         ucm_write_down_make_way(store);
@@ -39,9 +39,9 @@ static int publish(const struct ucm_span *span, struct ucm_draft *draft)
     struct ucm_shape shape = ucm_span_shape(span);
     ucm_record_seal(&draft->lease, &shape, &draft->key, &task->batch.name_space,
                     task->batch.position + span->first, draft->sums);
-    if (!draft->lease.lender)
+    if (!draft->lease.cache)
         return ucm_write_lower(store, span->refs, &draft->lease, store->lower_count);
-    int rc = ucm_lender(store)->publish(store->cache, &draft->lease, store->lower_count > 0);
+    int rc = ucm_cache_ops(store)->publish(store->cache, &draft->lease, store->lower_count > 0);
     if (rc == 0)
         ucm_metric_add(store->meters.cached_bytes, (double)draft->lease.bytes);
     ucm_write_down_soon(store);
@@ -65,7 +65,7 @@ static int add_shards(const struct ucm_span *span, struct ucm_draft *draft)
     if (rc < 0)
         return rc;
 
-    int tier = draft->lease.lender ? 0 : ucm_tier_index(store, 0);
+    int tier = draft->lease.cache ? 0 : ucm_tier_index(store, 0);
     rc = ucm_copy_span(span, &draft->lease, draft->sums);
     for (uint32_t shard = batch->first_shard; shard < batch->first_shard + batch->shard_count;
          shard++) {

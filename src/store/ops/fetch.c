@@ -113,8 +113,7 @@ static int read_from(struct ucm_store *store, size_t index, struct arrival *arri
     arrival->has_header = false;
     arrival->read.step_bytes =
         lower->tier->ops->reads_in_any_order ? arrival->shape.bytes : store->read_step_bytes;
-    bool whole =
-        arrival->lease->lender || index > 0 || ucm_task_has_all_shards(arrival->span->task);
+    bool whole = arrival->lease->cache || index > 0 || ucm_task_has_all_shards(arrival->span->task);
     int rc = whole ? read_whole(lower, arrival) : read_shards(lower, arrival);
 
     if (rc == -EBADMSG || rc == -ENODATA) {
@@ -133,7 +132,7 @@ int ucm_check_adopted(const struct ucm_span *span, const struct ucm_lease *lease
     struct ucm_shape shape = ucm_span_shape(span);
     int rc = ucm_record_verify(lease, &shape, &span->refs->key);
     if (rc == 0)
-        ucm_lender(store)->mark_checked(store->cache, lease);
+        ucm_cache_ops(store)->mark_checked(store->cache, lease);
     if (rc != -EBADMSG)
         return rc;
     store->cache->ops->remove(store->cache, &span->refs->key);

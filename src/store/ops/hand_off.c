@@ -24,7 +24,7 @@ static void run_sequel(struct ucm_job *job)
     struct ucm_store *store = sequel->store;
     struct ucm_lease lease = {0};
     ucm_precedence_give_way(&store->precedence);
-    if (ucm_lender(store)->acquire(store->cache, &sequel->ref, &lease) == 0)
+    if (ucm_cache_ops(store)->acquire(store->cache, &sequel->ref, &lease) == 0)
         ucm_write_lower(store, &sequel->ref, &lease, store->lower_count - 1);
     ucm_store_return_lease(store, &lease);
     free(sequel);
@@ -58,11 +58,11 @@ static void keep_in_cache(const struct ucm_span *span, struct ucm_lease *lease)
 {
     struct ucm_store *store = span->task->store;
     size_t bytes = ucm_span_shape(span).bytes;
-    int rc = ucm_lender(store)->reserve(store->cache, span->refs, bytes, UCM_FOR_DUMP, lease);
+    int rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, bytes, UCM_FOR_DUMP, lease);
     if (rc == 0 && (rc = fill(span, lease)) == 0)
-        ucm_lender(store)->publish(store->cache, lease, false);
+        ucm_cache_ops(store)->publish(store->cache, lease, false);
     if (rc == -EEXIST)
-        rc = ucm_lender(store)->acquire(store->cache, span->refs, lease);
+        rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, lease);
     if (rc < 0 || lease->unchecked || lease->bytes != bytes)
         ucm_store_return_lease(store, lease);
 }
@@ -90,7 +90,7 @@ static int deliver(const struct ucm_span *span, struct ucm_lease *lease)
     }
     ucm_touches_post(store); /* the write may start an eviction, which should know of them */
     int rc = ucm_lower_write(last, span->refs, lease);
-    if (rc == 0 && !lease->lender)
+    if (rc == 0 && !lease->cache)
         ucm_write_lower(store, span->refs, lease, store->lower_count - 1);
     return rc;
 }

@@ -15,7 +15,7 @@
 int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_lease *lease)
 {
     struct ucm_store *store = span->task->store;
-    int rc = ucm_lender(store)->keep(store->cache, lease);
+    int rc = ucm_cache_ops(store)->keep(store->cache, lease);
     if (rc < 0 || (rc = ucm_task_enter(span->task)) < 0)
         return rc;
     span->pin = *lease;
@@ -44,16 +44,16 @@ static int serve_from_below(struct ucm_span *span, struct ucm_lease *lease)
     if (lower < 0)
         return lower;
     int rc = 0;
-    if (!store->cache || !lease->lender) {
+    if (!store->cache || !lease->cache) {
         ucm_write_lower(store, span->refs, lease, (size_t)lower);
     } else {
         /* Writing it down fills the tiers in between, and skips those that have it. */
-        rc = ucm_lender(store)->publish(store->cache, lease, lower > 0);
+        rc = ucm_cache_ops(store)->publish(store->cache, lease, lower > 0);
         if (lower > 0)
             ucm_write_down_soon(store);
         if (rc == -EEXIST) { /* hold the copy that won */
             ucm_store_return_lease(store, lease);
-            rc = ucm_lender(store)->acquire(store->cache, span->refs, lease);
+            rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, lease);
         }
         if (rc == 0 && span->task->kind == UCM_TASK_PIN)
             rc = ucm_span_keep_pinned(span, lease);
@@ -78,12 +78,12 @@ static int find_or_reserve(struct ucm_span *span, struct ucm_lease *lease)
     struct ucm_store *store = span->task->store;
     bool can_do_without = span->task->kind == UCM_TASK_LOAD;
     for (int64_t deadline = ucm_now() + FETCH_PATIENCE;;) {
-        int rc = ucm_lender(store)->acquire(store->cache, span->refs, lease);
+        int rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, lease);
         if (rc == 0)
             return 1;
         if (rc == -ENOENT && store->lower_count > 0)
-            rc = ucm_lender(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
-                                            UCM_FOR_FETCH, lease);
+            rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
+                                               UCM_FOR_FETCH, lease);
         bool worth_waiting = rc == -EEXIST || rc == -EBUSY || (rc == -EAGAIN && !can_do_without);
         if (!worth_waiting || (can_do_without && ucm_now() > deadline))
             return rc;
@@ -110,7 +110,7 @@ static int serve(struct ucm_span *span, struct ucm_lease *lease)
 static int serve_if_in_cache(struct ucm_span *span, struct ucm_lease *lease)
 {
     struct ucm_store *store = span->task->store;
-    int rc = ucm_lender(store)->acquire(store->cache, span->refs, lease);
+    int rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, lease);
     return rc < 0 ? -ENOENT : serve_from_cache(span, lease);
 }
 

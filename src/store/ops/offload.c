@@ -16,7 +16,7 @@ static int park(struct ucm_span *span, struct ucm_lease *lease, uint32_t *sums)
     if (rc < 0 || (rc = ucm_copy_span(span, lease, sums)) < 0)
         return rc;
     ucm_record_seal(lease, &shape, &span->refs->key, &span->task->batch.name_space, 0, sums);
-    rc = ucm_lender(store)->publish(store->cache, lease, false);
+    rc = ucm_cache_ops(store)->publish(store->cache, lease, false);
     return rc < 0 ? rc : ucm_span_keep_pinned(span, lease);
 }
 
