@@ -46,7 +46,7 @@ void ucm_record_keys(const struct ucm_record_name *names, size_t count, struct u
         refs[i].key = keys[i];
 }
 
-void ucm_record_seal(const struct ucm_lease *lease, const struct ucm_shape *shape,
+void ucm_record_seal(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
                      const ucm_id *key, const ucm_id *name_space, uint64_t first_block,
                      const uint32_t *sums)
 {
@@ -63,36 +63,36 @@ void ucm_record_seal(const struct ucm_lease *lease, const struct ucm_shape *shap
         sizes[shard] = (uint32_t)ucm_shard_bytes(shape->layout, shard);
 
     size_t payload_end = ucm_cell_offset(shape, shape->cells);
-    ucm_lease_zero(lease, payload_end, shape->bytes - payload_end);
-    ucm_lease_zero(lease, 0, shape->header_bytes);
-    ucm_lease_put(lease, 0, &header, sizeof header);
-    ucm_lease_put(lease, SIZES_AT, sizes, header.shards * sizeof *sizes);
-    ucm_lease_put(lease, sums_at(shape), sums, shape->cells * sizeof *sums);
-    header.sum = ucm_lease_sum(lease, SUMMED_FROM, shape->header_bytes - SUMMED_FROM, 0);
-    ucm_lease_put(lease, 0, &header, sizeof header);
+    ucm_buffer_zero(buffer, payload_end, shape->bytes - payload_end);
+    ucm_buffer_zero(buffer, 0, shape->header_bytes);
+    ucm_buffer_put(buffer, 0, &header, sizeof header);
+    ucm_buffer_put(buffer, SIZES_AT, sizes, header.shards * sizeof *sizes);
+    ucm_buffer_put(buffer, sums_at(shape), sums, shape->cells * sizeof *sums);
+    header.sum = ucm_buffer_sum(buffer, SUMMED_FROM, shape->header_bytes - SUMMED_FROM, 0);
+    ucm_buffer_put(buffer, 0, &header, sizeof header);
 }
 
-bool ucm_record_has_shape(const struct ucm_lease *lease, const struct ucm_shape *shape)
+bool ucm_record_has_shape(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape)
 {
     struct ucm_record_header header;
-    ucm_lease_get(lease, 0, &header, sizeof header);
-    if (lease->bytes != shape->bytes || header.format != UCM_RECORD_FORMAT ||
+    ucm_buffer_get(buffer, 0, &header, sizeof header);
+    if (buffer->bytes != shape->bytes || header.format != UCM_RECORD_FORMAT ||
         header.header_bytes != shape->header_bytes || header.blocks != shape->blocks ||
         header.shards != shape->layout->shard_count)
         return false;
     uint32_t sizes[UCM_MAX_SHARDS];
-    ucm_lease_get(lease, SIZES_AT, sizes, header.shards * sizeof *sizes);
+    ucm_buffer_get(buffer, SIZES_AT, sizes, header.shards * sizeof *sizes);
     for (uint32_t shard = 0; shard < header.shards; shard++)
         if (sizes[shard] != ucm_shard_bytes(shape->layout, shard))
             return false;
     return true;
 }
 
-int ucm_record_open(const struct ucm_lease *lease, const struct ucm_shape *shape, const ucm_id *key,
-                    uint32_t *sums)
+int ucm_record_open(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
+                    const ucm_id *key, uint32_t *sums)
 {
     struct ucm_record_header header;
-    ucm_lease_get(lease, 0, &header, sizeof header);
+    ucm_buffer_get(buffer, 0, &header, sizeof header);
     if (memcmp(header.magic, UCM_RECORD_MAGIC, sizeof header.magic) != 0 ||
         !ucm_id_equal(&header.key, key) || header.header_bytes < UCM_IO_ALIGNMENT)
         return -EBADMSG;
@@ -104,24 +104,24 @@ int ucm_record_open(const struct ucm_lease *lease, const struct ucm_shape *shape
                              ucm_round_up(SIZES_AT + entries * sizeof(uint32_t), UCM_IO_ALIGNMENT);
         return plausible ? -EMEDIUMTYPE : -EBADMSG;
     }
-    if (header.sum != ucm_lease_sum(lease, SUMMED_FROM, header.header_bytes - SUMMED_FROM, 0))
+    if (header.sum != ucm_buffer_sum(buffer, SUMMED_FROM, header.header_bytes - SUMMED_FROM, 0))
         return -EBADMSG;
-    if (!ucm_record_has_shape(lease, shape))
+    if (!ucm_record_has_shape(buffer, shape))
         return -EMEDIUMTYPE;
-    ucm_lease_get(lease, sums_at(shape), sums, shape->cells * sizeof *sums);
+    ucm_buffer_get(buffer, sums_at(shape), sums, shape->cells * sizeof *sums);
     return 0;
 }
 
-int ucm_record_verify(const struct ucm_lease *lease, const struct ucm_shape *shape,
+int ucm_record_verify(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
                       const ucm_id *key)
 {
-    if (lease->bytes != shape->bytes)
+    if (buffer->bytes != shape->bytes)
         return -EBADMSG;
     uint32_t *sums = UCM_SYS_POINTER(calloc, shape->cells, sizeof *sums);
-    int rc = sums ? ucm_record_open(lease, shape, key, sums) : -ENOMEM;
+    int rc = sums ? ucm_record_open(buffer, shape, key, sums) : -ENOMEM;
     for (size_t cell = 0; cell < shape->cells && rc == 0; cell++) {
         size_t offset = ucm_cell_offset(shape, cell), end = ucm_cell_offset(shape, cell + 1);
-        if (ucm_lease_sum(lease, offset, end - offset, ucm_cell_seed(key, cell)) != sums[cell])
+        if (ucm_buffer_sum(buffer, offset, end - offset, ucm_cell_seed(key, cell)) != sums[cell])
             rc = -EBADMSG;
     }
     free(sums);

@@ -53,20 +53,20 @@ void ucm_record_keys(const struct ucm_record_name *names, size_t count,
                      struct ucm_record_ref *refs);
 
 /* Writes the header, and zeroes the padding so that no other record's bytes leave in it. */
-void ucm_record_seal(const struct ucm_lease *lease, const struct ucm_shape *shape,
+void ucm_record_seal(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
                      const ucm_id *key, const ucm_id *name_space, uint64_t first_block,
                      const uint32_t *sums);
 
 /* Checks a header that came from a lower tier, and gives its cells' sums. -EBADMSG if it is
  * damaged; -EMEDIUMTYPE if it is sound but of another shape or format. */
-int ucm_record_open(const struct ucm_lease *lease, const struct ucm_shape *shape, const ucm_id *key,
-                    uint32_t *sums);
+int ucm_record_open(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
+                    const ucm_id *key, uint32_t *sums);
 
 /* The same for a whole record and all its cells. One of another length counts as damaged. */
-int ucm_record_verify(const struct ucm_lease *lease, const struct ucm_shape *shape,
+int ucm_record_verify(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
                       const ucm_id *key);
 
 /* For a record that never left memory. */
-bool ucm_record_has_shape(const struct ucm_lease *lease, const struct ucm_shape *shape);
+bool ucm_record_has_shape(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape);
 
 #endif

@@ -190,7 +190,7 @@ static struct ucm_record_ref with_bonus(const struct ucm_lower *lower, struct uc
 }
 
 int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
-                    const struct ucm_lease *record)
+                    const struct ucm_record_buffer *record)
 {
     struct ucm_call call;
     if (!begin(lower, UCM_CALL_WRITE, &call))

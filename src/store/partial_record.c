@@ -28,7 +28,7 @@ static struct ucm_draft *make_draft(const ucm_id *key, const struct ucm_shape *s
 
 static void free_draft(struct ucm_store *store, struct ucm_draft *draft)
 {
-    ucm_store_return_lease(store, &draft->lease);
+    ucm_store_return_buffer(store, &draft->buffer);
     ucm_layout_release(draft->layout);
     pthread_mutex_destroy(&draft->lock);
     free(draft);

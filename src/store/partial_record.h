@@ -16,8 +16,9 @@ struct ucm_draft {
     bool listed;
     int64_t last_use;
 
-    pthread_mutex_t lock;   /* held while a shard is copied */
-    struct ucm_lease lease; /* empty until the first shard, and again once it is published */
+    pthread_mutex_t lock; /* held while a shard is copied */
+    struct ucm_record_buffer
+        buffer; /* empty until the first shard, and again once it is published */
     bool finished;
     uint32_t missing;
     bool *has_shard;

@@ -32,13 +32,13 @@ int ucm_store_check(const struct ucm_store *store)
     return ucm_store_check_process(store);
 }
 
-void ucm_store_return_lease(struct ucm_store *store, struct ucm_lease *lease)
+void ucm_store_return_buffer(struct ucm_store *store, struct ucm_record_buffer *buffer)
 {
-    if (lease->cache)
-        ucm_cache_ops_of(lease->cache)->release(lease->cache, lease);
-    else if (lease->runs)
-        ucm_scratch_return(&store->scratch, lease);
-    *lease = (struct ucm_lease){0};
+    if (buffer->cache)
+        ucm_cache_ops_of(buffer->cache)->release(buffer->cache, buffer);
+    else if (buffer->runs)
+        ucm_scratch_return(&store->scratch, buffer);
+    *buffer = (struct ucm_record_buffer){0};
 }
 
 static bool wait_for_next_upkeep(struct ucm_store *store)

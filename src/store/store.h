@@ -70,7 +70,7 @@ void ucm_store_release(struct ucm_store *store);
 /* -EINVAL for what is not an open store, or one that came through fork(). */
 int ucm_store_check(const struct ucm_store *store);
 int ucm_store_check_process(const struct ucm_store *store);
-void ucm_store_return_lease(struct ucm_store *store, struct ucm_lease *lease);
+void ucm_store_return_buffer(struct ucm_store *store, struct ucm_record_buffer *buffer);
 
 static inline const struct ucm_cache_ops *ucm_cache_ops(const struct ucm_store *store)
 {
@@ -113,7 +113,7 @@ void ucm_write_down_again(struct ucm_store *store, const ucm_id *key);
 void ucm_write_down_make_way(struct ucm_store *store);
 /* Writes to the first `count` lower tiers. Returns how the last of them did. */
 int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
-                    const struct ucm_lease *record, size_t count);
+                    const struct ucm_record_buffer *record, size_t count);
 /* Waits until the records that are unwritten now are not. Ends early if `task` does. */
 int ucm_write_down_wait(struct ucm_store *store, struct ucm_task *task, int64_t deadline);
 

@@ -224,11 +224,11 @@ void ucm_span_finish(struct ucm_span *span, int result)
 }
 
 int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool lingering,
-                          struct ucm_lease *lease)
+                          struct ucm_record_buffer *buffer)
 {
     int rc = ucm_task_check(task);
     for (; rc == 0; rc = ucm_task_check(task)) {
-        rc = ucm_scratch_take(&task->store->scratch, bytes, lingering, lease);
+        rc = ucm_scratch_take(&task->store->scratch, bytes, lingering, buffer);
         if (rc != -EAGAIN)
             break;
     }
@@ -334,6 +334,6 @@ void ucm_task_free(ucm_task *task)
     atomic_store(&task->handle_kind, UCM_HANDLE_NONE);
     for (struct ucm_span *span = task->spans; span < task->spans + task->span_count; span++)
         if (span->pin.runs)
-            ucm_store_return_lease(task->store, &span->pin);
+            ucm_store_return_buffer(task->store, &span->pin);
     release(task);
 }

@@ -27,7 +27,7 @@ struct ucm_span {
     size_t first;                      /* in the batch */
     uint32_t count;
     uint32_t skipped; /* the record's blocks that come before the batch */
-    struct ucm_lease pin;
+    struct ucm_record_buffer pin;
     /* In a copy that stands for a record of another split; else NULL. */
     const struct ucm_layout *split;
     const struct ucm_part *part;
@@ -86,7 +86,7 @@ void ucm_task_end_job(struct ucm_task *task);
 void ucm_span_finish(struct ucm_span *span, int result);
 /* Waits its turn for scratch memory. */
 int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool lingering,
-                          struct ucm_lease *lease);
+                          struct ucm_record_buffer *buffer);
 
 static inline struct ucm_shape ucm_span_shape(const struct ucm_span *span)
 {
@@ -102,9 +102,9 @@ static inline bool ucm_task_has_all_shards(const struct ucm_task *task)
 /* ---- dump.c, load.c ---- */
 
 /* Waits while records are written down to make room. -EEXIST if Cache has the record. */
-int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lease);
-/* Hands the lease to the task, which holds it until it is freed. */
-int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_lease *lease);
+int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buffer *buffer);
+/* Hands the buffer to the task, which holds it until it is freed. */
+int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_record_buffer *buffer);
 
 /* ---- batch.c ---- */
 

@@ -7,7 +7,7 @@
 #include "store/touch_queue.h"
 
 int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
-                    const struct ucm_lease *record, size_t count)
+                    const struct ucm_record_buffer *record, size_t count)
 {
     if (count > 0)
         ucm_touches_post(store); /* a write may start an eviction, which should know of them */
@@ -22,12 +22,12 @@ int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
 static bool write_oldest(struct ucm_store *store)
 {
     struct ucm_record_ref ref;
-    struct ucm_lease lease = {0};
-    if (ucm_cache_ops(store)->claim_unwritten(store->cache, &ref, &lease) < 0)
+    struct ucm_record_buffer buffer = {0};
+    if (ucm_cache_ops(store)->claim_unwritten(store->cache, &ref, &buffer) < 0)
         return false;
-    int rc = ucm_write_lower(store, &ref, &lease, store->lower_count);
-    ucm_cache_ops(store)->mark_written(store->cache, &lease, rc < 0);
-    ucm_store_return_lease(store, &lease);
+    int rc = ucm_write_lower(store, &ref, &buffer, store->lower_count);
+    ucm_cache_ops(store)->mark_written(store->cache, &buffer, rc < 0);
+    ucm_store_return_buffer(store, &buffer);
     return true;
 }
 

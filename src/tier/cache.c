@@ -49,24 +49,24 @@ static void raise_rank(struct ucm_pool *pool, uint32_t index, const struct ucm_r
 
 static void pin(struct ucm_pool *pool, uint32_t slot)
 {
-    atomic_fetch_add(&pool->leases[slot], 1);
+    atomic_fetch_add(&pool->pin_counts[slot], 1);
     ucm_member_put(pool->slots[slot].pinned_by, pool->member, true);
     ucm_pool_settle(pool, slot);
 }
 
-static void cache_release(struct ucm_tier *tier, struct ucm_lease *lease)
+static void cache_release(struct ucm_tier *tier, struct ucm_record_buffer *buffer)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     bool locked = ucm_pool_lock(pool) == 0;
-    bool last = atomic_fetch_sub(&pool->leases[lease->slot], 1) == 1;
+    bool last = atomic_fetch_sub(&pool->pin_counts[buffer->slot], 1) == 1;
     if (locked) {
         if (last)
-            ucm_pool_unpin(pool, lease->slot, pool->member);
+            ucm_pool_unpin(pool, buffer->slot, pool->member);
         ucm_pool_unlock(pool);
     } else {
         atomic_store(&pool->has_stale_pins, true);
     }
-    free(lease->runs);
+    free(buffer->runs);
 }
 
 /* Counts the runs of a pinned slot, and writes them if `runs` is not NULL. */
@@ -94,22 +94,22 @@ static size_t list_runs(const struct ucm_pool *pool, uint32_t slot, struct iovec
 
 /* Called without the lock: the chain of a pinned slot cannot change. */
 static int make_buffer(struct ucm_tier *tier, uint32_t slot, bool unchecked,
-                       struct ucm_lease *lease)
+                       struct ucm_record_buffer *buffer)
 {
     const struct ucm_pool *pool = &as_cache(tier)->pool;
     size_t count = list_runs(pool, slot, NULL);
-    struct ucm_lease made = {.runs = UCM_SYS_POINTER(calloc, count, sizeof(struct iovec)),
-                             .run_count = count,
-                             .bytes = pool->slots[slot].bytes,
-                             .cache = tier,
-                             .slot = slot,
-                             .unchecked = unchecked};
+    struct ucm_record_buffer made = {.runs = UCM_SYS_POINTER(calloc, count, sizeof(struct iovec)),
+                                     .run_count = count,
+                                     .bytes = pool->slots[slot].bytes,
+                                     .cache = tier,
+                                     .slot = slot,
+                                     .unchecked = unchecked};
     if (!made.runs) {
         cache_release(tier, &made);
         return -ENOMEM;
     }
     list_runs(pool, slot, made.runs);
-    *lease = made;
+    *buffer = made;
     return 0;
 }
 
@@ -132,7 +132,7 @@ static int cache_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs
 }
 
 static int cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref,
-                         struct ucm_lease *out)
+                         struct ucm_record_buffer *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = lock_for_ranking(pool);
@@ -195,7 +195,7 @@ static int64_t reserve_slot(struct ucm_pool *pool, const struct ucm_record_ref *
 }
 
 static int cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
-                         enum ucm_purpose purpose, struct ucm_lease *out)
+                         enum ucm_purpose purpose, struct ucm_record_buffer *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     for (;;) {
@@ -211,21 +211,22 @@ static int cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref
     }
 }
 
-static int cache_publish(struct ucm_tier *tier, const struct ucm_lease *lease, bool unwritten)
+static int cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buffer,
+                         bool unwritten)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
     if (rc < 0)
         return rc;
-    struct ucm_slot *slot = &pool->slots[lease->slot];
+    struct ucm_slot *slot = &pool->slots[buffer->slot];
     /* A fetch that was removed meanwhile stays so, and the first whole copy of a record wins. */
     if (slot->state != UCM_SLOT_REMOVED && find_ready(pool, &slot->key) == UCM_NO_SLOT) {
         uint32_t rival = ucm_pool_find(pool, &slot->key);
-        if (rival != UCM_NO_SLOT && rival != lease->slot)
+        if (rival != UCM_NO_SLOT && rival != buffer->slot)
             remove_slot(pool, rival);
         slot->unwritten = unwritten ? ++pool->header->newest_write : 0;
-        ucm_pool_set_state(pool, lease->slot, UCM_SLOT_READY);
-        ucm_pool_settle(pool, lease->slot);
+        ucm_pool_set_state(pool, buffer->slot, UCM_SLOT_READY);
+        ucm_pool_settle(pool, buffer->slot);
     } else {
         rc = -EEXIST;
     }
@@ -233,13 +234,13 @@ static int cache_publish(struct ucm_tier *tier, const struct ucm_lease *lease, b
     return rc;
 }
 
-static int cache_keep(struct ucm_tier *tier, const struct ucm_lease *lease)
+static int cache_keep(struct ucm_tier *tier, const struct ucm_record_buffer *buffer)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
     if (rc < 0)
         return rc;
-    struct ucm_slot *slot = &pool->slots[lease->slot];
+    struct ucm_slot *slot = &pool->slots[buffer->slot];
     uint32_t kept = pool->header->kept + ucm_pool_extents_for(pool, slot->bytes);
     if (!slot->is_kept && kept <= pool->header->usable / 2) {
         slot->is_kept = true;
@@ -270,7 +271,7 @@ static int cache_remove(struct ucm_tier *tier, const ucm_id *key)
 }
 
 static int cache_claim_unwritten(struct ucm_tier *tier, struct ucm_record_ref *ref,
-                                 struct ucm_lease *out)
+                                 struct ucm_record_buffer *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = lock_for_ranking(pool);
@@ -290,15 +291,16 @@ static int cache_claim_unwritten(struct ucm_tier *tier, struct ucm_record_ref *r
     return slot == UCM_NO_SLOT ? -ENOENT : make_buffer(tier, slot, false, out);
 }
 
-static void cache_mark_written(struct ucm_tier *tier, const struct ucm_lease *lease, bool lost)
+static void cache_mark_written(struct ucm_tier *tier, const struct ucm_record_buffer *buffer,
+                               bool lost)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     if (ucm_pool_lock(pool) < 0)
-        return; /* the claim ends with the lease, and the record is written again */
+        return; /* the claim ends when the buffer is released, and the record is written again */
     pool->header->lost_writes += lost;
-    pool->slots[lease->slot].unwritten = 0;
-    pool->slots[lease->slot].writer = 0;
-    ucm_pool_settle(pool, lease->slot);
+    pool->slots[buffer->slot].unwritten = 0;
+    pool->slots[buffer->slot].writer = 0;
+    ucm_pool_settle(pool, buffer->slot);
     ucm_pool_unlock(pool);
 }
 
@@ -317,12 +319,12 @@ static int cache_mark_unwritten(struct ucm_tier *tier, const ucm_id *key)
     return slot == UCM_NO_SLOT ? -ENOENT : 0;
 }
 
-static void cache_mark_checked(struct ucm_tier *tier, const struct ucm_lease *lease)
+static void cache_mark_checked(struct ucm_tier *tier, const struct ucm_record_buffer *buffer)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     if (ucm_pool_lock(pool) < 0)
         return;
-    pool->slots[lease->slot].unchecked = false;
+    pool->slots[buffer->slot].unchecked = false;
     ucm_pool_unlock(pool);
 }
 

@@ -83,8 +83,8 @@ struct ucm_pool {
     struct ucm_history history;
     uint8_t *data;
 
-    pthread_mutex_t turn;     /* one of this member's threads at a time goes for the lock */
-    _Atomic uint32_t *leases; /* this member's, by slot */
+    pthread_mutex_t turn;         /* one of this member's threads at a time goes for the lock */
+    _Atomic uint32_t *pin_counts; /* this member's, by slot */
     atomic_bool lock_is_stuck, has_stale_pins;
 };
 
@@ -173,7 +173,7 @@ uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *r
 void ucm_pool_set_state(struct ucm_pool *pool, uint32_t slot, enum ucm_slot_state state);
 /* After any change to a slot: frees it, or puts it in the queue that it now belongs in. */
 void ucm_pool_settle(struct ucm_pool *pool, uint32_t index);
-/* For a slot that this member has no lease on any more. */
+/* For a slot that this member no longer has a buffer on. */
 void ucm_pool_unpin(struct ucm_pool *pool, uint32_t index, unsigned member);
 
 #endif

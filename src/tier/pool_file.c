@@ -156,8 +156,8 @@ static void plan_geometry(struct ucm_pool *pool, uint64_t budget)
 
 static int map_pool(struct ucm_pool *pool)
 {
-    pool->leases = UCM_SYS_POINTER(calloc, pool->extents, sizeof *pool->leases);
-    if (!pool->leases)
+    pool->pin_counts = UCM_SYS_POINTER(calloc, pool->extents, sizeof *pool->pin_counts);
+    if (!pool->pin_counts)
         return UCM_OUT_OF_MEMORY();
     uint8_t *base = ucm_map(pool->fd, pool->mapped_bytes);
     if (!base)
@@ -187,9 +187,9 @@ static void unmap_pool(struct ucm_pool *pool)
 {
     if (pool->header)
         munmap(pool->header, pool->mapped_bytes);
-    free((void *)pool->leases);
+    free((void *)pool->pin_counts);
     pool->header = NULL;
-    pool->leases = NULL;
+    pool->pin_counts = NULL;
 }
 
 /* Without this, a full tmpfs is SIGBUS at the first store. The pool is mapped already. */

@@ -49,11 +49,11 @@ static bool take_word(struct ucm_pool *pool, int64_t patience)
     return false;
 }
 
-/* Gives up the pins whose leases ended while the lock could not be had. */
+/* Gives up the pins whose buffers were released while the lock could not be had. */
 static void drop_stale_pins(struct ucm_pool *pool)
 {
     for (uint32_t slot = 0; slot < pool->header->fresh; slot++)
-        if (atomic_load(&pool->leases[slot]) == 0)
+        if (atomic_load(&pool->pin_counts[slot]) == 0)
             ucm_pool_unpin(pool, slot, pool->member);
 }
 

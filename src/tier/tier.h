@@ -12,7 +12,7 @@
 #include <stdatomic.h>
 
 /* Memory that holds one record. A run never spans two allocations. */
-struct ucm_lease {
+struct ucm_record_buffer {
     struct iovec *runs;
     size_t run_count;
     size_t bytes;
@@ -36,26 +36,27 @@ struct ucm_cache_state {
 
 struct ucm_cache_ops {
     /* -ENOENT if absent; -EBUSY while it is being fetched. */
-    int (*acquire)(struct ucm_tier *tier, const struct ucm_record_ref *ref, struct ucm_lease *out);
+    int (*acquire)(struct ucm_tier *tier, const struct ucm_record_ref *ref,
+                   struct ucm_record_buffer *out);
     /* -EEXIST if it is there; -EBUSY if another fetches it; -EAGAIN if there will be room once
      * records are written down; -ENOSPC if not. */
     int (*reserve)(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
-                   enum ucm_purpose purpose, struct ucm_lease *out);
-    /* Makes a reserved record visible. The lease lives on. -EEXIST: it came too late to count. */
-    int (*publish)(struct ucm_tier *tier, const struct ucm_lease *lease, bool unwritten);
-    /* Lets a lease outlast its transfer. -ENOSPC if those of all processes would pass half of it.
+                   enum ucm_purpose purpose, struct ucm_record_buffer *out);
+    /* Makes a reserved record visible. The buffer lives on. -EEXIST: it came too late to count. */
+    int (*publish)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool unwritten);
+    /* Lets a buffer outlast its transfer. -ENOSPC if those of all processes would pass half of it.
      */
-    int (*keep)(struct ucm_tier *tier, const struct ucm_lease *lease);
+    int (*keep)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
     /* A reservation that was not published is discarded. */
-    void (*release)(struct ucm_tier *tier, struct ucm_lease *lease);
+    void (*release)(struct ucm_tier *tier, struct ucm_record_buffer *buffer);
 
     /* An unwritten record cannot be evicted. Any process may claim the oldest and write it down. */
     int (*claim_unwritten)(struct ucm_tier *tier, struct ucm_record_ref *ref,
-                           struct ucm_lease *out);
-    void (*mark_written)(struct ucm_tier *tier, const struct ucm_lease *lease, bool lost);
+                           struct ucm_record_buffer *out);
+    void (*mark_written)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool lost);
     int (*mark_unwritten)(struct ucm_tier *tier, const ucm_id *key);
 
-    void (*mark_checked)(struct ucm_tier *tier, const struct ucm_lease *lease);
+    void (*mark_checked)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
     /* Words that all its users share, zero at first, for the store's own notes. */
     _Atomic uint64_t *(*notes)(struct ucm_tier *tier, uint32_t *count);
     /* The history that all its users share. It evicts by the first bonus there. */

@@ -283,9 +283,9 @@ static void a_write_that_has_found_room_asks_for_no_more(void **state)
 {
     (void)state;
     struct ucm_directory directory;
-    struct ucm_ledger_lock lease; /* the test plays another process that evicts */
+    struct ucm_ledger_lock scan_lock; /* the test plays another process that evicts */
     open_directory(&directory);
-    assert_int_equal(ucm_ledger_take_lease(&directory, &lease), 0);
+    assert_int_equal(ucm_ledger_lock_scan(&directory, &scan_lock), 0);
     ucm_store *store = open_within_budget("Posix");
     set_total(&directory, BUDGET);
 
@@ -298,7 +298,7 @@ static void a_write_that_has_found_room_asks_for_no_more(void **state)
     assert_int_equal(finish(dump, 1), 0);
 
     set_total(&directory, BUDGET); /* so that the next write starts a scan */
-    ucm_ledger_unlock(&lease);
+    ucm_ledger_unlock(&scan_lock);
     save_chain(store, 2, 1);
     struct ucm_ledger_entry entry;
     EVENTUALLY(ucm_ledger_peek(&directory, &entry) == 0 && entry.used < BUDGET);

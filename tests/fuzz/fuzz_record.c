@@ -30,16 +30,17 @@ static ucm_layout *take_layout(struct input *input)
     return layout;
 }
 
-static void seal(const struct ucm_lease *lease, const struct ucm_shape *shape, uint32_t *sums)
+static void seal(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
+                 uint32_t *sums)
 {
-    uint8_t *bytes = lease->runs->iov_base;
+    uint8_t *bytes = buffer->runs->iov_base;
     memset(bytes, 0x5A, shape->bytes);
     for (size_t cell = 0; cell < shape->cells; cell++) {
         size_t at = ucm_cell_offset(shape, cell);
         sums[cell] = ucm_crc32c(ucm_cell_seed(&key, cell), bytes + at,
                                 ucm_cell_offset(shape, cell + 1) - at);
     }
-    ucm_record_seal(lease, shape, &key, &key, 0, sums);
+    ucm_record_seal(buffer, shape, &key, &key, 0, sums);
 }
 
 static void edit(struct input *input, uint8_t *bytes, const struct ucm_shape *shape)
@@ -71,14 +72,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     uint8_t *bytes = malloc(shape.bytes), *sound = malloc(shape.bytes);
     uint32_t *sums = calloc(shape.cells, sizeof *sums);
     REQUIRE(bytes && sound && sums);
-    struct ucm_lease lease = {
+    struct ucm_record_buffer buffer = {
         .runs = &(struct iovec){bytes, shape.bytes}, .run_count = 1, .bytes = shape.bytes};
-    seal(&lease, &shape, sums);
+    seal(&buffer, &shape, sums);
     memcpy(sound, bytes, shape.bytes);
     edit(&input, bytes, &shape);
 
-    int opened = ucm_record_open(&lease, &shape, &key, sums);
-    int verified = ucm_record_verify(&lease, &shape, &key);
+    int opened = ucm_record_open(&buffer, &shape, &key, sums);
+    int verified = ucm_record_verify(&buffer, &shape, &key);
     REQUIRE(opened == 0 || opened == -EBADMSG || opened == -EMEDIUMTYPE);
     REQUIRE(opened == 0 ? verified == 0 || verified == -EBADMSG : verified == opened);
 

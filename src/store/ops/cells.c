@@ -8,7 +8,7 @@
 
 struct gathering {
     struct ucm_task *task;
-    struct ucm_lease_cursor cursor;
+    struct ucm_buffer_cursor cursor;
     const struct iovec *last_run;
     int rc;
     size_t count;
@@ -32,7 +32,7 @@ static void gather(struct gathering *gathering, size_t offset, uint64_t address,
     for (size_t done = 0; done < bytes;) {
         if (gathering->count == MAX_PIECES)
             copy_gathered(gathering);
-        struct iovec span = ucm_lease_span(&gathering->cursor, offset + done, bytes - done);
+        struct iovec span = ucm_buffer_span(&gathering->cursor, offset + done, bytes - done);
         struct ucm_piece *piece = &gathering->pieces[gathering->count++];
         *piece = (struct ucm_piece){
             .host = span.iov_base, .engine = address + done, .bytes = span.iov_len};
@@ -62,7 +62,7 @@ static struct overlap overlap_of(const struct ucm_span *span)
                             first - own->first_head, end - first == stored->heads};
 }
 
-int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
+int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
                    struct ucm_cell_range range, uint32_t *sums)
 {
     struct ucm_task *task = span->task;
@@ -75,7 +75,7 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
 
     struct gathering gathering; /* its pieces are left unset: this runs for every step of a read */
     gathering.task = task;
-    gathering.cursor = (struct ucm_lease_cursor){.run = lease->runs};
+    gathering.cursor = (struct ucm_buffer_cursor){.run = buffer->runs};
     gathering.last_run = NULL;
     gathering.rc = 0;
     gathering.count = 0;
@@ -88,7 +88,7 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
         bool is_wanted =
             row > 0 && cell >= wanted.first && cell < wanted.end && block >= span->skipped;
         if (sum && !(is_wanted && overlap.is_whole_record)) {
-            *sum = ucm_lease_sum(lease, offset, ucm_shard_bytes(layout, shard), *sum);
+            *sum = ucm_buffer_sum(buffer, offset, ucm_shard_bytes(layout, shard), *sum);
             sum = NULL;
         }
         if (!is_wanted) {
@@ -109,12 +109,13 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
     return gathering.rc;
 }
 
-int ucm_copy_span(const struct ucm_span *span, const struct ucm_lease *lease, uint32_t *sums)
+int ucm_copy_span(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
+                  uint32_t *sums)
 {
     int rc = ucm_task_enter(span->task);
     if (rc < 0)
         return rc;
-    rc = ucm_copy_cells(span, lease, ucm_span_cells(span), sums);
+    rc = ucm_copy_cells(span, buffer, ucm_span_cells(span), sums);
     ucm_task_leave(span->task);
     return rc;
 }

@@ -1,4 +1,4 @@
-/* Copies a record's cells between its lease and the addresses of a task. */
+/* Copies a record's cells between its buffer and the addresses of a task. */
 #ifndef UCM_STORE_OPS_CELLS_H
 #define UCM_STORE_OPS_CELLS_H
 
@@ -19,10 +19,11 @@ static inline struct ucm_cell_range ucm_span_cells(const struct ucm_span *span)
 
 /* Copies those cells in the range that the task has addresses for. If `sums` is not NULL, it gets
  * the sum of every cell in the range, at the cell's index. The caller has entered the task. */
-int ucm_copy_cells(const struct ucm_span *span, const struct ucm_lease *lease,
+int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
                    struct ucm_cell_range range, uint32_t *sums);
 
 /* Enters the task and copies all its cells of this record. Fails if the task has stopped. */
-int ucm_copy_span(const struct ucm_span *span, const struct ucm_lease *lease, uint32_t *sums);
+int ucm_copy_span(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
+                  uint32_t *sums);
 
 #endif

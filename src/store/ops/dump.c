@@ -5,12 +5,12 @@
 #include "store/ops/hand_off.h"
 #include "store/partial_record.h"
 
-int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lease)
+int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
     for (;;) {
         int rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
-                                               UCM_FOR_DUMP, lease);
+                                               UCM_FOR_DUMP, buffer);
         if (rc != -EAGAIN || (rc = ucm_task_check(span->task)) < 0)
             return rc;
         ucm_write_down_make_way(store);
@@ -18,18 +18,18 @@ int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lea
 }
 
 /* -EEXIST if Cache has the record already. */
-static int reserve(const struct ucm_span *span, struct ucm_lease *lease)
+static int reserve(const struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_task *task = span->task;
     struct ucm_store *store = task->store;
     if (store->cache) {
-        int rc = ucm_span_reserve_in_cache(span, lease);
+        int rc = ucm_span_reserve_in_cache(span, buffer);
         if (rc == 0 || rc == -EEXIST || !ucm_keeps_below(store))
             return rc;
     }
     ucm_precedence_give_way(&store->precedence); /* this dump is also the write */
     return ucm_task_take_scratch(task, ucm_span_shape(span).bytes, !ucm_task_has_all_shards(task),
-                                 lease);
+                                 buffer);
 }
 
 static int publish(const struct ucm_span *span, struct ucm_draft *draft)
@@ -37,13 +37,13 @@ static int publish(const struct ucm_span *span, struct ucm_draft *draft)
     struct ucm_task *task = span->task;
     struct ucm_store *store = task->store;
     struct ucm_shape shape = ucm_span_shape(span);
-    ucm_record_seal(&draft->lease, &shape, &draft->key, &task->batch.name_space,
+    ucm_record_seal(&draft->buffer, &shape, &draft->key, &task->batch.name_space,
                     task->batch.position + span->first, draft->sums);
-    if (!draft->lease.cache)
-        return ucm_write_lower(store, span->refs, &draft->lease, store->lower_count);
-    int rc = ucm_cache_ops(store)->publish(store->cache, &draft->lease, store->lower_count > 0);
+    if (!draft->buffer.cache)
+        return ucm_write_lower(store, span->refs, &draft->buffer, store->lower_count);
+    int rc = ucm_cache_ops(store)->publish(store->cache, &draft->buffer, store->lower_count > 0);
     if (rc == 0)
-        ucm_metric_add(store->meters.cached_bytes, (double)draft->lease.bytes);
+        ucm_metric_add(store->meters.cached_bytes, (double)draft->buffer.bytes);
     ucm_write_down_soon(store);
     return rc == -EEXIST ? 0 : rc;
 }
@@ -55,7 +55,7 @@ static int add_shards(const struct ucm_span *span, struct ucm_draft *draft)
     const struct ucm_batch *batch = &span->task->batch;
     if (draft->finished)
         return 0;
-    int rc = draft->lease.runs ? 0 : reserve(span, &draft->lease);
+    int rc = draft->buffer.runs ? 0 : reserve(span, &draft->buffer);
     if (rc == -EEXIST) {
         draft->finished = true;
         ucm_draft_delist(store, draft);
@@ -65,8 +65,8 @@ static int add_shards(const struct ucm_span *span, struct ucm_draft *draft)
     if (rc < 0)
         return rc;
 
-    int tier = draft->lease.cache ? 0 : ucm_tier_index(store, 0);
-    rc = ucm_copy_span(span, &draft->lease, draft->sums);
+    int tier = draft->buffer.cache ? 0 : ucm_tier_index(store, 0);
+    rc = ucm_copy_span(span, &draft->buffer, draft->sums);
     for (uint32_t shard = batch->first_shard; shard < batch->first_shard + batch->shard_count;
          shard++) {
         draft->missing += draft->has_shard[shard];
@@ -77,7 +77,7 @@ static int add_shards(const struct ucm_span *span, struct ucm_draft *draft)
         rc = publish(span, draft);
         draft->finished = true;
         ucm_draft_delist(store, draft);
-        ucm_store_return_lease(store, &draft->lease);
+        ucm_store_return_buffer(store, &draft->buffer);
     }
     return rc < 0 ? rc : tier;
 }

@@ -12,7 +12,7 @@
 struct arrival {
     struct ucm_read read;
     const struct ucm_span *span;
-    const struct ucm_lease *lease;
+    const struct ucm_record_buffer *buffer;
     struct ucm_shape shape;
     bool has_header;
     struct ucm_cell_range left;
@@ -24,8 +24,8 @@ struct arrival {
 static int scrub(const struct arrival *arrival, struct ucm_cell_range range)
 {
     size_t offset = ucm_cell_offset(&arrival->shape, range.first);
-    ucm_lease_zero(arrival->lease, offset, ucm_cell_offset(&arrival->shape, range.end) - offset);
-    ucm_copy_cells(arrival->span, arrival->lease, range, NULL);
+    ucm_buffer_zero(arrival->buffer, offset, ucm_cell_offset(&arrival->shape, range.end) - offset);
+    ucm_copy_cells(arrival->span, arrival->buffer, range, NULL);
     return -EBADMSG;
 }
 
@@ -34,7 +34,7 @@ static int pass_on(struct arrival *arrival, uint64_t end)
     if (!arrival->has_header) {
         if (end < arrival->shape.header_bytes)
             return 0;
-        int rc = ucm_record_open(arrival->lease, &arrival->shape, &arrival->span->refs->key,
+        int rc = ucm_record_open(arrival->buffer, &arrival->shape, &arrival->span->refs->key,
                                  arrival->stated);
         if (rc < 0)
             return rc;
@@ -49,7 +49,7 @@ static int pass_on(struct arrival *arrival, uint64_t end)
     int rc = ucm_task_enter(arrival->span->task);
     if (rc < 0)
         return rc;
-    rc = ucm_copy_cells(arrival->span, arrival->lease, whole, arrival->found);
+    rc = ucm_copy_cells(arrival->span, arrival->buffer, whole, arrival->found);
     if (rc == 0 && memcmp(arrival->found + whole.first, arrival->stated + whole.first,
                           (whole.end - whole.first) * sizeof(uint32_t)) != 0)
         rc = scrub(arrival, whole);
@@ -66,13 +66,13 @@ static int landed(struct ucm_read *read, uint64_t end)
 
 static int read_range(struct ucm_lower *lower, struct arrival *arrival, size_t start, size_t end)
 {
-    struct iovec *runs = UCM_SYS_POINTER(calloc, arrival->lease->run_count, sizeof *runs);
+    struct iovec *runs = UCM_SYS_POINTER(calloc, arrival->buffer->run_count, sizeof *runs);
     if (!runs)
         return -ENOMEM;
-    struct ucm_lease_cursor cursor = {.run = arrival->lease->runs};
+    struct ucm_buffer_cursor cursor = {.run = arrival->buffer->runs};
     size_t count = 0;
     for (size_t at = start; at < end; at += runs[count++].iov_len)
-        runs[count] = ucm_lease_span(&cursor, at, end - at);
+        runs[count] = ucm_buffer_span(&cursor, at, end - at);
     arrival->read.runs = runs;
     arrival->read.run_count = count;
     arrival->read.offset = start;
@@ -113,7 +113,8 @@ static int read_from(struct ucm_store *store, size_t index, struct arrival *arri
     arrival->has_header = false;
     arrival->read.step_bytes =
         lower->tier->ops->reads_in_any_order ? arrival->shape.bytes : store->read_step_bytes;
-    bool whole = arrival->lease->cache || index > 0 || ucm_task_has_all_shards(arrival->span->task);
+    bool whole =
+        arrival->buffer->cache || index > 0 || ucm_task_has_all_shards(arrival->span->task);
     int rc = whole ? read_whole(lower, arrival) : read_shards(lower, arrival);
 
     if (rc == -EBADMSG || rc == -ENODATA) {
@@ -126,26 +127,26 @@ static int read_from(struct ucm_store *store, size_t index, struct arrival *arri
     return rc;
 }
 
-int ucm_check_adopted(const struct ucm_span *span, const struct ucm_lease *lease)
+int ucm_check_adopted(const struct ucm_span *span, const struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
     struct ucm_shape shape = ucm_span_shape(span);
-    int rc = ucm_record_verify(lease, &shape, &span->refs->key);
+    int rc = ucm_record_verify(buffer, &shape, &span->refs->key);
     if (rc == 0)
-        ucm_cache_ops(store)->mark_checked(store->cache, lease);
+        ucm_cache_ops(store)->mark_checked(store->cache, buffer);
     if (rc != -EBADMSG)
         return rc;
     store->cache->ops->remove(store->cache, &span->refs->key);
     return count_damage(store, ucm_tier_kind_name(UCM_TIER_CACHE), &span->refs->key);
 }
 
-int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease)
+int ucm_fetch(const struct ucm_span *span, const struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
     struct arrival arrival = {
         .read.landed = landed,
         .span = span,
-        .lease = lease,
+        .buffer = buffer,
         .shape = ucm_span_shape(span),
     };
     arrival.stated = UCM_SYS_POINTER(calloc, 2 * arrival.shape.cells, sizeof(uint32_t));

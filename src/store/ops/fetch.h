@@ -6,11 +6,11 @@
 /* Reads the span's record from the first lower tier that has a sound copy, checking and passing on
  * each cell as it lands. Returns the index of that tier among the lower ones.
  *
- * A lease from Cache gets the whole record, as does one of scratch memory if a tier above is to be
+ * A buffer from Cache gets the whole record, as does one of scratch memory if a tier above is to be
  * filled from it. Otherwise only the header and the task's shards are read. */
-int ucm_fetch(const struct ucm_span *span, const struct ucm_lease *lease);
+int ucm_fetch(const struct ucm_span *span, const struct ucm_record_buffer *buffer);
 
-/* Checks the span's record in Cache, whose lease is `unchecked`, and drops it if it is damaged. */
-int ucm_check_adopted(const struct ucm_span *span, const struct ucm_lease *lease);
+/* Checks the span's record in Cache, whose buffer is `unchecked`, and drops it if it is damaged. */
+int ucm_check_adopted(const struct ucm_span *span, const struct ucm_record_buffer *buffer);
 
 #endif

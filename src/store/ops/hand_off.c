@@ -22,11 +22,11 @@ static void run_sequel(struct ucm_job *job)
 {
     struct sequel *sequel = UCM_CONTAINER(job, struct sequel, job);
     struct ucm_store *store = sequel->store;
-    struct ucm_lease lease = {0};
+    struct ucm_record_buffer buffer = {0};
     ucm_precedence_give_way(&store->precedence);
-    if (ucm_cache_ops(store)->acquire(store->cache, &sequel->ref, &lease) == 0)
-        ucm_write_lower(store, &sequel->ref, &lease, store->lower_count - 1);
-    ucm_store_return_lease(store, &lease);
+    if (ucm_cache_ops(store)->acquire(store->cache, &sequel->ref, &buffer) == 0)
+        ucm_write_lower(store, &sequel->ref, &buffer, store->lower_count - 1);
+    ucm_store_return_buffer(store, &buffer);
     free(sequel);
 }
 
@@ -40,31 +40,31 @@ static void post_sequel(struct ucm_store *store, const struct ucm_record_ref *re
     ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL, &sequel->job);
 }
 
-static int fill(const struct ucm_span *span, const struct ucm_lease *lease)
+static int fill(const struct ucm_span *span, const struct ucm_record_buffer *buffer)
 {
     const struct ucm_batch *batch = &span->task->batch;
     struct ucm_shape shape = ucm_span_shape(span);
     uint32_t *sums = UCM_SYS_POINTER(calloc, shape.cells, sizeof *sums);
-    int rc = sums ? ucm_copy_span(span, lease, sums) : -ENOMEM;
+    int rc = sums ? ucm_copy_span(span, buffer, sums) : -ENOMEM;
     if (rc == 0)
-        ucm_record_seal(lease, &shape, &span->refs->key, &batch->name_space,
+        ucm_record_seal(buffer, &shape, &span->refs->key, &batch->name_space,
                         batch->position + span->first, sums);
     free(sums);
     return rc;
 }
 
-/* Never waits for room. Leaves the lease empty unless it holds the record. */
-static void keep_in_cache(const struct ucm_span *span, struct ucm_lease *lease)
+/* Never waits for room. Leaves the buffer empty unless it holds the record. */
+static void keep_in_cache(const struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
     size_t bytes = ucm_span_shape(span).bytes;
-    int rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, bytes, UCM_FOR_DUMP, lease);
-    if (rc == 0 && (rc = fill(span, lease)) == 0)
-        ucm_cache_ops(store)->publish(store->cache, lease, false);
+    int rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, bytes, UCM_FOR_DUMP, buffer);
+    if (rc == 0 && (rc = fill(span, buffer)) == 0)
+        ucm_cache_ops(store)->publish(store->cache, buffer, false);
     if (rc == -EEXIST)
-        rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, lease);
-    if (rc < 0 || lease->unchecked || lease->bytes != bytes)
-        ucm_store_return_lease(store, lease);
+        rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, buffer);
+    if (rc < 0 || buffer->unchecked || buffer->bytes != bytes)
+        ucm_store_return_buffer(store, buffer);
 }
 
 /* A lookup may answer from memory. The touch asks the medium, and wards off eviction. */
@@ -75,23 +75,23 @@ static bool has_record(struct ucm_lower *lower, const struct ucm_record_ref *ref
     return found && ucm_lower_touch(lower, ref) == 0;
 }
 
-static int deliver(const struct ucm_span *span, struct ucm_lease *lease)
+static int deliver(const struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
     struct ucm_lower *last = &store->lowers[store->lower_count - 1];
     if (store->cache)
-        keep_in_cache(span, lease);
+        keep_in_cache(span, buffer);
     if (has_record(last, span->refs))
         return 0;
-    if (!lease->runs) {
-        int rc = ucm_task_take_scratch(span->task, ucm_span_shape(span).bytes, false, lease);
-        if (rc < 0 || (rc = fill(span, lease)) < 0)
+    if (!buffer->runs) {
+        int rc = ucm_task_take_scratch(span->task, ucm_span_shape(span).bytes, false, buffer);
+        if (rc < 0 || (rc = fill(span, buffer)) < 0)
             return rc;
     }
     ucm_touches_post(store); /* the write may start an eviction, which should know of them */
-    int rc = ucm_lower_write(last, span->refs, lease);
-    if (rc == 0 && !lease->cache)
-        ucm_write_lower(store, span->refs, lease, store->lower_count - 1);
+    int rc = ucm_lower_write(last, span->refs, buffer);
+    if (rc == 0 && !buffer->cache)
+        ucm_write_lower(store, span->refs, buffer, store->lower_count - 1);
     return rc;
 }
 
@@ -108,9 +108,9 @@ void ucm_hand_off_run(struct ucm_job *job)
     struct ucm_store *store = span->task->store;
     int rc = ucm_task_check(span->task);
     if (rc == 0) {
-        struct ucm_lease lease = {0};
-        rc = deliver(span, &lease);
-        ucm_store_return_lease(store, &lease);
+        struct ucm_record_buffer buffer = {0};
+        rc = deliver(span, &buffer);
+        ucm_store_return_buffer(store, &buffer);
         if (rc < 0 && !ucm_is_denial(rc)) {
             /* Behind all other work, so that an outage does not shut out loads from other tiers. */
             job->run = run_again;

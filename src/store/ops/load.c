@@ -12,51 +12,51 @@
 /* For another's fetch of the same record, after which we read a copy of our own. */
 #define FETCH_PATIENCE (2 * UCM_SECOND)
 
-int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_lease *lease)
+int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
-    int rc = ucm_cache_ops(store)->keep(store->cache, lease);
+    int rc = ucm_cache_ops(store)->keep(store->cache, buffer);
     if (rc < 0 || (rc = ucm_task_enter(span->task)) < 0)
         return rc;
-    span->pin = *lease;
-    *lease = (struct ucm_lease){0};
+    span->pin = *buffer;
+    *buffer = (struct ucm_record_buffer){0};
     ucm_task_leave(span->task);
     return 0;
 }
 
-static int serve_from_cache(struct ucm_span *span, struct ucm_lease *lease)
+static int serve_from_cache(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
-    int rc = lease->unchecked ? ucm_check_adopted(span, lease) : 0;
+    int rc = buffer->unchecked ? ucm_check_adopted(span, buffer) : 0;
     if (rc < 0)
         return rc;
     struct ucm_shape shape = ucm_span_shape(span);
-    if (!ucm_record_has_shape(lease, &shape))
+    if (!ucm_record_has_shape(buffer, &shape))
         return -EMEDIUMTYPE;
     if (span->task->kind == UCM_TASK_LOAD)
-        return ucm_copy_span(span, lease, NULL);
-    return span->task->kind == UCM_TASK_PIN ? ucm_span_keep_pinned(span, lease) : 0;
+        return ucm_copy_span(span, buffer, NULL);
+    return span->task->kind == UCM_TASK_PIN ? ucm_span_keep_pinned(span, buffer) : 0;
 }
 
-static int serve_from_below(struct ucm_span *span, struct ucm_lease *lease)
+static int serve_from_below(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
-    int lower = ucm_fetch(span, lease);
+    int lower = ucm_fetch(span, buffer);
     if (lower < 0)
         return lower;
     int rc = 0;
-    if (!store->cache || !lease->cache) {
-        ucm_write_lower(store, span->refs, lease, (size_t)lower);
+    if (!store->cache || !buffer->cache) {
+        ucm_write_lower(store, span->refs, buffer, (size_t)lower);
     } else {
         /* Writing it down fills the tiers in between, and skips those that have it. */
-        rc = ucm_cache_ops(store)->publish(store->cache, lease, lower > 0);
+        rc = ucm_cache_ops(store)->publish(store->cache, buffer, lower > 0);
         if (lower > 0)
             ucm_write_down_soon(store);
         if (rc == -EEXIST) { /* hold the copy that won */
-            ucm_store_return_lease(store, lease);
-            rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, lease);
+            ucm_store_return_buffer(store, buffer);
+            rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, buffer);
         }
         if (rc == 0 && span->task->kind == UCM_TASK_PIN)
-            rc = ucm_span_keep_pinned(span, lease);
+            rc = ucm_span_keep_pinned(span, buffer);
     }
     return rc < 0 && span->task->kind != UCM_TASK_LOAD ? rc : ucm_tier_index(store, (size_t)lower);
 }
@@ -73,17 +73,17 @@ static int serve_through_window(struct ucm_span *span)
 }
 
 /* Gets the record from Cache and returns 1, or room there to fetch it into and returns 0. */
-static int find_or_reserve(struct ucm_span *span, struct ucm_lease *lease)
+static int find_or_reserve(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
     bool can_do_without = span->task->kind == UCM_TASK_LOAD;
     for (int64_t deadline = ucm_now() + FETCH_PATIENCE;;) {
-        int rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, lease);
+        int rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, buffer);
         if (rc == 0)
             return 1;
         if (rc == -ENOENT && store->lower_count > 0)
             rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
-                                               UCM_FOR_FETCH, lease);
+                                               UCM_FOR_FETCH, buffer);
         bool worth_waiting = rc == -EEXIST || rc == -EBUSY || (rc == -EAGAIN && !can_do_without);
         if (!worth_waiting || (can_do_without && ucm_now() > deadline))
             return rc;
@@ -92,35 +92,35 @@ static int find_or_reserve(struct ucm_span *span, struct ucm_lease *lease)
     }
 }
 
-static int serve(struct ucm_span *span, struct ucm_lease *lease)
+static int serve(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_task *task = span->task;
     struct ucm_store *store = task->store;
-    int rc = store->cache ? find_or_reserve(span, lease) : -ENOSPC;
+    int rc = store->cache ? find_or_reserve(span, buffer) : -ENOSPC;
     if (rc > 0)
-        return serve_from_cache(span, lease);
+        return serve_from_cache(span, buffer);
     if (rc < 0 && task->kind == UCM_TASK_LOAD && store->lower_count > 0) {
         if (store->lower_count == 1 && !store->lowers->tier->ops->reads_in_any_order)
             return serve_through_window(span);
-        rc = ucm_task_take_scratch(task, ucm_span_shape(span).bytes, false, lease);
+        rc = ucm_task_take_scratch(task, ucm_span_shape(span).bytes, false, buffer);
     }
-    return rc < 0 ? rc : serve_from_below(span, lease);
+    return rc < 0 ? rc : serve_from_below(span, buffer);
 }
 
-static int serve_if_in_cache(struct ucm_span *span, struct ucm_lease *lease)
+static int serve_if_in_cache(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
-    int rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, lease);
-    return rc < 0 ? -ENOENT : serve_from_cache(span, lease);
+    int rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, buffer);
+    return rc < 0 ? -ENOENT : serve_from_cache(span, buffer);
 }
 
-typedef int (*server)(struct ucm_span *span, struct ucm_lease *lease);
+typedef int (*server)(struct ucm_span *span, struct ucm_record_buffer *buffer);
 
 static int serve_record(struct ucm_span *span, server serve_one)
 {
-    struct ucm_lease lease = {0};
-    int result = serve_one(span, &lease);
-    ucm_store_return_lease(span->task->store, &lease);
+    struct ucm_record_buffer buffer = {0};
+    int result = serve_one(span, &buffer);
+    ucm_store_return_buffer(span->task->store, &buffer);
     return result;
 }
 

@@ -8,16 +8,16 @@
 
 #include <stdlib.h>
 
-static int park(struct ucm_span *span, struct ucm_lease *lease, uint32_t *sums)
+static int park(struct ucm_span *span, struct ucm_record_buffer *buffer, uint32_t *sums)
 {
     struct ucm_store *store = span->task->store;
     struct ucm_shape shape = ucm_span_shape(span);
-    int rc = ucm_span_reserve_in_cache(span, lease);
-    if (rc < 0 || (rc = ucm_copy_span(span, lease, sums)) < 0)
+    int rc = ucm_span_reserve_in_cache(span, buffer);
+    if (rc < 0 || (rc = ucm_copy_span(span, buffer, sums)) < 0)
         return rc;
-    ucm_record_seal(lease, &shape, &span->refs->key, &span->task->batch.name_space, 0, sums);
-    rc = ucm_cache_ops(store)->publish(store->cache, lease, false);
-    return rc < 0 ? rc : ucm_span_keep_pinned(span, lease);
+    ucm_record_seal(buffer, &shape, &span->refs->key, &span->task->batch.name_space, 0, sums);
+    rc = ucm_cache_ops(store)->publish(store->cache, buffer, false);
+    return rc < 0 ? rc : ucm_span_keep_pinned(span, buffer);
 }
 
 static void run_park(struct ucm_job *job)
@@ -26,11 +26,11 @@ static void run_park(struct ucm_job *job)
     struct ucm_task *task = span->task;
     int rc = task->store->cache && ucm_task_has_all_shards(task) ? ucm_task_check(task) : -EINVAL;
     if (rc == 0) {
-        struct ucm_lease lease = {0};
+        struct ucm_record_buffer buffer = {0};
         uint32_t *sums = UCM_SYS_POINTER(calloc, ucm_span_shape(span).cells, sizeof *sums);
-        rc = sums ? park(span, &lease, sums) : -ENOMEM;
+        rc = sums ? park(span, &buffer, sums) : -ENOMEM;
         free(sums);
-        ucm_store_return_lease(task->store, &lease);
+        ucm_store_return_buffer(task->store, &buffer);
     }
     ucm_span_finish(span, rc);
 }

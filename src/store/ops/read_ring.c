@@ -33,12 +33,13 @@ int ucm_window_open(const struct ucm_span *span, struct ucm_window *window)
     runs[0] = (struct iovec){memory, shape.header_bytes};
     for (size_t i = 1; i < count; i++)
         runs[i] = (struct iovec){memory + shape.header_bytes, ucm_min(ring, body - (i - 1) * ring)};
-    window->record = (struct ucm_lease){.runs = runs, .run_count = count, .bytes = shape.bytes};
+    window->record =
+        (struct ucm_record_buffer){.runs = runs, .run_count = count, .bytes = shape.bytes};
     return 0;
 }
 
 void ucm_window_close(struct ucm_store *store, struct ucm_window *window)
 {
     free(window->record.runs);
-    ucm_store_return_lease(store, &window->scratch);
+    ucm_store_return_buffer(store, &window->scratch);
 }

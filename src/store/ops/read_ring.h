@@ -6,8 +6,9 @@
 #include "store/task.h"
 
 struct ucm_window {
-    struct ucm_lease scratch;
-    struct ucm_lease record; /* keeps the header, the latest step and the cell that it began in */
+    struct ucm_record_buffer scratch;
+    struct ucm_record_buffer
+        record; /* keeps the header, the latest step and the cell that it began in */
 };
 
 /* Needs ucm_window_close, even if it fails. */

@@ -34,7 +34,7 @@ struct ucm_budget {
     atomic_bool scan_posted, closing;
     struct ucm_thread_pool *scanner;
     struct ucm_job scan, watch;
-    struct ucm_ledger_lock lease; /* during a scan */
+    struct ucm_ledger_lock scan_lock; /* during a scan */
 };
 
 /* A figure taken from a full disk would stay when the disk has been cleared. */
@@ -155,7 +155,7 @@ static int adjust(struct ucm_budget *budget, uint64_t less, uint64_t more, uint6
 static bool may_go_on(void *state)
 {
     struct ucm_budget *budget = state;
-    ucm_claim_renew(&budget->lease.claim);
+    ucm_claim_renew(&budget->scan_lock.claim);
     return !atomic_load(&budget->closing);
 }
 
@@ -210,14 +210,14 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_census *census)
 static int scan(struct ucm_budget *budget)
 {
     atomic_store(&budget->last_scan, ucm_now());
-    int rc = ucm_ledger_take_lease(budget->directory, &budget->lease);
+    int rc = ucm_ledger_lock_scan(budget->directory, &budget->scan_lock);
     if (rc < 0)
         return rc;
     struct ucm_census *census = UCM_SYS_POINTER(malloc, sizeof *census);
     for (bool more = census != NULL; more;)
         more = scan_once(budget, census);
     free(census);
-    ucm_ledger_unlock(&budget->lease);
+    ucm_ledger_unlock(&budget->scan_lock);
     return 0;
 }
 

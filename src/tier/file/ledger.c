@@ -13,12 +13,12 @@
 
 #define MAGIC "UCMLEDG1"
 #define ENTRY_BYTE 0
-#define LEASE_BYTE 1
+#define SCAN_BYTE 1
 #define PATIENCE (2 * UCM_SECOND)
 #define LARGEST_FIGURE (UINT64_C(1) << 61)
 
 static const struct ucm_claim_terms entry_terms = {"entry", PATIENCE, PATIENCE / 4 * 3};
-static const struct ucm_claim_terms lease_terms = {"scan", 0, 10 * UCM_SECOND};
+static const struct ucm_claim_terms scan_terms = {"scan", 0, 10 * UCM_SECOND};
 
 static void ledger_path(const struct ucm_directory *directory, struct ucm_path *path)
 {
@@ -136,7 +136,7 @@ int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_ent
     return rc;
 }
 
-int ucm_ledger_take_lease(const struct ucm_directory *directory, struct ucm_ledger_lock *lease)
+int ucm_ledger_lock_scan(const struct ucm_directory *directory, struct ucm_ledger_lock *scan_lock)
 {
-    return take_lock(directory, LEASE_BYTE, &lease_terms, lease);
+    return take_lock(directory, SCAN_BYTE, &scan_terms, scan_lock);
 }

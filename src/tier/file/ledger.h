@@ -44,7 +44,7 @@ int ucm_ledger_commit(struct ucm_ledger *ledger);
 int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry);
 
 /* The lock for scanning and evicting; -EAGAIN if another has it. Its claim needs renewing. */
-int ucm_ledger_take_lease(const struct ucm_directory *directory, struct ucm_ledger_lock *lease);
+int ucm_ledger_lock_scan(const struct ucm_directory *directory, struct ucm_ledger_lock *scan_lock);
 void ucm_ledger_unlock(const struct ucm_ledger_lock *lock);
 
 #endif
