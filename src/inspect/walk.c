@@ -61,7 +61,7 @@ static void count(struct ucm_walk *walk, const struct ucm_source *source,
         ucm_walk_fail(walk, "count", ucm_id_hex(&source->key).text, "", -ENOMEM);
 }
 
-/* From Cache first, so that it is not written down again; and last, since a load may have brought
+/* From Cache first, so that it is not written back again; and last, since a load may have brought
  * it back up in between. But a sound copy there will do for one that is damaged below. */
 static int remove_record(const struct ucm_walk *walk, struct ucm_source *source)
 {

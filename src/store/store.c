@@ -53,7 +53,7 @@ static bool wait_for_next_upkeep(struct ucm_store *store)
 }
 
 /* Threads that hang in one tier must not keep the work that is queued behind them from the other
- * tiers, or from failing. With one tier, unwritten records may as well wait for it. */
+ * tiers, or from failing. With one tier, dirty records may as well wait for it. */
 static void keep_lowers_up(struct ucm_store *store)
 {
     bool stalled = false;
@@ -84,7 +84,7 @@ static void keep_up(struct ucm_job *job)
             continue;
         /* A record that nobody claimed for a whole period has lost its dumper. */
         if (state.oldest_unclaimed == waiting && waiting != UINT64_MAX)
-            ucm_write_down_soon(store);
+            ucm_store_wake_writers(store);
         waiting = state.oldest_unclaimed;
     }
     ucm_meters_close(store);
@@ -226,7 +226,7 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
             ucm_store_release(store);
         return rc;
     }
-    ucm_write_down_init(store);
+    ucm_writeback_init(store);
     ucm_thread_pool_post(store->thread_pools[UCM_THREADS_KEEP], UCM_PRIORITY_NORMAL,
                          &store->upkeep);
     atomic_store(&store->handle_kind, UCM_HANDLE_STORE);
@@ -257,7 +257,7 @@ void ucm_store_close(ucm_store *store)
 
     drain_tasks(store, deadline);
     ucm_touches_finish(store, deadline);
-    ucm_write_down_wait(store, NULL, deadline);
+    ucm_writeback_wait(store, NULL, deadline);
 
     pthread_mutex_lock(&store->lock);
     store->closing = true;

@@ -102,19 +102,19 @@ void ucm_uses_close(struct ucm_store *store);
 /* Gives the refs of a new task their levels. */
 void ucm_task_count_uses(struct ucm_task *task);
 
-/* ---- write_down.c ---- */
+/* ---- writeback.c ---- */
 
-void ucm_write_down_init(struct ucm_store *store);
-/* Wakes the writers for the pool's unwritten records. */
-void ucm_write_down_soon(struct ucm_store *store);
+void ucm_writeback_init(struct ucm_store *store);
+/* Wakes the writers for the pool's dirty records. */
+void ucm_store_wake_writers(struct ucm_store *store);
 /* Queues a record that Cache may have, for the lower tiers that lack it. */
-void ucm_write_down_again(struct ucm_store *store, const ucm_id *key);
-/* Waits a little for unwritten records to go, or gives one up if the tiers below have stalled. */
-void ucm_write_down_make_way(struct ucm_store *store);
+void ucm_store_mark_dirty(struct ucm_store *store, const ucm_id *key);
+/* Waits a little for dirty records to go, or gives one up if the tiers below have stalled. */
+void ucm_writeback_make_room(struct ucm_store *store);
 /* Writes to the first `count` lower tiers. Returns how the last of them did. */
 int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
                     const struct ucm_record_buffer *record, size_t count);
-/* Waits until the records that are unwritten now are not. Ends early if `task` does. */
-int ucm_write_down_wait(struct ucm_store *store, struct ucm_task *task, int64_t deadline);
+/* Waits until the records that are dirty now are not. Ends early if `task` does. */
+int ucm_writeback_wait(struct ucm_store *store, struct ucm_task *task, int64_t deadline);
 
 #endif

@@ -101,7 +101,7 @@ static inline bool ucm_task_has_all_shards(const struct ucm_task *task)
 
 /* ---- dump.c, load.c ---- */
 
-/* Waits while records are written down to make room. -EEXIST if Cache has the record. */
+/* Waits while records are written back to make room. -EEXIST if Cache has the record. */
 int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buffer *buffer);
 /* Hands the buffer to the task, which holds it until it is freed. */
 int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_record_buffer *buffer);

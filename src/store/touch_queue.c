@@ -30,7 +30,7 @@ static void run_touches(struct ucm_job *job)
             missing |= ucm_lower_touch(&store->lowers[i], ref) == -ENOENT;
         /* In use, but evicted below or never written: while Cache has it, no engine dumps it. */
         if (missing)
-            ucm_write_down_again(store, &ref->key);
+            ucm_store_mark_dirty(store, &ref->key);
     }
     atomic_fetch_sub(&store->touches_queued, touches->count);
     free(touches);

@@ -1,5 +1,5 @@
 /* Loads go before writes to lower tiers, since a request waits for a load. Writes keep a share of
- * the time, so that loads which hang, or never pause, cannot fill Cache with unwritten records. */
+ * the time, so that loads which hang, or never pause, cannot fill Cache with dirty records. */
 #ifndef UCM_STORE_WRITE_THROTTLE_H
 #define UCM_STORE_WRITE_THROTTLE_H
 

@@ -1,5 +1,5 @@
 /* From Cache to the tiers below. The queue is in the shared pool, not in this process, so records
- * that a killed process left unwritten are finished by whoever is there next. */
+ * that a killed process left dirty are finished by whoever is there next. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/util.h"
@@ -23,10 +23,10 @@ static bool write_oldest(struct ucm_store *store)
 {
     struct ucm_record_ref ref;
     struct ucm_record_buffer buffer = {0};
-    if (ucm_cache_ops(store)->claim_unwritten(store->cache, &ref, &buffer) < 0)
+    if (ucm_cache_ops(store)->claim_dirty(store->cache, &ref, &buffer) < 0)
         return false;
     int rc = ucm_write_lower(store, &ref, &buffer, store->lower_count);
-    ucm_cache_ops(store)->mark_written(store->cache, &buffer, rc < 0);
+    ucm_cache_ops(store)->mark_clean(store->cache, &buffer, rc < 0);
     ucm_store_return_buffer(store, &buffer);
     return true;
 }
@@ -48,7 +48,7 @@ static void run_writer(struct ucm_job *job)
         ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL, job);
 }
 
-void ucm_write_down_soon(struct ucm_store *store)
+void ucm_store_wake_writers(struct ucm_store *store)
 {
     for (struct ucm_writer *writer = store->writers; writer < store->writers + store->writer_count;
          writer++)
@@ -57,14 +57,14 @@ void ucm_write_down_soon(struct ucm_store *store)
                                  &writer->job);
 }
 
-void ucm_write_down_again(struct ucm_store *store, const ucm_id *key)
+void ucm_store_mark_dirty(struct ucm_store *store, const ucm_id *key)
 {
     if (store->cache && store->lower_count > 0 &&
-        ucm_cache_ops(store)->mark_unwritten(store->cache, key) == 0)
-        ucm_write_down_soon(store);
+        ucm_cache_ops(store)->mark_dirty(store->cache, key) == 0)
+        ucm_store_wake_writers(store);
 }
 
-void ucm_write_down_init(struct ucm_store *store)
+void ucm_writeback_init(struct ucm_store *store)
 {
     for (size_t i = 0; i < store->writer_count; i++) {
         store->writers[i].job.run = run_writer;
@@ -75,10 +75,10 @@ void ucm_write_down_init(struct ucm_store *store)
         return;
     atomic_store(&store->lost_writes_seen, state.lost_writes);
     if (state.oldest_unclaimed != UINT64_MAX)
-        ucm_write_down_soon(store);
+        ucm_store_wake_writers(store);
 }
 
-void ucm_write_down_make_way(struct ucm_store *store)
+void ucm_writeback_make_room(struct ucm_store *store)
 {
     bool stalled = false;
     for (size_t i = 0; i < store->lower_count; i++)
@@ -86,11 +86,11 @@ void ucm_write_down_make_way(struct ucm_store *store)
     /* The writers may all hang in that tier; from here its breaker fails the write at once. */
     if (stalled && write_oldest(store))
         return;
-    ucm_write_down_soon(store);
+    ucm_store_wake_writers(store);
     ucm_sleep(200 * UCM_MICROSECOND);
 }
 
-int ucm_write_down_wait(struct ucm_store *store, struct ucm_task *task, int64_t deadline)
+int ucm_writeback_wait(struct ucm_store *store, struct ucm_task *task, int64_t deadline)
 {
     if (!store->cache)
         return 0;
@@ -98,9 +98,9 @@ int ucm_write_down_wait(struct ucm_store *store, struct ucm_task *task, int64_t 
     struct ucm_cache_state state;
     int rc = ucm_cache_ops(store)->state(store->cache, &state);
     for (uint64_t newest = rc == 0 ? state.newest_write : 0;
-         rc == 0 && state.oldest_unwritten <= newest;) {
+         rc == 0 && state.oldest_dirty <= newest;) {
         if (state.oldest_unclaimed <= newest)
-            ucm_write_down_soon(store);
+            ucm_store_wake_writers(store);
         ucm_sleep(UCM_MILLISECOND);
         if (ucm_now() > deadline)
             return -ETIMEDOUT;
@@ -132,7 +132,7 @@ static void run_flush(struct ucm_job *job)
     while (rc == 0 && has_earlier_dumps(task))
         rc = ucm_task_pause(task);
     if (rc == 0)
-        rc = ucm_write_down_wait(task->store, task, task->deadline);
+        rc = ucm_writeback_wait(task->store, task, task->deadline);
     ucm_task_report(task, 0, 0, rc);
     ucm_task_end_job(task);
 }

@@ -168,7 +168,7 @@ static int make_room(struct ucm_pool *pool, uint32_t extents)
         if (header->grown < header->usable)
             return -EINPROGRESS;
         if (ucm_pool_free_extents(pool) + header->evictable < extents)
-            return ucm_pool_has_unwritten(header) ? -EAGAIN : -ENOSPC;
+            return ucm_pool_has_dirty(header) ? -EAGAIN : -ENOSPC;
         remove_slot(pool, ucm_pool_next_victim(pool));
     }
     return 0;
@@ -211,8 +211,7 @@ static int cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref
     }
 }
 
-static int cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buffer,
-                         bool unwritten)
+static int cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool dirty)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
@@ -224,7 +223,7 @@ static int cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *
         uint32_t rival = ucm_pool_find(pool, &slot->key);
         if (rival != UCM_NO_SLOT && rival != buffer->slot)
             remove_slot(pool, rival);
-        slot->unwritten = unwritten ? ++pool->header->newest_write : 0;
+        slot->dirty = dirty ? ++pool->header->newest_write : 0;
         ucm_pool_set_state(pool, buffer->slot, UCM_SLOT_READY);
         ucm_pool_settle(pool, buffer->slot);
     } else {
@@ -270,8 +269,8 @@ static int cache_remove(struct ucm_tier *tier, const ucm_id *key)
     return ucm_pool_remove(&as_cache(tier)->pool, key);
 }
 
-static int cache_claim_unwritten(struct ucm_tier *tier, struct ucm_record_ref *ref,
-                                 struct ucm_record_buffer *out)
+static int cache_claim_dirty(struct ucm_tier *tier, struct ucm_record_ref *ref,
+                             struct ucm_record_buffer *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = lock_for_ranking(pool);
@@ -291,28 +290,28 @@ static int cache_claim_unwritten(struct ucm_tier *tier, struct ucm_record_ref *r
     return slot == UCM_NO_SLOT ? -ENOENT : make_buffer(tier, slot, false, out);
 }
 
-static void cache_mark_written(struct ucm_tier *tier, const struct ucm_record_buffer *buffer,
-                               bool lost)
+static void cache_mark_clean(struct ucm_tier *tier, const struct ucm_record_buffer *buffer,
+                             bool lost)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     if (ucm_pool_lock(pool) < 0)
         return; /* the claim ends when the buffer is released, and the record is written again */
     pool->header->lost_writes += lost;
-    pool->slots[buffer->slot].unwritten = 0;
+    pool->slots[buffer->slot].dirty = 0;
     pool->slots[buffer->slot].writer = 0;
     ucm_pool_settle(pool, buffer->slot);
     ucm_pool_unlock(pool);
 }
 
-static int cache_mark_unwritten(struct ucm_tier *tier, const ucm_id *key)
+static int cache_mark_dirty(struct ucm_tier *tier, const ucm_id *key)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
     if (rc < 0)
         return rc;
     uint32_t slot = find_ready(pool, key);
-    if (slot != UCM_NO_SLOT && !pool->slots[slot].unwritten) {
-        pool->slots[slot].unwritten = ++pool->header->newest_write;
+    if (slot != UCM_NO_SLOT && !pool->slots[slot].dirty) {
+        pool->slots[slot].dirty = ++pool->header->newest_write;
         ucm_pool_settle(pool, slot);
     }
     ucm_pool_unlock(pool);
@@ -364,7 +363,7 @@ static uint64_t oldest_in(const struct ucm_pool *pool, enum ucm_queue queue)
 {
     if (pool->header->queued[queue] == 0)
         return UINT64_MAX;
-    return pool->slots[ucm_heap_first(&pool->queues[queue])].unwritten;
+    return pool->slots[ucm_heap_first(&pool->queues[queue])].dirty;
 }
 
 static int cache_state(struct ucm_tier *tier, struct ucm_cache_state *state)
@@ -381,7 +380,7 @@ static int cache_state(struct ucm_tier *tier, struct ucm_cache_state *state)
         .ready_bytes = atomic_load(&cache->ready_bytes),
         .used_bytes = (header->fresh - header->free_count) * pool->extent_bytes,
         .newest_write = header->newest_write,
-        .oldest_unwritten = ucm_min(unclaimed, oldest_in(pool, UCM_QUEUE_CLAIMED)),
+        .oldest_dirty = ucm_min(unclaimed, oldest_in(pool, UCM_QUEUE_CLAIMED)),
         .oldest_unclaimed = unclaimed,
         .lost_writes = header->lost_writes,
     };
@@ -446,9 +445,9 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
                   .publish = cache_publish,
                   .keep = cache_keep,
                   .release = cache_release,
-                  .claim_unwritten = cache_claim_unwritten,
-                  .mark_written = cache_mark_written,
-                  .mark_unwritten = cache_mark_unwritten,
+                  .claim_dirty = cache_claim_dirty,
+                  .mark_clean = cache_mark_clean,
+                  .mark_dirty = cache_mark_dirty,
                   .mark_checked = cache_mark_checked,
                   .notes = cache_notes,
                   .history = cache_history,

@@ -35,7 +35,7 @@ enum ucm_queue { UCM_QUEUE_UNCLAIMED = UCM_LEVELS, UCM_QUEUE_CLAIMED, UCM_QUEUES
 struct ucm_slot {
     ucm_id key;
     int64_t rank;
-    uint64_t unwritten; /* its number among the writes, or 0 once it is written down */
+    uint64_t dirty; /* its number among the writes, or 0 once it is written back */
     uint64_t pinned_by[UCM_POOL_MEMBER_WORDS]; /* a bit a member: a dead one's can be cleared */
     uint32_t bytes;
     uint32_t next_in_bucket;
@@ -98,7 +98,7 @@ static inline uint32_t ucm_pool_extents_for(const struct ucm_pool *pool, size_t 
     return (uint32_t)ucm_divide_up(bytes, pool->extent_bytes);
 }
 
-static inline bool ucm_pool_has_unwritten(const struct ucm_pool_header *header)
+static inline bool ucm_pool_has_dirty(const struct ucm_pool_header *header)
 {
     return header->queued[UCM_QUEUE_UNCLAIMED] + header->queued[UCM_QUEUE_CLAIMED] > 0;
 }
@@ -142,7 +142,7 @@ void ucm_pool_map_tables(struct ucm_pool *pool);
 
 /* ---- cache.c ---- */
 
-/* Takes the lock. -EBUSY while the record is being written down. */
+/* Takes the lock. -EBUSY while the record is being written back. */
 int ucm_pool_remove(struct ucm_pool *pool, const ucm_id *key);
 
 /* ---- pool_lock.c ---- */

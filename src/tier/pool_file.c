@@ -41,7 +41,7 @@ static bool read_header(int fd, struct ucm_pool_header *header)
 }
 
 /* Removes a pool whose members all died. With `spare_awaited`, not if its server may yet return to
- * write it down: then returns when it was last used, and otherwise 0. */
+ * write it back: then returns when it was last used, and otherwise 0. */
 static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_awaited)
 {
     int fd = UCM_SYS(openat, directory, name, O_RDWR | O_NOFOLLOW | O_CLOEXEC | O_NONBLOCK);
@@ -52,7 +52,7 @@ static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_
     bool spared = false;
     if (ucm_lock_byte(fd, GATE_BYTE, 0) == 0 && UCM_SYS(fstat, fd, &file) == 0 &&
         file.st_nlink > 0 && file.st_uid == geteuid() && !has_other_members(fd)) {
-        spared = spare_awaited && read_header(fd, &header) && ucm_pool_has_unwritten(&header) &&
+        spared = spare_awaited && read_header(fd, &header) && ucm_pool_has_dirty(&header) &&
                  llabs(ucm_wall_time() - ucm_nanoseconds(file.st_mtim)) < ADOPTION_PERIOD;
         if (!spared && UCM_SYS(unlinkat, directory, name, 0) == 0)
             UCM_INFO("removed %s, a Cache pool that no process uses any more", name);
@@ -311,7 +311,7 @@ static int attach(struct ucm_pool *pool, const struct ucm_config *config)
         return UCM_FAIL(EIO, "%s is in use but unreadable: stop its users and remove it",
                         pool->path);
 
-    bool adopt = exists && (!differs || shared || ucm_pool_has_unwritten(&found));
+    bool adopt = exists && (!differs || shared || ucm_pool_has_dirty(&found));
     if (adopt && differs)
         UCM_WARN("cache_buffer_capacity_gb asks for %.2f GiB, but this host's pool was made "
                  "with %.2f GiB, which holds until all its users have stopped",
@@ -328,7 +328,7 @@ static void detach(struct ucm_pool *pool)
     pthread_mutex_destroy(&pool->turn);
 }
 
-/* Members write down each other's records, so they must agree on the tiers below. A pool that
+/* Members write back each other's records, so they must agree on the tiers below. A pool that
  * outlived a power cut, on a disk, is not adopted. */
 int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t count, ucm_id *name)
 {
@@ -381,7 +381,7 @@ void ucm_pool_leave(struct ucm_pool *pool)
     bool has_gate = ucm_lock_byte(pool->fd, GATE_BYTE, GATE_PATIENCE) == 0;
     if (ucm_pool_lock(pool) == 0) {
         ucm_pool_purge_member(pool, pool->member);
-        bool awaited = ucm_pool_has_unwritten(pool->header);
+        bool awaited = ucm_pool_has_dirty(pool->header);
         ucm_pool_unlock(pool);
         if (has_gate && !awaited && !has_other_members(pool->fd) && path_is_still_ours(pool))
             UCM_SYS(unlink, pool->path);
@@ -465,7 +465,7 @@ void ucm_pool_reap_dead_members(struct ucm_pool *pool)
         if (member != pool->member && ucm_member_in(pool->header->members, member) &&
             !ucm_bytes_are_locked(pool->fd, ucm_seat_byte(member), 1))
             ucm_pool_purge_member(pool, member);
-    bool awaited = ucm_pool_has_unwritten(pool->header);
+    bool awaited = ucm_pool_has_dirty(pool->header);
     ucm_pool_unlock(pool);
     if (awaited) /* stores to a mapping leave the file's time alone */
         UCM_SYS(futimens, pool->fd, NULL);

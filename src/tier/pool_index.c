@@ -145,9 +145,9 @@ void ucm_pool_settle(struct ucm_pool *pool, uint32_t index)
     if (slot->state != UCM_SLOT_READY) {
         if (!is_pinned(slot))
             free_slot(pool, index);
-    } else if (slot->unwritten) {
+    } else if (slot->dirty) {
         slot->queue = slot->writer ? UCM_QUEUE_CLAIMED : UCM_QUEUE_UNCLAIMED;
-        ucm_heap_push(&pool->queues[slot->queue], index, (int64_t)slot->unwritten);
+        ucm_heap_push(&pool->queues[slot->queue], index, (int64_t)slot->dirty);
     } else if (!is_pinned(slot)) {
         slot->queue = slot->level;
         pool->header->evictable += ucm_pool_extents_for(pool, slot->bytes);

@@ -28,8 +28,8 @@ enum ucm_purpose {
 
 struct ucm_cache_state {
     uint64_t capacity_bytes, ready_bytes, used_bytes;
-    uint64_t newest_write;     /* unwritten records are numbered from 1 as they are published */
-    uint64_t oldest_unwritten; /* UINT64_MAX if none, as is the next */
+    uint64_t newest_write; /* dirty records are numbered from 1 as they are published */
+    uint64_t oldest_dirty; /* UINT64_MAX if none, as is the next */
     uint64_t oldest_unclaimed;
     uint64_t lost_writes;
 };
@@ -39,22 +39,22 @@ struct ucm_cache_ops {
     int (*acquire)(struct ucm_tier *tier, const struct ucm_record_ref *ref,
                    struct ucm_record_buffer *out);
     /* -EEXIST if it is there; -EBUSY if another fetches it; -EAGAIN if there will be room once
-     * records are written down; -ENOSPC if not. */
+     * records are written back; -ENOSPC if not. */
     int (*reserve)(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
                    enum ucm_purpose purpose, struct ucm_record_buffer *out);
     /* Makes a reserved record visible. The buffer lives on. -EEXIST: it came too late to count. */
-    int (*publish)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool unwritten);
+    int (*publish)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool dirty);
     /* Lets a buffer outlast its transfer. -ENOSPC if those of all processes would pass half of it.
      */
     int (*keep)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
     /* A reservation that was not published is discarded. */
     void (*release)(struct ucm_tier *tier, struct ucm_record_buffer *buffer);
 
-    /* An unwritten record cannot be evicted. Any process may claim the oldest and write it down. */
-    int (*claim_unwritten)(struct ucm_tier *tier, struct ucm_record_ref *ref,
-                           struct ucm_record_buffer *out);
-    void (*mark_written)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool lost);
-    int (*mark_unwritten)(struct ucm_tier *tier, const ucm_id *key);
+    /* A dirty record cannot be evicted. Any process may claim the oldest and write it back. */
+    int (*claim_dirty)(struct ucm_tier *tier, struct ucm_record_ref *ref,
+                       struct ucm_record_buffer *out);
+    void (*mark_clean)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool lost);
+    int (*mark_dirty)(struct ucm_tier *tier, const ucm_id *key);
 
     void (*mark_checked)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
     /* Words that all its users share, zero at first, for the store's own notes. */

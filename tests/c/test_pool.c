@@ -19,7 +19,7 @@ static void dump_but_never_write(void)
     free_engine(engine);
 }
 
-static void the_next_start_writes_down_what_a_killed_process_left(void **state)
+static void the_next_start_writes_back_what_a_killed_process_left(void **state)
 {
     (void)state;
     kill_child(spawn(dump_but_never_write));
@@ -37,7 +37,7 @@ static void the_next_start_writes_down_what_a_killed_process_left(void **state)
     free_engine(engine);
 }
 
-static void a_survivor_writes_down_what_a_killed_process_left(void **state)
+static void a_survivor_writes_back_what_a_killed_process_left(void **state)
 {
     (void)state;
     pid_t child = spawn(dump_but_never_write);
@@ -370,8 +370,8 @@ static void a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses(void *
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST(the_next_start_writes_down_what_a_killed_process_left),
-        TEST(a_survivor_writes_down_what_a_killed_process_left),
+        TEST(the_next_start_writes_back_what_a_killed_process_left),
+        TEST(a_survivor_writes_back_what_a_killed_process_left),
         TEST(a_killed_members_pins_and_drafts_are_taken_back),
         TEST(an_abandoned_pool_is_reclaimed_and_the_last_member_removes_its_own),
         TEST(the_creators_budget_wins),

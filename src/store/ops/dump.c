@@ -13,7 +13,7 @@ int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buf
                                                UCM_FOR_DUMP, buffer);
         if (rc != -EAGAIN || (rc = ucm_task_check(span->task)) < 0)
             return rc;
-        ucm_write_down_make_way(store);
+        ucm_writeback_make_room(store);
     }
 }
 
@@ -44,7 +44,7 @@ static int publish(const struct ucm_span *span, struct ucm_draft *draft)
     int rc = ucm_cache_ops(store)->publish(store->cache, &draft->buffer, store->lower_count > 0);
     if (rc == 0)
         ucm_metric_add(store->meters.cached_bytes, (double)draft->buffer.bytes);
-    ucm_write_down_soon(store);
+    ucm_store_wake_writers(store);
     return rc == -EEXIST ? 0 : rc;
 }
 
@@ -59,7 +59,7 @@ static int add_shards(const struct ucm_span *span, struct ucm_draft *draft)
     if (rc == -EEXIST) {
         draft->finished = true;
         ucm_draft_delist(store, draft);
-        ucm_write_down_again(store, &draft->key); /* the tiers below may have lost it */
+        ucm_store_mark_dirty(store, &draft->key); /* the tiers below may have lost it */
         return 0;
     }
     if (rc < 0)

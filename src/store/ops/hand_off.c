@@ -30,7 +30,7 @@ static void run_sequel(struct ucm_job *job)
     free(sequel);
 }
 
-/* Not by Cache's queue of unwritten records, which would send it to the last tier again. */
+/* Not by Cache's queue of dirty records, which would send it to the last tier again. */
 static void post_sequel(struct ucm_store *store, const struct ucm_record_ref *ref)
 {
     struct sequel *sequel = UCM_SYS_POINTER(malloc, sizeof *sequel);

@@ -47,10 +47,10 @@ static int serve_from_below(struct ucm_span *span, struct ucm_record_buffer *buf
     if (!store->cache || !buffer->cache) {
         ucm_write_lower(store, span->refs, buffer, (size_t)lower);
     } else {
-        /* Writing it down fills the tiers in between, and skips those that have it. */
+        /* Writing it back fills the tiers in between, and skips those that have it. */
         rc = ucm_cache_ops(store)->publish(store->cache, buffer, lower > 0);
         if (lower > 0)
-            ucm_write_down_soon(store);
+            ucm_store_wake_writers(store);
         if (rc == -EEXIST) { /* hold the copy that won */
             ucm_store_return_buffer(store, buffer);
             rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, buffer);

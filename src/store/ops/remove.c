@@ -19,7 +19,7 @@ static int remove_record(struct ucm_task *task, const ucm_id *key)
 {
     struct ucm_store *store = task->store;
     ucm_drafts_discard(store, key);
-    /* From Cache first, so that it is not written down again; and last, since a load may have
+    /* From Cache first, so that it is not written back again; and last, since a load may have
      * brought it back up in between. */
     int rc = remove_from_cache(task, key);
     for (size_t i = 0; i < store->lower_count && rc == 0; i++)

@@ -129,7 +129,7 @@ int ucm_directory_find(struct ucm_directory *directory)
 }
 
 /* With the paths, because a copy of a directory has its id too; and with the right to write, so
- * that a reader never claims another process's unwritten records. */
+ * that a reader never claims another process's dirty records. */
 int ucm_directory_identify(char *const *paths, size_t count, const ucm_id *store_id, bool writable,
                            ucm_id *identity)
 {

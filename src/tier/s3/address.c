@@ -116,7 +116,7 @@ void ucm_s3_list_query(const struct ucm_s3_address *address, uint8_t first_byte,
     snprintf(end, 3, "%02x", first_byte);
 }
 
-/* With the right to write, so that a reader never claims another process's unwritten records. */
+/* With the right to write, so that a reader never claims another process's dirty records. */
 int ucm_s3_identify(const struct ucm_s3_address *address, bool read_only, ucm_id *identity)
 {
     struct ucm_field fields[] = {{"s3", address->server, strlen(address->server)},
