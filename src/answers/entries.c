@@ -29,8 +29,8 @@ enum statement {
     STATEMENTS,
 };
 
-/* The sum covers the columns before it. */
-enum column { KEY, TENANT, SCOPE, VECTOR, QUESTION, TEXT, REPLY, SUM, NUMBER, STORED_AT };
+/* The checksum covers the columns before it. */
+enum column { KEY, TENANT, SCOPE, VECTOR, QUESTION, TEXT, REPLY, CHECKSUM, NUMBER, STORED_AT };
 #define SELECT                                                                         \
     "SELECT key, tenant, scope, vector, question, text, reply, sum, number, stored_at" \
     " FROM entries JOIN bodies USING (number) WHERE expires_at > ?1 AND "
@@ -79,15 +79,15 @@ static struct ucm_bytes column(sqlite3_stmt *statement, int place)
     return (struct ucm_bytes){data, data ? (size_t)sqlite3_column_bytes(statement, place) : 0};
 }
 
-static uint32_t sum_of(const struct ucm_bytes columns[SUM])
+static uint32_t checksum_of(const struct ucm_bytes columns[CHECKSUM])
 {
-    uint32_t sum = 0;
-    for (size_t i = 0; i < SUM; i++) {
+    uint32_t checksum = 0;
+    for (size_t i = 0; i < CHECKSUM; i++) {
         uint64_t size = columns[i].size;
-        sum = ucm_crc32c(sum, &size, sizeof size);
-        sum = size ? ucm_crc32c(sum, columns[i].data, size) : sum;
+        checksum = ucm_crc32c(checksum, &size, sizeof size);
+        checksum = size ? ucm_crc32c(checksum, columns[i].data, size) : checksum;
     }
-    return sum;
+    return checksum;
 }
 
 /* Runs a statement that gives no rows, and returns how many entries it changed. */
@@ -186,7 +186,7 @@ static int remove_entries(struct ucm_entries *entries, const ucm_id *tenant, con
 }
 
 static int add(struct ucm_entries *entries, const ucm_id *partition,
-               const struct ucm_bytes columns[SUM], int64_t lifetime_ns)
+               const struct ucm_bytes columns[CHECKSUM], int64_t lifetime_ns)
 {
     int64_t now = ucm_wall_time();
     sqlite3_stmt *entry = entries->statements[ADD_ENTRY], *body = entries->statements[ADD_BODY];
@@ -196,8 +196,8 @@ static int add(struct ucm_entries *entries, const ucm_id *partition,
     bind_bytes(entry, 4, columns[SCOPE]);
     sqlite3_bind_int64(entry, 5, now);
     sqlite3_bind_int64(entry, 6, lifetime_ns > INT64_MAX - now ? INT64_MAX : now + lifetime_ns);
-    sqlite3_bind_int64(body, 1, sum_of(columns));
-    for (int i = VECTOR; i < SUM; i++)
+    sqlite3_bind_int64(body, 1, checksum_of(columns));
+    for (int i = VECTOR; i < CHECKSUM; i++)
         bind_bytes(body, 2 + i - VECTOR, columns[i]);
     int rc = change(entries, ADD_ENTRY);
     return rc < 0 ? rc : change(entries, ADD_BODY);
@@ -206,7 +206,7 @@ static int add(struct ucm_entries *entries, const ucm_id *partition,
 int ucm_entries_put(struct ucm_entries *entries, const struct ucm_question *question,
                     struct ucm_bytes text, struct ucm_bytes reply, int64_t lifetime_ns)
 {
-    struct ucm_bytes columns[SUM] = {
+    struct ucm_bytes columns[CHECKSUM] = {
         [KEY] = bytes_of(&question->key),
         [TENANT] = bytes_of(&question->tenant),
         [SCOPE] = bytes_of(&question->scope),
@@ -295,11 +295,12 @@ static bool is_id(struct ucm_bytes bytes, const ucm_id *id)
 static int read_row(sqlite3_stmt *row, const struct ucm_question *question, bool is_exact,
                     struct ucm_entry **out)
 {
-    struct ucm_bytes columns[SUM];
-    for (int i = 0; i < SUM; i++)
+    struct ucm_bytes columns[CHECKSUM];
+    for (int i = 0; i < CHECKSUM; i++)
         columns[i] = column(row, i);
-    if (sum_of(columns) != sqlite3_column_int64(row, SUM) || columns[KEY].size != sizeof(ucm_id) ||
-        columns[SCOPE].size != sizeof(ucm_id) || !is_id(columns[TENANT], &question->tenant) ||
+    if (checksum_of(columns) != sqlite3_column_int64(row, CHECKSUM) ||
+        columns[KEY].size != sizeof(ucm_id) || columns[SCOPE].size != sizeof(ucm_id) ||
+        !is_id(columns[TENANT], &question->tenant) ||
         (is_exact && !is_id(columns[KEY], &question->key)))
         return -EBADMSG;
 

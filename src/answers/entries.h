@@ -1,4 +1,4 @@
-/* The answers in the file: their sums, their expiry and the budget. Any thread may call. */
+/* The answers in the file: their checksums, their expiry and the budget. Any thread may call. */
 #ifndef UCM_ANSWERS_ENTRIES_H
 #define UCM_ANSWERS_ENTRIES_H
 

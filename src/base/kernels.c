@@ -9,7 +9,7 @@ static uint32_t byte_table[256];
 static const struct ucm_kernels *fastest;
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-static uint32_t plain_sum(uint32_t crc, const void *data, size_t bytes)
+static uint32_t plain_checksum(uint32_t crc, const void *data, size_t bytes)
 {
     const uint8_t *next = data;
     uint32_t state = ~crc;
@@ -23,18 +23,18 @@ static void plain_copy(void *to, const void *from, size_t bytes)
     memcpy(to, from, bytes);
 }
 
-static uint32_t plain_copy_and_sum(uint32_t crc, void *to, const void *from, size_t bytes)
+static uint32_t plain_copy_and_checksum(uint32_t crc, void *to, const void *from, size_t bytes)
 {
     memcpy(to, from, bytes);
-    return plain_sum(crc, to, bytes);
+    return plain_checksum(crc, to, bytes);
 }
 
 static void plain_fence(void)
 {
 }
 
-static const struct ucm_kernels plain = {"plain", plain_sum, plain_copy, plain_copy_and_sum,
-                                         plain_fence};
+static const struct ucm_kernels plain = {"plain", plain_checksum, plain_copy,
+                                         plain_copy_and_checksum, plain_fence};
 
 static void prepare(void)
 {

@@ -7,12 +7,12 @@
 
 struct ucm_kernels {
     const char *name;
-    /* CRC-32C of the bytes that gave `crc` followed by these; 0 is the sum of no bytes. */
-    uint32_t (*sum)(uint32_t crc, const void *data, size_t bytes);
+    /* CRC-32C of the bytes that gave `crc` followed by these; 0 is the checksum of no bytes. */
+    uint32_t (*checksum)(uint32_t crc, const void *data, size_t bytes);
     /* Copies past the CPU's caches. Other threads see the bytes only after `fence`. */
     void (*copy)(void *to, const void *from, size_t bytes);
     /* Both, in one pass. */
-    uint32_t (*copy_and_sum)(uint32_t crc, void *to, const void *from, size_t bytes);
+    uint32_t (*copy_and_checksum)(uint32_t crc, void *to, const void *from, size_t bytes);
     void (*fence)(void);
 };
 
@@ -21,7 +21,7 @@ const struct ucm_kernels *ucm_plain_kernels(void);
 
 static inline uint32_t ucm_crc32c(uint32_t crc, const void *data, size_t bytes)
 {
-    return ucm_kernels()->sum(crc, data, bytes);
+    return ucm_kernels()->checksum(crc, data, bytes);
 }
 
 /* From kernels_simd.c: NULL where the CPU lacks the instructions. Called once. */

@@ -16,12 +16,12 @@ static bool cpu_has_simd(void)
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("sse4.2");
 }
 
-SIMD static inline uint64_t sum_word(uint64_t state, uint64_t word)
+SIMD static inline uint64_t checksum_word(uint64_t state, uint64_t word)
 {
     return _mm_crc32_u64(state, word);
 }
 
-SIMD static inline uint64_t sum_byte(uint64_t state, uint8_t byte)
+SIMD static inline uint64_t checksum_byte(uint64_t state, uint8_t byte)
 {
     return _mm_crc32_u8((uint32_t)state, byte);
 }
@@ -52,12 +52,12 @@ static bool cpu_has_simd(void)
     return (getauxval(AT_HWCAP) & HWCAP_CRC32) != 0;
 }
 
-static inline uint64_t sum_word(uint64_t state, uint64_t word)
+static inline uint64_t checksum_word(uint64_t state, uint64_t word)
 {
     return __crc32cd((uint32_t)state, word);
 }
 
-static inline uint64_t sum_byte(uint64_t state, uint8_t byte)
+static inline uint64_t checksum_byte(uint64_t state, uint8_t byte)
 {
     return __crc32cb((uint32_t)state, byte);
 }
@@ -91,8 +91,8 @@ const struct ucm_kernels *ucm_detect_simd_kernels(void)
 #define ALWAYS_INLINE __attribute__((always_inline)) inline
 
 /* The CRC instruction takes three cycles but starts every cycle, so three neighbouring lanes are
- * summed at once. A CRC is linear: a table advances one lane's state over the length of the next,
- * and the two are then joined by XOR. */
+ * checksummed at once. A CRC is linear: a table advances one lane's state over the length of the
+ * next, and the two are then joined by XOR. */
 struct stride {
     size_t lane_bytes;
     uint32_t advance[4][256];
@@ -105,7 +105,7 @@ SIMD static void prepare_stride(struct stride *stride)
     for (unsigned bit = 0; bit < 32; bit++) {
         uint64_t state = UINT64_C(1) << bit;
         for (size_t done = 0; done < stride->lane_bytes; done += sizeof(uint64_t))
-            state = sum_word(state, 0);
+            state = checksum_word(state, 0);
         for (unsigned value = 0; value < 256; value++)
             if (value >> (bit % 8) & 1)
                 stride->advance[bit / 8][value] ^= (uint32_t)state;
@@ -125,19 +125,19 @@ static inline uint64_t load_word(const uint8_t *from)
     return word;
 }
 
-SIMD static inline uint64_t sum_one_lane(uint64_t state, const uint8_t *from, size_t bytes)
+SIMD static inline uint64_t checksum_one_lane(uint64_t state, const uint8_t *from, size_t bytes)
 {
     size_t at = 0;
     for (; at + sizeof(uint64_t) <= bytes; at += sizeof(uint64_t))
-        state = sum_word(state, load_word(from + at));
+        state = checksum_word(state, load_word(from + at));
     for (; at < bytes; at++)
-        state = sum_byte(state, from[at]);
+        state = checksum_byte(state, from[at]);
     return state;
 }
 
-/* Sums whole strides, copying them too if `copying`. Returns the bytes that it covered. */
-SIMD static ALWAYS_INLINE size_t sum_strides(uint64_t *state, uint8_t *to, const uint8_t *from,
-                                             size_t bytes, bool copying)
+/* Checksums whole strides, copying them too if `copying`. Returns the bytes that it covered. */
+SIMD static ALWAYS_INLINE size_t checksum_strides(uint64_t *state, uint8_t *to, const uint8_t *from,
+                                                  size_t bytes, bool copying)
 {
     size_t done = 0;
     for (const struct stride *stride = strides; stride < strides + UCM_COUNT(strides); stride++) {
@@ -147,9 +147,9 @@ SIMD static ALWAYS_INLINE size_t sum_strides(uint64_t *state, uint8_t *to, const
             for (size_t at = done; at < done + lane; at += LINE_BYTES) {
 #pragma GCC unroll 8
                 for (size_t word = 0; word < LINE_BYTES; word += sizeof(uint64_t)) {
-                    first = sum_word(first, load_word(from + at + word));
-                    second = sum_word(second, load_word(from + at + lane + word));
-                    third = sum_word(third, load_word(from + at + 2 * lane + word));
+                    first = checksum_word(first, load_word(from + at + word));
+                    second = checksum_word(second, load_word(from + at + lane + word));
+                    third = checksum_word(third, load_word(from + at + 2 * lane + word));
                 }
                 /* The copy goes straight through the stride: with a stream of non-temporal stores
                  * for each lane, it is five times slower on Zen 3. The hardware's prefetcher cannot
@@ -167,11 +167,11 @@ SIMD static ALWAYS_INLINE size_t sum_strides(uint64_t *state, uint8_t *to, const
     return done;
 }
 
-SIMD static uint32_t simd_sum(uint32_t crc, const void *data, size_t bytes)
+SIMD static uint32_t simd_checksum(uint32_t crc, const void *data, size_t bytes)
 {
     uint64_t state = ~crc;
-    size_t done = sum_strides(&state, NULL, data, bytes, false);
-    return ~(uint32_t)sum_one_lane(state, (const uint8_t *)data + done, bytes - done);
+    size_t done = checksum_strides(&state, NULL, data, bytes, false);
+    return ~(uint32_t)checksum_one_lane(state, (const uint8_t *)data + done, bytes - done);
 }
 
 static size_t bytes_before_line(const void *to, size_t bytes)
@@ -190,22 +190,22 @@ SIMD static void simd_copy(void *to, const void *from, size_t bytes)
     memcpy(target + at, source + at, bytes - at);
 }
 
-SIMD static uint32_t simd_copy_and_sum(uint32_t crc, void *to, const void *from, size_t bytes)
+SIMD static uint32_t simd_copy_and_checksum(uint32_t crc, void *to, const void *from, size_t bytes)
 {
     uint8_t *target = to;
     const uint8_t *source = from;
     size_t at = bytes_before_line(to, bytes);
     memcpy(target, source, at);
-    uint64_t state = sum_one_lane(~crc, source, at);
-    at += sum_strides(&state, target + at, source + at, bytes - at, true);
+    uint64_t state = checksum_one_lane(~crc, source, at);
+    at += checksum_strides(&state, target + at, source + at, bytes - at, true);
     simd_copy(target + at, source + at, bytes - at);
-    return ~(uint32_t)sum_one_lane(state, source + at, bytes - at);
+    return ~(uint32_t)checksum_one_lane(state, source + at, bytes - at);
 }
 
 const struct ucm_kernels *ucm_detect_simd_kernels(void)
 {
-    static const struct ucm_kernels simd = {SIMD_NAME, simd_sum, simd_copy, simd_copy_and_sum,
-                                            simd_fence};
+    static const struct ucm_kernels simd = {SIMD_NAME, simd_checksum, simd_copy,
+                                            simd_copy_and_checksum, simd_fence};
     if (!cpu_has_simd())
         return NULL;
     for (size_t i = 0; i < UCM_COUNT(strides); i++)

@@ -381,7 +381,7 @@ static unsigned default_copy_threads(const struct ucm_config *config)
     cpu_set_t cores = config->cores;
     if (CPU_COUNT(&cores) == 0)
         UCM_SYS(sched_getaffinity, 0, sizeof cores, &cores);
-    /* It takes that many cores to sum a dump at the speed of a GPU's link. */
+    /* It takes that many cores to checksum a dump at the speed of a GPU's link. */
     unsigned most = config->device == UCM_DEVICE_CUDA ? 12 : 8;
     return (unsigned)ucm_min(ucm_max((uint64_t)CPU_COUNT(&cores), 1), most);
 }

@@ -63,11 +63,11 @@ static void return_channel(struct ucm_cuda *cuda, struct ucm_cuda_channel *chann
     pthread_mutex_unlock(&cuda->lock);
 }
 
-static void extend_sums(const struct ucm_piece *pieces, size_t count)
+static void extend_checksums(const struct ucm_piece *pieces, size_t count)
 {
     for (const struct ucm_piece *piece = pieces; piece < pieces + count; piece++)
-        if (piece->sum)
-            *piece->sum = ucm_crc32c(*piece->sum, piece->host, piece->bytes);
+        if (piece->checksum)
+            *piece->checksum = ucm_crc32c(*piece->checksum, piece->host, piece->bytes);
 }
 
 static int cuda_copy(struct ucm_device *device, enum ucm_direction direction,
@@ -82,7 +82,8 @@ static int cuda_copy(struct ucm_device *device, enum ucm_direction direction,
         return_channel(cuda, channel);
         leave(cuda, mode);
     }
-    extend_sums(pieces, count); /* a core is slower than the link, so it must not hold a channel */
+    extend_checksums(pieces,
+                     count); /* a core is slower than the link, so it must not hold a channel */
     if (result != 0)
         UCM_WARN_LIMITED("a copy to or from the GPU failed: %s", error_name(cuda, result));
     return result == 0 ? 0 : -EIO;

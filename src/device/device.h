@@ -12,7 +12,7 @@ struct ucm_piece {
     uint8_t *host;
     uint64_t engine;
     size_t bytes;
-    uint32_t *sum; /* if not NULL, a CRC-32C to extend over the host's bytes, in piece order */
+    uint32_t *checksum; /* if not NULL, a CRC-32C to extend over the host's bytes, in piece order */
     /* The host bytes directly follow the previous piece's, in the same allocation. Equal addresses
      * do not show that, and CUDA refuses a copy that spans two registrations. */
     bool continues;

@@ -16,8 +16,8 @@ static int host_copy(struct ucm_device *device, enum ucm_direction direction,
         uint8_t *engine = (uint8_t *)(uintptr_t)piece->engine;
         uint8_t *to = direction == UCM_TO_ENGINE ? engine : piece->host;
         const uint8_t *from = direction == UCM_TO_ENGINE ? piece->host : engine;
-        if (piece->sum)
-            *piece->sum = kernels->copy_and_sum(*piece->sum, to, from, piece->bytes);
+        if (piece->checksum)
+            *piece->checksum = kernels->copy_and_checksum(*piece->checksum, to, from, piece->bytes);
         else
             kernels->copy(to, from, piece->bytes);
     }

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define WINDOW_BYTES (256 * UCM_KIB) /* summed while it is in the CPU's cache */
+#define WINDOW_BYTES (256 * UCM_KIB) /* checksummed while it is in the CPU's cache */
 
 int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset)
 {
@@ -44,11 +44,11 @@ static int check_cells(struct ucm_source *source, const struct ucm_record_header
 {
     uint8_t *window = UCM_SYS_POINTER(malloc, WINDOW_BYTES);
     int rc = window ? 0 : -ENOMEM;
-    const uint32_t *sums = sizes + header->shards;
+    const uint32_t *checksums = sizes + header->shards;
     uint64_t offset = header->header_bytes;
     size_t filled = 0, taken = 0;
     for (size_t cell = 0; cell < (size_t)header->shards * header->blocks && rc == 0; cell++) {
-        uint32_t sum = ucm_cell_seed(&source->key, cell);
+        uint32_t checksum = ucm_cell_seed(&source->key, cell);
         for (size_t left = sizes[cell / header->blocks]; left > 0;) {
             if (taken == filled) {
                 taken = 0;
@@ -58,11 +58,11 @@ static int check_cells(struct ucm_source *source, const struct ucm_record_header
                 offset += filled;
             }
             size_t piece = ucm_min(left, filled - taken);
-            sum = ucm_crc32c(sum, window + taken, piece);
+            checksum = ucm_crc32c(checksum, window + taken, piece);
             taken += piece;
             left -= piece;
         }
-        if (rc == 0 && sum != sums[cell])
+        if (rc == 0 && checksum != checksums[cell])
             rc = -EBADMSG;
     }
     free(window);
@@ -79,8 +79,8 @@ static int check(struct ucm_source *source, struct ucm_record_header found, bool
     uint32_t *table = UCM_SYS_POINTER(malloc, table_bytes);
     int rc = table ? source->read(source, table, table_bytes, sizeof found) : -ENOMEM;
     size_t first = offsetof(struct ucm_record_header, format);
-    uint32_t sum = ucm_crc32c(0, (const char *)&found + first, sizeof found - first);
-    if (rc == 0 && ucm_crc32c(sum, table, table_bytes) != found.sum)
+    uint32_t checksum = ucm_crc32c(0, (const char *)&found + first, sizeof found - first);
+    if (rc == 0 && ucm_crc32c(checksum, table, table_bytes) != found.checksum)
         rc = -EBADMSG;
     if (rc == 0) {
         *header = found;
@@ -109,7 +109,7 @@ int ucm_audit(struct ucm_source *source, bool cells, struct ucm_record_header *h
         return rc;
     if (!claims_a_newer_format(&found))
         return check(source, found, cells, header);
-    /* If its sum is that of this format, then it is the number that is damaged. */
+    /* If its checksum is that of this format, then it is the number that is damaged. */
     found.format = UCM_RECORD_FORMAT;
     rc = check(source, found, false, &as_ours);
     if (as_ours.format == UCM_RECORD_FORMAT)

@@ -13,7 +13,7 @@ struct ucm_source {
     int (*remove)(struct ucm_source *source);
 };
 
-/* Checks the header and the length, and with `cells` every sum. -EBADMSG if it is damaged;
+/* Checks the header and the length, and with `cells` every checksum. -EBADMSG if it is damaged;
  * `header` is then zeros, unless that part is sound. -EMEDIUMTYPE, with zeros too, if a newer
  * format wrote it. */
 int ucm_audit(struct ucm_source *source, bool cells, struct ucm_record_header *header);

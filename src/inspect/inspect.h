@@ -40,7 +40,7 @@ struct ucm_errand {
     size_t namespace_count;
     int64_t used_before_ns; /* INT64_MAX: of any age */
     bool by_namespace;
-    bool verifies;     /* every sum, and not only the header's */
+    bool verifies;     /* every checksum, and not only the header's */
     bool only_damaged; /* are removed */
     bool removes;      /* from Cache too, or they would still hit */
 };

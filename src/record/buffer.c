@@ -43,8 +43,8 @@ void ucm_buffer_zero(const struct ucm_record_buffer *buffer, size_t offset, size
     }
 }
 
-uint32_t ucm_buffer_sum(const struct ucm_record_buffer *buffer, size_t offset, size_t bytes,
-                        uint32_t crc)
+uint32_t ucm_buffer_checksum(const struct ucm_record_buffer *buffer, size_t offset, size_t bytes,
+                             uint32_t crc)
 {
     struct ucm_buffer_cursor cursor = {.run = buffer->runs};
     for (size_t done = 0; done < bytes;) {

@@ -17,7 +17,7 @@ void ucm_buffer_get(const struct ucm_record_buffer *buffer, size_t offset, void 
 void ucm_buffer_put(const struct ucm_record_buffer *buffer, size_t offset, const void *from,
                     size_t bytes);
 void ucm_buffer_zero(const struct ucm_record_buffer *buffer, size_t offset, size_t bytes);
-uint32_t ucm_buffer_sum(const struct ucm_record_buffer *buffer, size_t offset, size_t bytes,
-                        uint32_t crc);
+uint32_t ucm_buffer_checksum(const struct ucm_record_buffer *buffer, size_t offset, size_t bytes,
+                             uint32_t crc);
 
 #endif

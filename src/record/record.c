@@ -8,10 +8,10 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#define SUMMED_FROM offsetof(struct ucm_record_header, format)
+#define CHECKSUMMED_FROM offsetof(struct ucm_record_header, format)
 #define SIZES_AT sizeof(struct ucm_record_header)
 
-static size_t sums_at(const struct ucm_shape *shape)
+static size_t checksums_at(const struct ucm_shape *shape)
 {
     return SIZES_AT + shape->layout->shard_count * sizeof(uint32_t);
 }
@@ -20,7 +20,7 @@ struct ucm_shape ucm_record_shape(const struct ucm_layout *layout, uint32_t bloc
 {
     struct ucm_shape shape = {layout, blocks, (size_t)blocks * layout->shard_count, 0, 0};
     shape.header_bytes =
-        ucm_round_up(sums_at(&shape) + shape.cells * sizeof(uint32_t), UCM_IO_ALIGNMENT);
+        ucm_round_up(checksums_at(&shape) + shape.cells * sizeof(uint32_t), UCM_IO_ALIGNMENT);
     shape.bytes = ucm_round_up(ucm_cell_offset(&shape, shape.cells), UCM_IO_ALIGNMENT);
     return shape;
 }
@@ -48,7 +48,7 @@ void ucm_record_keys(const struct ucm_record_name *names, size_t count, struct u
 
 void ucm_record_seal(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
                      const ucm_id *key, const ucm_id *name_space, uint64_t first_block,
-                     const uint32_t *sums)
+                     const uint32_t *checksums)
 {
     struct ucm_record_header header = {.magic = UCM_RECORD_MAGIC,
                                        .format = UCM_RECORD_FORMAT,
@@ -67,8 +67,9 @@ void ucm_record_seal(const struct ucm_record_buffer *buffer, const struct ucm_sh
     ucm_buffer_zero(buffer, 0, shape->header_bytes);
     ucm_buffer_put(buffer, 0, &header, sizeof header);
     ucm_buffer_put(buffer, SIZES_AT, sizes, header.shards * sizeof *sizes);
-    ucm_buffer_put(buffer, sums_at(shape), sums, shape->cells * sizeof *sums);
-    header.sum = ucm_buffer_sum(buffer, SUMMED_FROM, shape->header_bytes - SUMMED_FROM, 0);
+    ucm_buffer_put(buffer, checksums_at(shape), checksums, shape->cells * sizeof *checksums);
+    header.checksum =
+        ucm_buffer_checksum(buffer, CHECKSUMMED_FROM, shape->header_bytes - CHECKSUMMED_FROM, 0);
     ucm_buffer_put(buffer, 0, &header, sizeof header);
 }
 
@@ -89,7 +90,7 @@ bool ucm_record_has_shape(const struct ucm_record_buffer *buffer, const struct u
 }
 
 int ucm_record_open(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
-                    const ucm_id *key, uint32_t *sums)
+                    const ucm_id *key, uint32_t *checksums)
 {
     struct ucm_record_header header;
     ucm_buffer_get(buffer, 0, &header, sizeof header);
@@ -97,18 +98,19 @@ int ucm_record_open(const struct ucm_record_buffer *buffer, const struct ucm_sha
         !ucm_id_equal(&header.key, key) || header.header_bytes < UCM_IO_ALIGNMENT)
         return -EBADMSG;
     if (header.header_bytes > shape->header_bytes) {
-        /* Only part of it was read, so its sum cannot be checked. Its own counts can. */
+        /* Only part of it was read, so its checksum cannot be verified. Its own counts can. */
         uint64_t entries = (uint64_t)header.shards * ((uint64_t)header.blocks + 1);
         bool plausible = header.blocks == shape->blocks &&
                          header.header_bytes ==
                              ucm_round_up(SIZES_AT + entries * sizeof(uint32_t), UCM_IO_ALIGNMENT);
         return plausible ? -EMEDIUMTYPE : -EBADMSG;
     }
-    if (header.sum != ucm_buffer_sum(buffer, SUMMED_FROM, header.header_bytes - SUMMED_FROM, 0))
+    if (header.checksum !=
+        ucm_buffer_checksum(buffer, CHECKSUMMED_FROM, header.header_bytes - CHECKSUMMED_FROM, 0))
         return -EBADMSG;
     if (!ucm_record_has_shape(buffer, shape))
         return -EMEDIUMTYPE;
-    ucm_buffer_get(buffer, sums_at(shape), sums, shape->cells * sizeof *sums);
+    ucm_buffer_get(buffer, checksums_at(shape), checksums, shape->cells * sizeof *checksums);
     return 0;
 }
 
@@ -117,13 +119,14 @@ int ucm_record_verify(const struct ucm_record_buffer *buffer, const struct ucm_s
 {
     if (buffer->bytes != shape->bytes)
         return -EBADMSG;
-    uint32_t *sums = UCM_SYS_POINTER(calloc, shape->cells, sizeof *sums);
-    int rc = sums ? ucm_record_open(buffer, shape, key, sums) : -ENOMEM;
+    uint32_t *checksums = UCM_SYS_POINTER(calloc, shape->cells, sizeof *checksums);
+    int rc = checksums ? ucm_record_open(buffer, shape, key, checksums) : -ENOMEM;
     for (size_t cell = 0; cell < shape->cells && rc == 0; cell++) {
         size_t offset = ucm_cell_offset(shape, cell), end = ucm_cell_offset(shape, cell + 1);
-        if (ucm_buffer_sum(buffer, offset, end - offset, ucm_cell_seed(key, cell)) != sums[cell])
+        if (ucm_buffer_checksum(buffer, offset, end - offset, ucm_cell_seed(key, cell)) !=
+            checksums[cell])
             rc = -EBADMSG;
     }
-    free(sums);
+    free(checksums);
     return rc;
 }

@@ -13,10 +13,10 @@
 #define UCM_RECORD_MAGIC "UCMKVREC"
 #define UCM_RECORD_FORMAT 1
 
-/* Followed by each shard's size and each cell's sum, as uint32_t. */
+/* Followed by each shard's size and each cell's checksum, as uint32_t. */
 struct ucm_record_header {
     char magic[8];
-    uint32_t sum; /* of the rest of the header, its padding too */
+    uint32_t checksum; /* of the rest of the header, its padding too */
     uint32_t format;
     ucm_id key;
     ucm_id name_space;
@@ -38,7 +38,7 @@ struct ucm_shape ucm_record_shape(const struct ucm_layout *layout, uint32_t bloc
 /* Where a cell starts; for the cell past the last, where the payload ends. */
 size_t ucm_cell_offset(const struct ucm_shape *shape, size_t cell);
 
-/* A cell's sum starts from this, so that no cell passes in another record or place. */
+/* A cell's checksum starts from this, so that no cell passes in another record or place. */
 uint32_t ucm_cell_seed(const ucm_id *key, size_t cell);
 
 struct ucm_record_name {
@@ -55,12 +55,12 @@ void ucm_record_keys(const struct ucm_record_name *names, size_t count,
 /* Writes the header, and zeroes the padding so that no other record's bytes leave in it. */
 void ucm_record_seal(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
                      const ucm_id *key, const ucm_id *name_space, uint64_t first_block,
-                     const uint32_t *sums);
+                     const uint32_t *checksums);
 
-/* Checks a header that came from a lower tier, and gives its cells' sums. -EBADMSG if it is
+/* Checks a header that came from a lower tier, and gives its cells' checksums. -EBADMSG if it is
  * damaged; -EMEDIUMTYPE if it is sound but of another shape or format. */
 int ucm_record_open(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
-                    const ucm_id *key, uint32_t *sums);
+                    const ucm_id *key, uint32_t *checksums);
 
 /* The same for a whole record and all its cells. One of another length counts as damaged. */
 int ucm_record_verify(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,

@@ -21,7 +21,7 @@ static struct ucm_draft *make_draft(const ucm_id *key, const struct ucm_shape *s
     draft->key = *key;
     draft->layout = ucm_layout_retain(shape->layout);
     draft->missing = shards;
-    draft->has_shard = (bool *)(draft->sums + shape->cells);
+    draft->has_shard = (bool *)(draft->checksums + shape->cells);
     pthread_mutex_init(&draft->lock, NULL);
     return draft;
 }

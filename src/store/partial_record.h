@@ -22,7 +22,7 @@ struct ucm_draft {
     bool finished;
     uint32_t missing;
     bool *has_shard;
-    uint32_t sums[];
+    uint32_t checksums[];
 };
 
 /* Finds or makes the record's draft. One that is not `listed` is the caller's alone. */

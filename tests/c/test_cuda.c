@@ -33,7 +33,7 @@ static struct engine *on_gpu(struct engine *engine)
     return engine;
 }
 
-/* From Cache, and from disk with the sums that the dump made. */
+/* From Cache, and from disk with the checksums that the dump made. */
 static void round_trip(struct engine *engine)
 {
     ucm_store *store = open_on_gpu("Cache|Posix");

@@ -1,10 +1,10 @@
 #include "base/kernels.h"
 #include "support.h"
 
-static void sums_match_the_published_check_value(void **state)
+static void checksums_match_the_published_check_value(void **state)
 {
     (void)state;
-    assert_int_equal(ucm_plain_kernels()->sum(0, "123456789", 9), 0xE3069283);
+    assert_int_equal(ucm_plain_kernels()->checksum(0, "123456789", 9), 0xE3069283);
     assert_int_equal(ucm_crc32c(ucm_crc32c(0, "1234", 4), "56789", 5), 0xE3069283);
 }
 
@@ -35,11 +35,11 @@ static void tuned_kernels_equal_their_twins_at_every_alignment(void **state)
             size_t bytes = lengths[i];
             const uint8_t *source = from + shift * 5 % 64;
             memset(want, GUARD, ROOM);
-            uint32_t sum = plain->copy_and_sum(77, want + shift, source, bytes);
-            assert_int_equal(tuned->sum(77, source, bytes), sum);
+            uint32_t checksum = plain->copy_and_checksum(77, want + shift, source, bytes);
+            assert_int_equal(tuned->checksum(77, source, bytes), checksum);
 
             memset(got, GUARD, ROOM);
-            assert_int_equal(tuned->copy_and_sum(77, got + shift, source, bytes), sum);
+            assert_int_equal(tuned->copy_and_checksum(77, got + shift, source, bytes), checksum);
             tuned->fence();
             assert_true(memcmp(got, want, ROOM) == 0);
 
@@ -54,7 +54,7 @@ static void tuned_kernels_equal_their_twins_at_every_alignment(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(sums_match_the_published_check_value),
+        cmocka_unit_test(checksums_match_the_published_check_value),
         cmocka_unit_test(this_cpu_gets_the_tuned_kernels),
         cmocka_unit_test(tuned_kernels_equal_their_twins_at_every_alignment),
     };

@@ -5,7 +5,7 @@
 
 #include <inttypes.h>
 
-#define SUMMED offsetof(struct ucm_ledger_entry, sum)
+#define CHECKSUMMED offsetof(struct ucm_ledger_entry, checksum)
 
 static void check_ledger(const void *bytes, size_t count)
 {
@@ -15,7 +15,8 @@ static void check_ledger(const void *bytes, size_t count)
     if (rc < 0)
         return;
     REQUIRE(count >= sizeof entry && memcmp(&entry, bytes, sizeof entry) == 0);
-    REQUIRE(memcmp(entry.magic, "UCMLEDG1", 8) == 0 && entry.sum == ucm_crc32c(0, bytes, SUMMED));
+    REQUIRE(memcmp(entry.magic, "UCMLEDG1", 8) == 0 &&
+            entry.checksum == ucm_crc32c(0, bytes, CHECKSUMMED));
     REQUIRE(entry.budget == 0 || entry.budget >= UCM_MIB);
     REQUIRE(entry.budget < INT64_MAX / 2 && entry.used < INT64_MAX / 2); /* sums cannot overflow */
 }
@@ -25,7 +26,7 @@ static void check_sealed_ledger(struct input input)
     struct ucm_ledger_entry entry = {.magic = "UCMLEDG1"}, parsed;
     entry.budget = take(&input, 8);
     entry.used = take(&input, 8);
-    entry.sum = ucm_crc32c(0, &entry, SUMMED);
+    entry.checksum = ucm_crc32c(0, &entry, CHECKSUMMED);
     check_ledger(&entry, sizeof entry);
     if (entry.budget >= UCM_MIB && ucm_max(entry.budget, entry.used) <= UINT64_C(1) << 60)
         REQUIRE(ucm_ledger_parse(&entry, sizeof entry, &parsed) == 0);

@@ -1,11 +1,12 @@
-/* Seals a record, lets the input edit it, and may mend the header's sum to get behind that check.
+/* Seals a record, lets the input edit it, and may mend the header's checksum to get behind that
+ * check.
  */
 #include "base/kernels.h"
 #include "fuzz.h"
 #include "record/record.h"
 
 #define MOST_SHARDS 8
-#define HEADER_SUMMED_FROM offsetof(struct ucm_record_header, format)
+#define HEADER_CHECKSUMMED_FROM offsetof(struct ucm_record_header, format)
 
 static const ucm_id key = {{1, 2, 3}};
 
@@ -31,30 +32,31 @@ static ucm_layout *take_layout(struct input *input)
 }
 
 static void seal(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
-                 uint32_t *sums)
+                 uint32_t *checksums)
 {
     uint8_t *bytes = buffer->runs->iov_base;
     memset(bytes, 0x5A, shape->bytes);
     for (size_t cell = 0; cell < shape->cells; cell++) {
         size_t at = ucm_cell_offset(shape, cell);
-        sums[cell] = ucm_crc32c(ucm_cell_seed(&key, cell), bytes + at,
-                                ucm_cell_offset(shape, cell + 1) - at);
+        checksums[cell] = ucm_crc32c(ucm_cell_seed(&key, cell), bytes + at,
+                                     ucm_cell_offset(shape, cell + 1) - at);
     }
-    ucm_record_seal(buffer, shape, &key, &key, 0, sums);
+    ucm_record_seal(buffer, shape, &key, &key, 0, checksums);
 }
 
 static void edit(struct input *input, uint8_t *bytes, const struct ucm_shape *shape)
 {
-    bool mends_sum = take(input, 1) % 2;
+    bool mends_checksum = take(input, 1) % 2;
     while (input->left > 0) {
         size_t reach = take(input, 1) % 2 ? shape->bytes : 128;
         size_t at = take(input, 2) % reach;
         bytes[at] = (uint8_t)take(input, 1);
     }
     struct ucm_record_header *header = (struct ucm_record_header *)bytes;
-    if (mends_sum && header->header_bytes >= sizeof *header && header->header_bytes <= shape->bytes)
-        header->sum =
-            ucm_crc32c(0, bytes + HEADER_SUMMED_FROM, header->header_bytes - HEADER_SUMMED_FROM);
+    if (mends_checksum && header->header_bytes >= sizeof *header &&
+        header->header_bytes <= shape->bytes)
+        header->checksum = ucm_crc32c(0, bytes + HEADER_CHECKSUMMED_FROM,
+                                      header->header_bytes - HEADER_CHECKSUMMED_FROM);
 }
 
 static bool are_equal(const uint8_t *a, const uint8_t *b, size_t first, size_t end)
@@ -70,35 +72,35 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct ucm_shape shape =
         ucm_record_shape(layout, blocks == 255 ? 256 : 1 + (uint32_t)blocks % 4);
     uint8_t *bytes = malloc(shape.bytes), *sound = malloc(shape.bytes);
-    uint32_t *sums = calloc(shape.cells, sizeof *sums);
-    REQUIRE(bytes && sound && sums);
+    uint32_t *checksums = calloc(shape.cells, sizeof *checksums);
+    REQUIRE(bytes && sound && checksums);
     struct ucm_record_buffer buffer = {
         .runs = &(struct iovec){bytes, shape.bytes}, .run_count = 1, .bytes = shape.bytes};
-    seal(&buffer, &shape, sums);
+    seal(&buffer, &shape, checksums);
     memcpy(sound, bytes, shape.bytes);
     edit(&input, bytes, &shape);
 
-    int opened = ucm_record_open(&buffer, &shape, &key, sums);
+    int opened = ucm_record_open(&buffer, &shape, &key, checksums);
     int verified = ucm_record_verify(&buffer, &shape, &key);
     REQUIRE(opened == 0 || opened == -EBADMSG || opened == -EMEDIUMTYPE);
     REQUIRE(opened == 0 ? verified == 0 || verified == -EBADMSG : verified == opened);
 
-    size_t sums_at = sizeof(struct ucm_record_header) + layout->shard_count * sizeof(uint32_t);
+    size_t checksums_at = sizeof(struct ucm_record_header) + layout->shard_count * sizeof(uint32_t);
     bool header_is_sound = are_equal(bytes, sound, 0, shape.header_bytes);
     bool cells_are_sound =
         are_equal(bytes, sound, shape.header_bytes, ucm_cell_offset(&shape, shape.cells));
     if (header_is_sound)
         REQUIRE(opened == 0 && (verified == 0) == cells_are_sound);
     if (opened ==
-        0) { /* all but the namespace, the place in the chain and the sums is as expected */
+        0) { /* all but the namespace, the place in the chain and the checksums is as expected */
         REQUIRE(header_is_sound || !are_equal(bytes, sound, 8, 12));
         REQUIRE(are_equal(bytes, sound, 0, 8) && are_equal(bytes, sound, 12, 32));
-        REQUIRE(are_equal(bytes, sound, 48, 60) && are_equal(bytes, sound, 64, sums_at));
-        REQUIRE(memcmp(sums, bytes + sums_at, shape.cells * sizeof *sums) == 0);
+        REQUIRE(are_equal(bytes, sound, 48, 60) && are_equal(bytes, sound, 64, checksums_at));
+        REQUIRE(memcmp(checksums, bytes + checksums_at, shape.cells * sizeof *checksums) == 0);
     }
     free(bytes);
     free(sound);
-    free(sums);
+    free(checksums);
     ucm_layout_free(layout);
     return 0;
 }

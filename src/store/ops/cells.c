@@ -27,7 +27,7 @@ static void copy_gathered(struct gathering *gathering)
 }
 
 static void gather(struct gathering *gathering, size_t offset, uint64_t address, size_t bytes,
-                   uint32_t *sum)
+                   uint32_t *checksum)
 {
     for (size_t done = 0; done < bytes;) {
         if (gathering->count == MAX_PIECES)
@@ -36,7 +36,7 @@ static void gather(struct gathering *gathering, size_t offset, uint64_t address,
         struct ucm_piece *piece = &gathering->pieces[gathering->count++];
         *piece = (struct ucm_piece){
             .host = span.iov_base, .engine = address + done, .bytes = span.iov_len};
-        piece->sum = sum;
+        piece->checksum = checksum;
         piece->continues = gathering->count > 1 && gathering->cursor.run == gathering->last_run &&
                            piece[-1].host + piece[-1].bytes == piece->host;
         gathering->last_run = gathering->cursor.run;
@@ -63,7 +63,7 @@ static struct overlap overlap_of(const struct ucm_span *span)
 }
 
 int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
-                   struct ucm_cell_range range, uint32_t *sums)
+                   struct ucm_cell_range range, uint32_t *checksums)
 {
     struct ucm_task *task = span->task;
     const struct ucm_batch *batch = &task->batch;
@@ -82,14 +82,15 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *
     size_t offset = ucm_cell_offset(&shape, range.first);
     for (size_t cell = range.first; cell < range.end && gathering.rc == 0; cell++) {
         uint32_t shard = (uint32_t)(cell / shape.blocks), block = (uint32_t)(cell % shape.blocks);
-        uint32_t *sum = sums ? &sums[cell] : NULL;
-        if (sum)
-            *sum = ucm_cell_seed(&span->refs->key, cell);
+        uint32_t *checksum = checksums ? &checksums[cell] : NULL;
+        if (checksum)
+            *checksum = ucm_cell_seed(&span->refs->key, cell);
         bool is_wanted =
             row > 0 && cell >= wanted.first && cell < wanted.end && block >= span->skipped;
-        if (sum && !(is_wanted && overlap.is_whole_record)) {
-            *sum = ucm_buffer_sum(buffer, offset, ucm_shard_bytes(layout, shard), *sum);
-            sum = NULL;
+        if (checksum && !(is_wanted && overlap.is_whole_record)) {
+            *checksum =
+                ucm_buffer_checksum(buffer, offset, ucm_shard_bytes(layout, shard), *checksum);
+            checksum = NULL;
         }
         if (!is_wanted) {
             offset += ucm_shard_bytes(layout, shard);
@@ -101,7 +102,7 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *
         for (; segment < layout->first_segment[shard + 1]; segment++) {
             uint64_t head = task->layout->segment_bytes[segment] / overlap.own_heads;
             gather(&gathering, offset + overlap.first_stored * head,
-                   *address++ + overlap.first_own * head, overlap.heads * head, sum);
+                   *address++ + overlap.first_own * head, overlap.heads * head, checksum);
             offset += layout->segment_bytes[segment];
         }
     }
@@ -110,12 +111,12 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *
 }
 
 int ucm_copy_span(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
-                  uint32_t *sums)
+                  uint32_t *checksums)
 {
     int rc = ucm_task_enter(span->task);
     if (rc < 0)
         return rc;
-    rc = ucm_copy_cells(span, buffer, ucm_span_cells(span), sums);
+    rc = ucm_copy_cells(span, buffer, ucm_span_cells(span), checksums);
     ucm_task_leave(span->task);
     return rc;
 }

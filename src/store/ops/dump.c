@@ -38,7 +38,7 @@ static int publish(const struct ucm_span *span, struct ucm_draft *draft)
     struct ucm_store *store = task->store;
     struct ucm_shape shape = ucm_span_shape(span);
     ucm_record_seal(&draft->buffer, &shape, &draft->key, &task->batch.name_space,
-                    task->batch.position + span->first, draft->sums);
+                    task->batch.position + span->first, draft->checksums);
     if (!draft->buffer.cache)
         return ucm_write_lower(store, span->refs, &draft->buffer, store->lower_count);
     int rc = ucm_cache_ops(store)->publish(store->cache, &draft->buffer, store->lower_count > 0);
@@ -66,7 +66,7 @@ static int add_shards(const struct ucm_span *span, struct ucm_draft *draft)
         return rc;
 
     int tier = draft->buffer.cache ? 0 : ucm_tier_index(store, 0);
-    rc = ucm_copy_span(span, &draft->buffer, draft->sums);
+    rc = ucm_copy_span(span, &draft->buffer, draft->checksums);
     for (uint32_t shard = batch->first_shard; shard < batch->first_shard + batch->shard_count;
          shard++) {
         draft->missing += draft->has_shard[shard];

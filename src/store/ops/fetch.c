@@ -16,7 +16,7 @@ struct arrival {
     struct ucm_shape shape;
     bool has_header;
     struct ucm_cell_range left;
-    uint32_t *stated, *found; /* sums, by cell */
+    uint32_t *stated, *found; /* checksums, by cell */
 };
 
 /* The check shares its pass with the copy, so a bad cell is already with the engine. Some attention

@@ -44,12 +44,12 @@ static int fill(const struct ucm_span *span, const struct ucm_record_buffer *buf
 {
     const struct ucm_batch *batch = &span->task->batch;
     struct ucm_shape shape = ucm_span_shape(span);
-    uint32_t *sums = UCM_SYS_POINTER(calloc, shape.cells, sizeof *sums);
-    int rc = sums ? ucm_copy_span(span, buffer, sums) : -ENOMEM;
+    uint32_t *checksums = UCM_SYS_POINTER(calloc, shape.cells, sizeof *checksums);
+    int rc = checksums ? ucm_copy_span(span, buffer, checksums) : -ENOMEM;
     if (rc == 0)
         ucm_record_seal(buffer, &shape, &span->refs->key, &batch->name_space,
-                        batch->position + span->first, sums);
-    free(sums);
+                        batch->position + span->first, checksums);
+    free(checksums);
     return rc;
 }
 

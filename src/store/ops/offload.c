@@ -8,14 +8,14 @@
 
 #include <stdlib.h>
 
-static int park(struct ucm_span *span, struct ucm_record_buffer *buffer, uint32_t *sums)
+static int park(struct ucm_span *span, struct ucm_record_buffer *buffer, uint32_t *checksums)
 {
     struct ucm_store *store = span->task->store;
     struct ucm_shape shape = ucm_span_shape(span);
     int rc = ucm_span_reserve_in_cache(span, buffer);
-    if (rc < 0 || (rc = ucm_copy_span(span, buffer, sums)) < 0)
+    if (rc < 0 || (rc = ucm_copy_span(span, buffer, checksums)) < 0)
         return rc;
-    ucm_record_seal(buffer, &shape, &span->refs->key, &span->task->batch.name_space, 0, sums);
+    ucm_record_seal(buffer, &shape, &span->refs->key, &span->task->batch.name_space, 0, checksums);
     rc = ucm_cache_ops(store)->publish(store->cache, buffer, false);
     return rc < 0 ? rc : ucm_span_keep_pinned(span, buffer);
 }
@@ -27,9 +27,10 @@ static void run_park(struct ucm_job *job)
     int rc = task->store->cache && ucm_task_has_all_shards(task) ? ucm_task_check(task) : -EINVAL;
     if (rc == 0) {
         struct ucm_record_buffer buffer = {0};
-        uint32_t *sums = UCM_SYS_POINTER(calloc, ucm_span_shape(span).cells, sizeof *sums);
-        rc = sums ? park(span, &buffer, sums) : -ENOMEM;
-        free(sums);
+        uint32_t *checksums =
+            UCM_SYS_POINTER(calloc, ucm_span_shape(span).cells, sizeof *checksums);
+        rc = checksums ? park(span, &buffer, checksums) : -ENOMEM;
+        free(checksums);
         ucm_store_return_buffer(task->store, &buffer);
     }
     ucm_span_finish(span, rc);

@@ -72,9 +72,9 @@ void ucm_ledger_unlock(const struct ucm_ledger_lock *lock)
     ucm_claim_drop(&lock->claim);
 }
 
-static uint32_t sum_of(const struct ucm_ledger_entry *entry)
+static uint32_t checksum_of(const struct ucm_ledger_entry *entry)
 {
-    return ucm_crc32c(0, entry, offsetof(struct ucm_ledger_entry, sum));
+    return ucm_crc32c(0, entry, offsetof(struct ucm_ledger_entry, checksum));
 }
 
 int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *entry)
@@ -82,8 +82,8 @@ int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *e
     if (count < sizeof *entry)
         return -EBADMSG;
     memcpy(entry, bytes, sizeof *entry);
-    bool sound =
-        memcmp(entry->magic, MAGIC, sizeof entry->magic) == 0 && entry->sum == sum_of(entry);
+    bool sound = memcmp(entry->magic, MAGIC, sizeof entry->magic) == 0 &&
+                 entry->checksum == checksum_of(entry);
     bool in_range =
         entry->used <= LARGEST_FIGURE &&
         (entry->budget == 0 || (entry->budget >= UCM_MIB && entry->budget <= LARGEST_FIGURE));
@@ -116,7 +116,7 @@ int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *l
 
 int ucm_ledger_commit(struct ucm_ledger *ledger)
 {
-    ledger->entry.sum = sum_of(&ledger->entry);
+    ledger->entry.checksum = checksum_of(&ledger->entry);
     int rc = UCM_SYS(pwrite, ledger->lock.fd, &ledger->entry, sizeof ledger->entry, 0);
     ucm_ledger_unlock(&ledger->lock);
     if (rc < 0)

@@ -18,7 +18,7 @@ struct ucm_ledger_entry {
     uint64_t budget; /* 0 is unlimited; UCM_DERIVED until one is chosen */
     uint64_t used;   /* an estimate that errs high, corrected by each scan */
     uint32_t origin;
-    uint32_t sum;
+    uint32_t checksum;
 };
 _Static_assert(sizeof(struct ucm_ledger_entry) == 48, "a stored format");
 
