@@ -6,32 +6,32 @@
 
 #include <stdlib.h>
 
-static struct ucm_draft **bucket_of(struct ucm_store *store, const ucm_id *key)
+static struct ucm_partial_record **bucket_of(struct ucm_store *store, const ucm_id *key)
 {
-    return &store->drafts[ucm_id_bucket(key, UCM_DRAFT_BUCKETS)];
+    return &store->partials[ucm_id_bucket(key, UCM_PARTIAL_BUCKETS)];
 }
 
-static struct ucm_draft *make_draft(const ucm_id *key, const struct ucm_shape *shape)
+static struct ucm_partial_record *make_partial(const ucm_id *key, const struct ucm_shape *shape)
 {
     uint32_t shards = shape->layout->shard_count;
-    struct ucm_draft *draft =
-        UCM_SYS_POINTER(calloc, 1, sizeof *draft + shape->cells * sizeof(uint32_t) + shards);
-    if (!draft)
+    struct ucm_partial_record *partial =
+        UCM_SYS_POINTER(calloc, 1, sizeof *partial + shape->cells * sizeof(uint32_t) + shards);
+    if (!partial)
         return NULL;
-    draft->key = *key;
-    draft->layout = ucm_layout_retain(shape->layout);
-    draft->missing = shards;
-    draft->has_shard = (bool *)(draft->checksums + shape->cells);
-    pthread_mutex_init(&draft->lock, NULL);
-    return draft;
+    partial->key = *key;
+    partial->layout = ucm_layout_retain(shape->layout);
+    partial->missing = shards;
+    partial->has_shard = (bool *)(partial->checksums + shape->cells);
+    pthread_mutex_init(&partial->lock, NULL);
+    return partial;
 }
 
-static void free_draft(struct ucm_store *store, struct ucm_draft *draft)
+static void free_partial(struct ucm_store *store, struct ucm_partial_record *partial)
 {
-    ucm_store_return_buffer(store, &draft->buffer);
-    ucm_layout_release(draft->layout);
-    pthread_mutex_destroy(&draft->lock);
-    free(draft);
+    ucm_store_return_buffer(store, &partial->buffer);
+    ucm_layout_release(partial->layout);
+    pthread_mutex_destroy(&partial->lock);
+    free(partial);
 }
 
 static bool same_shards(const struct ucm_layout *a, const struct ucm_layout *b)
@@ -41,77 +41,78 @@ static bool same_shards(const struct ucm_layout *a, const struct ucm_layout *b)
                              (a->shard_count + 1) * sizeof *a->shard_offset) == 0);
 }
 
-struct ucm_draft *ucm_draft_get(struct ucm_store *store, const ucm_id *key,
-                                const struct ucm_shape *shape, bool listed)
+struct ucm_partial_record *ucm_partial_record_get(struct ucm_store *store, const ucm_id *key,
+                                                  const struct ucm_shape *shape, bool listed)
 {
-    pthread_mutex_lock(&store->drafts_lock);
-    struct ucm_draft **bucket = bucket_of(store, key), *draft = listed ? *bucket : NULL;
-    while (draft && !(ucm_id_equal(&draft->key, key) && same_shards(draft->layout, shape->layout)))
-        draft = draft->next;
-    if (!draft && (draft = make_draft(key, shape)) && listed) {
-        draft->listed = true;
-        draft->next = *bucket;
-        *bucket = draft;
+    pthread_mutex_lock(&store->partials_lock);
+    struct ucm_partial_record **bucket = bucket_of(store, key), *partial = listed ? *bucket : NULL;
+    while (partial &&
+           !(ucm_id_equal(&partial->key, key) && same_shards(partial->layout, shape->layout)))
+        partial = partial->next;
+    if (!partial && (partial = make_partial(key, shape)) && listed) {
+        partial->listed = true;
+        partial->next = *bucket;
+        *bucket = partial;
     }
-    if (draft)
-        draft->users++;
-    pthread_mutex_unlock(&store->drafts_lock);
-    return draft;
+    if (partial)
+        partial->users++;
+    pthread_mutex_unlock(&store->partials_lock);
+    return partial;
 }
 
-void ucm_draft_put(struct ucm_store *store, struct ucm_draft *draft)
+void ucm_partial_record_put(struct ucm_store *store, struct ucm_partial_record *partial)
 {
-    pthread_mutex_lock(&store->drafts_lock);
-    draft->last_use = ucm_now();
-    bool unused = --draft->users == 0 && !draft->listed;
-    pthread_mutex_unlock(&store->drafts_lock);
+    pthread_mutex_lock(&store->partials_lock);
+    partial->last_use = ucm_now();
+    bool unused = --partial->users == 0 && !partial->listed;
+    pthread_mutex_unlock(&store->partials_lock);
     if (unused)
-        free_draft(store, draft);
+        free_partial(store, partial);
 }
 
-/* With the lock. A draft that is in use is freed by its last user. */
-static void unlink_draft(struct ucm_store *store, struct ucm_draft **link)
+/* With the lock. A partial record that is in use is freed by its last user. */
+static void unlink_partial(struct ucm_store *store, struct ucm_partial_record **link)
 {
-    struct ucm_draft *draft = *link;
-    *link = draft->next;
-    draft->listed = false;
-    if (draft->users == 0)
-        free_draft(store, draft);
+    struct ucm_partial_record *partial = *link;
+    *link = partial->next;
+    partial->listed = false;
+    if (partial->users == 0)
+        free_partial(store, partial);
 }
 
-void ucm_draft_delist(struct ucm_store *store, struct ucm_draft *draft)
+void ucm_partial_record_delist(struct ucm_store *store, struct ucm_partial_record *partial)
 {
-    pthread_mutex_lock(&store->drafts_lock);
-    struct ucm_draft **link = bucket_of(store, &draft->key);
-    while (*link && *link != draft)
+    pthread_mutex_lock(&store->partials_lock);
+    struct ucm_partial_record **link = bucket_of(store, &partial->key);
+    while (*link && *link != partial)
         link = &(*link)->next;
     if (*link)
-        unlink_draft(store, link);
-    pthread_mutex_unlock(&store->drafts_lock);
+        unlink_partial(store, link);
+    pthread_mutex_unlock(&store->partials_lock);
 }
 
-void ucm_drafts_discard(struct ucm_store *store, const ucm_id *key)
+void ucm_partial_records_discard(struct ucm_store *store, const ucm_id *key)
 {
-    pthread_mutex_lock(&store->drafts_lock);
-    for (struct ucm_draft **link = bucket_of(store, key); *link;) {
+    pthread_mutex_lock(&store->partials_lock);
+    for (struct ucm_partial_record **link = bucket_of(store, key); *link;) {
         if (ucm_id_equal(&(*link)->key, key))
-            unlink_draft(store, link);
+            unlink_partial(store, link);
         else
             link = &(*link)->next;
     }
-    pthread_mutex_unlock(&store->drafts_lock);
+    pthread_mutex_unlock(&store->partials_lock);
 }
 
-void ucm_drafts_expire(struct ucm_store *store, int64_t time)
+void ucm_partial_records_expire(struct ucm_store *store, int64_t time)
 {
-    pthread_mutex_lock(&store->drafts_lock);
-    for (size_t bucket = 0; bucket < UCM_DRAFT_BUCKETS; bucket++) {
-        for (struct ucm_draft **link = &store->drafts[bucket]; *link;) {
+    pthread_mutex_lock(&store->partials_lock);
+    for (size_t bucket = 0; bucket < UCM_PARTIAL_BUCKETS; bucket++) {
+        for (struct ucm_partial_record **link = &store->partials[bucket]; *link;) {
             if ((*link)->users == 0 && (*link)->last_use < time)
-                unlink_draft(store, link);
+                unlink_partial(store, link);
             else
                 link = &(*link)->next;
         }
     }
-    pthread_mutex_unlock(&store->drafts_lock);
+    pthread_mutex_unlock(&store->partials_lock);
 }

@@ -1,17 +1,17 @@
-/* Records that are still being dumped. A draft belongs to one store handle: shards from two writers
- * are never merged, because their engines may have rounded differently. */
+/* Records that are still being dumped. A partial record belongs to one store handle: shards from
+ * two writers are never merged, because their engines may have rounded differently. */
 #ifndef UCM_STORE_PARTIAL_RECORD_H
 #define UCM_STORE_PARTIAL_RECORD_H
 
 #include "record/record.h"
 #include "store/store.h"
 
-struct ucm_draft {
+struct ucm_partial_record {
     ucm_id key;
     struct ucm_layout *layout;
 
-    /* Under the store's drafts_lock. */
-    struct ucm_draft *next;
+    /* Under the store's partials_lock. */
+    struct ucm_partial_record *next;
     unsigned users;
     bool listed;
     int64_t last_use;
@@ -25,15 +25,15 @@ struct ucm_draft {
     uint32_t checksums[];
 };
 
-/* Finds or makes the record's draft. One that is not `listed` is the caller's alone. */
-struct ucm_draft *ucm_draft_get(struct ucm_store *store, const ucm_id *key,
-                                const struct ucm_shape *shape, bool listed);
-void ucm_draft_put(struct ucm_store *store, struct ucm_draft *draft);
-/* Later shards of the record start a new draft. */
-void ucm_draft_delist(struct ucm_store *store, struct ucm_draft *draft);
+/* Finds or makes the record's partial record. One that is not `listed` is the caller's alone. */
+struct ucm_partial_record *ucm_partial_record_get(struct ucm_store *store, const ucm_id *key,
+                                                  const struct ucm_shape *shape, bool listed);
+void ucm_partial_record_put(struct ucm_store *store, struct ucm_partial_record *partial);
+/* Later shards of the record start a new partial record. */
+void ucm_partial_record_delist(struct ucm_store *store, struct ucm_partial_record *partial);
 
-void ucm_drafts_discard(struct ucm_store *store, const ucm_id *key);
+void ucm_partial_records_discard(struct ucm_store *store, const ucm_id *key);
 /* Discards those that were last used before `time`. */
-void ucm_drafts_expire(struct ucm_store *store, int64_t time);
+void ucm_partial_records_expire(struct ucm_store *store, int64_t time);
 
 #endif

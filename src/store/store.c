@@ -72,7 +72,7 @@ static void keep_up(struct ucm_job *job)
     struct ucm_store *store = UCM_CONTAINER(job, struct ucm_store, upkeep);
     uint64_t waiting = 0;
     while (wait_for_next_upkeep(store)) {
-        ucm_drafts_expire(store, ucm_now() - 2 * store->timeout_ns);
+        ucm_partial_records_expire(store, ucm_now() - 2 * store->timeout_ns);
         keep_lowers_up(store);
         ucm_touches_keep_up(store);
         ucm_meters_keep_up(store);
@@ -172,7 +172,7 @@ void ucm_store_release(struct ucm_store *store)
         return;
     for (size_t i = 0; i < UCM_THREAD_POOLS; i++)
         ucm_thread_pool_free(store->thread_pools[i]);
-    ucm_drafts_expire(store, INT64_MAX);
+    ucm_partial_records_expire(store, INT64_MAX);
     free(store->touches);
     free(store->awaited);
     ucm_uses_close(store);
@@ -183,7 +183,7 @@ void ucm_store_release(struct ucm_store *store)
     if (store->device)
         store->device->ops->close(store->device);
     ucm_scratch_destroy(&store->scratch);
-    pthread_mutex_destroy(&store->drafts_lock);
+    pthread_mutex_destroy(&store->partials_lock);
     pthread_cond_destroy(&store->closing_begun);
     pthread_mutex_destroy(&store->lock);
     free(store);
@@ -212,7 +212,7 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
     store->timeout_ns = config.timeout_ms * UCM_MILLISECOND;
     store->upkeep.run = keep_up;
     pthread_mutex_init(&store->lock, NULL);
-    pthread_mutex_init(&store->drafts_lock, NULL);
+    pthread_mutex_init(&store->partials_lock, NULL);
     ucm_cond_init(&store->closing_begun);
     ucm_scratch_init(&store->scratch);
 
@@ -272,7 +272,7 @@ void ucm_store_close(ucm_store *store)
         return;
     }
     /* The rest must stay for the threads that may yet wake up in it. */
-    ucm_drafts_expire(store, INT64_MAX);
+    ucm_partial_records_expire(store, INT64_MAX);
     UCM_WARN("closing without the threads that still wait for a lower tier");
 }
 

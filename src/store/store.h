@@ -14,7 +14,7 @@
 
 #define UCM_LEAST_WRITERS 4
 #define UCM_MOST_WRITERS 64
-#define UCM_DRAFT_BUCKETS 4096
+#define UCM_PARTIAL_BUCKETS 4096
 
 /* Each kind of work has its own threads, so that none can queue behind another that hangs. */
 enum ucm_threads {
@@ -56,8 +56,8 @@ struct ucm_store {
     struct ucm_touches *touches, *awaited; /* that have yet to be posted */
     struct ucm_job upkeep;
 
-    pthread_mutex_t drafts_lock;
-    struct ucm_draft *drafts[UCM_DRAFT_BUCKETS];
+    pthread_mutex_t partials_lock;
+    struct ucm_partial_record *partials[UCM_PARTIAL_BUCKETS];
 
     struct ucm_writer writers[UCM_MOST_WRITERS];
     unsigned writer_count;

@@ -22,7 +22,7 @@
 /* Only FETCHING and READY slots can be found by key. All but READY last only while pinned. */
 enum ucm_slot_state {
     UCM_SLOT_FREE,
-    UCM_SLOT_DRAFT,
+    UCM_SLOT_PARTIAL,
     UCM_SLOT_FETCHING,
     UCM_SLOT_READY,
     UCM_SLOT_REMOVED,
@@ -168,7 +168,7 @@ uint32_t ucm_pool_free_extents(const struct ucm_pool *pool);
 uint32_t ucm_pool_pinned_slots(const struct ucm_pool *pool, uint64_t *bytes);
 /* For a pool that has an evictable record. */
 uint32_t ucm_pool_next_victim(const struct ucm_pool *pool);
-/* With enough free extents, makes a draft that this member has pinned. */
+/* With enough free extents, makes a partial record that this member has pinned. */
 uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *ref, size_t bytes);
 void ucm_pool_set_state(struct ucm_pool *pool, uint32_t slot, enum ucm_slot_state state);
 /* After any change to a slot: frees it, or puts it in the queue that it now belongs in. */

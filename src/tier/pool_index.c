@@ -115,7 +115,7 @@ uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *r
                               .bytes = (uint32_t)bytes,
                               .queue = UCM_QUEUES};
     ucm_member_put(slot->pinned_by, pool->member, true);
-    ucm_pool_set_state(pool, first, UCM_SLOT_DRAFT);
+    ucm_pool_set_state(pool, first, UCM_SLOT_PARTIAL);
     return first;
 }
 

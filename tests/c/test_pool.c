@@ -73,7 +73,7 @@ static void hold_pins_and_leave_a_child(void)
     }
 }
 
-static void a_killed_members_pins_and_drafts_are_taken_back(void **state)
+static void a_killed_members_pins_and_partial_records_are_taken_back(void **state)
 {
     (void)state;
     assert_int_equal(pipe(lifeline), 0);
@@ -372,7 +372,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(the_next_start_writes_back_what_a_killed_process_left),
         TEST(a_survivor_writes_back_what_a_killed_process_left),
-        TEST(a_killed_members_pins_and_drafts_are_taken_back),
+        TEST(a_killed_members_pins_and_partial_records_are_taken_back),
         TEST(an_abandoned_pool_is_reclaimed_and_the_last_member_removes_its_own),
         TEST(the_creators_budget_wins),
         TEST(the_index_is_rebuilt_after_the_locks_owner_dies),

@@ -32,52 +32,52 @@ static int reserve(const struct ucm_span *span, struct ucm_record_buffer *buffer
                                  buffer);
 }
 
-static int publish(const struct ucm_span *span, struct ucm_draft *draft)
+static int publish(const struct ucm_span *span, struct ucm_partial_record *partial)
 {
     struct ucm_task *task = span->task;
     struct ucm_store *store = task->store;
     struct ucm_shape shape = ucm_span_shape(span);
-    ucm_record_seal(&draft->buffer, &shape, &draft->key, &task->batch.name_space,
-                    task->batch.position + span->first, draft->checksums);
-    if (!draft->buffer.cache)
-        return ucm_write_lower(store, span->refs, &draft->buffer, store->lower_count);
-    int rc = ucm_cache_ops(store)->publish(store->cache, &draft->buffer, store->lower_count > 0);
+    ucm_record_seal(&partial->buffer, &shape, &partial->key, &task->batch.name_space,
+                    task->batch.position + span->first, partial->checksums);
+    if (!partial->buffer.cache)
+        return ucm_write_lower(store, span->refs, &partial->buffer, store->lower_count);
+    int rc = ucm_cache_ops(store)->publish(store->cache, &partial->buffer, store->lower_count > 0);
     if (rc == 0)
-        ucm_metric_add(store->meters.cached_bytes, (double)draft->buffer.bytes);
+        ucm_metric_add(store->meters.cached_bytes, (double)partial->buffer.bytes);
     ucm_store_wake_writers(store);
     return rc == -EEXIST ? 0 : rc;
 }
 
-/* With the draft's lock. Returns the tier that takes the record. */
-static int add_shards(const struct ucm_span *span, struct ucm_draft *draft)
+/* With the partial record's lock. Returns the tier that takes the record. */
+static int add_shards(const struct ucm_span *span, struct ucm_partial_record *partial)
 {
     struct ucm_store *store = span->task->store;
     const struct ucm_batch *batch = &span->task->batch;
-    if (draft->finished)
+    if (partial->finished)
         return 0;
-    int rc = draft->buffer.runs ? 0 : reserve(span, &draft->buffer);
+    int rc = partial->buffer.runs ? 0 : reserve(span, &partial->buffer);
     if (rc == -EEXIST) {
-        draft->finished = true;
-        ucm_draft_delist(store, draft);
-        ucm_store_mark_dirty(store, &draft->key); /* the tiers below may have lost it */
+        partial->finished = true;
+        ucm_partial_record_delist(store, partial);
+        ucm_store_mark_dirty(store, &partial->key); /* the tiers below may have lost it */
         return 0;
     }
     if (rc < 0)
         return rc;
 
-    int tier = draft->buffer.cache ? 0 : ucm_tier_index(store, 0);
-    rc = ucm_copy_span(span, &draft->buffer, draft->checksums);
+    int tier = partial->buffer.cache ? 0 : ucm_tier_index(store, 0);
+    rc = ucm_copy_span(span, &partial->buffer, partial->checksums);
     for (uint32_t shard = batch->first_shard; shard < batch->first_shard + batch->shard_count;
          shard++) {
-        draft->missing += draft->has_shard[shard];
-        draft->has_shard[shard] = rc == 0; /* a copy that failed may have spoilt an earlier one */
-        draft->missing -= draft->has_shard[shard];
+        partial->missing += partial->has_shard[shard];
+        partial->has_shard[shard] = rc == 0; /* a copy that failed may have spoilt an earlier one */
+        partial->missing -= partial->has_shard[shard];
     }
-    if (draft->missing == 0) {
-        rc = publish(span, draft);
-        draft->finished = true;
-        ucm_draft_delist(store, draft);
-        ucm_store_return_buffer(store, &draft->buffer);
+    if (partial->missing == 0) {
+        rc = publish(span, partial);
+        partial->finished = true;
+        ucm_partial_record_delist(store, partial);
+        ucm_store_return_buffer(store, &partial->buffer);
     }
     return rc < 0 ? rc : tier;
 }
@@ -89,14 +89,14 @@ static void run_dump(struct ucm_job *job)
     int result = ucm_task_check(task);
     if (result == 0) {
         struct ucm_shape shape = ucm_span_shape(span);
-        struct ucm_draft *draft =
-            ucm_draft_get(task->store, &span->refs->key, &shape, !ucm_task_has_all_shards(task));
+        struct ucm_partial_record *partial = ucm_partial_record_get(
+            task->store, &span->refs->key, &shape, !ucm_task_has_all_shards(task));
         result = -ENOMEM;
-        if (draft) {
-            pthread_mutex_lock(&draft->lock);
-            result = add_shards(span, draft);
-            pthread_mutex_unlock(&draft->lock);
-            ucm_draft_put(task->store, draft);
+        if (partial) {
+            pthread_mutex_lock(&partial->lock);
+            result = add_shards(span, partial);
+            pthread_mutex_unlock(&partial->lock);
+            ucm_partial_record_put(task->store, partial);
         }
     }
     ucm_span_finish(span, result);

@@ -18,7 +18,7 @@ static int remove_from_cache(struct ucm_task *task, const ucm_id *key)
 static int remove_record(struct ucm_task *task, const ucm_id *key)
 {
     struct ucm_store *store = task->store;
-    ucm_drafts_discard(store, key);
+    ucm_partial_records_discard(store, key);
     /* From Cache first, so that it is not written back again; and last, since a load may have
      * brought it back up in between. */
     int rc = remove_from_cache(task, key);
