@@ -152,7 +152,7 @@ static int adjust(struct ucm_budget *budget, uint64_t less, uint64_t more, uint6
     return commit(budget, &ledger);
 }
 
-static bool may_go_on(void *state)
+static bool should_continue(void *state)
 {
     struct ucm_budget *budget = state;
     ucm_claim_renew(&budget->scan_lock.claim);
@@ -160,12 +160,12 @@ static bool may_go_on(void *state)
 }
 
 /* Removes records, lowest first, until `excess` bytes are gone. False if none were. */
-static bool evict(struct ucm_budget *budget, struct ucm_census *census, uint64_t excess,
+static bool evict(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan, uint64_t excess,
                   uint64_t *used)
 {
     uint64_t removed = 0, reported = 0;
-    for (uint32_t i = 0; i < census->count && removed < excess && may_go_on(budget); i++) {
-        removed += ucm_census_evict(census, i);
+    for (uint32_t i = 0; i < dir_scan->count && removed < excess && should_continue(budget); i++) {
+        removed += ucm_dir_scan_evict(dir_scan, i);
         if ((i + 1) % REMOVALS_PER_REPORT == 0 && adjust(budget, removed - reported, 0, used) == 0)
             reported = removed;
     }
@@ -173,22 +173,22 @@ static bool evict(struct ucm_budget *budget, struct ucm_census *census, uint64_t
 }
 
 /* True if there is still more to evict. */
-static bool scan_once(struct ucm_budget *budget, struct ucm_census *census)
+static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
 {
     uint64_t used = 0;
     if (adjust(budget, 0, 0, &used) < 0)
         return false;
-    int rc = ucm_census_take(census, budget->directory, may_go_on, budget);
+    int rc = ucm_dir_scan_run(dir_scan, budget->directory, should_continue, budget);
     if (rc < 0 && rc != -ECANCELED)
         UCM_WARN_LIMITED("cannot list %s (%s): nothing is evicted there for now",
                          budget->directory->roots[0], ucm_describe(rc));
     /* What was charged during the scan stays on top, seen or not: the total errs high. */
-    if (rc < 0 || adjust(budget, used, census->total_bytes, &used) < 0)
+    if (rc < 0 || adjust(budget, used, dir_scan->total_bytes, &used) < 0)
         return false;
 
     uint64_t limit = atomic_load(&budget->limit), wanted = atomic_exchange(&budget->wanted, 0);
     uint64_t target = ucm_min(limit / 10 * 9, limit - ucm_min(limit, wanted));
-    uint64_t total = census->total_bytes, excess = 0;
+    uint64_t total = dir_scan->total_bytes, excess = 0;
     if (limit > 0 && used + wanted > limit / 20 * 19)
         excess = total - ucm_min(total, target);
     if (excess > limit && atomic_load(&budget->origin) == UCM_ORIGIN_SETTING)
@@ -197,12 +197,12 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_census *census)
             "To keep more, run `ucm resize`",
             budget->directory->roots[0], ucm_gib(total), ucm_gib(limit));
     uint64_t lacking = shortfall(measure_margin(budget->directory), wanted);
-    if (lacking > 0 && census->count > 0) {
+    if (lacking > 0 && dir_scan->count > 0) {
         UCM_WARN_LIMITED("the disk under %s is nearly full: evicting to keep some of it free",
                          budget->directory->roots[0]);
         excess = ucm_max(excess, lacking + total / 10);
     }
-    return excess > 0 && evict(budget, census, excess, &used) &&
+    return excess > 0 && evict(budget, dir_scan, excess, &used) &&
            ((limit > 0 && used > limit) || shortfall(measure_margin(budget->directory), 0) > 0);
 }
 
@@ -213,10 +213,10 @@ static int scan(struct ucm_budget *budget)
     int rc = ucm_ledger_lock_scan(budget->directory, &budget->scan_lock);
     if (rc < 0)
         return rc;
-    struct ucm_census *census = UCM_SYS_POINTER(malloc, sizeof *census);
-    for (bool more = census != NULL; more;)
-        more = scan_once(budget, census);
-    free(census);
+    struct ucm_dir_scan *dir_scan = UCM_SYS_POINTER(malloc, sizeof *dir_scan);
+    for (bool more = dir_scan != NULL; more;)
+        more = scan_once(budget, dir_scan);
+    free(dir_scan);
     ucm_ledger_unlock(&budget->scan_lock);
     return 0;
 }

@@ -32,23 +32,23 @@ int64_t ucm_file_order(const struct stat *file, int64_t now)
 }
 
 /* Writers go on ranking files during a walk. */
-static int64_t order_of(const struct ucm_census *census, const struct stat *file)
+static int64_t order_of(const struct ucm_dir_scan *scan, const struct stat *file)
 {
-    return ucm_file_order(file, census->now + ucm_now() - census->began);
+    return ucm_file_order(file, scan->now + ucm_now() - scan->began);
 }
 
-static void consider(struct ucm_census *census, const ucm_id *key, const struct stat *file)
+static void consider(struct ucm_dir_scan *scan, const ucm_id *key, const struct stat *file)
 {
-    int64_t order = -order_of(census, file);
-    uint32_t item = census->heap_size;
+    int64_t order = -order_of(scan, file);
+    uint32_t item = scan->heap_size;
     if (item == UCM_MAX_CANDIDATES) {
-        item = ucm_heap_first(&census->heap);
-        if (census->nodes[item].order >= order)
+        item = ucm_heap_first(&scan->heap);
+        if (scan->nodes[item].order >= order)
             return;
-        ucm_heap_remove(&census->heap, item);
+        ucm_heap_remove(&scan->heap, item);
     }
-    census->candidates[item] = (struct ucm_candidate){*key, (uint64_t)file->st_size};
-    ucm_heap_push(&census->heap, item, order);
+    scan->candidates[item] = (struct ucm_candidate){*key, (uint64_t)file->st_size};
+    ucm_heap_push(&scan->heap, item, order);
 }
 
 static bool is_locked(int directory, const char *name)
@@ -70,27 +70,27 @@ static bool is_removed_but_open(const char *name)
 }
 
 /* Some mounts keep their locks on each host, so another host's writer is judged by time alone. */
-static bool is_debris(const struct ucm_census *census, int directory, const char *name,
+static bool is_debris(const struct ucm_dir_scan *scan, int directory, const char *name,
                       const struct stat *file)
 {
     struct ucm_file_name parsed = ucm_parse_file_name(name);
-    return census->now - ucm_nanoseconds(file->st_ctim) > DEBRIS_AGE ||
+    return scan->now - ucm_nanoseconds(file->st_ctim) > DEBRIS_AGE ||
            (parsed.kind == UCM_FILE_TEMPORARY &&
-            parsed.host == ucm_host_of(census->directory, census->bucket) &&
+            parsed.host == ucm_host_of(scan->directory, scan->bucket) &&
             !is_locked(directory, name));
 }
 
 /* A record's cached attributes will do, since its size never changes and its rank is checked again
  * before it goes. That saves a round trip for each. */
-static int examine(const struct ucm_census *census, int directory, const char *name,
+static int examine(const struct ucm_dir_scan *scan, int directory, const char *name,
                    struct stat *file)
 {
     int rc = UCM_SYS(fstatat, directory, name, file, AT_SYMLINK_NOFOLLOW);
-    if (!census->directory->is_shared ||
+    if (!scan->directory->is_shared ||
         (rc == 0 && ucm_parse_file_name(name).kind == UCM_FILE_RECORD))
         return rc;
     struct ucm_path path;
-    ucm_bucket_path(census->directory, census->bucket, &path);
+    ucm_bucket_path(scan->directory, scan->bucket, &path);
     size_t length = strlen(path.text);
     snprintf(path.text + length, sizeof path.text - length, "/%s", name);
     rc = ucm_mount_refresh_quickly(path.text);
@@ -99,89 +99,88 @@ static int examine(const struct ucm_census *census, int directory, const char *n
 
 static int count_file(int directory, const char *name, void *state)
 {
-    struct ucm_census *census = state;
+    struct ucm_dir_scan *scan = state;
     struct ucm_file_name parsed = ucm_parse_file_name(name);
     if (parsed.kind == UCM_FILE_FOREIGN ? !is_removed_but_open(name)
-                                        : ucm_bucket_of(&parsed.key) != census->bucket)
+                                        : ucm_bucket_of(&parsed.key) != scan->bucket)
         return 0;
     struct stat file = {0};
-    int rc = examine(census, directory, name, &file);
+    int rc = examine(scan, directory, name, &file);
     if (ucm_is_gone(rc) && parsed.kind == UCM_FILE_TEMPORARY) /* published since it was listed */
-        rc = examine(census, directory, ucm_id_hex(&parsed.key).text, &file);
+        rc = examine(scan, directory, ucm_id_hex(&parsed.key).text, &file);
     if (rc < 0)
         return ucm_is_gone(rc) ? 0 : rc;
     if (parsed.kind == UCM_FILE_RECORD)
-        consider(census, &parsed.key, &file);
-    else if (is_debris(census, directory, name, &file) &&
-             UCM_SYS(unlinkat, directory, name, 0) == 0)
+        consider(scan, &parsed.key, &file);
+    else if (is_debris(scan, directory, name, &file) && UCM_SYS(unlinkat, directory, name, 0) == 0)
         return 0;
-    census->total_bytes += (uint64_t)file.st_size;
-    census->files[census->bucket]++;
+    scan->total_bytes += (uint64_t)file.st_size;
+    scan->files[scan->bucket]++;
     return 0;
 }
 
-static bool remove_if_empty(const struct ucm_census *census, unsigned bucket)
+static bool remove_if_empty(const struct ucm_dir_scan *scan, unsigned bucket)
 {
     struct ucm_path path;
-    ucm_bucket_path(census->directory, bucket, &path);
-    return census->files[bucket] == 0 && UCM_SYS(rmdir, path.text) == 0;
+    ucm_bucket_path(scan->directory, bucket, &path);
+    return scan->files[bucket] == 0 && UCM_SYS(rmdir, path.text) == 0;
 }
 
-static int count_bucket(struct ucm_census *census)
+static int count_bucket(struct ucm_dir_scan *scan)
 {
     struct ucm_path path;
-    ucm_bucket_path(census->directory, census->bucket, &path);
-    census->files[census->bucket] = 0;
-    int rc = census->directory->is_shared ? ucm_mount_refresh_quickly(path.text) : 0;
+    ucm_bucket_path(scan->directory, scan->bucket, &path);
+    scan->files[scan->bucket] = 0;
+    int rc = scan->directory->is_shared ? ucm_mount_refresh_quickly(path.text) : 0;
     if (rc == 0)
-        rc = ucm_list_directory(path.text, count_file, census);
-    if (rc == 0 && !remove_if_empty(census, census->bucket))
-        census->total_bytes += UCM_BUCKET_BYTES;
+        rc = ucm_list_directory(path.text, count_file, scan);
+    if (rc == 0 && !remove_if_empty(scan, scan->bucket))
+        scan->total_bytes += UCM_BUCKET_BYTES;
     /* A bucket that cannot be entered takes no writes either, and must not stop the others. */
     return ucm_is_mistake(rc) || rc == -ESTALE ? 0 : rc;
 }
 
-int ucm_census_take(struct ucm_census *census, const struct ucm_directory *directory,
-                    bool (*may_go_on)(void *state), void *state)
+int ucm_dir_scan_run(struct ucm_dir_scan *scan, const struct ucm_directory *directory,
+                     bool (*should_continue)(void *state), void *state)
 {
-    census->directory = directory;
-    census->total_bytes = census->heap_size = 0;
-    census->heap = (struct ucm_heap){&census->heap_size, census->items, census->nodes};
+    scan->directory = directory;
+    scan->total_bytes = scan->heap_size = 0;
+    scan->heap = (struct ucm_heap){&scan->heap_size, scan->items, scan->nodes};
     bool exists[UCM_FAN_OUT] = {false};
-    census->began = ucm_now();
-    int rc = ucm_server_time(directory, &census->now);
+    scan->began = ucm_now();
+    int rc = ucm_server_time(directory, &scan->now);
     if (rc == 0)
         rc = ucm_directory_find_buckets(directory, exists);
-    for (census->bucket = 0; census->bucket < UCM_FAN_OUT && rc >= 0; census->bucket++)
-        if (exists[census->bucket])
-            rc = may_go_on(state) ? count_bucket(census) : -ECANCELED;
+    for (scan->bucket = 0; scan->bucket < UCM_FAN_OUT && rc >= 0; scan->bucket++)
+        if (exists[scan->bucket])
+            rc = should_continue(state) ? count_bucket(scan) : -ECANCELED;
 
     /* Each removal frees the heap's last place, which makes this a heapsort. */
-    census->count = census->heap_size;
-    while (census->heap_size > 0) {
-        uint32_t highest = ucm_heap_first(&census->heap);
-        ucm_heap_remove(&census->heap, highest);
-        census->items[census->heap_size] = highest;
+    scan->count = scan->heap_size;
+    while (scan->heap_size > 0) {
+        uint32_t highest = ucm_heap_first(&scan->heap);
+        ucm_heap_remove(&scan->heap, highest);
+        scan->items[scan->heap_size] = highest;
     }
     return rc < 0 ? rc : 0;
 }
 
-static bool has_risen(const struct ucm_census *census, uint32_t item, const struct ucm_path *path)
+static bool has_risen(const struct ucm_dir_scan *scan, uint32_t item, const struct ucm_path *path)
 {
     struct stat file = {0};
-    return census->directory->is_shared && ucm_mount_refresh_quickly(path->text) == 0 &&
+    return scan->directory->is_shared && ucm_mount_refresh_quickly(path->text) == 0 &&
            UCM_SYS(lstat, path->text, &file) == 0 &&
-           order_of(census, &file) > -census->nodes[item].order;
+           order_of(scan, &file) > -scan->nodes[item].order;
 }
 
-uint64_t ucm_census_evict(struct ucm_census *census, uint32_t nth)
+uint64_t ucm_dir_scan_evict(struct ucm_dir_scan *scan, uint32_t nth)
 {
-    const struct ucm_candidate *victim = &census->candidates[census->items[nth]];
+    const struct ucm_candidate *victim = &scan->candidates[scan->items[nth]];
     struct ucm_path path;
-    ucm_record_path(census->directory, &victim->key, &path);
-    if (has_risen(census, census->items[nth], &path) || UCM_SYS(unlink, path.text) < 0)
+    ucm_record_path(scan->directory, &victim->key, &path);
+    if (has_risen(scan, scan->items[nth], &path) || UCM_SYS(unlink, path.text) < 0)
         return 0;
     unsigned bucket = ucm_bucket_of(&victim->key);
-    census->files[bucket]--;
-    return victim->bytes + (remove_if_empty(census, bucket) ? UCM_BUCKET_BYTES : 0);
+    scan->files[bucket]--;
+    return victim->bytes + (remove_if_empty(scan, bucket) ? UCM_BUCKET_BYTES : 0);
 }

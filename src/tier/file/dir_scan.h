@@ -15,7 +15,7 @@ struct ucm_candidate {
 };
 
 /* Needs no setting up, and its pages are touched only as it fills. */
-struct ucm_census {
+struct ucm_dir_scan {
     uint64_t total_bytes;
     uint32_t count; /* of the lowest-ranked records, which are the candidates for eviction */
 
@@ -37,11 +37,11 @@ int64_t ucm_file_rank(const struct stat *file, int64_t now);
  * before all others, in their own order. */
 int64_t ucm_file_order(const struct stat *file, int64_t now);
 
-/* Fails rather than count too little. -ECANCELED once `may_go_on` says no. */
-int ucm_census_take(struct ucm_census *census, const struct ucm_directory *directory,
-                    bool (*may_go_on)(void *state), void *state);
+/* Fails rather than count too little. -ECANCELED once `should_continue` says no. */
+int ucm_dir_scan_run(struct ucm_dir_scan *scan, const struct ucm_directory *directory,
+                     bool (*should_continue)(void *state), void *state);
 /* Removes the candidate that is the nth lowest, and returns the bytes that this freed. On a
  * shared mount, one that another host has used since it was ranked stays. */
-uint64_t ucm_census_evict(struct ucm_census *census, uint32_t nth);
+uint64_t ucm_dir_scan_evict(struct ucm_dir_scan *scan, uint32_t nth);
 
 #endif
