@@ -104,7 +104,7 @@ static inline bool ucm_pool_has_dirty(const struct ucm_pool_header *header)
 }
 
 /* The byte of the pool's file that a member keeps locked for as long as it lives. */
-static inline off_t ucm_seat_byte(unsigned member)
+static inline off_t ucm_member_lock_byte(unsigned member)
 {
     return 1 + (off_t)member;
 }
@@ -125,8 +125,8 @@ static inline void ucm_member_put(uint64_t *set, unsigned member, bool in)
 int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name);
 void ucm_pool_leave(struct ucm_pool *pool);
 /* Opens and maps a pool that exists, and changes nothing. Gives its header, and returns whether any
- * process uses it; -ENOENT if there is none. A visitor has no seat, so it must not touch the
- * mapping: a start may cut the file short. */
+ * process uses it; -ENOENT if there is none. A visitor holds no member lock, so it must not touch
+ * the mapping: a start may cut the file short. */
 int ucm_pool_visit(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name,
                    struct ucm_pool_header *header);
 /* Makes a visitor a member. */

@@ -1,4 +1,4 @@
-/* Byte 0 of a pool's file, the gate, is locked by whoever joins, leaves or removes it. */
+/* Byte 0 of a pool's file, the join lock, is held by whoever joins, leaves or removes it. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -16,8 +16,8 @@
 #include <unistd.h>
 
 #define POOL_MAGIC UINT64_C(0x4c4f4f504d4355) /* "UCMPOOL" */
-#define GATE_BYTE 0
-#define GATE_PATIENCE (10 * UCM_SECOND)
+#define JOIN_LOCK_BYTE 0
+#define JOIN_LOCK_TIMEOUT (10 * UCM_SECOND)
 #define ADOPTION_PERIOD (3600 * UCM_SECOND)
 #define LARGEST_PAGE (64 * UCM_KIB)
 #define LEAST_ALIGNED_BUDGET (256 * UCM_MIB) /* that can spare up to a huge page */
@@ -31,7 +31,7 @@
 
 static bool has_other_members(int fd)
 {
-    return ucm_bytes_are_locked(fd, ucm_seat_byte(0), UCM_POOL_MEMBERS);
+    return ucm_bytes_are_locked(fd, ucm_member_lock_byte(0), UCM_POOL_MEMBERS);
 }
 
 static bool read_header(int fd, struct ucm_pool_header *header)
@@ -50,7 +50,7 @@ static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_
     struct stat file = {0};
     struct ucm_pool_header header = {0};
     bool spared = false;
-    if (ucm_lock_byte(fd, GATE_BYTE, 0) == 0 && UCM_SYS(fstat, fd, &file) == 0 &&
+    if (ucm_lock_byte(fd, JOIN_LOCK_BYTE, 0) == 0 && UCM_SYS(fstat, fd, &file) == 0 &&
         file.st_nlink > 0 && file.st_uid == geteuid() && !has_other_members(fd)) {
         spared = spare_awaited && read_header(fd, &header) && ucm_pool_has_dirty(&header) &&
                  llabs(ucm_wall_time() - ucm_nanoseconds(file.st_mtim)) < ADOPTION_PERIOD;
@@ -102,8 +102,8 @@ uint64_t ucm_private_cache_room(const char *directory)
     return ucm_measure_spare(directory).most;
 }
 
-/* Opens the file and locks its gate. The last member may remove it meanwhile, so try again. */
-static int open_gate(struct ucm_pool *pool, bool for_group)
+/* Opens the file and takes its join lock. The last member may remove it meanwhile, so try again. */
+static int open_and_lock(struct ucm_pool *pool, bool for_group)
 {
     mode_t mode = for_group ? 0660 : 0600;
     for (int attempt = 0; attempt < 100; attempt++) {
@@ -114,7 +114,8 @@ static int open_gate(struct ucm_pool *pool, bool for_group)
         if (pool->fd == -EEXIST)
             continue;
         struct stat file = {0};
-        int rc = pool->fd < 0 ? pool->fd : ucm_lock_byte(pool->fd, GATE_BYTE, GATE_PATIENCE);
+        int rc =
+            pool->fd < 0 ? pool->fd : ucm_lock_byte(pool->fd, JOIN_LOCK_BYTE, JOIN_LOCK_TIMEOUT);
         if (rc == 0)
             rc = UCM_SYS(fstat, pool->fd, &file);
         if (rc < 0)
@@ -280,11 +281,11 @@ static int start_pool(struct ucm_pool *pool, const struct ucm_config *config, bo
     return 0;
 }
 
-static int take_seat(struct ucm_pool *pool)
+static int take_member_lock(struct ucm_pool *pool)
 {
     int rc = -EAGAIN;
     for (pool->member = 0; pool->member < UCM_POOL_MEMBERS; pool->member++)
-        if ((rc = ucm_lock_byte(pool->fd, ucm_seat_byte(pool->member), 0)) != -EAGAIN)
+        if ((rc = ucm_lock_byte(pool->fd, ucm_member_lock_byte(pool->member), 0)) != -EAGAIN)
             break;
     if (rc == -EAGAIN)
         return UCM_FAIL(EUSERS, "%d stores already share %s: give some another unique_id",
@@ -294,7 +295,7 @@ static int take_seat(struct ucm_pool *pool)
     if (rc < 0)
         return UCM_FAIL(-rc, "cannot lock %s (%s): end the stopped process that uses it",
                         pool->path, ucm_describe(rc));
-    ucm_pool_purge_member(pool, pool->member); /* whoever had the seat before */
+    ucm_pool_purge_member(pool, pool->member); /* whoever had this number before */
     ucm_member_put(pool->header->members, pool->member, true);
     ucm_pool_unlock(pool);
     return 0;
@@ -317,7 +318,7 @@ static int attach(struct ucm_pool *pool, const struct ucm_config *config)
                  "with %.2f GiB, which holds until all its users have stopped",
                  ucm_gib(config->cache_capacity), ucm_gib(found.budget));
     int rc = shared ? map_pool(pool) : start_pool(pool, config, adopt);
-    return rc < 0 ? rc : take_seat(pool);
+    return rc < 0 ? rc : take_member_lock(pool);
 }
 
 static void detach(struct ucm_pool *pool)
@@ -358,14 +359,14 @@ int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const 
 
     pthread_mutex_init(&pool->turn, NULL);
     pool->least_memory = ucm_available_memory() / 8;
-    int rc = open_gate(pool, config->share_with_group);
+    int rc = open_and_lock(pool, config->share_with_group);
     if (rc == 0)
         rc = attach(pool, config);
     if (rc < 0) {
         detach(pool);
         return rc;
     }
-    ucm_unlock_byte(pool->fd, GATE_BYTE);
+    ucm_unlock_byte(pool->fd, JOIN_LOCK_BYTE);
     ucm_pool_reap_dead_members(pool);
     return 0;
 }
@@ -378,12 +379,12 @@ static bool path_is_still_ours(const struct ucm_pool *pool)
 
 void ucm_pool_leave(struct ucm_pool *pool)
 {
-    bool has_gate = ucm_lock_byte(pool->fd, GATE_BYTE, GATE_PATIENCE) == 0;
+    bool has_join_lock = ucm_lock_byte(pool->fd, JOIN_LOCK_BYTE, JOIN_LOCK_TIMEOUT) == 0;
     if (ucm_pool_lock(pool) == 0) {
         ucm_pool_purge_member(pool, pool->member);
         bool awaited = ucm_pool_has_dirty(pool->header);
         ucm_pool_unlock(pool);
-        if (has_gate && !awaited && !has_other_members(pool->fd) && path_is_still_ours(pool))
+        if (has_join_lock && !awaited && !has_other_members(pool->fd) && path_is_still_ours(pool))
             UCM_SYS(unlink, pool->path);
     }
     detach(pool);
@@ -416,7 +417,7 @@ int ucm_pool_stay(struct ucm_pool *pool)
 {
     if (pool->member < UCM_POOL_MEMBERS)
         return 0;
-    int rc = ucm_lock_byte(pool->fd, GATE_BYTE, GATE_PATIENCE);
+    int rc = ucm_lock_byte(pool->fd, JOIN_LOCK_BYTE, JOIN_LOCK_TIMEOUT);
     if (rc < 0)
         return UCM_FAIL(-rc, "cannot lock %s (%s): end the stopped process that uses it",
                         pool->path, ucm_describe(rc));
@@ -426,15 +427,15 @@ int ucm_pool_stay(struct ucm_pool *pool)
         now.mapped_bytes != pool->mapped_bytes || now.extents != pool->extents) {
         rc = UCM_FAIL(ESTALE, "%s has just been made anew: try again", pool->path);
     } else if (has_other_members(pool->fd)) {
-        rc = take_seat(pool);
+        rc = take_member_lock(pool);
     } else if (ucm_pool_take_over(pool)) {
         atomic_store(&pool->header->lock, 0);
         ucm_pool_rebuild(pool);
-        rc = take_seat(pool);
+        rc = take_member_lock(pool);
     } else {
         rc = UCM_FAIL(EBADMSG, "%s is damaged, and no process uses it: remove it", pool->path);
     }
-    ucm_unlock_byte(pool->fd, GATE_BYTE);
+    ucm_unlock_byte(pool->fd, JOIN_LOCK_BYTE);
     if (rc < 0)
         pool->member = UCM_POOL_MEMBERS;
     else
@@ -463,7 +464,7 @@ void ucm_pool_reap_dead_members(struct ucm_pool *pool)
     /* Under the lock, because a new member takes its byte first and pins only afterwards. */
     for (unsigned member = 0; member < UCM_POOL_MEMBERS; member++)
         if (member != pool->member && ucm_member_in(pool->header->members, member) &&
-            !ucm_bytes_are_locked(pool->fd, ucm_seat_byte(member), 1))
+            !ucm_bytes_are_locked(pool->fd, ucm_member_lock_byte(member), 1))
             ucm_pool_purge_member(pool, member);
     bool awaited = ucm_pool_has_dirty(pool->header);
     ucm_pool_unlock(pool);

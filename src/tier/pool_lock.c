@@ -1,5 +1,5 @@
-/* The pool's lock is a word that names its owner's seat. A robust mutex would name a thread id,
- * which two containers can share: a waiter's death would then free a living owner's lock. */
+/* The pool's lock is a word that names the member that owns it. A robust mutex would name a thread
+ * id, which two containers can share: a waiter's death would then free a living owner's lock. */
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/sys.h"
@@ -12,17 +12,17 @@
 #define HAS_WAITERS (UINT32_C(1) << 31)
 #define DEATH_CHECK_PERIOD (2 * UCM_MILLISECOND)
 
-/* Holds the dead owner's seat meanwhile, so that no newcomer can sit there and lock in its name. */
-static bool take_from_the_dead(struct ucm_pool *pool, uint32_t seen)
+/* Holds the dead owner's member lock meanwhile, so that no new member can lock under its number. */
+static bool take_from_dead_owner(struct ucm_pool *pool, uint32_t seen)
 {
     unsigned owner = (seen & ~HAS_WAITERS) - 1;
-    bool is_our_seat = owner == pool->member; /* then it was the member before us */
-    if (!is_our_seat && ucm_lock_byte(pool->fd, ucm_seat_byte(owner), 0) < 0)
+    bool is_our_number = owner == pool->member; /* then it was the member before us */
+    if (!is_our_number && ucm_lock_byte(pool->fd, ucm_member_lock_byte(owner), 0) < 0)
         return false;
     bool taken = atomic_compare_exchange_strong(&pool->header->lock, &seen,
                                                 (pool->member + 1) | HAS_WAITERS);
-    if (!is_our_seat)
-        ucm_unlock_byte(pool->fd, ucm_seat_byte(owner));
+    if (!is_our_number)
+        ucm_unlock_byte(pool->fd, ucm_member_lock_byte(owner));
     if (taken)
         ucm_pool_rebuild(pool);
     return taken;
@@ -43,7 +43,7 @@ static bool take_word(struct ucm_pool *pool, int64_t patience)
             return true;
         struct timespec period = ucm_timespec(DEATH_CHECK_PERIOD);
         int rc = UCM_SYS(syscall, SYS_futex, word, FUTEX_WAIT, wanted, &period, NULL, 0);
-        if (rc < 0 && rc != -EAGAIN && take_from_the_dead(pool, wanted))
+        if (rc < 0 && rc != -EAGAIN && take_from_dead_owner(pool, wanted))
             return true;
     }
     return false;
