@@ -155,7 +155,7 @@ static int adjust(struct ucm_budget *budget, uint64_t less, uint64_t more, uint6
 static bool should_continue(void *state)
 {
     struct ucm_budget *budget = state;
-    ucm_claim_renew(&budget->scan_lock.claim);
+    ucm_lockfile_renew(&budget->scan_lock.lockfile);
     return !atomic_load(&budget->closing);
 }
 

@@ -162,7 +162,8 @@ void ucm_record_path(const struct ucm_directory *directory, const ucm_id *key,
     snprintf(path->text + length, sizeof path->text - length, "/%s", ucm_id_hex(key).text);
 }
 
-void ucm_claim_path(const struct ucm_directory *directory, const char *name, struct ucm_path *path)
+void ucm_lockfile_path(const struct ucm_directory *directory, const char *name,
+                       struct ucm_path *path)
 {
     snprintf(path->text, sizeof path->text, "%s/claims%s%s", directory->roots[0], *name ? "/" : "",
              name);

@@ -57,7 +57,8 @@ static inline int ucm_absent_if_lost(int rc)
 void ucm_bucket_path(const struct ucm_directory *directory, unsigned bucket, struct ucm_path *path);
 void ucm_record_path(const struct ucm_directory *directory, const ucm_id *key,
                      struct ucm_path *path);
-void ucm_claim_path(const struct ucm_directory *directory, const char *name, struct ucm_path *path);
+void ucm_lockfile_path(const struct ucm_directory *directory, const char *name,
+                       struct ucm_path *path);
 /* Marks the buckets that exist, of UCM_FAN_OUT. Returns how many do. */
 int ucm_directory_find_buckets(const struct ucm_directory *directory, bool *exists);
 

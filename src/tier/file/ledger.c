@@ -17,8 +17,8 @@
 #define PATIENCE (2 * UCM_SECOND)
 #define LARGEST_FIGURE (UINT64_C(1) << 61)
 
-static const struct ucm_claim_terms entry_terms = {"entry", PATIENCE, PATIENCE / 4 * 3};
-static const struct ucm_claim_terms scan_terms = {"scan", 0, 10 * UCM_SECOND};
+static const struct ucm_lockfile_spec entry_spec = {"entry", PATIENCE, PATIENCE / 4 * 3};
+static const struct ucm_lockfile_spec scan_spec = {"scan", 0, 10 * UCM_SECOND};
 
 static void ledger_path(const struct ucm_directory *directory, struct ucm_path *path)
 {
@@ -53,15 +53,15 @@ static int open_locked(const struct ucm_directory *directory, off_t byte, int64_
 }
 
 static int take_lock(const struct ucm_directory *directory, off_t byte,
-                     const struct ucm_claim_terms *terms, struct ucm_ledger_lock *lock)
+                     const struct ucm_lockfile_spec *spec, struct ucm_ledger_lock *lock)
 {
-    int rc = ucm_claim_take(directory, terms, &lock->claim);
+    int rc = ucm_lockfile_take(directory, spec, &lock->lockfile);
     if (rc < 0)
         return rc;
-    lock->fd = open_locked(directory, byte, terms->patience);
+    lock->fd = open_locked(directory, byte, spec->patience);
     if (lock->fd >= 0)
         return 0;
-    ucm_claim_drop(&lock->claim);
+    ucm_lockfile_release(&lock->lockfile);
     return lock->fd;
 }
 
@@ -69,7 +69,7 @@ static int take_lock(const struct ucm_directory *directory, off_t byte,
 void ucm_ledger_unlock(const struct ucm_ledger_lock *lock)
 {
     ucm_close_unshared(lock->fd);
-    ucm_claim_drop(&lock->claim);
+    ucm_lockfile_release(&lock->lockfile);
 }
 
 static uint32_t checksum_of(const struct ucm_ledger_entry *entry)
@@ -99,7 +99,7 @@ static int read_entry(int fd, struct ucm_ledger_entry *entry)
 
 int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger)
 {
-    int rc = take_lock(directory, ENTRY_BYTE, &entry_terms, &ledger->lock);
+    int rc = take_lock(directory, ENTRY_BYTE, &entry_spec, &ledger->lock);
     if (rc < 0)
         return rc;
     if (directory->is_shared) /* some mounts keep a file's pages from one open to the next */
@@ -138,5 +138,5 @@ int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_ent
 
 int ucm_ledger_lock_scan(const struct ucm_directory *directory, struct ucm_ledger_lock *scan_lock)
 {
-    return take_lock(directory, SCAN_BYTE, &scan_terms, scan_lock);
+    return take_lock(directory, SCAN_BYTE, &scan_spec, scan_lock);
 }

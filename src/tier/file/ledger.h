@@ -25,7 +25,7 @@ _Static_assert(sizeof(struct ucm_ledger_entry) == 48, "a stored format");
 /* One process at a time has the ledger's entry, and one the right to scan and evict. */
 struct ucm_ledger_lock {
     int fd;
-    struct ucm_claim claim;
+    struct ucm_lockfile lockfile;
 };
 
 struct ucm_ledger {
@@ -43,7 +43,7 @@ int ucm_ledger_commit(struct ucm_ledger *ledger);
 /* For a directory that cannot be written. */
 int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry);
 
-/* The lock for scanning and evicting; -EAGAIN if another has it. Its claim needs renewing. */
+/* The lock for scanning and evicting; -EAGAIN if another has it. Its lockfile needs renewing. */
 int ucm_ledger_lock_scan(const struct ucm_directory *directory, struct ucm_ledger_lock *scan_lock);
 void ucm_ledger_unlock(const struct ucm_ledger_lock *lock);
 

@@ -27,8 +27,8 @@ static bool is_recent(struct timespec time, int64_t now, int64_t lifetime)
 }
 
 /* True if the name is free now. */
-static bool clear_if_lapsed(const struct ucm_directory *directory, const struct ucm_path *path,
-                            int64_t lifetime)
+static bool clear_if_expired(const struct ucm_directory *directory, const struct ucm_path *path,
+                             int64_t lifetime)
 {
     int64_t now = 0;
     struct stat file = {0};
@@ -44,42 +44,42 @@ static bool clear_if_lapsed(const struct ucm_directory *directory, const struct 
            ucm_directory_vacate(path) == 0;
 }
 
-int ucm_claim_take(const struct ucm_directory *directory, const struct ucm_claim_terms *terms,
-                   struct ucm_claim *claim)
+int ucm_lockfile_take(const struct ucm_directory *directory, const struct ucm_lockfile_spec *spec,
+                      struct ucm_lockfile *lockfile)
 {
-    *claim = (struct ucm_claim){.terms = terms};
+    *lockfile = (struct ucm_lockfile){.spec = spec};
     if (!directory->is_shared)
         return 0;
     struct ucm_path path;
-    ucm_claim_path(directory, terms->name, &path);
-    int64_t deadline = ucm_now() + terms->patience;
+    ucm_lockfile_path(directory, spec->name, &path);
+    int64_t deadline = ucm_now() + spec->patience;
     int rc = make_file(directory, &path);
     for (; rc == -EEXIST && ucm_now() < deadline; rc = make_file(directory, &path)) {
         ucm_sleep(UCM_MILLISECOND);
         ucm_mount_refresh_quickly(path.text); /* some mounts refuse by a name that is cached */
     }
-    if (rc == -EEXIST && clear_if_lapsed(directory, &path, terms->lifetime))
+    if (rc == -EEXIST && clear_if_expired(directory, &path, spec->lifetime))
         rc = make_file(directory, &path);
     if (rc == 0)
-        *claim = (struct ucm_claim){directory, terms, ucm_now()};
+        *lockfile = (struct ucm_lockfile){directory, spec, ucm_now()};
     return rc == -EEXIST ? -EAGAIN : 0;
 }
 
-void ucm_claim_renew(struct ucm_claim *claim)
+void ucm_lockfile_renew(struct ucm_lockfile *lockfile)
 {
-    if (!claim->directory || ucm_now() - claim->renewed_at < claim->terms->lifetime / 8)
+    if (!lockfile->directory || ucm_now() - lockfile->renewed_at < lockfile->spec->lifetime / 8)
         return;
     struct ucm_path path;
-    ucm_claim_path(claim->directory, claim->terms->name, &path);
-    claim->renewed_at = ucm_now();
+    ucm_lockfile_path(lockfile->directory, lockfile->spec->name, &path);
+    lockfile->renewed_at = ucm_now();
     UCM_SYS(utimensat, AT_FDCWD, path.text, NULL, 0);
 }
 
-void ucm_claim_drop(const struct ucm_claim *claim)
+void ucm_lockfile_release(const struct ucm_lockfile *lockfile)
 {
-    if (!claim->directory)
+    if (!lockfile->directory)
         return;
     struct ucm_path path;
-    ucm_claim_path(claim->directory, claim->terms->name, &path);
+    ucm_lockfile_path(lockfile->directory, lockfile->spec->name, &path);
     UCM_SYS(unlink, path.text);
 }

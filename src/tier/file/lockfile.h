@@ -1,28 +1,28 @@
 /* A lock that holds between hosts even where byte locks do not, as with NFS's `nolock` and most
  * FUSE daemons: a file that only one of them can make. Nothing removes it when its holder dies, so
- * it lapses, and a holder that stalls for that long may then have company. */
+ * it expires, and a holder that stalls for that long may then have company. */
 #ifndef UCM_TIER_FILE_LOCKFILE_H
 #define UCM_TIER_FILE_LOCKFILE_H
 
 #include "tier/file/directory.h"
 
-struct ucm_claim_terms {
+struct ucm_lockfile_spec {
     const char *name;
     int64_t patience, lifetime;
 };
 
-struct ucm_claim {
+struct ucm_lockfile {
     const struct ucm_directory *directory; /* NULL unless the file was made */
-    const struct ucm_claim_terms *terms;
+    const struct ucm_lockfile_spec *spec;
     int64_t renewed_at;
 };
 
 /* -EAGAIN if another has it. Succeeds without a file on a local disk, which needs none, and where
  * none can be made: a full disk must still be evicted from. */
-int ucm_claim_take(const struct ucm_directory *directory, const struct ucm_claim_terms *terms,
-                   struct ucm_claim *claim);
+int ucm_lockfile_take(const struct ucm_directory *directory, const struct ucm_lockfile_spec *spec,
+                      struct ucm_lockfile *lockfile);
 /* Cheap enough to call at every step of a long job. */
-void ucm_claim_renew(struct ucm_claim *claim);
-void ucm_claim_drop(const struct ucm_claim *claim);
+void ucm_lockfile_renew(struct ucm_lockfile *lockfile);
+void ucm_lockfile_release(const struct ucm_lockfile *lockfile);
 
 #endif

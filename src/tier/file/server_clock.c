@@ -29,7 +29,7 @@ int ucm_server_time(const struct ucm_directory *directory, int64_t *now)
     if (!directory->is_shared)
         return 0;
     struct ucm_path claims;
-    ucm_claim_path(directory, "", &claims);
+    ucm_lockfile_path(directory, "", &claims);
     /* The root comes second, since a change to it has every host look its buckets up again. */
     return stamp(claims.text, now) == 0 ? 0 : stamp(directory->roots[0], now);
 }
