@@ -9,7 +9,7 @@
 
 #define LEAST_PATIENCE (2 * UCM_SECOND) /* at start, so that a mistake is not missed */
 
-/* The key of the note that says that the tier's latest read failed. */
+/* The key of the entry that says that the tier's latest read failed. */
 static const ucm_id any_record;
 
 static const char *name_of(const struct ucm_lower *lower)
@@ -111,11 +111,12 @@ int ucm_lower_read(struct ucm_lower *lower, const ucm_id *key, struct ucm_read *
     int rc = lower->tier->ops->read(lower->tier, key, read);
     bool failed = rc < 0 && !read->refused && rc != -ENOENT && rc != -ENODATA && rc != -EBADMSG;
     ucm_breaker_end(&lower->breaker, &call, failed);
-    ucm_note_put(&lower->notes, &any_record, failed ? UCM_NOTE_UNREAD : UCM_NOTE_NONE);
+    ucm_negative_cache_put(&lower->negative_cache, &any_record,
+                           failed ? UCM_FAULT_READ_FAILED : UCM_FAULT_NONE);
     if (!failed)
         return rc;
-    if (ucm_note_get(&lower->notes, key) == UCM_NOTE_NONE)
-        ucm_note_put(&lower->notes, key, UCM_NOTE_UNREAD);
+    if (ucm_negative_cache_get(&lower->negative_cache, key) == UCM_FAULT_NONE)
+        ucm_negative_cache_put(&lower->negative_cache, key, UCM_FAULT_READ_FAILED);
     UCM_WARN_LIMITED("load kv cache failed: record %s in %s (%s)", ucm_id_hex(key).text,
                      name_of(lower), ucm_describe(rc));
     return rc;
@@ -131,7 +132,7 @@ static int ignore_bytes(struct ucm_read *read, uint64_t end)
  * read, a hit counts only once a trial has passed. */
 static bool can_read(struct ucm_lower *lower, const ucm_id *key)
 {
-    if (ucm_note_get(&lower->notes, &any_record) == UCM_NOTE_NONE)
+    if (ucm_negative_cache_get(&lower->negative_cache, &any_record) == UCM_FAULT_NONE)
         return true;
     _Alignas(UCM_IO_ALIGNMENT) uint8_t page[UCM_IO_ALIGNMENT];
     struct ucm_read trial = {.runs = &(struct iovec){page, sizeof page},
@@ -145,7 +146,7 @@ static bool can_read(struct ucm_lower *lower, const ucm_id *key)
 static bool is_above_doubt(struct ucm_lower *lower)
 {
     return atomic_load(&lower->connected) && ucm_breaker_is_prompt(&lower->breaker) &&
-           ucm_note_get(&lower->notes, &any_record) == UCM_NOTE_NONE;
+           ucm_negative_cache_get(&lower->negative_cache, &any_record) == UCM_FAULT_NONE;
 }
 
 void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
@@ -158,7 +159,8 @@ void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs
     lower->tier->ops->recall(lower->tier, refs, count, found);
     for (size_t i = 0; i < count; i++)
         if (found[i] && !found_above[i])
-            found[i] = ucm_note_get(&lower->notes, &refs[i].key) != UCM_NOTE_HIDDEN;
+            found[i] =
+                ucm_negative_cache_get(&lower->negative_cache, &refs[i].key) != UCM_FAULT_HIDDEN;
 }
 
 int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
@@ -177,8 +179,9 @@ int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs,
                          ucm_describe(rc));
     for (size_t i = 0; i < count; i++)
         if (found[i] && !found_above[i])
-            found[i] = ucm_note_get(&lower->notes, &refs[i].key) != UCM_NOTE_HIDDEN &&
-                       can_read(lower, &refs[i].key);
+            found[i] =
+                ucm_negative_cache_get(&lower->negative_cache, &refs[i].key) != UCM_FAULT_HIDDEN &&
+                can_read(lower, &refs[i].key);
     return rc;
 }
 
@@ -195,7 +198,7 @@ int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
     struct ucm_call call;
     if (!begin(lower, UCM_CALL_WRITE, &call))
         return -ETIMEDOUT;
-    bool replace = ucm_note_get(&lower->notes, &ref->key) != UCM_NOTE_NONE;
+    bool replace = ucm_negative_cache_get(&lower->negative_cache, &ref->key) != UCM_FAULT_NONE;
     struct ucm_record_ref ranked = with_bonus(lower, *ref);
     struct ucm_record bytes = {record->runs, record->run_count, record->bytes};
     int rc = lower->tier->ops->write(lower->tier, &ranked, &bytes, replace);
@@ -203,7 +206,8 @@ int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
     if (rc == 0 && lower->stage.kind != UCM_TIER_EMPTY)
         ucm_note_metric(UCM_COUNTER, "saved_bytes", name_of(lower), (double)record->bytes);
     if (replace && (rc == 0 || ucm_is_denial(rc)))
-        ucm_note_put(&lower->notes, &ref->key, rc == 0 ? UCM_NOTE_NONE : UCM_NOTE_HIDDEN);
+        ucm_negative_cache_put(&lower->negative_cache, &ref->key,
+                               rc == 0 ? UCM_FAULT_NONE : UCM_FAULT_HIDDEN);
     if (rc < 0 && !lower->tier->read_only) /* which it said at start */
         UCM_WARN_LIMITED("dump kv cache failed in %s (%s): the record is not kept there",
                          name_of(lower), ucm_describe(rc));
@@ -231,6 +235,6 @@ int ucm_lower_remove(struct ucm_lower *lower, const ucm_id *key)
         rc = lower->tier->ops->remove(lower->tier, key);
         ucm_breaker_end(&lower->breaker, &call, rc < 0);
     }
-    ucm_note_put(&lower->notes, key, rc < 0 ? UCM_NOTE_HIDDEN : UCM_NOTE_NONE);
+    ucm_negative_cache_put(&lower->negative_cache, key, rc < 0 ? UCM_FAULT_HIDDEN : UCM_FAULT_NONE);
     return rc;
 }

@@ -12,7 +12,7 @@ struct ucm_lower {
     struct ucm_stage stage;
     struct ucm_breaker breaker;
     /* For the store to set, before the first call. */
-    struct ucm_notes notes;
+    struct ucm_negative_cache negative_cache;
     const struct ucm_bonus *bonus; /* may be NULL */
 
     atomic_bool connected;

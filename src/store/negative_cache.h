@@ -1,28 +1,30 @@
 /* What went wrong lately with a lower tier's records. The handle that reads a record is seldom the
- * one that looks it up, so the notes lie in Cache's pool, or without one are the whole process's.
- * A newer note may push out an older one, which costs one more failed load. */
+ * one that looks it up, so the entries lie in Cache's pool, or without one are the whole process's.
+ * A newer entry may push out an older one, which costs one more failed load. */
 #ifndef UCM_STORE_NEGATIVE_CACHE_H
 #define UCM_STORE_NEGATIVE_CACHE_H
 
 #include "tier/tier.h"
 
-enum ucm_note {
-    UCM_NOTE_NONE,
-    UCM_NOTE_UNREAD, /* its read failed: the next write replaces it */
-    UCM_NOTE_HIDDEN, /* that too, and it could not be got rid of: lookups miss */
+enum ucm_fault {
+    UCM_FAULT_NONE,
+    UCM_FAULT_READ_FAILED, /* its read failed: the next write replaces it */
+    UCM_FAULT_HIDDEN,      /* that too, and it could not be got rid of: lookups miss */
 };
 
-struct ucm_notes {
+struct ucm_negative_cache {
     _Atomic uint64_t *words;
     uint32_t count;
     ucm_id tier;
 };
 
 /* `cache` may be NULL. */
-struct ucm_notes ucm_notes_on(const struct ucm_tier *tier, struct ucm_tier *cache);
+struct ucm_negative_cache ucm_negative_cache_of(const struct ucm_tier *tier,
+                                                struct ucm_tier *cache);
 
-/* A note lasts ten minutes, since another host may have mended the record. */
-enum ucm_note ucm_note_get(const struct ucm_notes *notes, const ucm_id *key);
-void ucm_note_put(const struct ucm_notes *notes, const ucm_id *key, enum ucm_note note);
+/* An entry lasts ten minutes, since another host may have mended the record. */
+enum ucm_fault ucm_negative_cache_get(const struct ucm_negative_cache *table, const ucm_id *key);
+void ucm_negative_cache_put(const struct ucm_negative_cache *table, const ucm_id *key,
+                            enum ucm_fault fault);
 
 #endif

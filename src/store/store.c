@@ -134,7 +134,8 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
     if (rc < 0)
         UCM_WARN("going without Cache: %s", ucm_last_error());
     for (size_t i = 0; i < store->lower_count; i++)
-        store->lowers[i].notes = ucm_notes_on(store->lowers[i].tier, store->cache);
+        store->lowers[i].negative_cache =
+            ucm_negative_cache_of(store->lowers[i].tier, store->cache);
     ucm_uses_open(store);
     ucm_meters_open(store);
     return 0;

@@ -327,10 +327,10 @@ static void cache_mark_checked(struct ucm_tier *tier, const struct ucm_record_bu
     ucm_pool_unlock(pool);
 }
 
-static _Atomic uint64_t *cache_notes(struct ucm_tier *tier, uint32_t *count)
+static _Atomic uint64_t *cache_negative_cache(struct ucm_tier *tier, uint32_t *count)
 {
     *count = as_cache(tier)->pool.extents;
-    return as_cache(tier)->pool.notes;
+    return as_cache(tier)->pool.negative_cache;
 }
 
 static const struct ucm_history *cache_history(struct ucm_tier *tier)
@@ -449,7 +449,7 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct u
                   .mark_clean = cache_mark_clean,
                   .mark_dirty = cache_mark_dirty,
                   .mark_checked = cache_mark_checked,
-                  .notes = cache_notes,
+                  .negative_cache = cache_negative_cache,
                   .history = cache_history,
                   .maintain = cache_maintain,
                   .state = cache_state,

@@ -76,8 +76,8 @@ struct ucm_pool {
 
     struct ucm_pool_header *header;
     struct ucm_slot *slots;
-    _Atomic uint64_t *notes; /* as many as extents */
-    uint32_t *next_extent;   /* of a record's chain, or of the free list */
+    _Atomic uint64_t *negative_cache; /* as many as extents */
+    uint32_t *next_extent;            /* of a record's chain, or of the free list */
     uint32_t *buckets;
     struct ucm_heap queues[UCM_QUEUES];
     struct ucm_history history;

@@ -170,8 +170,8 @@ static int map_pool(struct ucm_pool *pool)
 
     pool->header = (struct ucm_pool_header *)base;
     pool->slots = (struct ucm_slot *)(base + UCM_IO_ALIGNMENT);
-    pool->notes = (_Atomic uint64_t *)(pool->slots + pool->extents);
-    struct ucm_heap_node *nodes = (struct ucm_heap_node *)(pool->notes + pool->extents);
+    pool->negative_cache = (_Atomic uint64_t *)(pool->slots + pool->extents);
+    struct ucm_heap_node *nodes = (struct ucm_heap_node *)(pool->negative_cache + pool->extents);
     pool->next_extent = (uint32_t *)(nodes + pool->extents);
     pool->buckets = pool->next_extent + pool->extents;
     for (size_t i = 0; i < UCM_QUEUES; i++)

@@ -57,8 +57,8 @@ struct ucm_cache_ops {
     int (*mark_dirty)(struct ucm_tier *tier, const ucm_id *key);
 
     void (*mark_checked)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
-    /* Words that all its users share, zero at first, for the store's own notes. */
-    _Atomic uint64_t *(*notes)(struct ucm_tier *tier, uint32_t *count);
+    /* Words that all its users share, zero at first, for the store's negative cache. */
+    _Atomic uint64_t *(*negative_cache)(struct ucm_tier *tier, uint32_t *count);
     /* The history that all its users share. It evicts by the first bonus there. */
     const struct ucm_history *(*history)(struct ucm_tier *tier);
 
