@@ -46,7 +46,7 @@ struct ucm_store {
     struct ucm_history history; /* Cache's, or else this handle's own */
     struct ucm_thread_pool *thread_pools[UCM_THREAD_POOLS];
     struct ucm_scratch scratch;
-    struct ucm_precedence precedence;
+    struct ucm_write_throttle write_throttle;
     struct ucm_meters meters;
 
     pthread_mutex_t lock;

@@ -77,7 +77,7 @@ int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const stru
     }
     atomic_fetch_add(&task->references, 1); /* its jobs' */
     if (kind == UCM_TASK_LOAD)
-        ucm_precedence_begin_load(&store->precedence);
+        ucm_write_throttle_begin_load(&store->write_throttle);
     enlist(task);
     *out = task;
     return 0;
@@ -143,7 +143,7 @@ static void update(struct ucm_task *task)
         task->outcome = conclude(task);
         ucm_meter_task(task);
         if (task->kind == UCM_TASK_LOAD)
-            ucm_precedence_end_load(&task->store->precedence);
+            ucm_write_throttle_end_load(&task->store->write_throttle);
         pthread_cond_broadcast(&task->ended);
     }
 }

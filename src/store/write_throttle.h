@@ -10,14 +10,14 @@
 #define UCM_LOADS_TURN (200 * UCM_MILLISECOND)
 #define UCM_SHARED_TURN (50 * UCM_MILLISECOND)
 
-struct ucm_precedence {
+struct ucm_write_throttle {
     atomic_uint loads;
     _Atomic int64_t loading_since;
 };
 
-void ucm_precedence_begin_load(struct ucm_precedence *precedence);
-void ucm_precedence_end_load(struct ucm_precedence *precedence);
+void ucm_write_throttle_begin_load(struct ucm_write_throttle *throttle);
+void ucm_write_throttle_end_load(struct ucm_write_throttle *throttle);
 /* Returns when a write may start: after UCM_LOADS_TURN at most. */
-void ucm_precedence_give_way(struct ucm_precedence *precedence);
+void ucm_write_throttle_wait(struct ucm_write_throttle *throttle);
 
 #endif

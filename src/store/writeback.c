@@ -35,7 +35,7 @@ static void run_writer(struct ucm_job *job)
 {
     struct ucm_writer *writer = UCM_CONTAINER(job, struct ucm_writer, job);
     struct ucm_store *store = writer->store;
-    ucm_precedence_give_way(&store->precedence);
+    ucm_write_throttle_wait(&store->write_throttle);
     atomic_store(&writer->posted, false);
     /* One record a turn, so that the thread pool's other work is not shut out, and a store that is
      * closing does not go on with the records of those that stay. */

@@ -27,7 +27,7 @@ static int reserve(const struct ucm_span *span, struct ucm_record_buffer *buffer
         if (rc == 0 || rc == -EEXIST || !ucm_keeps_below(store))
             return rc;
     }
-    ucm_precedence_give_way(&store->precedence); /* this dump is also the write */
+    ucm_write_throttle_wait(&store->write_throttle); /* this dump is also the write */
     return ucm_task_take_scratch(task, ucm_span_shape(span).bytes, !ucm_task_has_all_shards(task),
                                  buffer);
 }

@@ -23,7 +23,7 @@ static void run_sequel(struct ucm_job *job)
     struct sequel *sequel = UCM_CONTAINER(job, struct sequel, job);
     struct ucm_store *store = sequel->store;
     struct ucm_record_buffer buffer = {0};
-    ucm_precedence_give_way(&store->precedence);
+    ucm_write_throttle_wait(&store->write_throttle);
     if (ucm_cache_ops(store)->acquire(store->cache, &sequel->ref, &buffer) == 0)
         ucm_write_lower(store, &sequel->ref, &buffer, store->lower_count - 1);
     ucm_store_return_buffer(store, &buffer);
