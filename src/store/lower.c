@@ -65,7 +65,7 @@ int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct 
     return 0;
 }
 
-void ucm_lower_keep_up(struct ucm_lower *lower)
+void ucm_lower_maintain(struct ucm_lower *lower)
 {
     if (lower->tier->ops->maintain && atomic_load(&lower->connected))
         lower->tier->ops->maintain(lower->tier);

@@ -25,11 +25,11 @@ struct ucm_lower {
 };
 
 /* Waits for the tier until its deadline at most, and fails only for a mistake in the settings:
- * after a fault, ucm_lower_keep_up goes on trying. Needs ucm_lower_close, even if it fails. */
+ * after a fault, ucm_lower_maintain goes on trying. Needs ucm_lower_close, even if it fails. */
 int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct ucm_stage *stage,
                    const struct ucm_config *config);
 /* Called a few times a second. */
-void ucm_lower_keep_up(struct ucm_lower *lower);
+void ucm_lower_maintain(struct ucm_lower *lower);
 /* False if an attempt to connect still hangs at the deadline: the tier must then stay open. */
 bool ucm_lower_drain(struct ucm_lower *lower, int64_t deadline);
 void ucm_lower_close(struct ucm_lower *lower);

@@ -95,7 +95,7 @@ static void estimate_hits(struct ucm_store *store, size_t index)
     }
 }
 
-void ucm_meters_keep_up(struct ucm_store *store)
+void ucm_meters_maintain(struct ucm_store *store)
 {
     struct ucm_meters *meters = &store->meters;
     for (size_t i = 0; i < store->lower_count; i++)

@@ -21,11 +21,11 @@ struct ucm_meters {
     atomic_bool has_looked_up;
 };
 
-/* Once the tiers are open; and when the upkeep has ended. */
+/* Once the tiers are open; and when maintenance has ended. */
 void ucm_meters_open(struct ucm_store *store);
 void ucm_meters_close(struct ucm_store *store);
 /* Sets the gauges. Called a few times a second. */
-void ucm_meters_keep_up(struct ucm_store *store);
+void ucm_meters_maintain(struct ucm_store *store);
 
 /* For a task that has just got its results. */
 void ucm_meter_task(const struct ucm_task *task);

@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define UPKEEP_PERIOD (250 * UCM_MILLISECOND)
+#define MAINTENANCE_PERIOD (250 * UCM_MILLISECOND)
 /* Nothing reads ahead of a direct read. With more, the readers' rings outgrow the CPU's cache. */
 #define LEAST_DIRECT_STEP_BYTES UCM_MIB
 #define GRACE (2 * UCM_SECOND) /* for threads that have nothing left to do, unless they hang */
@@ -41,9 +41,9 @@ void ucm_store_return_buffer(struct ucm_store *store, struct ucm_record_buffer *
     *buffer = (struct ucm_record_buffer){0};
 }
 
-static bool wait_for_next_upkeep(struct ucm_store *store)
+static bool wait_for_next_maintenance(struct ucm_store *store)
 {
-    int64_t due = ucm_now() + UPKEEP_PERIOD;
+    int64_t due = ucm_now() + MAINTENANCE_PERIOD;
     pthread_mutex_lock(&store->lock);
     for (bool early = true; early && !store->closing;)
         early = ucm_cond_wait_until(&store->closing_begun, &store->lock, due);
@@ -54,11 +54,11 @@ static bool wait_for_next_upkeep(struct ucm_store *store)
 
 /* Threads that hang in one tier must not keep the work that is queued behind them from the other
  * tiers, or from failing. With one tier, dirty records may as well wait for it. */
-static void keep_lowers_up(struct ucm_store *store)
+static void maintain_lowers(struct ucm_store *store)
 {
     bool stalled = false;
     for (size_t i = 0; i < store->lower_count; i++) {
-        ucm_lower_keep_up(&store->lowers[i]);
+        ucm_lower_maintain(&store->lowers[i]);
         stalled |= ucm_breaker_is_stalled(&store->lowers[i].breaker);
     }
     ucm_thread_pool_use_spare(store->thread_pools[UCM_THREADS_READ], stalled);
@@ -67,15 +67,15 @@ static void keep_lowers_up(struct ucm_store *store)
                               stalled && store->lower_count > 1);
 }
 
-static void keep_up(struct ucm_job *job)
+static void maintain(struct ucm_job *job)
 {
-    struct ucm_store *store = UCM_CONTAINER(job, struct ucm_store, upkeep);
+    struct ucm_store *store = UCM_CONTAINER(job, struct ucm_store, maintenance);
     uint64_t waiting = 0;
-    while (wait_for_next_upkeep(store)) {
+    while (wait_for_next_maintenance(store)) {
         ucm_partial_records_expire(store, ucm_now() - 2 * store->timeout_ns);
-        keep_lowers_up(store);
-        ucm_touches_keep_up(store);
-        ucm_meters_keep_up(store);
+        maintain_lowers(store);
+        ucm_touches_maintain(store);
+        ucm_meters_maintain(store);
         if (!store->cache)
             continue;
         ucm_cache_ops(store)->maintain(store->cache);
@@ -156,7 +156,7 @@ static int start_thread_pools(struct ucm_store *store, const struct ucm_config *
         [UCM_THREADS_READ] = {"ucm-read", config->io_threads},
         [UCM_THREADS_WRITE] = {"ucm-write", store->writer_count},
         [UCM_THREADS_FLUSH] = {"ucm-flush", 1},
-        [UCM_THREADS_KEEP] = {"ucm-keep", 1},
+        [UCM_THREADS_MAINTAIN] = {"ucm-keep", 1},
     };
     for (size_t i = 0; i < UCM_THREAD_POOLS; i++) {
         int rc = ucm_thread_pool_start(plan[i].name, plan[i].threads, &config->cores,
@@ -211,7 +211,7 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
     atomic_init(&store->references, 1);
     store->process = getpid();
     store->timeout_ns = config.timeout_ms * UCM_MILLISECOND;
-    store->upkeep.run = keep_up;
+    store->maintenance.run = maintain;
     pthread_mutex_init(&store->lock, NULL);
     pthread_mutex_init(&store->partials_lock, NULL);
     ucm_cond_init(&store->closing_begun);
@@ -228,8 +228,8 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
         return rc;
     }
     ucm_writeback_init(store);
-    ucm_thread_pool_post(store->thread_pools[UCM_THREADS_KEEP], UCM_PRIORITY_NORMAL,
-                         &store->upkeep);
+    ucm_thread_pool_post(store->thread_pools[UCM_THREADS_MAINTAIN], UCM_PRIORITY_NORMAL,
+                         &store->maintenance);
     atomic_store(&store->handle_kind, UCM_HANDLE_STORE);
     *out = store;
     return 0;
@@ -266,7 +266,7 @@ void ucm_store_close(ucm_store *store)
     pthread_mutex_unlock(&store->lock);
     deadline = (int64_t)ucm_max((uint64_t)deadline, (uint64_t)(ucm_now() + GRACE));
     bool idle = drain_tasks(store, deadline);
-    idle &= ucm_thread_pool_drain(store->thread_pools[UCM_THREADS_KEEP], deadline);
+    idle &= ucm_thread_pool_drain(store->thread_pools[UCM_THREADS_MAINTAIN], deadline);
     idle &= ucm_thread_pool_drain(store->thread_pools[UCM_THREADS_WRITE], deadline);
     if (idle && drain_lowers(store)) {
         ucm_store_release(store);

@@ -23,7 +23,7 @@ enum ucm_threads {
     UCM_THREADS_READ,  /* lookups, reads and removals in lower tiers */
     UCM_THREADS_WRITE, /* Cache to lower tiers */
     UCM_THREADS_FLUSH,
-    UCM_THREADS_KEEP, /* upkeep by the clock */
+    UCM_THREADS_MAINTAIN, /* maintenance by the clock */
     UCM_THREAD_POOLS,
 };
 
@@ -54,7 +54,7 @@ struct ucm_store {
     bool closing;
     struct ucm_task *running;              /* tasks that still have jobs, newest first */
     struct ucm_touches *touches, *awaited; /* that have yet to be posted */
-    struct ucm_job upkeep;
+    struct ucm_job maintenance;
 
     pthread_mutex_t partials_lock;
     struct ucm_partial_record *partials[UCM_PARTIAL_BUCKETS];

@@ -112,7 +112,7 @@ void ucm_touches_finish(struct ucm_store *store, int64_t deadline)
         ucm_sleep(200 * UCM_MICROSECOND);
 }
 
-void ucm_touches_keep_up(struct ucm_store *store)
+void ucm_touches_maintain(struct ucm_store *store)
 {
     pthread_mutex_lock(&store->lock);
     struct ucm_touches *awaited = store->awaited;

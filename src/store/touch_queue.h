@@ -16,6 +16,6 @@ void ucm_touches_post(struct ucm_store *store);
 /* The same, and waits for them until the deadline, since they may find records to write back. */
 void ucm_touches_finish(struct ucm_store *store, int64_t deadline);
 /* Starts on those, and on the awaited that have appeared. Called a few times a second. */
-void ucm_touches_keep_up(struct ucm_store *store);
+void ucm_touches_maintain(struct ucm_store *store);
 
 #endif

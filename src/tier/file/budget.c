@@ -240,7 +240,7 @@ static void run_watch(struct ucm_job *job)
     atomic_store(&budget->next_watch, ucm_now() + period);
 }
 
-void ucm_budget_keep_up(struct ucm_budget *budget)
+void ucm_budget_maintain(struct ucm_budget *budget)
 {
     int64_t due = atomic_load(&budget->next_watch);
     if (ucm_now() >= due && atomic_compare_exchange_strong(&budget->next_watch, &due, INT64_MAX))

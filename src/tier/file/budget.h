@@ -28,7 +28,7 @@ uint64_t ucm_budget_used(const struct ucm_budget *budget);
 void ucm_budget_scan_soon(struct ucm_budget *budget);
 
 /* Watches the disk's free space in the background. Call it a few times a second. */
-void ucm_budget_keep_up(struct ucm_budget *budget);
+void ucm_budget_maintain(struct ucm_budget *budget);
 
 /* Charges for an empty file and gives it its full size, so that a scan counts all of it. -EDQUOT if
  * eviction cannot make room in time, and -ENOSPC if it never could. */

@@ -226,7 +226,7 @@ void ucm_index_forget(struct ucm_index *index, const ucm_id *key)
     pthread_mutex_unlock(&index->lock);
 }
 
-void ucm_index_keep_up(struct ucm_index *index)
+void ucm_index_maintain(struct ucm_index *index)
 {
     pthread_mutex_lock(&index->lock);
     take_changes(index);

@@ -27,7 +27,7 @@ void ucm_index_recall(struct ucm_index *index, const struct ucm_record_ref *refs
 /* For a record that was found to be gone. */
 void ucm_index_forget(struct ucm_index *index, const ucm_id *key);
 /* Takes in the kernel's reports, of which only so many can queue. */
-void ucm_index_keep_up(struct ucm_index *index);
+void ucm_index_maintain(struct ucm_index *index);
 
 /* ---- This may hang ---- */
 

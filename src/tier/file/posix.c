@@ -60,11 +60,11 @@ static void posix_recall(struct ucm_tier *tier, const struct ucm_record_ref *ref
 static void posix_maintain(struct ucm_tier *tier)
 {
     struct posix *posix = as_posix(tier);
-    ucm_index_keep_up(posix->index);
+    ucm_index_maintain(posix->index);
     if (posix->only_looks_up) /* and so never reads the ledger again */
         return;
     if (!tier->read_only)
-        ucm_budget_keep_up(posix->budget);
+        ucm_budget_maintain(posix->budget);
     const char *name = ucm_tier_kind_name(posix->kind);
     ucm_note_metric(UCM_GAUGE, "used_bytes", name, (double)ucm_budget_used(posix->budget));
     ucm_note_metric(UCM_GAUGE, "budget_bytes", name, (double)ucm_budget_limit(posix->budget));
