@@ -192,8 +192,8 @@ class Store:
         return self._start(_native.dump, layout, blocks, memory)
 
     def park(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
-        """As src/store/park.h describes."""
-        return self._start(_native.park, layout, blocks, memory)
+        """As src/python_abi.h describes."""
+        return self._start(_native.offload, layout, blocks, memory)
 
     def pin(self, layout: Layout, blocks: Blocks) -> Task:
         return self._start(_native.pin, layout, blocks)

@@ -357,7 +357,7 @@ remove = _bind(_blocking, "ucm_remove", c_int, _START)
 survey = _bind(
     _blocking, "ucm_private_survey", c_int, [*_START[:2], c_uint32, c_bool, c_bool, _Out]
 )
-park = _bind(_blocking, "ucm_private_park", c_int, _START)
+offload = _bind(_blocking, "ucm_private_offload", c_int, _START)
 flush = _bind(_blocking, "ucm_flush", c_int, [c_void_p, _Out])
 task_poll = _bind(_instant, "ucm_task_poll", c_int, [c_void_p])
 task_wait = _bind(_blocking, "ucm_task_wait", c_int, [c_void_p, c_int64])

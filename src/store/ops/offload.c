@@ -8,7 +8,7 @@
 
 #include <stdlib.h>
 
-static int park(struct ucm_span *span, struct ucm_record_buffer *buffer, uint32_t *checksums)
+static int offload(struct ucm_span *span, struct ucm_record_buffer *buffer, uint32_t *checksums)
 {
     struct ucm_store *store = span->task->store;
     struct ucm_shape shape = ucm_span_shape(span);
@@ -20,7 +20,7 @@ static int park(struct ucm_span *span, struct ucm_record_buffer *buffer, uint32_
     return rc < 0 ? rc : ucm_span_keep_pinned(span, buffer);
 }
 
-static void run_park(struct ucm_job *job)
+static void run_offload(struct ucm_job *job)
 {
     struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
     struct ucm_task *task = span->task;
@@ -29,14 +29,14 @@ static void run_park(struct ucm_job *job)
         struct ucm_record_buffer buffer = {0};
         uint32_t *checksums =
             UCM_SYS_POINTER(calloc, ucm_span_shape(span).cells, sizeof *checksums);
-        rc = checksums ? park(span, &buffer, checksums) : -ENOMEM;
+        rc = checksums ? offload(span, &buffer, checksums) : -ENOMEM;
         free(checksums);
         ucm_store_return_buffer(task->store, &buffer);
     }
     ucm_span_finish(span, rc);
 }
 
-int ucm_private_park(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
+int ucm_private_offload(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
 {
-    return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_THREADS_DUMP, run_park, task);
+    return ucm_task_start(store, UCM_TASK_DUMP, batch, UCM_THREADS_DUMP, run_offload, task);
 }

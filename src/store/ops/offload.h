@@ -6,6 +6,6 @@
 
 /* As ucm_dump of all shards, for ids that nothing else has, but only to Cache. The records are
  * pinned from the start until the task is freed. */
-UCM_API int ucm_private_park(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
+UCM_API int ucm_private_offload(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
 
 #endif
