@@ -22,11 +22,11 @@ static struct ucm_metric *histogram(const char *direction, const char *quantity)
     return ucm_private_metric(UCM_HISTOGRAM, name, "");
 }
 
-static struct ucm_transfer_meters transfer_meters(const char *direction)
+static struct ucm_transfer_metrics transfer_metrics(const char *direction)
 {
-    return (struct ucm_transfer_meters){histogram(direction, "blocks_num"),
-                                        histogram(direction, "duration"),
-                                        histogram(direction, "speed")};
+    return (struct ucm_transfer_metrics){histogram(direction, "blocks_num"),
+                                         histogram(direction, "duration"),
+                                         histogram(direction, "speed")};
 }
 
 static struct ucm_metric *breaker_gauge(const struct ucm_lower *lower)
@@ -34,45 +34,45 @@ static struct ucm_metric *breaker_gauge(const struct ucm_lower *lower)
     return ucm_private_metric(UCM_GAUGE, "breaker_open", lower->stage.name);
 }
 
-void ucm_meters_open(struct ucm_store *store)
+void ucm_store_metrics_open(struct ucm_store *store)
 {
-    struct ucm_meters *meters = &store->meters;
+    struct ucm_store_metrics *metrics = &store->metrics;
     for (size_t i = 0; i < store->lower_count; i++)
         breaker_gauge(&store->lowers[i]);
     for (size_t tier = 0; tier < tier_count(store); tier++) /* a prefetch needs no device */
         ucm_private_metric(UCM_COUNTER, "damaged_records", name_of(store, tier));
     if (!store->device)
         return;
-    meters->loads = transfer_meters("load");
-    meters->dumps = transfer_meters("save");
+    metrics->loads = transfer_metrics("load");
+    metrics->dumps = transfer_metrics("save");
     ucm_private_metric(UCM_COUNTER, "dropped_records", "");
     if (store->cache)
-        meters->cached_bytes = ucm_private_metric(UCM_COUNTER, "saved_bytes", "Cache");
+        metrics->cached_bytes = ucm_private_metric(UCM_COUNTER, "saved_bytes", "Cache");
     for (size_t tier = 0; tier < tier_count(store); tier++) {
         const char *name = name_of(store, tier);
-        meters->loaded_bytes[tier] = ucm_private_metric(UCM_COUNTER, "loaded_bytes", name);
+        metrics->loaded_bytes[tier] = ucm_private_metric(UCM_COUNTER, "loaded_bytes", name);
         ucm_private_metric(UCM_COUNTER, "saved_bytes", name);
     }
 }
 
 void ucm_private_store_hide_transfers(ucm_store *store)
 {
-    struct ucm_meters *meters = &store->meters;
-    meters->loads = meters->dumps = (struct ucm_transfer_meters){0};
-    meters->cached_bytes = NULL;
+    struct ucm_store_metrics *metrics = &store->metrics;
+    metrics->loads = metrics->dumps = (struct ucm_transfer_metrics){0};
+    metrics->cached_bytes = NULL;
     for (size_t tier = 0; tier < UCM_MAX_TIERS; tier++)
-        meters->loaded_bytes[tier] = NULL;
+        metrics->loaded_bytes[tier] = NULL;
 }
 
 static void set_breaker(struct ucm_store *store, size_t lower, bool is_down)
 {
-    bool *was_down = &store->meters.is_counted_as_down[lower];
+    bool *was_down = &store->metrics.is_counted_as_down[lower];
     if (is_down != *was_down)
         ucm_metric_add(breaker_gauge(&store->lowers[lower]), is_down ? 1 : -1);
     *was_down = is_down;
 }
 
-void ucm_meters_close(struct ucm_store *store)
+void ucm_store_metrics_close(struct ucm_store *store)
 {
     for (size_t i = 0; i < store->lower_count; i++)
         set_breaker(store, i, false);
@@ -95,9 +95,9 @@ static void estimate_hits(struct ucm_store *store, size_t index)
     }
 }
 
-void ucm_meters_maintain(struct ucm_store *store)
+void ucm_store_metrics_maintain(struct ucm_store *store)
 {
-    struct ucm_meters *meters = &store->meters;
+    struct ucm_store_metrics *metrics = &store->metrics;
     for (size_t i = 0; i < store->lower_count; i++)
         set_breaker(store, i, ucm_lower_is_shunned(&store->lowers[i]));
     struct ucm_cache_state cache;
@@ -105,17 +105,17 @@ void ucm_meters_maintain(struct ucm_store *store)
         ucm_note_metric(UCM_GAUGE, "used_bytes", "Cache", (double)cache.used_bytes);
         ucm_note_metric(UCM_GAUGE, "budget_bytes", "Cache", (double)cache.capacity_bytes);
     }
-    if (!store->history.memory || !atomic_exchange(&meters->has_looked_up, false))
+    if (!store->history.memory || !atomic_exchange(&metrics->has_looked_up, false))
         return;
     for (size_t tier = 0; tier < tier_count(store); tier++)
         estimate_hits(store, tier);
 }
 
-void ucm_meter_task(const struct ucm_task *task)
+void ucm_count_task(const struct ucm_task *task)
 {
-    struct ucm_meters *meters = &task->store->meters;
+    struct ucm_store_metrics *metrics = &task->store->metrics;
     if (task->kind == UCM_TASK_LOOKUP || task->kind == UCM_TASK_LOOKUP_PREFIX)
-        atomic_store(&meters->has_looked_up, true);
+        atomic_store(&metrics->has_looked_up, true);
     if (task->kind != UCM_TASK_LOAD && task->kind != UCM_TASK_DUMP)
         return;
     const struct ucm_batch *batch = &task->batch;
@@ -128,26 +128,27 @@ void ucm_meter_task(const struct ucm_task *task)
     for (size_t tier = 0; tier < UCM_MAX_TIERS; tier++) {
         blocks += by_tier[tier];
         if (task->kind == UCM_TASK_LOAD)
-            ucm_metric_add(meters->loaded_bytes[tier], by_tier[tier] * block_bytes);
+            ucm_metric_add(metrics->loaded_bytes[tier], by_tier[tier] * block_bytes);
     }
     if (blocks == 0)
         return;
     int64_t nanoseconds = ucm_now() - (task->deadline - task->store->timeout_ns) + 1;
     double milliseconds = (double)nanoseconds / UCM_MILLISECOND;
-    struct ucm_transfer_meters *own = task->kind == UCM_TASK_LOAD ? &meters->loads : &meters->dumps;
+    struct ucm_transfer_metrics *own =
+        task->kind == UCM_TASK_LOAD ? &metrics->loads : &metrics->dumps;
     if (batch->first_shard == 0) /* so that blocks which move layer by layer count once */
         ucm_private_metric_note(own->blocks, blocks);
     ucm_private_metric_note(own->duration, milliseconds);
     ucm_private_metric_note(own->speed, blocks * block_bytes / UCM_MIB / milliseconds);
 }
 
-void ucm_meter_damaged(struct ucm_store *store, const char *tier_name)
+void ucm_count_damaged(struct ucm_store *store, const char *tier_name)
 {
     atomic_fetch_add(&store->damaged_records, 1);
     ucm_note_metric(UCM_COUNTER, "damaged_records", tier_name, 1);
 }
 
-void ucm_meter_dropped(struct ucm_store *store)
+void ucm_count_dropped(struct ucm_store *store)
 {
     atomic_fetch_add(&store->dropped_records, 1);
     ucm_note_metric(UCM_COUNTER, "dropped_records", "", 1);

@@ -9,12 +9,12 @@
 
 struct ucm_task;
 
-struct ucm_transfer_meters {
+struct ucm_transfer_metrics {
     struct ucm_metric *blocks, *duration, *speed;
 };
 
-struct ucm_meters {
-    struct ucm_transfer_meters loads, dumps;
+struct ucm_store_metrics {
+    struct ucm_transfer_metrics loads, dumps;
     struct ucm_metric *loaded_bytes[UCM_MAX_TIERS], *cached_bytes;
 
     bool is_counted_as_down[UCM_MAX_TIERS];
@@ -22,15 +22,15 @@ struct ucm_meters {
 };
 
 /* Once the tiers are open; and when maintenance has ended. */
-void ucm_meters_open(struct ucm_store *store);
-void ucm_meters_close(struct ucm_store *store);
+void ucm_store_metrics_open(struct ucm_store *store);
+void ucm_store_metrics_close(struct ucm_store *store);
 /* Sets the gauges. Called a few times a second. */
-void ucm_meters_maintain(struct ucm_store *store);
+void ucm_store_metrics_maintain(struct ucm_store *store);
 
 /* For a task that has just got its results. */
-void ucm_meter_task(const struct ucm_task *task);
-void ucm_meter_damaged(struct ucm_store *store, const char *tier_name);
-void ucm_meter_dropped(struct ucm_store *store);
+void ucm_count_task(const struct ucm_task *task);
+void ucm_count_damaged(struct ucm_store *store, const char *tier_name);
+void ucm_count_dropped(struct ucm_store *store);
 
 /* Before its first task, for a store whose transfers are only a test. */
 UCM_API void ucm_private_store_hide_transfers(ucm_store *store);

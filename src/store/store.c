@@ -75,7 +75,7 @@ static void maintain(struct ucm_job *job)
         ucm_partial_records_expire(store, ucm_now() - 2 * store->timeout_ns);
         maintain_lowers(store);
         ucm_touches_maintain(store);
-        ucm_meters_maintain(store);
+        ucm_store_metrics_maintain(store);
         if (!store->cache)
             continue;
         ucm_cache_ops(store)->maintain(store->cache);
@@ -87,7 +87,7 @@ static void maintain(struct ucm_job *job)
             ucm_store_wake_writers(store);
         waiting = state.oldest_unclaimed;
     }
-    ucm_meters_close(store);
+    ucm_store_metrics_close(store);
 }
 
 static int open_device(struct ucm_store *store, const struct ucm_config *config)
@@ -137,7 +137,7 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
         store->lowers[i].negative_cache =
             ucm_negative_cache_of(store->lowers[i].tier, store->cache);
     ucm_uses_open(store);
-    ucm_meters_open(store);
+    ucm_store_metrics_open(store);
     return 0;
 }
 

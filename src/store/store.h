@@ -47,7 +47,7 @@ struct ucm_store {
     struct ucm_thread_pool *thread_pools[UCM_THREAD_POOLS];
     struct ucm_scratch scratch;
     struct ucm_write_throttle write_throttle;
-    struct ucm_meters meters;
+    struct ucm_store_metrics metrics;
 
     pthread_mutex_t lock;
     pthread_cond_t closing_begun;

@@ -141,7 +141,7 @@ static void update(struct ucm_task *task)
         task->stopped = -ETIMEDOUT;
     if (task->jobs == 0 || (task->stopped && task->entered == 0)) {
         task->outcome = conclude(task);
-        ucm_meter_task(task);
+        ucm_count_task(task);
         if (task->kind == UCM_TASK_LOAD)
             ucm_write_throttle_end_load(&task->store->write_throttle);
         pthread_cond_broadcast(&task->ended);

@@ -15,7 +15,7 @@ int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
     for (size_t i = 0; i < count; i++)
         rc = ucm_lower_write(&store->lowers[i], ref, record);
     if (rc < 0 && count == store->lower_count)
-        ucm_meter_dropped(store);
+        ucm_count_dropped(store);
     return rc;
 }
 

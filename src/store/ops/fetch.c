@@ -100,7 +100,7 @@ static int read_whole(struct ucm_lower *lower, struct arrival *arrival)
 
 static int count_damage(struct ucm_store *store, const char *tier_name, const ucm_id *key)
 {
-    ucm_meter_damaged(store, tier_name);
+    ucm_count_damaged(store, tier_name);
     UCM_WARN_LIMITED("record %s in %s is damaged: dropping it, to be computed again",
                      ucm_id_hex(key).text, tier_name);
     return -EBADMSG;

@@ -119,7 +119,7 @@ void ucm_hand_off_run(struct ucm_job *job)
         }
     }
     if (rc < 0)
-        ucm_meter_dropped(store);
+        ucm_count_dropped(store);
     if (store->cache && store->lower_count > 1)
         post_sequel(store, span->refs);
     ucm_span_finish(span, rc < 0 ? rc : ucm_tier_index(store, store->lower_count - 1));
