@@ -211,9 +211,9 @@ class Store:
     def survey(
         self, layout: Layout, last_ids: bytes, blocks: int, *, below: bool, may_wait: bool
     ) -> Task:
-        """As src/store/survey.c describes."""
+        """As src/python_abi.h describes."""
         handle, batch = ctypes.c_void_p(), _batch(layout, Blocks(last_ids))
-        _native.check(_native.survey(self.handle, batch, blocks, below, may_wait, handle))
+        _native.check(_native.locate(self.handle, batch, blocks, below, may_wait, handle))
         return Task(handle, batch.count)
 
     def flush(self) -> Task:

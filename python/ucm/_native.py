@@ -354,8 +354,8 @@ dump = _bind(_blocking, "ucm_dump", c_int, _START)
 prefetch = _bind(_blocking, "ucm_prefetch", c_int, _START)
 pin = _bind(_blocking, "ucm_pin", c_int, _START)
 remove = _bind(_blocking, "ucm_remove", c_int, _START)
-survey = _bind(
-    _blocking, "ucm_private_survey", c_int, [*_START[:2], c_uint32, c_bool, c_bool, _Out]
+locate = _bind(
+    _blocking, "ucm_private_locate", c_int, [*_START[:2], c_uint32, c_bool, c_bool, _Out]
 )
 offload = _bind(_blocking, "ucm_private_offload", c_int, _START)
 flush = _bind(_blocking, "ucm_flush", c_int, [c_void_p, _Out])

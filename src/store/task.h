@@ -16,7 +16,7 @@ enum ucm_task_kind {
     UCM_TASK_PIN,
     UCM_TASK_REMOVE,
     UCM_TASK_FLUSH,
-    UCM_TASK_SURVEY,
+    UCM_TASK_LOCATE,
 };
 
 /* The blocks of a batch that lie in one record. */

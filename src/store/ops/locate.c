@@ -8,10 +8,10 @@
 
 /* Each id ends a record of `blocks`, and the batch's layout has one block to a record. The search
  * is of Cache, or else of the tiers below: as far as they remember, unless `may_wait`. */
-UCM_API int ucm_private_survey(ucm_store *store, const struct ucm_batch *batch, uint32_t blocks,
+UCM_API int ucm_private_locate(ucm_store *store, const struct ucm_batch *batch, uint32_t blocks,
                                bool below, bool may_wait, ucm_task **out);
 
-static void survey(struct ucm_search search)
+static void locate(struct ucm_search search)
 {
     struct ucm_task *task = search.task;
     int failure = 0;
@@ -32,13 +32,13 @@ static void survey(struct ucm_search search)
 static void run_on_reader(struct ucm_job *job)
 {
     struct ucm_task *task = UCM_CONTAINER(job, struct ucm_task, job);
-    survey((struct ucm_search){.task = task, .may_wait = true, .reach = UCM_REACH_BELOW});
+    locate((struct ucm_search){.task = task, .may_wait = true, .reach = UCM_REACH_BELOW});
 }
 
-int ucm_private_survey(ucm_store *store, const struct ucm_batch *batch, uint32_t blocks, bool below,
+int ucm_private_locate(ucm_store *store, const struct ucm_batch *batch, uint32_t blocks, bool below,
                        bool may_wait, ucm_task **out)
 {
-    int rc = ucm_task_create(store, UCM_TASK_SURVEY, batch, out);
+    int rc = ucm_task_create(store, UCM_TASK_LOCATE, batch, out);
     if (rc < 0)
         return rc;
     struct ucm_task *task = *out;
@@ -49,7 +49,7 @@ int ucm_private_survey(ucm_store *store, const struct ucm_batch *batch, uint32_t
         task->job.run = run_on_reader;
         ucm_thread_pool_post(store->thread_pools[UCM_THREADS_READ], UCM_PRIORITY_IDLE, &task->job);
     } else {
-        survey(
+        locate(
             (struct ucm_search){.task = task, .reach = below ? UCM_REACH_BELOW : UCM_REACH_CACHE});
     }
     return 0;

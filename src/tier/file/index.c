@@ -36,7 +36,7 @@ struct ucm_index {
     pthread_mutex_t lock;
     enum phase phase;
     struct ucm_watch watch; /* while STARTING, it is the starting thread's alone */
-    bool wants_survey;
+    bool wants_buckets;
     struct bucket buckets[UCM_FAN_OUT];
     struct ucm_key_set keys[UCM_FAN_OUT];
 };
@@ -109,7 +109,7 @@ static bool watch_roots(struct ucm_index *index)
     bool started = ucm_watch_start(&index->watch) == 0;
     pthread_mutex_lock(&index->lock);
     index->phase = started ? WATCHED : UNWATCHED;
-    index->wants_survey = started;
+    index->wants_buckets = started;
     if (started)
         ucm_index_fill_soon(index);
     return started;
@@ -129,10 +129,10 @@ static bool watch_bucket(struct ucm_index *index, unsigned number)
     return bucket->watch > 0;
 }
 
-static void survey(struct ucm_index *index)
+static void find_buckets(struct ucm_index *index)
 {
     bool exists[UCM_FAN_OUT];
-    index->wants_survey = false;
+    index->wants_buckets = false;
     pthread_mutex_unlock(&index->lock);
     ucm_directory_find_buckets(index->directory, exists);
     pthread_mutex_lock(&index->lock);
@@ -186,8 +186,8 @@ static void fill(struct ucm_job *job)
     struct ucm_index *index = UCM_CONTAINER(job, struct ucm_index, fill);
     atomic_store(&index->fill_posted, false);
     pthread_mutex_lock(&index->lock);
-    if (watch_roots(index) && may_list(index) && index->wants_survey)
-        survey(index);
+    if (watch_roots(index) && may_list(index) && index->wants_buckets)
+        find_buckets(index);
     for (unsigned number = 0; number < UCM_FAN_OUT && may_list(index); number++) {
         if (!index->buckets[number].wants_listing)
             continue;
