@@ -132,7 +132,7 @@ static int serve_split(struct ucm_span *span, const struct ucm_layout *split, se
     int lowest = 0;
     for (uint32_t part = 0; part < split->part_count && lowest >= 0; part++) {
         struct ucm_record_ref ref =
-            ucm_cover_ref(&(struct ucm_cover){span, split, span->count, 0}, part);
+            ucm_variant_ref(&(struct ucm_variant){span, split, span->count, 0}, part);
         struct ucm_span piece = *span;
         piece.refs = &ref;
         piece.split = split;
@@ -160,14 +160,15 @@ static int serve_any_split(struct ucm_span *span)
     if (result >= 0)
         return result;
     const struct ucm_layout *latest = atomic_load(&task->layout->latest_split);
-    struct ucm_cover cover = {.span = span, .split = latest ? latest : task->layout};
-    if ((result = serve_split(span, cover.split, serve)) != -ENOENT)
+    struct ucm_variant variant = {.span = span, .split = latest ? latest : task->layout};
+    if ((result = serve_split(span, variant.split, serve)) != -ENOENT)
         return result;
-    ucm_find_other_covers(&(struct ucm_search){.task = task, .may_wait = true}, &cover, 1, false);
-    if (cover.tier < 0)
+    ucm_find_other_variants(&(struct ucm_search){.task = task, .may_wait = true}, &variant, 1,
+                            false);
+    if (variant.tier < 0)
         return -ENOENT;
-    atomic_store(&task->layout->latest_split, cover.split);
-    return serve_split(span, cover.split, serve);
+    atomic_store(&task->layout->latest_split, variant.split);
+    return serve_split(span, variant.split, serve);
 }
 
 static void run_on_reader(struct ucm_job *job)

@@ -17,14 +17,14 @@ static void locate(struct ucm_search search)
     int failure = 0;
     search.failure = &failure;
     for (size_t next = 0; next < task->span_count && ucm_task_check(task) == 0; next += WINDOW) {
-        struct ucm_cover covers[WINDOW];
+        struct ucm_variant variants[WINDOW];
         size_t count = ucm_min(WINDOW, task->span_count - next);
         for (size_t i = 0; i < count; i++)
-            covers[i] = (struct ucm_cover){.span = &task->spans[next + i]};
-        ucm_find_other_covers(&search, covers, count, false);
+            variants[i] = (struct ucm_variant){.span = &task->spans[next + i]};
+        ucm_find_other_variants(&search, variants, count, false);
         for (size_t i = 0; i < count; i++)
             ucm_task_report(task, next + i, 1,
-                            covers[i].tier < 0 && failure ? -EIO : covers[i].tier);
+                            variants[i].tier < 0 && failure ? -EIO : variants[i].tier);
     }
     ucm_task_end_job(task);
 }

@@ -32,13 +32,13 @@ static struct window first_window(const struct ucm_search *search)
                            REMOTE_GROWTH};
 }
 
-static void report_cover(struct ucm_task *task, const struct ucm_cover *cover)
+static void report_variant(struct ucm_task *task, const struct ucm_variant *variant)
 {
-    for (uint32_t part = 0; part < cover->split->part_count; part++) {
-        struct ucm_record_ref ref = ucm_cover_ref(cover, part);
+    for (uint32_t part = 0; part < variant->split->part_count; part++) {
+        struct ucm_record_ref ref = ucm_variant_ref(variant, part);
         ucm_touches_add(task->store, &ref, 1);
     }
-    ucm_task_report(task, cover->span->first, cover->blocks, cover->tier);
+    ucm_task_report(task, variant->span->first, variant->blocks, variant->tier);
 }
 
 static void report_own(struct ucm_task *task, const struct ucm_span *spans, size_t count, int tier)
@@ -50,32 +50,32 @@ static void report_own(struct ucm_task *task, const struct ucm_span *spans, size
 
 /* Reports the spans that are stored in this split, up to the `most`th gap. Returns the gaps. */
 static size_t find_gaps(const struct ucm_search *search, const struct ucm_layout *split,
-                        const struct ucm_span *spans, size_t count, struct ucm_cover *gaps,
+                        const struct ucm_span *spans, size_t count, struct ucm_variant *gaps,
                         size_t most)
 {
     struct ucm_task *task = search->task;
     size_t found = 0;
     if (split != task->layout) {
         for (size_t i = 0; i < count; i++)
-            gaps[i] = (struct ucm_cover){&spans[i], split, spans[i].count, 0};
-        ucm_probe_covers(search, gaps, count);
+            gaps[i] = (struct ucm_variant){&spans[i], split, spans[i].count, 0};
+        ucm_query_variants(search, gaps, count);
         for (size_t i = 0; i < count && found < most; i++) {
             if (gaps[i].tier >= 0)
-                report_cover(task, &gaps[i]);
+                report_variant(task, &gaps[i]);
             else
                 gaps[found++] = gaps[i];
         }
         return found;
     }
     int tiers[MAX_REFS];
-    ucm_probe(search, spans->refs, count, split->part_count, tiers);
+    ucm_query_tiers(search, spans->refs, count, split->part_count, tiers);
     for (size_t i = 0, run; i < count && found < most; i += run) {
         for (run = 1; tiers[i] >= 0 && i + run < count && tiers[i + run] == tiers[i];)
             run++;
         if (tiers[i] >= 0)
             report_own(task, &spans[i], run, tiers[i]);
         else
-            gaps[found++] = (struct ucm_cover){.span = &spans[i], .split = split};
+            gaps[found++] = (struct ucm_variant){.span = &spans[i], .split = split};
     }
     return found;
 }
@@ -91,15 +91,15 @@ static size_t search_spans(const struct ucm_search *search, size_t next, bool fi
          next < task->span_count && ucm_task_check(task) == 0; window.spans *= window.growth) {
         window.spans = ucm_min(window.spans, ucm_max(window.most_refs / split->part_count, 1));
         size_t count = ucm_min(window.spans, task->span_count - next);
-        struct ucm_cover gaps[MAX_REFS];
+        struct ucm_variant gaps[MAX_REFS];
         size_t gap_count =
             find_gaps(search, split, &task->spans[next], count, gaps, stops ? 1 : count);
-        ucm_find_other_covers(search, gaps, gap_count, final);
+        ucm_find_other_variants(search, gaps, gap_count, final);
         next += count;
-        for (const struct ucm_cover *gap = gaps; gap < gaps + gap_count; gap++) {
+        for (const struct ucm_variant *gap = gaps; gap < gaps + gap_count; gap++) {
             size_t at = (size_t)(gap->span - task->spans);
             if (gap->tier >= 0)
-                report_cover(task, gap);
+                report_variant(task, gap);
             if (gap->tier >= 0 && gap->blocks == gap->span->count) {
                 split = gap->split;
                 next = stops ? at + 1 : next;

@@ -5,14 +5,14 @@
 #include <errno.h>
 
 #define MAX_REFS UCM_MAX_LOOKUP_RECORDS
-_Static_assert(UCM_MAX_PARTS <= MAX_REFS, "a cover must fit in one call of a tier");
+_Static_assert(UCM_MAX_PARTS <= MAX_REFS, "a variant must fit in one call of a tier");
 
-struct ucm_record_ref ucm_cover_ref(const struct ucm_cover *cover, uint32_t part)
+struct ucm_record_ref ucm_variant_ref(const struct ucm_variant *variant, uint32_t part)
 {
-    const struct ucm_span *span = cover->span;
+    const struct ucm_span *span = variant->span;
     struct ucm_record_ref ref = span->refs[0];
-    struct ucm_record_name name = {span->task->batch.ids[span->first + cover->blocks - 1],
-                                   cover->split->parts[part], span->skipped + cover->blocks};
+    struct ucm_record_name name = {span->task->batch.ids[span->first + variant->blocks - 1],
+                                   variant->split->parts[part], span->skipped + variant->blocks};
     ucm_record_keys(&name, 1, &ref);
     return ref;
 }
@@ -22,8 +22,8 @@ static bool are_all(const bool *found, size_t count)
     return found[0] && (count == 1 || !memchr(found, false, count));
 }
 
-void ucm_probe(const struct ucm_search *search, const struct ucm_record_ref *refs, size_t records,
-               size_t parts, int *tiers)
+void ucm_query_tiers(const struct ucm_search *search, const struct ucm_record_ref *refs,
+                     size_t records, size_t parts, int *tiers)
 {
     struct ucm_store *store = search->task->store;
     size_t left = records;
@@ -53,71 +53,71 @@ void ucm_probe(const struct ucm_search *search, const struct ucm_record_ref *ref
     }
 }
 
-/* Asks about these parts of as many covers as fit in one call, and returns how many that is. */
-static size_t probe_some(const struct ucm_search *search, struct ucm_cover *covers, size_t count,
-                         uint32_t first_part, uint32_t end_part)
+/* Asks about these parts of as many variants as fit in one call, and returns how many that is. */
+static size_t query_some(const struct ucm_search *search, struct ucm_variant *variants,
+                         size_t count, uint32_t first_part, uint32_t end_part)
 {
     struct ucm_record_ref refs[MAX_REFS];
-    struct ucm_cover *owners[MAX_REFS];
+    struct ucm_variant *owners[MAX_REFS];
     size_t taken = 0, asked = 0;
     for (; taken < count; taken++) {
-        struct ucm_cover *cover = &covers[taken];
-        size_t end = cover->tier < 0 ? 0 : ucm_min(end_part, cover->split->part_count);
+        struct ucm_variant *variant = &variants[taken];
+        size_t end = variant->tier < 0 ? 0 : ucm_min(end_part, variant->split->part_count);
         if (asked + end > MAX_REFS + first_part)
             break;
         for (uint32_t part = first_part; part < end; part++, asked++) {
-            refs[asked] = ucm_cover_ref(cover, part);
-            owners[asked] = cover;
+            refs[asked] = ucm_variant_ref(variant, part);
+            owners[asked] = variant;
         }
     }
     int tiers[MAX_REFS];
-    ucm_probe(search, refs, asked, 1, tiers);
+    ucm_query_tiers(search, refs, asked, 1, tiers);
     for (size_t i = 0; i < asked; i++)
         if (owners[i]->tier >= 0 && (tiers[i] < 0 || tiers[i] > owners[i]->tier))
             owners[i]->tier = tiers[i];
     return taken;
 }
 
-static void probe_parts(const struct ucm_search *search, struct ucm_cover *covers, size_t count,
+static void query_parts(const struct ucm_search *search, struct ucm_variant *variants, size_t count,
                         uint32_t first_part, uint32_t end_part)
 {
     for (size_t done = 0; done < count;)
-        done += probe_some(search, covers + done, count - done, first_part, end_part);
+        done += query_some(search, variants + done, count - done, first_part, end_part);
 }
 
-void ucm_probe_covers(const struct ucm_search *search, struct ucm_cover *covers, size_t count)
+void ucm_query_variants(const struct ucm_search *search, struct ucm_variant *variants, size_t count)
 {
-    probe_parts(search, covers, count, 0, UINT32_MAX);
+    query_parts(search, variants, count, 0, UINT32_MAX);
 }
 
 struct guesses {
     size_t count;
-    struct ucm_cover covers[MAX_REFS];
-    struct ucm_cover *answers[MAX_REFS]; /* each takes the first of its guesses that is right */
+    struct ucm_variant variants[MAX_REFS];
+    struct ucm_variant *answers[MAX_REFS]; /* each takes the first of its guesses that is right */
 };
 
 /* Nearly all are wrong, and their first part shows it. */
 static void try_guesses(const struct ucm_search *search, struct guesses *guesses)
 {
     if (ucm_task_check(search->task) == 0) {
-        probe_parts(search, guesses->covers, guesses->count, 0, 1);
-        probe_parts(search, guesses->covers, guesses->count, 1, UINT32_MAX);
+        query_parts(search, guesses->variants, guesses->count, 0, 1);
+        query_parts(search, guesses->variants, guesses->count, 1, UINT32_MAX);
         for (size_t i = 0; i < guesses->count; i++)
-            if (guesses->covers[i].tier >= 0 && guesses->answers[i]->tier < 0)
-                *guesses->answers[i] = guesses->covers[i];
+            if (guesses->variants[i].tier >= 0 && guesses->answers[i]->tier < 0)
+                *guesses->answers[i] = guesses->variants[i];
     }
     guesses->count = 0;
 }
 
-void ucm_find_other_covers(const struct ucm_search *search, struct ucm_cover *covers, size_t count,
-                           bool short_too)
+void ucm_find_other_variants(const struct ucm_search *search, struct ucm_variant *variants,
+                             size_t count, bool short_too)
 {
     struct guesses guesses;
     guesses.count = 0;
-    for (struct ucm_cover *cover = covers; cover < covers + count; cover++) {
-        const struct ucm_layout *tried = cover->split;
-        uint32_t whole = cover->span->count;
-        cover->tier = -ENOENT;
+    for (struct ucm_variant *variant = variants; variant < variants + count; variant++) {
+        const struct ucm_layout *tried = variant->split;
+        uint32_t whole = variant->span->count;
+        variant->tier = -ENOENT;
         for (uint32_t blocks = whole; blocks >= (short_too ? 1 : whole); blocks--) {
             for (const struct ucm_layout *split = search->task->layout; split;
                  split = split->next_split) {
@@ -125,8 +125,9 @@ void ucm_find_other_covers(const struct ucm_search *search, struct ucm_cover *co
                     continue;
                 if (guesses.count == MAX_REFS)
                     try_guesses(search, &guesses);
-                guesses.covers[guesses.count] = (struct ucm_cover){cover->span, split, blocks, 0};
-                guesses.answers[guesses.count++] = cover;
+                guesses.variants[guesses.count] =
+                    (struct ucm_variant){variant->span, split, blocks, 0};
+                guesses.answers[guesses.count++] = variant;
             }
         }
     }

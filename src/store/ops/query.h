@@ -14,25 +14,26 @@ struct ucm_search {
 };
 
 /* One way in which the start of a span may be stored: a record for each part of a split. */
-struct ucm_cover {
+struct ucm_variant {
     const struct ucm_span *span;
     const struct ucm_layout *split; /* the task's layout, or one of its splits */
     uint32_t blocks;
     int tier; /* the lowest that is needed to have all its parts, or -ENOENT */
 };
 
-struct ucm_record_ref ucm_cover_ref(const struct ucm_cover *cover, uint32_t part);
+struct ucm_record_ref ucm_variant_ref(const struct ucm_variant *variant, uint32_t part);
 
-/* Gives a tier, as in a cover, to each of `records` that have `parts` refs in a row. */
-void ucm_probe(const struct ucm_search *search, const struct ucm_record_ref *refs, size_t records,
-               size_t parts, int *tiers);
-/* For covers whose tier is not negative yet. */
-void ucm_probe_covers(const struct ucm_search *search, struct ucm_cover *covers, size_t count);
+/* Gives a tier, as in a variant, to each of `records` that have `parts` refs in a row. */
+void ucm_query_tiers(const struct ucm_search *search, const struct ucm_record_ref *refs,
+                     size_t records, size_t parts, int *tiers);
+/* For variants whose tier is not negative yet. */
+void ucm_query_variants(const struct ucm_search *search, struct ucm_variant *variants,
+                        size_t count);
 
-/* Each cover comes with a span, and a split that does not hold it whole or NULL. It gets the
+/* Each variant comes with a span, and a split that does not hold it whole or NULL. It gets the
  * longest other one that is stored. With `short_too`, that may be the record of a request that
  * ended within. */
-void ucm_find_other_covers(const struct ucm_search *search, struct ucm_cover *covers, size_t count,
-                           bool short_too);
+void ucm_find_other_variants(const struct ucm_search *search, struct ucm_variant *variants,
+                             size_t count, bool short_too);
 
 #endif

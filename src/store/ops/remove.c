@@ -32,9 +32,9 @@ static void run_removal(struct ucm_job *job)
     struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
     int rc = ucm_task_check(span->task);
     for (const struct ucm_layout *split = span->task->layout; split; split = split->next_split) {
-        struct ucm_cover cover = {span, split, span->count, 0};
+        struct ucm_variant variant = {span, split, span->count, 0};
         for (uint32_t part = 0; part < split->part_count && rc == 0; part++) {
-            struct ucm_record_ref ref = ucm_cover_ref(&cover, part);
+            struct ucm_record_ref ref = ucm_variant_ref(&variant, part);
             rc = remove_record(span->task, &ref.key);
         }
     }
