@@ -74,7 +74,7 @@ static void maintain(struct ucm_job *job)
     while (wait_for_next_maintenance(store)) {
         ucm_partial_records_expire(store, ucm_now() - 2 * store->timeout_ns);
         maintain_lowers(store);
-        ucm_touches_maintain(store);
+        ucm_touch_queue_maintain(store);
         ucm_store_metrics_maintain(store);
         if (!store->cache)
             continue;
@@ -175,7 +175,7 @@ void ucm_store_release(struct ucm_store *store)
         ucm_thread_pool_free(store->thread_pools[i]);
     ucm_partial_records_expire(store, INT64_MAX);
     free(store->touches);
-    free(store->awaited);
+    free(store->deferred);
     ucm_uses_close(store);
     if (store->cache)
         store->cache->ops->close(store->cache);
@@ -257,7 +257,7 @@ void ucm_store_close(ucm_store *store)
     pthread_mutex_unlock(&store->lock);
 
     drain_tasks(store, deadline);
-    ucm_touches_finish(store, deadline);
+    ucm_touch_queue_drain(store, deadline);
     ucm_writeback_wait(store, NULL, deadline);
 
     pthread_mutex_lock(&store->lock);

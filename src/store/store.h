@@ -52,8 +52,8 @@ struct ucm_store {
     pthread_mutex_t lock;
     pthread_cond_t closing_begun;
     bool closing;
-    struct ucm_task *running;              /* tasks that still have jobs, newest first */
-    struct ucm_touches *touches, *awaited; /* that have yet to be posted */
+    struct ucm_task *running;                   /* tasks that still have jobs, newest first */
+    struct ucm_touch_batch *touches, *deferred; /* that have yet to be posted */
     struct ucm_job maintenance;
 
     pthread_mutex_t partials_lock;

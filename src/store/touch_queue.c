@@ -6,22 +6,22 @@
 
 #include <stdlib.h>
 
-#define MOST_GATHERED 4096
-#define PLACES (2 * MOST_GATHERED)
+#define MAX_BATCHED 4096
+#define TABLE_SIZE (2 * MAX_BATCHED)
 #define MOST_QUEUED 262144
-#define LONGEST_AWAITED (300 * UCM_SECOND) /* from a lookup, through the queue, to the dump */
+#define MAX_DEFERRAL (300 * UCM_SECOND) /* from a lookup, through the queue, to the dump */
 
-struct ucm_touches {
+struct ucm_touch_batch {
     struct ucm_job job;
     struct ucm_store *store;
     size_t count;
-    uint16_t places[PLACES]; /* by key, with linear probing: an index in `refs`, plus one */
+    uint16_t table[TABLE_SIZE]; /* by key, with linear probing: an index in `refs`, plus one */
     struct ucm_record_ref refs[];
 };
 
 static void run_touches(struct ucm_job *job)
 {
-    struct ucm_touches *touches = UCM_CONTAINER(job, struct ucm_touches, job);
+    struct ucm_touch_batch *touches = UCM_CONTAINER(job, struct ucm_touch_batch, job);
     struct ucm_store *store = touches->store;
     for (const struct ucm_record_ref *ref = touches->refs; ref < touches->refs + touches->count;
          ref++) {
@@ -51,19 +51,19 @@ static void post(struct ucm_store *store)
     store->touches = NULL;
 }
 
-static bool has_room(struct ucm_store *store, struct ucm_touches **list)
+static bool has_room(struct ucm_store *store, struct ucm_touch_batch **list)
 {
-    size_t bytes = sizeof **list + MOST_GATHERED * sizeof(struct ucm_record_ref);
+    size_t bytes = sizeof **list + MAX_BATCHED * sizeof(struct ucm_record_ref);
     if (!*list && (*list = UCM_SYS_POINTER(malloc, bytes)))
-        **list = (struct ucm_touches){.job.run = run_touches, .store = store};
-    return *list && (*list)->count < MOST_GATHERED;
+        **list = (struct ucm_touch_batch){.job.run = run_touches, .store = store};
+    return *list && (*list)->count < MAX_BATCHED;
 }
 
-static void gather(struct ucm_touches *touches, const struct ucm_record_ref *ref)
+static void gather(struct ucm_touch_batch *touches, const struct ucm_record_ref *ref)
 {
-    uint32_t at = ucm_id_bucket(&ref->key, PLACES);
-    for (; touches->places[at] != 0; at = (at + 1) % PLACES) {
-        struct ucm_record_ref *known = &touches->refs[touches->places[at] - 1];
+    uint32_t at = ucm_id_bucket(&ref->key, TABLE_SIZE);
+    for (; touches->table[at] != 0; at = (at + 1) % TABLE_SIZE) {
+        struct ucm_record_ref *known = &touches->refs[touches->table[at] - 1];
         if (ucm_id_equal(&known->key, &ref->key)) {
             known->rank = ref->rank > known->rank ? ref->rank : known->rank;
             known->level = (uint8_t)ucm_max(ref->level, known->level);
@@ -71,67 +71,67 @@ static void gather(struct ucm_touches *touches, const struct ucm_record_ref *ref
         }
     }
     touches->refs[touches->count++] = *ref;
-    touches->places[at] = (uint16_t)touches->count;
+    touches->table[at] = (uint16_t)touches->count;
 }
 
-void ucm_touches_add(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count)
+void ucm_touch_queue_add(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count)
 {
     if (!ucm_keeps_below(store))
         return;
     pthread_mutex_lock(&store->lock);
     for (size_t i = 0; i < count && has_room(store, &store->touches); i++) {
         gather(store->touches, &refs[i]);
-        if (store->touches->count == MOST_GATHERED)
+        if (store->touches->count == MAX_BATCHED)
             post(store);
     }
     pthread_mutex_unlock(&store->lock);
 }
 
-void ucm_touches_await(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count)
+void ucm_touch_queue_defer(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count)
 {
     if (store->cache || !ucm_keeps_below(store))
         return;
     pthread_mutex_lock(&store->lock);
     for (size_t i = 0; i < count; i++)
-        if (refs[i].level > 0 && has_room(store, &store->awaited))
-            gather(store->awaited, &refs[i]);
+        if (refs[i].level > 0 && has_room(store, &store->deferred))
+            gather(store->deferred, &refs[i]);
     pthread_mutex_unlock(&store->lock);
 }
 
-void ucm_touches_post(struct ucm_store *store)
+void ucm_touch_queue_post(struct ucm_store *store)
 {
     pthread_mutex_lock(&store->lock);
     post(store);
     pthread_mutex_unlock(&store->lock);
 }
 
-void ucm_touches_finish(struct ucm_store *store, int64_t deadline)
+void ucm_touch_queue_drain(struct ucm_store *store, int64_t deadline)
 {
-    ucm_touches_post(store);
+    ucm_touch_queue_post(store);
     while (atomic_load(&store->touches_queued) > 0 && ucm_now() < deadline)
         ucm_sleep(200 * UCM_MICROSECOND);
 }
 
-void ucm_touches_maintain(struct ucm_store *store)
+void ucm_touch_queue_maintain(struct ucm_store *store)
 {
     pthread_mutex_lock(&store->lock);
-    struct ucm_touches *awaited = store->awaited;
-    store->awaited = NULL;
+    struct ucm_touch_batch *deferred = store->deferred;
+    store->deferred = NULL;
     pthread_mutex_unlock(&store->lock);
 
     int64_t now = ucm_wall_time();
-    for (size_t first = 0; awaited && first < awaited->count; first += UCM_MAX_PARTS) {
-        const struct ucm_record_ref *refs = awaited->refs + first;
-        size_t count = ucm_min(awaited->count - first, UCM_MAX_PARTS);
+    for (size_t first = 0; deferred && first < deferred->count; first += UCM_MAX_PARTS) {
+        const struct ucm_record_ref *refs = deferred->refs + first;
+        size_t count = ucm_min(deferred->count - first, UCM_MAX_PARTS);
         bool arrived[UCM_MAX_PARTS] = {0};
         ucm_lower_recall(store->lowers, refs, count, arrived);
         for (size_t i = 0; i < count; i++) {
             if (arrived[i])
-                ucm_touches_add(store, &refs[i], 1);
-            else if (llabs(now - refs[i].rank) < LONGEST_AWAITED)
-                ucm_touches_await(store, &refs[i], 1);
+                ucm_touch_queue_add(store, &refs[i], 1);
+            else if (llabs(now - refs[i].rank) < MAX_DEFERRAL)
+                ucm_touch_queue_defer(store, &refs[i], 1);
         }
     }
-    free(awaited);
-    ucm_touches_post(store);
+    free(deferred);
+    ucm_touch_queue_post(store);
 }

@@ -7,15 +7,16 @@
 #include "store/store.h"
 
 /* One that finds no memory, or too long a queue, costs only the order of eviction. */
-void ucm_touches_add(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count);
+void ucm_touch_queue_add(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count);
 /* For misses. Without Cache, whoever dumps them has no history of their uses, so those that were
  * used before are touched once they appear. */
-void ucm_touches_await(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count);
+void ucm_touch_queue_defer(struct ucm_store *store, const struct ucm_record_ref *refs,
+                           size_t count);
 /* Starts on those that have gathered. */
-void ucm_touches_post(struct ucm_store *store);
+void ucm_touch_queue_post(struct ucm_store *store);
 /* The same, and waits for them until the deadline, since they may find records to write back. */
-void ucm_touches_finish(struct ucm_store *store, int64_t deadline);
-/* Starts on those, and on the awaited that have appeared. Called a few times a second. */
-void ucm_touches_maintain(struct ucm_store *store);
+void ucm_touch_queue_drain(struct ucm_store *store, int64_t deadline);
+/* Starts on those, and on the deferred ones that have appeared. Called a few times a second. */
+void ucm_touch_queue_maintain(struct ucm_store *store);
 
 #endif

@@ -10,7 +10,7 @@ int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
                     const struct ucm_record_buffer *record, size_t count)
 {
     if (count > 0)
-        ucm_touches_post(store); /* a write may start an eviction, which should know of them */
+        ucm_touch_queue_post(store); /* a write may start an eviction, which should know of them */
     int rc = 0;
     for (size_t i = 0; i < count; i++)
         rc = ucm_lower_write(&store->lowers[i], ref, record);

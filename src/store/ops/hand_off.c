@@ -88,7 +88,7 @@ static int deliver(const struct ucm_span *span, struct ucm_record_buffer *buffer
         if (rc < 0 || (rc = fill(span, buffer)) < 0)
             return rc;
     }
-    ucm_touches_post(store); /* the write may start an eviction, which should know of them */
+    ucm_touch_queue_post(store); /* the write may start an eviction, which should know of them */
     int rc = ucm_lower_write(last, span->refs, buffer);
     if (rc == 0 && !buffer->cache)
         ucm_write_lower(store, span->refs, buffer, store->lower_count - 1);

@@ -36,7 +36,7 @@ static void report_variant(struct ucm_task *task, const struct ucm_variant *vari
 {
     for (uint32_t part = 0; part < variant->split->part_count; part++) {
         struct ucm_record_ref ref = ucm_variant_ref(variant, part);
-        ucm_touches_add(task->store, &ref, 1);
+        ucm_touch_queue_add(task->store, &ref, 1);
     }
     ucm_task_report(task, variant->span->first, variant->blocks, variant->tier);
 }
@@ -44,7 +44,7 @@ static void report_variant(struct ucm_task *task, const struct ucm_variant *vari
 static void report_own(struct ucm_task *task, const struct ucm_span *spans, size_t count, int tier)
 {
     const struct ucm_span *last = &spans[count - 1];
-    ucm_touches_add(task->store, spans->refs, count * task->layout->part_count);
+    ucm_touch_queue_add(task->store, spans->refs, count * task->layout->part_count);
     ucm_task_report(task, spans->first, last->first + last->count - spans->first, tier);
 }
 
@@ -107,8 +107,8 @@ static size_t search_spans(const struct ucm_search *search, size_t next, bool fi
             }
             if (!final)
                 return at;
-            ucm_touches_await(task->store, gap->span->refs,
-                              (stops ? task->span_count - at : 1) * task->layout->part_count);
+            ucm_touch_queue_defer(task->store, gap->span->refs,
+                                  (stops ? task->span_count - at : 1) * task->layout->part_count);
             if (stops)
                 return task->span_count;
         }
