@@ -136,7 +136,7 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
     for (size_t i = 0; i < store->lower_count; i++)
         store->lowers[i].negative_cache =
             ucm_negative_cache_of(store->lowers[i].tier, store->cache);
-    ucm_uses_open(store);
+    ucm_use_counts_open(store);
     ucm_store_metrics_open(store);
     return 0;
 }
@@ -176,7 +176,7 @@ void ucm_store_release(struct ucm_store *store)
     ucm_partial_records_expire(store, INT64_MAX);
     free(store->touches);
     free(store->deferred);
-    ucm_uses_close(store);
+    ucm_use_counts_close(store);
     if (store->cache)
         store->cache->ops->close(store->cache);
     for (size_t i = 0; i < store->lower_count; i++)

@@ -97,8 +97,8 @@ static inline struct ucm_tier *ucm_tier_at(const struct ucm_store *store, size_t
 /* ---- uses.c ---- */
 
 /* Once the tiers are open. With no memory for a history, they evict by recency alone. */
-void ucm_uses_open(struct ucm_store *store);
-void ucm_uses_close(struct ucm_store *store);
+void ucm_use_counts_open(struct ucm_store *store);
+void ucm_use_counts_close(struct ucm_store *store);
 /* Gives the refs of a new task their levels. */
 void ucm_task_count_uses(struct ucm_task *task);
 

@@ -13,7 +13,7 @@ static struct ucm_history make_own_history(void)
     return history;
 }
 
-void ucm_uses_open(struct ucm_store *store)
+void ucm_use_counts_open(struct ucm_store *store)
 {
     store->history =
         store->cache ? *ucm_cache_ops(store)->history(store->cache) : make_own_history();
@@ -21,7 +21,7 @@ void ucm_uses_open(struct ucm_store *store)
         store->lowers[i].bonus = &store->history.memory->bonuses[ucm_tier_index(store, i)];
 }
 
-void ucm_uses_close(struct ucm_store *store)
+void ucm_use_counts_close(struct ucm_store *store)
 {
     if (!store->cache && store->history.memory)
         munmap(store->history.memory, ucm_history_bytes(store->history.set_count));

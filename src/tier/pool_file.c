@@ -24,7 +24,7 @@
 #define MAPPING_STEP (256 * UCM_KIB)
 #define LARGEST_DERIVED_BUDGET (32 * UCM_GIB) /* 64 MiB of page tables in each worker */
 #define PLANNED_EXTENTS 131072
-#define GHOSTS_PER_EXTENT 16
+#define HISTORY_ENTRIES_PER_EXTENT 16
 #define BYTES_PER_EXTENT                                                         \
     (sizeof(struct ucm_slot) + sizeof(uint64_t) + sizeof(struct ucm_heap_node) + \
      (2 + UCM_QUEUES) * sizeof(uint32_t))
@@ -146,8 +146,8 @@ static void plan_geometry(struct ucm_pool *pool, uint64_t budget)
     while (pool->extent_bytes < UCM_MIB && budget / pool->extent_bytes > PLANNED_EXTENTS)
         pool->extent_bytes *= 2;
     uint64_t most = budget / pool->extent_bytes;
-    pool->history.set_count =
-        (uint32_t)ucm_min(most * GHOSTS_PER_EXTENT / UCM_HISTORY_WAYS, UCM_HISTORY_MOST_SETS);
+    pool->history.set_count = (uint32_t)ucm_min(
+        most * HISTORY_ENTRIES_PER_EXTENT / UCM_HISTORY_WAYS, UCM_HISTORY_MOST_SETS);
     pool->data_offset = ucm_round_up(
         UCM_IO_ALIGNMENT + most * BYTES_PER_EXTENT + ucm_history_bytes(pool->history.set_count),
         budget < LEAST_ALIGNED_BUDGET ? LARGEST_PAGE : UCM_HUGE_PAGE_BYTES);
