@@ -11,7 +11,7 @@
 /* Unaligned, and some larger than a step of a read. */
 static const uint64_t uneven_shards[] = {700001, 13, 50000, 300007, 0};
 
-static void records_far_larger_than_the_window_load_whole_and_by_shard(void **state)
+static void records_far_larger_than_the_read_ring_load_whole_and_by_shard(void **state)
 {
     (void)state;
     struct engine *engine = make_engine_with(1, 14, 7, uneven_shards);
@@ -145,7 +145,7 @@ static void the_pool_is_interleaved_and_on_huge_pages_where_the_host_allows(void
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST(records_far_larger_than_the_window_load_whole_and_by_shard),
+        TEST(records_far_larger_than_the_read_ring_load_whole_and_by_shard),
         TEST(more_records_are_read_at_once_than_scratch_memory_could_hold),
         TEST(concurrent_loads_of_one_prefix_read_it_once),
         TEST(writes_wait_for_a_load_but_not_for_one_that_hangs),

@@ -62,13 +62,13 @@ static int serve_from_below(struct ucm_span *span, struct ucm_record_buffer *buf
 }
 
 /* For a record that no tier above is to be filled from. */
-static int serve_through_window(struct ucm_span *span)
+static int serve_through_ring(struct ucm_span *span)
 {
-    struct ucm_window window;
-    int rc = ucm_window_open(span, &window);
+    struct ucm_read_ring ring;
+    int rc = ucm_read_ring_open(span, &ring);
     if (rc == 0)
-        rc = ucm_fetch(span, &window.record);
-    ucm_window_close(span->task->store, &window);
+        rc = ucm_fetch(span, &ring.record);
+    ucm_read_ring_close(span->task->store, &ring);
     return rc < 0 ? rc : ucm_tier_index(span->task->store, 0);
 }
 
@@ -101,7 +101,7 @@ static int serve(struct ucm_span *span, struct ucm_record_buffer *buffer)
         return serve_from_cache(span, buffer);
     if (rc < 0 && task->kind == UCM_TASK_LOAD && store->lower_count > 0) {
         if (store->lower_count == 1 && !store->lowers->tier->ops->reads_in_any_order)
-            return serve_through_window(span);
+            return serve_through_ring(span);
         rc = ucm_task_take_scratch(task, ucm_span_shape(span).bytes, false, buffer);
     }
     return rc < 0 ? rc : serve_from_below(span, buffer);

@@ -4,7 +4,7 @@
 
 #include <errno.h>
 
-#define WINDOW 256
+#define SPANS_PER_QUERY 256
 
 /* Each id ends a record of `blocks`, and the batch's layout has one block to a record. The search
  * is of Cache, or else of the tiers below: as far as they remember, unless `may_wait`. */
@@ -16,9 +16,10 @@ static void locate(struct ucm_search search)
     struct ucm_task *task = search.task;
     int failure = 0;
     search.failure = &failure;
-    for (size_t next = 0; next < task->span_count && ucm_task_check(task) == 0; next += WINDOW) {
-        struct ucm_variant variants[WINDOW];
-        size_t count = ucm_min(WINDOW, task->span_count - next);
+    for (size_t next = 0; next < task->span_count && ucm_task_check(task) == 0;
+         next += SPANS_PER_QUERY) {
+        struct ucm_variant variants[SPANS_PER_QUERY];
+        size_t count = ucm_min(SPANS_PER_QUERY, task->span_count - next);
         for (size_t i = 0; i < count; i++)
             variants[i] = (struct ucm_variant){.span = &task->spans[next + i]};
         ucm_find_other_variants(&search, variants, count, false);

@@ -7,29 +7,29 @@
 #include <errno.h>
 
 #define MAX_REFS UCM_MAX_LOOKUP_RECORDS
-#define FIRST_WINDOW_IN_MEMORY 128
+#define FIRST_STEP_IN_MEMORY 128
 #define MAX_LOCAL_REFS 64 /* so that a slow disk's call ends within the deadline */
 #define REMOTE_GROWTH 16
 
 /* The spans that are asked about at once. It grows, so that an early miss asks little and a long
  * hit takes few round trips. */
-struct window {
+struct step {
     size_t spans, most_refs, growth;
 };
 
-static struct window first_window(const struct ucm_search *search)
+static struct step first_step(const struct ucm_search *search)
 {
     if (!search->may_wait)
-        return (struct window){FIRST_WINDOW_IN_MEMORY, MAX_REFS, 2};
+        return (struct step){FIRST_STEP_IN_MEMORY, MAX_REFS, 2};
     const struct ucm_store *store = search->task->store;
     size_t width = 0;
     for (size_t i = 0; i < store->lower_count; i++)
         width = ucm_max(width, ucm_min(store->lowers[i].tier->ops->lookup_width, MAX_REFS));
     if (width == 0)
-        return (struct window){1, MAX_LOCAL_REFS, 2};
+        return (struct step){1, MAX_LOCAL_REFS, 2};
     bool may_end_early = search->task->kind == UCM_TASK_LOOKUP_PREFIX;
-    return (struct window){may_end_early ? ucm_divide_up(width, REMOTE_GROWTH) : width, width,
-                           REMOTE_GROWTH};
+    return (struct step){may_end_early ? ucm_divide_up(width, REMOTE_GROWTH) : width, width,
+                         REMOTE_GROWTH};
 }
 
 static void report_variant(struct ucm_task *task, const struct ucm_variant *variant)
@@ -87,10 +87,10 @@ static size_t search_spans(const struct ucm_search *search, size_t next, bool fi
     struct ucm_task *task = search->task;
     const struct ucm_layout *split = task->layout;
     bool stops = !final || task->kind == UCM_TASK_LOOKUP_PREFIX;
-    for (struct window window = first_window(search);
-         next < task->span_count && ucm_task_check(task) == 0; window.spans *= window.growth) {
-        window.spans = ucm_min(window.spans, ucm_max(window.most_refs / split->part_count, 1));
-        size_t count = ucm_min(window.spans, task->span_count - next);
+    for (struct step step = first_step(search);
+         next < task->span_count && ucm_task_check(task) == 0; step.spans *= step.growth) {
+        step.spans = ucm_min(step.spans, ucm_max(step.most_refs / split->part_count, 1));
+        size_t count = ucm_min(step.spans, task->span_count - next);
         struct ucm_variant gaps[MAX_REFS];
         size_t gap_count =
             find_gaps(search, split, &task->spans[next], count, gaps, stops ? 1 : count);

@@ -5,14 +5,14 @@
 
 #include "store/task.h"
 
-struct ucm_window {
+struct ucm_read_ring {
     struct ucm_record_buffer scratch;
     struct ucm_record_buffer
         record; /* keeps the header, the latest step and the cell that it began in */
 };
 
-/* Needs ucm_window_close, even if it fails. */
-int ucm_window_open(const struct ucm_span *span, struct ucm_window *window);
-void ucm_window_close(struct ucm_store *store, struct ucm_window *window);
+/* Needs ucm_read_ring_close, even if it fails. */
+int ucm_read_ring_open(const struct ucm_span *span, struct ucm_read_ring *ring);
+void ucm_read_ring_close(struct ucm_store *store, struct ucm_read_ring *ring);
 
 #endif
