@@ -13,8 +13,8 @@
 
 #define APPLICATION 1430474049 /* "UCMA" */
 #define FORMAT 1
-#define PATIENCE_MS 5000 /* a writer may have to wait for a checkpoint to sync a busy disk */
-#define CHECKPOINT_PATIENCE_MS 20 /* writers wait for as long */
+#define TIMEOUT_MS 5000 /* a writer may have to wait for a checkpoint to sync a busy disk */
+#define CHECKPOINT_TIMEOUT_MS 20 /* writers wait for as long */
 #define QUOTED(number) #number
 #define TEXT_OF(macro) QUOTED(macro)
 
@@ -99,12 +99,12 @@ static int checkpoint(sqlite3 *database, int mode)
                               sqlite3_wal_checkpoint_v2(database, NULL, mode, NULL, NULL));
 }
 
-int ucm_database_truncate_log(sqlite3 *database, int64_t patience_ns)
+int ucm_database_truncate_log(sqlite3 *database, int64_t timeout_ns)
 {
-    int64_t deadline = ucm_now() + patience_ns;
+    int64_t deadline = ucm_now() + timeout_ns;
     int rc;
-    sqlite3_busy_timeout(database, CHECKPOINT_PATIENCE_MS);
-    for (;; ucm_sleep(CHECKPOINT_PATIENCE_MS * UCM_MILLISECOND)) {
+    sqlite3_busy_timeout(database, CHECKPOINT_TIMEOUT_MS);
+    for (;; ucm_sleep(CHECKPOINT_TIMEOUT_MS * UCM_MILLISECOND)) {
         /* The first does the copying and syncing, and keeps no writer waiting. */
         rc = checkpoint(database, SQLITE_CHECKPOINT_PASSIVE);
         if (rc == 0)
@@ -112,7 +112,7 @@ int ucm_database_truncate_log(sqlite3 *database, int64_t patience_ns)
         if (rc != -EBUSY || ucm_now() >= deadline)
             break;
     }
-    sqlite3_busy_timeout(database, PATIENCE_MS);
+    sqlite3_busy_timeout(database, TIMEOUT_MS);
     sqlite3_db_release_memory(database); /* its cached pages are not scrubbed */
     if (rc == -EBUSY)
         return UCM_FAIL(
@@ -195,9 +195,9 @@ int ucm_database_open(const char *path, sqlite3 **out)
         rc = UCM_FAIL(EIO, "cannot open the answer cache %s (%s): give a file that you may write",
                       path, sqlite3_errmsg(database));
     } else {
-        sqlite3_busy_timeout(database, PATIENCE_MS);
+        sqlite3_busy_timeout(database, TIMEOUT_MS);
         /* SQLite does not wait by itself where two processes turn on its log at once. */
-        int64_t deadline = ucm_now() + PATIENCE_MS * UCM_MILLISECOND;
+        int64_t deadline = ucm_now() + TIMEOUT_MS * UCM_MILLISECOND;
         while ((rc = prepare(database)) == -EBUSY && ucm_now() < deadline)
             ucm_sleep(UCM_MILLISECOND);
     }

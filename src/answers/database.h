@@ -16,7 +16,7 @@ int ucm_database_begin(sqlite3 *database);
 /* Commits unless `rc` is an error, and returns the first error. */
 int ucm_database_end(sqlite3 *database, int rc);
 
-/* Moves the write-ahead log into the file. -EBUSY if others use it for longer than the patience. */
-int ucm_database_truncate_log(sqlite3 *database, int64_t patience_ns);
+/* Moves the write-ahead log into the file. -EBUSY if others use it for longer than the timeout. */
+int ucm_database_truncate_log(sqlite3 *database, int64_t timeout_ns);
 
 #endif

@@ -256,10 +256,10 @@ int ucm_entries_expire(struct ucm_entries *entries)
     return count < 0 ? count : 0;
 }
 
-int ucm_entries_truncate_log(struct ucm_entries *entries, int64_t patience_ns)
+int ucm_entries_truncate_log(struct ucm_entries *entries, int64_t timeout_ns)
 {
     pthread_mutex_lock(&entries->lock);
-    int rc = ucm_database_truncate_log(entries->database, patience_ns);
+    int rc = ucm_database_truncate_log(entries->database, timeout_ns);
     pthread_mutex_unlock(&entries->lock);
     return rc;
 }

@@ -16,7 +16,7 @@ int64_t ucm_entries_remove(struct ucm_entries *entries, const ucm_id *tenant, co
 /* Removes all that have expired. */
 int ucm_entries_expire(struct ucm_entries *entries);
 /* Until then, the text of every entry that has gone may still be read from the file or its log. */
-int ucm_entries_truncate_log(struct ucm_entries *entries, int64_t patience_ns);
+int ucm_entries_truncate_log(struct ucm_entries *entries, int64_t timeout_ns);
 
 struct ucm_entry {
     struct ucm_answer answer; /* first, so that freeing it frees the entry */

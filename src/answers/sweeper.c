@@ -10,7 +10,7 @@
 #include <stdlib.h>
 
 #define PERIOD UCM_SECOND
-#define REMOVAL_PATIENCE (2 * UCM_SECOND)
+#define REMOVAL_TIMEOUT (2 * UCM_SECOND)
 
 struct ucm_sweeper {
     struct ucm_job job; /* first, so that it is the sweeper */
@@ -84,6 +84,6 @@ int64_t ucm_sweeper_remove(struct ucm_sweeper *sweeper, const ucm_id *tenant, co
     if (removed < 0)
         return removed;
     /* Also if there was none: it may have expired, or been evicted, within the last period. */
-    int rc = ucm_entries_truncate_log(sweeper->entries, REMOVAL_PATIENCE);
+    int rc = ucm_entries_truncate_log(sweeper->entries, REMOVAL_TIMEOUT);
     return rc < 0 ? rc : removed;
 }

@@ -80,11 +80,11 @@ int ucm_list_directory(const char *path, int (*visit)(int directory, const char 
     return rc;
 }
 
-int ucm_lock_byte(int fd, off_t byte, int64_t patience_ns)
+int ucm_lock_byte(int fd, off_t byte, int64_t timeout_ns)
 {
     struct flock lock = {.l_type = F_WRLCK, .l_start = byte, .l_len = 1};
     /* Polled, because F_OFD_SETLKW would wait for ever on a holder that is stopped. */
-    for (int64_t deadline = ucm_now() + patience_ns;; ucm_sleep(200 * UCM_MICROSECOND)) {
+    for (int64_t deadline = ucm_now() + timeout_ns;; ucm_sleep(200 * UCM_MICROSECOND)) {
         int rc = UCM_SYS(fcntl, fd, F_OFD_SETLK, &lock);
         if (rc != -EAGAIN && rc != -EACCES)
             return rc;

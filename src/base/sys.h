@@ -54,7 +54,7 @@ int ucm_list_directory(const char *path, int (*visit)(int directory, const char 
                        void *state);
 
 /* Locks of one byte that belong to the open file, not to a PID, and end with their process. */
-int ucm_lock_byte(int fd, off_t byte, int64_t patience_ns); /* -EAGAIN: another holds it */
+int ucm_lock_byte(int fd, off_t byte, int64_t timeout_ns); /* -EAGAIN: another holds it */
 void ucm_unlock_byte(int fd, off_t byte);
 /* In doubt, true. Locks held through `fd` itself do not count. */
 bool ucm_bytes_are_locked(int fd, off_t first, off_t count);

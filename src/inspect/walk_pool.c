@@ -6,7 +6,7 @@
 #include "inspect/walk.h"
 
 #define AUDITS 3 /* that must all fail while the slot stays the record's */
-#define WRITER_PATIENCE (30 * UCM_SECOND)
+#define WRITER_TIMEOUT (30 * UCM_SECOND)
 
 struct chain {
     struct ucm_source source;
@@ -46,7 +46,7 @@ static int read_chain(struct ucm_source *source, void *to, size_t bytes, uint64_
 int ucm_walk_uncache(const struct ucm_walk *walk, const ucm_id *key)
 {
     struct ucm_pool *pool = walk->pool;
-    for (int64_t deadline = ucm_now() + WRITER_PATIENCE; pool; ucm_sleep(UCM_MILLISECOND)) {
+    for (int64_t deadline = ucm_now() + WRITER_TIMEOUT; pool; ucm_sleep(UCM_MILLISECOND)) {
         int rc = ucm_pool_remove(pool, key);
         if (rc != -EBUSY || ucm_now() > deadline)
             return rc;

@@ -7,7 +7,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 
-#define LEAST_PATIENCE (2 * UCM_SECOND) /* at start, so that a mistake is not missed */
+#define MIN_CONNECT_TIMEOUT (2 * UCM_SECOND) /* at start, so that a mistake is not missed */
 
 /* The key of the entry that says that the tier's latest read failed. */
 static const ucm_id any_record;
@@ -50,8 +50,8 @@ int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct 
     if (rc < 0)
         return rc;
     ucm_thread_pool_post(lower->connector, UCM_PRIORITY_NORMAL, &lower->connection);
-    int64_t patience = deadline_ns > LEAST_PATIENCE ? deadline_ns : LEAST_PATIENCE;
-    if (!ucm_thread_pool_drain(lower->connector, ucm_now() + patience))
+    int64_t timeout = deadline_ns > MIN_CONNECT_TIMEOUT ? deadline_ns : MIN_CONNECT_TIMEOUT;
+    if (!ucm_thread_pool_drain(lower->connector, ucm_now() + timeout))
         return 0; /* the breaker will say so */
     if (ucm_is_mistake(lower->outcome))
         return UCM_FAIL(-lower->outcome, "%s", lower->failure);

@@ -11,7 +11,7 @@
 
 #define PASSING_LIMIT (64 * UCM_MIB) /* spare ones included; a single record may be larger */
 #define LINGERING_LIMIT (4 * UCM_GIB)
-#define PATIENCE (20 * UCM_MILLISECOND)
+#define TIMEOUT (20 * UCM_MILLISECOND)
 /* A direct read into small pages can be several times slower, even if only its end lies in them. */
 #define LEAST_HUGE_BYTES (128 * UCM_KIB)
 
@@ -94,7 +94,7 @@ int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool lingering,
     int rc = -ENOMEM;
     pthread_mutex_lock(&scratch->lock);
     if (!lingering && exceeds(*taken, mapped, PASSING_LIMIT))
-        ucm_cond_wait_until(&scratch->room, &scratch->lock, ucm_now() + PATIENCE);
+        ucm_cond_wait_until(&scratch->room, &scratch->lock, ucm_now() + TIMEOUT);
     if (exceeds(*taken, mapped, lingering ? LINGERING_LIMIT : PASSING_LIMIT))
         rc = lingering ? -ENOSPC : -EAGAIN;
     else if ((mapping = reuse_or_make(scratch, mapped)))

@@ -14,7 +14,7 @@
 #define LARGEST_QUEUE (241 * UCM_MIB)
 #define USUAL_HEADROOM (512 * UCM_MIB) /* all the queues of one worker, and NCCL's buffers */
 #define LARGEST_HEADROOM (4 * UCM_GIB)
-#define LOCK_PATIENCE (2 * UCM_SECOND)
+#define LOCK_TIMEOUT (2 * UCM_SECOND)
 
 enum nearness { ELSEWHERE, BESIDE_THE_ENGINE, WITH_THE_ENGINE };
 
@@ -84,7 +84,7 @@ struct ucm_spare ucm_measure_spare(const char *directory)
 int ucm_lock_spare(const char *directory)
 {
     int lock = UCM_SYS(open, directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    int64_t deadline = ucm_now() + LOCK_PATIENCE;
+    int64_t deadline = ucm_now() + LOCK_TIMEOUT;
     while (lock >= 0 && UCM_SYS(flock, lock, LOCK_EX | LOCK_NB) == -EAGAIN && ucm_now() < deadline)
         ucm_sleep(UCM_MILLISECOND);
     return lock;

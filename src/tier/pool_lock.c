@@ -28,13 +28,13 @@ static bool take_from_dead_owner(struct ucm_pool *pool, uint32_t seen)
     return taken;
 }
 
-static bool take_word(struct ucm_pool *pool, int64_t patience)
+static bool take_word(struct ucm_pool *pool, int64_t timeout)
 {
     _Atomic uint32_t *word = &pool->header->lock;
     uint32_t seen = 0;
     if (atomic_compare_exchange_strong(word, &seen, pool->member + 1))
         return true;
-    for (int64_t deadline = ucm_now() + patience; ucm_now() < deadline;) {
+    for (int64_t deadline = ucm_now() + timeout; ucm_now() < deadline;) {
         seen = atomic_load(word);
         uint32_t wanted = (seen ? seen : pool->member + 1) | HAS_WAITERS;
         if (!atomic_compare_exchange_strong(word, &seen, wanted))

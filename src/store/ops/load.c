@@ -10,7 +10,7 @@
 #include "store/ops/read_ring.h"
 
 /* For another's fetch of the same record, after which we read a copy of our own. */
-#define FETCH_PATIENCE (2 * UCM_SECOND)
+#define FETCH_TIMEOUT (2 * UCM_SECOND)
 
 int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
@@ -77,7 +77,7 @@ static int find_or_reserve(struct ucm_span *span, struct ucm_record_buffer *buff
 {
     struct ucm_store *store = span->task->store;
     bool can_do_without = span->task->kind == UCM_TASK_LOAD;
-    for (int64_t deadline = ucm_now() + FETCH_PATIENCE;;) {
+    for (int64_t deadline = ucm_now() + FETCH_TIMEOUT;;) {
         int rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, buffer);
         if (rc == 0)
             return 1;

@@ -17,7 +17,7 @@
 #define MAX_CREDIT (64 * UCM_MIB)
 #define REMOVALS_PER_REPORT 64
 #define SCAN_PERIOD (600 * UCM_SECOND)
-#define PATIENCE (2 * UCM_SECOND)
+#define TIMEOUT (2 * UCM_SECOND)
 #define HIGHEST_FLOOR (8 * UCM_GIB)
 #define WATCH_PERIOD UCM_SECOND
 #define FRUITLESS_WATCH_PERIOD (60 * UCM_SECOND)
@@ -315,7 +315,7 @@ static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
 
 int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes)
 {
-    for (int64_t deadline = ucm_now() + PATIENCE;; ucm_sleep(2 * UCM_MILLISECOND)) {
+    for (int64_t deadline = ucm_now() + TIMEOUT;; ucm_sleep(2 * UCM_MILLISECOND)) {
         int rc = spend_credit(budget, bytes + UCM_BUCKET_BYTES)
                      ? UCM_SYS(ftruncate, fd, (off_t)bytes)
                      : charge_ledger(budget, fd, bytes);
@@ -373,9 +373,9 @@ int ucm_budget_resize(const struct ucm_directory *directory, uint64_t capacity)
 bool ucm_budget_close(struct ucm_budget *budget)
 {
     /* A scan that is nearly done may finish, so that a short run leaves the directory in budget. */
-    ucm_thread_pool_drain(budget->scanner, ucm_now() + PATIENCE / 4);
+    ucm_thread_pool_drain(budget->scanner, ucm_now() + TIMEOUT / 4);
     atomic_store(&budget->closing, true);
-    if (!ucm_thread_pool_drain(budget->scanner, ucm_now() + PATIENCE))
+    if (!ucm_thread_pool_drain(budget->scanner, ucm_now() + TIMEOUT))
         return false;
     ucm_thread_pool_free(budget->scanner);
     free(budget);

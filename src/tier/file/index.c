@@ -15,7 +15,7 @@
 
 /* A hit raises a record's rank, so no other host will evict it this soon. */
 #define SHARED_TRUST (30 * UCM_SECOND)
-#define PATIENCE (2 * UCM_SECOND)
+#define TIMEOUT (2 * UCM_SECOND)
 #define LOOK_AHEAD 16
 
 enum phase { UNWATCHED, STARTING, WATCHED };
@@ -279,7 +279,7 @@ int ucm_index_open(const struct ucm_directory *directory, const cpu_set_t *cores
 bool ucm_index_close(struct ucm_index *index)
 {
     atomic_store(&index->closing, true);
-    if (!ucm_thread_pool_drain(index->filler, ucm_now() + PATIENCE))
+    if (!ucm_thread_pool_drain(index->filler, ucm_now() + TIMEOUT))
         return false;
     ucm_thread_pool_free(index->filler);
     ucm_watch_close(&index->watch);

@@ -14,10 +14,10 @@
 #define MAGIC "UCMLEDG1"
 #define ENTRY_BYTE 0
 #define SCAN_BYTE 1
-#define PATIENCE (2 * UCM_SECOND)
+#define TIMEOUT (2 * UCM_SECOND)
 #define LARGEST_FIGURE (UINT64_C(1) << 61)
 
-static const struct ucm_lockfile_spec entry_spec = {"entry", PATIENCE, PATIENCE / 4 * 3};
+static const struct ucm_lockfile_spec entry_spec = {"entry", TIMEOUT, TIMEOUT / 4 * 3};
 static const struct ucm_lockfile_spec scan_spec = {"scan", 0, 10 * UCM_SECOND};
 
 static void ledger_path(const struct ucm_directory *directory, struct ucm_path *path)
@@ -39,14 +39,14 @@ static int open_file(const struct ucm_directory *directory)
 }
 
 /* Opened anew each time: the lock then parts threads too, and NFS drops what it had cached. */
-static int open_locked(const struct ucm_directory *directory, off_t byte, int64_t patience)
+static int open_locked(const struct ucm_directory *directory, off_t byte, int64_t timeout)
 {
     int fd = open_file(directory);
     if (fd < 0)
         return fd;
     ucm_keep_from_children(fd);
     /* On a mount with no locks the total may drift between scans, which is better than no cache. */
-    if (ucm_lock_byte(fd, byte, patience) != -EAGAIN)
+    if (ucm_lock_byte(fd, byte, timeout) != -EAGAIN)
         return fd;
     ucm_close_unshared(fd);
     return -EAGAIN;
@@ -58,7 +58,7 @@ static int take_lock(const struct ucm_directory *directory, off_t byte,
     int rc = ucm_lockfile_take(directory, spec, &lock->lockfile);
     if (rc < 0)
         return rc;
-    lock->fd = open_locked(directory, byte, spec->patience);
+    lock->fd = open_locked(directory, byte, spec->timeout);
     if (lock->fd >= 0)
         return 0;
     ucm_lockfile_release(&lock->lockfile);

@@ -52,7 +52,7 @@ int ucm_lockfile_take(const struct ucm_directory *directory, const struct ucm_lo
         return 0;
     struct ucm_path path;
     ucm_lockfile_path(directory, spec->name, &path);
-    int64_t deadline = ucm_now() + spec->patience;
+    int64_t deadline = ucm_now() + spec->timeout;
     int rc = make_file(directory, &path);
     for (; rc == -EEXIST && ucm_now() < deadline; rc = make_file(directory, &path)) {
         ucm_sleep(UCM_MILLISECOND);

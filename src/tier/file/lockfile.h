@@ -8,7 +8,7 @@
 
 struct ucm_lockfile_spec {
     const char *name;
-    int64_t patience, lifetime;
+    int64_t timeout, lifetime;
 };
 
 struct ucm_lockfile {

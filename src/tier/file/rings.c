@@ -11,7 +11,7 @@
 #define MOST_CHANNELS 16
 #define BUFFER_BYTES (UCM_RING_DEPTH * UCM_RING_PIECE_BYTES)
 #define ANY_NODE (-1)
-#define CLOSING_PATIENCE (2 * UCM_SECOND)
+#define CLOSING_TIMEOUT (2 * UCM_SECOND)
 
 struct ucm_rings {
     struct ucm_hf3fs library;
@@ -161,7 +161,7 @@ static bool destroy_idle_in_time(struct ucm_rings *rings)
     if (ucm_thread_pool_start("ucm-3fs", 1, &(cpu_set_t){0}, &closer) < 0)
         return false;
     ucm_thread_pool_post(closer, UCM_PRIORITY_NORMAL, &rings->closing);
-    if (!ucm_thread_pool_drain(closer, ucm_now() + CLOSING_PATIENCE))
+    if (!ucm_thread_pool_drain(closer, ucm_now() + CLOSING_TIMEOUT))
         return false;
     ucm_thread_pool_free(closer);
     return true;

@@ -21,7 +21,7 @@ struct piece {
 
 struct transfer {
     const struct ucm_hf3fs *library;
-    int64_t patience;
+    int64_t timeout;
     int fd;
     struct ucm_read *read; /* NULL for a write */
     struct ucm_runs_cursor cursor;
@@ -97,7 +97,7 @@ static bool await_completions(struct transfer *transfer)
 {
     struct ucm_hf3fs_completion completions[UCM_RING_DEPTH];
     int count = 0;
-    for (int64_t deadline = ucm_now() + transfer->patience; count == 0 && ucm_now() < deadline;) {
+    for (int64_t deadline = ucm_now() + transfer->timeout; count == 0 && ucm_now() < deadline;) {
         struct timespec until = ucm_timespec(ucm_wall_time() + WAITING_STEP);
         count =
             transfer->library->wait_for_ios(transfer->ring, completions, UCM_RING_DEPTH, 1, &until);
@@ -149,9 +149,9 @@ static int register_file(const struct ucm_hf3fs *library, int fd)
 static int run(struct ucm_usrbio *io, const ucm_id *key, struct transfer *transfer)
 {
     transfer->library = &io->library;
-    transfer->patience = io->patience;
+    transfer->timeout = io->timeout;
     struct ucm_rings *rings = io->rings[ucm_bucket_of(key) % io->directory->root_count];
-    int rc = ucm_rings_borrow(rings, ucm_now() + io->patience, &transfer->channel);
+    int rc = ucm_rings_borrow(rings, ucm_now() + io->timeout, &transfer->channel);
     if (rc < 0)
         return rc;
     transfer->ring = transfer->read ? &transfer->channel->reads : &transfer->channel->writes;
@@ -183,10 +183,10 @@ int ucm_usrbio_write(struct ucm_usrbio *io, const ucm_id *key, int fd,
                &(struct transfer){.fd = fd, .cursor.run = record->runs, .end = record->bytes});
 }
 
-int ucm_usrbio_open(struct ucm_usrbio *io, const struct ucm_directory *directory, int64_t patience)
+int ucm_usrbio_open(struct ucm_usrbio *io, const struct ucm_directory *directory, int64_t timeout)
 {
     io->directory = directory;
-    io->patience = patience;
+    io->timeout = timeout;
     return ucm_hf3fs_open(&io->library);
 }
 

@@ -8,12 +8,12 @@
 struct ucm_usrbio {
     struct ucm_hf3fs library;
     const struct ucm_directory *directory;
-    int64_t patience;                             /* for a channel, or the next completion */
+    int64_t timeout;                              /* for a channel, or the next completion */
     struct ucm_rings *rings[UCM_MAX_DIRECTORIES]; /* a daemon knows only its own mount's files */
 };
 
 /* Touches no file of the store. Starts from zeros, which may be closed too. */
-int ucm_usrbio_open(struct ucm_usrbio *io, const struct ucm_directory *directory, int64_t patience);
+int ucm_usrbio_open(struct ucm_usrbio *io, const struct ucm_directory *directory, int64_t timeout);
 /* Once the directory is connected. May be called again. */
 int ucm_usrbio_connect(struct ucm_usrbio *io);
 void ucm_usrbio_close(struct ucm_usrbio *io);

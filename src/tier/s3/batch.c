@@ -167,7 +167,7 @@ static int end_try(const struct ucm_s3_batch *batch, struct lane *lane, size_t i
 
 static int64_t due_at(const struct ucm_s3_batch *batch, const struct lane *lane)
 {
-    int64_t stalls_at = lane->call.moved_at + batch->patience_ns;
+    int64_t stalls_at = lane->call.moved_at + batch->timeout_ns;
     if (!lane->is_running)
         return lane->resumes_at;
     return stalls_at < batch->deadline ? stalls_at : batch->deadline;

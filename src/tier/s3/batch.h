@@ -12,7 +12,7 @@ struct ucm_s3_batch {
     struct ucm_s3_request *requests;
     size_t count;
     int64_t deadline;
-    int64_t patience_ns; /* with a connection on which nothing moves */
+    int64_t timeout_ns; /* with a connection on which nothing moves */
 };
 
 /* As ucm_s3_client_run. Leaves the session idle. */

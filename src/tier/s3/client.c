@@ -23,7 +23,7 @@ struct ucm_s3_client {
     struct ucm_s3_keyring keyring;
     struct ucm_http_options options;
     char ca_bundle[PATH_MAX];
-    int64_t patience_ns;
+    int64_t timeout_ns;
     pthread_mutex_t lock;
     pthread_cond_t returned;
     struct pool pools[2];
@@ -55,7 +55,7 @@ int ucm_s3_client_open(const struct ucm_config *config, struct ucm_s3_client **o
     ucm_cond_init(&client->returned);
     client->pools[0] = (struct pool){.lanes = UCM_S3_NARROW, .unmade = MAX_NARROW_SESSIONS};
     client->pools[1] = (struct pool){.lanes = UCM_S3_WIDE, .unmade = MAX_WIDE_SESSIONS};
-    client->patience_ns = (int64_t)ucm_max(config->timeout_ms / 3, 1000) * UCM_MILLISECOND;
+    client->timeout_ns = (int64_t)ucm_max(config->timeout_ms / 3, 1000) * UCM_MILLISECOND;
 
     struct ucm_s3_profile profile;
     int rc = ucm_s3_keyring_open(&client->keyring, &profile);
@@ -104,7 +104,7 @@ int ucm_s3_client_run(struct ucm_s3_client *client, struct ucm_s3_request *reque
                                  .requests = requests,
                                  .count = count,
                                  .deadline = deadline,
-                                 .patience_ns = client->patience_ns};
+                                 .timeout_ns = client->timeout_ns};
     ucm_s3_keyring_get(&client->keyring, &batch.keys);
     int rc = take_session(client, pool, deadline, &batch.session);
     if (rc < 0)
