@@ -5,8 +5,8 @@
 #include "base/metrics.h"
 
 #define SLOW (250 * UCM_MILLISECOND)
-#define SLOW_FAILURES_TO_REST 3
-#define REST_PER_FAILURE_TIME 4
+#define SLOW_FAILURES_TO_TRIP 3
+#define COOLDOWN_PER_FAILURE_TIME 4
 
 void ucm_breaker_init(struct ucm_breaker *breaker, const char *tier_name, int64_t deadline_ns)
 {
@@ -31,7 +31,7 @@ static int64_t longest_wait(struct ucm_breaker *breaker)
     return wait;
 }
 
-bool ucm_breaker_is_prompt(struct ucm_breaker *breaker)
+bool ucm_breaker_is_responsive(struct ucm_breaker *breaker)
 {
     int64_t wait = longest_wait(breaker);
     return wait < SLOW && wait <= breaker->deadline_ns;
@@ -46,15 +46,15 @@ bool ucm_breaker_is_stalled(struct ucm_breaker *breaker)
     return stalled;
 }
 
-bool ucm_breaker_is_resting(struct ucm_breaker *breaker)
+bool ucm_breaker_is_cooling_down(struct ucm_breaker *breaker)
 {
     int64_t now = ucm_now();
-    bool is_resting = false;
+    bool is_cooling_down = false;
     pthread_mutex_lock(&breaker->lock);
     for (size_t kind = 0; kind < UCM_CALL_KINDS; kind++)
-        is_resting |= now < breaker->kinds[kind].rests_until;
+        is_cooling_down |= now < breaker->kinds[kind].cooldown_ends;
     pthread_mutex_unlock(&breaker->lock);
-    return is_resting;
+    return is_cooling_down;
 }
 
 bool ucm_breaker_begin(struct ucm_breaker *breaker, enum ucm_call_kind kind, struct ucm_call *call)
@@ -63,7 +63,7 @@ bool ucm_breaker_begin(struct ucm_breaker *breaker, enum ucm_call_kind kind, str
         return false;
     pthread_mutex_lock(&breaker->lock);
     *call = (struct ucm_call){.kind = kind, .older = breaker->calls, .started = ucm_now()};
-    bool allowed = call->started >= breaker->kinds[kind].rests_until;
+    bool allowed = call->started >= breaker->kinds[kind].cooldown_ends;
     if (allowed)
         breaker->calls = call;
     pthread_mutex_unlock(&breaker->lock);
@@ -80,11 +80,13 @@ void ucm_breaker_end(struct ucm_breaker *breaker, const struct ucm_call *call, b
         link = &(*link)->older;
     *link = call->older;
 
-    int64_t now = ucm_now(), took = now - call->started, rest = REST_PER_FAILURE_TIME * took;
+    int64_t now = ucm_now(), took = now - call->started,
+            cooldown = COOLDOWN_PER_FAILURE_TIME * took;
     unsigned *failures = &breaker->kinds[call->kind].slow_failures;
     *failures = failed && took >= SLOW ? *failures + 1 : 0;
-    if (rest > breaker->deadline_ns)
-        rest = breaker->deadline_ns;
-    breaker->kinds[call->kind].rests_until = *failures >= SLOW_FAILURES_TO_REST ? now + rest : 0;
+    if (cooldown > breaker->deadline_ns)
+        cooldown = breaker->deadline_ns;
+    breaker->kinds[call->kind].cooldown_ends =
+        *failures >= SLOW_FAILURES_TO_TRIP ? now + cooldown : 0;
     pthread_mutex_unlock(&breaker->lock);
 }

@@ -2,8 +2,8 @@
  *
  * A thread that hangs in a tier cannot be called back; but while one has hung past the deadline,
  * every new call fails at once with -ETIMEDOUT. Service resumes when it returns. A kind of call
- * that keeps failing slowly, as on a soft mount, rests for a while. Quick failures cost nothing to
- * repeat, so those are always tried.
+ * that keeps failing slowly, as on a soft mount, cools down for a while. Quick failures cost
+ * nothing to repeat, so those are always tried.
  */
 #ifndef UCM_STORE_BREAKER_H
 #define UCM_STORE_BREAKER_H
@@ -33,16 +33,16 @@ struct ucm_breaker {
     struct ucm_call *calls; /* in flight, newest first */
     struct {
         unsigned slow_failures; /* in a row */
-        int64_t rests_until;
+        int64_t cooldown_ends;
     } kinds[UCM_CALL_KINDS];
 };
 
 void ucm_breaker_init(struct ucm_breaker *breaker, const char *tier_name, int64_t deadline_ns);
 void ucm_breaker_destroy(struct ucm_breaker *breaker);
 bool ucm_breaker_is_stalled(struct ucm_breaker *breaker);
-bool ucm_breaker_is_resting(struct ucm_breaker *breaker);
+bool ucm_breaker_is_cooling_down(struct ucm_breaker *breaker);
 /* False while a call is slow, which may be the start of a stall. */
-bool ucm_breaker_is_prompt(struct ucm_breaker *breaker);
+bool ucm_breaker_is_responsive(struct ucm_breaker *breaker);
 
 /* False if the call is not to be made. */
 bool ucm_breaker_begin(struct ucm_breaker *breaker, enum ucm_call_kind kind, struct ucm_call *call);

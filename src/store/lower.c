@@ -28,7 +28,7 @@ static void run_connection(struct ucm_job *job)
     atomic_store(&lower->connected, lower->outcome == 0);
 }
 
-static void warn_of_absence(const struct ucm_lower *lower)
+static void warn_unreachable(const struct ucm_lower *lower)
 {
     UCM_WARN_LIMITED("going without %s until it can be reached: %s", name_of(lower),
                      lower->failure);
@@ -56,7 +56,7 @@ int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct 
     if (ucm_is_mistake(lower->outcome))
         return UCM_FAIL(-lower->outcome, "%s", lower->failure);
     if (lower->outcome < 0) {
-        warn_of_absence(lower);
+        warn_unreachable(lower);
         return 0;
     }
     tier->identity = lower->identity;
@@ -71,7 +71,7 @@ void ucm_lower_maintain(struct ucm_lower *lower)
         lower->tier->ops->maintain(lower->tier);
     if (!ucm_thread_pool_drain(lower->connector, 0) || atomic_load(&lower->connected))
         return;
-    warn_of_absence(lower);
+    warn_unreachable(lower);
     ucm_thread_pool_post(lower->connector, UCM_PRIORITY_NORMAL, &lower->connection);
 }
 
@@ -92,9 +92,9 @@ bool ucm_lower_is_up(struct ucm_lower *lower)
     return !ucm_breaker_is_stalled(&lower->breaker) && atomic_load(&lower->connected);
 }
 
-bool ucm_lower_is_shunned(struct ucm_lower *lower)
+bool ucm_lower_is_bypassed(struct ucm_lower *lower)
 {
-    return !ucm_lower_is_up(lower) || ucm_breaker_is_resting(&lower->breaker);
+    return !ucm_lower_is_up(lower) || ucm_breaker_is_cooling_down(&lower->breaker);
 }
 
 static bool begin(struct ucm_lower *lower, enum ucm_call_kind kind, struct ucm_call *call)
@@ -143,16 +143,16 @@ static bool can_read(struct ucm_lower *lower, const ucm_id *key)
 }
 
 /* A lookup that meets a hang gives up far sooner than a load does. */
-static bool is_above_doubt(struct ucm_lower *lower)
+static bool is_index_trusted(struct ucm_lower *lower)
 {
-    return atomic_load(&lower->connected) && ucm_breaker_is_prompt(&lower->breaker) &&
+    return atomic_load(&lower->connected) && ucm_breaker_is_responsive(&lower->breaker) &&
            ucm_negative_cache_get(&lower->negative_cache, &any_record) == UCM_FAULT_NONE;
 }
 
 void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
                       bool *found)
 {
-    if (!lower->tier->ops->recall || !is_above_doubt(lower))
+    if (!lower->tier->ops->recall || !is_index_trusted(lower))
         return;
     bool found_above[UCM_MAX_LOOKUP_RECORDS];
     memcpy(found_above, found, count * sizeof *found);

@@ -37,7 +37,7 @@ void ucm_lower_close(struct ucm_lower *lower);
 /* False while every call would fail at once. */
 bool ucm_lower_is_up(struct ucm_lower *lower);
 /* True while any kind of call would. */
-bool ucm_lower_is_shunned(struct ucm_lower *lower);
+bool ucm_lower_is_bypassed(struct ucm_lower *lower);
 
 /* Each is for UCM_MAX_LOOKUP_RECORDS at most. The first never waits, and may miss records. */
 void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,

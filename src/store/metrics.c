@@ -99,7 +99,7 @@ void ucm_store_metrics_maintain(struct ucm_store *store)
 {
     struct ucm_store_metrics *metrics = &store->metrics;
     for (size_t i = 0; i < store->lower_count; i++)
-        set_breaker(store, i, ucm_lower_is_shunned(&store->lowers[i]));
+        set_breaker(store, i, ucm_lower_is_bypassed(&store->lowers[i]));
     struct ucm_cache_state cache;
     if (store->device && store->cache && ucm_cache_ops(store)->state(store->cache, &cache) == 0) {
         ucm_note_metric(UCM_GAUGE, "used_bytes", "Cache", (double)cache.used_bytes);
@@ -157,7 +157,7 @@ void ucm_count_dropped(struct ucm_store *store)
 bool ucm_private_store_is_whole(ucm_store *store)
 {
     for (size_t i = 0; i < store->lower_count; i++)
-        if (ucm_lower_is_shunned(&store->lowers[i]))
+        if (ucm_lower_is_bypassed(&store->lowers[i]))
             return false;
     return true;
 }

@@ -129,7 +129,7 @@ static void a_hung_tier_holds_up_neither_the_queue_nor_the_tier_below(void **sta
     ucm_store_close(store);
 }
 
-static void a_tier_that_keeps_failing_slowly_rests_and_is_tried_again(void **state)
+static void a_tier_that_keeps_failing_slowly_cools_down_and_is_tried_again(void **state)
 {
     (void)state;
     struct engine *engine = saved_engine(1, 40, 1);
@@ -262,7 +262,7 @@ int main(void)
         TEST(a_record_is_invisible_on_disk_until_it_is_whole),
         TEST(a_mount_that_hangs_at_start_is_left_out_until_it_answers),
         TEST(a_hung_tier_holds_up_neither_the_queue_nor_the_tier_below),
-        TEST(a_tier_that_keeps_failing_slowly_rests_and_is_tried_again),
+        TEST(a_tier_that_keeps_failing_slowly_cools_down_and_is_tried_again),
         TEST(closing_returns_while_the_mount_hangs_and_late_calls_do_no_harm),
         TEST(lookups_return_and_cache_answers_while_metadata_and_writes_are_stuck),
         TEST(ten_thousand_lookups_among_cancelled_tasks_leave_nothing_behind),

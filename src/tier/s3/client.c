@@ -66,7 +66,7 @@ int ucm_s3_client_open(const struct ucm_config *config, struct ucm_s3_client **o
         return rc;
     }
     choose_authorities(client, profile.ca_bundle);
-    client->options.shuns_proxy = client->address.is_loopback;
+    client->options.bypasses_proxy = client->address.is_loopback;
     *out = client;
     return 0;
 }

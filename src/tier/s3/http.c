@@ -148,7 +148,7 @@ static bool set_connection(struct lane *lane, const struct ucm_http_options *opt
         (void)SET(CAPATH, options->ca_directory); /* not every TLS library takes one */
     return SET(NOSIGNAL, 1L) && SET(HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1) &&
            SET(TCP_KEEPALIVE, 1L) && SET(SOCKOPTFUNCTION, on_socket) &&
-           SET(SUPPRESS_CONNECT_HEADERS, 1L) && (!options->shuns_proxy || SET(PROXY, "")) &&
+           SET(SUPPRESS_CONNECT_HEADERS, 1L) && (!options->bypasses_proxy || SET(PROXY, "")) &&
            SET(SSL_VERIFYPEER, 1L) && SET(SSL_VERIFYHOST, 2L) &&
            (!has_own_trust || SET(CAINFO, options->ca_file));
 }

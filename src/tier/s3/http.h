@@ -10,7 +10,7 @@ enum ucm_http_method { UCM_HTTP_GET, UCM_HTTP_HEAD, UCM_HTTP_PUT, UCM_HTTP_DELET
 
 struct ucm_http_options {
     const char *ca_file, *ca_directory; /* both NULL: libcurl's own */
-    bool shuns_proxy;
+    bool bypasses_proxy;
 };
 
 /* One request and its answer. A redirect is never followed. */
