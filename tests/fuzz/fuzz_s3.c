@@ -42,17 +42,17 @@ static void check_address(const char *url, const char *endpoint, uint64_t addres
     REQUIRE(strcmp(address.path + strlen(address.path) - 8, "/ucm-v1/") == 0);
 }
 
-static void check_answer(const char *text)
+static void check_response(const char *text)
 {
     static const char *const starts[] = {
         "", "HTTP/1.1 ", "ETag:", "Content-Range:", "x-amz-bucket-region:", "<Code>", "<Region>"};
     for (size_t i = 0; i < UCM_COUNT(starts); i++) {
-        struct ucm_s3_answer answer = {.status = UCM_S3_PARTIAL};
+        struct ucm_s3_response response = {.status = UCM_S3_PARTIAL};
         char *line = NULL;
         REQUIRE(asprintf(&line, "%s%s", starts[i], text) >= 0);
-        ucm_s3_answer_add_header(&answer, line);
-        ucm_s3_answer_add_error(&answer, line);
-        REQUIRE(is_made_of(answer.code, WORD) && is_made_of(answer.region, WORD));
+        ucm_s3_response_add_header(&response, line);
+        ucm_s3_response_add_error(&response, line);
+        REQUIRE(is_made_of(response.code, WORD) && is_made_of(response.region, WORD));
         free(line);
     }
 }
@@ -67,7 +67,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     REQUIRE(asprintf(&url, "s3://%s", text) >= 0 && asprintf(&endpoint, "http://%s", text) >= 0);
     check_address(url, "", addressing);
     check_address("s3://bucket", endpoint, addressing);
-    check_answer(text);
+    check_response(text);
     free(endpoint);
     free(url);
     free(text);

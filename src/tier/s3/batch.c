@@ -25,19 +25,19 @@ struct lane {
 
 static void on_header(struct ucm_http_call *call, const char *line)
 {
-    ucm_s3_answer_add_header(&UCM_CONTAINER(call, struct lane, call)->request->answer, line);
+    ucm_s3_response_add_header(&UCM_CONTAINER(call, struct lane, call)->request->response, line);
 }
 
 static bool pass_on(struct lane *lane, const char *data, size_t bytes)
 {
     struct ucm_s3_request *request = lane->request;
-    if (request->answer.first_byte != request->next) {
+    if (request->response.first_byte != request->next) {
         lane->refusal =
             UCM_FAIL(EPROTO, "S3: the server does not give the ranges that it is asked");
         return false;
     }
     size_t wanted = ucm_min(bytes, request->end - request->next);
-    request->answer.first_byte = request->next += wanted;
+    request->response.first_byte = request->next += wanted;
     lane->failures = 0;
     lane->refusal = request->receive(request, data, wanted);
     return lane->refusal == 0 && wanted == bytes;
@@ -58,9 +58,9 @@ static bool add_to_page(struct lane *lane, const char *data, size_t bytes)
 static bool on_body(struct ucm_http_call *call, const char *data, size_t bytes)
 {
     struct lane *lane = UCM_CONTAINER(call, struct lane, call);
-    if (ucm_s3_is_success(&lane->request->answer) && lane->request->query)
+    if (ucm_s3_is_success(&lane->request->response) && lane->request->query)
         return add_to_page(lane, data, bytes);
-    if (ucm_s3_is_success(&lane->request->answer))
+    if (ucm_s3_is_success(&lane->request->response))
         return !lane->request->receive || bytes == 0 || pass_on(lane, data, bytes);
     size_t kept = ucm_min(bytes, sizeof lane->error - 1 - lane->error_bytes);
     memcpy(lane->error + lane->error_bytes, data, kept);
@@ -96,7 +96,7 @@ static int start(const struct ucm_s3_batch *batch, struct lane *lane, size_t ind
         lines[count++] = "If-None-Match: *";
     snprintf(url, sizeof url, "%s://%s%s%s%s", address->scheme, address->host, path,
              *query ? "?" : "", query);
-    request->answer = (struct ucm_s3_answer){0};
+    request->response = (struct ucm_s3_response){0};
     lane->error_bytes = 0;
     lane->call = (struct ucm_http_call){.method = request->method,
                                         .upload = request->upload,
@@ -111,14 +111,14 @@ static int start(const struct ucm_s3_batch *batch, struct lane *lane, size_t ind
 static bool is_settled(const struct lane *lane)
 {
     const struct ucm_s3_request *request = lane->request;
-    const struct ucm_s3_answer *answer = &request->answer;
-    if (!ucm_s3_is_success(answer))
-        return answer->status >= 300 && !ucm_s3_is_worth_retrying(answer) &&
-               (lane->call.rc == 0 || *answer->code ||
-                answer->status == UCM_S3_PRECONDITION_FAILED);
+    const struct ucm_s3_response *response = &request->response;
+    if (!ucm_s3_is_success(response))
+        return response->status >= 300 && !ucm_s3_is_worth_retrying(response) &&
+               (lane->call.rc == 0 || *response->code ||
+                response->status == UCM_S3_PRECONDITION_FAILED);
     if (!request->receive)
         return lane->call.rc == 0;
-    return request->next == request->end || request->next >= answer->object_bytes;
+    return request->next == request->end || request->next >= response->object_bytes;
 }
 
 static int give_up(const struct ucm_s3_address *address, const struct lane *lane)
@@ -129,8 +129,8 @@ static int give_up(const struct ucm_s3_address *address, const struct lane *lane
                         "S3: the certificate of %s is refused (%s): use a name that it covers, and "
                         "set AWS_CA_BUNDLE to a PEM file with its authority",
                         address->host, call->failure);
-    if (lane->request->answer.status >= 300)
-        return ucm_s3_explain(address, &lane->request->answer);
+    if (lane->request->response.status >= 300)
+        return ucm_s3_explain(address, &lane->request->response);
     return UCM_FAIL(call->rc < 0 ? -call->rc : EIO,
                     "S3: no answer from %s://%s (%s): check s3_endpoint%s", address->scheme,
                     address->host, call->rc < 0 ? call->failure : "it was cut short",
@@ -151,7 +151,7 @@ static int end_try(const struct ucm_s3_batch *batch, struct lane *lane, size_t i
     ucm_http_stop(batch->session, index);
     lane->is_running = false;
     lane->error[lane->error_bytes] = '\0';
-    ucm_s3_answer_add_error(&lane->request->answer, lane->error);
+    ucm_s3_response_add_error(&lane->request->response, lane->error);
     if (lane->refusal < 0)
         return lane->refusal;
     if (is_settled(lane)) {

@@ -27,7 +27,7 @@ struct ucm_s3_request {
      */
     const char *query;
     char *page;
-    struct ucm_s3_answer answer;
+    struct ucm_s3_response response;
 };
 
 struct ucm_s3_client;
@@ -35,7 +35,7 @@ struct ucm_s3_client;
 /* Asks nothing of the server. */
 int ucm_s3_client_open(const struct ucm_config *config, struct ucm_s3_client **out);
 const struct ucm_s3_address *ucm_s3_client_address(const struct ucm_s3_client *client);
-/* Returns 0 once each request has an answer that another try would not change. */
+/* Returns 0 once each request has a response that another try would not change. */
 int ucm_s3_client_run(struct ucm_s3_client *client, struct ucm_s3_request *requests, size_t count,
                       int64_t deadline);
 void ucm_s3_client_close(struct ucm_s3_client *client);

@@ -13,7 +13,7 @@ struct ucm_http_options {
     bool bypasses_proxy;
 };
 
-/* One request and its answer. A redirect is never followed. */
+/* One request and its response. A redirect is never followed. */
 struct ucm_http_call {
     enum ucm_http_method method;
     const struct ucm_record *upload;

@@ -72,8 +72,8 @@ static int fetch_page(struct ucm_s3_client *client, struct listing *listing, uin
                                      .page = listing->page,
                                      .end = sizeof listing->page - 1};
     int rc = ucm_s3_client_run(client, &request, 1, ucm_now() + timeout_ns);
-    if (rc < 0 || !ucm_s3_is_success(&request.answer))
-        return rc < 0 ? rc : ucm_s3_explain(address, &request.answer);
+    if (rc < 0 || !ucm_s3_is_success(&request.response))
+        return rc < 0 ? rc : ucm_s3_explain(address, &request.response);
     listing->page[request.next] = '\0';
 
     bool has_more = *text_after(listing->page, "<IsTruncated>") == 't';

@@ -22,90 +22,91 @@ static void copy_word(char *out, size_t room, const char *text)
 }
 
 /* As in "bytes 0-4095/8192". */
-static void add_range(struct ucm_s3_answer *answer, const char *range)
+static void add_range(struct ucm_s3_response *response, const char *range)
 {
     const char *first = after(range, "bytes"), *total = strchr(range, '/');
     if (first && *first >= '0' && *first <= '9')
-        answer->first_byte = strtoull(first, NULL, 10);
+        response->first_byte = strtoull(first, NULL, 10);
     if (total && total[1] >= '0' && total[1] <= '9')
-        answer->object_bytes = strtoull(total + 1, NULL, 10);
+        response->object_bytes = strtoull(total + 1, NULL, 10);
 }
 
-void ucm_s3_answer_add_header(struct ucm_s3_answer *answer, const char *line)
+void ucm_s3_response_add_header(struct ucm_s3_response *response, const char *line)
 {
     const char *value;
     if (after(line, "HTTP/")) {
         int status = (int)strtol(line + strcspn(line, " "), NULL, 10);
-        *answer = (struct ucm_s3_answer){.status = status,
-                                         .first_byte = status == UCM_S3_PARTIAL ? UINT64_MAX : 0,
-                                         .object_bytes = UINT64_MAX};
+        *response =
+            (struct ucm_s3_response){.status = status,
+                                     .first_byte = status == UCM_S3_PARTIAL ? UINT64_MAX : 0,
+                                     .object_bytes = UINT64_MAX};
     } else if ((value = after(line, "etag:"))) {
-        snprintf(answer->etag, sizeof answer->etag, "%s", value);
+        snprintf(response->etag, sizeof response->etag, "%s", value);
     } else if ((value = after(line, "x-amz-bucket-region:"))) {
-        copy_word(answer->region, sizeof answer->region, value);
-    } else if ((value = after(line, "content-range:")) && answer->status == UCM_S3_PARTIAL) {
-        add_range(answer, value);
-    } else if ((value = after(line, "content-length:")) && answer->status != UCM_S3_PARTIAL) {
-        answer->object_bytes = strtoull(value, NULL, 10);
+        copy_word(response->region, sizeof response->region, value);
+    } else if ((value = after(line, "content-range:")) && response->status == UCM_S3_PARTIAL) {
+        add_range(response, value);
+    } else if ((value = after(line, "content-length:")) && response->status != UCM_S3_PARTIAL) {
+        response->object_bytes = strtoull(value, NULL, 10);
     }
 }
 
-void ucm_s3_answer_add_error(struct ucm_s3_answer *answer, const char *xml)
+void ucm_s3_response_add_error(struct ucm_s3_response *response, const char *xml)
 {
     const char *code = strstr(xml, "<Code>"), *region = strstr(xml, "<Region>");
     if (code)
-        copy_word(answer->code, sizeof answer->code, code + strlen("<Code>"));
+        copy_word(response->code, sizeof response->code, code + strlen("<Code>"));
     if (region)
-        copy_word(answer->region, sizeof answer->region, region + strlen("<Region>"));
+        copy_word(response->region, sizeof response->region, region + strlen("<Region>"));
 }
 
-static bool has_code(const struct ucm_s3_answer *answer, const char *code)
+static bool has_code(const struct ucm_s3_response *response, const char *code)
 {
-    return strcmp(answer->code, code) == 0;
+    return strcmp(response->code, code) == 0;
 }
 
-bool ucm_s3_is_denied(const struct ucm_s3_answer *answer)
+bool ucm_s3_is_denied(const struct ucm_s3_response *response)
 {
-    return answer->status == UCM_S3_FORBIDDEN &&
-           (has_code(answer, "AccessDenied") || has_code(answer, ""));
+    return response->status == UCM_S3_FORBIDDEN &&
+           (has_code(response, "AccessDenied") || has_code(response, ""));
 }
 
-bool ucm_s3_is_worth_retrying(const struct ucm_s3_answer *answer)
+bool ucm_s3_is_worth_retrying(const struct ucm_s3_response *response)
 {
-    int status = answer->status;
+    int status = response->status;
     bool is_out_of_space = status == 507;
     return (status >= 500 && status != UCM_S3_NOT_IMPLEMENTED && !is_out_of_space) ||
-           status == 408 || status == 409 || status == 429 || has_code(answer, "SlowDown") ||
-           has_code(answer, "RequestTimeout");
+           status == 408 || status == 409 || status == 429 || has_code(response, "SlowDown") ||
+           has_code(response, "RequestTimeout");
 }
 
-int ucm_s3_explain(const struct ucm_s3_address *address, const struct ucm_s3_answer *answer)
+int ucm_s3_explain(const struct ucm_s3_address *address, const struct ucm_s3_response *response)
 {
     char what[1024];
     snprintf(what, sizeof what, "S3: %s://%s answers %d%s%s for the bucket %s", address->scheme,
-             address->server, answer->status, *answer->code ? " " : "", answer->code,
+             address->server, response->status, *response->code ? " " : "", response->code,
              address->bucket);
-    bool is_redirect = answer->status / 100 == 3;
-    if (answer->status >= 500 || ucm_s3_is_worth_retrying(answer))
+    bool is_redirect = response->status / 100 == 3;
+    if (response->status >= 500 || ucm_s3_is_worth_retrying(response))
         return UCM_FAIL(EIO, "%s", what);
-    if (has_code(answer, "RequestTimeTooSkewed"))
+    if (has_code(response, "RequestTimeTooSkewed"))
         return UCM_FAIL(ETIME, "%s: set this host's clock", what);
-    if (has_code(answer, "NoSuchBucket"))
+    if (has_code(response, "NoSuchBucket"))
         return UCM_FAIL(EINVAL, "%s: create it, or correct s3_url", what);
-    if (*answer->region && strcmp(answer->region, address->region) != 0 &&
-        (is_redirect || answer->status == 400))
+    if (*response->region && strcmp(response->region, address->region) != 0 &&
+        (is_redirect || response->status == 400))
         return UCM_FAIL(EINVAL, "%s, which is not in %s: set s3_region to %s", what,
-                        address->region, answer->region);
+                        address->region, response->region);
     if (is_redirect)
         return UCM_FAIL(EINVAL, "%s, and UCM follows no redirect: check s3_endpoint and s3_region",
                         what);
-    if (ucm_s3_is_denied(answer))
+    if (ucm_s3_is_denied(response))
         return UCM_FAIL(EACCES,
                         "%s: check that the credentials are valid, and allow s3:GetObject, "
                         "s3:PutObject, s3:DeleteObject and s3:ListBucket",
                         what);
-    if (answer->status == 401 || answer->status == UCM_S3_FORBIDDEN ||
-        strstr(answer->code, "Token"))
+    if (response->status == 401 || response->status == UCM_S3_FORBIDDEN ||
+        strstr(response->code, "Token"))
         return UCM_FAIL(EACCES,
                         "%s: check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, "
                         "or the profile that stands for them",

@@ -51,11 +51,11 @@ static int logged(int rc)
 }
 
 /* 0, -ENOENT, or an error with its message. */
-static int presence(const struct s3 *s3, const struct ucm_s3_answer *answer)
+static int presence(const struct s3 *s3, const struct ucm_s3_response *response)
 {
-    if (answer->status == UCM_S3_NOT_FOUND || (s3->denies_absent && ucm_s3_is_denied(answer)))
+    if (response->status == UCM_S3_NOT_FOUND || (s3->denies_absent && ucm_s3_is_denied(response)))
         return -ENOENT;
-    return ucm_s3_is_success(answer) ? 0 : ucm_s3_explain(s3->address, answer);
+    return ucm_s3_is_success(response) ? 0 : ucm_s3_explain(s3->address, response);
 }
 
 static int s3_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
@@ -76,8 +76,8 @@ static int s3_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs, s
     }
     int rc = ucm_s3_client_run(s3->client, requests, asked, deadline_of(s3));
     for (size_t i = 0; i < asked; i++) {
-        *(bool *)requests[i].state = ucm_s3_is_success(&requests[i].answer);
-        if (rc == 0 && (rc = presence(s3, &requests[i].answer)) == -ENOENT)
+        *(bool *)requests[i].state = ucm_s3_is_success(&requests[i].response);
+        if (rc == 0 && (rc = presence(s3, &requests[i].response)) == -ENOENT)
             rc = 0;
     }
     free(requests);
@@ -92,7 +92,7 @@ struct download {
     const struct ucm_s3_request *first_unfinished;
     uint64_t told;
     bool has_etag;
-    char etag[sizeof((struct ucm_s3_answer *)0)->etag];
+    char etag[sizeof((struct ucm_s3_response *)0)->etag];
     int refusal;
 };
 
@@ -115,9 +115,9 @@ static int receive(struct ucm_s3_request *range, const char *data, size_t bytes)
 {
     struct download *download = range->state;
     if (!download->has_etag)
-        memcpy(download->etag, range->answer.etag, sizeof download->etag);
+        memcpy(download->etag, range->response.etag, sizeof download->etag);
     download->has_etag = true;
-    if (download->refusal == 0 && strcmp(download->etag, range->answer.etag) != 0)
+    if (download->refusal == 0 && strcmp(download->etag, range->response.etag) != 0)
         download->refusal = -ENOENT;
     if (download->refusal < 0)
         return download->refusal;
@@ -157,26 +157,26 @@ static int s3_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read *re
     const struct ucm_s3_request *range = download.first_unfinished;
     if (range->next == range->end)
         return 0;
-    if (ucm_s3_is_success(&range->answer) || range->answer.status == UCM_S3_BAD_RANGE)
+    if (ucm_s3_is_success(&range->response) || range->response.status == UCM_S3_BAD_RANGE)
         return -ENODATA;
-    rc = presence(s3, &range->answer);
+    rc = presence(s3, &range->response);
     return rc == -ENOENT ? rc : logged(rc);
 }
 
-/* Returns 0 if there is an answer; one that found the object there counts as a success. */
+/* Returns 0 if there is a response; one that found the object there counts as a success. */
 static int put(struct s3 *s3, struct ucm_s3_request *request, bool replace, int64_t deadline)
 {
     request->method = UCM_HTTP_PUT;
     request->only_if_absent = !replace && !atomic_load(&s3->lacks_conditions);
     int rc = ucm_s3_client_run(s3->client, request, 1, deadline);
-    if (rc == 0 && request->only_if_absent && request->answer.status == UCM_S3_NOT_IMPLEMENTED) {
+    if (rc == 0 && request->only_if_absent && request->response.status == UCM_S3_NOT_IMPLEMENTED) {
         atomic_store(&s3->lacks_conditions, true);
         request->only_if_absent = false;
         rc = ucm_s3_client_run(s3->client, request, 1, deadline);
     }
-    bool is_there =
-        ucm_s3_is_success(&request->answer) || request->answer.status == UCM_S3_PRECONDITION_FAILED;
-    return rc < 0 || is_there ? rc : ucm_s3_explain(s3->address, &request->answer);
+    bool is_there = ucm_s3_is_success(&request->response) ||
+                    request->response.status == UCM_S3_PRECONDITION_FAILED;
+    return rc < 0 || is_there ? rc : ucm_s3_explain(s3->address, &request->response);
 }
 
 static int s3_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
@@ -187,7 +187,7 @@ static int s3_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
     struct ucm_s3_request request = request_for(UCM_HTTP_HEAD, &ref->key);
     if (!replace) {
         int rc = ucm_s3_client_run(s3->client, &request, 1, deadline);
-        if (rc < 0 || (rc = presence(s3, &request.answer)) != -ENOENT)
+        if (rc < 0 || (rc = presence(s3, &request.response)) != -ENOENT)
             return logged(rc);
     }
     if (tier->read_only)
@@ -201,8 +201,9 @@ static int s3_remove(struct ucm_tier *tier, const ucm_id *key)
     struct s3 *s3 = as_s3(tier);
     struct ucm_s3_request request = request_for(UCM_HTTP_DELETE, key);
     int rc = ucm_s3_client_run(s3->client, &request, 1, deadline_of(s3));
-    if (rc == 0 && !ucm_s3_is_success(&request.answer) && request.answer.status != UCM_S3_NOT_FOUND)
-        rc = ucm_s3_explain(s3->address, &request.answer);
+    if (rc == 0 && !ucm_s3_is_success(&request.response) &&
+        request.response.status != UCM_S3_NOT_FOUND)
+        rc = ucm_s3_explain(s3->address, &request.response);
     return tier->read_only ? rc : logged(rc);
 }
 
@@ -211,15 +212,15 @@ static int identify(const struct s3 *s3, ucm_id *identity)
     return ucm_s3_identify(s3->address, s3->tier.read_only, identity);
 }
 
-/* A GET, because the answer to a HEAD gives no reason. */
+/* A GET, because the response to a HEAD gives no reason. */
 static int probe_absence(struct s3 *s3, int64_t deadline)
 {
     struct ucm_s3_request request = {.method = UCM_HTTP_GET, .name = {"absent"}};
     int rc = ucm_s3_client_run(s3->client, &request, 1, deadline);
-    s3->denies_absent = ucm_s3_is_denied(&request.answer);
-    if (rc < 0 || s3->denies_absent || strcmp(request.answer.code, "NoSuchKey") == 0)
+    s3->denies_absent = ucm_s3_is_denied(&request.response);
+    if (rc < 0 || s3->denies_absent || strcmp(request.response.code, "NoSuchKey") == 0)
         return rc;
-    return ucm_s3_explain(s3->address, &request.answer);
+    return ucm_s3_explain(s3->address, &request.response);
 }
 
 /* A bucket that is full, or that refuses writes, still serves hits. */
@@ -229,18 +230,19 @@ static int probe_rights(struct s3 *s3, int64_t deadline)
     struct ucm_record marker = {&(struct iovec){text, sizeof text - 1}, 1, sizeof text - 1};
     struct ucm_s3_request request = {.name = {"probe"}, .upload = &marker};
     int rc = put(s3, &request, false, deadline);
-    if (rc < 0 && request.answer.status == 0)
+    if (rc < 0 && request.response.status == 0)
         return rc;
-    s3->tier.read_only = ucm_s3_is_denied(&request.answer);
+    s3->tier.read_only = ucm_s3_is_denied(&request.response);
     if (!s3->tier.read_only)
         logged(rc);
 
     request.method = UCM_HTTP_GET;
     request.only_if_absent = false;
     rc = ucm_s3_client_run(s3->client, &request, 1, deadline);
-    if (rc < 0 || ucm_s3_is_success(&request.answer) || request.answer.status == UCM_S3_NOT_FOUND)
+    if (rc < 0 || ucm_s3_is_success(&request.response) ||
+        request.response.status == UCM_S3_NOT_FOUND)
         return rc;
-    return ucm_s3_explain(s3->address, &request.answer);
+    return ucm_s3_explain(s3->address, &request.response);
 }
 
 static int s3_connect(struct ucm_tier *tier, ucm_id *identity)
