@@ -12,32 +12,33 @@
 #define RETRY_PAUSE (50 * UCM_MILLISECOND)
 
 /* A record's write to the tiers between Cache and the last. */
-struct sequel {
+struct backfill {
     struct ucm_job job;
     struct ucm_store *store;
     struct ucm_record_ref ref;
 };
 
-static void run_sequel(struct ucm_job *job)
+static void run_backfill(struct ucm_job *job)
 {
-    struct sequel *sequel = UCM_CONTAINER(job, struct sequel, job);
-    struct ucm_store *store = sequel->store;
+    struct backfill *backfill = UCM_CONTAINER(job, struct backfill, job);
+    struct ucm_store *store = backfill->store;
     struct ucm_record_buffer buffer = {0};
     ucm_write_throttle_wait(&store->write_throttle);
-    if (ucm_cache_ops(store)->acquire(store->cache, &sequel->ref, &buffer) == 0)
-        ucm_write_lower(store, &sequel->ref, &buffer, store->lower_count - 1);
+    if (ucm_cache_ops(store)->acquire(store->cache, &backfill->ref, &buffer) == 0)
+        ucm_write_lower(store, &backfill->ref, &buffer, store->lower_count - 1);
     ucm_store_return_buffer(store, &buffer);
-    free(sequel);
+    free(backfill);
 }
 
 /* Not by Cache's queue of dirty records, which would send it to the last tier again. */
-static void post_sequel(struct ucm_store *store, const struct ucm_record_ref *ref)
+static void post_backfill(struct ucm_store *store, const struct ucm_record_ref *ref)
 {
-    struct sequel *sequel = UCM_SYS_POINTER(malloc, sizeof *sequel);
-    if (!sequel)
+    struct backfill *backfill = UCM_SYS_POINTER(malloc, sizeof *backfill);
+    if (!backfill)
         return;
-    *sequel = (struct sequel){.job.run = run_sequel, .store = store, .ref = *ref};
-    ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL, &sequel->job);
+    *backfill = (struct backfill){.job.run = run_backfill, .store = store, .ref = *ref};
+    ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL,
+                         &backfill->job);
 }
 
 static int fill(const struct ucm_span *span, const struct ucm_record_buffer *buffer)
@@ -121,6 +122,6 @@ void ucm_hand_off_run(struct ucm_job *job)
     if (rc < 0)
         ucm_count_dropped(store);
     if (store->cache && store->lower_count > 1)
-        post_sequel(store, span->refs);
+        post_backfill(store, span->refs);
     ucm_span_finish(span, rc < 0 ? rc : ucm_tier_index(store, store->lower_count - 1));
 }

@@ -114,9 +114,9 @@ static int serve_if_in_cache(struct ucm_span *span, struct ucm_record_buffer *bu
     return rc < 0 ? -ENOENT : serve_from_cache(span, buffer);
 }
 
-typedef int (*server)(struct ucm_span *span, struct ucm_record_buffer *buffer);
+typedef int (*serve_fn)(struct ucm_span *span, struct ucm_record_buffer *buffer);
 
-static int serve_record(struct ucm_span *span, server serve_one)
+static int serve_record(struct ucm_span *span, serve_fn serve_one)
 {
     struct ucm_record_buffer buffer = {0};
     int result = serve_one(span, &buffer);
@@ -125,7 +125,7 @@ static int serve_record(struct ucm_span *span, server serve_one)
 }
 
 /* Returns the lowest tier that it took. */
-static int serve_split(struct ucm_span *span, const struct ucm_layout *split, server serve_one)
+static int serve_split(struct ucm_span *span, const struct ucm_layout *split, serve_fn serve_one)
 {
     if (split == span->task->layout)
         return serve_record(span, serve_one);
