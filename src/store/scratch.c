@@ -9,8 +9,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#define PASSING_LIMIT (64 * UCM_MIB) /* spare ones included; a single record may be larger */
-#define LINGERING_LIMIT (4 * UCM_GIB)
+#define TRANSIENT_LIMIT (64 * UCM_MIB) /* spare ones included; a single record may be larger */
+#define PARTIAL_LIMIT (4 * UCM_GIB)
 #define TIMEOUT (20 * UCM_MILLISECOND)
 /* A direct read into small pages can be several times slower, even if only its end lies in them. */
 #define LEAST_HUGE_BYTES (128 * UCM_KIB)
@@ -19,7 +19,7 @@ struct ucm_scratch_mapping {
     struct iovec run;
     size_t mapped_bytes;
     struct ucm_scratch_mapping *next;
-    bool lingering;
+    bool is_partial;
 };
 
 static void free_mapping(struct ucm_scratch_mapping *mapping)
@@ -59,7 +59,8 @@ static struct ucm_scratch_mapping *reuse_or_make(struct ucm_scratch *scratch, si
     for (struct ucm_scratch_mapping **link = &scratch->spare; *link; link = &(*link)->next)
         if ((*link)->mapped_bytes == bytes)
             return unlink_spare(scratch, link);
-    while (scratch->spare && scratch->spare_bytes + scratch->passing_bytes + bytes > PASSING_LIMIT)
+    while (scratch->spare &&
+           scratch->spare_bytes + scratch->transient_bytes + bytes > TRANSIENT_LIMIT)
         free_mapping(unlink_spare(scratch, &scratch->spare));
     return make_mapping(bytes);
 }
@@ -84,27 +85,27 @@ static bool exceeds(size_t taken, size_t more, size_t limit)
     return taken > 0 && taken + more > limit;
 }
 
-int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool lingering,
+int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool is_partial,
                      struct ucm_record_buffer *out)
 {
-    size_t *taken = lingering ? &scratch->lingering_bytes : &scratch->passing_bytes;
-    bool is_huge = !lingering && bytes >= LEAST_HUGE_BYTES;
+    size_t *taken = is_partial ? &scratch->partial_bytes : &scratch->transient_bytes;
+    bool is_huge = !is_partial && bytes >= LEAST_HUGE_BYTES;
     size_t mapped = is_huge ? ucm_round_up(bytes, UCM_HUGE_PAGE_BYTES) : bytes;
     struct ucm_scratch_mapping *mapping = NULL;
     int rc = -ENOMEM;
     pthread_mutex_lock(&scratch->lock);
-    if (!lingering && exceeds(*taken, mapped, PASSING_LIMIT))
+    if (!is_partial && exceeds(*taken, mapped, TRANSIENT_LIMIT))
         ucm_cond_wait_until(&scratch->room, &scratch->lock, ucm_now() + TIMEOUT);
-    if (exceeds(*taken, mapped, lingering ? LINGERING_LIMIT : PASSING_LIMIT))
-        rc = lingering ? -ENOSPC : -EAGAIN;
+    if (exceeds(*taken, mapped, is_partial ? PARTIAL_LIMIT : TRANSIENT_LIMIT))
+        rc = is_partial ? -ENOSPC : -EAGAIN;
     else if ((mapping = reuse_or_make(scratch, mapped)))
         *taken += mapped;
-    if (mapping && !lingering && !exceeds(*taken, mapped, PASSING_LIMIT))
+    if (mapping && !is_partial && !exceeds(*taken, mapped, TRANSIENT_LIMIT))
         pthread_cond_signal(&scratch->room); /* one large mapping may have made room for many */
     pthread_mutex_unlock(&scratch->lock);
     if (!mapping)
         return rc;
-    mapping->lingering = lingering;
+    mapping->is_partial = is_partial;
     mapping->run.iov_len = bytes;
     *out = (struct ucm_record_buffer){.runs = &mapping->run, .run_count = 1, .bytes = bytes};
     return 0;
@@ -115,10 +116,10 @@ void ucm_scratch_return(struct ucm_scratch *scratch, struct ucm_record_buffer *b
     struct ucm_scratch_mapping *mapping =
         UCM_CONTAINER(buffer->runs, struct ucm_scratch_mapping, run);
     pthread_mutex_lock(&scratch->lock);
-    *(mapping->lingering ? &scratch->lingering_bytes : &scratch->passing_bytes) -=
+    *(mapping->is_partial ? &scratch->partial_bytes : &scratch->transient_bytes) -=
         mapping->mapped_bytes;
-    size_t held = scratch->spare_bytes + scratch->passing_bytes;
-    bool keep = held == 0 || held + mapping->mapped_bytes <= PASSING_LIMIT;
+    size_t held = scratch->spare_bytes + scratch->transient_bytes;
+    bool keep = held == 0 || held + mapping->mapped_bytes <= TRANSIENT_LIMIT;
     if (keep) {
         mapping->next = scratch->spare;
         scratch->spare = mapping;

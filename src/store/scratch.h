@@ -10,15 +10,15 @@ struct ucm_scratch {
     pthread_mutex_t lock;
     pthread_cond_t room;
     struct ucm_scratch_mapping *spare;
-    size_t spare_bytes, passing_bytes, lingering_bytes;
+    size_t spare_bytes, transient_bytes, partial_bytes;
 };
 
 void ucm_scratch_init(struct ucm_scratch *scratch);
 void ucm_scratch_destroy(struct ucm_scratch *scratch);
 
-/* A lingering buffer holds a partial record, which only its dumper can finish: so beyond their
- * limit these fail with -ENOSPC, while the others wait a moment for room and then get -EAGAIN. */
-int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool lingering,
+/* Only its dumper can finish a partial record. So beyond their limit, buffers for those fail with
+ * -ENOSPC, while the others wait a moment for room and then get -EAGAIN. */
+int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool is_partial,
                      struct ucm_record_buffer *out);
 void ucm_scratch_return(struct ucm_scratch *scratch, struct ucm_record_buffer *buffer);
 

@@ -223,12 +223,12 @@ void ucm_span_finish(struct ucm_span *span, int result)
     ucm_task_end_job(span->task);
 }
 
-int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool lingering,
+int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool is_partial,
                           struct ucm_record_buffer *buffer)
 {
     int rc = ucm_task_check(task);
     for (; rc == 0; rc = ucm_task_check(task)) {
-        rc = ucm_scratch_take(&task->store->scratch, bytes, lingering, buffer);
+        rc = ucm_scratch_take(&task->store->scratch, bytes, is_partial, buffer);
         if (rc != -EAGAIN)
             break;
     }

@@ -85,7 +85,7 @@ void ucm_task_report(struct ucm_task *task, size_t first, size_t count, int resu
 void ucm_task_end_job(struct ucm_task *task);
 void ucm_span_finish(struct ucm_span *span, int result);
 /* Waits its turn for scratch memory. */
-int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool lingering,
+int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool is_partial,
                           struct ucm_record_buffer *buffer);
 
 static inline struct ucm_shape ucm_span_shape(const struct ucm_span *span)
