@@ -30,7 +30,7 @@ bool ucm_is_denial(int rc)
     return rc == -EROFS || rc == -EACCES || rc == -EPERM;
 }
 
-bool ucm_is_mistake(int rc)
+bool ucm_is_config_error(int rc)
 {
     return ucm_is_denial(rc) || rc == -ENOENT || rc == -ENOTDIR || rc == -EISDIR || rc == -ELOOP ||
            rc == -ENAMETOOLONG || rc == -EINVAL;

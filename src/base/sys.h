@@ -40,7 +40,7 @@ static inline int ucm_sys_result(int64_t result)
 }
 
 /* Whether an error at start comes of a wrong setting, rather than of a fault that may pass. */
-bool ucm_is_mistake(int rc);
+bool ucm_is_config_error(int rc);
 /* Whether it says that this user may not change a file. */
 bool ucm_is_denial(int rc);
 

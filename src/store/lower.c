@@ -53,7 +53,7 @@ int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct 
     int64_t timeout = deadline_ns > MIN_CONNECT_TIMEOUT ? deadline_ns : MIN_CONNECT_TIMEOUT;
     if (!ucm_thread_pool_drain(lower->connector, ucm_now() + timeout))
         return 0; /* the breaker will say so */
-    if (ucm_is_mistake(lower->outcome))
+    if (ucm_is_config_error(lower->outcome))
         return UCM_FAIL(-lower->outcome, "%s", lower->failure);
     if (lower->outcome < 0) {
         warn_unreachable(lower);

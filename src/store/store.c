@@ -129,7 +129,7 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
             return rc;
     }
     int rc = has_cache ? open_cache(store, config) : 0;
-    if (rc < 0 && (ucm_is_mistake(rc) || !ucm_keeps_below(store)))
+    if (rc < 0 && (ucm_is_config_error(rc) || !ucm_keeps_below(store)))
         return rc;
     if (rc < 0)
         UCM_WARN("going without Cache: %s", ucm_last_error());

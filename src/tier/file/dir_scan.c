@@ -137,7 +137,7 @@ static int count_bucket(struct ucm_dir_scan *scan)
     if (rc == 0 && !remove_if_empty(scan, scan->bucket))
         scan->total_bytes += UCM_BUCKET_BYTES;
     /* A bucket that cannot be entered takes no writes either, and must not stop the others. */
-    return ucm_is_mistake(rc) || rc == -ESTALE ? 0 : rc;
+    return ucm_is_config_error(rc) || rc == -ESTALE ? 0 : rc;
 }
 
 int ucm_dir_scan_run(struct ucm_dir_scan *scan, const struct ucm_directory *directory,

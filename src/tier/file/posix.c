@@ -257,7 +257,7 @@ static int do_without_ledger(struct posix *posix, int cause, struct ucm_ledger_e
     bool buckets[UCM_FAN_OUT], has_ledger = ucm_ledger_peek(&posix->directory, entry) == 0;
     if (!has_ledger)
         entry->store_id = (ucm_id){{0}};
-    if (!ucm_is_mistake(cause)) {
+    if (!ucm_is_config_error(cause)) {
         UCM_WARN("%s: cannot write to %s (%s): it serves hits, and stores again once it can", name,
                  root, ucm_describe(cause));
         return 0;
