@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 
 static void
-a_full_disk_is_reported_once_leaves_no_debris_and_is_written_once_it_has_room(void **state)
+a_full_disk_is_reported_once_leaves_no_orphan_and_is_written_once_it_has_room(void **state)
 {
     (void)state;
     const char *const refusing[] = {"pwritev", "ftruncate", "mkdir", "close", "rename"};
@@ -252,7 +252,7 @@ static void a_refusal_of_direct_io_at_any_step_costs_one_line_and_no_record(void
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST(a_full_disk_is_reported_once_leaves_no_debris_and_is_written_once_it_has_room),
+        TEST(a_full_disk_is_reported_once_leaves_no_orphan_and_is_written_once_it_has_room),
         TEST(a_store_starts_on_a_full_disk_serves_hits_and_later_keeps_its_budget),
         TEST(a_directory_that_cannot_be_made_yet_is_used_once_it_can),
         TEST(a_read_only_directory_serves_hits_but_an_empty_one_is_refused),

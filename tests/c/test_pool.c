@@ -290,7 +290,7 @@ static void start_under_a_new_name_and_hang_in_writes(void)
     free_engine(engine);
 }
 
-static void ten_kills_in_mid_write_pile_up_neither_pools_nor_debris(void **state)
+static void ten_kills_in_mid_write_pile_up_neither_pools_nor_orphans(void **state)
 {
     (void)state;
     for (restarts = 0; restarts < 10; restarts++) {
@@ -379,7 +379,7 @@ int main(void)
         TEST(a_stopped_owner_keeps_the_lock_while_the_disk_serves),
         TEST(a_kill_at_any_moment_leaves_only_right_records),
         TEST(after_a_kill_at_each_system_call_the_next_start_works_and_clears_up),
-        TEST(ten_kills_in_mid_write_pile_up_neither_pools_nor_debris),
+        TEST(ten_kills_in_mid_write_pile_up_neither_pools_nor_orphans),
         TEST(a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -139,7 +139,8 @@ static void eight_writers_of_the_same_keys_leave_whole_records_though_one_is_kil
     shared->go = true;
     EVENTUALLY(shared->finished > 0);
     ucm_store_close(must_open("Posix", NULL));
-    assert_true(list_files(disk_path)->temporary >= 2); /* a living writer's files are no debris */
+    assert_true(list_files(disk_path)->temporary >=
+                2); /* a living writer's files are not orphans */
     kill_child(writers[0]);
     for (unsigned done = 2; done <= UCM_COUNT(writers); done++)
         EVENTUALLY(shared->finished >= done);

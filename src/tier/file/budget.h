@@ -24,7 +24,7 @@ uint64_t ucm_budget_limit(const struct ucm_budget *budget);
 /* The same for the bytes in use. */
 uint64_t ucm_budget_used(const struct ucm_budget *budget);
 
-/* Counts, evicts and clears debris in the background. */
+/* Counts, evicts and clears orphaned files in the background. */
 void ucm_budget_scan_soon(struct ucm_budget *budget);
 
 /* Watches the disk's free space in the background. Call it a few times a second. */

@@ -9,7 +9,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#define DEBRIS_AGE (600 * UCM_SECOND)
+#define ORPHAN_AGE (600 * UCM_SECOND)
 #define CLOCK_SKEW_SECONDS 86400
 
 int64_t ucm_file_rank(const struct stat *file, int64_t now)
@@ -70,11 +70,11 @@ static bool is_removed_but_open(const char *name)
 }
 
 /* Some mounts keep their locks on each host, so another host's writer is judged by time alone. */
-static bool is_debris(const struct ucm_dir_scan *scan, int directory, const char *name,
+static bool is_orphan(const struct ucm_dir_scan *scan, int directory, const char *name,
                       const struct stat *file)
 {
     struct ucm_file_name parsed = ucm_parse_file_name(name);
-    return scan->now - ucm_nanoseconds(file->st_ctim) > DEBRIS_AGE ||
+    return scan->now - ucm_nanoseconds(file->st_ctim) > ORPHAN_AGE ||
            (parsed.kind == UCM_FILE_TEMPORARY &&
             parsed.host == ucm_host_of(scan->directory, scan->bucket) &&
             !is_locked(directory, name));
@@ -112,7 +112,7 @@ static int count_file(int directory, const char *name, void *state)
         return ucm_is_gone(rc) ? 0 : rc;
     if (parsed.kind == UCM_FILE_RECORD)
         consider(scan, &parsed.key, &file);
-    else if (is_debris(scan, directory, name, &file) && UCM_SYS(unlinkat, directory, name, 0) == 0)
+    else if (is_orphan(scan, directory, name, &file) && UCM_SYS(unlinkat, directory, name, 0) == 0)
         return 0;
     scan->total_bytes += (uint64_t)file.st_size;
     scan->files[scan->bucket]++;

@@ -1,4 +1,4 @@
-/* What a directory holds, by a walk through it that also clears away debris. */
+/* What a directory holds, by a walk through it that also clears away orphaned files. */
 #ifndef UCM_TIER_FILE_DIR_SCAN_H
 #define UCM_TIER_FILE_DIR_SCAN_H
 

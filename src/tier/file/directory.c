@@ -262,7 +262,7 @@ int ucm_directory_create_temporary(const struct ucm_directory *directory, const 
     int rc = add_unique_suffix(path, ucm_host_of(directory, ucm_bucket_of(key)), TEMPORARY_SUFFIX);
     int fd = rc < 0 ? rc : ucm_directory_create_file(directory, path, O_WRONLY | O_EXCL);
     if (fd >= 0)
-        ucm_lock_byte(fd, 0, 0); /* on a mount with no locks, debris goes by its age */
+        ucm_lock_byte(fd, 0, 0); /* on a mount with no locks, an orphan is known by its age */
     if (fd != -ENOTDIR && fd != -ELOOP && fd != -ENOENT)
         return fd;
     struct ucm_path bucket;
