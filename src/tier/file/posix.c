@@ -110,7 +110,7 @@ static int posix_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read 
     if (rc == -ENOENT)
         ucm_index_forget(posix->index, key);
     if (rc == -ENOENT && is_shared)
-        ucm_watch_cast_doubt(&posix->directory, ucm_bucket_of(key));
+        ucm_watch_invalidate(&posix->directory, ucm_bucket_of(key));
     return rc;
 }
 

@@ -19,7 +19,7 @@ struct ucm_rings {
     pthread_mutex_t lock;
     pthread_cond_t returned;
     struct ucm_channel *idle;
-    unsigned lent, era;
+    unsigned lent, generation;
     struct ucm_job closing;
 };
 
@@ -43,14 +43,15 @@ static int make_ring(const struct ucm_rings *rings, struct ucm_hf3fs_ring *ring,
     return rings->library.iorcreate4(ring, rings->mount, UCM_RING_DEPTH, reads, 0, 0, ANY_NODE, 0);
 }
 
-static int make_channel(const struct ucm_rings *rings, unsigned era, struct ucm_channel **out)
+static int make_channel(const struct ucm_rings *rings, unsigned generation,
+                        struct ucm_channel **out)
 {
     struct ucm_channel *channel = UCM_SYS_POINTER(calloc, 1, sizeof *channel);
     int rc = channel ? make_buffer(rings, &channel->buffer) : -ENOMEM;
     if (rc == 0) {
         if ((rc = make_ring(rings, &channel->reads, true)) == 0) {
             if ((rc = make_ring(rings, &channel->writes, false)) == 0) {
-                channel->era = era;
+                channel->generation = generation;
                 *out = channel;
                 return 0;
             }
@@ -89,7 +90,7 @@ int ucm_rings_borrow(struct ucm_rings *rings, int64_t deadline, struct ucm_chann
            ucm_cond_wait_until(&rings->returned, &rings->lock, deadline))
         continue;
     bool has_room = rings->lent < MOST_CHANNELS;
-    unsigned era = rings->era;
+    unsigned generation = rings->generation;
     rings->lent += has_room;
     *out = has_room ? rings->idle : NULL;
     if (*out)
@@ -97,7 +98,7 @@ int ucm_rings_borrow(struct ucm_rings *rings, int64_t deadline, struct ucm_chann
     pthread_mutex_unlock(&rings->lock);
     if (!has_room)
         return -ETIMEDOUT;
-    int rc = *out ? 0 : make_channel(rings, era, out);
+    int rc = *out ? 0 : make_channel(rings, generation, out);
     if (rc < 0)
         end_loan(rings);
     return rc;
@@ -107,10 +108,10 @@ void ucm_rings_return(struct ucm_rings *rings, struct ucm_channel *channel, bool
 {
     pthread_mutex_lock(&rings->lock);
     channel->next = NULL;
-    if (channel->era == rings->era) {
+    if (channel->generation == rings->generation) {
         channel->next = rings->idle;
         rings->idle = has_io_in_flight ? NULL : channel;
-        rings->era += has_io_in_flight;
+        rings->generation += has_io_in_flight;
     }
     bool is_kept = rings->idle == channel;
     pthread_mutex_unlock(&rings->lock);
@@ -139,7 +140,7 @@ static int find_mount(struct ucm_rings *rings, const char *directory)
 
 static int try_channel(struct ucm_rings *rings)
 {
-    int rc = make_channel(rings, rings->era, &rings->idle);
+    int rc = make_channel(rings, rings->generation, &rings->idle);
     if (rc < 0)
         return UCM_FAIL(-rc,
                         "cannot share memory with the 3FS daemon of %s (%s): it must see this "

@@ -13,7 +13,7 @@ struct ucm_channel {
     struct ucm_hf3fs_buffer buffer; /* of UCM_RING_DEPTH pieces */
     struct ucm_hf3fs_ring reads, writes;
     struct ucm_channel *next;
-    unsigned era;
+    unsigned generation;
 };
 
 struct ucm_rings;

@@ -78,7 +78,7 @@ void ucm_watch_drop(const struct ucm_watch *watch, int number)
 }
 
 /* By opening the bucket, or else its root, which even a reader may do. */
-void ucm_watch_cast_doubt(const struct ucm_directory *directory, unsigned bucket)
+void ucm_watch_invalidate(const struct ucm_directory *directory, unsigned bucket)
 {
     struct ucm_path path;
     ucm_bucket_path(directory, bucket, &path);

@@ -14,7 +14,7 @@ struct ucm_watch {
 enum ucm_change_kind {
     UCM_CHANGE_ARRIVAL,
     UCM_CHANGE_LOSS,
-    UCM_CHANGE_BUCKET, /* it was made, removed, moved, given another mode, or doubted */
+    UCM_CHANGE_BUCKET, /* it was made, removed, moved, given another mode, or invalidated */
 };
 
 struct ucm_change {
@@ -38,7 +38,7 @@ void ucm_watch_drop(const struct ucm_watch *watch, int number);
 
 /* On a shared mount, tells the watches of all this host's processes that a bucket has lost a record
  * to another host. May hang. */
-void ucm_watch_cast_doubt(const struct ucm_directory *directory, unsigned bucket);
+void ucm_watch_invalidate(const struct ucm_directory *directory, unsigned bucket);
 
 /* Passes on each change since the last call, and never waits. False if some were lost, or a root
  * has gone: the watch is then to be stopped. */
