@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-_Atomic unsigned hanging, struck;
+_Atomic unsigned hanging, faults_injected;
 static _Atomic(const char *) victims;
 static _Atomic int victims_errno;
 static _Atomic int64_t victims_delay;
@@ -26,13 +26,13 @@ static bool is_victim(const char *call)
     return false;
 }
 
-static int strike_victims(const char *call)
+static int inject_into_call(const char *call)
 {
     int code = victims_errno;
     int64_t delay = victims_delay;
     if (!is_victim(call))
         return 0;
-    struck++;
+    faults_injected++;
     if (delay > 0)
         ucm_sleep(delay);
     if (code != HANG || delay > 0)
@@ -44,21 +44,21 @@ static int strike_victims(const char *call)
     return 0;
 }
 
-void strike_slowly(const char *calls, int code, int64_t delay_ns)
+void inject_slow_fault(const char *calls, int code, int64_t delay_ns)
 {
-    struck = 0;
+    faults_injected = 0;
     victims_errno = code;
     victims_delay = delay_ns;
     victims = calls;
-    ucm_sys_hook = strike_victims;
+    ucm_sys_hook = inject_into_call;
 }
 
-void strike(const char *calls, int code)
+void inject_fault(const char *calls, int code)
 {
-    strike_slowly(calls, code, 0);
+    inject_slow_fault(calls, code, 0);
 }
 
-void relent(void)
+void clear_faults(void)
 {
     victims = NULL;
 }

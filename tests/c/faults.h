@@ -7,12 +7,13 @@
 
 #define HANG 0
 
-/* Makes the calls in a list such as "open rename" fail with an errno, or hang, until `relent`. */
-void strike(const char *calls, int code);
+/* Makes the calls in a list such as "open rename" fail with an errno, or hang, until
+ * `clear_faults`. */
+void inject_fault(const char *calls, int code);
 /* The same, but each takes this long first; with 0 for the errno it then goes through. */
-void strike_slowly(const char *calls, int code, int64_t delay_ns);
-void relent(void);
-extern _Atomic unsigned hanging, struck;
+void inject_slow_fault(const char *calls, int code, int64_t delay_ns);
+void clear_faults(void);
+extern _Atomic unsigned hanging, faults_injected;
 
 /* Starts counting the library's warnings, with every limit on their rate fresh. */
 void watch_warnings(void);

@@ -21,7 +21,7 @@ int make_directories(void **state)
 int remove_directories(void **state)
 {
     (void)state;
-    relent();
+    clear_faults();
     atomic_store(&ucm_sys_hook, NULL);
     const char *paths[] = {disk_path, second_disk_path, pool_path};
     for (size_t i = 0; i < UCM_COUNT(paths); i++)

@@ -187,14 +187,14 @@ static void a_ledger_that_is_lost_under_a_store_comes_back_with_its_budget_and_t
     ucm_store *store = open_within_budget("Posix");
     save_chain(store, 0, 70);
     for (unsigned chain = 1; chain <= 2; chain++) {
-        strike("opendir", HANG); /* so that no scan puts the total right */
+        inject_fault("opendir", HANG); /* so that no scan puts the total right */
         assert_int_equal(chain == 1 ? unlink(ledger) : truncate(ledger, 20), 0);
         struct engine *engine = make_engine(chain, 30, 1);
         ucm_task *dump = start(ucm_dump, store, all_of(engine));
         EVENTUALLY(hanging > 0); /* the scan, and maybe the index */
         ucm_task_wait(dump, 200000);
         assert_true(list_files(disk_path)->bytes <= BUDGET * 115 / 100);
-        relent();
+        clear_faults();
         ucm_task_free(dump);
         save_all(store, engine);
         assert_int_equal(prefix_hits(store, engine), 30);
@@ -235,12 +235,12 @@ static void many_small_records_spread_over_bounded_directories_that_no_lookup_li
         assert_true(count_entries(path) <= 16); /* two on average */
     }
 
-    strike("opendir", HANG); /* which holds up only the index */
+    inject_fault("opendir", HANG); /* which holds up only the index */
     store = must_open("Posix", SETTINGS("device", "none"));
     assert_int_equal(hits_of_chain(store, 7, MAX_BLOCKS), MAX_BLOCKS);
     assert_int_equal(hits_of_chain(store, 16, MAX_BLOCKS), 0);
-    assert_in_range(struck, 0, 1);
-    relent();
+    assert_in_range(faults_injected, 0, 1);
+    clear_faults();
     ucm_store_close(store);
 
     watch_warnings();
@@ -290,10 +290,10 @@ static void a_write_that_has_found_room_asks_for_no_more(void **state)
     set_total(&directory, BUDGET);
 
     struct engine *large = make_engine_with(1, 1, 1, (uint64_t[]){BUDGET / 8 * 5, 0});
-    strike_slowly("pwrite", 0, 1); /* to count its visits to the ledger */
+    inject_slow_fault("pwrite", 0, 1); /* to count its visits to the ledger */
     ucm_task *dump = start(ucm_dump, store, all_of(large));
-    EVENTUALLY(struck >= 2);
-    relent();
+    EVENTUALLY(faults_injected >= 2);
+    clear_faults();
     set_total(&directory, 0);
     assert_int_equal(finish(dump, 1), 0);
 

@@ -142,9 +142,9 @@ static void each_kind_of_call_may_fail_for_good(void **state)
         assert_true(name_count > 25);
         assert_recovers(pipelines[i], engine, descriptors);
         for (size_t turn = 0; turn < name_count * UCM_COUNT(codes); turn++) {
-            strike(names[turn / UCM_COUNT(codes)], codes[turn % UCM_COUNT(codes)]);
+            inject_fault(names[turn / UCM_COUNT(codes)], codes[turn % UCM_COUNT(codes)]);
             live(pipelines[i], engine);
-            relent();
+            clear_faults();
             assert_recovers(pipelines[i], engine, descriptors);
         }
     }

@@ -14,7 +14,7 @@ a_full_disk_is_reported_once_leaves_no_orphan_and_is_written_once_it_has_room(vo
         ucm_store *store = must_open("Cache|Posix", NULL);
         compute_blocks(engine);
         watch_warnings();
-        strike(refusing[i], i % 2 ? EDQUOT : ENOSPC);
+        inject_fault(refusing[i], i % 2 ? EDQUOT : ENOSPC);
         assert_int_equal(run(ucm_dump, store, all_of(engine)), 0);
         assert_int_equal(flush(store), -EIO);
         assert_int_equal(stats_of(store).dropped_records, 3);
@@ -22,7 +22,7 @@ a_full_disk_is_reported_once_leaves_no_orphan_and_is_written_once_it_has_room(vo
         assert_loads_from(store, engine, 0);
         assert_int_equal(flush(store), 0);
 
-        relent();
+        clear_faults();
         save_all(store, engine);
         assert_int_equal(list_files(disk_path)->count, 3);
         assert_warned_once("dump kv cache failed");
@@ -36,12 +36,12 @@ static void a_store_starts_on_a_full_disk_serves_hits_and_later_keeps_its_budget
     (void)state;
     struct engine *engine = saved_engine(1, 2, 1), *later = make_engine(2, 40, 1);
     watch_warnings();
-    strike("mkdir pwrite pwritev", ENOSPC);
+    inject_fault("mkdir pwrite pwritev", ENOSPC);
     ucm_store *store = must_open("Posix", SETTINGS("posix_capacity_gb", "2MiB"));
     assert_loads_from(store, engine, 0);
     assert_warned_once("No space");
     assert_int_equal(run(ucm_dump, store, all_of(later)), -ENOSPC);
-    relent();
+    clear_faults();
     save_all(store, later);
     assert_in_range(list_files(disk_path)->bytes, UCM_MIB, 2 * UCM_MIB * 115 / 100);
     free_engine(engine);
@@ -57,12 +57,12 @@ static void a_directory_that_cannot_be_made_yet_is_used_once_it_can(void **state
     for (size_t i = 0; i < UCM_COUNT(faults); i++) {
         remove_tree(disk_path);
         watch_warnings();
-        strike("mkdir", faults[i]);
+        inject_fault("mkdir", faults[i]);
         ucm_store *store = must_open("Posix", NULL);
         compute_blocks(engine);
         assert_true(run(ucm_dump, store, all_of(engine)) < 0);
         assert_int_equal(prefix_hits(store, engine), 0);
-        relent();
+        clear_faults();
         EVENTUALLY(run(ucm_dump, store, all_of(engine)) == 0);
         assert_loads_from(store, engine, 0);
         ucm_store_close(store);
@@ -75,16 +75,16 @@ static void a_read_only_directory_serves_hits_but_an_empty_one_is_refused(void *
 {
     (void)state;
     ucm_store *store = NULL;
-    strike("pwrite", EROFS);
+    inject_fault("pwrite", EROFS);
     assert_int_equal(try_open(&store, "Posix", NULL), -EROFS);
     assert_non_null(strstr(ucm_last_error(), "storage_backends"));
 
-    relent();
+    clear_faults();
     struct engine *engine = make_engine(1, 2, 1), *later = make_engine(2, 1, 1);
     store = must_open("Posix", NULL);
     save_all(store, engine);
     ucm_store_close(store);
-    strike("pwrite", EROFS);
+    inject_fault("pwrite", EROFS);
     store = must_open("Posix", NULL);
     assert_loads_from(store, engine, 0);
     assert_int_equal(run(ucm_dump, store, all_of(later)), -EROFS);
@@ -100,11 +100,11 @@ static void a_tier_whose_reads_fail_claims_no_hit_until_one_works(void **state)
     ucm_store *worker = must_open("Cache|Posix", NULL);
     ucm_store *scheduler = must_open("Cache|Posix", SETTINGS("device", "none"));
     watch_warnings();
-    strike("preadv", EIO);
+    inject_fault("preadv", EIO);
     assert_int_equal(run(ucm_load, worker, all_of(engine)), -EIO);
     assert_int_equal(prefix_hits(scheduler, engine), 0);
     assert_int_equal(prefix_hits(scheduler, other), 0);
-    relent();
+    clear_faults();
     EVENTUALLY(prefix_hits(scheduler, other) == 4);
     assert_loads_from(worker, engine, 1);
     assert_warned_once("load kv cache failed");
@@ -127,7 +127,7 @@ static void a_file_that_could_not_be_read_is_replaced_by_the_next_dump_alone(voi
     struct engine *engine = saved_engine(1, 1, 1);
     ino_t on_a_bad_sector = inode_of_the_record();
     ucm_store *store = must_open("Posix", NULL);
-    strike("preadv", EIO);
+    inject_fault("preadv", EIO);
     assert_int_equal(run(ucm_load, store, all_of(engine)), -EIO);
     save_all(store, engine);
     ino_t replacement = inode_of_the_record();
@@ -143,13 +143,13 @@ static void without_shared_memory_the_disk_serves_alone_and_cache_alone_names_th
     (void)state;
     const char *const refusing[] = {"fallocate", "mmap"};
     for (unsigned i = 0; i < UCM_COUNT(refusing); i++) {
-        strike(refusing[i], i ? ENOMEM : ENOSPC);
+        inject_fault(refusing[i], i ? ENOMEM : ENOSPC);
         ucm_store *store = NULL;
         assert_true(try_open(&store, "Cache", NULL) < 0);
         assert_non_null(strstr(ucm_last_error(), i ? "cache_buffer_capacity_gb" : "--shm-size"));
         watch_warnings();
         store = must_open("Cache|Posix", NULL);
-        relent();
+        clear_faults();
         assert_int_equal(list_files(pool_path)->count, 0);
         assert_string_equal(ucm_store_tier_name(store, 0), "Posix");
         struct engine *engine = make_engine(i, 3, 1);
@@ -205,7 +205,7 @@ static void a_host_without_fallocate_has_its_cache_all_the_same(void **state)
     (void)state;
     const int refusals[] = {EOPNOTSUPP, ENOSYS, EPERM, EINVAL};
     for (unsigned i = 0; i < UCM_COUNT(refusals); i++) {
-        strike(refusals[i] == EINVAL ? "fallocate madvise" : "fallocate", refusals[i]);
+        inject_fault(refusals[i] == EINVAL ? "fallocate madvise" : "fallocate", refusals[i]);
         watch_warnings();
         ucm_store *store = must_open("Cache", NULL);
         struct engine *engine = make_engine(i, 8, 1);

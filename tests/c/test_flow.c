@@ -35,10 +35,10 @@ static void more_records_are_read_at_once_than_scratch_memory_could_hold(void **
     struct engine *engine = make_engine_with(1, 66, 22, uneven_shards); /* 23 MB each */
     ucm_store *store = must_open("Posix", NULL);
     save_all(store, engine);
-    strike("preadv", HANG);
+    inject_fault("preadv", HANG);
     ucm_task *load = start(ucm_load, store, all_of(engine));
     EVENTUALLY(hanging == 3);
-    relent();
+    clear_faults();
     assert_int_equal(finish(load, 66), 0);
     assert_blocks_right(engine, 0, 66);
     free_engine(engine);
@@ -50,12 +50,12 @@ static void concurrent_loads_of_one_prefix_read_it_once(void **state)
     (void)state;
     struct engine *first = saved_engine(1, 3, 1), *second = make_engine(1, 3, 1);
     ucm_store *store = must_open("Cache|Posix", NULL), *other = must_open("Cache|Posix", NULL);
-    strike("preadv", HANG);
+    inject_fault("preadv", HANG);
     ucm_task *reading = start(ucm_load, store, all_of(first));
     EVENTUALLY(hanging == 3);
     ucm_task *waiting = start(ucm_load, other, all_of(second));
     assert_int_equal(ucm_task_wait(waiting, 20000), -EINPROGRESS);
-    relent();
+    clear_faults();
     assert_int_equal(finish(reading, 3), 0);
     assert_int_equal(finish(waiting, 3), 0);
     assert_memory_equal(results, ((int32_t[]){0, 0, 0}), 3 * sizeof *results);
@@ -73,13 +73,13 @@ static void writes_wait_for_a_load_but_not_for_one_that_hangs(void **state)
     for (unsigned i = 0; i < UCM_COUNT(pipelines); i++) {
         struct engine *stored = saved_engine(2 * i, 1, 1), *fresh = make_engine(2 * i + 1, 1, 1);
         ucm_store *store = must_open(pipelines[i], NULL);
-        strike("preadv", HANG);
+        inject_fault("preadv", HANG);
         int64_t before_the_load = ucm_now();
         ucm_task *load = start(ucm_load, store, all_of(stored));
         save_all(store, fresh);
         assert_true(ucm_now() - before_the_load >= UCM_LOADS_TURN);
         assert_int_equal(ucm_task_poll(load), -EINPROGRESS);
-        relent();
+        clear_faults();
         assert_int_equal(finish(load, 1), 0);
         free_engine(stored);
         free_engine(fresh);

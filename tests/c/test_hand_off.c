@@ -40,10 +40,10 @@ static void what_the_tiers_above_have_is_written_but_not_what_the_last_has(void 
     struct engine *engine = make_engine(1, 4, 2);
     ucm_store *store = must_open("Cache|Posix|NFS", NULL);
     save_all(store, engine);
-    strike("pwritev", EACCES);
+    inject_fault("pwritev", EACCES);
     assert_int_equal(run(ucm_dump, store, handed_off(engine)), 0);
-    assert_int_equal(struck, 0);
-    relent();
+    assert_int_equal(faults_injected, 0);
+    clear_faults();
     remove_tree(list_files(second_disk_path)->paths[0]);
     assert_int_equal(run(ucm_dump, store, handed_off(engine)), 0);
     assert_another_host_loads(second_disk_path, engine);
@@ -56,13 +56,13 @@ static void many_writes_are_in_flight_and_hold_up_no_ordinary_dump(void **state)
     (void)state;
     struct engine *urgent = make_engine(1, 40, 1), *ordinary = make_engine(2, 4, 1);
     ucm_store *store = must_open("Cache|NFS", NULL);
-    strike("pwritev", HANG);
+    inject_fault("pwritev", HANG);
     ucm_task *task = start(ucm_dump, store, handed_off(urgent));
     EVENTUALLY(hanging == 32);
     compute_blocks(ordinary);
     assert_int_equal(run(ucm_dump, store, all_of(ordinary)), 0);
     assert_int_equal(ucm_task_poll(task), -EINPROGRESS);
-    relent();
+    clear_faults();
     assert_int_equal(finish(task, 40), 0);
     assert_another_host_loads(disk_path, urgent);
     ucm_store_close(store);
@@ -88,11 +88,11 @@ static void a_failed_write_is_tried_again_while_loads_go_on(void **state)
     for (unsigned i = 0; i < UCM_COUNT(pipelines); i++) {
         struct engine *stored = saved_engine(2 * i, 2, 1), *engine = make_engine(2 * i + 1, 4, 1);
         ucm_store *store = must_open(pipelines[i], SETTINGS("posix_data_trans_concurrency", "2"));
-        strike("pwritev", EIO);
+        inject_fault("pwritev", EIO);
         ucm_task *task = start(ucm_dump, store, handed_off(engine));
-        EVENTUALLY(struck > 8);
+        EVENTUALLY(faults_injected > 8);
         assert_loads_from(store, stored, (int)i);
-        relent();
+        clear_faults();
         assert_int_equal(finish(task, 4), 0);
         assert_int_equal(stats_of(store).dropped_records, 0);
         assert_another_host_loads(disk_path, engine);
@@ -109,11 +109,11 @@ static void it_fails_at_its_deadline_or_at_once_if_denied(void **state)
     const int causes[] = {EIO, EROFS}, outcomes[] = {-ETIMEDOUT, -EROFS};
     for (unsigned i = 0; i < UCM_COUNT(causes); i++) {
         ucm_store *store = must_open("Cache|NFS", SETTINGS("timeout_ms", i ? "30000" : "300"));
-        strike("pwritev", causes[i]);
+        inject_fault("pwritev", causes[i]);
         assert_int_equal(run(ucm_dump, store, handed_off(engine)), outcomes[i]);
         EVENTUALLY(stats_of(store).dropped_records == 3);
         assert_int_equal(stats_of(store).cache_pinned_records, 0);
-        relent();
+        clear_faults();
         ucm_store_close(store);
     }
     free_engine(engine);

@@ -23,14 +23,14 @@ static void a_hung_read_times_out_trips_the_breaker_and_touches_nothing_later(vo
     save_all(store, in_cache);
 
     watch_warnings();
-    strike("preadv", HANG);
+    inject_fault("preadv", HANG);
     assert_int_equal(run(ucm_load, store, all_of(engine)), -ETIMEDOUT);
     EVENTUALLY(prefix_hits(store, engine) == 0);
     assert_int_equal(results[0], -ENOENT);
     assert_loads_from(store, in_cache, 0);
     EVENTUALLY(open_breakers() == 1 && !ucm_private_store_is_whole(store));
 
-    relent();
+    clear_faults();
     EVENTUALLY(prefix_hits(store, engine) == 4);
     EVENTUALLY(open_breakers() == 0 && ucm_private_store_is_whole(store));
     assert_int_equal(run(ucm_prefetch, store, all_of(engine)), 0);
@@ -49,7 +49,7 @@ static void a_cancelled_task_ends_while_its_reads_hang(void **state)
     struct engine *engine = make_engine(1, 2, 1);
     ucm_store *store = must_open("Posix", NULL);
     save_all(store, engine);
-    strike("preadv", HANG);
+    inject_fault("preadv", HANG);
     ucm_task *load = start(ucm_load, store, all_of(engine));
     EVENTUALLY(hanging == 2);
     assert_int_equal(ucm_task_wait(load, 1000), -EINPROGRESS);
@@ -57,7 +57,7 @@ static void a_cancelled_task_ends_while_its_reads_hang(void **state)
     ucm_task_cancel(load);
     assert_int_equal(ucm_task_poll(load), -ECANCELED);
     ucm_task_free(load);
-    relent();
+    clear_faults();
     ucm_store_close(store);
     assert_true(block_is_clear(engine, 0) && block_is_clear(engine, 1));
     free_engine(engine);
@@ -69,12 +69,12 @@ static void a_record_is_invisible_on_disk_until_it_is_whole(void **state)
     struct engine *engine = make_engine(1, 1, 1);
     ucm_store *writer = must_open("Cache|Posix", NULL), *reader = must_open("Posix", NULL);
     compute_blocks(engine);
-    strike("pwritev", HANG);
+    inject_fault("pwritev", HANG);
     assert_int_equal(run(ucm_dump, writer, all_of(engine)), 0);
     EVENTUALLY(hanging == 1);
     assert_int_equal(prefix_hits(writer, engine), 1);
     assert_int_equal(prefix_hits(reader, engine), 0);
-    relent();
+    clear_faults();
     assert_int_equal(flush(writer), 0);
     assert_loads_from(reader, engine, 0);
     free_engine(engine);
@@ -90,7 +90,7 @@ static void a_mount_that_hangs_at_start_is_left_out_until_it_answers(void **stat
     (void)state;
     struct engine *engine = saved_engine(1, 2, 1), *later = make_engine(2, 2, 1);
     watch_warnings();
-    strike("mkdir", HANG);
+    inject_fault("mkdir", HANG);
     ucm_store *store = must_open("Cache|Posix", SETTINGS(PATIENT_FOR_A_SECOND));
     EVENTUALLY(hanging == 1);
     assert_int_equal(prefix_hits(store, engine), 0);
@@ -98,7 +98,7 @@ static void a_mount_that_hangs_at_start_is_left_out_until_it_answers(void **stat
     assert_int_equal(run(ucm_dump, store, all_of(later)), 0);
     assert_loads_from(store, later, 0);
 
-    relent();
+    clear_faults();
     EVENTUALLY(prefix_hits(store, engine) == 2);
     assert_loads_from(store, engine, 1);
     EVENTUALLY(prefix_hits(store, later) == 2 && list_files(disk_path)->count == 4);
@@ -117,12 +117,12 @@ static void a_hung_tier_holds_up_neither_the_queue_nor_the_tier_below(void **sta
     ucm_store_close(store);
     store =
         must_open("Posix|NFS", SETTINGS(PATIENT_FOR_A_SECOND, "posix_data_trans_concurrency", "2"));
-    strike("posix_fadvise", HANG);
+    inject_fault("posix_fadvise", HANG);
     assert_int_equal(run(ucm_load, store, all_of(engine)), -ETIMEDOUT);
     EVENTUALLY(hanging == 2);
     EVENTUALLY(prefix_hits(store, below) == 2);
     assert_int_equal(results[0], 1);
-    relent();
+    clear_faults();
     EVENTUALLY(prefix_hits(store, engine) == 4);
     free_engine(engine);
     free_engine(below);
@@ -135,10 +135,10 @@ static void a_tier_that_keeps_failing_slowly_cools_down_and_is_tried_again(void 
     struct engine *engine = saved_engine(1, 40, 1);
     ucm_store *store = must_open("Posix", SETTINGS("posix_data_trans_concurrency", "1"));
     watch_warnings();
-    strike_slowly("preadv", EIO, 300 * UCM_MILLISECOND);
+    inject_slow_fault("preadv", EIO, 300 * UCM_MILLISECOND);
     assert_int_equal(run(ucm_load, store, all_of(engine)), -EIO);
-    assert_in_range(struck, 3, 20);
-    relent();
+    assert_in_range(faults_injected, 3, 20);
+    clear_faults();
     EVENTUALLY(prefix_hits(store, engine) == 40);
     assert_loads_from(store, engine, 0);
     assert_warned_once("load kv cache failed");
@@ -150,7 +150,7 @@ static void close_while_everything_hangs(void)
 {
     struct engine *engine = saved_engine(1, 2, 1), *later = make_engine(2, 2, 1);
     ucm_store *store = must_open("Cache|Posix", SETTINGS(PATIENT_FOR_A_SECOND));
-    strike(ANY_DISK_CALL, HANG);
+    inject_fault(ANY_DISK_CALL, HANG);
     compute_blocks(later);
     ucm_task *load = start(ucm_load, store, all_of(engine));
     assert_int_equal(run(ucm_dump, store, all_of(later)), 0);
@@ -160,7 +160,7 @@ static void close_while_everything_hangs(void)
     assert_true(hanging >= 4);
 
     ucm_store_close(must_open("Posix", SETTINGS(PATIENT_FOR_A_SECOND)));
-    relent();
+    clear_faults();
     EVENTUALLY(hanging == 0 && list_files(disk_path)->count == 4 &&
                !list_files(disk_path)->temporary);
     assert_true(block_is_clear(engine, 0) && block_is_clear(engine, 1));
@@ -190,7 +190,7 @@ static void lookups_return_and_cache_answers_while_metadata_and_writes_are_stuck
     many.count = UCM_COUNT(ids);
 
     ucm_store *store = must_open("Cache|Posix", NULL);
-    strike(ANY_DISK_CALL, HANG);
+    inject_fault(ANY_DISK_CALL, HANG);
     assert_int_equal(run(ucm_dump, store, all_of(in_cache)), 0);
     ucm_task *slow[20];
     for (size_t i = 0; i < UCM_COUNT(slow); i++) {
@@ -204,7 +204,7 @@ static void lookups_return_and_cache_answers_while_metadata_and_writes_are_stuck
     for (size_t i = 1; i < UCM_COUNT(slow); i++)
         ucm_task_free(slow[i]);
 
-    relent();
+    clear_faults();
     static int32_t found[UCM_COUNT(ids)];
     assert_int_equal(ucm_task_wait(slow[0], -1), 0);
     assert_int_equal(ucm_task_results(slow[0], found, UCM_COUNT(found)), 0);

@@ -21,9 +21,9 @@ static struct engine *save_tiny(unsigned chain, const char *const *settings)
 /* A record that is asked for on disk misses meanwhile, so that the index cannot learn it so. */
 static size_t hits_from_memory(ucm_store *store, struct engine *engine)
 {
-    strike("access", ENOENT);
+    inject_fault("access", ENOENT);
     size_t hits = prefix_hits(store, engine);
-    relent();
+    clear_faults();
     return hits;
 }
 
@@ -62,10 +62,10 @@ static void old_and_new_records_hit_on_the_callers_thread_until_a_call_hangs(voi
     EVENTUALLY(hits_from_memory(store, new) == BLOCKS);
 
     EVENTUALLY(hits_at_once(store, old));
-    strike("access stat", HANG);
+    inject_fault("access stat", HANG);
     EVENTUALLY(!hits_at_once(store, old));
     EVENTUALLY(hanging > 0);
-    relent();
+    clear_faults();
     EVENTUALLY(hits_at_once(store, old));
     free_engine(old);
     free_engine(new);
@@ -213,13 +213,13 @@ static void without_watches_or_their_reports_each_lookup_asks_the_disk(void **st
     for (unsigned i = 0; i < UCM_COUNT(refusing); i++) {
         remove_tree(disk_path);
         struct engine *engine = save_tiny(1, NULL);
-        strike(refusing[i], i ? ENOSPC : EMFILE);
+        inject_fault(refusing[i], i ? ENOSPC : EMFILE);
         ucm_store *store = must_open("Posix", FOR_LOOKUPS);
         for (size_t left = BLOCKS; left > BLOCKS - 5; left--) {
             assert_int_equal(all_hits(store, engine), left);
             assert_int_equal(unlink(list_files(disk_path)->paths[0]), 0);
         }
-        relent();
+        clear_faults();
         free_engine(engine);
         ucm_store_close(store);
     }
@@ -229,13 +229,14 @@ static void a_record_that_is_deleted_while_its_bucket_is_listed_misses(void **st
 {
     (void)state;
     struct engine *engine = saved_engine(1, 1, 1);
-    strike_slowly("readdir", 0, 20 * UCM_MILLISECOND);
+    inject_slow_fault("readdir", 0, 20 * UCM_MILLISECOND);
     ucm_store *store = must_open("Posix", FOR_LOOKUPS);
-    EVENTUALLY(struck >= 9); /* five calls list the root, and the fourth here finds the end */
+    EVENTUALLY(faults_injected >=
+               9); /* five calls list the root, and the fourth here finds the end */
     assert_int_equal(unlink(list_files(disk_path)->paths[0]), 0);
     for (int turn = 0; turn < 100; turn++, ucm_sleep(UCM_MILLISECOND))
         assert_int_equal(prefix_hits(store, engine), 0);
-    relent();
+    clear_faults();
     free_engine(engine);
     ucm_store_close(store);
 }
@@ -247,15 +248,15 @@ static void a_request_that_keeps_asking_touches_each_file_once(void **state)
     ucm_store *store = must_open("Posix", FOR_LOOKUPS);
     struct ucm_batch batch = all_of(engine);
     batch.used_at_ns = (uint64_t)(ucm_wall_time() + UCM_SECOND);
-    strike_slowly("utimensat", 0, 1);
+    inject_slow_fault("utimensat", 0, 1);
     assert_int_equal(run(ucm_lookup, store, batch), 0);
-    EVENTUALLY(struck == BLOCKS);
+    EVENTUALLY(faults_injected == BLOCKS);
     ucm_store_close(store);
     store = must_open("Posix", FOR_LOOKUPS);
     for (int turn = 0; turn < 20; turn++)
         assert_int_equal(run(ucm_lookup, store, batch), 0);
     ucm_store_close(store);
-    assert_int_equal(struck, BLOCKS);
+    assert_int_equal(faults_injected, BLOCKS);
     free_engine(engine);
 }
 

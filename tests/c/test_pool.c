@@ -12,7 +12,7 @@
 
 static void dump_but_never_write(void)
 {
-    strike("pwritev", HANG);
+    inject_fault("pwritev", HANG);
     struct engine *engine = make_engine(1, 10, 1);
     compute_blocks(engine);
     run(ucm_dump, must_open("Cache|Posix", NULL), all_of(engine));
@@ -282,7 +282,7 @@ static void start_under_a_new_name_and_hang_in_writes(void)
 {
     char name[16];
     snprintf(name, sizeof name, "run %u", restarts);
-    strike("pwritev", HANG);
+    inject_fault("pwritev", HANG);
     ucm_store *store = must_open("Cache|Posix", SETTINGS("unique_id", name));
     struct engine *engine = make_engine(restarts, 2, 1);
     assert_int_equal(run(ucm_dump, store, all_of(engine)), 0);

@@ -111,7 +111,7 @@ static void write_the_same_keys_again_and_again(void)
     struct engine *engine = make_engine(1, 16, 1);
     bool is_victim = wait_for_the_others() == 0;
     if (is_victim) {
-        strike("pwritev", HANG);
+        inject_fault("pwritev", HANG);
         start(ucm_dump, store, all_of(engine));
         EVENTUALLY(hanging == 2);
     }
