@@ -185,7 +185,7 @@ static int attend_runs(struct attention *attention)
         !(attention->partials = UCM_SYS_POINTER(aligned_alloc, LINE_FLOATS * sizeof(float),
                                                 wholes * whole_floats * sizeof(float))))
         return UCM_OUT_OF_MEMORY();
-    ucm_team_for(wholes * parts, true, attend_item, attention);
+    ucm_parallel_for(wholes * parts, true, attend_item, attention);
     if (attention->lacked_memory)
         return UCM_OUT_OF_MEMORY();
     for (size_t whole = 0; whole < wholes && attention->partials; whole++)

@@ -49,5 +49,5 @@ void ucm_private_rope_read(const struct ucm_rope_model *model, int layer, const 
     struct reading reading = {model, model->caches[layer], slots, shifts, count, NULL, NULL};
     reading.keys = keys;
     reading.values = values;
-    ucm_team_for(ucm_divide_up(count, RUN_TOKENS), true, read_run, &reading);
+    ucm_parallel_for(ucm_divide_up(count, RUN_TOKENS), true, read_run, &reading);
 }

@@ -56,8 +56,8 @@ void ucm_private_sparse_observe(const struct ucm_sparse_model *model,
                 *noted++ = model->scale * ucm_element(model->dtype, queries, start + channel);
 
         if (row->summarised == 0 && (model->summary == UCM_HASH || model->summary == UCM_PRUNED))
-            ucm_team_for((size_t)model->kv_heads, true, calibrate_head, &request);
+            ucm_parallel_for((size_t)model->kv_heads, true, calibrate_head, &request);
         if (row->summarised < row->end)
-            ucm_team_for((size_t)(row->end - row->summarised), true, summarise_block, &request);
+            ucm_parallel_for((size_t)(row->end - row->summarised), true, summarise_block, &request);
     }
 }

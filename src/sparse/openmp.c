@@ -13,12 +13,12 @@ struct loop {
 };
 
 /* What GCC makes of `#pragma omp parallel`. LLVM's and Intel's libraries have it too. */
-static void (*start_team)(void (*run)(void *), void *argument, unsigned threads, unsigned flags);
+static void (*gomp_parallel)(void (*run)(void *), void *argument, unsigned threads, unsigned flags);
 
-static void find_team(void)
+static void find_openmp(void)
 {
     void *symbol = dlsym(RTLD_DEFAULT, "GOMP_parallel");
-    memcpy(&start_team, &symbol, sizeof symbol);
+    memcpy(&gomp_parallel, &symbol, sizeof symbol);
 }
 
 static void take_items(void *argument)
@@ -28,13 +28,14 @@ static void take_items(void *argument)
         loop->work(loop->state, item);
 }
 
-void ucm_team_for(size_t count, bool in_team, void (*work)(void *state, size_t item), void *state)
+void ucm_parallel_for(size_t count, bool use_openmp, void (*work)(void *state, size_t item),
+                      void *state)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, find_team);
+    pthread_once(&once, find_openmp);
     struct loop loop = {work, state, count, 0};
-    if (start_team && in_team && count > 1)
-        start_team(take_items, &loop, 0, 0);
+    if (gomp_parallel && use_openmp && count > 1)
+        gomp_parallel(take_items, &loop, 0, 0);
     else
         take_items(&loop);
 }

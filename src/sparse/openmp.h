@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-void ucm_team_for(size_t count, bool in_team, void (*work)(void *state, size_t item), void *state);
+void ucm_parallel_for(size_t count, bool use_openmp, void (*work)(void *state, size_t item),
+                      void *state);
 
 #endif

@@ -113,7 +113,7 @@ static void average_queries(const struct scoring *scoring)
                                              &scoring->signs[head * SIGN_WORDS]);
 }
 
-static void score(struct scoring *scoring, size_t voters, bool in_team)
+static void score(struct scoring *scoring, size_t voters, bool use_openmp)
 {
     memset(scoring->scores, 0, scoring->padded_blocks * sizeof(float));
     for (size_t i = 0; i < voters * scoring->padded_blocks; i++) {
@@ -122,7 +122,8 @@ static void score(struct scoring *scoring, size_t voters, bool in_team)
     }
     if (voters == 0)
         average_queries(scoring);
-    ucm_team_for(ucm_divide_up(scoring->padded_blocks, RUN_BLOCKS), in_team, score_run, scoring);
+    ucm_parallel_for(ucm_divide_up(scoring->padded_blocks, RUN_BLOCKS), use_openmp, score_run,
+                     scoring);
     for (size_t voter = 0; voter < voters; voter++)
         scoring->request.kernels->add_shares(masses_at(scoring, voter, 0), scoring->padded_blocks,
                                              scoring->scores);
@@ -148,7 +149,7 @@ static void pick(const struct scoring *scoring, int32_t *ranks, int *chosen)
             *chosen++ = block;
 }
 
-static int select_row(struct ucm_sparse_request request, int layer, bool in_team)
+static int select_row(struct ucm_sparse_request request, int layer, bool use_openmp)
 {
     const struct ucm_sparse_model *model = request.model;
     const struct ucm_sparse_row *row = request.row;
@@ -167,7 +168,7 @@ static int select_row(struct ucm_sparse_request request, int layer, bool in_team
     scoring.mean_queries = scoring.masses.weights + voters * blocks;
     scoring.signs = (uint32_t *)(scoring.mean_queries + heads * (size_t)model->head_size);
 
-    score(&scoring, voters, in_team);
+    score(&scoring, voters, use_openmp);
     memcpy(row->scores + (ptrdiff_t)layer * row->end, scoring.scores,
            (size_t)row->end * sizeof(float));
     if (row->picks)
@@ -177,10 +178,10 @@ static int select_row(struct ucm_sparse_request request, int layer, bool in_team
 }
 
 int ucm_private_sparse_select(const struct ucm_sparse_model *model,
-                              const struct ucm_sparse_batch *batch, int layer, bool in_team)
+                              const struct ucm_sparse_batch *batch, int layer, bool use_openmp)
 {
     int rc = 0;
     for (int index = 0; index < batch->count && rc == 0; index++)
-        rc = select_row(ucm_request_of(model, batch, index, layer), layer, in_team);
+        rc = select_row(ucm_request_of(model, batch, index, layer), layer, use_openmp);
     return rc;
 }

@@ -18,10 +18,10 @@ UCM_API void ucm_private_sparse_observe(const struct ucm_sparse_model *model,
                                         int64_t head_stride);
 
 /* Scores each row's candidates and chooses the best, in their order. Of equals, the later win.
- * With `in_team`, it shares the work among the calling thread's OpenMP team. */
+ * With `use_openmp`, it shares the work among the calling thread's OpenMP threads. */
 UCM_API int ucm_private_sparse_select(const struct ucm_sparse_model *model,
                                       const struct ucm_sparse_batch *batch, int layer,
-                                      bool in_team);
+                                      bool use_openmp);
 
 /* Writes each row's blocks over its row of `table`, with the partly filled one last. */
 UCM_API void ucm_private_sparse_write_table(const struct ucm_sparse_model *model,

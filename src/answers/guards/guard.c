@@ -16,7 +16,7 @@ enum { MOST_TERMS = 512 };
 
 enum { SHORTEST_WITH_SOFT_LINK = 4, LONGEST_ABBREVIATION = 3 };
 
-#define SIMILAR_DESPITE_KIN 0.90F
+#define SIMILAR_DESPITE_NEAR_SYNONYMS 0.90F
 
 static bool differ_as_names(const struct ucm_term *a, const struct ucm_term *b)
 {
@@ -159,8 +159,8 @@ static const char *compare_terms(struct ucm_question *a, struct ucm_question *b,
         return "length";
     a->statement = b->statement = a->statement && b->statement;
     a->about_words = b->about_words = a->about_words || b->about_words;
-    if (!a->statement && similarity >= SIMILAR_DESPITE_KIN)
-        ucm_kin_join(a, b);
+    if (!a->statement && similarity >= SIMILAR_DESPITE_NEAR_SYNONYMS)
+        ucm_join_near_synonyms(a, b);
     const char *veto = ucm_vocabulary_compare(a, b, similarity);
     if (veto)
         return veto;

@@ -92,7 +92,7 @@ const struct ucm_lexicon_row ucm_english_words[] = {
      "traveler, traveller; olympics, olympic games; side effect, adverse effect; "
      "importance, significance; regex, regular expression; database, db; config, configuration; "
      "high in, rich in; in simple terms, in plain english, in layman's terms, simply"},
-    /* Looser kin, most of which only a statement may exchange. */
+    /* Looser synonyms, most of which only a statement may exchange. */
     {UCM_ROLE_SYNONYM, UCM_INFLECTED, 0,
      ":establish, ~form; :help, ~support, ~aid; :get, ~achieve, ~earn; "
      ":show, ~present, ~exhibit; :kind, ~species, ~sort of; :combine, ~consolidate, ~unite, "

@@ -2,9 +2,9 @@
 
 #include <pthread.h>
 
-enum { FEWEST_TERMS = 2, MOST_JOINED = 2, LONGEST_KIN = 16 };
+enum { FEWEST_TERMS = 2, MOST_JOINED = 2, LONGEST_WORD = 16 };
 
-/* Each first word is kin to those after it, which are not kin to each other. */
+/* Each first word is a near synonym of those after it, but they are not of each other. */
 static const char families[] =
     "add insert put,connect pair,create generate,find calculate determine,keep last,get receive,"
     "teach train,spot recognize identify detect,identify recognize,fix patch,"
@@ -25,8 +25,8 @@ static void read_families(void)
     uint64_t head = 0;
     for (const char *at = families; *at;) {
         size_t bytes = strcspn(at, " ,");
-        struct ucm_word words[LONGEST_KIN];
-        ucm_words_read(at, ucm_min(bytes, LONGEST_KIN), words);
+        struct ucm_word words[LONGEST_WORD];
+        ucm_words_read(at, ucm_min(bytes, LONGEST_WORD), words);
         if (head)
             members[member_count++] = (struct member){head, words->stem};
         else
@@ -42,7 +42,7 @@ static bool is_plain_word(const struct ucm_term *term)
     return term->words == 1 && term->word->kind == UCM_WORD_LETTERS && !term->word->capital;
 }
 
-static bool are_kin(const struct ucm_term *a, const struct ucm_term *b)
+static bool are_near_synonyms(const struct ucm_term *a, const struct ucm_term *b)
 {
     uint64_t ours = a->word->stem, theirs = b->word->stem;
     for (const struct member *member = members; member < members + member_count; member++)
@@ -60,7 +60,7 @@ static bool stands_alone(const struct ucm_term *term, const struct ucm_question 
     return is_plain_word(term);
 }
 
-void ucm_kin_join(struct ucm_question *a, struct ucm_question *b)
+void ucm_join_near_synonyms(struct ucm_question *a, struct ucm_question *b)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, read_families);
@@ -71,7 +71,8 @@ void ucm_kin_join(struct ucm_question *a, struct ucm_question *b)
         if (!stands_alone(ours, b))
             continue;
         for (struct ucm_term *theirs = b->terms; theirs < b->terms + b->term_count; theirs++)
-            if (joined < MOST_JOINED && are_kin(ours, theirs) && stands_alone(theirs, a)) {
+            if (joined < MOST_JOINED && are_near_synonyms(ours, theirs) &&
+                stands_alone(theirs, a)) {
                 ours->key = theirs->key = ours->word->stem ^ theirs->word->stem;
                 ours->role = theirs->role = UCM_ROLE_SYNONYM;
                 ours->sense = theirs->sense = 0;
