@@ -36,7 +36,7 @@ static bool differ_as_names(const struct ucm_term *a, const struct ucm_term *b)
 }
 
 static const char *compare_pair(const struct ucm_term *a, const struct ucm_term *b,
-                                const struct ucm_question *question)
+                                const struct ucm_parsed_question *question)
 {
     const struct ucm_word *ours = a->word, *theirs = b->word;
     if (differ_as_names(a, b) || differ_as_names(b, a))
@@ -62,7 +62,7 @@ static const char *compare_pair(const struct ucm_term *a, const struct ucm_term 
 }
 
 /* A term floats only if it is alone of its kind: two could have changed places. */
-static const char *remove_floating(struct ucm_question *a, struct ucm_question *b)
+static const char *remove_floating(struct ucm_parsed_question *a, struct ucm_parsed_question *b)
 {
     uint64_t keys[MOST_TERMS];
     size_t count = 0;
@@ -107,7 +107,8 @@ static bool turns_voice(const struct ucm_term *a, const struct ucm_term *b, size
            !b->starts_phrase;
 }
 
-static const char *compare_in_order(const struct ucm_question *a, const struct ucm_question *b)
+static const char *compare_in_order(const struct ucm_parsed_question *a,
+                                    const struct ucm_parsed_question *b)
 {
     for (size_t i = 0; i < a->term_count; i++) {
         const struct ucm_term *ours = &a->terms[i], *theirs = &b->terms[i];
@@ -131,7 +132,7 @@ static const char *compare_in_order(const struct ucm_question *a, const struct u
     return NULL;
 }
 
-static bool tenses_agree(const struct ucm_question *a, const struct ucm_question *b)
+static bool tenses_agree(const struct ucm_parsed_question *a, const struct ucm_parsed_question *b)
 {
     /* A statement's tenses are compared term by term. */
     unsigned ignored =
@@ -139,7 +140,7 @@ static bool tenses_agree(const struct ucm_question *a, const struct ucm_question
     return (a->tenses | ignored) == (b->tenses | ignored);
 }
 
-static bool same_words(const struct ucm_question *a, const struct ucm_question *b)
+static bool same_words(const struct ucm_parsed_question *a, const struct ucm_parsed_question *b)
 {
     if (a->word_count != b->word_count)
         return false;
@@ -153,7 +154,8 @@ static bool same_words(const struct ucm_question *a, const struct ucm_question *
     return true;
 }
 
-static const char *compare_terms(struct ucm_question *a, struct ucm_question *b, float similarity)
+static const char *compare_terms(struct ucm_parsed_question *a, struct ucm_parsed_question *b,
+                                 float similarity)
 {
     if (ucm_max(a->term_count, b->term_count) > MOST_TERMS)
         return "length";
@@ -173,7 +175,8 @@ static const char *compare_terms(struct ucm_question *a, struct ucm_question *b,
     return ucm_order_align(a, b) ? compare_in_order(a, b) : "order";
 }
 
-static const char *compare(struct ucm_question *a, struct ucm_question *b, float similarity)
+static const char *compare(struct ucm_parsed_question *a, struct ucm_parsed_question *b,
+                           float similarity)
 {
     bool known = !a->foreign && !b->foreign && a->chinese == b->chinese &&
                  (a->chinese || a->english || b->english);
@@ -189,7 +192,7 @@ static const char *compare(struct ucm_question *a, struct ucm_question *b, float
     return veto;
 }
 
-static bool read_question(const char *text, size_t bytes, struct ucm_question *question)
+static bool read_question(const char *text, size_t bytes, struct ucm_parsed_question *question)
 {
     question->words = UCM_SYS_POINTER(malloc, bytes * sizeof *question->words);
     if (!question->words)
@@ -214,7 +217,7 @@ const char *ucm_private_guard(const char *asked, size_t asked_bytes, const char 
         return "length";
     if (asked_bytes == stored_bytes && memcmp(asked, stored, asked_bytes) == 0)
         return NULL;
-    struct ucm_question a = {0}, b = {0};
+    struct ucm_parsed_question a = {0}, b = {0};
     const char *veto = "length";
     if (read_question(asked, asked_bytes, &a) && read_question(stored, stored_bytes, &b))
         veto = compare(&a, &b, similarity);

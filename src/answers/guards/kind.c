@@ -17,8 +17,8 @@ static bool shows_english(const struct ucm_word *word, size_t left)
            (phrase.row->role >= UCM_ROLE_MENTION || phrase.row->fit == UCM_OPENING);
 }
 
-static bool addresses_listener(const struct ucm_question *question, const struct ucm_word *word,
-                               size_t left)
+static bool addresses_listener(const struct ucm_parsed_question *question,
+                               const struct ucm_word *word, size_t left)
 {
     bool starts_sentence = word == question->words || word[-1].kind == UCM_WORD_STOP;
     if (!starts_sentence && word->kind != UCM_WORD_HAN)
@@ -27,7 +27,7 @@ static bool addresses_listener(const struct ucm_question *question, const struct
     return row && (row->fit == UCM_OPENING || ucm_role_asks(row->role));
 }
 
-static bool is_statement(const struct ucm_question *question)
+static bool is_statement(const struct ucm_parsed_question *question)
 {
     if (question->term_count < SHORTEST_STATEMENT)
         return false;
@@ -42,7 +42,7 @@ static bool is_statement(const struct ucm_question *question)
            first == UCM_ROLE_SLIGHT || first == UCM_ROLE_PERSON;
 }
 
-void ucm_kind_find(struct ucm_question *question, const char *text, size_t bytes)
+void ucm_kind_find(struct ucm_parsed_question *question, const char *text, size_t bytes)
 {
     for (size_t i = 0; i < question->word_count; i++) {
         const struct ucm_word *word = &question->words[i];

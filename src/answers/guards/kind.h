@@ -5,6 +5,6 @@
 #include "answers/guards/terms.h"
 
 /* Sets english, chinese, foreign, pairs_lists and statement. Call it once the terms are read. */
-void ucm_kind_find(struct ucm_question *question, const char *text, size_t bytes);
+void ucm_kind_find(struct ucm_parsed_question *question, const char *text, size_t bytes);
 
 #endif

@@ -52,7 +52,7 @@ static bool are_near_synonyms(const struct ucm_term *a, const struct ucm_term *b
     return false;
 }
 
-static bool stands_alone(const struct ucm_term *term, const struct ucm_question *other)
+static bool stands_alone(const struct ucm_term *term, const struct ucm_parsed_question *other)
 {
     for (size_t i = 0; i < other->term_count; i++)
         if (other->terms[i].word->stem == term->word->stem)
@@ -60,7 +60,7 @@ static bool stands_alone(const struct ucm_term *term, const struct ucm_question 
     return is_plain_word(term);
 }
 
-void ucm_join_near_synonyms(struct ucm_question *a, struct ucm_question *b)
+void ucm_join_near_synonyms(struct ucm_parsed_question *a, struct ucm_parsed_question *b)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, read_families);

@@ -6,6 +6,6 @@
 
 /* Makes synonyms of two such words, where each question has one. The rest of the questions must
  * then be the same, which is what picks the sense. */
-void ucm_join_near_synonyms(struct ucm_question *a, struct ucm_question *b);
+void ucm_join_near_synonyms(struct ucm_parsed_question *a, struct ucm_parsed_question *b);
 
 #endif

@@ -29,7 +29,8 @@ static void rotate(struct ucm_term *terms, size_t first, size_t second)
     reverse(terms, first + second);
 }
 
-static bool swap_at(struct ucm_question *a, struct ucm_question *b, size_t start, size_t mismatch)
+static bool swap_at(struct ucm_parsed_question *a, struct ucm_parsed_question *b, size_t start,
+                    size_t mismatch)
 {
     struct ucm_term *ours = a->terms + start, *theirs = b->terms + start;
     size_t room = ucm_min(a->term_count - start, LONGEST_MOVE);
@@ -61,7 +62,7 @@ static bool continues_name(const struct ucm_term *term)
     return ucm_term_is_name(term) && !term->link && !term->starts_phrase;
 }
 
-static size_t item_length(const struct ucm_question *question, size_t start)
+static size_t item_length(const struct ucm_parsed_question *question, size_t start)
 {
     size_t end = start + 1;
     while (end < question->term_count && continues_name(&question->terms[end]))
@@ -70,7 +71,7 @@ static size_t item_length(const struct ucm_question *question, size_t start)
 }
 
 /* Where a list of names such as "A, B and C" ends, or 0 if none starts at `start`. */
-static size_t list_end(const struct ucm_question *question, size_t start)
+static size_t list_end(const struct ucm_parsed_question *question, size_t start)
 {
     const struct ucm_term *terms = question->terms;
     size_t at = start + item_length(question, start);
@@ -82,7 +83,8 @@ static size_t list_end(const struct ucm_question *question, size_t start)
 }
 
 /* Gives a list of names in `a` the order that it has in `b`. */
-static bool reorder_list(struct ucm_question *a, const struct ucm_question *b, size_t mismatch)
+static bool reorder_list(struct ucm_parsed_question *a, const struct ucm_parsed_question *b,
+                         size_t mismatch)
 {
     size_t start = mismatch;
     while (start > 0 && continues_name(&a->terms[start]) && ucm_term_is_name(&a->terms[start - 1]))
@@ -112,7 +114,7 @@ static bool is_in_date(const struct ucm_term *term)
     return term->role == UCM_ROLE_NUMBER || term->role == UCM_ROLE_MONTH;
 }
 
-static size_t date_length(const struct ucm_question *question, size_t start)
+static size_t date_length(const struct ucm_parsed_question *question, size_t start)
 {
     size_t end = start;
     while (end < question->term_count && is_in_date(&question->terms[end]) &&
@@ -122,7 +124,7 @@ static size_t date_length(const struct ucm_question *question, size_t start)
 }
 
 /* Brings the next date of `a` to where `b` has one, whatever else has moved in between. */
-static bool pull_date(struct ucm_question *a, const struct ucm_question *b, size_t at)
+static bool pull_date(struct ucm_parsed_question *a, const struct ucm_parsed_question *b, size_t at)
 {
     size_t length = date_length(b, at), from = at;
     while (from < a->term_count && !is_in_date(&a->terms[from]))
@@ -135,7 +137,8 @@ static bool pull_date(struct ucm_question *a, const struct ucm_question *b, size
 }
 
 /* "B was beaten by A", "A beat B"; "what is eaten by A", "what does A eat". */
-static bool undo_passive(struct ucm_question *a, const struct ucm_question *b, size_t at)
+static bool undo_passive(struct ucm_parsed_question *a, const struct ucm_parsed_question *b,
+                         size_t at)
 {
     struct ucm_term *terms = a->terms + at;
     size_t room = ucm_min(a->term_count - at, LONGEST_MOVE), agent = 1;
@@ -159,7 +162,7 @@ static bool undo_passive(struct ucm_question *a, const struct ucm_question *b, s
     return true;
 }
 
-static bool rearrange(struct ucm_question *a, struct ucm_question *b, size_t at)
+static bool rearrange(struct ucm_parsed_question *a, struct ucm_parsed_question *b, size_t at)
 {
     for (size_t back = 0; back <= ucm_min(at, SHARED_START); back++)
         if (swap_at(a, b, at - back, at))
@@ -169,7 +172,7 @@ static bool rearrange(struct ucm_question *a, struct ucm_question *b, size_t at)
     return a->statement && (reorder_list(a, b, at) || pull_date(a, b, at) || pull_date(b, a, at));
 }
 
-bool ucm_order_align(struct ucm_question *a, struct ucm_question *b)
+bool ucm_order_align(struct ucm_parsed_question *a, struct ucm_parsed_question *b)
 {
     size_t moves = 0;
     for (size_t at = 0; at < a->term_count; at++)

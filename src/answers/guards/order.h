@@ -6,6 +6,6 @@
 
 /* The two have the same terms. Returns whether known moves lead from one order to the other; if
  * so, the terms are left in one order, and can be compared in pairs. */
-bool ucm_order_align(struct ucm_question *a, struct ucm_question *b);
+bool ucm_order_align(struct ucm_parsed_question *a, struct ucm_parsed_question *b);
 
 #endif

@@ -24,13 +24,14 @@ static bool has_number(const struct ucm_term *terms, size_t count)
     return false;
 }
 
-static const struct ucm_term *term_after(const struct ucm_swap *swap, const struct ucm_question *in)
+static const struct ucm_term *term_after(const struct ucm_swap *swap,
+                                         const struct ucm_parsed_question *in)
 {
     size_t end = swap->start + swap->x_length + swap->y_length;
     return end < in->term_count ? &in->terms[end] : NULL;
 }
 
-static bool ends_phrase(const struct ucm_swap *swap, const struct ucm_question *in)
+static bool ends_phrase(const struct ucm_swap *swap, const struct ucm_parsed_question *in)
 {
     const struct ucm_term *next = term_after(swap, in);
     return !next ||

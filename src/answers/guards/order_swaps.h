@@ -6,7 +6,7 @@
 
 /* One question has X then Y at `start`, where the other has Y then X. */
 struct ucm_swap {
-    struct ucm_question *question, *other;
+    struct ucm_parsed_question *question, *other;
     size_t start, x_length, y_length;
     struct ucm_term *x, *y, *other_x, *other_y;
 };

@@ -6,7 +6,7 @@
 enum { LONGEST_WITHOUT_OBJECT = 4 }; /* 怎么安装 */
 
 struct reader {
-    struct ucm_question *question;
+    struct ucm_parsed_question *question;
     const struct ucm_word *word; /* the first of the phrase in hand */
     size_t left;                 /* words from there on */
     struct ucm_term next;        /* the marks that wait for the next term */
@@ -93,7 +93,7 @@ static bool is_bare_gerund(const struct ucm_word *word, size_t left)
 }
 
 /* In "keep pipes from freezing", keep and stop mean prevent. */
-static void note_prevention(struct ucm_question *question)
+static void note_prevention(struct ucm_parsed_question *question)
 {
     static const char *const verbs[] = {"keep", "stop", "prevent"};
     for (size_t i = question->term_count; i-- > 0;)
@@ -305,7 +305,7 @@ static void note_setting(struct ucm_term *platform, const struct ucm_word *next,
 
 static void read_content(struct reader *reader, struct ucm_phrase phrase, enum ucm_role role)
 {
-    struct ucm_question *question = reader->question;
+    struct ucm_parsed_question *question = reader->question;
     struct ucm_term *last = reader->last;
     if (role == UCM_ROLE_PLATFORM && last && !reader->next.link && reader->left > 1 &&
         last->word[last->words ? last->words - 1 : 0].first == U'用' &&
@@ -431,7 +431,7 @@ static size_t read_next(struct reader *reader)
     return phrase.words;
 }
 
-void ucm_terms_read(struct ucm_question *question)
+void ucm_terms_read(struct ucm_parsed_question *question)
 {
     struct reader reader = {.question = question,
                             .word = question->words,

@@ -25,7 +25,7 @@ struct ucm_term {
     bool stranded;        /* a link with nothing of its own to link to */
 };
 
-struct ucm_question {
+struct ucm_parsed_question {
     struct ucm_word *words;
     struct ucm_term *terms;
     size_t word_count, term_count;
@@ -37,6 +37,6 @@ struct ucm_question {
 };
 
 /* Fills in the terms and what they show. `terms` needs room for two a word. */
-void ucm_terms_read(struct ucm_question *question);
+void ucm_terms_read(struct ucm_parsed_question *question);
 
 #endif

@@ -82,7 +82,8 @@ static bool same_run(const struct ucm_word *run, const struct ucm_word *other, s
            (other->opens_quote && (run->gap == other->gap || run->length > 1));
 }
 
-bool ucm_verbatim_kept(const struct ucm_question *question, const struct ucm_question *other)
+bool ucm_verbatim_kept(const struct ucm_parsed_question *question,
+                       const struct ucm_parsed_question *other)
 {
     size_t found = 0;
     for (size_t start = 0, end = 1; start < question->word_count; start = end++) {

@@ -8,6 +8,7 @@
 void ucm_verbatim_mark(struct ucm_word *words, size_t count);
 
 /* Whether `other` has each marked run of `question`, letter for letter and in the same order. */
-bool ucm_verbatim_kept(const struct ucm_question *question, const struct ucm_question *other);
+bool ucm_verbatim_kept(const struct ucm_parsed_question *question,
+                       const struct ucm_parsed_question *other);
 
 #endif

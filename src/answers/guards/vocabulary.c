@@ -6,7 +6,7 @@ enum { MOST_LEFT_OUT = 4, LONGEST_WITH_LIGHT_WORD = 8 };
 #define SIMILAR_DESPITE_MILD_WORD 0.85F
 #define SIMILAR_DESPITE_LIGHT_WORD 0.90F
 
-size_t ucm_terms_count_key(const struct ucm_question *question, uint64_t key)
+size_t ucm_terms_count_key(const struct ucm_parsed_question *question, uint64_t key)
 {
     size_t count = 0;
     for (size_t i = 0; i < question->term_count; i++)
@@ -14,7 +14,7 @@ size_t ucm_terms_count_key(const struct ucm_question *question, uint64_t key)
     return count;
 }
 
-size_t ucm_terms_count_role(const struct ucm_question *question, enum ucm_role role)
+size_t ucm_terms_count_role(const struct ucm_parsed_question *question, enum ucm_role role)
 {
     size_t count = 0;
     for (size_t i = 0; i < question->term_count; i++)
@@ -22,7 +22,7 @@ size_t ucm_terms_count_role(const struct ucm_question *question, enum ucm_role r
     return count;
 }
 
-struct ucm_term *ucm_terms_find(const struct ucm_question *question, uint64_t key)
+struct ucm_term *ucm_terms_find(const struct ucm_parsed_question *question, uint64_t key)
 {
     for (size_t i = 0; i < question->term_count; i++)
         if (question->terms[i].key == key)
@@ -30,7 +30,7 @@ struct ucm_term *ucm_terms_find(const struct ucm_question *question, uint64_t ke
     return NULL;
 }
 
-void ucm_terms_remove(struct ucm_question *question, struct ucm_term *term)
+void ucm_terms_remove(struct ucm_parsed_question *question, struct ucm_term *term)
 {
     size_t after = question->term_count-- - (size_t)(term - question->terms) - 1;
     if (after == 0)
@@ -46,8 +46,8 @@ void ucm_terms_remove(struct ucm_question *question, struct ucm_term *term)
     memmove(term, next, after * sizeof *term);
 }
 
-static bool is_slight(const struct ucm_term *term, const struct ucm_question *question,
-                      const struct ucm_question *other)
+static bool is_slight(const struct ucm_term *term, const struct ucm_parsed_question *question,
+                      const struct ucm_parsed_question *other)
 {
     if (ucm_word_is_sign(term->word, "()"))
         return ucm_terms_count_role(question, UCM_ROLE_NUMBER) == 0;
@@ -70,8 +70,8 @@ static bool is_unit(const struct ucm_word *word)
     return ucm_word_is_among(word, units, UCM_COUNT(units));
 }
 
-static bool may_be_left_out(const struct ucm_term *term, const struct ucm_question *question,
-                            const struct ucm_question *other, float similarity)
+static bool may_be_left_out(const struct ucm_term *term, const struct ucm_parsed_question *question,
+                            const struct ucm_parsed_question *other, float similarity)
 {
     if (question->statement && is_slight(term, question, other))
         return true;
@@ -107,7 +107,7 @@ enum veto { NEGATION, NUMBER, ASK, PERSON, NAME, WORD, NO_VETO };
 static const char *const veto_words[] = {"negation", "number", "question",
                                          "person",   "name",   "word"};
 
-static enum veto veto_for(const struct ucm_term *term, const struct ucm_question *other)
+static enum veto veto_for(const struct ucm_term *term, const struct ucm_parsed_question *other)
 {
     if (term->role == UCM_ROLE_NEGATION ||
         (term->word->unprefixed && ucm_terms_find(other, term->word->unprefixed)))
@@ -126,8 +126,8 @@ static enum veto veto_for(const struct ucm_term *term, const struct ucm_question
 
 /* Of a term that a statement repeats, keep the copies that have the same neighbours in the other.
  */
-static bool keeps_its_place(const struct ucm_term *term, const struct ucm_question *question,
-                            const struct ucm_question *other)
+static bool keeps_its_place(const struct ucm_term *term, const struct ucm_parsed_question *question,
+                            const struct ucm_parsed_question *other)
 {
     const struct ucm_term *end = question->terms + question->term_count, *later = term + 1;
     while (later < end && later->key != term->key)
@@ -150,8 +150,8 @@ struct surplus {
 };
 
 /* Removes the terms that `other` lacks and may lack, and objects to the rest. */
-static struct surplus drop_surplus(struct ucm_question *question, const struct ucm_question *other,
-                                   float similarity)
+static struct surplus drop_surplus(struct ucm_parsed_question *question,
+                                   const struct ucm_parsed_question *other, float similarity)
 {
     struct surplus surplus = {.veto = NO_VETO};
     for (size_t i = 0; i < question->term_count;) {
@@ -172,7 +172,8 @@ static struct surplus drop_surplus(struct ucm_question *question, const struct u
 }
 
 /* One mild word in place of another is a changed word. */
-const char *ucm_vocabulary_compare(struct ucm_question *a, struct ucm_question *b, float similarity)
+const char *ucm_vocabulary_compare(struct ucm_parsed_question *a, struct ucm_parsed_question *b,
+                                   float similarity)
 {
     struct surplus ours = drop_surplus(a, b, similarity), theirs = drop_surplus(b, a, similarity);
     unsigned replaced = ours.roles & theirs.roles;
