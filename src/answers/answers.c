@@ -175,8 +175,8 @@ int ucm_private_answers_similar(ucm_answers *answers, const struct ucm_question 
     for (size_t i = 0; i < found.count && rc == 0; i++) {
         struct ucm_answer *answer = &found.entries[i]->answer;
         const char *objection =
-            ucm_private_guard(question->text.data, question->text.size, answer->question.data,
-                              answer->question.size, answer->similarity);
+            ucm_guard(question->text.data, question->text.size, answer->question.data,
+                      answer->question.size, answer->similarity);
         *veto = objection && *veto ? *veto : objection;
         if (!objection) {
             ucm_entries_use(answers->entries, found.entries[i]->number);

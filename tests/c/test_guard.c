@@ -19,7 +19,7 @@ static const char *guard(const char *a, size_t a_bytes, const char *b, size_t b_
     assert_non_null(stored);
     memcpy(asked, a, a_bytes);
     memcpy(stored, b, b_bytes);
-    const char *veto = ucm_private_guard(asked, a_bytes, stored, b_bytes, similarity);
+    const char *veto = ucm_guard(asked, a_bytes, stored, b_bytes, similarity);
     free(asked);
     free(stored);
     return veto ? veto : "none";

@@ -40,7 +40,7 @@ static void check_reordered(const uint8_t *data, size_t size)
     size_t count = ucm_min(size - 1, MOST_WORDS);
     size_t bytes = spell(data + 1, count, 0, a);
     REQUIRE(spell(data + 1, count, data[0], b) == bytes);
-    ucm_private_guard(a, bytes, b, bytes, 1);
+    ucm_guard(a, bytes, b, bytes, 1);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -55,6 +55,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     else if (data[0] % 3 == 1)
         check_clauses(text + 1, size - 1);
     else
-        ucm_private_guard(text + 1, cut, text + 1 + cut, size - 1 - cut, 1);
+        ucm_guard(text + 1, cut, text + 1 + cut, size - 1 - cut, 1);
     return 0;
 }

@@ -209,8 +209,8 @@ static bool read_question(const char *text, size_t bytes, struct ucm_parsed_ques
     return true;
 }
 
-const char *ucm_private_guard(const char *asked, size_t asked_bytes, const char *stored,
-                              size_t stored_bytes, float similarity)
+const char *ucm_guard(const char *asked, size_t asked_bytes, const char *stored,
+                      size_t stored_bytes, float similarity)
 {
     if (ucm_min(asked_bytes, stored_bytes) == 0 ||
         ucm_max(asked_bytes, stored_bytes) > UCM_MAX_QUESTION_BYTES)

@@ -10,7 +10,7 @@
 /* NULL if the two ask the same; otherwise a static word that names the guard that objects. The
  * texts are any bytes, with no terminator; `similarity` is the cosine of their vectors. Whatever is
  * in doubt is vetoed. Any thread may call. */
-UCM_API const char *ucm_private_guard(const char *asked, size_t asked_bytes, const char *stored,
-                                      size_t stored_bytes, float similarity);
+const char *ucm_guard(const char *asked, size_t asked_bytes, const char *stored,
+                      size_t stored_bytes, float similarity);
 
 #endif
