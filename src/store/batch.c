@@ -5,6 +5,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 #include "store/task.h"
+#include "store/use_counts.h"
 #include "tier/evict/evict.h"
 
 #include <stdlib.h>

@@ -71,6 +71,10 @@ void ucm_store_release(struct ucm_store *store);
 int ucm_store_check(const struct ucm_store *store);
 int ucm_store_check_process(const struct ucm_store *store);
 void ucm_store_return_buffer(struct ucm_store *store, struct ucm_record_buffer *buffer);
+/* Wakes the writers for the pool's dirty records. */
+void ucm_store_wake_writers(struct ucm_store *store);
+/* Queues a record that Cache may have, for the lower tiers that lack it. */
+void ucm_store_mark_dirty(struct ucm_store *store, const ucm_id *key);
 
 static inline const struct ucm_cache_ops *ucm_cache_ops(const struct ucm_store *store)
 {
@@ -93,28 +97,5 @@ static inline struct ucm_tier *ucm_tier_at(const struct ucm_store *store, size_t
     size_t first_lower = (size_t)ucm_tier_index(store, 0);
     return index < first_lower ? store->cache : store->lowers[index - first_lower].tier;
 }
-
-/* ---- uses.c ---- */
-
-/* Once the tiers are open. With no memory for a history, they evict by recency alone. */
-void ucm_use_counts_open(struct ucm_store *store);
-void ucm_use_counts_close(struct ucm_store *store);
-/* Gives the refs of a new task their levels. */
-void ucm_task_count_uses(struct ucm_task *task);
-
-/* ---- writeback.c ---- */
-
-void ucm_writeback_init(struct ucm_store *store);
-/* Wakes the writers for the pool's dirty records. */
-void ucm_store_wake_writers(struct ucm_store *store);
-/* Queues a record that Cache may have, for the lower tiers that lack it. */
-void ucm_store_mark_dirty(struct ucm_store *store, const ucm_id *key);
-/* Waits a little for dirty records to go, or gives one up if the tiers below have stalled. */
-void ucm_writeback_make_room(struct ucm_store *store);
-/* Writes to the first `count` lower tiers. Returns how the last of them did. */
-int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
-                    const struct ucm_record_buffer *record, size_t count);
-/* Waits until the records that are dirty now are not. Ends early if `task` does. */
-int ucm_writeback_wait(struct ucm_store *store, struct ucm_task *task, int64_t deadline);
 
 #endif

@@ -1,4 +1,5 @@
-/* Tells the history what tasks use, and has each tier's bonus follow. */
+#include "store/use_counts.h"
+
 #include "base/sys.h"
 #include "store/task.h"
 

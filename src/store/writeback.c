@@ -1,9 +1,8 @@
-/* From Cache to the tiers below. The queue is in the shared pool, not in this process, so records
- * that a killed process left dirty are finished by whoever is there next. */
+#include "store/writeback.h"
+
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/util.h"
-#include "store/task.h"
 #include "store/touch_queue.h"
 
 int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
@@ -46,22 +45,6 @@ static void run_writer(struct ucm_job *job)
     pthread_mutex_unlock(&store->lock);
     if (!closing && !atomic_exchange(&writer->posted, true))
         ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL, job);
-}
-
-void ucm_store_wake_writers(struct ucm_store *store)
-{
-    for (struct ucm_writer *writer = store->writers; writer < store->writers + store->writer_count;
-         writer++)
-        if (!atomic_exchange(&writer->posted, true))
-            ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL,
-                                 &writer->job);
-}
-
-void ucm_store_mark_dirty(struct ucm_store *store, const ucm_id *key)
-{
-    if (store->cache && store->lower_count > 0 &&
-        ucm_cache_ops(store)->mark_dirty(store->cache, key) == 0)
-        ucm_store_wake_writers(store);
 }
 
 void ucm_writeback_init(struct ucm_store *store)
@@ -111,39 +94,5 @@ int ucm_writeback_wait(struct ucm_store *store, struct ucm_task *task, int64_t d
     if (rc == 0 &&
         atomic_exchange(&store->lost_writes_seen, state.lost_writes) != state.lost_writes)
         return -EIO;
-    return rc;
-}
-
-static bool has_earlier_dumps(const struct ucm_task *flush)
-{
-    struct ucm_store *store = flush->store;
-    pthread_mutex_lock(&store->lock);
-    const struct ucm_task *task = flush->older;
-    while (task && task->kind != UCM_TASK_DUMP)
-        task = task->older;
-    pthread_mutex_unlock(&store->lock);
-    return task != NULL;
-}
-
-static void run_flush(struct ucm_job *job)
-{
-    struct ucm_task *task = UCM_CONTAINER(job, struct ucm_task, job);
-    int rc = ucm_task_check(task);
-    while (rc == 0 && has_earlier_dumps(task))
-        rc = ucm_task_pause(task);
-    if (rc == 0)
-        rc = ucm_writeback_wait(task->store, task, task->deadline);
-    ucm_task_report(task, 0, 0, rc);
-    ucm_task_end_job(task);
-}
-
-int ucm_flush(ucm_store *store, ucm_task **task)
-{
-    int rc = ucm_task_create(store, UCM_TASK_FLUSH, NULL, task);
-    if (rc == 0) {
-        (*task)->job.run = run_flush;
-        ucm_thread_pool_post(store->thread_pools[UCM_THREADS_FLUSH], UCM_PRIORITY_NORMAL,
-                             &(*task)->job);
-    }
     return rc;
 }

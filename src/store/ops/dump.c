@@ -4,6 +4,7 @@
 #include "store/ops/cells.h"
 #include "store/ops/hand_off.h"
 #include "store/partial_record.h"
+#include "store/writeback.h"
 
 int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buffer *buffer)
 {

@@ -6,6 +6,7 @@
 #include "base/util.h"
 #include "store/ops/cells.h"
 #include "store/touch_queue.h"
+#include "store/writeback.h"
 
 #include <stdlib.h>
 

@@ -8,6 +8,7 @@
 #include "store/ops/fetch.h"
 #include "store/ops/query.h"
 #include "store/ops/read_ring.h"
+#include "store/writeback.h"
 
 /* For another's fetch of the same record, after which we read a copy of our own. */
 #define FETCH_TIMEOUT (2 * UCM_SECOND)

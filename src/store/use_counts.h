@@ -1,0 +1,13 @@
+/* Tells the history what tasks use, and has each tier's bonus follow. */
+#ifndef UCM_STORE_USE_COUNTS_H
+#define UCM_STORE_USE_COUNTS_H
+
+#include "store/store.h"
+
+/* Once the tiers are open. With no memory for a history, they evict by recency alone. */
+void ucm_use_counts_open(struct ucm_store *store);
+void ucm_use_counts_close(struct ucm_store *store);
+/* Gives the refs of a new task their levels. */
+void ucm_task_count_uses(struct ucm_task *task);
+
+#endif
