@@ -1,8 +1,6 @@
 #include "store/metrics.h"
 
-#include "base/clock.h"
 #include "base/util.h"
-#include "store/task.h"
 
 static const char *name_of(const struct ucm_store *store, size_t tier)
 {
@@ -109,37 +107,6 @@ void ucm_store_metrics_maintain(struct ucm_store *store)
         return;
     for (size_t tier = 0; tier < tier_count(store); tier++)
         estimate_hits(store, tier);
-}
-
-void ucm_count_task(const struct ucm_task *task)
-{
-    struct ucm_store_metrics *metrics = &task->store->metrics;
-    if (task->kind == UCM_TASK_LOOKUP || task->kind == UCM_TASK_LOOKUP_PREFIX)
-        atomic_store(&metrics->has_looked_up, true);
-    if (task->kind != UCM_TASK_LOAD && task->kind != UCM_TASK_DUMP)
-        return;
-    const struct ucm_batch *batch = &task->batch;
-    const uint64_t *offsets = task->layout->shard_offset + batch->first_shard;
-    double block_bytes = (double)(offsets[batch->shard_count] - offsets[0]);
-    double by_tier[UCM_MAX_TIERS] = {0}, blocks = 0;
-    for (size_t i = 0; i < batch->count; i++)
-        if (task->results[i] >= 0)
-            by_tier[task->results[i]]++;
-    for (size_t tier = 0; tier < UCM_MAX_TIERS; tier++) {
-        blocks += by_tier[tier];
-        if (task->kind == UCM_TASK_LOAD)
-            ucm_metric_add(metrics->loaded_bytes[tier], by_tier[tier] * block_bytes);
-    }
-    if (blocks == 0)
-        return;
-    int64_t nanoseconds = ucm_now() - (task->deadline - task->store->timeout_ns) + 1;
-    double milliseconds = (double)nanoseconds / UCM_MILLISECOND;
-    struct ucm_transfer_metrics *own =
-        task->kind == UCM_TASK_LOAD ? &metrics->loads : &metrics->dumps;
-    if (batch->first_shard == 0) /* so that blocks which move layer by layer count once */
-        ucm_private_metric_note(own->blocks, blocks);
-    ucm_private_metric_note(own->duration, milliseconds);
-    ucm_private_metric_note(own->speed, blocks * block_bytes / UCM_MIB / milliseconds);
 }
 
 void ucm_count_damaged(struct ucm_store *store, const char *tier_name)

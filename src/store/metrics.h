@@ -2,24 +2,7 @@
 #ifndef UCM_STORE_METRICS_H
 #define UCM_STORE_METRICS_H
 
-#include "base/metrics.h"
-#include "config/config.h"
-
-#include <stdatomic.h>
-
-struct ucm_task;
-
-struct ucm_transfer_metrics {
-    struct ucm_metric *blocks, *duration, *speed;
-};
-
-struct ucm_store_metrics {
-    struct ucm_transfer_metrics loads, dumps;
-    struct ucm_metric *loaded_bytes[UCM_MAX_TIERS], *cached_bytes;
-
-    bool is_counted_as_down[UCM_MAX_TIERS];
-    atomic_bool has_looked_up;
-};
+#include "store/store.h"
 
 /* Once the tiers are open; and when maintenance has ended. */
 void ucm_store_metrics_open(struct ucm_store *store);
@@ -27,8 +10,6 @@ void ucm_store_metrics_close(struct ucm_store *store);
 /* Sets the gauges. Called a few times a second. */
 void ucm_store_metrics_maintain(struct ucm_store *store);
 
-/* For a task that has just got its results. */
-void ucm_count_task(const struct ucm_task *task);
 void ucm_count_damaged(struct ucm_store *store, const char *tier_name);
 void ucm_count_dropped(struct ucm_store *store);
 

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "store/metrics.h"
 #include "store/partial_record.h"
 #include "store/task.h"
 #include "store/touch_queue.h"
@@ -145,10 +146,8 @@ static int start_thread_pools(struct ucm_store *store, const struct ucm_config *
     return 0;
 }
 
-void ucm_store_release(struct ucm_store *store)
+static void destroy(struct ucm_store *store)
 {
-    if (atomic_fetch_sub(&store->references, 1) != 1)
-        return;
     for (size_t i = 0; i < UCM_THREAD_POOLS; i++)
         ucm_thread_pool_free(store->thread_pools[i]);
     ucm_partial_records_expire(store, INT64_MAX);
@@ -187,6 +186,7 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
     if (!store)
         return UCM_OUT_OF_MEMORY();
     atomic_init(&store->references, 1);
+    store->destroy = destroy;
     store->process = getpid();
     store->timeout_ns = config.timeout_ms * UCM_MILLISECOND;
     store->maintenance.run = maintain;

@@ -6,6 +6,12 @@
 
 #include <unistd.h>
 
+void ucm_store_release(struct ucm_store *store)
+{
+    if (atomic_fetch_sub(&store->references, 1) == 1)
+        store->destroy(store);
+}
+
 int ucm_store_check_process(const struct ucm_store *store)
 {
     if (store->process != getpid())

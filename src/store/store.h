@@ -2,9 +2,9 @@
 #ifndef UCM_STORE_STORE_H
 #define UCM_STORE_STORE_H
 
+#include "base/metrics.h"
 #include "base/thread_pool.h"
 #include "store/lower.h"
-#include "store/metrics.h"
 #include "store/scratch.h"
 #include "store/write_throttle.h"
 #include "tier/evict/history.h"
@@ -33,9 +33,21 @@ struct ucm_writer {
     atomic_bool posted;
 };
 
+struct ucm_transfer_metrics {
+    struct ucm_metric *blocks, *duration, *speed;
+};
+
+struct ucm_store_metrics {
+    struct ucm_transfer_metrics loads, dumps;
+    struct ucm_metric *loaded_bytes[UCM_MAX_TIERS], *cached_bytes;
+    bool is_counted_as_down[UCM_MAX_TIERS];
+    atomic_bool has_looked_up;
+};
+
 struct ucm_store {
     atomic_uint handle_kind;
     atomic_uint references; /* the handle's and each task's */
+    void (*destroy)(struct ucm_store *store);
     pid_t process;
     int64_t timeout_ns;
     size_t read_step_bytes;

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "store/use_counts.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -51,6 +52,102 @@ static void delist(struct ucm_task *task)
     pthread_mutex_unlock(&store->lock);
 }
 
+static void *copy_array(const void *items, size_t count, size_t size)
+{
+    void *copy = UCM_SYS_POINTER(malloc, count * size + 1);
+    if (copy && count > 0)
+        memcpy(copy, items, count * size);
+    return copy;
+}
+
+static void cut_into_spans(struct ucm_task *task)
+{
+    const struct ucm_batch *batch = &task->batch;
+    const struct ucm_layout *layout = task->layout;
+    uint64_t record = batch->position / layout->record_blocks;
+    uint32_t skipped = (uint32_t)(batch->position % layout->record_blocks);
+    struct ucm_record_ref *ref = task->refs;
+    struct ucm_record_name names[UCM_MAX_SHORT_FIELDS];
+    size_t named = 0;
+    for (size_t first = 0, i = 0; first < batch->count; first += task->spans[i++].count) {
+        uint32_t count = (uint32_t)ucm_min(layout->record_blocks - skipped, batch->count - first);
+        struct ucm_span *span = &task->spans[i];
+        span->task = task;
+        span->refs = ref;
+        span->first = first;
+        span->count = count;
+        span->skipped = skipped;
+        for (uint32_t part = 0; part < layout->part_count; part++, ref++) {
+            ref->rank = ucm_rank((int64_t)batch->used_at_ns, record + i);
+            names[named++] = (struct ucm_record_name){batch->ids[first + count - 1],
+                                                      layout->parts[part], skipped + count};
+            if (named == UCM_COUNT(names)) {
+                ucm_record_keys(names, named, ref + 1 - named);
+                named = 0;
+            }
+        }
+        task->span_count++;
+        skipped = 0;
+    }
+    if (named > 0)
+        ucm_record_keys(names, named, ref - named);
+}
+
+static bool is_lookup(const struct ucm_task *task)
+{
+    return task->kind == UCM_TASK_LOOKUP || task->kind == UCM_TASK_LOOKUP_PREFIX;
+}
+
+/* A request is one lookup, or several with one time, whatever it goes on to load and dump. Only
+ * the blocks of its answer are new to a dump. */
+static enum ucm_counting counting_for(const struct ucm_task *task)
+{
+    if (is_lookup(task))
+        return UCM_COUNT_ALL;
+    return task->kind == UCM_TASK_DUMP ? UCM_COUNT_NEW : UCM_COUNT_NONE;
+}
+
+static int take_batch(struct ucm_task *task, const struct ucm_batch *given)
+{
+    int rc = ucm_batch_check(task->store, task->kind, given);
+    if (rc < 0)
+        return rc;
+    struct ucm_batch *batch = &task->batch;
+    *batch = *given;
+    task->layout = ucm_layout_retain(given->layout);
+    if (!ucm_moves_bytes(task->kind)) {
+        batch->first_shard = batch->shard_count = 0;
+        batch->address_count = 0;
+    }
+    if (batch->shard_count == 0)
+        batch->shard_count = task->layout->shard_count - batch->first_shard;
+    int64_t now = ucm_wall_time();
+    if (batch->used_at_ns == 0 || (int64_t)batch->used_at_ns > now + UCM_CLOCK_TOLERANCE)
+        batch->used_at_ns = (uint64_t)now;
+
+    size_t most_spans = batch->count / task->layout->record_blocks + 2;
+    batch->ids = copy_array(given->ids, batch->count, sizeof(ucm_id));
+    batch->addresses = copy_array(given->addresses, batch->address_count, sizeof(uint64_t));
+    task->results = UCM_SYS_POINTER(calloc, batch->count + 1, sizeof *task->results);
+    task->spans = UCM_SYS_POINTER(calloc, most_spans, sizeof *task->spans);
+    task->refs = UCM_SYS_POINTER(calloc, most_spans * task->layout->part_count, sizeof *task->refs);
+    if (!batch->ids || !batch->addresses || !task->results || !task->spans || !task->refs)
+        return UCM_OUT_OF_MEMORY();
+    for (size_t i = 0; i < batch->count; i++)
+        task->results[i] = -EINPROGRESS;
+
+    struct ucm_device *device = task->store->device;
+    if (ucm_moves_bytes(task->kind) && device->ops->make_fence)
+        rc = device->ops->make_fence(device, batch->stream, batch->event, &task->fence);
+    if (rc < 0)
+        return rc;
+    cut_into_spans(task);
+    struct ucm_chain chain = {task->refs, task->span_count, task->layout->part_count,
+                              (int64_t)batch->used_at_ns};
+    ucm_count_uses(task->store, &chain, counting_for(task));
+    return 0;
+}
+
 int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
                     struct ucm_task **out)
 {
@@ -71,7 +168,7 @@ int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const stru
     task->jobs = 1;
     pthread_mutex_init(&task->lock, NULL);
     ucm_cond_init(&task->ended);
-    if (kind != UCM_TASK_FLUSH && (rc = ucm_task_take_batch(task, batch)) < 0) {
+    if (kind != UCM_TASK_FLUSH && (rc = take_batch(task, batch)) < 0) {
         release(task);
         return rc;
     }
@@ -110,11 +207,6 @@ int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struc
     return 0;
 }
 
-static bool is_lookup(const struct ucm_task *task)
-{
-    return task->kind == UCM_TASK_LOOKUP || task->kind == UCM_TASK_LOOKUP_PREFIX;
-}
-
 static int conclude(struct ucm_task *task)
 {
     int outcome = task->kind == UCM_TASK_FLUSH && task->stopped ? task->stopped : task->failure;
@@ -132,6 +224,37 @@ static int conclude(struct ucm_task *task)
     return outcome;
 }
 
+static void update_metrics(const struct ucm_task *task)
+{
+    struct ucm_store_metrics *metrics = &task->store->metrics;
+    if (is_lookup(task))
+        atomic_store(&metrics->has_looked_up, true);
+    if (task->kind != UCM_TASK_LOAD && task->kind != UCM_TASK_DUMP)
+        return;
+    const struct ucm_batch *batch = &task->batch;
+    const uint64_t *offsets = task->layout->shard_offset + batch->first_shard;
+    double block_bytes = (double)(offsets[batch->shard_count] - offsets[0]);
+    double by_tier[UCM_MAX_TIERS] = {0}, blocks = 0;
+    for (size_t i = 0; i < batch->count; i++)
+        if (task->results[i] >= 0)
+            by_tier[task->results[i]]++;
+    for (size_t tier = 0; tier < UCM_MAX_TIERS; tier++) {
+        blocks += by_tier[tier];
+        if (task->kind == UCM_TASK_LOAD)
+            ucm_metric_add(metrics->loaded_bytes[tier], by_tier[tier] * block_bytes);
+    }
+    if (blocks == 0)
+        return;
+    int64_t nanoseconds = ucm_now() - (task->deadline - task->store->timeout_ns) + 1;
+    double milliseconds = (double)nanoseconds / UCM_MILLISECOND;
+    struct ucm_transfer_metrics *own =
+        task->kind == UCM_TASK_LOAD ? &metrics->loads : &metrics->dumps;
+    if (batch->first_shard == 0) /* so that blocks which move layer by layer count once */
+        ucm_private_metric_note(own->blocks, blocks);
+    ucm_private_metric_note(own->duration, milliseconds);
+    ucm_private_metric_note(own->speed, blocks * block_bytes / UCM_MIB / milliseconds);
+}
+
 /* With the lock, after any change. There is no timer: whoever looks applies the deadline. */
 static void update(struct ucm_task *task)
 {
@@ -141,7 +264,7 @@ static void update(struct ucm_task *task)
         task->stopped = -ETIMEDOUT;
     if (task->jobs == 0 || (task->stopped && task->entered == 0)) {
         task->outcome = conclude(task);
-        ucm_count_task(task);
+        update_metrics(task);
         if (task->kind == UCM_TASK_LOAD)
             ucm_write_throttle_end_load(&task->store->write_throttle);
         pthread_cond_broadcast(&task->ended);
@@ -221,6 +344,18 @@ void ucm_span_finish(struct ucm_span *span, int result)
 {
     ucm_task_report(span->task, span->first, span->count, result);
     ucm_task_end_job(span->task);
+}
+
+int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_record_buffer *buffer)
+{
+    struct ucm_store *store = span->task->store;
+    int rc = ucm_cache_ops(store)->keep(store->cache, buffer);
+    if (rc < 0 || (rc = ucm_task_enter(span->task)) < 0)
+        return rc;
+    span->pin = *buffer;
+    *buffer = (struct ucm_record_buffer){0};
+    ucm_task_leave(span->task);
+    return 0;
 }
 
 int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool is_partial,

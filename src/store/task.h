@@ -5,19 +5,7 @@
 #define UCM_STORE_TASK_H
 
 #include "record/record.h"
-#include "store/store.h"
-
-enum ucm_task_kind {
-    UCM_TASK_LOOKUP,
-    UCM_TASK_LOOKUP_PREFIX,
-    UCM_TASK_LOAD,
-    UCM_TASK_DUMP,
-    UCM_TASK_PREFETCH,
-    UCM_TASK_PIN,
-    UCM_TASK_REMOVE,
-    UCM_TASK_FLUSH,
-    UCM_TASK_LOCATE,
-};
+#include "store/batch.h"
 
 /* The blocks of a batch that lie in one record. */
 struct ucm_span {
@@ -84,6 +72,9 @@ void ucm_task_report(struct ucm_task *task, size_t first, size_t count, int resu
 /* The task may be freed by this call. */
 void ucm_task_end_job(struct ucm_task *task);
 void ucm_span_finish(struct ucm_span *span, int result);
+/* Hands the buffer to the task, which holds it until it is freed. */
+int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_record_buffer *buffer);
+
 /* Waits its turn for scratch memory. */
 int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool is_partial,
                           struct ucm_record_buffer *buffer);
@@ -98,17 +89,5 @@ static inline bool ucm_task_has_all_shards(const struct ucm_task *task)
 {
     return task->batch.shard_count == task->layout->shard_count;
 }
-
-/* ---- dump.c, load.c ---- */
-
-/* Waits while records are written back to make room. -EEXIST if Cache has the record. */
-int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buffer *buffer);
-/* Hands the buffer to the task, which holds it until it is freed. */
-int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_record_buffer *buffer);
-
-/* ---- batch.c ---- */
-
-/* Fills in the task's batch, layout, spans and results. */
-int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *given);
 
 #endif

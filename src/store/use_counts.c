@@ -1,7 +1,6 @@
 #include "store/use_counts.h"
 
 #include "base/sys.h"
-#include "store/task.h"
 
 #include <sys/mman.h>
 
@@ -28,29 +27,17 @@ void ucm_use_counts_close(struct ucm_store *store)
         munmap(store->history.memory, ucm_history_bytes(store->history.set_count));
 }
 
-/* A request is one lookup, or several with one time, whatever it goes on to load and dump. Only
- * the blocks of its answer are new to a dump. */
-static enum ucm_counting counting_for(enum ucm_task_kind kind)
+void ucm_count_uses(struct ucm_store *store, const struct ucm_chain *chain,
+                    enum ucm_counting counting)
 {
-    if (kind == UCM_TASK_LOOKUP || kind == UCM_TASK_LOOKUP_PREFIX)
-        return UCM_COUNT_ALL;
-    return kind == UCM_TASK_DUMP ? UCM_COUNT_NEW : UCM_COUNT_NONE;
-}
-
-void ucm_task_count_uses(struct ucm_task *task)
-{
-    struct ucm_store *store = task->store;
     if (!store->history.memory)
         return;
-    struct ucm_chain chain = {task->refs, task->span_count, task->layout->part_count,
-                              (int64_t)task->batch.used_at_ns};
-    enum ucm_counting counting = counting_for(task->kind);
     size_t tiers = (size_t)ucm_tier_index(store, store->lower_count);
-    uint32_t tick = ucm_history_use(&store->history, &chain, counting, tiers);
+    uint32_t tick = ucm_history_use(&store->history, chain, counting, tiers);
     for (size_t i = 0; i < tiers && counting == UCM_COUNT_ALL; i++) {
         struct ucm_tier *tier = ucm_tier_at(store, i);
         struct ucm_bonus *bonus = &store->history.memory->bonuses[i];
         if (tier->ops->room && ucm_bonus_is_due(bonus, tick))
-            ucm_bonus_tune(bonus, tick, chain.used_at_ns, tier->ops->room(tier));
+            ucm_bonus_tune(bonus, tick, chain->used_at_ns, tier->ops->room(tier));
     }
 }

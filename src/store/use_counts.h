@@ -8,6 +8,7 @@
 void ucm_use_counts_open(struct ucm_store *store);
 void ucm_use_counts_close(struct ucm_store *store);
 /* Gives the refs of a new task their levels. */
-void ucm_task_count_uses(struct ucm_task *task);
+void ucm_count_uses(struct ucm_store *store, const struct ucm_chain *chain,
+                    enum ucm_counting counting);
 
 #endif

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/util.h"
+#include "store/metrics.h"
 #include "store/touch_queue.h"
 
 int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
@@ -61,7 +62,8 @@ void ucm_writeback_init(struct ucm_store *store)
         ucm_store_wake_writers(store);
 }
 
-void ucm_writeback_make_room(struct ucm_store *store)
+/* Waits a little for dirty records to go, or gives one up if the tiers below have stalled. */
+static void make_room(struct ucm_store *store)
 {
     bool stalled = false;
     for (size_t i = 0; i < store->lower_count; i++)
@@ -95,4 +97,16 @@ int ucm_writeback_wait(struct ucm_store *store, struct ucm_task *task, int64_t d
         atomic_exchange(&store->lost_writes_seen, state.lost_writes) != state.lost_writes)
         return -EIO;
     return rc;
+}
+
+int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buffer *buffer)
+{
+    struct ucm_store *store = span->task->store;
+    for (;;) {
+        int rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
+                                               UCM_FOR_DUMP, buffer);
+        if (rc != -EAGAIN || (rc = ucm_task_check(span->task)) < 0)
+            return rc;
+        make_room(store);
+    }
 }

@@ -6,18 +6,6 @@
 #include "store/partial_record.h"
 #include "store/writeback.h"
 
-int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buffer *buffer)
-{
-    struct ucm_store *store = span->task->store;
-    for (;;) {
-        int rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
-                                               UCM_FOR_DUMP, buffer);
-        if (rc != -EAGAIN || (rc = ucm_task_check(span->task)) < 0)
-            return rc;
-        ucm_writeback_make_room(store);
-    }
-}
-
 /* -EEXIST if Cache has the record already. */
 static int reserve(const struct ucm_span *span, struct ucm_record_buffer *buffer)
 {

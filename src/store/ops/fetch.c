@@ -5,6 +5,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 #include "record/buffer.h"
+#include "store/metrics.h"
 #include "store/ops/cells.h"
 
 #include <stdlib.h>

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "store/metrics.h"
 #include "store/ops/cells.h"
 #include "store/touch_queue.h"
 #include "store/writeback.h"

@@ -13,18 +13,6 @@
 /* For another's fetch of the same record, after which we read a copy of our own. */
 #define FETCH_TIMEOUT (2 * UCM_SECOND)
 
-int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_record_buffer *buffer)
-{
-    struct ucm_store *store = span->task->store;
-    int rc = ucm_cache_ops(store)->keep(store->cache, buffer);
-    if (rc < 0 || (rc = ucm_task_enter(span->task)) < 0)
-        return rc;
-    span->pin = *buffer;
-    *buffer = (struct ucm_record_buffer){0};
-    ucm_task_leave(span->task);
-    return 0;
-}
-
 static int serve_from_cache(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     int rc = buffer->unchecked ? ucm_check_adopted(span, buffer) : 0;

@@ -5,6 +5,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 #include "store/ops/cells.h"
+#include "store/writeback.h"
 
 #include <stdlib.h>
 
