@@ -123,7 +123,7 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
 static int start_thread_pools(struct ucm_store *store, const struct ucm_config *config)
 {
     unsigned copiers = store->device ? config->copy_threads : 0;
-    store->writer_count =
+    store->writeback.writer_count =
         (unsigned)ucm_min(ucm_max(config->io_threads / 2, UCM_LEAST_WRITERS), UCM_MOST_WRITERS);
     const struct {
         const char *name;
@@ -133,7 +133,7 @@ static int start_thread_pools(struct ucm_store *store, const struct ucm_config *
         /* Without Cache a dump is also the write. */
         [UCM_THREADS_DUMP] = {"ucm-dump", store->cache || !copiers ? copiers : config->io_threads},
         [UCM_THREADS_READ] = {"ucm-read", config->io_threads},
-        [UCM_THREADS_WRITE] = {"ucm-write", store->writer_count},
+        [UCM_THREADS_WRITE] = {"ucm-write", store->writeback.writer_count},
         [UCM_THREADS_FLUSH] = {"ucm-flush", 1},
         [UCM_THREADS_MAINTAIN] = {"ucm-keep", 1},
     };
@@ -161,7 +161,7 @@ static void destroy(struct ucm_store *store)
     if (store->device)
         store->device->ops->close(store->device);
     ucm_scratch_destroy(&store->scratch);
-    pthread_mutex_destroy(&store->partials_lock);
+    pthread_mutex_destroy(&store->partials.lock);
     pthread_cond_destroy(&store->closing_begun);
     pthread_mutex_destroy(&store->lock);
     free(store);
@@ -191,7 +191,7 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
     store->timeout_ns = config.timeout_ms * UCM_MILLISECOND;
     store->maintenance.run = maintain;
     pthread_mutex_init(&store->lock, NULL);
-    pthread_mutex_init(&store->partials_lock, NULL);
+    pthread_mutex_init(&store->partials.lock, NULL);
     ucm_cond_init(&store->closing_begun);
     ucm_scratch_init(&store->scratch);
 
@@ -206,8 +206,7 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
         return rc;
     }
     ucm_writeback_init(store);
-    ucm_thread_pool_post(store->thread_pools[UCM_THREADS_MAINTAIN], UCM_PRIORITY_NORMAL,
-                         &store->maintenance);
+    ucm_store_post(store, UCM_THREADS_MAINTAIN, &store->maintenance);
     atomic_store(&store->handle_kind, UCM_HANDLE_STORE);
     *out = store;
     return 0;

@@ -8,7 +8,7 @@
 
 static struct ucm_partial_record **bucket_of(struct ucm_store *store, const ucm_id *key)
 {
-    return &store->partials[ucm_id_bucket(key, UCM_PARTIAL_BUCKETS)];
+    return &store->partials.buckets[ucm_id_bucket(key, UCM_PARTIAL_BUCKETS)];
 }
 
 static struct ucm_partial_record *make_partial(const ucm_id *key, const struct ucm_shape *shape)
@@ -44,7 +44,7 @@ static bool same_shards(const struct ucm_layout *a, const struct ucm_layout *b)
 struct ucm_partial_record *ucm_partial_record_get(struct ucm_store *store, const ucm_id *key,
                                                   const struct ucm_shape *shape, bool listed)
 {
-    pthread_mutex_lock(&store->partials_lock);
+    pthread_mutex_lock(&store->partials.lock);
     struct ucm_partial_record **bucket = bucket_of(store, key), *partial = listed ? *bucket : NULL;
     while (partial &&
            !(ucm_id_equal(&partial->key, key) && same_shards(partial->layout, shape->layout)))
@@ -56,16 +56,16 @@ struct ucm_partial_record *ucm_partial_record_get(struct ucm_store *store, const
     }
     if (partial)
         partial->users++;
-    pthread_mutex_unlock(&store->partials_lock);
+    pthread_mutex_unlock(&store->partials.lock);
     return partial;
 }
 
 void ucm_partial_record_put(struct ucm_store *store, struct ucm_partial_record *partial)
 {
-    pthread_mutex_lock(&store->partials_lock);
+    pthread_mutex_lock(&store->partials.lock);
     partial->last_use = ucm_now();
     bool unused = --partial->users == 0 && !partial->listed;
-    pthread_mutex_unlock(&store->partials_lock);
+    pthread_mutex_unlock(&store->partials.lock);
     if (unused)
         free_partial(store, partial);
 }
@@ -82,37 +82,37 @@ static void unlink_partial(struct ucm_store *store, struct ucm_partial_record **
 
 void ucm_partial_record_delist(struct ucm_store *store, struct ucm_partial_record *partial)
 {
-    pthread_mutex_lock(&store->partials_lock);
+    pthread_mutex_lock(&store->partials.lock);
     struct ucm_partial_record **link = bucket_of(store, &partial->key);
     while (*link && *link != partial)
         link = &(*link)->next;
     if (*link)
         unlink_partial(store, link);
-    pthread_mutex_unlock(&store->partials_lock);
+    pthread_mutex_unlock(&store->partials.lock);
 }
 
 void ucm_partial_records_discard(struct ucm_store *store, const ucm_id *key)
 {
-    pthread_mutex_lock(&store->partials_lock);
+    pthread_mutex_lock(&store->partials.lock);
     for (struct ucm_partial_record **link = bucket_of(store, key); *link;) {
         if (ucm_id_equal(&(*link)->key, key))
             unlink_partial(store, link);
         else
             link = &(*link)->next;
     }
-    pthread_mutex_unlock(&store->partials_lock);
+    pthread_mutex_unlock(&store->partials.lock);
 }
 
 void ucm_partial_records_expire(struct ucm_store *store, int64_t time)
 {
-    pthread_mutex_lock(&store->partials_lock);
+    pthread_mutex_lock(&store->partials.lock);
     for (size_t bucket = 0; bucket < UCM_PARTIAL_BUCKETS; bucket++) {
-        for (struct ucm_partial_record **link = &store->partials[bucket]; *link;) {
+        for (struct ucm_partial_record **link = &store->partials.buckets[bucket]; *link;) {
             if ((*link)->users == 0 && (*link)->last_use < time)
                 unlink_partial(store, link);
             else
                 link = &(*link)->next;
         }
     }
-    pthread_mutex_unlock(&store->partials_lock);
+    pthread_mutex_unlock(&store->partials.lock);
 }

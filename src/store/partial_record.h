@@ -10,26 +10,25 @@ struct ucm_partial_record {
     ucm_id key;
     struct ucm_layout *layout;
 
-    /* Under the store's partials_lock. */
+    /* Under the store's partials.lock. */
     struct ucm_partial_record *next;
     unsigned users;
     bool listed;
     int64_t last_use;
 
-    pthread_mutex_t lock; /* held while a shard is copied */
-    struct ucm_record_buffer
-        buffer; /* empty until the first shard, and again once it is published */
+    pthread_mutex_t lock;            /* held while a shard is copied */
+    struct ucm_record_buffer buffer; /* from the first shard until it is published */
     bool finished;
     uint32_t missing;
     bool *has_shard;
     uint32_t checksums[];
 };
 
-/* Finds or makes the record's partial record. One that is not `listed` is the caller's alone. */
+/* Finds or makes the one for a key. One that is not `listed` is the caller's alone. */
 struct ucm_partial_record *ucm_partial_record_get(struct ucm_store *store, const ucm_id *key,
                                                   const struct ucm_shape *shape, bool listed);
 void ucm_partial_record_put(struct ucm_store *store, struct ucm_partial_record *partial);
-/* Later shards of the record start a new partial record. */
+/* Later shards for its key start a new one. */
 void ucm_partial_record_delist(struct ucm_store *store, struct ucm_partial_record *partial);
 
 void ucm_partial_records_discard(struct ucm_store *store, const ucm_id *key);

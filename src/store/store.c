@@ -37,11 +37,10 @@ void ucm_store_return_buffer(struct ucm_store *store, struct ucm_record_buffer *
 
 void ucm_store_wake_writers(struct ucm_store *store)
 {
-    for (struct ucm_writer *writer = store->writers; writer < store->writers + store->writer_count;
-         writer++)
-        if (!atomic_exchange(&writer->posted, true))
-            ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL,
-                                 &writer->job);
+    struct ucm_writer *writers = store->writeback.writers;
+    for (size_t i = 0; i < store->writeback.writer_count; i++)
+        if (!atomic_exchange(&writers[i].posted, true))
+            ucm_store_post(store, UCM_THREADS_WRITE, &writers[i].job);
 }
 
 void ucm_store_mark_dirty(struct ucm_store *store, const ucm_id *key)

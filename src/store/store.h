@@ -33,6 +33,17 @@ struct ucm_writer {
     atomic_bool posted;
 };
 
+struct ucm_writeback {
+    struct ucm_writer writers[UCM_MOST_WRITERS];
+    unsigned writer_count;
+    _Atomic uint64_t lost_writes_seen;
+};
+
+struct ucm_partial_records {
+    pthread_mutex_t lock;
+    struct ucm_partial_record *buckets[UCM_PARTIAL_BUCKETS];
+};
+
 struct ucm_transfer_metrics {
     struct ucm_metric *blocks, *duration, *speed;
 };
@@ -68,12 +79,8 @@ struct ucm_store {
     struct ucm_touch_batch *touches, *deferred; /* that have yet to be posted */
     struct ucm_job maintenance;
 
-    pthread_mutex_t partials_lock;
-    struct ucm_partial_record *partials[UCM_PARTIAL_BUCKETS];
-
-    struct ucm_writer writers[UCM_MOST_WRITERS];
-    unsigned writer_count;
-    _Atomic uint64_t lost_writes_seen;
+    struct ucm_partial_records partials;
+    struct ucm_writeback writeback;
     _Atomic uint64_t touches_queued;
     _Atomic uint64_t damaged_records, dropped_records;
 };
@@ -91,6 +98,11 @@ void ucm_store_mark_dirty(struct ucm_store *store, const ucm_id *key);
 static inline const struct ucm_cache_ops *ucm_cache_ops(const struct ucm_store *store)
 {
     return ucm_cache_ops_of(store->cache);
+}
+
+static inline void ucm_store_post(struct ucm_store *store, enum ucm_threads to, struct ucm_job *job)
+{
+    ucm_thread_pool_post(store->thread_pools[to], UCM_PRIORITY_NORMAL, job);
 }
 
 static inline bool ucm_keeps_below(const struct ucm_store *store)

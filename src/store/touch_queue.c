@@ -43,8 +43,7 @@ static void post(struct ucm_store *store)
         return;
     if (!store->closing && atomic_load(&store->touches_queued) <= MOST_QUEUED) {
         atomic_fetch_add(&store->touches_queued, store->touches->count);
-        ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL,
-                             &store->touches->job);
+        ucm_store_post(store, UCM_THREADS_WRITE, &store->touches->job);
     } else {
         free(store->touches);
     }

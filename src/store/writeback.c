@@ -45,19 +45,19 @@ static void run_writer(struct ucm_job *job)
     bool closing = store->closing;
     pthread_mutex_unlock(&store->lock);
     if (!closing && !atomic_exchange(&writer->posted, true))
-        ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL, job);
+        ucm_store_post(store, UCM_THREADS_WRITE, job);
 }
 
 void ucm_writeback_init(struct ucm_store *store)
 {
-    for (size_t i = 0; i < store->writer_count; i++) {
-        store->writers[i].job.run = run_writer;
-        store->writers[i].store = store;
+    for (size_t i = 0; i < store->writeback.writer_count; i++) {
+        store->writeback.writers[i].job.run = run_writer;
+        store->writeback.writers[i].store = store;
     }
     struct ucm_cache_state state;
     if (!store->cache || ucm_cache_ops(store)->state(store->cache, &state) < 0)
         return;
-    atomic_store(&store->lost_writes_seen, state.lost_writes);
+    atomic_store(&store->writeback.lost_writes_seen, state.lost_writes);
     if (state.oldest_unclaimed != UINT64_MAX)
         ucm_store_wake_writers(store);
 }
@@ -94,7 +94,7 @@ int ucm_writeback_wait(struct ucm_store *store, struct ucm_task *task, int64_t d
             rc = ucm_cache_ops(store)->state(store->cache, &state);
     }
     if (rc == 0 &&
-        atomic_exchange(&store->lost_writes_seen, state.lost_writes) != state.lost_writes)
+        atomic_exchange(&store->writeback.lost_writes_seen, state.lost_writes) != state.lost_writes)
         return -EIO;
     return rc;
 }

@@ -29,8 +29,7 @@ int ucm_flush(ucm_store *store, ucm_task **task)
     int rc = ucm_task_create(store, UCM_TASK_FLUSH, NULL, task);
     if (rc == 0) {
         (*task)->job.run = run_flush;
-        ucm_thread_pool_post(store->thread_pools[UCM_THREADS_FLUSH], UCM_PRIORITY_NORMAL,
-                             &(*task)->job);
+        ucm_store_post(store, UCM_THREADS_FLUSH, &(*task)->job);
     }
     return rc;
 }

@@ -39,8 +39,7 @@ static void post_backfill(struct ucm_store *store, const struct ucm_record_ref *
     if (!backfill)
         return;
     *backfill = (struct backfill){.job.run = run_backfill, .store = store, .ref = *ref};
-    ucm_thread_pool_post(store->thread_pools[UCM_THREADS_WRITE], UCM_PRIORITY_NORMAL,
-                         &backfill->job);
+    ucm_store_post(store, UCM_THREADS_WRITE, &backfill->job);
 }
 
 static int fill(const struct ucm_span *span, const struct ucm_record_buffer *buffer)

@@ -184,8 +184,7 @@ static void run_on_loader(struct ucm_job *job)
         return;
     }
     job->run = run_on_reader;
-    ucm_thread_pool_post(span->task->store->thread_pools[UCM_THREADS_READ], UCM_PRIORITY_NORMAL,
-                         job);
+    ucm_store_post(span->task->store, UCM_THREADS_READ, job);
 }
 
 int ucm_load(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
