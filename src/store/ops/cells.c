@@ -1,8 +1,10 @@
 #include "store/ops/cells.h"
 
-#include "base/kernels.h"
+#include "base/sys.h"
 #include "base/util.h"
 #include "record/buffer.h"
+
+#include <stdlib.h>
 
 #define MAX_PIECES 512
 
@@ -118,5 +120,19 @@ int ucm_copy_span(const struct ucm_span *span, const struct ucm_record_buffer *b
         return rc;
     rc = ucm_copy_cells(span, buffer, ucm_span_cells(span), checksums);
     ucm_task_leave(span->task);
+    return rc;
+}
+
+int ucm_copy_and_seal(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
+                      uint64_t first_block, uint32_t *earlier)
+{
+    struct ucm_shape shape = ucm_span_shape(span);
+    uint32_t *checksums = earlier ? earlier : UCM_SYS_POINTER(calloc, shape.cells, sizeof *earlier);
+    int rc = checksums ? ucm_copy_span(span, buffer, checksums) : -ENOMEM;
+    if (rc == 0)
+        ucm_record_seal(buffer, &shape, &span->refs->key, &span->task->batch.name_space,
+                        first_block, checksums);
+    if (!earlier)
+        free(checksums);
     return rc;
 }

@@ -23,11 +23,7 @@ static int reserve(const struct ucm_span *span, struct ucm_record_buffer *buffer
 
 static int publish(const struct ucm_span *span, struct ucm_partial_record *partial)
 {
-    struct ucm_task *task = span->task;
-    struct ucm_store *store = task->store;
-    struct ucm_shape shape = ucm_span_shape(span);
-    ucm_record_seal(&partial->buffer, &shape, &partial->key, &task->batch.name_space,
-                    task->batch.position + span->first, partial->checksums);
+    struct ucm_store *store = span->task->store;
     if (!partial->buffer.cache)
         return ucm_write_lower(store, span->refs, &partial->buffer, store->lower_count);
     int rc = ucm_cache_ops(store)->publish(store->cache, &partial->buffer, store->lower_count > 0);
@@ -55,13 +51,16 @@ static int add_shards(const struct ucm_span *span, struct ucm_partial_record *pa
         return rc;
 
     int tier = partial->buffer.cache ? 0 : ucm_tier_index(store, 0);
-    rc = ucm_copy_span(span, &partial->buffer, partial->checksums);
-    for (uint32_t shard = batch->first_shard; shard < batch->first_shard + batch->shard_count;
-         shard++) {
-        partial->missing += partial->has_shard[shard];
-        partial->has_shard[shard] = rc == 0; /* a copy that failed may have spoilt an earlier one */
-        partial->missing -= partial->has_shard[shard];
-    }
+    bool *has_shard = partial->has_shard + batch->first_shard;
+    for (uint32_t i = 0; i < batch->shard_count; i++)
+        partial->missing += has_shard[i];
+    rc = partial->missing > batch->shard_count
+             ? ucm_copy_span(span, &partial->buffer, partial->checksums)
+             : ucm_copy_and_seal(span, &partial->buffer, batch->position + span->first,
+                                 partial->checksums);
+    /* A copy that failed may have overwritten part of an earlier one. */
+    memset(has_shard, rc == 0, batch->shard_count * sizeof *has_shard);
+    partial->missing -= rc == 0 ? batch->shard_count : 0;
     if (partial->missing == 0) {
         rc = publish(span, partial);
         partial->finished = true;

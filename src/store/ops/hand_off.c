@@ -44,15 +44,7 @@ static void post_backfill(struct ucm_store *store, const struct ucm_record_ref *
 
 static int fill(const struct ucm_span *span, const struct ucm_record_buffer *buffer)
 {
-    const struct ucm_batch *batch = &span->task->batch;
-    struct ucm_shape shape = ucm_span_shape(span);
-    uint32_t *checksums = UCM_SYS_POINTER(calloc, shape.cells, sizeof *checksums);
-    int rc = checksums ? ucm_copy_span(span, buffer, checksums) : -ENOMEM;
-    if (rc == 0)
-        ucm_record_seal(buffer, &shape, &span->refs->key, &batch->name_space,
-                        batch->position + span->first, checksums);
-    free(checksums);
-    return rc;
+    return ucm_copy_and_seal(span, buffer, span->task->batch.position + span->first, NULL);
 }
 
 /* Never waits for room. Leaves the buffer empty unless it holds the record. */

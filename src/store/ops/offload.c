@@ -2,21 +2,16 @@
 #include "store/ops/offload.h"
 
 #include "base/error.h"
-#include "base/sys.h"
 #include "base/util.h"
 #include "store/ops/cells.h"
 #include "store/writeback.h"
 
-#include <stdlib.h>
-
-static int offload(struct ucm_span *span, struct ucm_record_buffer *buffer, uint32_t *checksums)
+static int offload(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
-    struct ucm_shape shape = ucm_span_shape(span);
     int rc = ucm_span_reserve_in_cache(span, buffer);
-    if (rc < 0 || (rc = ucm_copy_span(span, buffer, checksums)) < 0)
+    if (rc < 0 || (rc = ucm_copy_and_seal(span, buffer, 0, NULL)) < 0)
         return rc;
-    ucm_record_seal(buffer, &shape, &span->refs->key, &span->task->batch.name_space, 0, checksums);
     rc = ucm_cache_ops(store)->publish(store->cache, buffer, false);
     return rc < 0 ? rc : ucm_span_keep_pinned(span, buffer);
 }
@@ -28,10 +23,7 @@ static void run_offload(struct ucm_job *job)
     int rc = task->store->cache && ucm_task_has_all_shards(task) ? ucm_task_check(task) : -EINVAL;
     if (rc == 0) {
         struct ucm_record_buffer buffer = {0};
-        uint32_t *checksums =
-            UCM_SYS_POINTER(calloc, ucm_span_shape(span).cells, sizeof *checksums);
-        rc = checksums ? offload(span, &buffer, checksums) : -ENOMEM;
-        free(checksums);
+        rc = offload(span, &buffer);
         ucm_store_return_buffer(task->store, &buffer);
     }
     ucm_span_finish(span, rc);
