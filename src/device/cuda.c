@@ -1,4 +1,4 @@
-#include "device/cuda.h"
+#include "device/cuda_copy.h"
 
 #include "base/error.h"
 #include "base/kernels.h"

@@ -1,6 +1,6 @@
 /* Large pieces move by DMA. Small ones share one DMA to a staging buffer and a kernel, because a
  * DMA costs microseconds to start, in which the link could move a hundred kilobytes. */
-#include "device/cuda.h"
+#include "device/cuda_copy.h"
 
 #define DMA_BYTES UCM_MIB
 #define MOVE_BYTES (32 * UCM_KIB) /* for one block of threads */
