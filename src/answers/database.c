@@ -153,7 +153,7 @@ static int prepare(sqlite3 *database)
     if (rc == 0)
         rc = ucm_database_run(database, modes);
     if (rc == 0)
-        rc = ucm_scrub_writes(database);
+        rc = ucm_database_check(database, ucm_scrub_writes(database));
     if (rc < 0 || !is_blank)
         return rc;
     rc = ucm_database_begin(database);

@@ -1,7 +1,5 @@
 #include "answers/scrub.h"
 
-#include "answers/database.h"
-
 #include <pthread.h>
 #include <stdint.h>
 #include <string.h>
@@ -41,7 +39,7 @@ int ucm_scrub_writes(sqlite3 *database)
     sqlite3_file *file;
     int code = sqlite3_file_control(database, "main", SQLITE_FCNTL_FILE_POINTER, (void *)&file);
     if (code != SQLITE_OK)
-        return ucm_database_check(database, code);
+        return code;
     pthread_mutex_lock(&methods_lock);
     if (!plain) {
         plain = file->pMethods;
@@ -51,5 +49,5 @@ int ucm_scrub_writes(sqlite3 *database)
     if (file->pMethods == plain)
         file->pMethods = &scrubbing;
     pthread_mutex_unlock(&methods_lock);
-    return ucm_database_run(database, page_limit);
+    return sqlite3_exec(database, page_limit, NULL, NULL, NULL);
 }

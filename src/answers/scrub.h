@@ -5,7 +5,7 @@
 
 #include <sqlite3.h>
 
-/* Before the connection first writes. It may be called again. */
+/* Before the connection first writes. It may be called again. Returns SQLite's code. */
 int ucm_scrub_writes(sqlite3 *database);
 
 #endif

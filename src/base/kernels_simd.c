@@ -1,5 +1,5 @@
 /* CRC-32C and streaming copies for AVX2 and NEON: five primitives each, and one algorithm. */
-#include "base/kernels.h"
+#include "base/kernels_simd.h"
 
 #include "base/util.h"
 

@@ -1,6 +1,7 @@
 #include "base/placement.h"
 
 #include "base/sys.h"
+#include "base/util.h"
 
 #include <linux/mempolicy.h>
 #include <stdio.h>

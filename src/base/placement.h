@@ -1,11 +1,9 @@
-/* Where shared memory lies. Both are wishes: on a host that refuses them, all works as before. */
+/* Where shared memory lies. Both are hints: on a host that refuses them, all works as before. */
 #ifndef UCM_BASE_PLACEMENT_H
 #define UCM_BASE_PLACEMENT_H
 
 #include <stddef.h>
 #include <stdint.h>
-
-#define UCM_HUGE_PAGE_BYTES ((size_t)2 << 20)
 
 /* Deals a mapping's future pages out over the NUMA nodes, unless the user has set a policy. Ranks
  * on every node use the same records, and one node should not have to find all the memory. */

@@ -1,7 +1,6 @@
 #include "base/sys.h"
 
 #include "base/clock.h"
-#include "base/placement.h"
 #include "base/util.h"
 
 #include <dirent.h>

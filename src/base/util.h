@@ -12,6 +12,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored integers are l
 #define UCM_KIB (UINT64_C(1) << 10)
 #define UCM_MIB (UINT64_C(1) << 20)
 #define UCM_GIB (UINT64_C(1) << 30)
+#define UCM_HUGE_PAGE_BYTES ((size_t)2 << 20)
 
 #define UCM_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define UCM_CONTAINER(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
@@ -66,6 +67,18 @@ static inline struct ucm_hex ucm_id_hex(const ucm_id *id)
         hex.text[2 * i + 1] = "0123456789abcdef"[id->bytes[i] & 15];
     }
     return hex;
+}
+
+/* Reads a key at the start of the text. False unless that has just so many lower-case digits. */
+static inline bool ucm_id_from_hex(const char *text, ucm_id *id)
+{
+    if (strspn(text, "0123456789abcdef") != 2 * sizeof *id)
+        return false;
+    for (size_t i = 0; i < 2 * sizeof *id; i++) {
+        int digit = text[i] <= '9' ? text[i] - '0' : text[i] - 'a' + 10;
+        id->bytes[i / 2] = (uint8_t)(i % 2 ? id->bytes[i / 2] | digit : digit << 4);
+    }
+    return true;
 }
 
 #endif

@@ -1,6 +1,6 @@
 /* What the CUDA device's set-up (cuda.c) and its copies (cuda_copy.c) share. */
-#ifndef UCM_DEVICE_CUDA_H
-#define UCM_DEVICE_CUDA_H
+#ifndef UCM_DEVICE_CUDA_COPY_H
+#define UCM_DEVICE_CUDA_COPY_H
 
 #include "base/util.h"
 #include "device/cuda_driver.h"

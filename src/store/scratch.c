@@ -1,7 +1,6 @@
 #include "store/scratch.h"
 
 #include "base/clock.h"
-#include "base/placement.h"
 #include "base/sys.h"
 #include "base/util.h"
 

@@ -215,10 +215,9 @@ int ucm_directory_find_buckets(const struct ucm_directory *directory, bool *exis
 struct ucm_file_name ucm_parse_file_name(const char *name)
 {
     struct ucm_file_name file = {.kind = UCM_FILE_FOREIGN};
-    if (strspn(name, digits) != 2 * sizeof file.key)
+    if (!ucm_id_from_hex(name, &file.key))
         return file;
-    for (size_t i = 0; i < sizeof file.key; i++, name += 2)
-        file.key.bytes[i] = (uint8_t)read_hex(name, 2);
+    name += 2 * sizeof file.key;
     if (*name == '\0') {
         file.kind = UCM_FILE_RECORD;
     } else if (*name++ == '.' && strspn(name, digits) == WRITER_DIGITS &&

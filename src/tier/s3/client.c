@@ -4,7 +4,6 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "tier/s3/batch.h"
 
 #include <stdlib.h>
 

@@ -4,7 +4,6 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "tier/file/directory.h"
 
 #include <stdlib.h>
 
@@ -44,9 +43,7 @@ static bool read_key(const struct ucm_s3_address *address, const char *text, ucm
         return false;
     memcpy(name, text + length - digits, digits);
     const char *bucket = text + length - digits - 1 - BUCKET_DIGITS;
-    struct ucm_file_name parsed = ucm_parse_file_name(name);
-    *key = parsed.key;
-    return parsed.kind == UCM_FILE_RECORD && bucket[-1] == '/' && bucket[BUCKET_DIGITS] == '/' &&
+    return ucm_id_from_hex(name, key) && bucket[-1] == '/' && bucket[BUCKET_DIGITS] == '/' &&
            memcmp(bucket, name, BUCKET_DIGITS) == 0;
 }
 
