@@ -4,15 +4,6 @@
 
 #include "tier/tier.h"
 
-/* Starts as {.run = buffer->runs}, and only moves forward. */
-struct ucm_buffer_cursor {
-    const struct iovec *run;
-    size_t run_offset;
-};
-
-/* The memory at `offset`: `bytes` of it, or as many as its run still has. */
-struct iovec ucm_buffer_span(struct ucm_buffer_cursor *cursor, size_t offset, size_t bytes);
-
 void ucm_buffer_get(const struct ucm_record_buffer *buffer, size_t offset, void *to, size_t bytes);
 void ucm_buffer_put(const struct ucm_record_buffer *buffer, size_t offset, const void *from,
                     size_t bytes);

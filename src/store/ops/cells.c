@@ -1,5 +1,6 @@
 #include "store/ops/cells.h"
 
+#include "base/runs.h"
 #include "base/sys.h"
 #include "base/util.h"
 #include "record/buffer.h"
@@ -10,7 +11,8 @@
 
 struct gathering {
     struct ucm_task *task;
-    struct ucm_buffer_cursor cursor;
+    struct ucm_runs_cursor cursor;
+    size_t position; /* the cursor's, in the record */
     const struct iovec *last_run;
     int rc;
     size_t count;
@@ -31,10 +33,12 @@ static void copy_gathered(struct gathering *gathering)
 static void gather(struct gathering *gathering, size_t offset, uint64_t address, size_t bytes,
                    uint32_t *checksum)
 {
+    gathering->cursor.offset += offset - gathering->position;
+    gathering->position = offset + bytes;
     for (size_t done = 0; done < bytes;) {
         if (gathering->count == MAX_PIECES)
             copy_gathered(gathering);
-        struct iovec span = ucm_buffer_span(&gathering->cursor, offset + done, bytes - done);
+        struct iovec span = ucm_runs_next(&gathering->cursor, bytes - done);
         struct ucm_piece *piece = &gathering->pieces[gathering->count++];
         *piece = (struct ucm_piece){
             .host = span.iov_base, .engine = address + done, .bytes = span.iov_len};
@@ -77,7 +81,8 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *
 
     struct gathering gathering; /* its pieces are left unset: this runs for every step of a read */
     gathering.task = task;
-    gathering.cursor = (struct ucm_buffer_cursor){.run = buffer->runs};
+    gathering.cursor = (struct ucm_runs_cursor){.run = buffer->runs};
+    gathering.position = 0;
     gathering.last_run = NULL;
     gathering.rc = 0;
     gathering.count = 0;

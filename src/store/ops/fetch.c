@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/runs.h"
 #include "base/sys.h"
 #include "base/util.h"
 #include "record/buffer.h"
@@ -70,10 +71,10 @@ static int read_range(struct ucm_lower *lower, struct fetch *fetch, size_t start
     struct iovec *runs = UCM_SYS_POINTER(calloc, fetch->buffer->run_count, sizeof *runs);
     if (!runs)
         return -ENOMEM;
-    struct ucm_buffer_cursor cursor = {.run = fetch->buffer->runs};
+    struct ucm_runs_cursor cursor = {fetch->buffer->runs, start};
     size_t count = 0;
     for (size_t at = start; at < end; at += runs[count++].iov_len)
-        runs[count] = ucm_buffer_span(&cursor, at, end - at);
+        runs[count] = ucm_runs_next(&cursor, end - at);
     fetch->read.runs = runs;
     fetch->read.run_count = count;
     fetch->read.offset = start;
