@@ -82,8 +82,8 @@ static int cuda_copy(struct ucm_device *device, enum ucm_direction direction,
         return_channel(cuda, channel);
         leave(cuda, mode);
     }
-    extend_checksums(pieces,
-                     count); /* a core is slower than the link, so it must not hold a channel */
+    /* A core is slower than the link, so it must not hold a channel. */
+    extend_checksums(pieces, count);
     if (result != 0)
         UCM_WARN_LIMITED("a copy to or from the GPU failed: %s", error_name(cuda, result));
     return result == 0 ? 0 : -EIO;

@@ -9,7 +9,7 @@
 enum ucm_fault {
     UCM_FAULT_NONE,
     UCM_FAULT_READ_FAILED, /* its read failed: the next write replaces it */
-    UCM_FAULT_HIDDEN,      /* that too, and it could not be got rid of: lookups miss */
+    UCM_FAULT_HIDDEN,      /* and it could not be removed either: lookups miss */
 };
 
 struct ucm_negative_cache {

@@ -23,7 +23,7 @@ enum ucm_threads {
     UCM_THREADS_READ,  /* lookups, reads and removals in lower tiers */
     UCM_THREADS_WRITE, /* Cache to lower tiers */
     UCM_THREADS_FLUSH,
-    UCM_THREADS_MAINTAIN, /* maintenance by the clock */
+    UCM_THREADS_MAINTAIN,
     UCM_THREAD_POOLS,
 };
 

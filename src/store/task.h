@@ -1,4 +1,4 @@
-/* A task is a batch cut into records, and the gate to the caller's memory: a thread touches that
+/* A task is a batch cut into records, and guards the caller's memory: a thread touches that
  * memory only between ucm_task_enter and ucm_task_leave, and never blocks on a tier there. So a
  * task can end while its threads still hang. */
 #ifndef UCM_STORE_TASK_H

@@ -12,11 +12,11 @@ void ucm_touch_queue_add(struct ucm_store *store, const struct ucm_record_ref *r
  * used before are touched once they appear. */
 void ucm_touch_queue_defer(struct ucm_store *store, const struct ucm_record_ref *refs,
                            size_t count);
-/* Starts on those that have gathered. */
+/* Hands the queue to the writers. */
 void ucm_touch_queue_post(struct ucm_store *store);
 /* The same, and waits for them until the deadline, since they may find records to write back. */
 void ucm_touch_queue_drain(struct ucm_store *store, int64_t deadline);
-/* Starts on those, and on the deferred ones that have appeared. Called a few times a second. */
+/* Posts the queue, with the deferred records that have appeared. Called a few times a second. */
 void ucm_touch_queue_maintain(struct ucm_store *store);
 
 #endif

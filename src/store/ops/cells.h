@@ -17,9 +17,8 @@ static inline struct ucm_cell_range ucm_span_cells(const struct ucm_span *span)
                                    ((size_t)batch->first_shard + batch->shard_count) * blocks};
 }
 
-/* Copies those cells in the range that the task has addresses for. If `checksums` is not NULL, it
- * gets the checksum of every cell in the range, at the cell's index. The caller has entered the
- * task. */
+/* Copies those cells in the range that the task has addresses for. `checksums`, unless NULL, gets
+ * that of every cell in the range, at the cell's index. The caller has entered the task. */
 int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
                    struct ucm_cell_range range, uint32_t *checksums);
 

@@ -7,8 +7,8 @@
 
 struct ucm_read_ring {
     struct ucm_record_buffer scratch;
-    struct ucm_record_buffer
-        record; /* keeps the header, the latest step and the cell that it began in */
+    /* Keeps the header, the latest step and the cell that it began in. */
+    struct ucm_record_buffer record;
 };
 
 /* Needs ucm_read_ring_close, even if it fails. */

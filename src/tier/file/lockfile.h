@@ -1,6 +1,6 @@
 /* A lock that holds between hosts even where byte locks do not, as with NFS's `nolock` and most
  * FUSE daemons: a file that only one of them can make. Nothing removes it when its holder dies, so
- * it expires, and a holder that stalls for that long may then have company. */
+ * it expires, and a holder that stalls for that long may then share it. */
 #ifndef UCM_TIER_FILE_LOCKFILE_H
 #define UCM_TIER_FILE_LOCKFILE_H
 

@@ -5,7 +5,7 @@
 #include "base/thread_pool.h"
 #include "tier/file/index.h"
 
-#define UCM_LOOKUP_WIDTH 32 /* the caller, and a thread pool of one less */
+#define UCM_LOOKUP_WIDTH 32 /* threads, the caller's included */
 
 /* As a tier's `lookup`. Without `threads`, the caller asks for one after another. */
 int ucm_look_up_files(struct ucm_index *index, struct ucm_thread_pool *threads,
