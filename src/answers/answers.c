@@ -1,4 +1,4 @@
-#include "answers/answers.h"
+#include "answers/types.h"
 
 #include "answers/entries.h"
 #include "answers/guards/guard.h"

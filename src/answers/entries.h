@@ -2,7 +2,7 @@
 #ifndef UCM_ANSWERS_ENTRIES_H
 #define UCM_ANSWERS_ENTRIES_H
 
-#include "answers/answers.h"
+#include "answers/types.h"
 #include "answers/vectors.h"
 
 struct ucm_entries;

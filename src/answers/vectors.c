@@ -1,6 +1,6 @@
 #include "answers/vectors.h"
 
-#include "answers/scan.h"
+#include "answers/dot_products.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"

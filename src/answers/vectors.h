@@ -3,7 +3,7 @@
 #ifndef UCM_ANSWERS_VECTORS_H
 #define UCM_ANSWERS_VECTORS_H
 
-#include "answers/answers.h"
+#include "answers/types.h"
 
 #define UCM_PARTITION_BUCKETS 1024
 

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/sys.h"
-#include "inspect/walk.h"
+#include "inspect/scan.h"
 #include "tier/file/budget.h"
 #include "tier/s3/list.h"
 

@@ -1,6 +1,6 @@
-#include "answers/answers.h"
+#include "answers/dot_products.h"
 #include "answers/drafts.h"
-#include "answers/scan.h"
+#include "answers/types.h"
 #include "base/sys.h"
 #include "support.h"
 

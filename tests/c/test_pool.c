@@ -1,8 +1,8 @@
 /* Cache across processes, any of which may be killed. Children are forked while this process has no
  * threads, as TSan requires. */
 #include "faults.h"
+#include "tier/cache/pool.h"
 #include "tier/file/directory.h"
-#include "tier/pool.h"
 
 #include <fcntl.h>
 #include <signal.h>

@@ -1,4 +1,4 @@
-#include "inspect/walk.h"
+#include "inspect/scan.h"
 
 #include "base/error.h"
 #include "base/sys.h"

@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/thread_pool.h"
-#include "tier/pool.h"
+#include "tier/cache/pool.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "inspect/audit.h"
+#include "record/audit.h"
 
 #include "base/kernels.h"
 #include "base/sys.h"

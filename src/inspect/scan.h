@@ -2,10 +2,10 @@
 #ifndef UCM_INSPECT_WALK_H
 #define UCM_INSPECT_WALK_H
 
-#include "inspect/audit.h"
-#include "inspect/inspect.h"
+#include "inspect/types.h"
+#include "record/audit.h"
+#include "tier/cache/pool.h"
 #include "tier/file/directory.h"
-#include "tier/pool.h"
 
 #define UCM_SLOTS_A_STEP 1024
 

@@ -1,4 +1,4 @@
-#include "answers/scan.h"
+#include "answers/dot_products.h"
 
 void ucm_scan_plain(const int8_t *query, const int8_t *codes, size_t stride, size_t rows,
                     int32_t *out)

@@ -3,7 +3,7 @@
  * a record may be evicted, and its extents reused, at any moment. */
 #include "base/clock.h"
 #include "base/sys.h"
-#include "inspect/walk.h"
+#include "inspect/scan.h"
 
 #define AUDITS 3 /* that must all fail while the slot stays the record's */
 #define WRITER_TIMEOUT (30 * UCM_SECOND)

@@ -1,5 +1,5 @@
 #include "base/clock.h"
-#include "tier/pool.h"
+#include "tier/cache/pool.h"
 
 static bool is_findable(unsigned state)
 {

@@ -5,8 +5,8 @@
 #include "base/memory.h"
 #include "base/placement.h"
 #include "base/sys.h"
-#include "tier/headroom.h"
-#include "tier/pool.h"
+#include "tier/cache/headroom.h"
+#include "tier/cache/pool.h"
 #include "ucm/key.h"
 
 #include <fcntl.h>

@@ -1,5 +1,5 @@
 #include "base/sys.h"
-#include "inspect/walk.h"
+#include "inspect/scan.h"
 #include "tier/s3/list.h"
 
 #include <stdlib.h>

@@ -2,7 +2,7 @@
  * store is read or removed. */
 #include "base/clock.h"
 #include "base/sys.h"
-#include "inspect/walk.h"
+#include "inspect/scan.h"
 #include "tier/file/dir_scan.h"
 #include "tier/file/mount.h"
 

@@ -3,7 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/sys.h"
-#include "tier/pool.h"
+#include "tier/cache/pool.h"
 
 #include <linux/futex.h>
 #include <sys/syscall.h>

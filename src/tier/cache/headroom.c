@@ -1,4 +1,4 @@
-#include "tier/headroom.h"
+#include "tier/cache/headroom.h"
 
 #include "base/clock.h"
 #include "base/memory.h"
