@@ -176,7 +176,7 @@ class Store:
         return bool(_native.store_is_whole(self.handle))
 
     def shared_blocks(self, chain: Blocks, stride: int, *, adds: bool) -> int:
-        """As src/store/forks.h describes."""
+        """As src/python_abi.h describes."""
         return int(_native.store_shared_blocks(self.handle, chain.ids, len(chain), stride, adds))
 
     def lookup(self, layout: Layout, blocks: Blocks) -> Task:

@@ -1,4 +1,4 @@
-"""What a store holds, without opening it (src/inspect/inspect.h, which has the contracts)."""
+"""What a store holds, without opening it (src/python_abi.h has the contracts)."""
 
 import ctypes
 import enum

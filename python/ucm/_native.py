@@ -1,4 +1,4 @@
-"""Every ctypes signature of libucmkv. The structs mirror include/ucm/*.h and bridge.h."""
+"""Every ctypes signature of libucmkv. They mirror include/ucm/*.h and src/python_abi.h."""
 
 import ctypes
 import errno
@@ -223,7 +223,7 @@ class Reading(ctypes.Structure):
 
 
 class Bytes(ctypes.Structure):
-    """This and the next two mirror src/answers/answers.h."""
+    """This and the next two mirror src/answers/types.h."""
 
     _fields_ = (("data", c_void_p), ("size", c_size_t))
 
@@ -253,7 +253,7 @@ class Guess(ctypes.Structure):
 
 
 class Place(ctypes.Structure):
-    """This and the next three mirror src/inspect/inspect.h."""
+    """This and the next three mirror src/inspect/types.h."""
 
     _fields_ = (
         ("tier", c_char_p),

@@ -1,4 +1,4 @@
-"""The room that Cache's pools have, and leave to the engine (src/tier/headroom.h)."""
+"""The room that Cache's pools have, and leave to the engine (src/tier/cache/headroom.h)."""
 
 import os
 from collections.abc import Iterable

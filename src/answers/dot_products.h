@@ -1,6 +1,6 @@
 /* The dot product of one vector of codes with each of many. */
-#ifndef UCM_ANSWERS_SCAN_H
-#define UCM_ANSWERS_SCAN_H
+#ifndef UCM_ANSWERS_DOT_PRODUCTS_H
+#define UCM_ANSWERS_DOT_PRODUCTS_H
 
 #include <stddef.h>
 #include <stdint.h>

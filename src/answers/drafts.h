@@ -2,7 +2,7 @@
 #ifndef UCM_ANSWERS_DRAFTS_H
 #define UCM_ANSWERS_DRAFTS_H
 
-#include "ucm/base.h"
+#include "python_abi.h"
 
 /* Stands before each answer in a source, and before the first token of a request's own. So a
  * request that began as an answer did matches one token more. */
@@ -14,11 +14,5 @@ struct ucm_guess {
     size_t first, count; /* of the source's tokens */
     size_t matched;
 };
-
-/* Takes the longest match that is followed by a token, and the earliest of equals. A match of fewer
- * than `shortest` tokens guesses nothing; a longer one guesses further, up to `most`. */
-UCM_API struct ucm_guess ucm_private_guess(const int32_t *source, size_t source_count,
-                                           const int32_t *context, size_t context_count,
-                                           size_t shortest, size_t most);
 
 #endif

@@ -1,20 +1,12 @@
 #ifndef UCM_BASE_LOG_H
 #define UCM_BASE_LOG_H
 
-#include "ucm/base.h"
+#include "python_abi.h"
 
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
-
-enum ucm_log_level { UCM_LOG_DEBUG, UCM_LOG_INFO, UCM_LOG_WARNING, UCM_LOG_ERROR };
 
 void ucm_log(enum ucm_log_level level, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
-
-/* The Python package's lines come here too. Ask the first before using the second. */
-UCM_API bool ucm_private_log_wants(enum ucm_log_level level);
-UCM_API void ucm_private_log(enum ucm_log_level level, const char *message);
 
 bool ucm_log_is_due(_Atomic int64_t *last);
 /* Lets every place log once more at once, for tests that count lines. */

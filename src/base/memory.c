@@ -1,7 +1,6 @@
-#include "base/memory.h"
-
 #include "base/sys.h"
 #include "base/util.h"
+#include "python_abi.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -93,7 +92,7 @@ static uint64_t room_in(const struct hierarchy *hierarchy, const char *group)
     return limit - ucm_min(limit, taken);
 }
 
-uint64_t ucm_available_memory(void)
+uint64_t ucm_private_available_memory(void)
 {
     uint64_t room =
         read_figure("/proc", "meminfo", "MemAvailable:", UINT64_MAX / UCM_KIB) * UCM_KIB;

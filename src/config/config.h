@@ -83,7 +83,4 @@ const char *ucm_tier_kind_name(enum ucm_tier_kind kind);
 /* Whether a key starts with the tier's name and an underscore. */
 bool ucm_is_key_of(const char *tier_name, const char *key);
 
-/* Exported for the Python package alone, which names the nearest key to a misspelt one. */
-UCM_API const char *ucm_private_setting_key(size_t index);
-
 #endif

@@ -1,11 +1,14 @@
 /* Finds where a store's records are, as opening it would, but makes and claims nothing. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/memory.h"
 #include "base/sys.h"
 #include "inspect/scan.h"
+#include "python_abi.h"
+#include "tier/cache/cache.h"
 #include "tier/file/budget.h"
 #include "tier/s3/list.h"
+#include "tier/s3/s3.h"
+#include "tier/tier.h"
 
 #include <stdlib.h>
 
@@ -247,9 +250,4 @@ void ucm_private_inspection_close(struct ucm_inspection *inspection)
     pthread_mutex_destroy(&inspection->walk.lock);
     free(inspection->walk.tallies);
     free(inspection);
-}
-
-uint64_t ucm_private_available_memory(void)
-{
-    return ucm_available_memory();
 }

@@ -1,10 +1,13 @@
 #include "inspect/scan.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"
 #include "tier/file/mount.h"
 
 #include <stdlib.h>
+
+#define WRITER_TIMEOUT (30 * UCM_SECOND)
 
 static bool is_wanted(const struct ucm_walk *walk, const struct ucm_source *source,
                       const struct ucm_record_header *header)
@@ -59,6 +62,18 @@ static void count(struct ucm_walk *walk, const struct ucm_source *source,
     pthread_mutex_unlock(&walk->lock);
     if (!is_damaged && !tally)
         ucm_walk_fail(walk, "count", ucm_id_hex(&source->key).text, "", -ENOMEM);
+}
+
+int ucm_walk_uncache(const struct ucm_walk *walk, const ucm_id *key)
+{
+    struct ucm_pool *pool = walk->pool;
+    for (int64_t deadline = ucm_now() + WRITER_TIMEOUT; pool; ucm_sleep(UCM_MILLISECOND)) {
+        int rc = ucm_pool_remove(pool, key);
+        if (rc != -EBUSY || ucm_now() > deadline)
+            return rc;
+        ucm_pool_reap_dead_members(pool);
+    }
+    return 0;
 }
 
 /* From Cache first, so that it is not written back again; and last, since a load may have brought

@@ -1,6 +1,6 @@
 /* One errand in one place. */
-#ifndef UCM_INSPECT_WALK_H
-#define UCM_INSPECT_WALK_H
+#ifndef UCM_INSPECT_SCAN_H
+#define UCM_INSPECT_SCAN_H
 
 #include "inspect/types.h"
 #include "record/audit.h"
@@ -23,6 +23,8 @@ struct ucm_walk {
 /* Counts a record, and removes it, if the errand says so. `outcome` is its audit's. */
 void ucm_walk_take(struct ucm_walk *walk, struct ucm_source *source,
                    const struct ucm_record_header *header, int outcome, const char *place);
+/* Takes a record out of Cache, if there is one and it has it. */
+int ucm_walk_uncache(const struct ucm_walk *walk, const ucm_id *key);
 uint64_t ucm_walk_failures(struct ucm_walk *walk);
 /* As in "cannot `action` `place`/`name`"; the name may be empty. */
 void ucm_walk_fail(struct ucm_walk *walk, const char *action, const char *place, const char *name,
@@ -31,8 +33,6 @@ void ucm_walk_fail(struct ucm_walk *walk, const char *action, const char *place,
 /* ---- walk_pool.c ---- */
 
 void ucm_walk_slots(struct ucm_walk *walk, uint32_t step);
-/* Takes a record out of Cache, if there is one and it has it. */
-int ucm_walk_uncache(const struct ucm_walk *walk, const ucm_id *key);
 
 /* ---- walk_files.c ---- */
 

@@ -1,12 +1,10 @@
 /* Looking takes no lock, so that a command that is suspended cannot hold up a server. It reads the
  * file instead of the mapping, which only tells where things lie, and trusts nothing that it reads:
  * a record may be evicted, and its extents reused, at any moment. */
-#include "base/clock.h"
 #include "base/sys.h"
 #include "inspect/scan.h"
 
 #define AUDITS 3 /* that must all fail while the slot stays the record's */
-#define WRITER_TIMEOUT (30 * UCM_SECOND)
 
 struct chain {
     struct ucm_source source;
@@ -41,18 +39,6 @@ static int read_chain(struct ucm_source *source, void *to, size_t bytes, uint64_
         done += piece;
     }
     return rc;
-}
-
-int ucm_walk_uncache(const struct ucm_walk *walk, const ucm_id *key)
-{
-    struct ucm_pool *pool = walk->pool;
-    for (int64_t deadline = ucm_now() + WRITER_TIMEOUT; pool; ucm_sleep(UCM_MILLISECOND)) {
-        int rc = ucm_pool_remove(pool, key);
-        if (rc != -EBUSY || ucm_now() > deadline)
-            return rc;
-        ucm_pool_reap_dead_members(pool);
-    }
-    return 0;
 }
 
 static int remove_chain(struct ucm_source *source)

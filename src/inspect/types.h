@@ -2,14 +2,12 @@
  *
  * Only resizing and an errand that removes change anything. Servers may use the store meanwhile.
  */
-#ifndef UCM_INSPECT_INSPECT_H
-#define UCM_INSPECT_INSPECT_H
+#ifndef UCM_INSPECT_TYPES_H
+#define UCM_INSPECT_TYPES_H
 
 #include "config/config.h"
 
 #define UCM_LISTED_DAMAGE 100
-
-struct ucm_inspection;
 
 enum ucm_medium { UCM_MEDIUM_POOL, UCM_MEDIUM_DIRECTORY, UCM_MEDIUM_BUCKET, UCM_MEDIUM_OTHER };
 
@@ -60,27 +58,5 @@ struct ucm_findings {
     ucm_id damaged_keys[UCM_LISTED_DAMAGE];
     char first_failure[1024];
 };
-
-/* Only reads the settings, which must outlive it. */
-UCM_API int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count,
-                                        struct ucm_inspection **out);
-/* Finds each place's state, once. Fails only for a mistake in the settings. May hang in a mount. */
-UCM_API int ucm_private_inspection_reach(struct ucm_inspection *inspection);
-/* NULL past the last. */
-UCM_API const struct ucm_place *
-ucm_private_inspection_place(const struct ucm_inspection *inspection, size_t index);
-/* Begins a walk through a place that is there. Both structs must outlive the walk. */
-UCM_API int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
-                                         const struct ucm_errand *errand,
-                                         struct ucm_findings *findings);
-/* Takes one of the place's steps. They may run in any order, on many threads at once. */
-UCM_API void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step);
-/* Sets the budget of a directory that is there, and evicts down to it. */
-UCM_API int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index,
-                                          uint64_t budget);
-UCM_API void ucm_private_inspection_close(struct ucm_inspection *inspection);
-
-/* As ucm_available_memory, by which Cache is sized. */
-UCM_API uint64_t ucm_private_available_memory(void);
 
 #endif

@@ -1,6 +1,6 @@
 /* Checks a record by its own header, with no layout to compare it with. */
-#ifndef UCM_INSPECT_AUDIT_H
-#define UCM_INSPECT_AUDIT_H
+#ifndef UCM_RECORD_AUDIT_H
+#define UCM_RECORD_AUDIT_H
 
 #include "record/record.h"
 

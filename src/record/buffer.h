@@ -2,7 +2,17 @@
 #ifndef UCM_RECORD_BUFFER_H
 #define UCM_RECORD_BUFFER_H
 
-#include "tier/tier.h"
+#include "ucm/tier.h"
+
+/* Memory that holds one record. A run never spans two allocations. */
+struct ucm_record_buffer {
+    struct iovec *runs;
+    size_t run_count;
+    size_t bytes;
+    struct ucm_tier *cache; /* NULL for the store's own scratch memory */
+    uint32_t slot;
+    bool unchecked; /* the record lay in a file that no process had open */
+};
 
 void ucm_buffer_get(const struct ucm_record_buffer *buffer, size_t offset, void *to, size_t bytes);
 void ucm_buffer_put(const struct ucm_record_buffer *buffer, size_t offset, const void *from,

@@ -7,8 +7,8 @@
 #define UCM_RECORD_RECORD_H
 
 #include "key/hasher.h"
+#include "record/buffer.h"
 #include "record/layout.h"
-#include "tier/tier.h"
 
 #define UCM_RECORD_MAGIC "UCMKVREC"
 #define UCM_RECORD_FORMAT 1

@@ -1,9 +1,9 @@
 /* Rotary position embedding over an engine's pages: keys at other positions, and attention that
- * caps distances. For UCM's own Python package, which checks the arguments. */
+ * caps distances. */
 #ifndef UCM_ROPE_ROPE_H
 #define UCM_ROPE_ROPE_H
 
-#include "ucm/base.h"
+#include "python_abi.h"
 
 #define UCM_ROPE_TILE 64 /* keys */
 
@@ -36,15 +36,5 @@ struct ucm_rope_batch {
     const int *table;
     int table_stride, requests;
 };
-
-/* `queries` and `output` are [token][query head][channel]. */
-UCM_API int ucm_private_rope_attend(const struct ucm_rope_model *model,
-                                    const struct ucm_rope_batch *batch, int layer,
-                                    const float *queries, float *output);
-
-/* Gives the KV in those slots as [token][KV head][channel], with each key moved on by its shift. */
-UCM_API void ucm_private_rope_read(const struct ucm_rope_model *model, int layer,
-                                   const int64_t *slots, const int *shifts, size_t count,
-                                   float *keys, float *values);
 
 #endif

@@ -1,5 +1,5 @@
-#include "store/forks.h"
-
+/* Finds where a chain parts from earlier ones. A record is found by its last block, so no tier can
+ * tell that a prompt shares only the start of one. The history therefore remembers blocks too. */
 #include "base/util.h"
 #include "store/store.h"
 

@@ -13,12 +13,4 @@ void ucm_store_metrics_maintain(struct ucm_store *store);
 void ucm_count_damaged(struct ucm_store *store, const char *tier_name);
 void ucm_count_dropped(struct ucm_store *store);
 
-/* Before its first task, for a store whose transfers are only a test. */
-UCM_API void ucm_private_store_hide_transfers(ucm_store *store);
-
-/* Why a lookup missed, for the Python package. */
-
-/* False while a lower tier is out of service. */
-UCM_API bool ucm_private_store_is_whole(ucm_store *store);
-
 #endif

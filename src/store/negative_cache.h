@@ -4,7 +4,7 @@
 #ifndef UCM_STORE_NEGATIVE_CACHE_H
 #define UCM_STORE_NEGATIVE_CACHE_H
 
-#include "tier/tier.h"
+#include "tier/cache/cache.h"
 
 enum ucm_fault {
     UCM_FAULT_NONE,

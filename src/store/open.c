@@ -11,6 +11,7 @@
 #include "store/touch_queue.h"
 #include "store/use_counts.h"
 #include "store/writeback.h"
+#include "tier/tier.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -2,7 +2,7 @@
 #ifndef UCM_STORE_SCRATCH_H
 #define UCM_STORE_SCRATCH_H
 
-#include "tier/tier.h"
+#include "record/buffer.h"
 
 #include <pthread.h>
 

@@ -1,12 +1,10 @@
 /* A tier that is served from Python. Its calls queue requests, and Python's threads take them in
- * batches and answer them. All this is exported for the Python package alone.
- */
+ * batches and answer them.  */
 #ifndef UCM_TIER_BRIDGE_H
 #define UCM_TIER_BRIDGE_H
 
+#include "python_abi.h"
 #include "ucm/tier.h"
-
-struct ucm_bridge;
 
 enum ucm_bridge_kind {
     UCM_BRIDGE_CONNECT = 1,
@@ -32,19 +30,5 @@ struct ucm_bridge_request {
     int32_t result;
     char reason[512]; /* of a failure to connect */
 };
-
-/* The first store to open with this `bridge_id` and a stage of this name gets the bridge. */
-UCM_API int ucm_private_bridge_create(const char *id, const char *name, const ucm_id *identity,
-                                      struct ucm_bridge **out);
-/* Waits for a request of one of the `kinds`, and gives the oldest with others of its kind.
- * Returns their number, or 0 once the bridge has ended. */
-UCM_API size_t ucm_private_bridge_take(struct ucm_bridge *bridge, uint32_t kinds,
-                                       struct ucm_bridge_request **requests, size_t most);
-UCM_API void ucm_private_bridge_answer(struct ucm_bridge *bridge,
-                                       struct ucm_bridge_request *const *requests, size_t count);
-/* Fails the requests that are not taken yet, and all later ones. */
-UCM_API void ucm_private_bridge_end(struct ucm_bridge *bridge);
-/* After the end and the last answer. The store may outlive this. */
-UCM_API void ucm_private_bridge_free(struct ucm_bridge *bridge);
 
 #endif

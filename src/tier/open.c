@@ -1,4 +1,6 @@
 #include "base/error.h"
+#include "tier/file/posix.h"
+#include "tier/s3/s3.h"
 #include "tier/tier.h"
 
 int ucm_lower_tier_open(const struct ucm_config *config, const struct ucm_stage *stage,

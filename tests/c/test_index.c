@@ -2,6 +2,7 @@
 #include "faults.h"
 #include "tier/file/key_set.h"
 #include "tier/file/parallel_lookup.h"
+#include "tier/file/posix.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "store/ops/offload.h"
+#include "python_abi.h"
 #include "support.h"
 
 #define CAPACITY (8 * UCM_MIB) /* some 75 blocks */

@@ -1,4 +1,4 @@
-"""The answer cache of src/answers/answers.h. Its calls block, and any thread may make them."""
+"""The answer cache of src/python_abi.h. Its calls block, and any thread may make them."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""Attention by true position, and keys at other positions. src/rope/rope.h has the contracts."""
+"""Attention by true position, and keys at other positions. src/python_abi.h has the contracts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

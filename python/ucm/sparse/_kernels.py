@@ -1,4 +1,4 @@
-"""Summaries, scores and tables, where the KV is. src/sparse/sparse.h has the calls' contracts."""
+"""Summaries, scores and tables, where the KV is. src/python_abi.h has the calls' contracts."""
 
 import ctypes
 import os

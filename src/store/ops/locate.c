@@ -6,11 +6,6 @@
 
 #define SPANS_PER_QUERY 256
 
-/* Each id ends a record of `blocks`, and the batch's layout has one block to a record. The search
- * is of Cache, or else of the tiers below: as far as they remember, unless `may_wait`. */
-UCM_API int ucm_private_locate(ucm_store *store, const struct ucm_batch *batch, uint32_t blocks,
-                               bool below, bool may_wait, ucm_task **out);
-
 static void locate(struct ucm_search search)
 {
     struct ucm_task *task = search.task;

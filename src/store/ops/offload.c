@@ -1,6 +1,4 @@
 /* Blocks that leave the engine's memory for Cache, and that no other tier gets. */
-#include "store/ops/offload.h"
-
 #include "base/error.h"
 #include "base/util.h"
 #include "store/ops/cells.h"

@@ -1,10 +1,12 @@
 /* Cache: the tier that keeps records in the host's shared-memory pool. */
+#include "tier/cache/cache.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/thread_pool.h"
 #include "tier/cache/pool.h"
+#include "ucm/key.h"
 
 #include <stdlib.h>
 
@@ -429,6 +431,19 @@ static void cache_close(struct ucm_tier *tier)
         cache->device->ops->unregister_memory(cache->device);
     ucm_pool_leave(&cache->pool);
     free(cache);
+}
+
+/* Members write back each other's records, so they must agree on the tiers below. A pool that
+ * outlived a power cut, on a disk, is not adopted. */
+int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t count, ucm_id *name)
+{
+    char boot[64];
+    ucm_boot_id(boot, sizeof boot);
+    struct ucm_field fields[2 + UCM_MAX_TIERS] = {
+        {"unique_id", config->unique_id, strlen(config->unique_id)}, {"boot", boot, strlen(boot)}};
+    for (size_t i = 0; i < count; i++)
+        fields[2 + i] = (struct ucm_field){"below", &below[i], sizeof(ucm_id)};
+    return ucm_namespace(UCM_HASH_SHA256, fields, 2 + count, name);
 }
 
 int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct ucm_device *device,

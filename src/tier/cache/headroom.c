@@ -1,9 +1,9 @@
 #include "tier/cache/headroom.h"
 
 #include "base/clock.h"
-#include "base/memory.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "python_abi.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -74,7 +74,7 @@ struct ucm_spare ucm_measure_spare(const char *directory)
     if (nearness != ELSEWHERE)
         taken += ucm_max(headroom_in(space.size), ucm_min(untouched.of_others, space.size / 8 * 7));
     /* The pools may be charged to other cgroups, and then take nothing from this one. */
-    uint64_t memory = ucm_available_memory();
+    uint64_t memory = ucm_private_available_memory();
     struct ucm_spare spare = {.memory = memory - ucm_min(untouched.of_pools, memory / 8 * 7),
                               .space = space.free_bytes - ucm_min(space.free_bytes, taken)};
     spare.most = ucm_min(spare.memory / 4 * 3, spare.space / 10 * 9);

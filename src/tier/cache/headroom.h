@@ -1,6 +1,6 @@
 /* What pools must leave of shared memory to the engine, and to each other. */
-#ifndef UCM_TIER_HEADROOM_H
-#define UCM_TIER_HEADROOM_H
+#ifndef UCM_TIER_CACHE_HEADROOM_H
+#define UCM_TIER_CACHE_HEADROOM_H
 
 #include <stdbool.h>
 #include <stdint.h>

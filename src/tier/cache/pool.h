@@ -4,12 +4,13 @@
  * change to them takes effect by one store to `state`, and all else (buckets, heaps, the free list)
  * is derived, and rebuilt when the lock's owner has died.
  */
-#ifndef UCM_TIER_POOL_H
-#define UCM_TIER_POOL_H
+#ifndef UCM_TIER_CACHE_POOL_H
+#define UCM_TIER_CACHE_POOL_H
 
 #include "base/util.h"
 #include "tier/evict/history.h"
 
+#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 

@@ -2,12 +2,11 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "base/memory.h"
 #include "base/placement.h"
 #include "base/sys.h"
+#include "python_abi.h"
 #include "tier/cache/headroom.h"
 #include "tier/cache/pool.h"
-#include "ucm/key.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -329,19 +328,6 @@ static void detach(struct ucm_pool *pool)
     pthread_mutex_destroy(&pool->turn);
 }
 
-/* Members write back each other's records, so they must agree on the tiers below. A pool that
- * outlived a power cut, on a disk, is not adopted. */
-int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t count, ucm_id *name)
-{
-    char boot[64];
-    ucm_boot_id(boot, sizeof boot);
-    struct ucm_field fields[2 + UCM_MAX_TIERS] = {
-        {"unique_id", config->unique_id, strlen(config->unique_id)}, {"boot", boot, strlen(boot)}};
-    for (size_t i = 0; i < count; i++)
-        fields[2 + i] = (struct ucm_field){"below", &below[i], sizeof(ucm_id)};
-    return ucm_namespace(UCM_HASH_SHA256, fields, 2 + count, name);
-}
-
 static void set_path(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name)
 {
     char file[96];
@@ -358,7 +344,7 @@ int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const 
     ucm_list_directory(config->cache_directory, sweep_file, &(struct sweep){.our_name = file});
 
     pthread_mutex_init(&pool->turn, NULL);
-    pool->least_memory = ucm_available_memory() / 8;
+    pool->least_memory = ucm_private_available_memory() / 8;
     int rc = open_and_lock(pool, config->share_with_group);
     if (rc == 0)
         rc = attach(pool, config);
@@ -495,7 +481,7 @@ static int check_room_to_grow(const struct ucm_pool *pool)
 {
     if (ucm_headroom_is_reached(pool->path))
         return -ENOSPC;
-    return ucm_available_memory() < pool->least_memory ? -ENOMEM : 0;
+    return ucm_private_available_memory() < pool->least_memory ? -ENOMEM : 0;
 }
 
 size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)

@@ -8,8 +8,9 @@
 #define UCM_TIER_EVICT_HISTORY_H
 
 #include "base/util.h"
+#include "config/config.h"
 #include "tier/evict/bonus.h"
-#include "tier/tier.h"
+#include "ucm/tier.h"
 
 #define UCM_HISTORY_WAYS 4
 #define UCM_HISTORY_MOST_SETS 262144 /* 24 MiB */

@@ -2,9 +2,11 @@
 #ifndef UCM_TIER_FILE_DIRECTORY_H
 #define UCM_TIER_FILE_DIRECTORY_H
 
-#include "tier/tier.h"
+#include "config/config.h"
+#include "ucm/tier.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <sys/types.h>
 
 #define UCM_FAN_OUT 4096

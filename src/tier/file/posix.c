@@ -1,5 +1,6 @@
 /* Posix, NFS and DS3FS: a file for each record. The directory is the truth, so there is nothing to
  * wait for at start and any number of hosts may share it. */
+#include "tier/file/posix.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"

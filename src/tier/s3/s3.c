@@ -1,4 +1,5 @@
 /* S3: an object for each record, named as Posix names its files. */
+#include "tier/s3/s3.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -6,7 +7,6 @@
 #include "base/sys.h"
 #include "base/util.h"
 #include "tier/s3/client.h"
-#include "tier/tier.h"
 
 #include <stdlib.h>
 
