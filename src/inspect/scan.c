@@ -6,15 +6,16 @@
 #include "tier/file/mount.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #define WRITER_TIMEOUT (30 * UCM_SECOND)
 
 static bool is_wanted(const struct ucm_walk *walk, const struct ucm_source *source,
-                      const struct ucm_record_header *header)
+                      const struct ucm_record_info *header)
 {
     const struct ucm_errand *errand = walk->errand;
     bool is_named = !errand->by_namespace;
-    for (size_t i = 0; i < errand->namespace_count && header->format != 0; i++)
+    for (size_t i = 0; i < errand->namespace_count && header->is_known; i++)
         is_named |= ucm_id_equal(&errand->namespaces[i], &header->name_space);
     return is_named && source->used_at_ns < errand->used_before_ns;
 }
@@ -40,7 +41,7 @@ static struct ucm_tally *tally_of(struct ucm_walk *walk, const ucm_id *name_spac
 }
 
 static void count(struct ucm_walk *walk, const struct ucm_source *source,
-                  const struct ucm_record_header *header, bool is_damaged)
+                  const struct ucm_record_info *header, bool is_damaged)
 {
     struct ucm_findings *findings = walk->findings;
     pthread_mutex_lock(&walk->lock);
@@ -103,7 +104,7 @@ static void take_newer(struct ucm_walk *walk, struct ucm_source *source, const c
 }
 
 void ucm_walk_take(struct ucm_walk *walk, struct ucm_source *source,
-                   const struct ucm_record_header *header, int outcome, const char *place)
+                   const struct ucm_record_info *header, int outcome, const char *place)
 {
     bool is_damaged = outcome == -EBADMSG;
     if (outcome < 0 && !is_damaged) {
@@ -141,4 +142,16 @@ void ucm_walk_fail(struct ucm_walk *walk, const char *action, const char *place,
                  "cannot %s %.700s%s%s (%s)", action, place, *name ? "/" : "", name,
                  ucm_describe(rc));
     pthread_mutex_unlock(&walk->lock);
+}
+
+int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset)
+{
+    for (size_t done = 0; done < bytes;) {
+        int got = UCM_SYS(pread, fd, (char *)to + done, bytes - done, (off_t)(offset + done));
+        if (got > 0)
+            done += (size_t)got;
+        else if (got != -EINTR)
+            return got == 0 ? -EBADMSG : got;
+    }
+    return 0;
 }

@@ -3,7 +3,7 @@
 #define UCM_INSPECT_SCAN_H
 
 #include "inspect/types.h"
-#include "record/audit.h"
+#include "record/record.h"
 #include "tier/cache/pool.h"
 #include "tier/file/directory.h"
 
@@ -22,9 +22,11 @@ struct ucm_walk {
 
 /* Counts a record, and removes it, if the errand says so. `outcome` is its audit's. */
 void ucm_walk_take(struct ucm_walk *walk, struct ucm_source *source,
-                   const struct ucm_record_header *header, int outcome, const char *place);
+                   const struct ucm_record_info *header, int outcome, const char *place);
 /* Takes a record out of Cache, if there is one and it has it. */
 int ucm_walk_uncache(const struct ucm_walk *walk, const ucm_id *key);
+/* -EBADMSG if the file ends first. */
+int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset);
 uint64_t ucm_walk_failures(struct ucm_walk *walk);
 /* As in "cannot `action` `place`/`name`"; the name may be empty. */
 void ucm_walk_fail(struct ucm_walk *walk, const char *action, const char *place, const char *name,

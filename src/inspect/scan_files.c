@@ -31,7 +31,7 @@ static int read_file(struct ucm_source *source, void *to, size_t bytes, uint64_t
 
 /* -ENOENT also for a directory, which may hold what is not ours. */
 static int audit_file(const struct bucket *bucket, const char *name, struct file *file,
-                      struct ucm_record_header *header)
+                      struct ucm_record_info *header)
 {
     struct stat status = {0};
     int rc = UCM_SYS(fstatat, bucket->fd, name, &status, AT_SYMLINK_NOFOLLOW);
@@ -48,7 +48,7 @@ static int audit_file(const struct bucket *bucket, const char *name, struct file
     bool verifies = bucket->walk->errand->verifies;
     (void)UCM_SYS_CODE(posix_fadvise, file->fd, 0, 0,
                        verifies ? POSIX_FADV_SEQUENTIAL : POSIX_FADV_RANDOM);
-    rc = ucm_audit(&file->source, verifies, header);
+    rc = ucm_record_audit(&file->source, verifies, header);
     ucm_close(file->fd);
     return rc;
 }
@@ -69,7 +69,7 @@ static int remove_file(struct ucm_source *source)
 static void take_record(struct bucket *bucket, const char *name, const ucm_id *key)
 {
     struct file file = {{.key = *key, .read = read_file, .remove = remove_file}, bucket, -1};
-    struct ucm_record_header header = {0};
+    struct ucm_record_info header = {0};
     int outcome = audit_file(bucket, name, &file, &header);
     ucm_walk_take(bucket->walk, &file.source, &header, outcome, bucket->path.text);
 }

@@ -60,8 +60,8 @@ static int take_object(const struct ucm_s3_object *listed, void *state)
         return -ECANCELED;
     if (listed->written_at_ns >= object->walk->errand->used_before_ns)
         return 0;
-    struct ucm_record_header header = {0};
-    int outcome = ucm_audit(&object->source, object->walk->errand->verifies, &header);
+    struct ucm_record_info header = {0};
+    int outcome = ucm_record_audit(&object->source, object->walk->errand->verifies, &header);
     ucm_walk_take(object->walk, &object->source, &header, outcome, object->objects->url);
     return 0;
 }

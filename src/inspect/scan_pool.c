@@ -48,7 +48,7 @@ static int remove_chain(struct ucm_source *source)
 
 /* -ENOENT if the slot holds no record, or no longer the one that it did. */
 static int audit_slot(const struct ucm_walk *walk, uint32_t index, struct chain *chain,
-                      struct ucm_record_header *header)
+                      struct ucm_record_info *header)
 {
     const struct ucm_pool *pool = walk->pool;
     for (int audits = 0;; audits++) {
@@ -63,7 +63,7 @@ static int audit_slot(const struct ucm_walk *walk, uint32_t index, struct chain 
             return -EBADMSG;
         *chain = (struct chain){
             {slot.key, slot.bytes, slot.rank, read_chain, remove_chain}, walk, index, 0};
-        if ((rc = ucm_audit(&chain->source, walk->errand->verifies, header)) != -EBADMSG)
+        if ((rc = ucm_record_audit(&chain->source, walk->errand->verifies, header)) != -EBADMSG)
             return rc;
     }
 }
@@ -71,7 +71,7 @@ static int audit_slot(const struct ucm_walk *walk, uint32_t index, struct chain 
 static void take_slot(struct ucm_walk *walk, uint32_t index)
 {
     struct chain chain = {0};
-    struct ucm_record_header header = {0};
+    struct ucm_record_info header = {0};
     int outcome = audit_slot(walk, index, &chain, &header);
     ucm_walk_take(walk, &chain.source, &header, outcome, walk->pool->path);
 }

@@ -10,23 +10,6 @@
 #include "record/buffer.h"
 #include "record/layout.h"
 
-#define UCM_RECORD_MAGIC "UCMKVREC"
-#define UCM_RECORD_FORMAT 1
-
-/* Followed by each shard's size and each cell's checksum, as uint32_t. */
-struct ucm_record_header {
-    char magic[8];
-    uint32_t checksum; /* of the rest of the header, its padding too */
-    uint32_t format;
-    ucm_id key;
-    ucm_id name_space;
-    uint32_t header_bytes;
-    uint32_t blocks;
-    uint32_t shards;
-    uint32_t first_block; /* its place in the chain */
-};
-_Static_assert(sizeof(struct ucm_record_header) == 64, "layout changed: raise UCM_RECORD_FORMAT");
-
 struct ucm_shape {
     const struct ucm_layout *layout;
     uint32_t blocks;
@@ -68,5 +51,25 @@ int ucm_record_verify(const struct ucm_record_buffer *buffer, const struct ucm_s
 
 /* For a record that never left memory. */
 bool ucm_record_has_shape(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape);
+
+struct ucm_source {
+    ucm_id key;
+    uint64_t bytes;
+    int64_t used_at_ns;
+    /* Reads all of the range or fails. Offsets never go back. */
+    int (*read)(struct ucm_source *source, void *to, size_t bytes, uint64_t offset);
+    int (*remove)(struct ucm_source *source);
+};
+
+/* What a header says. All zeros unless it is sound, and of a format that we know. */
+struct ucm_record_info {
+    bool is_known;
+    ucm_id name_space;
+    uint32_t blocks;
+};
+
+/* Checks a record by its own header, with no layout: the header and the length, and with `cells`
+ * every checksum. -EBADMSG if it is damaged; -EMEDIUMTYPE if a newer format wrote it. */
+int ucm_record_audit(struct ucm_source *source, bool cells, struct ucm_record_info *info);
 
 #endif

@@ -3,6 +3,7 @@
  */
 #include "base/kernels.h"
 #include "fuzz.h"
+#include "record/header.h"
 #include "record/record.h"
 
 #define MOST_SHARDS 8
