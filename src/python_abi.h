@@ -36,6 +36,8 @@ UCM_API bool ucm_private_log_wants(enum ucm_log_level level);
 UCM_API void ucm_private_log(enum ucm_log_level level, const char *message);
 /* NULL past the last. */
 UCM_API const char *ucm_private_setting_key(size_t index);
+/* The bytes in a text such as "1.5 GiB", or -1. A number alone counts `bare_unit` bytes each. */
+UCM_API double ucm_private_parse_size(const char *text, double bare_unit);
 /* Memory that can be taken without swapping, within the limit of this process's cgroup and of each
  * one above it. */
 UCM_API uint64_t ucm_private_available_memory(void);

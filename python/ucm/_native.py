@@ -323,6 +323,7 @@ _REQUESTS = [POINTER(POINTER(BridgeRequest)), c_size_t]
 
 last_error = _bind(_instant, "ucm_last_error", c_char_p, [])
 setting_key = _bind(_instant, "ucm_private_setting_key", c_char_p, [c_size_t])
+_parse_size = _bind(_instant, "ucm_private_parse_size", c_double, [c_char_p, c_double])
 log_wants = _bind(_instant, "ucm_private_log_wants", c_bool, [c_int])
 log = _bind(_blocking, "ucm_private_log", None, [c_int, c_char_p])
 metric = _bind(_instant, "ucm_private_metric", c_void_p, [c_int, c_char_p, c_char_p])
@@ -446,6 +447,10 @@ def check(result: int) -> int:
         kind = BadInputError if result == -errno.EINVAL else StoreError
         raise kind(last_error().decode(errors="replace"))
     return result
+
+
+def parse_size(text: str, bare_unit: int) -> float:
+    return -1 if "\0" in text else float(_parse_size(text.encode(errors="replace"), bare_unit))
 
 
 def as_id(value: bytes) -> ctypes.Array[c_uint8]:

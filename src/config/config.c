@@ -113,19 +113,24 @@ static const char *read_decimal(const char *text, double *value)
     return text == start ? NULL : text;
 }
 
-static const char *parse_size(const char *text, void *field)
+double ucm_private_parse_size(const char *text, double bare_unit)
 {
     static const char *const units[] = {"",   "B",   "KB", "KiB", "MB", "MiB",
                                         "GB", "GiB", "TB", "TiB", "PB", "PiB"};
-    static const double scales[] = {0x1p30, 1,      1e3,  0x1p10, 1e6,  0x1p20,
-                                    1e9,    0x1p30, 1e12, 0x1p40, 1e15, 0x1p50};
+    const double scales[] = {bare_unit, 1,      1e3,  0x1p10, 1e6,  0x1p20,
+                             1e9,       0x1p30, 1e12, 0x1p40, 1e15, 0x1p50};
     double number;
     const char *rest = read_decimal(skip_spaces(text), &number);
     int unit = rest ? find_word(units, UCM_COUNT(units), rest, strlen(rest)) : -1;
-    if (unit < 0)
+    return unit < 0 ? -1 : number * scales[unit];
+}
+
+static const char *parse_size(const char *text, void *field)
+{
+    double bytes = ucm_private_parse_size(text, 0x1p30);
+    if (bytes < 0)
         return "a number of GiB, or a size such as 512MiB or 2TB";
-    double bytes = number * scales[unit];
-    if (bytes > 0x1p60 || (number > 0 && bytes < 0x1p20))
+    if (bytes > 0x1p60 || (bytes > 0 && bytes < 0x1p20))
         return "a size from 1MiB to 1024PiB";
     *(uint64_t *)field = (uint64_t)bytes;
     return NULL;

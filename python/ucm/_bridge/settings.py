@@ -5,17 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ucm import _native
 from ucm._errors import BadInputError
 
 OWN_STORE_KEY = "bridge_tier"
 CHECK_ONLY_KEY = "bridge_check_only"
 
 _LEAST_SIZES = {"global_segment_size": 0, "local_buffer_size": 1 << 20}
-_UNITS = {"b": 1} | {
-    f"{prefix}{suffix}": base ** (power + 1)
-    for power, prefix in enumerate("kmgt")
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
 
 
 class OwnStore(str):
@@ -44,15 +40,13 @@ class OwnStore(str):
 
 
 def _bytes(key: str, text: str, least: int) -> int:
-    bare, unit = ("GiB", "gib") if key.endswith("_gb") else ("bytes", "b")
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)\s*([a-z]*)", text.lower())
-    scale = _UNITS.get(match[2] or unit) if match else None
-    size = int(float(match[1]) * scale) if match and scale else -1
+    bare, unit = ("GiB", 1 << 30) if key.endswith("_gb") else ("bytes", 1)
+    size = _native.parse_size(text, unit)
     if not (size == least or 1 << 20 <= size <= 1 << 50):
         raise BadInputError(
             f"{key} is {text!r:.100}: give {bare}, or a size such as 4GiB, from 1MiB to 1024TiB"
         )
-    return size
+    return int(size)
 
 
 @dataclass(frozen=True)

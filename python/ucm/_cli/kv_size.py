@@ -48,7 +48,7 @@ def _values_a_layer(config: dict[str, Any]) -> int:
 def bytes_per_token(model: str | None, given: str | None) -> int | None:
     """A model's KV is taken to have 16 bits, as vLLM's has on a GPU unless told otherwise."""
     if given is not None:
-        return parse_size("--bytes-per-token", given, bare="b")
+        return parse_size("--bytes-per-token", given, bare_unit=1)
     if model is None:
         return None
     file = _config_file(model)

@@ -1,15 +1,11 @@
 """Sizes, spans of time and counts, as people type and read them."""
 
+import math
 import re
 
 from ucm._cli.terminal import CommandError
 
 NUMBER = r"(\d{1,18}(?:\.\d+)?|\.\d+)"
-_BYTES = {"b": 1} | {
-    f"{prefix}{suffix}": base ** (power + 1)
-    for power, prefix in enumerate("kmgtp")
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
 _SECONDS = {
     spelling: seconds
     for spellings, seconds in (
@@ -23,23 +19,20 @@ _SECONDS = {
 }
 
 
-def _scaled(text: str, scales: dict[str, int], bare: str) -> float | None:
-    match = re.fullmatch(rf"{NUMBER}\s*([a-z]*)", text.strip().lower())
-    scale = scales.get(match[2] or bare) if match else None
-    return float(match[1]) * scale if match and scale else None
+def parse_size(option: str, text: str, *, bare_unit: int = 0) -> int:
+    """`bare_unit` is the bytes in the unit of a number that has none."""
+    from ucm import _native
 
-
-def parse_size(option: str, text: str, *, bare: str = "") -> int:
-    """`bare` is the unit of a number that has none."""
-    if (size := _scaled(text, _BYTES, bare)) is None or size < 1:
+    if not 1 <= (size := _native.parse_size(text, bare_unit)) < math.inf:
         raise CommandError(f"{option} is {text!r:.60}: give a size such as 128KiB, 64GiB or 2TB")
     return int(size)
 
 
 def parse_seconds(option: str, text: str, *, bare: str = "") -> float:
-    if (seconds := _scaled(text, _SECONDS, bare)) is None:
+    match = re.fullmatch(rf"{NUMBER}\s*([a-z]*)", text.strip().lower())
+    if not match or not (unit := _SECONDS.get(match[2] or bare)):
         raise CommandError(f"{option} is {text!r:.60}: give a time such as 90s, 30m, 12h or 7d")
-    return seconds
+    return float(match[1]) * unit
 
 
 def size_text(size: float) -> str:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def _budget(size: str) -> int:
-    budget = 0 if size.strip() == "0" else parse_size("SIZE", size, bare="gib")
+    budget = 0 if size.strip() == "0" else parse_size("SIZE", size, bare_unit=1 << 30)
     if budget and not 2**20 <= budget <= 2**60:
         raise CommandError(f"SIZE is {size!r:.60}: give from 1MiB to 1024PiB, or 0 for no limit")
     return budget
