@@ -15,7 +15,7 @@ struct ucm_answer;
 struct ucm_answers;
 struct ucm_bridge;
 struct ucm_bridge_request;
-struct ucm_errand;
+struct ucm_scan_options;
 struct ucm_findings;
 struct ucm_guess;
 struct ucm_inspection;
@@ -110,7 +110,7 @@ UCM_API const struct ucm_place *
 ucm_private_inspection_place(const struct ucm_inspection *inspection, size_t index);
 /* Begins a walk through a place that is there. Both structs must outlive the walk. */
 UCM_API int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
-                                         const struct ucm_errand *errand,
+                                         const struct ucm_scan_options *options,
                                          struct ucm_findings *findings);
 /* Takes one of the place's steps. They may run in any order, on many threads at once. */
 UCM_API void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step);

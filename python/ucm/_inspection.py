@@ -76,7 +76,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Errand:
+class ScanOptions:
     namespaces: Collection[bytes] | None = None  # None: any
     used_before_ns: int = _ANY_AGE
     verifies: bool = False
@@ -190,22 +190,22 @@ class Inspection:
         return has_ended
 
     def walk(
-        self, place: Place, errand: Errand, advance: Callable[[], None] = lambda: None
+        self, place: Place, scan_options: ScanOptions, advance: Callable[[], None] = lambda: None
     ) -> Findings:
         """Calls `advance` after each of the place's steps."""
-        namespaces = errand.namespaces or ()
-        self._errand = _native.Errand(
+        namespaces = scan_options.namespaces or ()
+        self._scan_options = _native.ScanOptions(
             namespaces=b"".join(namespaces),
             namespace_count=len(namespaces),
-            used_before_ns=errand.used_before_ns,
-            by_namespace=errand.namespaces is not None,
-            verifies=errand.verifies,
-            only_damaged=errand.only_damaged,
-            removes=errand.removes,
+            used_before_ns=scan_options.used_before_ns,
+            by_namespace=scan_options.namespaces is not None,
+            verifies=scan_options.verifies,
+            only_damaged=scan_options.only_damaged,
+            removes=scan_options.removes,
         )
         self._found = _native.Findings()
         _native.check(
-            _native.inspection_begin(self._handle, place.index, self._errand, self._found)
+            _native.inspection_begin(self._handle, place.index, self._scan_options, self._found)
         )
         steps, interrupted = iter(range(place.steps)), threading.Event()
 

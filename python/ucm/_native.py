@@ -265,7 +265,7 @@ class Place(ctypes.Structure):
     )
 
 
-class Errand(ctypes.Structure):
+class ScanOptions(ctypes.Structure):
     _fields_ = (
         ("namespaces", c_char_p),
         ("namespace_count", c_size_t),
@@ -433,7 +433,7 @@ inspection_begin = _bind(
     _blocking,
     "ucm_private_inspection_begin",
     c_int,
-    [c_void_p, c_size_t, POINTER(Errand), POINTER(Findings)],
+    [c_void_p, c_size_t, POINTER(ScanOptions), POINTER(Findings)],
 )
 inspection_step = _bind(_blocking, "ucm_private_inspection_step", None, [c_void_p, c_uint32])
 inspection_resize = _bind(

@@ -201,16 +201,17 @@ const struct ucm_place *ucm_private_inspection_place(const struct ucm_inspection
 }
 
 int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
-                                 const struct ucm_errand *errand, struct ucm_findings *findings)
+                                 const struct ucm_scan_options *options,
+                                 struct ucm_findings *findings)
 {
     if (index >= inspection->count || inspection->places[index].state < UCM_PLACE_PRESENT)
         return UCM_FAIL(EINVAL, "tier %zu has not been found, so it cannot be walked", index);
     struct ucm_walk *walk = &inspection->walk;
     inspection->current = index;
-    walk->errand = errand;
+    walk->options = options;
     walk->findings = findings;
     *findings = (struct ucm_findings){0};
-    return errand->removes && walk->pool ? ucm_pool_stay(walk->pool) : 0;
+    return options->removes && walk->pool ? ucm_pool_stay(walk->pool) : 0;
 }
 
 void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step)

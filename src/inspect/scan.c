@@ -13,11 +13,11 @@
 static bool is_wanted(const struct ucm_walk *walk, const struct ucm_source *source,
                       const struct ucm_record_info *header)
 {
-    const struct ucm_errand *errand = walk->errand;
-    bool is_named = !errand->by_namespace;
-    for (size_t i = 0; i < errand->namespace_count && header->is_known; i++)
-        is_named |= ucm_id_equal(&errand->namespaces[i], &header->name_space);
-    return is_named && source->used_at_ns < errand->used_before_ns;
+    const struct ucm_scan_options *options = walk->options;
+    bool is_named = !options->by_namespace;
+    for (size_t i = 0; i < options->namespace_count && header->is_known; i++)
+        is_named |= ucm_id_equal(&options->namespaces[i], &header->name_space);
+    return is_named && source->used_at_ns < options->used_before_ns;
 }
 
 static struct ucm_tally *tally_of(struct ucm_walk *walk, const ucm_id *name_space)
@@ -81,7 +81,7 @@ int ucm_walk_uncache(const struct ucm_walk *walk, const ucm_id *key)
  * it back up in between. But a sound copy there will do for one that is damaged below. */
 static int remove_record(const struct ucm_walk *walk, struct ucm_source *source)
 {
-    if (walk->errand->only_damaged)
+    if (walk->options->only_damaged)
         return source->remove(source);
     int rc = ucm_walk_uncache(walk, &source->key);
     if (rc == 0)
@@ -91,10 +91,10 @@ static int remove_record(const struct ucm_walk *walk, struct ucm_source *source)
 
 static void take_newer(struct ucm_walk *walk, struct ucm_source *source, const char *place)
 {
-    const struct ucm_errand *errand = walk->errand;
-    if (source->used_at_ns >= errand->used_before_ns)
+    const struct ucm_scan_options *options = walk->options;
+    if (source->used_at_ns >= options->used_before_ns)
         return;
-    bool removes = errand->removes && !errand->only_damaged && !errand->by_namespace;
+    bool removes = options->removes && !options->only_damaged && !options->by_namespace;
     int rc = removes ? remove_record(walk, source) : 0;
     if (rc < 0)
         ucm_walk_fail(walk, "remove a record from", place, "", rc);
@@ -116,7 +116,7 @@ void ucm_walk_take(struct ucm_walk *walk, struct ucm_source *source,
     }
     if (!is_wanted(walk, source, header))
         return;
-    bool removes = walk->errand->removes && (is_damaged || !walk->errand->only_damaged);
+    bool removes = walk->options->removes && (is_damaged || !walk->options->only_damaged);
     int rc = removes ? remove_record(walk, source) : 0;
     if (rc < 0)
         ucm_walk_fail(walk, "remove a record from", place, "", rc);

@@ -1,4 +1,4 @@
-/* One errand in one place. */
+/* One scan of one tier. */
 #ifndef UCM_INSPECT_SCAN_H
 #define UCM_INSPECT_SCAN_H
 
@@ -10,7 +10,7 @@
 #define UCM_SLOTS_A_STEP 1024
 
 struct ucm_walk {
-    const struct ucm_errand *errand;
+    const struct ucm_scan_options *options;
     struct ucm_pool *pool; /* NULL if there is none */
     pthread_mutex_t lock;  /* for the rest */
     struct ucm_findings *findings;
@@ -20,7 +20,7 @@ struct ucm_walk {
 
 /* ---- walk.c ---- */
 
-/* Counts a record, and removes it, if the errand says so. `outcome` is its audit's. */
+/* Counts a record, and removes it, if the options say so. `outcome` is its audit's. */
 void ucm_walk_take(struct ucm_walk *walk, struct ucm_source *source,
                    const struct ucm_record_info *header, int outcome, const char *place);
 /* Takes a record out of Cache, if there is one and it has it. */

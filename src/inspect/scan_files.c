@@ -45,7 +45,7 @@ static int audit_file(const struct bucket *bucket, const char *name, struct file
                        O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
     if (file->fd < 0)
         return file->fd;
-    bool verifies = bucket->walk->errand->verifies;
+    bool verifies = bucket->walk->options->verifies;
     (void)UCM_SYS_CODE(posix_fadvise, file->fd, 0, 0,
                        verifies ? POSIX_FADV_SEQUENTIAL : POSIX_FADV_RANDOM);
     rc = ucm_record_audit(&file->source, verifies, header);
@@ -76,13 +76,13 @@ static void take_record(struct bucket *bucket, const char *name, const ucm_id *k
 
 static void take_name(struct bucket *bucket, const char *name)
 {
-    const struct ucm_errand *errand = bucket->walk->errand;
+    const struct ucm_scan_options *options = bucket->walk->options;
     struct ucm_file_name parsed = ucm_parse_file_name(name);
     if (parsed.kind == UCM_FILE_FOREIGN || ucm_bucket_of(&parsed.key) != bucket->number)
         return;
     /* What a killed writer left holds KV too. A living one starts again. */
-    bool removes_all = errand->removes && !errand->only_damaged && !errand->by_namespace &&
-                       errand->used_before_ns == INT64_MAX;
+    bool removes_all = options->removes && !options->only_damaged && !options->by_namespace &&
+                       options->used_before_ns == INT64_MAX;
     int rc = 0;
     if (parsed.kind == UCM_FILE_RECORD)
         take_record(bucket, name, &parsed.key);

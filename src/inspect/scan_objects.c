@@ -58,10 +58,10 @@ static int take_object(const struct ucm_s3_object *listed, void *state)
     object->first = object->end = 0;
     if (ucm_walk_failures(object->walk) >= FAILURES_TO_GIVE_UP)
         return -ECANCELED;
-    if (listed->written_at_ns >= object->walk->errand->used_before_ns)
+    if (listed->written_at_ns >= object->walk->options->used_before_ns)
         return 0;
     struct ucm_record_info header = {0};
-    int outcome = ucm_record_audit(&object->source, object->walk->errand->verifies, &header);
+    int outcome = ucm_record_audit(&object->source, object->walk->options->verifies, &header);
     ucm_walk_take(object->walk, &object->source, &header, outcome, object->objects->url);
     return 0;
 }
@@ -70,7 +70,7 @@ void ucm_walk_objects(struct ucm_walk *walk, const struct ucm_objects *objects, 
 {
     if (ucm_walk_failures(walk) >= FAILURES_TO_GIVE_UP)
         return;
-    size_t room = walk->errand->verifies ? WHOLE_READ_BYTES : HEADER_READ_BYTES;
+    size_t room = walk->options->verifies ? WHOLE_READ_BYTES : HEADER_READ_BYTES;
     struct object object = {
         .walk = walk, .objects = objects, .buffer = UCM_SYS_POINTER(malloc, room), .room = room};
     int rc = object.buffer ? ucm_s3_list(objects->client, first_byte, objects->timeout_ns,

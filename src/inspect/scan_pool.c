@@ -63,7 +63,7 @@ static int audit_slot(const struct ucm_walk *walk, uint32_t index, struct chain 
             return -EBADMSG;
         *chain = (struct chain){
             {slot.key, slot.bytes, slot.rank, read_chain, remove_chain}, walk, index, 0};
-        if ((rc = ucm_record_audit(&chain->source, walk->errand->verifies, header)) != -EBADMSG)
+        if ((rc = ucm_record_audit(&chain->source, walk->options->verifies, header)) != -EBADMSG)
             return rc;
     }
 }

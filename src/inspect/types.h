@@ -1,6 +1,6 @@
 /* Lists, checks and removes what a store holds, without opening it: for the `ucm` command.
  *
- * Only resizing and an errand that removes change anything. Servers may use the store meanwhile.
+ * Only resizing and a scan that removes change anything. Servers may use the store meanwhile.
  */
 #ifndef UCM_INSPECT_TYPES_H
 #define UCM_INSPECT_TYPES_H
@@ -33,7 +33,7 @@ struct ucm_place {
 
 /* Which records to take, and what to do with them. A record whose header is damaged belongs to no
  * namespace. */
-struct ucm_errand {
+struct ucm_scan_options {
     const ucm_id *namespaces;
     size_t namespace_count;
     int64_t used_before_ns; /* INT64_MAX: of any age */

@@ -11,7 +11,7 @@ from ucm._cli.terminal import CommandError, Exit, progress
 from ucm._cli.units import counted
 from ucm._core import Settings
 from ucm._errors import StoreError
-from ucm._inspection import Errand, Findings, Inspection, Medium, Place, State, Tally
+from ucm._inspection import Findings, Inspection, Medium, Place, ScanOptions, State, Tally
 from ucm._model_notes import read_notes
 
 _NOTHING = Findings([], 0, 0, [], 0, "")
@@ -38,21 +38,21 @@ class Holdings:
         self.places = inspection.places()
         self._notes = read_notes(self.places)
 
-    def walk(self, title: str, errand: Errand) -> list[Report]:
-        return [self._walk(title, place, errand) for place in self.places]
+    def walk(self, title: str, scan_options: ScanOptions) -> list[Report]:
+        return [self._walk(title, place, scan_options) for place in self.places]
 
-    def _walk(self, title: str, place: Place, errand: Errand) -> Report:
+    def _walk(self, title: str, place: Place, scan_options: ScanOptions) -> Report:
         if not place.is_there:
             return Report(place, _NOTHING, place.failure)
         try:
             with progress(f"{title} {place.tier}", place.steps) as advance:
-                found = self._inspection.walk(place, errand, advance)
+                found = self._inspection.walk(place, scan_options, advance)
         except StoreError as error:
             return Report(place, _NOTHING, str(error))
         more = f", and {counted(found.failures - 1, 'other')}" if found.failures > 1 else ""
         fix = ": check this user's rights there" if found.failures else ""
         failure = found.first_failure + more + fix
-        if found.newer and (errand.verifies or errand.namespaces is not None):
+        if found.newer and (scan_options.verifies or scan_options.namespaces is not None):
             newer = f"a newer UCM wrote {counted(found.newer, 'record')}: use that version"
             return Report(place, replace(found, newer=0), failure or newer)
         return Report(place, found, failure)

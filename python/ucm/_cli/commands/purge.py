@@ -55,25 +55,25 @@ def purge(
 ) -> None:
     """Remove records by model, by age, by both, or all."""
     from ucm._cli.holdings import holdings_of
-    from ucm._inspection import Errand
+    from ucm._inspection import ScanOptions
 
     if everything == (bool(models) or older_than is not None):
         raise CommandError("say what to remove: --model, --older-than or both, or else --all")
-    errand = Errand()
+    scan_options = ScanOptions()
     if older_than is not None:
         age_ns = round(parse_seconds("--older-than", older_than) * 1e9)
-        errand = Errand(used_before_ns=max(time.time_ns() - age_ns, 0))
+        scan_options = ScanOptions(used_before_ns=max(time.time_ns() - age_ns, 0))
 
     with holdings_of(options.load_config(config).store) as holdings:
         if models:
-            listing = functools.cache(lambda: holdings.walk("Listing", Errand()))
+            listing = functools.cache(lambda: holdings.walk("Listing", ScanOptions()))
             chosen = [holdings.namespaces_of(model, listing) for model in models]
-            errand = replace(errand, namespaces=set().union(*chosen))
-        reports = holdings.walk("Listing", errand) if dry_run or not yes else []
+            scan_options = replace(scan_options, namespaces=set().union(*chosen))
+        reports = holdings.walk("Listing", scan_options) if dry_run or not yes else []
         if not dry_run and (yes or any(report.found.records for report in reports)):
             if not yes:
                 _confirm(holdings, reports)
-            reports = holdings.walk("Purging", replace(errand, removes=True))
+            reports = holdings.walk("Purging", replace(scan_options, removes=True))
     if as_json:
         tiers = [holdings.as_json(report) for report in reports]
         print_json({"tiers": tiers, "other_pools": holdings.other_pools(), "dry_run": dry_run})

@@ -49,10 +49,10 @@ def _print(holdings: "Holdings", report: "Report") -> None:
 def stat(config: options.Config = None, as_json: options.Json = False) -> None:
     """Show what a store holds, by tier and model."""
     from ucm._cli.holdings import holdings_of
-    from ucm._inspection import Errand
+    from ucm._inspection import ScanOptions
 
     with holdings_of(options.load_config(config).store) as holdings:
-        reports = holdings.walk("Listing", Errand())
+        reports = holdings.walk("Listing", ScanOptions())
     others = holdings.other_pools()
     if as_json:
         print_json({"tiers": [holdings.as_json(each) for each in reports], "other_pools": others})

@@ -37,11 +37,11 @@ def verify(
 ) -> None:
     """Read every record and check every sum."""
     from ucm._cli.holdings import holdings_of
-    from ucm._inspection import Errand
+    from ucm._inspection import ScanOptions
 
     with holdings_of(options.load_config(config).store) as holdings:
         reports = holdings.walk(
-            "Checking", Errand(verifies=True, removes=remove, only_damaged=True)
+            "Checking", ScanOptions(verifies=True, removes=remove, only_damaged=True)
         )
     is_damaged = any(report.found.damaged for report in reports)
     if as_json:
