@@ -108,7 +108,7 @@ UCM_API int ucm_private_inspection_reach(struct ucm_inspection *inspection);
 /* NULL past the last. */
 UCM_API const struct ucm_place *
 ucm_private_inspection_place(const struct ucm_inspection *inspection, size_t index);
-/* Begins a walk through a place that is there. Both structs must outlive the walk. */
+/* Begins a scan of a place that is there. Both structs must outlive the scan. */
 UCM_API int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
                                          const struct ucm_scan_options *options,
                                          struct ucm_findings *findings);

@@ -189,7 +189,7 @@ class Inspection:
             raise errors[0]
         return has_ended
 
-    def walk(
+    def scan(
         self, place: Place, scan_options: ScanOptions, advance: Callable[[], None] = lambda: None
     ) -> Findings:
         """Calls `advance` after each of the place's steps."""

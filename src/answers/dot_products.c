@@ -1,7 +1,7 @@
 #include "answers/dot_products.h"
 
-void ucm_scan_plain(const int8_t *query, const int8_t *codes, size_t stride, size_t rows,
-                    int32_t *out)
+void ucm_dot_products_plain(const int8_t *query, const int8_t *codes, size_t stride, size_t rows,
+                            int32_t *out)
 {
     for (size_t row = 0; row < rows; row++, codes += stride) {
         int32_t sum = 0;
@@ -20,7 +20,7 @@ __attribute__((target("avx2"))) static void scan_avx2(const int8_t *query, const
     const __m256i ones = _mm256_set1_epi16(1);
     for (size_t row = 0; row < rows; row++, codes += stride) {
         __m256i sums = _mm256_setzero_si256();
-        for (size_t i = 0; i < stride; i += UCM_SCAN_STEP) {
+        for (size_t i = 0; i < stride; i += UCM_DOT_STEP) {
             __m256i asked = _mm256_loadu_si256((const __m256i *)(query + i));
             __m256i stored = _mm256_loadu_si256((const __m256i *)(codes + i));
             /* The instruction takes one side unsigned, so that side's signs move to the other. */
@@ -52,13 +52,15 @@ static void scan_neon(const int8_t *query, const int8_t *codes, size_t stride, s
 }
 #endif
 
-void ucm_scan(const int8_t *query, const int8_t *codes, size_t stride, size_t rows, int32_t *out)
+void ucm_dot_products(const int8_t *query, const int8_t *codes, size_t stride, size_t rows,
+                      int32_t *out)
 {
 #if defined(__x86_64__)
-    (__builtin_cpu_supports("avx2") ? scan_avx2 : ucm_scan_plain)(query, codes, stride, rows, out);
+    (__builtin_cpu_supports("avx2") ? scan_avx2 : ucm_dot_products_plain)(query, codes, stride,
+                                                                          rows, out);
 #elif defined(__aarch64__)
     scan_neon(query, codes, stride, rows, out);
 #else
-    ucm_scan_plain(query, codes, stride, rows, out);
+    ucm_dot_products_plain(query, codes, stride, rows, out);
 #endif
 }

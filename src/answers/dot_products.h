@@ -5,11 +5,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define UCM_SCAN_STEP 32
+#define UCM_DOT_STEP 32
 
-/* `stride` is a multiple of UCM_SCAN_STEP, and no code is -128. */
-void ucm_scan(const int8_t *query, const int8_t *codes, size_t stride, size_t rows, int32_t *out);
-void ucm_scan_plain(const int8_t *query, const int8_t *codes, size_t stride, size_t rows,
-                    int32_t *out);
+/* `stride` is a multiple of UCM_DOT_STEP, and no code is -128. */
+void ucm_dot_products(const int8_t *query, const int8_t *codes, size_t stride, size_t rows,
+                      int32_t *out);
+void ucm_dot_products_plain(const int8_t *query, const int8_t *codes, size_t stride, size_t rows,
+                            int32_t *out);
 
 #endif

@@ -96,7 +96,7 @@ int ucm_vectors_add(struct ucm_vectors *vectors, const struct ucm_question *ques
     if (!*link && (*link = UCM_SYS_POINTER(calloc, 1, sizeof **link))) {
         (*link)->name = question->partition;
         (*link)->dimensions = question->dimensions;
-        (*link)->stride = ucm_round_up(question->dimensions, UCM_SCAN_STEP);
+        (*link)->stride = ucm_round_up(question->dimensions, UCM_DOT_STEP);
     }
     struct ucm_partition *partition = *link;
     if (!partition || (partition->count == partition->capacity && !grow(vectors, partition)))
@@ -160,8 +160,8 @@ size_t ucm_vectors_nearest(struct ucm_vectors *vectors, const struct ucm_questio
     for (size_t first = 0; first < partition->count; first += SCAN_ROWS) {
         size_t rows = ucm_min(SCAN_ROWS, partition->count - first);
         int32_t products[SCAN_ROWS];
-        ucm_scan(query, partition->codes + first * partition->stride, partition->stride, rows,
-                 products);
+        ucm_dot_products(query, partition->codes + first * partition->stride, partition->stride,
+                         rows, products);
         for (size_t i = 0; i < rows; i++) {
             float score = (float)products[i] * scale * partition->scales[first + i];
             const struct ucm_vector_label *label = &partition->labels[first + i];

@@ -19,7 +19,7 @@ struct ucm_inspection {
     struct ucm_directory directories[UCM_MAX_TIERS];
     struct ucm_pool pool;
     struct ucm_objects objects;
-    struct ucm_walk walk;
+    struct ucm_scan scan;
 };
 
 static int describe(struct ucm_inspection *inspection, size_t index)
@@ -56,7 +56,7 @@ int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count
     struct ucm_inspection *inspection = UCM_SYS_POINTER(calloc, 1, sizeof *inspection);
     if (!inspection)
         return UCM_OUT_OF_MEMORY();
-    pthread_mutex_init(&inspection->walk.lock, NULL);
+    pthread_mutex_init(&inspection->scan.lock, NULL);
     int rc = ucm_config_parse(settings, count, &inspection->config);
     const struct ucm_pipeline *pipeline = &inspection->config.pipeline;
     for (size_t i = 0; rc == 0 && i < pipeline->count; i++)
@@ -167,7 +167,7 @@ static void reach_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2
         return;
     if (users == 0)
         place->state = UCM_PLACE_LEFT_OVER;
-    inspection->walk.pool = &inspection->pool;
+    inspection->scan.pool = &inspection->pool;
     place->paths[place->path_count++] = inspection->pool.path;
     place->budget = header.budget;
     place->steps = (uint32_t)ucm_divide_up(inspection->pool.extents, UCM_SLOTS_A_STEP);
@@ -205,24 +205,24 @@ int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index
                                  struct ucm_findings *findings)
 {
     if (index >= inspection->count || inspection->places[index].state < UCM_PLACE_PRESENT)
-        return UCM_FAIL(EINVAL, "tier %zu has not been found, so it cannot be walked", index);
-    struct ucm_walk *walk = &inspection->walk;
+        return UCM_FAIL(EINVAL, "tier %zu has not been found, so it cannot be scanned", index);
+    struct ucm_scan *scan = &inspection->scan;
     inspection->current = index;
-    walk->options = options;
-    walk->findings = findings;
+    scan->options = options;
+    scan->findings = findings;
     *findings = (struct ucm_findings){0};
-    return options->removes && walk->pool ? ucm_pool_stay(walk->pool) : 0;
+    return options->removes && scan->pool ? ucm_pool_stay(scan->pool) : 0;
 }
 
 void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step)
 {
     uint32_t medium = inspection->places[inspection->current].medium;
     if (medium == UCM_MEDIUM_POOL)
-        ucm_walk_slots(&inspection->walk, step);
+        ucm_scan_slots(&inspection->scan, step);
     else if (medium == UCM_MEDIUM_BUCKET)
-        ucm_walk_objects(&inspection->walk, &inspection->objects, (uint8_t)step);
+        ucm_scan_objects(&inspection->scan, &inspection->objects, (uint8_t)step);
     else
-        ucm_walk_bucket(&inspection->walk, &inspection->directories[inspection->current], step);
+        ucm_scan_bucket(&inspection->scan, &inspection->directories[inspection->current], step);
 }
 
 int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index, uint64_t budget)
@@ -240,15 +240,15 @@ int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t inde
 
 void ucm_private_inspection_close(struct ucm_inspection *inspection)
 {
-    if (inspection->walk.pool)
-        ucm_pool_end_visit(inspection->walk.pool);
+    if (inspection->scan.pool)
+        ucm_pool_end_visit(inspection->scan.pool);
     for (size_t i = 0; i < inspection->count; i++)
         ucm_directory_close(&inspection->directories[i]);
     if (inspection->objects.tier)
         inspection->objects.tier->ops->close(inspection->objects.tier);
     if (inspection->objects.client)
         ucm_s3_client_close(inspection->objects.client);
-    pthread_mutex_destroy(&inspection->walk.lock);
-    free(inspection->walk.tallies);
+    pthread_mutex_destroy(&inspection->scan.lock);
+    free(inspection->scan.tallies);
     free(inspection);
 }

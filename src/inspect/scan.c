@@ -10,42 +10,42 @@
 
 #define WRITER_TIMEOUT (30 * UCM_SECOND)
 
-static bool is_wanted(const struct ucm_walk *walk, const struct ucm_source *source,
+static bool is_wanted(const struct ucm_scan *scan, const struct ucm_source *source,
                       const struct ucm_record_info *header)
 {
-    const struct ucm_scan_options *options = walk->options;
+    const struct ucm_scan_options *options = scan->options;
     bool is_named = !options->by_namespace;
     for (size_t i = 0; i < options->namespace_count && header->is_known; i++)
         is_named |= ucm_id_equal(&options->namespaces[i], &header->name_space);
     return is_named && source->used_at_ns < options->used_before_ns;
 }
 
-static struct ucm_tally *tally_of(struct ucm_walk *walk, const ucm_id *name_space)
+static struct ucm_tally *tally_of(struct ucm_scan *scan, const ucm_id *name_space)
 {
-    struct ucm_findings *findings = walk->findings;
+    struct ucm_findings *findings = scan->findings;
     for (size_t i = 0; i < findings->tally_count; i++)
-        if (ucm_id_equal(&walk->tallies[i].name_space, name_space))
-            return &walk->tallies[i];
-    if (findings->tally_count == walk->tally_room) {
-        size_t room = 2 * walk->tally_room + 4;
-        struct ucm_tally *more = UCM_SYS_POINTER(realloc, walk->tallies, room * sizeof *more);
+        if (ucm_id_equal(&scan->tallies[i].name_space, name_space))
+            return &scan->tallies[i];
+    if (findings->tally_count == scan->tally_room) {
+        size_t room = 2 * scan->tally_room + 4;
+        struct ucm_tally *more = UCM_SYS_POINTER(realloc, scan->tallies, room * sizeof *more);
         if (!more)
             return NULL;
-        walk->tallies = more;
-        walk->tally_room = room;
+        scan->tallies = more;
+        scan->tally_room = room;
     }
-    findings->tallies = walk->tallies;
-    struct ucm_tally *tally = &walk->tallies[findings->tally_count++];
+    findings->tallies = scan->tallies;
+    struct ucm_tally *tally = &scan->tallies[findings->tally_count++];
     *tally = (struct ucm_tally){.name_space = *name_space, .oldest_ns = INT64_MAX};
     return tally;
 }
 
-static void count(struct ucm_walk *walk, const struct ucm_source *source,
+static void count(struct ucm_scan *scan, const struct ucm_source *source,
                   const struct ucm_record_info *header, bool is_damaged)
 {
-    struct ucm_findings *findings = walk->findings;
-    pthread_mutex_lock(&walk->lock);
-    struct ucm_tally *tally = is_damaged ? NULL : tally_of(walk, &header->name_space);
+    struct ucm_findings *findings = scan->findings;
+    pthread_mutex_lock(&scan->lock);
+    struct ucm_tally *tally = is_damaged ? NULL : tally_of(scan, &header->name_space);
     if (is_damaged) {
         if (findings->damaged < UCM_LISTED_DAMAGE)
             findings->damaged_keys[findings->damaged] = source->key;
@@ -60,14 +60,14 @@ static void count(struct ucm_walk *walk, const struct ucm_source *source,
         if (source->used_at_ns > tally->newest_ns)
             tally->newest_ns = source->used_at_ns;
     }
-    pthread_mutex_unlock(&walk->lock);
+    pthread_mutex_unlock(&scan->lock);
     if (!is_damaged && !tally)
-        ucm_walk_fail(walk, "count", ucm_id_hex(&source->key).text, "", -ENOMEM);
+        ucm_scan_fail(scan, "count", ucm_id_hex(&source->key).text, "", -ENOMEM);
 }
 
-int ucm_walk_uncache(const struct ucm_walk *walk, const ucm_id *key)
+int ucm_scan_uncache(const struct ucm_scan *scan, const ucm_id *key)
 {
-    struct ucm_pool *pool = walk->pool;
+    struct ucm_pool *pool = scan->pool;
     for (int64_t deadline = ucm_now() + WRITER_TIMEOUT; pool; ucm_sleep(UCM_MILLISECOND)) {
         int rc = ucm_pool_remove(pool, key);
         if (rc != -EBUSY || ucm_now() > deadline)
@@ -79,69 +79,69 @@ int ucm_walk_uncache(const struct ucm_walk *walk, const ucm_id *key)
 
 /* From Cache first, so that it is not written back again; and last, since a load may have brought
  * it back up in between. But a sound copy there will do for one that is damaged below. */
-static int remove_record(const struct ucm_walk *walk, struct ucm_source *source)
+static int remove_record(const struct ucm_scan *scan, struct ucm_source *source)
 {
-    if (walk->options->only_damaged)
+    if (scan->options->only_damaged)
         return source->remove(source);
-    int rc = ucm_walk_uncache(walk, &source->key);
+    int rc = ucm_scan_uncache(scan, &source->key);
     if (rc == 0)
         rc = source->remove(source);
-    return rc < 0 ? rc : ucm_walk_uncache(walk, &source->key);
+    return rc < 0 ? rc : ucm_scan_uncache(scan, &source->key);
 }
 
-static void take_newer(struct ucm_walk *walk, struct ucm_source *source, const char *place)
+static void take_newer(struct ucm_scan *scan, struct ucm_source *source, const char *place)
 {
-    const struct ucm_scan_options *options = walk->options;
+    const struct ucm_scan_options *options = scan->options;
     if (source->used_at_ns >= options->used_before_ns)
         return;
     bool removes = options->removes && !options->only_damaged && !options->by_namespace;
-    int rc = removes ? remove_record(walk, source) : 0;
+    int rc = removes ? remove_record(scan, source) : 0;
     if (rc < 0)
-        ucm_walk_fail(walk, "remove a record from", place, "", rc);
-    pthread_mutex_lock(&walk->lock);
-    walk->findings->newer += rc == 0;
-    pthread_mutex_unlock(&walk->lock);
+        ucm_scan_fail(scan, "remove a record from", place, "", rc);
+    pthread_mutex_lock(&scan->lock);
+    scan->findings->newer += rc == 0;
+    pthread_mutex_unlock(&scan->lock);
 }
 
-void ucm_walk_take(struct ucm_walk *walk, struct ucm_source *source,
+void ucm_scan_take(struct ucm_scan *scan, struct ucm_source *source,
                    const struct ucm_record_info *header, int outcome, const char *place)
 {
     bool is_damaged = outcome == -EBADMSG;
     if (outcome < 0 && !is_damaged) {
         if (outcome == -EMEDIUMTYPE)
-            take_newer(walk, source, place);
+            take_newer(scan, source, place);
         else if (!ucm_is_gone(outcome))
-            ucm_walk_fail(walk, "read a record in", place, "", outcome);
+            ucm_scan_fail(scan, "read a record in", place, "", outcome);
         return;
     }
-    if (!is_wanted(walk, source, header))
+    if (!is_wanted(scan, source, header))
         return;
-    bool removes = walk->options->removes && (is_damaged || !walk->options->only_damaged);
-    int rc = removes ? remove_record(walk, source) : 0;
+    bool removes = scan->options->removes && (is_damaged || !scan->options->only_damaged);
+    int rc = removes ? remove_record(scan, source) : 0;
     if (rc < 0)
-        ucm_walk_fail(walk, "remove a record from", place, "", rc);
+        ucm_scan_fail(scan, "remove a record from", place, "", rc);
     else
-        count(walk, source, header, is_damaged);
+        count(scan, source, header, is_damaged);
 }
 
-uint64_t ucm_walk_failures(struct ucm_walk *walk)
+uint64_t ucm_scan_failures(struct ucm_scan *scan)
 {
-    pthread_mutex_lock(&walk->lock);
-    uint64_t failures = walk->findings->failures;
-    pthread_mutex_unlock(&walk->lock);
+    pthread_mutex_lock(&scan->lock);
+    uint64_t failures = scan->findings->failures;
+    pthread_mutex_unlock(&scan->lock);
     return failures;
 }
 
-void ucm_walk_fail(struct ucm_walk *walk, const char *action, const char *place, const char *name,
+void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *place, const char *name,
                    int rc)
 {
-    struct ucm_findings *findings = walk->findings;
-    pthread_mutex_lock(&walk->lock);
+    struct ucm_findings *findings = scan->findings;
+    pthread_mutex_lock(&scan->lock);
     if (findings->failures++ == 0)
         snprintf(findings->first_failure, sizeof findings->first_failure,
                  "cannot %s %.700s%s%s (%s)", action, place, *name ? "/" : "", name,
                  ucm_describe(rc));
-    pthread_mutex_unlock(&walk->lock);
+    pthread_mutex_unlock(&scan->lock);
 }
 
 int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset)

@@ -9,7 +9,7 @@
 
 #define UCM_SLOTS_A_STEP 1024
 
-struct ucm_walk {
+struct ucm_scan {
     const struct ucm_scan_options *options;
     struct ucm_pool *pool; /* NULL if there is none */
     pthread_mutex_t lock;  /* for the rest */
@@ -18,29 +18,29 @@ struct ucm_walk {
     size_t tally_room;
 };
 
-/* ---- walk.c ---- */
+/* ---- scan.c ---- */
 
 /* Counts a record, and removes it, if the options say so. `outcome` is its audit's. */
-void ucm_walk_take(struct ucm_walk *walk, struct ucm_source *source,
+void ucm_scan_take(struct ucm_scan *scan, struct ucm_source *source,
                    const struct ucm_record_info *header, int outcome, const char *place);
 /* Takes a record out of Cache, if there is one and it has it. */
-int ucm_walk_uncache(const struct ucm_walk *walk, const ucm_id *key);
+int ucm_scan_uncache(const struct ucm_scan *scan, const ucm_id *key);
 /* -EBADMSG if the file ends first. */
 int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset);
-uint64_t ucm_walk_failures(struct ucm_walk *walk);
+uint64_t ucm_scan_failures(struct ucm_scan *scan);
 /* As in "cannot `action` `place`/`name`"; the name may be empty. */
-void ucm_walk_fail(struct ucm_walk *walk, const char *action, const char *place, const char *name,
+void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *place, const char *name,
                    int rc);
 
-/* ---- walk_pool.c ---- */
+/* ---- scan_pool.c ---- */
 
-void ucm_walk_slots(struct ucm_walk *walk, uint32_t step);
+void ucm_scan_slots(struct ucm_scan *scan, uint32_t step);
 
-/* ---- walk_files.c ---- */
+/* ---- scan_files.c ---- */
 
-void ucm_walk_bucket(struct ucm_walk *walk, const struct ucm_directory *directory, unsigned bucket);
+void ucm_scan_bucket(struct ucm_scan *scan, const struct ucm_directory *directory, unsigned bucket);
 
-/* ---- walk_objects.c ---- */
+/* ---- scan_objects.c ---- */
 
 struct ucm_objects {
     const char *url;
@@ -49,6 +49,6 @@ struct ucm_objects {
     int64_t timeout_ns;
 };
 
-void ucm_walk_objects(struct ucm_walk *walk, const struct ucm_objects *objects, uint8_t first_byte);
+void ucm_scan_objects(struct ucm_scan *scan, const struct ucm_objects *objects, uint8_t first_byte);
 
 #endif

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 struct bucket {
-    struct ucm_walk *walk;
+    struct ucm_scan *scan;
     struct ucm_path path;
     unsigned number;
     int fd;
@@ -45,7 +45,7 @@ static int audit_file(const struct bucket *bucket, const char *name, struct file
                        O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
     if (file->fd < 0)
         return file->fd;
-    bool verifies = bucket->walk->options->verifies;
+    bool verifies = bucket->scan->options->verifies;
     (void)UCM_SYS_CODE(posix_fadvise, file->fd, 0, 0,
                        verifies ? POSIX_FADV_SEQUENTIAL : POSIX_FADV_RANDOM);
     rc = ucm_record_audit(&file->source, verifies, header);
@@ -71,12 +71,12 @@ static void take_record(struct bucket *bucket, const char *name, const ucm_id *k
     struct file file = {{.key = *key, .read = read_file, .remove = remove_file}, bucket, -1};
     struct ucm_record_info header = {0};
     int outcome = audit_file(bucket, name, &file, &header);
-    ucm_walk_take(bucket->walk, &file.source, &header, outcome, bucket->path.text);
+    ucm_scan_take(bucket->scan, &file.source, &header, outcome, bucket->path.text);
 }
 
 static void take_name(struct bucket *bucket, const char *name)
 {
-    const struct ucm_scan_options *options = bucket->walk->options;
+    const struct ucm_scan_options *options = bucket->scan->options;
     struct ucm_file_name parsed = ucm_parse_file_name(name);
     if (parsed.kind == UCM_FILE_FOREIGN || ucm_bucket_of(&parsed.key) != bucket->number)
         return;
@@ -87,7 +87,7 @@ static void take_name(struct bucket *bucket, const char *name)
     if (parsed.kind == UCM_FILE_RECORD)
         take_record(bucket, name, &parsed.key);
     else if (removes_all && (rc = unlink_name(bucket, name)) < 0)
-        ucm_walk_fail(bucket->walk, "remove", bucket->path.text, name, rc);
+        ucm_scan_fail(bucket->scan, "remove", bucket->path.text, name, rc);
 }
 
 static int list_bucket(struct bucket *bucket)
@@ -116,17 +116,17 @@ static bool is_link(const char *path)
     return UCM_SYS(lstat, path, &status) == 0 && S_ISLNK(status.st_mode);
 }
 
-void ucm_walk_bucket(struct ucm_walk *walk, const struct ucm_directory *directory, unsigned bucket)
+void ucm_scan_bucket(struct ucm_scan *scan, const struct ucm_directory *directory, unsigned bucket)
 {
-    struct bucket open_one = {.walk = walk, .number = bucket};
+    struct bucket open_one = {.scan = scan, .number = bucket};
     const char *path = open_one.path.text;
     ucm_bucket_path(directory, bucket, &open_one.path);
     open_one.fd = UCM_SYS(open, path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     int rc = open_one.fd < 0 ? open_one.fd : list_bucket(&open_one);
     if (rc == -ENOTDIR && is_link(path))
-        ucm_walk_fail(walk, "follow the link", path, "", -EPERM);
+        ucm_scan_fail(scan, "follow the link", path, "", -EPERM);
     else if (rc < 0 && rc != -ENOTDIR && !ucm_is_gone(rc))
-        ucm_walk_fail(walk, "list", path, "", rc);
+        ucm_scan_fail(scan, "list", path, "", rc);
     if (open_one.has_lost_files)
         UCM_SYS(rmdir, path);
 }

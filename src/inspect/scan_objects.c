@@ -10,7 +10,7 @@
 
 struct object {
     struct ucm_source source;
-    struct ucm_walk *walk;
+    struct ucm_scan *scan;
     const struct ucm_objects *objects;
     uint8_t *buffer;
     size_t room;
@@ -56,27 +56,27 @@ static int take_object(const struct ucm_s3_object *listed, void *state)
     object->source = (struct ucm_source){listed->key, listed->bytes, listed->written_at_ns,
                                          read_object, remove_object};
     object->first = object->end = 0;
-    if (ucm_walk_failures(object->walk) >= FAILURES_TO_GIVE_UP)
+    if (ucm_scan_failures(object->scan) >= FAILURES_TO_GIVE_UP)
         return -ECANCELED;
-    if (listed->written_at_ns >= object->walk->options->used_before_ns)
+    if (listed->written_at_ns >= object->scan->options->used_before_ns)
         return 0;
     struct ucm_record_info header = {0};
-    int outcome = ucm_record_audit(&object->source, object->walk->options->verifies, &header);
-    ucm_walk_take(object->walk, &object->source, &header, outcome, object->objects->url);
+    int outcome = ucm_record_audit(&object->source, object->scan->options->verifies, &header);
+    ucm_scan_take(object->scan, &object->source, &header, outcome, object->objects->url);
     return 0;
 }
 
-void ucm_walk_objects(struct ucm_walk *walk, const struct ucm_objects *objects, uint8_t first_byte)
+void ucm_scan_objects(struct ucm_scan *scan, const struct ucm_objects *objects, uint8_t first_byte)
 {
-    if (ucm_walk_failures(walk) >= FAILURES_TO_GIVE_UP)
+    if (ucm_scan_failures(scan) >= FAILURES_TO_GIVE_UP)
         return;
-    size_t room = walk->options->verifies ? WHOLE_READ_BYTES : HEADER_READ_BYTES;
+    size_t room = scan->options->verifies ? WHOLE_READ_BYTES : HEADER_READ_BYTES;
     struct object object = {
-        .walk = walk, .objects = objects, .buffer = UCM_SYS_POINTER(malloc, room), .room = room};
+        .scan = scan, .objects = objects, .buffer = UCM_SYS_POINTER(malloc, room), .room = room};
     int rc = object.buffer ? ucm_s3_list(objects->client, first_byte, objects->timeout_ns,
                                          take_object, &object)
                            : -ENOMEM;
     if (rc < 0)
-        ucm_walk_fail(walk, "list", objects->url, "", rc);
+        ucm_scan_fail(scan, "list", objects->url, "", rc);
     free(object.buffer);
 }

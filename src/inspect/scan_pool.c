@@ -8,7 +8,7 @@
 
 struct chain {
     struct ucm_source source;
-    const struct ucm_walk *walk;
+    const struct ucm_scan *scan;
     uint32_t extent;
     uint64_t extent_offset; /* within the record */
 };
@@ -22,7 +22,7 @@ static int peek(const struct ucm_pool *pool, void *to, const void *mapped, size_
 static int read_chain(struct ucm_source *source, void *to, size_t bytes, uint64_t offset)
 {
     struct chain *chain = UCM_CONTAINER(source, struct chain, source);
-    const struct ucm_pool *pool = chain->walk->pool;
+    const struct ucm_pool *pool = chain->scan->pool;
     int rc = 0;
     for (size_t done = 0; done < bytes && rc == 0;) {
         uint64_t within = offset + done - chain->extent_offset;
@@ -43,14 +43,14 @@ static int read_chain(struct ucm_source *source, void *to, size_t bytes, uint64_
 
 static int remove_chain(struct ucm_source *source)
 {
-    return ucm_walk_uncache(UCM_CONTAINER(source, struct chain, source)->walk, &source->key);
+    return ucm_scan_uncache(UCM_CONTAINER(source, struct chain, source)->scan, &source->key);
 }
 
 /* -ENOENT if the slot holds no record, or no longer the one that it did. */
-static int audit_slot(const struct ucm_walk *walk, uint32_t index, struct chain *chain,
+static int audit_slot(const struct ucm_scan *scan, uint32_t index, struct chain *chain,
                       struct ucm_record_info *header)
 {
-    const struct ucm_pool *pool = walk->pool;
+    const struct ucm_pool *pool = scan->pool;
     for (int audits = 0;; audits++) {
         struct ucm_slot slot = {0};
         int rc = peek(pool, &slot, &pool->slots[index], sizeof slot);
@@ -62,29 +62,29 @@ static int audit_slot(const struct ucm_walk *walk, uint32_t index, struct chain 
         if (audits == AUDITS)
             return -EBADMSG;
         *chain = (struct chain){
-            {slot.key, slot.bytes, slot.rank, read_chain, remove_chain}, walk, index, 0};
-        if ((rc = ucm_record_audit(&chain->source, walk->options->verifies, header)) != -EBADMSG)
+            {slot.key, slot.bytes, slot.rank, read_chain, remove_chain}, scan, index, 0};
+        if ((rc = ucm_record_audit(&chain->source, scan->options->verifies, header)) != -EBADMSG)
             return rc;
     }
 }
 
-static void take_slot(struct ucm_walk *walk, uint32_t index)
+static void take_slot(struct ucm_scan *scan, uint32_t index)
 {
     struct chain chain = {0};
     struct ucm_record_info header = {0};
-    int outcome = audit_slot(walk, index, &chain, &header);
-    ucm_walk_take(walk, &chain.source, &header, outcome, walk->pool->path);
+    int outcome = audit_slot(scan, index, &chain, &header);
+    ucm_scan_take(scan, &chain.source, &header, outcome, scan->pool->path);
 }
 
-void ucm_walk_slots(struct ucm_walk *walk, uint32_t step)
+void ucm_scan_slots(struct ucm_scan *scan, uint32_t step)
 {
-    const struct ucm_pool *pool = walk->pool;
+    const struct ucm_pool *pool = scan->pool;
     uint32_t fresh = 0;
     int rc = peek(pool, &fresh, &pool->header->fresh, sizeof fresh);
     if (rc < 0)
-        ucm_walk_fail(walk, "read", pool->path, "", rc);
+        ucm_scan_fail(scan, "read", pool->path, "", rc);
     uint64_t first = (uint64_t)step * UCM_SLOTS_A_STEP;
     uint64_t end = ucm_min(first + UCM_SLOTS_A_STEP, ucm_min(fresh, pool->extents));
     for (uint64_t index = first; index < end; index++)
-        take_slot(walk, (uint32_t)index);
+        take_slot(scan, (uint32_t)index);
 }

@@ -50,7 +50,7 @@ struct ucm_tally {
 };
 
 struct ucm_findings {
-    struct ucm_tally *tallies; /* of sound records; valid until the next walk begins */
+    struct ucm_tally *tallies; /* of sound records; valid until the next scan begins */
     size_t tally_count;
     uint64_t damaged, damaged_bytes;
     uint64_t newer;    /* of a newer format: never removed by namespace, or as damaged */

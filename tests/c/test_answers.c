@@ -97,15 +97,15 @@ static int near(ucm_answers *answers, const struct ucm_question *question, float
 static void the_scan_equals_its_plain_twin(void **state)
 {
     (void)state;
-    enum { STRIDE = 3 * UCM_SCAN_STEP, ROWS = 50 };
+    enum { STRIDE = 3 * UCM_DOT_STEP, ROWS = 50 };
     int8_t codes[ROWS * STRIDE];
     unsigned seed = 1;
     for (size_t i = 0; i < sizeof codes; i++) /* the first two rows are the extremes */
         codes[i] = (int8_t)(i < STRIDE ? -127 : i / 2 < STRIDE ? 127 : rand_r(&seed) % 255 - 127);
     for (size_t query = 0; query < 4; query++) {
         int32_t fast[ROWS], plain[ROWS];
-        ucm_scan(codes + query * STRIDE, codes, STRIDE, ROWS, fast);
-        ucm_scan_plain(codes + query * STRIDE, codes, STRIDE, ROWS, plain);
+        ucm_dot_products(codes + query * STRIDE, codes, STRIDE, ROWS, fast);
+        ucm_dot_products_plain(codes + query * STRIDE, codes, STRIDE, ROWS, plain);
         assert_memory_equal(fast, plain, sizeof fast);
     }
 }

@@ -46,7 +46,7 @@ class Holdings:
             return Report(place, _NOTHING, place.failure)
         try:
             with progress(f"{title} {place.tier}", place.steps) as advance:
-                found = self._inspection.walk(place, scan_options, advance)
+                found = self._inspection.scan(place, scan_options, advance)
         except StoreError as error:
             return Report(place, _NOTHING, str(error))
         more = f", and {counted(found.failures - 1, 'other')}" if found.failures > 1 else ""
