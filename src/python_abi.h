@@ -16,7 +16,7 @@ struct ucm_answers;
 struct ucm_bridge;
 struct ucm_bridge_request;
 struct ucm_scan_options;
-struct ucm_findings;
+struct ucm_scan_result;
 struct ucm_guess;
 struct ucm_inspection;
 struct ucm_metric;
@@ -111,7 +111,7 @@ ucm_private_inspection_place(const struct ucm_inspection *inspection, size_t ind
 /* Begins a scan of a place that is there. Both structs must outlive the scan. */
 UCM_API int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
                                          const struct ucm_scan_options *options,
-                                         struct ucm_findings *findings);
+                                         struct ucm_scan_result *result);
 /* Takes one of the place's steps. They may run in any order, on many threads at once. */
 UCM_API void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step);
 /* Sets the budget of a directory that is there, and evicts down to it. */

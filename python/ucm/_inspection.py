@@ -95,7 +95,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Findings:
+class ScanResult:
     tallies: list[Tally]
     damaged: int
     damaged_bytes: int
@@ -113,12 +113,12 @@ class Findings:
         return self.damaged_bytes + sum(tally.bytes for tally in self.tallies)
 
 
-def _findings(found: _native.Findings) -> Findings:
+def _scan_result(found: _native.ScanResult) -> ScanResult:
     tallies = [
         Tally(bytes(at.name_space), at.records, at.blocks, at.bytes, at.oldest_ns, at.newest_ns)
         for at in found.tallies[: found.tally_count]
     ]
-    return Findings(
+    return ScanResult(
         sorted(tallies, key=lambda tally: (-tally.bytes, tally.namespace)),
         found.damaged,
         found.damaged_bytes,
@@ -191,7 +191,7 @@ class Inspection:
 
     def scan(
         self, place: Place, scan_options: ScanOptions, advance: Callable[[], None] = lambda: None
-    ) -> Findings:
+    ) -> ScanResult:
         """Calls `advance` after each of the place's steps."""
         namespaces = scan_options.namespaces or ()
         self._scan_options = _native.ScanOptions(
@@ -203,7 +203,7 @@ class Inspection:
             only_damaged=scan_options.only_damaged,
             removes=scan_options.removes,
         )
-        self._found = _native.Findings()
+        self._found = _native.ScanResult()
         _native.check(
             _native.inspection_begin(self._handle, place.index, self._scan_options, self._found)
         )
@@ -221,7 +221,7 @@ class Inspection:
                 ended.wait()
         finally:
             interrupted.set()
-        return _findings(self._found)
+        return _scan_result(self._found)
 
     def _start(self, work: Callable[[], None], count: int) -> list[threading.Event]:
         """The calling thread only waits, so that Ctrl-C ends even a call that hangs. It waits for

@@ -282,7 +282,7 @@ class Tally(ctypes.Structure):
     )
 
 
-class Findings(ctypes.Structure):
+class ScanResult(ctypes.Structure):
     _fields_ = (
         ("tallies", POINTER(Tally)),
         ("tally_count", c_size_t),
@@ -433,7 +433,7 @@ inspection_begin = _bind(
     _blocking,
     "ucm_private_inspection_begin",
     c_int,
-    [c_void_p, c_size_t, POINTER(ScanOptions), POINTER(Findings)],
+    [c_void_p, c_size_t, POINTER(ScanOptions), POINTER(ScanResult)],
 )
 inspection_step = _bind(_blocking, "ucm_private_inspection_step", None, [c_void_p, c_uint32])
 inspection_resize = _bind(

@@ -202,15 +202,15 @@ const struct ucm_place *ucm_private_inspection_place(const struct ucm_inspection
 
 int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
                                  const struct ucm_scan_options *options,
-                                 struct ucm_findings *findings)
+                                 struct ucm_scan_result *result)
 {
     if (index >= inspection->count || inspection->places[index].state < UCM_PLACE_PRESENT)
         return UCM_FAIL(EINVAL, "tier %zu has not been found, so it cannot be scanned", index);
     struct ucm_scan *scan = &inspection->scan;
     inspection->current = index;
     scan->options = options;
-    scan->findings = findings;
-    *findings = (struct ucm_findings){0};
+    scan->result = result;
+    *result = (struct ucm_scan_result){0};
     return options->removes && scan->pool ? ucm_pool_stay(scan->pool) : 0;
 }
 

@@ -22,11 +22,11 @@ static bool is_wanted(const struct ucm_scan *scan, const struct ucm_source *sour
 
 static struct ucm_tally *tally_of(struct ucm_scan *scan, const ucm_id *name_space)
 {
-    struct ucm_findings *findings = scan->findings;
-    for (size_t i = 0; i < findings->tally_count; i++)
+    struct ucm_scan_result *result = scan->result;
+    for (size_t i = 0; i < result->tally_count; i++)
         if (ucm_id_equal(&scan->tallies[i].name_space, name_space))
             return &scan->tallies[i];
-    if (findings->tally_count == scan->tally_room) {
+    if (result->tally_count == scan->tally_room) {
         size_t room = 2 * scan->tally_room + 4;
         struct ucm_tally *more = UCM_SYS_POINTER(realloc, scan->tallies, room * sizeof *more);
         if (!more)
@@ -34,8 +34,8 @@ static struct ucm_tally *tally_of(struct ucm_scan *scan, const ucm_id *name_spac
         scan->tallies = more;
         scan->tally_room = room;
     }
-    findings->tallies = scan->tallies;
-    struct ucm_tally *tally = &scan->tallies[findings->tally_count++];
+    result->tallies = scan->tallies;
+    struct ucm_tally *tally = &scan->tallies[result->tally_count++];
     *tally = (struct ucm_tally){.name_space = *name_space, .oldest_ns = INT64_MAX};
     return tally;
 }
@@ -43,14 +43,14 @@ static struct ucm_tally *tally_of(struct ucm_scan *scan, const ucm_id *name_spac
 static void count(struct ucm_scan *scan, const struct ucm_source *source,
                   const struct ucm_record_info *header, bool is_damaged)
 {
-    struct ucm_findings *findings = scan->findings;
+    struct ucm_scan_result *result = scan->result;
     pthread_mutex_lock(&scan->lock);
     struct ucm_tally *tally = is_damaged ? NULL : tally_of(scan, &header->name_space);
     if (is_damaged) {
-        if (findings->damaged < UCM_LISTED_DAMAGE)
-            findings->damaged_keys[findings->damaged] = source->key;
-        findings->damaged++;
-        findings->damaged_bytes += source->bytes;
+        if (result->damaged < UCM_LISTED_DAMAGE)
+            result->damaged_keys[result->damaged] = source->key;
+        result->damaged++;
+        result->damaged_bytes += source->bytes;
     } else if (tally) {
         tally->records++;
         tally->blocks += header->blocks;
@@ -99,7 +99,7 @@ static void take_newer(struct ucm_scan *scan, struct ucm_source *source, const c
     if (rc < 0)
         ucm_scan_fail(scan, "remove a record from", place, "", rc);
     pthread_mutex_lock(&scan->lock);
-    scan->findings->newer += rc == 0;
+    scan->result->newer += rc == 0;
     pthread_mutex_unlock(&scan->lock);
 }
 
@@ -127,7 +127,7 @@ void ucm_scan_take(struct ucm_scan *scan, struct ucm_source *source,
 uint64_t ucm_scan_failures(struct ucm_scan *scan)
 {
     pthread_mutex_lock(&scan->lock);
-    uint64_t failures = scan->findings->failures;
+    uint64_t failures = scan->result->failures;
     pthread_mutex_unlock(&scan->lock);
     return failures;
 }
@@ -135,12 +135,11 @@ uint64_t ucm_scan_failures(struct ucm_scan *scan)
 void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *place, const char *name,
                    int rc)
 {
-    struct ucm_findings *findings = scan->findings;
+    struct ucm_scan_result *result = scan->result;
     pthread_mutex_lock(&scan->lock);
-    if (findings->failures++ == 0)
-        snprintf(findings->first_failure, sizeof findings->first_failure,
-                 "cannot %s %.700s%s%s (%s)", action, place, *name ? "/" : "", name,
-                 ucm_describe(rc));
+    if (result->failures++ == 0)
+        snprintf(result->first_failure, sizeof result->first_failure, "cannot %s %.700s%s%s (%s)",
+                 action, place, *name ? "/" : "", name, ucm_describe(rc));
     pthread_mutex_unlock(&scan->lock);
 }
 

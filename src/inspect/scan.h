@@ -13,7 +13,7 @@ struct ucm_scan {
     const struct ucm_scan_options *options;
     struct ucm_pool *pool; /* NULL if there is none */
     pthread_mutex_t lock;  /* for the rest */
-    struct ucm_findings *findings;
+    struct ucm_scan_result *result;
     struct ucm_tally *tallies;
     size_t tally_room;
 };

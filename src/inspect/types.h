@@ -49,7 +49,7 @@ struct ucm_tally {
     int64_t oldest_ns, newest_ns;
 };
 
-struct ucm_findings {
+struct ucm_scan_result {
     struct ucm_tally *tallies; /* of sound records; valid until the next scan begins */
     size_t tally_count;
     uint64_t damaged, damaged_bytes;

@@ -11,17 +11,17 @@ from ucm._cli.terminal import CommandError, Exit, progress
 from ucm._cli.units import counted
 from ucm._core import Settings
 from ucm._errors import StoreError
-from ucm._inspection import Findings, Inspection, Medium, Place, ScanOptions, State, Tally
+from ucm._inspection import Inspection, Medium, Place, ScanOptions, ScanResult, State, Tally
 from ucm._model_notes import read_notes
 
-_NOTHING = Findings([], 0, 0, [], 0, "")
+_NOTHING = ScanResult([], 0, 0, [], 0, "")
 _DEFAULT_TIMEOUT_MS = "30000"
 
 
 @dataclass(frozen=True)
 class Report:
     place: Place
-    found: Findings
+    found: ScanResult
     failure: str
 
     @property
