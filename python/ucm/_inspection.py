@@ -85,7 +85,7 @@ class ScanOptions:
 
 
 @dataclass(frozen=True)
-class Tally:
+class NamespaceTotals:
     namespace: bytes
     records: int
     blocks: int
@@ -96,7 +96,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class ScanResult:
-    tallies: list[Tally]
+    namespaces: list[NamespaceTotals]
     damaged: int
     damaged_bytes: int
     damaged_keys: list[bytes]  # the first hundred
@@ -106,20 +106,22 @@ class ScanResult:
 
     @property
     def records(self) -> int:
-        return self.damaged + self.newer + sum(tally.records for tally in self.tallies)
+        return self.damaged + self.newer + sum(totals.records for totals in self.namespaces)
 
     @property
     def size(self) -> int:
-        return self.damaged_bytes + sum(tally.bytes for tally in self.tallies)
+        return self.damaged_bytes + sum(totals.bytes for totals in self.namespaces)
 
 
 def _scan_result(found: _native.ScanResult) -> ScanResult:
-    tallies = [
-        Tally(bytes(at.name_space), at.records, at.blocks, at.bytes, at.oldest_ns, at.newest_ns)
-        for at in found.tallies[: found.tally_count]
+    namespaces = [
+        NamespaceTotals(
+            bytes(at.name_space), at.records, at.blocks, at.bytes, at.oldest_ns, at.newest_ns
+        )
+        for at in found.namespaces[: found.namespace_count]
     ]
     return ScanResult(
-        sorted(tallies, key=lambda tally: (-tally.bytes, tally.namespace)),
+        sorted(namespaces, key=lambda totals: (-totals.bytes, totals.namespace)),
         found.damaged,
         found.damaged_bytes,
         sorted(map(bytes, found.damaged_keys[: found.damaged])),

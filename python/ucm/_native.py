@@ -274,7 +274,7 @@ class ScanOptions(ctypes.Structure):
     )
 
 
-class Tally(ctypes.Structure):
+class NamespaceTotals(ctypes.Structure):
     _fields_ = (
         ("name_space", Id),
         *((name, c_uint64) for name in ("records", "blocks", "bytes")),
@@ -284,8 +284,8 @@ class Tally(ctypes.Structure):
 
 class ScanResult(ctypes.Structure):
     _fields_ = (
-        ("tallies", POINTER(Tally)),
-        ("tally_count", c_size_t),
+        ("namespaces", POINTER(NamespaceTotals)),
+        ("namespace_count", c_size_t),
         *((name, c_uint64) for name in ("damaged", "damaged_bytes", "newer", "failures")),
         ("damaged_keys", Id * 100),
         ("first_failure", c_char * 1024),

@@ -249,6 +249,6 @@ void ucm_private_inspection_close(struct ucm_inspection *inspection)
     if (inspection->objects.client)
         ucm_s3_client_close(inspection->objects.client);
     pthread_mutex_destroy(&inspection->scan.lock);
-    free(inspection->scan.tallies);
+    free(inspection->scan.namespaces);
     free(inspection);
 }

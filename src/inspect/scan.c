@@ -20,24 +20,25 @@ static bool is_wanted(const struct ucm_scan *scan, const struct ucm_source *sour
     return is_named && source->used_at_ns < options->used_before_ns;
 }
 
-static struct ucm_tally *tally_of(struct ucm_scan *scan, const ucm_id *name_space)
+static struct ucm_namespace_totals *totals_of(struct ucm_scan *scan, const ucm_id *name_space)
 {
     struct ucm_scan_result *result = scan->result;
-    for (size_t i = 0; i < result->tally_count; i++)
-        if (ucm_id_equal(&scan->tallies[i].name_space, name_space))
-            return &scan->tallies[i];
-    if (result->tally_count == scan->tally_room) {
-        size_t room = 2 * scan->tally_room + 4;
-        struct ucm_tally *more = UCM_SYS_POINTER(realloc, scan->tallies, room * sizeof *more);
+    for (size_t i = 0; i < result->namespace_count; i++)
+        if (ucm_id_equal(&scan->namespaces[i].name_space, name_space))
+            return &scan->namespaces[i];
+    if (result->namespace_count == scan->namespace_room) {
+        size_t room = 2 * scan->namespace_room + 4;
+        struct ucm_namespace_totals *more =
+            UCM_SYS_POINTER(realloc, scan->namespaces, room * sizeof *more);
         if (!more)
             return NULL;
-        scan->tallies = more;
-        scan->tally_room = room;
+        scan->namespaces = more;
+        scan->namespace_room = room;
     }
-    result->tallies = scan->tallies;
-    struct ucm_tally *tally = &scan->tallies[result->tally_count++];
-    *tally = (struct ucm_tally){.name_space = *name_space, .oldest_ns = INT64_MAX};
-    return tally;
+    result->namespaces = scan->namespaces;
+    struct ucm_namespace_totals *totals = &scan->namespaces[result->namespace_count++];
+    *totals = (struct ucm_namespace_totals){.name_space = *name_space, .oldest_ns = INT64_MAX};
+    return totals;
 }
 
 static void count(struct ucm_scan *scan, const struct ucm_source *source,
@@ -45,23 +46,23 @@ static void count(struct ucm_scan *scan, const struct ucm_source *source,
 {
     struct ucm_scan_result *result = scan->result;
     pthread_mutex_lock(&scan->lock);
-    struct ucm_tally *tally = is_damaged ? NULL : tally_of(scan, &header->name_space);
+    struct ucm_namespace_totals *totals = is_damaged ? NULL : totals_of(scan, &header->name_space);
     if (is_damaged) {
         if (result->damaged < UCM_LISTED_DAMAGE)
             result->damaged_keys[result->damaged] = source->key;
         result->damaged++;
         result->damaged_bytes += source->bytes;
-    } else if (tally) {
-        tally->records++;
-        tally->blocks += header->blocks;
-        tally->bytes += source->bytes;
-        if (source->used_at_ns < tally->oldest_ns)
-            tally->oldest_ns = source->used_at_ns;
-        if (source->used_at_ns > tally->newest_ns)
-            tally->newest_ns = source->used_at_ns;
+    } else if (totals) {
+        totals->records++;
+        totals->blocks += header->blocks;
+        totals->bytes += source->bytes;
+        if (source->used_at_ns < totals->oldest_ns)
+            totals->oldest_ns = source->used_at_ns;
+        if (source->used_at_ns > totals->newest_ns)
+            totals->newest_ns = source->used_at_ns;
     }
     pthread_mutex_unlock(&scan->lock);
-    if (!is_damaged && !tally)
+    if (!is_damaged && !totals)
         ucm_scan_fail(scan, "count", ucm_id_hex(&source->key).text, "", -ENOMEM);
 }
 

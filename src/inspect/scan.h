@@ -14,8 +14,8 @@ struct ucm_scan {
     struct ucm_pool *pool; /* NULL if there is none */
     pthread_mutex_t lock;  /* for the rest */
     struct ucm_scan_result *result;
-    struct ucm_tally *tallies;
-    size_t tally_room;
+    struct ucm_namespace_totals *namespaces;
+    size_t namespace_room;
 };
 
 /* ---- scan.c ---- */

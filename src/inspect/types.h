@@ -43,15 +43,16 @@ struct ucm_scan_options {
     bool removes;      /* from Cache too, or they would still hit */
 };
 
-struct ucm_tally {
+struct ucm_namespace_totals {
     ucm_id name_space;
     uint64_t records, blocks, bytes;
     int64_t oldest_ns, newest_ns;
 };
 
 struct ucm_scan_result {
-    struct ucm_tally *tallies; /* of sound records; valid until the next scan begins */
-    size_t tally_count;
+    struct ucm_namespace_totals
+        *namespaces; /* of sound records; valid until the next scan begins */
+    size_t namespace_count;
     uint64_t damaged, damaged_bytes;
     uint64_t newer;    /* of a newer format: never removed by namespace, or as damaged */
     uint64_t failures; /* records and buckets that could not be read or removed */

@@ -11,7 +11,15 @@ from ucm._cli.terminal import CommandError, Exit, progress
 from ucm._cli.units import counted
 from ucm._core import Settings
 from ucm._errors import StoreError
-from ucm._inspection import Inspection, Medium, Place, ScanOptions, ScanResult, State, Tally
+from ucm._inspection import (
+    Inspection,
+    Medium,
+    NamespaceTotals,
+    Place,
+    ScanOptions,
+    ScanResult,
+    State,
+)
 from ucm._model_notes import read_notes
 
 _NOTHING = ScanResult([], 0, 0, [], 0, "")
@@ -79,7 +87,7 @@ class Holdings:
             raise CommandError(f"{model!r} may be {' or '.join(candidates)}: give the whole name")
         if endings:
             return {key for key, _ in endings}
-        held = {tally.namespace for report in listing() for tally in report.found.tallies}
+        held = {totals.namespace for report in listing() for totals in report.found.namespaces}
         chosen = {key for key in held if len(model) >= 8 and key.hex().startswith(model.lower())}
         if not chosen:
             known = ", ".join(sorted({self.name_of(key) for key in held})[:20]) or "no records"
@@ -107,21 +115,21 @@ class Holdings:
             "records": found.records if is_counted else None,
             "bytes": found.size if is_counted else None,
             "damaged": found.damaged if is_counted else None,
-            "models": [self._model_as_json(tally) for tally in found.tallies],
+            "models": [self._model_as_json(totals) for totals in found.namespaces],
             "gap": report.gap or None,
         }
 
-    def _model_as_json(self, tally: Tally) -> dict[str, Any]:
-        note = self._notes.get(tally.namespace)
+    def _model_as_json(self, totals: NamespaceTotals) -> dict[str, Any]:
+        note = self._notes.get(totals.namespace)
         return {
-            "namespace": tally.namespace.hex(),
+            "namespace": totals.namespace.hex(),
             "names": note.names if note else [],
             "dtype": note.dtype if note else None,
-            "records": tally.records,
-            "blocks": tally.blocks,
-            "bytes": tally.bytes,
-            "oldest_use": _moment(tally.oldest_ns),
-            "newest_use": _moment(tally.newest_ns),
+            "records": totals.records,
+            "blocks": totals.blocks,
+            "bytes": totals.bytes,
+            "oldest_use": _moment(totals.oldest_ns),
+            "newest_use": _moment(totals.newest_ns),
         }
 
 

@@ -23,7 +23,7 @@ def _lines(holdings: "Holdings", reports: Sequence["Report"], verb: str) -> list
             amount = f"{counted(found.records, 'record')} ({size_text(found.size)})"
             lines.append(f"{place.tier}: {verb} {amount} from {place.location}")
         lines += [
-            f"  {holdings.name_of(each.namespace)}: {each.records:,}" for each in found.tallies
+            f"  {holdings.name_of(each.namespace)}: {each.records:,}" for each in found.namespaces
         ]
         if report.gap:
             lines.append(f"{place.tier}: NOT purged, so its records may still hit: {report.gap}")

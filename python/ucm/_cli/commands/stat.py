@@ -33,14 +33,14 @@ def _print(holdings: "Holdings", report: "Report") -> None:
     say(_summary(report))
     rows = [
         (
-            holdings.name_of(tally.namespace),
-            tally.namespace.hex()[:8],
-            f"{tally.records:,}",
-            size_text(tally.bytes),
-            age_text(time.time() - tally.newest_ns / 1e9),
-            age_text(time.time() - tally.oldest_ns / 1e9),
+            holdings.name_of(totals.namespace),
+            totals.namespace.hex()[:8],
+            f"{totals.records:,}",
+            size_text(totals.bytes),
+            age_text(time.time() - totals.newest_ns / 1e9),
+            age_text(time.time() - totals.oldest_ns / 1e9),
         )
-        for tally in report.found.tallies
+        for totals in report.found.namespaces
     ]
     if rows:
         print_table(("Model", "Namespace", "Records", "Size", "Newest", "Oldest"), rows, (0, 1))
