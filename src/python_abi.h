@@ -20,7 +20,7 @@ struct ucm_scan_result;
 struct ucm_guess;
 struct ucm_inspection;
 struct ucm_metric;
-struct ucm_place;
+struct ucm_tier_info;
 struct ucm_question;
 struct ucm_reading;
 struct ucm_rope_batch;
@@ -103,16 +103,16 @@ UCM_API void ucm_private_bridge_free(struct ucm_bridge *bridge);
 /* Only reads the settings, which must outlive it. */
 UCM_API int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count,
                                         struct ucm_inspection **out);
-/* Finds each place's state, once. Fails only for a mistake in the settings. May hang in a mount. */
+/* Finds each tier's state, once. Fails only for a mistake in the settings. May hang in a mount. */
 UCM_API int ucm_private_inspection_reach(struct ucm_inspection *inspection);
 /* NULL past the last. */
-UCM_API const struct ucm_place *
-ucm_private_inspection_place(const struct ucm_inspection *inspection, size_t index);
-/* Begins a scan of a place that is there. Both structs must outlive the scan. */
+UCM_API const struct ucm_tier_info *
+ucm_private_inspection_tier(const struct ucm_inspection *inspection, size_t index);
+/* Begins a scan of a tier that is there. Both structs must outlive the scan. */
 UCM_API int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
                                          const struct ucm_scan_options *options,
                                          struct ucm_scan_result *result);
-/* Takes one of the place's steps. They may run in any order, on many threads at once. */
+/* Takes one of the tier's steps. They may run in any order, on many threads at once. */
 UCM_API void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step);
 /* Sets the budget of a directory that is there, and evicts down to it. */
 UCM_API int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index,

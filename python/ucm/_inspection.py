@@ -43,7 +43,7 @@ class Origin(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Place:
+class TierInfo:
     index: int
     tier: str
     paths: list[str]
@@ -152,29 +152,29 @@ class Inspection:
         if all(ended.wait(1) for ended in self._running):
             self._ends.close()
 
-    def places(self) -> list[Place]:
-        pointers = (_native.inspection_place(self._handle, index) for index in itertools.count())
+    def tiers(self) -> list[TierInfo]:
+        pointers = (_native.inspection_tier(self._handle, index) for index in itertools.count())
         return [
-            Place(
+            TierInfo(
                 index,
-                place.tier.decode(),
-                [os.fsdecode(path) for path in place.paths[: place.path_count]],
-                Medium(place.medium),
-                State(place.state),
-                place.steps,
-                None if place.budget == _UNKNOWN_BUDGET else place.budget,
-                os.fsdecode(place.failure),
-                place.origin,
+                tier.tier.decode(),
+                [os.fsdecode(path) for path in tier.paths[: tier.path_count]],
+                Medium(tier.medium),
+                State(tier.state),
+                tier.steps,
+                None if tier.budget == _UNKNOWN_BUDGET else tier.budget,
+                os.fsdecode(tier.failure),
+                tier.origin,
             )
-            for index, place in enumerate(at.contents for at in itertools.takewhile(bool, pointers))
+            for index, tier in enumerate(at.contents for at in itertools.takewhile(bool, pointers))
         ]
 
     def reach(self, seconds: float) -> bool:
         """False if a mount still hangs after that long."""
         return self._call(lambda: _native.inspection_reach(self._handle), seconds)
 
-    def resize(self, place: Place, budget: int) -> None:
-        self._call(lambda: _native.inspection_resize(self._handle, place.index, budget), None)
+    def resize(self, tier: TierInfo, budget: int) -> None:
+        self._call(lambda: _native.inspection_resize(self._handle, tier.index, budget), None)
 
     def _call(self, call: Callable[[], int], seconds: float | None) -> bool:
         errors: list[Exception] = []
@@ -192,9 +192,9 @@ class Inspection:
         return has_ended
 
     def scan(
-        self, place: Place, scan_options: ScanOptions, advance: Callable[[], None] = lambda: None
+        self, tier: TierInfo, scan_options: ScanOptions, advance: Callable[[], None] = lambda: None
     ) -> ScanResult:
-        """Calls `advance` after each of the place's steps."""
+        """Calls `advance` after each of the tier's steps."""
         namespaces = scan_options.namespaces or ()
         self._scan_options = _native.ScanOptions(
             namespaces=b"".join(namespaces),
@@ -207,9 +207,9 @@ class Inspection:
         )
         self._found = _native.ScanResult()
         _native.check(
-            _native.inspection_begin(self._handle, place.index, self._scan_options, self._found)
+            _native.inspection_begin(self._handle, tier.index, self._scan_options, self._found)
         )
-        steps, interrupted = iter(range(place.steps)), threading.Event()
+        steps, interrupted = iter(range(tier.steps)), threading.Event()
 
         def run() -> None:
             for step in steps:
@@ -241,10 +241,10 @@ class Inspection:
         return self._running
 
 
-def places_of(settings: Settings) -> list[Place]:
+def tiers_of(settings: Settings) -> list[TierInfo]:
     """By the settings alone: it touches no file of the store."""
     inspection = Inspection(settings, bridged=False)
     try:
-        return inspection.places()
+        return inspection.tiers()
     finally:
         inspection.close()

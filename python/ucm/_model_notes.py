@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ucm._core import Settings
 from ucm._errors import StoreError
-from ucm._inspection import FORMAT_DIRECTORY, Medium, Place, places_of
+from ucm._inspection import FORMAT_DIRECTORY, Medium, TierInfo, tiers_of
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -30,7 +30,7 @@ class Note:
     dtype: str
 
 
-def _folders(places: Sequence[Place]) -> list[Path]:
+def _folders(places: Sequence[TierInfo]) -> list[Path]:
     roots = (place.paths[0] for place in places if place.medium is Medium.DIRECTORY)
     if folders := [Path(root, FORMAT_DIRECTORY) for root in roots]:
         return folders
@@ -60,7 +60,7 @@ def _notes_in(folder: Path) -> list[Path]:
         return []
 
 
-def read_notes(places: Sequence[Place]) -> dict[bytes, Note]:
+def read_notes(places: Sequence[TierInfo]) -> dict[bytes, Note]:
     paths = (path for folder in _folders(places) for path in _notes_in(folder))
     return {bytes.fromhex(path.stem): note for path in paths if (note := _read(path))}
 
@@ -85,7 +85,7 @@ def _write(folder: Path, namespace: bytes, note: Note) -> None:
 
 def _leave(settings: Settings, namespace: bytes, note: Note) -> None:
     try:
-        for folder in _folders(places_of(settings)):
+        for folder in _folders(tiers_of(settings)):
             if folder.name != FORMAT_DIRECTORY:  # which is the store's to make
                 folder.parent.mkdir(0o700, parents=True, exist_ok=True)
                 folder.mkdir(0o700, exist_ok=True)

@@ -252,7 +252,7 @@ class Guess(ctypes.Structure):
     _fields_ = tuple((name, c_size_t) for name in ("first", "count", "matched"))
 
 
-class Place(ctypes.Structure):
+class TierInfo(ctypes.Structure):
     """This and the next three mirror src/inspect/types.h."""
 
     _fields_ = (
@@ -426,8 +426,8 @@ inspection_open = _bind(
     _blocking, "ucm_private_inspection_open", c_int, [POINTER(Setting), c_size_t, _Out]
 )
 inspection_reach = _bind(_blocking, "ucm_private_inspection_reach", c_int, [c_void_p])
-inspection_place = _bind(
-    _instant, "ucm_private_inspection_place", POINTER(Place), [c_void_p, c_size_t]
+inspection_tier = _bind(
+    _instant, "ucm_private_inspection_tier", POINTER(TierInfo), [c_void_p, c_size_t]
 )
 inspection_begin = _bind(
     _blocking,

@@ -15,7 +15,7 @@
 struct ucm_inspection {
     struct ucm_config config;
     size_t count, current;
-    struct ucm_place places[UCM_MAX_TIERS];
+    struct ucm_tier_info tiers[UCM_MAX_TIERS];
     struct ucm_directory directories[UCM_MAX_TIERS];
     struct ucm_pool pool;
     struct ucm_objects objects;
@@ -26,27 +26,27 @@ static int describe(struct ucm_inspection *inspection, size_t index)
 {
     const struct ucm_config *config = &inspection->config;
     const struct ucm_stage *stage = &config->pipeline.stages[index];
-    struct ucm_place *place = &inspection->places[index];
-    *place =
-        (struct ucm_place){.tier = stage->name, .medium = UCM_MEDIUM_OTHER, .budget = UCM_DERIVED};
+    struct ucm_tier_info *info = &inspection->tiers[index];
+    *info = (struct ucm_tier_info){
+        .tier = stage->name, .medium = UCM_MEDIUM_OTHER, .budget = UCM_DERIVED};
     if (stage->kind == UCM_TIER_S3) {
-        place->medium = UCM_MEDIUM_BUCKET;
-        place->paths[place->path_count++] = config->s3.url;
+        info->medium = UCM_MEDIUM_BUCKET;
+        info->paths[info->path_count++] = config->s3.url;
     }
     if (stage->kind == UCM_TIER_CACHE) {
-        place->medium = UCM_MEDIUM_POOL;
-        place->budget = config->cache_capacity;
-        place->paths[place->path_count++] = config->cache_directory;
+        info->medium = UCM_MEDIUM_POOL;
+        info->budget = config->cache_capacity;
+        info->paths[info->path_count++] = config->cache_directory;
     }
     if (stage->kind >= UCM_DISK_KINDS)
         return 0;
     const struct ucm_disk_config *disk = &config->disks[stage->kind];
     struct ucm_directory *directory = &inspection->directories[index];
     int rc = ucm_directory_init(directory, &disk->directories, config->share_with_group);
-    place->medium = UCM_MEDIUM_DIRECTORY;
-    place->budget = disk->capacity;
-    for (; place->path_count < directory->root_count; place->path_count++)
-        place->paths[place->path_count] = directory->given[place->path_count];
+    info->medium = UCM_MEDIUM_DIRECTORY;
+    info->budget = disk->capacity;
+    for (; info->path_count < directory->root_count; info->path_count++)
+        info->paths[info->path_count] = directory->given[info->path_count];
     return rc;
 }
 
@@ -69,35 +69,35 @@ int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count
     return rc;
 }
 
-static void note_outcome(struct ucm_place *place, int rc)
+static void note_outcome(struct ucm_tier_info *info, int rc)
 {
-    place->state = rc >= 0 ? UCM_PLACE_PRESENT : UCM_PLACE_FAILED;
+    info->state = rc >= 0 ? UCM_TIER_STATE_PRESENT : UCM_TIER_STATE_FAILED;
     if (rc == -ENOENT)
-        place->state = UCM_PLACE_ABSENT;
+        info->state = UCM_TIER_STATE_ABSENT;
     else if (rc < 0)
-        snprintf(place->failure, sizeof place->failure, "%s", ucm_last_error());
+        snprintf(info->failure, sizeof info->failure, "%s", ucm_last_error());
 }
 
 /* Gives its identity as a store that writes sees it, and as one that may only read does. */
-static int reach_directory(struct ucm_place *place, struct ucm_directory *directory,
+static int reach_directory(struct ucm_tier_info *info, struct ucm_directory *directory,
                            ucm_id *for_writers, ucm_id *for_readers)
 {
     struct ucm_ledger_entry entry = {0};
     int found = ucm_directory_find(directory);
     int rc = found < 0 ? found : ucm_ledger_peek(directory, &entry);
     if (rc == 0) {
-        place->budget = entry.budget;
-        place->origin = entry.origin;
+        info->budget = entry.budget;
+        info->origin = entry.origin;
     } else {
         entry.store_id = (ucm_id){{0}};
-        place->origin = UCM_ORIGIN_SETTING;
+        info->origin = UCM_ORIGIN_SETTING;
     }
     /* Without the store's id, its pool would be taken for absent. */
     if (found == 0 && rc < 0 && rc != -ENOENT && rc != -EBADMSG)
         found = UCM_FAIL(-rc, "cannot read the ledger in %s (%s): run this as the server's user",
                          directory->roots[0], ucm_describe(rc));
-    note_outcome(place, found);
-    place->steps = UCM_FAN_OUT;
+    note_outcome(info, found);
+    info->steps = UCM_FAN_OUT;
 
     char *const *paths = found < 0 ? directory->given : directory->roots;
     size_t count = directory->root_count;
@@ -111,7 +111,7 @@ static int stop_at_first(const struct ucm_s3_object *object, void *state)
     return -EEXIST;
 }
 
-static int reach_bucket(struct ucm_inspection *inspection, struct ucm_place *place,
+static int reach_bucket(struct ucm_inspection *inspection, struct ucm_tier_info *info,
                         ucm_id *for_writers, ucm_id *for_readers)
 {
     const struct ucm_config *config = &inspection->config;
@@ -123,8 +123,8 @@ static int reach_bucket(struct ucm_inspection *inspection, struct ucm_place *pla
         return rc;
     /* In less time than the caller gives the whole of reaching. */
     rc = ucm_s3_list(objects->client, 0, objects->timeout_ns / 2, stop_at_first, NULL);
-    note_outcome(place, rc == 0 || rc == -EEXIST ? 0 : -EIO);
-    place->steps = UINT8_MAX + 1;
+    note_outcome(info, rc == 0 || rc == -EEXIST ? 0 : -EIO);
+    info->steps = UINT8_MAX + 1;
     *for_writers = objects->tier->identity;
     return ucm_s3_identify(ucm_s3_client_address(objects->client), true, for_readers);
 }
@@ -159,18 +159,18 @@ static int visit_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2]
 
 static void reach_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2])
 {
-    struct ucm_place *place = inspection->places;
+    struct ucm_tier_info *info = inspection->tiers;
     struct ucm_pool_header header = {0};
     int users = visit_pool(inspection, identities, &header);
-    note_outcome(place, users);
+    note_outcome(info, users);
     if (users < 0)
         return;
     if (users == 0)
-        place->state = UCM_PLACE_LEFT_OVER;
+        info->state = UCM_TIER_STATE_LEFT_OVER;
     inspection->scan.pool = &inspection->pool;
-    place->paths[place->path_count++] = inspection->pool.path;
-    place->budget = header.budget;
-    place->steps = (uint32_t)ucm_divide_up(inspection->pool.extents, UCM_SLOTS_A_STEP);
+    info->paths[info->path_count++] = inspection->pool.path;
+    info->budget = header.budget;
+    info->steps = (uint32_t)ucm_divide_up(inspection->pool.extents, UCM_SLOTS_A_STEP);
 }
 
 int ucm_private_inspection_reach(struct ucm_inspection *inspection)
@@ -178,33 +178,33 @@ int ucm_private_inspection_reach(struct ucm_inspection *inspection)
     ucm_id identities[UCM_MAX_TIERS][2] = {0};
     int rc = 0;
     for (size_t i = 0; i < inspection->count && rc == 0; i++) {
-        struct ucm_place *place = &inspection->places[i];
-        if (place->medium == UCM_MEDIUM_DIRECTORY) {
-            rc = reach_directory(place, &inspection->directories[i], &identities[i][0],
+        struct ucm_tier_info *info = &inspection->tiers[i];
+        if (info->medium == UCM_MEDIUM_DIRECTORY) {
+            rc = reach_directory(info, &inspection->directories[i], &identities[i][0],
                                  &identities[i][1]);
-        } else if (place->medium == UCM_MEDIUM_BUCKET) {
-            rc = reach_bucket(inspection, place, &identities[i][0], &identities[i][1]);
-        } else if (place->medium == UCM_MEDIUM_OTHER) {
+        } else if (info->medium == UCM_MEDIUM_BUCKET) {
+            rc = reach_bucket(inspection, info, &identities[i][0], &identities[i][1]);
+        } else if (info->medium == UCM_MEDIUM_OTHER) {
             rc = identify_other(&inspection->config, i, &identities[i][0]);
             identities[i][1] = identities[i][0];
         }
     }
-    if (rc == 0 && inspection->count > 0 && inspection->places->medium == UCM_MEDIUM_POOL)
+    if (rc == 0 && inspection->count > 0 && inspection->tiers->medium == UCM_MEDIUM_POOL)
         reach_pool(inspection, identities);
     return rc;
 }
 
-const struct ucm_place *ucm_private_inspection_place(const struct ucm_inspection *inspection,
-                                                     size_t index)
+const struct ucm_tier_info *ucm_private_inspection_tier(const struct ucm_inspection *inspection,
+                                                        size_t index)
 {
-    return index < inspection->count ? &inspection->places[index] : NULL;
+    return index < inspection->count ? &inspection->tiers[index] : NULL;
 }
 
 int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
                                  const struct ucm_scan_options *options,
                                  struct ucm_scan_result *result)
 {
-    if (index >= inspection->count || inspection->places[index].state < UCM_PLACE_PRESENT)
+    if (index >= inspection->count || inspection->tiers[index].state < UCM_TIER_STATE_PRESENT)
         return UCM_FAIL(EINVAL, "tier %zu has not been found, so it cannot be scanned", index);
     struct ucm_scan *scan = &inspection->scan;
     inspection->current = index;
@@ -216,7 +216,7 @@ int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index
 
 void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step)
 {
-    uint32_t medium = inspection->places[inspection->current].medium;
+    uint32_t medium = inspection->tiers[inspection->current].medium;
     if (medium == UCM_MEDIUM_POOL)
         ucm_scan_slots(&inspection->scan, step);
     else if (medium == UCM_MEDIUM_BUCKET)
@@ -227,8 +227,8 @@ void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t ste
 
 int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index, uint64_t budget)
 {
-    if (index >= inspection->count || inspection->places[index].medium != UCM_MEDIUM_DIRECTORY ||
-        inspection->places[index].state != UCM_PLACE_PRESENT)
+    if (index >= inspection->count || inspection->tiers[index].medium != UCM_MEDIUM_DIRECTORY ||
+        inspection->tiers[index].state != UCM_TIER_STATE_PRESENT)
         return UCM_FAIL(EINVAL, "tier %zu is not a directory that has been found", index);
     struct ucm_directory *directory = &inspection->directories[index];
     int rc = ucm_directory_connect(directory);

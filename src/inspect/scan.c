@@ -90,7 +90,7 @@ static int remove_record(const struct ucm_scan *scan, struct ucm_source *source)
     return rc < 0 ? rc : ucm_scan_uncache(scan, &source->key);
 }
 
-static void take_newer(struct ucm_scan *scan, struct ucm_source *source, const char *place)
+static void take_newer(struct ucm_scan *scan, struct ucm_source *source, const char *location)
 {
     const struct ucm_scan_options *options = scan->options;
     if (source->used_at_ns >= options->used_before_ns)
@@ -98,21 +98,21 @@ static void take_newer(struct ucm_scan *scan, struct ucm_source *source, const c
     bool removes = options->removes && !options->only_damaged && !options->by_namespace;
     int rc = removes ? remove_record(scan, source) : 0;
     if (rc < 0)
-        ucm_scan_fail(scan, "remove a record from", place, "", rc);
+        ucm_scan_fail(scan, "remove a record from", location, "", rc);
     pthread_mutex_lock(&scan->lock);
     scan->result->newer += rc == 0;
     pthread_mutex_unlock(&scan->lock);
 }
 
 void ucm_scan_take(struct ucm_scan *scan, struct ucm_source *source,
-                   const struct ucm_record_info *header, int outcome, const char *place)
+                   const struct ucm_record_info *header, int outcome, const char *location)
 {
     bool is_damaged = outcome == -EBADMSG;
     if (outcome < 0 && !is_damaged) {
         if (outcome == -EMEDIUMTYPE)
-            take_newer(scan, source, place);
+            take_newer(scan, source, location);
         else if (!ucm_is_gone(outcome))
-            ucm_scan_fail(scan, "read a record in", place, "", outcome);
+            ucm_scan_fail(scan, "read a record in", location, "", outcome);
         return;
     }
     if (!is_wanted(scan, source, header))
@@ -120,7 +120,7 @@ void ucm_scan_take(struct ucm_scan *scan, struct ucm_source *source,
     bool removes = scan->options->removes && (is_damaged || !scan->options->only_damaged);
     int rc = removes ? remove_record(scan, source) : 0;
     if (rc < 0)
-        ucm_scan_fail(scan, "remove a record from", place, "", rc);
+        ucm_scan_fail(scan, "remove a record from", location, "", rc);
     else
         count(scan, source, header, is_damaged);
 }
@@ -133,14 +133,14 @@ uint64_t ucm_scan_failures(struct ucm_scan *scan)
     return failures;
 }
 
-void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *place, const char *name,
-                   int rc)
+void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *location,
+                   const char *name, int rc)
 {
     struct ucm_scan_result *result = scan->result;
     pthread_mutex_lock(&scan->lock);
     if (result->failures++ == 0)
         snprintf(result->first_failure, sizeof result->first_failure, "cannot %s %.700s%s%s (%s)",
-                 action, place, *name ? "/" : "", name, ucm_describe(rc));
+                 action, location, *name ? "/" : "", name, ucm_describe(rc));
     pthread_mutex_unlock(&scan->lock);
 }
 

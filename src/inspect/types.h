@@ -11,16 +11,16 @@
 
 enum ucm_medium { UCM_MEDIUM_POOL, UCM_MEDIUM_DIRECTORY, UCM_MEDIUM_BUCKET, UCM_MEDIUM_OTHER };
 
-enum ucm_place_state {
-    UCM_PLACE_UNLISTED, /* not reached yet, or a medium that cannot be listed */
-    UCM_PLACE_ABSENT,
-    UCM_PLACE_FAILED,
-    UCM_PLACE_PRESENT,
-    UCM_PLACE_LEFT_OVER, /* a pool that no process uses */
+enum ucm_tier_state {
+    UCM_TIER_STATE_UNLISTED, /* not reached yet, or a medium that cannot be listed */
+    UCM_TIER_STATE_ABSENT,
+    UCM_TIER_STATE_FAILED,
+    UCM_TIER_STATE_PRESENT,
+    UCM_TIER_STATE_LEFT_OVER, /* a pool that no process uses */
 };
 
 /* A tier that keeps records. */
-struct ucm_place {
+struct ucm_tier_info {
     const char *tier;
     /* Its directories or its bucket, as given. Cache has its directory, and once that is reached,
      * also its pool. */

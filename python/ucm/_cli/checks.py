@@ -19,7 +19,7 @@ from ucm._cli.terminal import CommandError
 from ucm._cli.units import budget_text, size_text
 from ucm._core import Settings
 from ucm._errors import BadInputError, StoreError
-from ucm._inspection import FORMAT_DIRECTORY, Medium, Origin, Place, places_of
+from ucm._inspection import FORMAT_DIRECTORY, Medium, Origin, TierInfo, tiers_of
 from ucm._shared_memory import room_for_a_pool
 from ucm._vllm_versions import INSTALL, TESTED_VERSIONS, check_version
 
@@ -103,7 +103,7 @@ def _io_uring() -> Check:
     return Check("io_uring", Status.OK, f"{state} here; UCM does not use it")
 
 
-def _shared_memory(place: Place) -> Check:
+def _shared_memory(place: TierInfo) -> Check:
     name, directory = "Shared memory", place.paths[0]
     fix = "enlarge it (docker's --shm-size), or set cache_directory to a larger tmpfs"
     try:
@@ -123,7 +123,7 @@ def _shared_memory(place: Place) -> Check:
     return Check(name, Status.OK, finding)
 
 
-def _direct_io(settings: Settings, place: Place) -> Check:
+def _direct_io(settings: Settings, place: TierInfo) -> Check:
     name = f"Direct I/O, {place.tier}"
     is_set = dict(settings).get("io_direct", "").lower() in ("true", "yes", "on", "1")
     setting = f"io_direct is {'on' if is_set else 'off'}"
@@ -138,7 +138,7 @@ def _direct_io(settings: Settings, place: Place) -> Check:
     return Check(name, Status.OK, f"{'works' if is_allowed else 'refused'}; {setting}")
 
 
-def _disk(place: Place, finding: str) -> Check:
+def _disk(place: TierInfo, finding: str) -> Check:
     root = Path(place.paths[0], FORMAT_DIRECTORY)
     free = shutil.disk_usage(nearest_directory(str(root))).free
     finding += f"; {size_text(free)} free"
@@ -153,7 +153,7 @@ def _disk(place: Place, finding: str) -> Check:
     return Check(place.tier, Status.OK, finding)
 
 
-def _budget(settings: Settings, place: Place) -> Check:
+def _budget(settings: Settings, place: TierInfo) -> Check:
     name, asked = f"Budget, {place.tier}", place.budget
     try:
         with holdings_of(settings) as holdings:
@@ -176,7 +176,7 @@ def _budget(settings: Settings, place: Place) -> Check:
     return Check(name, Status.WARNING, finding, "run `ucm resize`, or take it out of the config")
 
 
-def _rights(place: Place) -> Check | None:
+def _rights(place: TierInfo) -> Check | None:
     root = Path(place.paths[0], FORMAT_DIRECTORY)
     if not os.path.isdir(root) or os.access(root, os.R_OK | os.W_OK | os.X_OK):
         return None
@@ -187,7 +187,7 @@ def _rights(place: Place) -> Check | None:
     return Check(place.tier, Status.PROBLEM, f"this user may not read {root}", fix)
 
 
-def _tier(settings: Settings, place: Place) -> Check:
+def _tier(settings: Settings, place: TierInfo) -> Check:
     finding = "saved and loaded a test record" + (f" in {place.location}" if place.location else "")
     if place.medium is Medium.DIRECTORY and (lack := _rights(place)):
         return lack
@@ -215,7 +215,7 @@ def run_checks(config_file: Path | None) -> Iterator[Check]:
     yield from (_vllm(), _plug_in(), _device(), _io_uring())
     try:
         config = load_config(config_file)
-        places = places_of(config.store)
+        places = tiers_of(config.store)
     except StoreError as error:
         yield _problem("Config", error, "correct it, and run this again to check the tiers")
         return

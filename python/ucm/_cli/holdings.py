@@ -15,10 +15,10 @@ from ucm._inspection import (
     Inspection,
     Medium,
     NamespaceTotals,
-    Place,
     ScanOptions,
     ScanResult,
     State,
+    TierInfo,
 )
 from ucm._model_notes import read_notes
 
@@ -28,7 +28,7 @@ _DEFAULT_TIMEOUT_MS = "30000"
 
 @dataclass(frozen=True)
 class Report:
-    place: Place
+    place: TierInfo
     found: ScanResult
     failure: str
 
@@ -43,13 +43,13 @@ class Report:
 class Holdings:
     def __init__(self, inspection: Inspection) -> None:
         self._inspection = inspection
-        self.places = inspection.places()
+        self.places = inspection.tiers()
         self._notes = read_notes(self.places)
 
     def walk(self, title: str, scan_options: ScanOptions) -> list[Report]:
         return [self._walk(title, place, scan_options) for place in self.places]
 
-    def _walk(self, title: str, place: Place, scan_options: ScanOptions) -> Report:
+    def _walk(self, title: str, place: TierInfo, scan_options: ScanOptions) -> Report:
         if not place.is_there:
             return Report(place, _NOTHING, place.failure)
         try:
@@ -65,7 +65,7 @@ class Holdings:
             return Report(place, replace(found, newer=0), failure or newer)
         return Report(place, found, failure)
 
-    def resize(self, place: Place, budget: int) -> None:
+    def resize(self, place: TierInfo, budget: int) -> None:
         with progress(f"Resizing {place.tier}", None):
             self._inspection.resize(place, budget)
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ucm._core import Blocks, Layout, Memory, Settings, Store
 from ucm._errors import StoreError
-from ucm._inspection import Medium, Place
+from ucm._inspection import Medium, TierInfo
 from ucm._native import ID_BYTES
 from ucm._store_settings import is_third_party_key
 
@@ -45,7 +45,7 @@ def nearest_directory(path: str) -> Path:
     return next(each for each in (absolute, *absolute.parents) if os.path.lexists(each))
 
 
-def _scratch_folders(place: Place, ends: ExitStack) -> list[str]:
+def _scratch_folders(place: TierInfo, ends: ExitStack) -> list[str]:
     if place.medium is Medium.POOL:
         key, parents = "cache_directory", [Path(place.paths[0])]
     elif place.medium is Medium.DIRECTORY:
@@ -65,7 +65,7 @@ def _scratch_folders(place: Place, ends: ExitStack) -> list[str]:
     return folders
 
 
-def _alone(settings: Settings, place: Place, folders: Sequence[str], size: int) -> Settings:
+def _alone(settings: Settings, place: TierInfo, folders: Sequence[str], size: int) -> Settings:
     own = f"{place.tier.lower()}_"
     kept = [
         (key, value)
@@ -118,7 +118,7 @@ def _trial(store: Store, folders: Sequence[str], records: int, shard_bytes: int)
 
 def run_trials(
     settings: Settings,
-    place: Place,
+    place: TierInfo,
     size: int,
     record_bytes: int,
     rounds: int,

@@ -94,7 +94,7 @@ def bench(
     from ucm._cli import kv_size
     from ucm._cli.probe import run_trials
     from ucm._errors import StoreError
-    from ucm._inspection import places_of
+    from ucm._inspection import tiers_of
 
     moved = parse_size("--size", size)
     if moved < _RECORD_BYTES.start:
@@ -106,7 +106,7 @@ def bench(
     record_bytes = min(max(record_bytes, _RECORD_BYTES.start), _RECORD_BYTES.stop)
 
     results = []
-    for place in places_of(settings.store):
+    for place in tiers_of(settings.store):
         result = Result(place.tier, place.location)
         try:
             with progress(f"Measuring {place.tier}", rounds) as advance:

@@ -7,7 +7,7 @@ from ucm._cli.terminal import CommandError, Exit, print_json, say
 from ucm._cli.units import budget_text, parse_size
 
 if TYPE_CHECKING:
-    from ucm._inspection import Place
+    from ucm._inspection import TierInfo
 
 
 def _budget(size: str) -> int:
@@ -17,7 +17,7 @@ def _budget(size: str) -> int:
     return budget
 
 
-def _directory(places: list["Place"], tier: str | None) -> "Place":
+def _directory(places: list["TierInfo"], tier: str | None) -> "TierInfo":
     from ucm._inspection import Medium
 
     directories = [place for place in places if place.medium is Medium.DIRECTORY]
@@ -43,7 +43,7 @@ def resize(
 ) -> None:
     """Set a directory's budget for all its writers, and evict down to it."""
     from ucm._cli.holdings import holdings_of
-    from ucm._inspection import places_of
+    from ucm._inspection import tiers_of
 
     budget, settings = _budget(size), options.load_config(config).store
     with holdings_of(settings) as holdings:
@@ -53,7 +53,7 @@ def resize(
         print_json({"tier": place.tier, "location": place.location, "budget_bytes": budget})
         return
     say(f"{place.tier}: the budget of {place.location} is now {budget_text(budget)}")
-    if 0 < budget < (configured := places_of(settings)[place.index].budget or 0):
+    if 0 < budget < (configured := tiers_of(settings)[place.index].budget or 0):
         say(
             f"This config gives it {budget_text(configured)}, and would raise it again at the next "
             "start: lower that for every writer.",

@@ -75,10 +75,10 @@ def serve(
     """
     from ucm._cli.local_server import VLLM, require_vllm, ucm_flags
     from ucm._config import FILE_KEY
-    from ucm._inspection import places_of
+    from ucm._inspection import tiers_of
 
     theirs, file = _split(arguments)
-    places_of(options.load_config(file).store)  # a mistake shows now, not after vLLM has loaded
+    tiers_of(options.load_config(file).store)  # a mistake shows now, not after vLLM has loaded
     require_vllm()
     ours = ucm_flags({FILE_KEY: str(file)} if file else None)
     os.execv(VLLM, [str(VLLM), "serve", *theirs, *ours])
