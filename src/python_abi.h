@@ -80,7 +80,7 @@ UCM_API int ucm_private_locate(ucm_store *store, const struct ucm_batch *batch, 
 /* The most that a new pool in the directory would be given. */
 UCM_API uint64_t ucm_private_cache_room(const char *directory);
 /* Removes the directory's left-over pools, as far as they could keep an engine from starting. */
-UCM_API void ucm_private_cache_make_way(const char *directory);
+UCM_API void ucm_private_cache_reclaim(const char *directory);
 
 /* ---- Tiers in Python: tier/bridge.h ---- */
 

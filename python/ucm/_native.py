@@ -421,7 +421,7 @@ guess = _bind(_instant, "ucm_private_guess", Guess, [*[c_void_p, c_size_t] * 2, 
 
 available_memory = _bind(_blocking, "ucm_private_available_memory", c_uint64, [])
 cache_room = _bind(_blocking, "ucm_private_cache_room", c_uint64, [c_char_p])
-cache_make_way = _bind(_blocking, "ucm_private_cache_make_way", None, [c_char_p])
+cache_reclaim = _bind(_blocking, "ucm_private_cache_reclaim", None, [c_char_p])
 inspection_open = _bind(
     _blocking, "ucm_private_inspection_open", c_int, [POINTER(Setting), c_size_t, _Out]
 )

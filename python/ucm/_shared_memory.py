@@ -15,4 +15,4 @@ def room_for_a_pool(directory: str) -> int:
 
 
 def make_way_for_the_engine(directory: str) -> None:
-    _native.cache_make_way(os.fsencode(directory))
+    _native.cache_reclaim(os.fsencode(directory))

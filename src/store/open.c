@@ -98,7 +98,7 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
 {
     const struct ucm_pipeline *pipeline = &config->pipeline;
     bool has_cache = pipeline->stages[0].kind == UCM_TIER_CACHE;
-    ucm_private_cache_make_way(config->cache_directory);
+    ucm_private_cache_reclaim(config->cache_directory);
     for (size_t i = has_cache; i < pipeline->count; i++) {
         const struct ucm_stage *stage = &pipeline->stages[i];
         struct ucm_tier *tier = NULL;

@@ -90,7 +90,7 @@ static int reclaim_for_the_engine(int directory, const char *name, void *path)
     return 0;
 }
 
-void ucm_private_cache_make_way(const char *directory)
+void ucm_private_cache_reclaim(const char *directory)
 {
     if (ucm_headroom_is_lost(directory))
         ucm_list_directory(directory, reclaim_for_the_engine, (void *)directory);
