@@ -65,7 +65,7 @@ UCM_API void ucm_private_reading_free(struct ucm_reading *reading);
 /* Before its first task, for a store whose transfers are only a test. */
 UCM_API void ucm_private_store_hide_transfers(ucm_store *store);
 /* False while a lower tier is out of service. */
-UCM_API bool ucm_private_store_is_whole(ucm_store *store);
+UCM_API bool ucm_private_store_is_healthy(ucm_store *store);
 /* How many of these ids lead up to the last one that was added before, as far as is remembered.
  * Only every `stride`th counts. With `adds`, they are then added. */
 UCM_API size_t ucm_private_store_shared_blocks(ucm_store *store, const ucm_id *ids, size_t count,

@@ -173,7 +173,7 @@ class Store:
 
     def is_whole(self) -> bool:
         """False while a tier is out of service."""
-        return bool(_native.store_is_whole(self.handle))
+        return bool(_native.store_is_healthy(self.handle))
 
     def shared_blocks(self, chain: Blocks, stride: int, *, adds: bool) -> int:
         """As src/python_abi.h describes."""

@@ -344,7 +344,7 @@ store_shared_blocks = _bind(
     c_size_t,
     [c_void_p, c_char_p, c_size_t, c_size_t, c_bool],
 )
-store_is_whole = _bind(_instant, "ucm_private_store_is_whole", c_bool, [c_void_p])
+store_is_healthy = _bind(_instant, "ucm_private_store_is_healthy", c_bool, [c_void_p])
 store_hide_transfers = _bind(_instant, "ucm_private_store_hide_transfers", None, [c_void_p])
 layout_create = _bind(_instant, "ucm_layout_create", c_int, [POINTER(LayoutSpec), _Out])
 layout_free = _bind(_instant, "ucm_layout_free", None, [c_void_p])

@@ -121,7 +121,7 @@ void ucm_count_dropped(struct ucm_store *store)
     ucm_note_metric(UCM_COUNTER, "dropped_records", "", 1);
 }
 
-bool ucm_private_store_is_whole(ucm_store *store)
+bool ucm_private_store_is_healthy(ucm_store *store)
 {
     for (size_t i = 0; i < store->lower_count; i++)
         if (ucm_lower_is_bypassed(&store->lowers[i]))

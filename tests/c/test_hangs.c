@@ -28,11 +28,11 @@ static void a_hung_read_times_out_trips_the_breaker_and_touches_nothing_later(vo
     EVENTUALLY(prefix_hits(store, engine) == 0);
     assert_int_equal(results[0], -ENOENT);
     assert_loads_from(store, in_cache, 0);
-    EVENTUALLY(open_breakers() == 1 && !ucm_private_store_is_whole(store));
+    EVENTUALLY(open_breakers() == 1 && !ucm_private_store_is_healthy(store));
 
     clear_faults();
     EVENTUALLY(prefix_hits(store, engine) == 4);
-    EVENTUALLY(open_breakers() == 0 && ucm_private_store_is_whole(store));
+    EVENTUALLY(open_breakers() == 0 && ucm_private_store_is_healthy(store));
     assert_int_equal(run(ucm_prefetch, store, all_of(engine)), 0);
     for (size_t block = 0; block < 4; block++)
         assert_true(block_is_clear(engine, block));
