@@ -50,7 +50,7 @@ UCM_API uint64_t ucm_private_available_memory(void);
 UCM_API struct ucm_metric *ucm_private_metric(enum ucm_metric_kind kind, const char *name,
                                               const char *labels);
 /* Adds to a counter, sets a gauge, or gives a histogram a sample. */
-UCM_API void ucm_private_metric_note(struct ucm_metric *metric, double value);
+UCM_API void ucm_private_metric_update(struct ucm_metric *metric, double value);
 /* A histogram drops samples beyond this many, until they are taken. It starts at 10,000. */
 UCM_API void ucm_private_metrics_limit(size_t samples);
 /* Writes the series that are new or have changed since they were taken. Returns how many. */

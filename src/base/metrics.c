@@ -97,7 +97,7 @@ static void add_sample(struct ucm_metric *metric, double value)
     drop_lock();
 }
 
-void ucm_private_metric_note(struct ucm_metric *metric, double value)
+void ucm_private_metric_update(struct ucm_metric *metric, double value)
 {
     if (!metric)
         return;

@@ -21,10 +21,10 @@ struct ucm_reading {
 };
 
 /* For a place that counts too rarely to keep the series at hand. */
-static inline void ucm_note_metric(enum ucm_metric_kind kind, const char *name, const char *labels,
-                                   double value)
+static inline void ucm_update_metric(enum ucm_metric_kind kind, const char *name,
+                                     const char *labels, double value)
 {
-    ucm_private_metric_note(ucm_private_metric(kind, name, labels), value);
+    ucm_private_metric_update(ucm_private_metric(kind, name, labels), value);
 }
 
 #endif

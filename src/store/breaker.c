@@ -73,7 +73,7 @@ bool ucm_breaker_begin(struct ucm_breaker *breaker, enum ucm_call_kind kind, str
 void ucm_breaker_end(struct ucm_breaker *breaker, const struct ucm_call *call, bool failed)
 {
     if (failed)
-        ucm_note_metric(UCM_COUNTER, "failed_calls", breaker->tier_name, 1);
+        ucm_update_metric(UCM_COUNTER, "failed_calls", breaker->tier_name, 1);
     pthread_mutex_lock(&breaker->lock);
     struct ucm_call **link = &breaker->calls;
     while (*link != call)

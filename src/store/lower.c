@@ -204,7 +204,7 @@ int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
     int rc = lower->tier->ops->write(lower->tier, &ranked, &bytes, replace);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
     if (rc == 0 && lower->stage.kind != UCM_TIER_EMPTY)
-        ucm_note_metric(UCM_COUNTER, "saved_bytes", name_of(lower), (double)record->bytes);
+        ucm_update_metric(UCM_COUNTER, "saved_bytes", name_of(lower), (double)record->bytes);
     if (replace && (rc == 0 || ucm_is_denial(rc)))
         ucm_negative_cache_put(&lower->negative_cache, &ref->key,
                                rc == 0 ? UCM_FAULT_NONE : UCM_FAULT_HIDDEN);

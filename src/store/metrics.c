@@ -88,8 +88,8 @@ static void estimate_hits(struct ucm_store *store, size_t index)
         char labels[UCM_METRIC_TEXT_BYTES];
         snprintf(labels, sizeof labels, "%s,%s", name_of(store, index), sizes[i].name);
         const struct ucm_bonus *bonus = &store->history.memory->bonuses[index];
-        ucm_note_metric(UCM_GAUGE, "estimated_hit_ratio", labels,
-                        ucm_bonus_hit_ratio(bonus, (double)room * sizes[i].factor));
+        ucm_update_metric(UCM_GAUGE, "estimated_hit_ratio", labels,
+                          ucm_bonus_hit_ratio(bonus, (double)room * sizes[i].factor));
     }
 }
 
@@ -100,8 +100,8 @@ void ucm_store_metrics_maintain(struct ucm_store *store)
         set_breaker(store, i, ucm_lower_is_bypassed(&store->lowers[i]));
     struct ucm_cache_state cache;
     if (store->device && store->cache && ucm_cache_ops(store)->state(store->cache, &cache) == 0) {
-        ucm_note_metric(UCM_GAUGE, "used_bytes", "Cache", (double)cache.used_bytes);
-        ucm_note_metric(UCM_GAUGE, "budget_bytes", "Cache", (double)cache.capacity_bytes);
+        ucm_update_metric(UCM_GAUGE, "used_bytes", "Cache", (double)cache.used_bytes);
+        ucm_update_metric(UCM_GAUGE, "budget_bytes", "Cache", (double)cache.capacity_bytes);
     }
     if (!store->history.memory || !atomic_exchange(&metrics->has_looked_up, false))
         return;
@@ -112,13 +112,13 @@ void ucm_store_metrics_maintain(struct ucm_store *store)
 void ucm_count_damaged(struct ucm_store *store, const char *tier_name)
 {
     atomic_fetch_add(&store->damaged_records, 1);
-    ucm_note_metric(UCM_COUNTER, "damaged_records", tier_name, 1);
+    ucm_update_metric(UCM_COUNTER, "damaged_records", tier_name, 1);
 }
 
 void ucm_count_dropped(struct ucm_store *store)
 {
     atomic_fetch_add(&store->dropped_records, 1);
-    ucm_note_metric(UCM_COUNTER, "dropped_records", "", 1);
+    ucm_update_metric(UCM_COUNTER, "dropped_records", "", 1);
 }
 
 bool ucm_private_store_is_healthy(ucm_store *store)

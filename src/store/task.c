@@ -250,9 +250,9 @@ static void update_metrics(const struct ucm_task *task)
     struct ucm_transfer_metrics *own =
         task->kind == UCM_TASK_LOAD ? &metrics->loads : &metrics->dumps;
     if (batch->first_shard == 0) /* so that blocks which move layer by layer count once */
-        ucm_private_metric_note(own->blocks, blocks);
-    ucm_private_metric_note(own->duration, milliseconds);
-    ucm_private_metric_note(own->speed, blocks * block_bytes / UCM_MIB / milliseconds);
+        ucm_private_metric_update(own->blocks, blocks);
+    ucm_private_metric_update(own->duration, milliseconds);
+    ucm_private_metric_update(own->speed, blocks * block_bytes / UCM_MIB / milliseconds);
 }
 
 /* With the lock, after any change. There is no timer: whoever looks applies the deadline. */

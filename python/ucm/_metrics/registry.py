@@ -30,7 +30,7 @@ def _listed(name: str, label: str) -> int | None:
 
 def note(name: str, value: float, label: str = "") -> None:
     """Adds to a counter, sets a gauge, or gives a histogram a sample."""
-    _native.metric_note(_listed(name, label), value)
+    _native.metric_update(_listed(name, label), value)
 
 
 def show_zero(name: str, *labels: str) -> None:

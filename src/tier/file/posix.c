@@ -67,8 +67,8 @@ static void posix_maintain(struct ucm_tier *tier)
     if (!tier->read_only)
         ucm_budget_maintain(posix->budget);
     const char *name = ucm_tier_kind_name(posix->kind);
-    ucm_note_metric(UCM_GAUGE, "used_bytes", name, (double)ucm_budget_used(posix->budget));
-    ucm_note_metric(UCM_GAUGE, "budget_bytes", name, (double)ucm_budget_limit(posix->budget));
+    ucm_update_metric(UCM_GAUGE, "used_bytes", name, (double)ucm_budget_used(posix->budget));
+    ucm_update_metric(UCM_GAUGE, "budget_bytes", name, (double)ucm_budget_limit(posix->budget));
 }
 
 /* Without O_NONBLOCK, a FIFO in a record's place would hold the thread for ever. */

@@ -27,7 +27,7 @@ def update_stats(name: str | Mapping[str, float], value: float = 0) -> None:
     for each, amount in ({name: value} if isinstance(name, str) else name).items():
         kind = listing.kind_of(each)
         if kind is not None and not (each in CATALOGUE and CATALOGUE[each].labels):
-            _native.metric_note(registry.series(kind, each), float(amount))
+            _native.metric_update(registry.series(kind, each), float(amount))
 
 
 def get_all_stats_and_clear() -> tuple[dict[str, float], dict[str, float], dict[str, list[float]]]:
