@@ -142,8 +142,8 @@ static int identify_other(const struct ucm_config *config, size_t index, ucm_id 
 }
 
 /* Each bit of `readers` stands for a lower tier that the pool's members may only read. */
-static int visit_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2],
-                      struct ucm_pool_header *header)
+static int observe_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2],
+                        struct ucm_pool_header *header)
 {
     size_t lowers = inspection->count - 1;
     int rc = -ENOENT;
@@ -152,7 +152,7 @@ static int visit_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2]
         for (size_t i = 0; i < lowers; i++)
             below[i] = identities[1 + i][readers >> i & 1];
         if ((rc = ucm_cache_name(&inspection->config, below, lowers, &name)) == 0)
-            rc = ucm_pool_visit(&inspection->pool, &inspection->config, &name, header);
+            rc = ucm_pool_observe(&inspection->pool, &inspection->config, &name, header);
     }
     return rc;
 }
@@ -161,7 +161,7 @@ static void reach_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2
 {
     struct ucm_tier_info *info = inspection->tiers;
     struct ucm_pool_header header = {0};
-    int users = visit_pool(inspection, identities, &header);
+    int users = observe_pool(inspection, identities, &header);
     note_outcome(info, users);
     if (users < 0)
         return;
@@ -211,7 +211,7 @@ int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index
     scan->options = options;
     scan->result = result;
     *result = (struct ucm_scan_result){0};
-    return options->removes && scan->pool ? ucm_pool_stay(scan->pool) : 0;
+    return options->removes && scan->pool ? ucm_pool_become_member(scan->pool) : 0;
 }
 
 void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step)
@@ -241,7 +241,7 @@ int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t inde
 void ucm_private_inspection_close(struct ucm_inspection *inspection)
 {
     if (inspection->scan.pool)
-        ucm_pool_end_visit(inspection->scan.pool);
+        ucm_pool_stop_observing(inspection->scan.pool);
     for (size_t i = 0; i < inspection->count; i++)
         ucm_directory_close(&inspection->directories[i]);
     if (inspection->objects.tier)

@@ -84,7 +84,7 @@ struct ucm_pool {
     struct ucm_history history;
     uint8_t *data;
 
-    pthread_mutex_t turn;         /* one of this member's threads at a time goes for the lock */
+    pthread_mutex_t thread_lock;  /* one of this member's threads at a time goes for the lock */
     _Atomic uint32_t *pin_counts; /* this member's, by slot */
     atomic_bool lock_is_stuck, has_stale_pins;
 };
@@ -126,14 +126,15 @@ static inline void ucm_member_put(uint64_t *set, unsigned member, bool in)
 int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name);
 void ucm_pool_leave(struct ucm_pool *pool);
 /* Opens and maps a pool that exists, and changes nothing. Gives its header, and returns whether any
- * process uses it; -ENOENT if there is none. A visitor holds no member lock, so it must not touch
+ * process uses it; -ENOENT if there is none. An observer holds no member lock, so it must not touch
  * the mapping: a start may cut the file short. */
-int ucm_pool_visit(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name,
-                   struct ucm_pool_header *header);
-/* Makes a visitor a member. */
-int ucm_pool_stay(struct ucm_pool *pool);
-/* Removes the pool only if the visitor stayed, and it is empty and has no other member. */
-void ucm_pool_end_visit(struct ucm_pool *pool);
+int ucm_pool_observe(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name,
+                     struct ucm_pool_header *header);
+/* Makes an observer a member. */
+int ucm_pool_become_member(struct ucm_pool *pool);
+/* Removes the pool only if the observer became a member, and it is empty and has no other member.
+ */
+void ucm_pool_stop_observing(struct ucm_pool *pool);
 void ucm_pool_reap_dead_members(struct ucm_pool *pool);
 /* Puts memory behind the segment that starts at extent `first`, and returns its bytes; 0 if the
  * pool ends there. With `touch`, maps its pages into this process too. Call without the lock. */

@@ -39,9 +39,9 @@ static bool read_header(int fd, struct ucm_pool_header *header)
            header->magic == POOL_MAGIC;
 }
 
-/* Removes a pool whose members all died. With `spare_awaited`, not if its server may yet return to
+/* Removes a pool whose members all died. With `spare_dirty`, not if its server may yet return to
  * write it back: then returns when it was last used, and otherwise 0. */
-static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_awaited)
+static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_dirty)
 {
     int fd = UCM_SYS(openat, directory, name, O_RDWR | O_NOFOLLOW | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0)
@@ -51,7 +51,7 @@ static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_
     bool spared = false;
     if (ucm_lock_byte(fd, JOIN_LOCK_BYTE, 0) == 0 && UCM_SYS(fstat, fd, &file) == 0 &&
         file.st_nlink > 0 && file.st_uid == geteuid() && !has_other_members(fd)) {
-        spared = spare_awaited && read_header(fd, &header) && ucm_pool_has_dirty(&header) &&
+        spared = spare_dirty && read_header(fd, &header) && ucm_pool_has_dirty(&header) &&
                  llabs(ucm_wall_time() - ucm_nanoseconds(file.st_mtim)) < ADOPTION_PERIOD;
         if (!spared && UCM_SYS(unlinkat, directory, name, 0) == 0)
             UCM_INFO("removed %s, a Cache pool that no process uses any more", name);
@@ -325,7 +325,7 @@ static void detach(struct ucm_pool *pool)
     unmap_pool(pool);
     if (pool->fd >= 0)
         ucm_close_unshared(pool->fd);
-    pthread_mutex_destroy(&pool->turn);
+    pthread_mutex_destroy(&pool->thread_lock);
 }
 
 static void set_path(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name)
@@ -343,7 +343,7 @@ int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const 
     const char *file = strrchr(pool->path, '/') + 1;
     ucm_list_directory(config->cache_directory, sweep_file, &(struct sweep){.our_name = file});
 
-    pthread_mutex_init(&pool->turn, NULL);
+    pthread_mutex_init(&pool->thread_lock, NULL);
     pool->least_memory = ucm_private_available_memory() / 8;
     int rc = open_and_lock(pool, config->share_with_group);
     if (rc == 0)
@@ -368,19 +368,19 @@ void ucm_pool_leave(struct ucm_pool *pool)
     bool has_join_lock = ucm_lock_byte(pool->fd, JOIN_LOCK_BYTE, JOIN_LOCK_TIMEOUT) == 0;
     if (ucm_pool_lock(pool) == 0) {
         ucm_pool_purge_member(pool, pool->member);
-        bool awaited = ucm_pool_has_dirty(pool->header);
+        bool is_dirty = ucm_pool_has_dirty(pool->header);
         ucm_pool_unlock(pool);
-        if (has_join_lock && !awaited && !has_other_members(pool->fd) && path_is_still_ours(pool))
+        if (has_join_lock && !is_dirty && !has_other_members(pool->fd) && path_is_still_ours(pool))
             UCM_SYS(unlink, pool->path);
     }
     detach(pool);
 }
 
-int ucm_pool_visit(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name,
-                   struct ucm_pool_header *header)
+int ucm_pool_observe(struct ucm_pool *pool, const struct ucm_config *config, const ucm_id *name,
+                     struct ucm_pool_header *header)
 {
     set_path(pool, config, name);
-    pthread_mutex_init(&pool->turn, NULL);
+    pthread_mutex_init(&pool->thread_lock, NULL);
     pool->member = UCM_POOL_MEMBERS;
     pool->fd = UCM_SYS(open, pool->path, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     int rc = pool->fd;
@@ -399,7 +399,7 @@ int ucm_pool_visit(struct ucm_pool *pool, const struct ucm_config *config, const
     return rc < 0 ? rc : has_other_members(pool->fd);
 }
 
-int ucm_pool_stay(struct ucm_pool *pool)
+int ucm_pool_become_member(struct ucm_pool *pool)
 {
     if (pool->member < UCM_POOL_MEMBERS)
         return 0;
@@ -429,7 +429,7 @@ int ucm_pool_stay(struct ucm_pool *pool)
     return rc;
 }
 
-void ucm_pool_end_visit(struct ucm_pool *pool)
+void ucm_pool_stop_observing(struct ucm_pool *pool)
 {
     bool is_empty = false;
     if (pool->member < UCM_POOL_MEMBERS && ucm_pool_lock(pool) == 0) {
@@ -452,9 +452,9 @@ void ucm_pool_reap_dead_members(struct ucm_pool *pool)
         if (member != pool->member && ucm_member_in(pool->header->members, member) &&
             !ucm_bytes_are_locked(pool->fd, ucm_member_lock_byte(member), 1))
             ucm_pool_purge_member(pool, member);
-    bool awaited = ucm_pool_has_dirty(pool->header);
+    bool is_dirty = ucm_pool_has_dirty(pool->header);
     ucm_pool_unlock(pool);
-    if (awaited) /* stores to a mapping leave the file's time alone */
+    if (is_dirty) /* stores to a mapping leave the file's time alone */
         UCM_SYS(futimens, pool->fd, NULL);
 }
 

@@ -59,11 +59,11 @@ static void drop_stale_pins(struct ucm_pool *pool)
 
 int ucm_pool_lock(struct ucm_pool *pool)
 {
-    pthread_mutex_lock(&pool->turn);
+    pthread_mutex_lock(&pool->thread_lock);
     bool taken = take_word(pool, atomic_load(&pool->lock_is_stuck) ? UCM_MILLISECOND : UCM_SECOND);
     atomic_store(&pool->lock_is_stuck, !taken);
     if (!taken) {
-        pthread_mutex_unlock(&pool->turn);
+        pthread_mutex_unlock(&pool->thread_lock);
         UCM_WARN_LIMITED("a stopped process holds the lock of %s: Cache misses until it goes on",
                          pool->path);
         return -ETIMEDOUT;
@@ -77,5 +77,5 @@ void ucm_pool_unlock(struct ucm_pool *pool)
 {
     if (atomic_exchange(&pool->header->lock, 0) & HAS_WAITERS)
         UCM_SYS(syscall, SYS_futex, &pool->header->lock, FUTEX_WAKE, 1, NULL, NULL, 0);
-    pthread_mutex_unlock(&pool->turn);
+    pthread_mutex_unlock(&pool->thread_lock);
 }
