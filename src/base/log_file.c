@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define MOST_OF_EITHER 10000
+#define MAX_OF_EITHER 10000
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char root[PATH_MAX / 2];
@@ -22,7 +22,7 @@ static unsigned long number_in(const char *variable, unsigned long usual)
 {
     const char *text = getenv(variable);
     unsigned long number = text ? strtoul(text, NULL, 10) : 0;
-    return number >= 1 && number <= MOST_OF_EITHER ? number : usual;
+    return number >= 1 && number <= MAX_OF_EITHER ? number : usual;
 }
 
 /* The child has a folder of its own, and a thread that held the lock is not there to drop it. */

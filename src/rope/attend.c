@@ -13,7 +13,7 @@
 
 #define RUN_ROWS 192    /* that share the loading of a tile */
 #define ENOUGH_SPANS 64 /* with fewer runs and heads, their keys are divided too */
-#define MOST_PARTS 8
+#define MAX_PARTS 8
 #define LINE_FLOATS 16
 
 /* Some adjacent tokens of one request. */
@@ -75,7 +75,7 @@ static void join(const struct attention *attention, struct run run, int head, fl
     ptrdiff_t size = attention->model->head_size;
     for (int row = 0; row < run.count * attention->group; row++) {
         float *output = attention->output + place_of(attention, run, head, row);
-        float peak = LOWEST, total = 0, factors[MOST_PARTS];
+        float peak = LOWEST, total = 0, factors[MAX_PARTS];
         for (size_t part = 0; part < attention->parts; part++)
             peak = larger(all(partial_at(attention, partials, part).peaks[row]), all(peak))[0];
         for (size_t part = 0; part < attention->parts; part++) {
@@ -179,7 +179,7 @@ static int attend_runs(struct attention *attention)
     if (wholes == 0)
         return 0;
     size_t parts = wholes < ENOUGH_SPANS ? ENOUGH_SPANS / wholes : 1;
-    attention->parts = parts = parts < MOST_PARTS ? parts : MOST_PARTS;
+    attention->parts = parts = parts < MAX_PARTS ? parts : MAX_PARTS;
     size_t whole_floats = parts * partial_floats(attention);
     if (parts > 1 &&
         !(attention->partials = UCM_SYS_POINTER(aligned_alloc, LINE_FLOATS * sizeof(float),

@@ -18,7 +18,7 @@
 
 #define MAINTENANCE_PERIOD (250 * UCM_MILLISECOND)
 /* Nothing reads ahead of a direct read. With more, the readers' rings outgrow the CPU's cache. */
-#define LEAST_DIRECT_STEP_BYTES UCM_MIB
+#define MIN_DIRECT_STEP_BYTES UCM_MIB
 #define GRACE (2 * UCM_SECOND) /* for threads that have nothing left to do, unless they hang */
 
 static bool wait_for_next_maintenance(struct ucm_store *store)
@@ -79,7 +79,7 @@ static int open_device(struct ucm_store *store, const struct ucm_config *config)
         store->device = ucm_host_device();
     const struct ucm_device *copier = store->device ? store->device : ucm_host_device();
     store->read_step_bytes =
-        ucm_max(copier->step_bytes, config->io_direct ? LEAST_DIRECT_STEP_BYTES : 0);
+        ucm_max(copier->step_bytes, config->io_direct ? MIN_DIRECT_STEP_BYTES : 0);
     return rc;
 }
 
@@ -125,7 +125,7 @@ static int start_thread_pools(struct ucm_store *store, const struct ucm_config *
 {
     unsigned copiers = store->device ? config->copy_threads : 0;
     store->writeback.writer_count =
-        (unsigned)ucm_min(ucm_max(config->io_threads / 2, UCM_LEAST_WRITERS), UCM_MOST_WRITERS);
+        (unsigned)ucm_min(ucm_max(config->io_threads / 2, UCM_MIN_WRITERS), UCM_MAX_WRITERS);
     const struct {
         const char *name;
         unsigned threads;

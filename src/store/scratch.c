@@ -12,7 +12,7 @@
 #define PARTIAL_LIMIT (4 * UCM_GIB)
 #define TIMEOUT (20 * UCM_MILLISECOND)
 /* A direct read into small pages can be several times slower, even if only its end lies in them. */
-#define LEAST_HUGE_BYTES (128 * UCM_KIB)
+#define MIN_HUGE_BYTES (128 * UCM_KIB)
 
 struct ucm_scratch_mapping {
     struct iovec run;
@@ -88,7 +88,7 @@ int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool is_partial,
                      struct ucm_record_buffer *out)
 {
     size_t *taken = is_partial ? &scratch->partial_bytes : &scratch->transient_bytes;
-    bool is_huge = !is_partial && bytes >= LEAST_HUGE_BYTES;
+    bool is_huge = !is_partial && bytes >= MIN_HUGE_BYTES;
     size_t mapped = is_huge ? ucm_round_up(bytes, UCM_HUGE_PAGE_BYTES) : bytes;
     struct ucm_scratch_mapping *mapping = NULL;
     int rc = -ENOMEM;

@@ -12,8 +12,8 @@
 #include <stdatomic.h>
 #include <sys/types.h>
 
-#define UCM_LEAST_WRITERS 4
-#define UCM_MOST_WRITERS 64
+#define UCM_MIN_WRITERS 4
+#define UCM_MAX_WRITERS 64
 #define UCM_PARTIAL_BUCKETS 4096
 
 /* Each kind of work has its own threads, so that none can queue behind another that hangs. */
@@ -34,7 +34,7 @@ struct ucm_writer {
 };
 
 struct ucm_writeback {
-    struct ucm_writer writers[UCM_MOST_WRITERS];
+    struct ucm_writer writers[UCM_MAX_WRITERS];
     unsigned writer_count;
     _Atomic uint64_t lost_writes_seen;
 };

@@ -8,7 +8,7 @@
 
 #define MAX_BATCHED 4096
 #define TABLE_SIZE (2 * MAX_BATCHED)
-#define MOST_QUEUED 262144
+#define MAX_QUEUED 262144
 #define MAX_DEFERRAL (300 * UCM_SECOND) /* from a lookup, through the queue, to the dump */
 
 struct ucm_touch_batch {
@@ -41,7 +41,7 @@ static void post(struct ucm_store *store)
 {
     if (!store->touches)
         return;
-    if (!store->closing && atomic_load(&store->touches_queued) <= MOST_QUEUED) {
+    if (!store->closing && atomic_load(&store->touches_queued) <= MAX_QUEUED) {
         atomic_fetch_add(&store->touches_queued, store->touches->count);
         ucm_store_post(store, UCM_THREADS_WRITE, &store->touches->job);
     } else {

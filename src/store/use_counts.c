@@ -6,8 +6,8 @@
 
 static struct ucm_history make_own_history(void)
 {
-    size_t bytes = ucm_history_bytes(UCM_HISTORY_MOST_SETS);
-    struct ucm_history history = {ucm_map(-1, bytes), UCM_HISTORY_MOST_SETS};
+    size_t bytes = ucm_history_bytes(UCM_HISTORY_MAX_SETS);
+    struct ucm_history history = {ucm_map(-1, bytes), UCM_HISTORY_MAX_SETS};
     if (history.memory) /* or each key of a lookup would be on a page of its own */
         UCM_SYS(madvise, history.memory, bytes, MADV_HUGEPAGE);
     return history;

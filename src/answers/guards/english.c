@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-enum { LONGEST_STEM = 32, MOST_EXCEPTIONS = 512 };
+enum { LONGEST_STEM = 32, MAX_EXCEPTIONS = 512 };
 
 static const char *const clitics[][2] = {
     {"s", UCM_ENGLISH_OWNER}, {"t", "not"},   {"m", "am"},   {"re", "are"},
@@ -55,7 +55,7 @@ static const char *const negative_prefixes[] = {"un", "non", "dis", "in", "im", 
 static struct exception {
     uint64_t folded, stem;
     enum ucm_word_form form;
-} exceptions[MOST_EXCEPTIONS];
+} exceptions[MAX_EXCEPTIONS];
 
 bool ucm_english_is_clitic(const char *clitic)
 {
@@ -148,9 +148,9 @@ static uint64_t regular_stem(const char *text, size_t length, enum ucm_word_form
 
 static struct exception *exception_for(uint64_t folded)
 {
-    size_t slot = folded % MOST_EXCEPTIONS;
+    size_t slot = folded % MAX_EXCEPTIONS;
     while (exceptions[slot].folded && exceptions[slot].folded != folded)
-        slot = (slot + 1) % MOST_EXCEPTIONS;
+        slot = (slot + 1) % MAX_EXCEPTIONS;
     return &exceptions[slot];
 }
 

@@ -12,7 +12,7 @@
 #include <stdlib.h>
 
 /* Pairing terms takes quadratic time. */
-enum { MOST_TERMS = 512 };
+enum { MAX_TERMS = 512 };
 
 enum { SHORTEST_WITH_SOFT_LINK = 4, LONGEST_ABBREVIATION = 3 };
 
@@ -64,7 +64,7 @@ static const char *compare_pair(const struct ucm_term *a, const struct ucm_term 
 /* A term floats only if it is alone of its kind: two could have changed places. */
 static const char *remove_floating(struct ucm_parsed_question *a, struct ucm_parsed_question *b)
 {
-    uint64_t keys[MOST_TERMS];
+    uint64_t keys[MAX_TERMS];
     size_t count = 0;
     for (const struct ucm_term *term = a->terms; term < a->terms + a->term_count; term++) {
         const struct ucm_term *twin = ucm_terms_find(b, term->key);
@@ -157,7 +157,7 @@ static bool same_words(const struct ucm_parsed_question *a, const struct ucm_par
 static const char *compare_terms(struct ucm_parsed_question *a, struct ucm_parsed_question *b,
                                  float similarity)
 {
-    if (ucm_max(a->term_count, b->term_count) > MOST_TERMS)
+    if (ucm_max(a->term_count, b->term_count) > MAX_TERMS)
         return "length";
     a->statement = b->statement = a->statement && b->statement;
     a->about_words = b->about_words = a->about_words || b->about_words;

@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-enum { FEWEST_TERMS = 2, MOST_JOINED = 2, LONGEST_WORD = 16 };
+enum { FEWEST_TERMS = 2, MAX_JOINED = 2, LONGEST_WORD = 16 };
 
 /* Each first word is a near synonym of those after it, but they are not of each other. */
 static const char families[] =
@@ -71,8 +71,7 @@ void ucm_join_near_synonyms(struct ucm_parsed_question *a, struct ucm_parsed_que
         if (!stands_alone(ours, b))
             continue;
         for (struct ucm_term *theirs = b->terms; theirs < b->terms + b->term_count; theirs++)
-            if (joined < MOST_JOINED && are_near_synonyms(ours, theirs) &&
-                stands_alone(theirs, a)) {
+            if (joined < MAX_JOINED && are_near_synonyms(ours, theirs) && stands_alone(theirs, a)) {
                 ours->key = theirs->key = ours->word->stem ^ theirs->word->stem;
                 ours->role = theirs->role = UCM_ROLE_SYNONYM;
                 ours->sense = theirs->sense = 0;

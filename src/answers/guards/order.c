@@ -3,7 +3,7 @@
 #include "answers/guards/order_links.h"
 #include "answers/guards/order_swaps.h"
 
-enum { MOST_MOVES = 5, LONGEST_MOVE = 48, SHARED_START = 3 };
+enum { MAX_MOVES = 5, LONGEST_MOVE = 48, SHARED_START = 3 };
 
 static bool same_terms(const struct ucm_term *a, const struct ucm_term *b, size_t count)
 {
@@ -177,7 +177,7 @@ bool ucm_order_align(struct ucm_parsed_question *a, struct ucm_parsed_question *
     size_t moves = 0;
     for (size_t at = 0; at < a->term_count; at++)
         while (a->terms[at].key != b->terms[at].key)
-            if (++moves > MOST_MOVES || !rearrange(a, b, at))
+            if (++moves > MAX_MOVES || !rearrange(a, b, at))
                 return false;
     return true;
 }

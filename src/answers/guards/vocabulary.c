@@ -1,6 +1,6 @@
 #include "answers/guards/vocabulary.h"
 
-enum { MOST_LEFT_OUT = 4, LONGEST_WITH_LIGHT_WORD = 8 };
+enum { MAX_LEFT_OUT = 4, LONGEST_WITH_LIGHT_WORD = 8 };
 
 /* Under these, the embedder has seen more in the word than we do. Its Chinese tells us nothing. */
 #define SIMILAR_DESPITE_MILD_WORD 0.85F
@@ -159,7 +159,7 @@ static struct surplus drop_surplus(struct ucm_parsed_question *question,
         if (ucm_terms_count_key(question, term->key) <= ucm_terms_count_key(other, term->key) ||
             keeps_its_place(term, question, other)) {
             i++;
-        } else if (surplus.count++ < MOST_LEFT_OUT &&
+        } else if (surplus.count++ < MAX_LEFT_OUT &&
                    may_be_left_out(term, question, other, similarity)) {
             surplus.roles |= 1U << (term->optional || term->light ? UCM_ROLE_MILD : term->role);
             ucm_terms_remove(question, term);

@@ -19,7 +19,7 @@
 #define JOIN_LOCK_TIMEOUT (10 * UCM_SECOND)
 #define ADOPTION_PERIOD (3600 * UCM_SECOND)
 #define LARGEST_PAGE (64 * UCM_KIB)
-#define LEAST_ALIGNED_BUDGET (256 * UCM_MIB) /* that can spare up to a huge page */
+#define MIN_ALIGNED_BUDGET (256 * UCM_MIB) /* that can spare up to a huge page */
 #define MAPPING_STEP (256 * UCM_KIB)
 #define LARGEST_DERIVED_BUDGET (32 * UCM_GIB) /* 64 MiB of page tables in each worker */
 #define PLANNED_EXTENTS 131072
@@ -146,10 +146,10 @@ static void plan_geometry(struct ucm_pool *pool, uint64_t budget)
         pool->extent_bytes *= 2;
     uint64_t most = budget / pool->extent_bytes;
     pool->history.set_count = (uint32_t)ucm_min(
-        most * HISTORY_ENTRIES_PER_EXTENT / UCM_HISTORY_WAYS, UCM_HISTORY_MOST_SETS);
+        most * HISTORY_ENTRIES_PER_EXTENT / UCM_HISTORY_WAYS, UCM_HISTORY_MAX_SETS);
     pool->data_offset = ucm_round_up(
         UCM_IO_ALIGNMENT + most * BYTES_PER_EXTENT + ucm_history_bytes(pool->history.set_count),
-        budget < LEAST_ALIGNED_BUDGET ? LARGEST_PAGE : UCM_HUGE_PAGE_BYTES);
+        budget < MIN_ALIGNED_BUDGET ? LARGEST_PAGE : UCM_HUGE_PAGE_BYTES);
     pool->extents = (uint32_t)((budget - pool->data_offset) / pool->extent_bytes);
     pool->mapped_bytes = pool->data_offset + (size_t)pool->extents * pool->extent_bytes;
 }

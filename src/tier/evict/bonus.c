@@ -6,7 +6,7 @@
 #define SHORTEST_PERIOD 1024
 #define LONGEST_PERIOD (1 << 20)
 #define MEMORY_IN_PERIODS 128
-#define LEAST_GAIN 1.005                 /* for which a larger bonus is taken */
+#define MIN_GAIN 1.005                   /* for which a larger bonus is taken */
 #define LARGEST_UNIT (7200 * UCM_SECOND) /* a file that is a day ahead ranks lowest */
 
 /* In tenths of the unit: log2 of the uses that are usual at each level. */
@@ -79,7 +79,7 @@ static double best_unit_in_ticks(struct model *model, double room)
     double best = 0, most = expected_hits(model, room, 0);
     for (int doubling = 0; doubling < 8; doubling++) {
         double unit = room / 8 * (1 << doubling), hits = expected_hits(model, room, unit);
-        if (hits > most * LEAST_GAIN) {
+        if (hits > most * MIN_GAIN) {
             most = hits;
             best = unit;
         }

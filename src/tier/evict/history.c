@@ -3,7 +3,7 @@
 #include "base/clock.h"
 #include "base/util.h"
 
-#define MOST_USES 17 /* the first of the top level */
+#define MAX_USES 17 /* the first of the top level */
 #define LOOK_AHEAD 12
 
 /* An entry is 24 bits of its key, 8 of uses and the 32 of its last use's tick. 0 is free. */
@@ -21,7 +21,7 @@ static uint32_t tag_of(const ucm_id *key)
 
 static unsigned uses_in(uint64_t entry)
 {
-    return (unsigned)ucm_min(entry >> 32 & 0xFF, MOST_USES);
+    return (unsigned)ucm_min(entry >> 32 & 0xFF, MAX_USES);
 }
 
 static uint8_t level_of(unsigned uses)
@@ -71,7 +71,7 @@ static unsigned visit(struct walk *walk, const ucm_id *key, unsigned least)
     bool is_later = walk->used_at_ns > last_use || last_use > walk->latest_ns;
     bool counts = before == 0 ? walk->counting != UCM_COUNT_NONE
                               : walk->counting == UCM_COUNT_ALL && is_later;
-    unsigned uses = (unsigned)ucm_max(ucm_min(before + counts, MOST_USES), least);
+    unsigned uses = (unsigned)ucm_max(ucm_min(before + counts, MAX_USES), least);
     if (!counts)
         return uses;
 

@@ -13,7 +13,7 @@
 #include "ucm/tier.h"
 
 #define UCM_HISTORY_WAYS 4
-#define UCM_HISTORY_MOST_SETS 262144 /* 24 MiB */
+#define UCM_HISTORY_MAX_SETS 262144 /* 24 MiB */
 
 struct ucm_history_set {
     _Atomic uint64_t entries[UCM_HISTORY_WAYS];

@@ -8,7 +8,7 @@
 
 #include <stdlib.h>
 
-#define MOST_CHANNELS 16
+#define MAX_CHANNELS 16
 #define BUFFER_BYTES (UCM_RING_DEPTH * UCM_RING_PIECE_BYTES)
 #define ANY_NODE (-1)
 #define CLOSING_TIMEOUT (2 * UCM_SECOND)
@@ -86,10 +86,10 @@ static void end_loan(struct ucm_rings *rings)
 int ucm_rings_borrow(struct ucm_rings *rings, int64_t deadline, struct ucm_channel **out)
 {
     pthread_mutex_lock(&rings->lock);
-    while (rings->lent == MOST_CHANNELS &&
+    while (rings->lent == MAX_CHANNELS &&
            ucm_cond_wait_until(&rings->returned, &rings->lock, deadline))
         continue;
-    bool has_room = rings->lent < MOST_CHANNELS;
+    bool has_room = rings->lent < MAX_CHANNELS;
     unsigned generation = rings->generation;
     rings->lent += has_room;
     *out = has_room ? rings->idle : NULL;

@@ -11,7 +11,7 @@
 #include <stdlib.h>
 
 /* S3 limits each connection's speed, but a smaller range would spend its time on the first byte. */
-#define LEAST_RANGE_BYTES (4 * UCM_MIB)
+#define MIN_RANGE_BYTES (4 * UCM_MIB)
 #define LANDING_BYTES (256 * UCM_KIB) /* to be checked while they are in the CPU's cache */
 
 struct s3 {
@@ -130,7 +130,7 @@ static void plan(struct download *download, const ucm_id *key, struct ucm_read *
     uint64_t bytes = 0;
     for (size_t i = 0; i < read->run_count; i++)
         bytes += read->runs[i].iov_len;
-    size_t count = ucm_min(ucm_max(bytes / LEAST_RANGE_BYTES, 1), UCM_S3_NARROW);
+    size_t count = ucm_min(ucm_max(bytes / MIN_RANGE_BYTES, 1), UCM_S3_NARROW);
     *download = (struct download){
         .read = read, .count = count, .first_unfinished = download->ranges, .told = read->offset};
     for (size_t i = 0; i < count; i++) {
