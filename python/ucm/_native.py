@@ -314,8 +314,9 @@ def _bind(library: ctypes.CDLL, name: str, result: Any, arguments: Sequence[Any]
     return function
 
 
-if (_found_abi := _bind(_instant, "ucm_abi", c_int, [])()) != ABI:
-    raise ImportError(f"{_path} has ABI {_found_abi}, not {ABI}: reinstall ucm-kv")
+_abi = _bind(_instant, "ucm_abi", c_int, [])
+if _abi() != ABI:
+    raise ImportError(f"{_path} has ABI {_abi()}, not {ABI}: reinstall ucm-kv")
 
 _Out = POINTER(c_void_p)
 _START = [c_void_p, POINTER(Batch), _Out]

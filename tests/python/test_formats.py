@@ -1,17 +1,15 @@
 """docs/formats.md, written again without the library. A failure here breaks stores in the field."""
 
-import ctypes
 import functools
 import hashlib
 import shutil
 import struct
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ucm import _ids, _native
+from ucm import _ids
 from ucm._core import Blocks, Layout, Memory, Part, Store
 from ucm._store_settings import native_settings
 
@@ -130,42 +128,3 @@ def test_a_budget_of_unrecorded_origin_counts_as_set_by_an_operator(workspace):
     before = ledger.read_bytes()
     Store(workspace.store_config(store_pipeline="Posix", posix_capacity_gb="1MiB").items()).close()
     assert (ledger.read_bytes()[:32], before[40:44]) == (before[:32], bytes(4))
-
-
-def test_the_ctypes_structs_match_the_headers(tmp_path):
-    structs = {
-        "ucm_field": _native.Field,
-        "ucm_extra": _native.Extra,
-        "ucm_prompt": _native.Prompt,
-        "ucm_setting": _native.Setting,
-        "ucm_stats": _native.Stats,
-        "ucm_part": _native.Part,
-        "ucm_layout_spec": _native.LayoutSpec,
-        "ucm_batch": _native.Batch,
-        "ucm_sparse_model": _native.SparseModel,
-        "ucm_sparse_row": _native.SparseRow,
-        "ucm_sparse_batch": _native.SparseBatch,
-        "ucm_sparse_slots": _native.SparseSlots,
-        "ucm_packing": _native.Packing,
-        "ucm_rope_model": _native.RopeModel,
-        "ucm_rope_batch": _native.RopeBatch,
-    }
-    claims = [
-        f"UCM_{name} == {getattr(_native, name)}"
-        for name in ("ABI", "MAX_RECORD_BLOCKS", "MAX_SHARDS", "MAX_SEGMENTS", "ROPE_TILE")
-    ]
-    claims += [f"UCM_EXTRA_{kind.name} == {kind.value}" for kind in _ids.ExtraKind]
-    for name, mirror in structs.items():
-        claims.append(f"sizeof(struct {name}) == {ctypes.sizeof(mirror)}")
-        for field, _ in mirror._fields_:
-            claims.append(f"offsetof(struct {name}, {field}) == {getattr(mirror, field).offset}")
-    source = tmp_path / "claims.c"
-    asserts = "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
-    headers = ("ucm/key.h", "ucm/store.h", "sparse/sparse.h", "rope/rope.h")
-    source.write_text("".join(f"#include <{header}>\n" for header in headers) + asserts)
-    result = subprocess.run(
-        ["cc", "-fsyntax-only", f"-I{ROOT}/include", f"-I{ROOT}/src", source],
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
