@@ -114,6 +114,9 @@ UCM_API int ucm_private_inspection_begin(struct ucm_inspection *inspection, size
                                          struct ucm_scan_result *result);
 /* Takes one of the tier's steps. They may run in any order, on many threads at once. */
 UCM_API void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step);
+/* After a scan that removes from every tier: overwrites what a pool has left of any record that it
+ * no longer holds. A pool that cannot be read is removed instead. */
+UCM_API int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index);
 /* Sets the budget of a directory that is there, and evicts down to it. */
 UCM_API int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index,
                                           uint64_t budget);
@@ -146,6 +149,9 @@ UCM_API void ucm_private_answer_free(struct ucm_answer *answer);
  * has their text. After -EBUSY they may be removed while their text is still there. */
 UCM_API int64_t ucm_private_answers_remove(struct ucm_answers *answers, const ucm_id *tenant,
                                            const ucm_id *key);
+/* The same for every tenant's answers that were last used before then, and for whatever an earlier
+ * release left in the file of those that it removed. Servers may use the file meanwhile. */
+UCM_API int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns);
 /* Takes the longest match that is followed by a token, and the earliest of equals. A match of fewer
  * than `shortest` tokens guesses nothing; a longer one guesses further, up to `most`. */
 UCM_API struct ucm_guess ucm_private_guess(const int32_t *source, size_t source_count,

@@ -176,6 +176,9 @@ class Inspection:
     def resize(self, tier: TierInfo, budget: int) -> None:
         self._call(lambda: _native.inspection_resize(self._handle, tier.index, budget), None)
 
+    def erase(self, tier: TierInfo) -> None:
+        self._call(lambda: _native.inspection_erase(self._handle, tier.index), None)
+
     def _call(self, call: Callable[[], int], seconds: float | None) -> bool:
         errors: list[Exception] = []
 

@@ -5,19 +5,25 @@
 #include "inspect/scan.h"
 #include "python_abi.h"
 #include "tier/cache/cache.h"
+#include "tier/cache/headroom.h"
 #include "tier/file/budget.h"
 #include "tier/s3/list.h"
 #include "tier/s3/s3.h"
 #include "tier/tier.h"
 
 #include <stdlib.h>
+#include <unistd.h>
+
+#define MAX_LISTED 64
 
 struct ucm_inspection {
     struct ucm_config config;
+    size_t configured; /* the pipeline's tiers; other pools follow them */
     size_t count, current;
-    struct ucm_tier_info tiers[UCM_MAX_TIERS];
+    struct ucm_tier_info tiers[MAX_LISTED];
     struct ucm_directory directories[UCM_MAX_TIERS];
-    struct ucm_pool pool;
+    ucm_id locations[UCM_MAX_TIERS];
+    struct ucm_pool pools[MAX_LISTED];
     struct ucm_objects objects;
     struct ucm_scan scan;
 };
@@ -47,7 +53,9 @@ static int describe(struct ucm_inspection *inspection, size_t index)
     info->budget = disk->capacity;
     for (; info->path_count < directory->root_count; info->path_count++)
         info->paths[info->path_count] = directory->given[info->path_count];
-    return rc;
+    return rc < 0 ? rc
+                  : ucm_directory_identify(directory->given, directory->root_count, &(ucm_id){{0}},
+                                           true, &inspection->locations[index]);
 }
 
 int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count,
@@ -61,7 +69,8 @@ int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count
     const struct ucm_pipeline *pipeline = &inspection->config.pipeline;
     for (size_t i = 0; rc == 0 && i < pipeline->count; i++)
         if (pipeline->stages[i].kind != UCM_TIER_EMPTY)
-            rc = describe(inspection, inspection->count++);
+            rc = describe(inspection, inspection->configured++);
+    inspection->count = inspection->configured;
     if (rc < 0)
         ucm_private_inspection_close(inspection);
     else
@@ -145,32 +154,79 @@ static int identify_other(const struct ucm_config *config, size_t index, ucm_id 
 static int observe_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2],
                         struct ucm_pool_header *header)
 {
-    size_t lowers = inspection->count - 1;
+    size_t lowers = inspection->configured - 1;
     int rc = -ENOENT;
     for (unsigned readers = 0; readers < 1U << lowers && rc == -ENOENT; readers++) {
         ucm_id below[UCM_MAX_TIERS], name;
         for (size_t i = 0; i < lowers; i++)
             below[i] = identities[1 + i][readers >> i & 1];
-        if ((rc = ucm_cache_name(&inspection->config, below, lowers, &name)) == 0)
-            rc = ucm_pool_observe(&inspection->pool, &inspection->config, &name, header);
+        if ((rc = ucm_cache_name(&inspection->config, below, lowers, &name)) < 0)
+            break;
+        ucm_pool_set_path(inspection->pools, &inspection->config, &name);
+        rc = ucm_pool_observe(inspection->pools, header);
     }
     return rc;
 }
 
-static void reach_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2])
+static void note_pool(struct ucm_tier_info *info, const struct ucm_pool *pool,
+                      const struct ucm_pool_header *header, int users)
 {
-    struct ucm_tier_info *info = inspection->tiers;
-    struct ucm_pool_header header = {0};
-    int users = observe_pool(inspection, identities, &header);
     note_outcome(info, users);
     if (users < 0)
         return;
     if (users == 0)
         info->state = UCM_TIER_STATE_LEFT_OVER;
-    inspection->scan.pool = &inspection->pool;
-    info->paths[info->path_count++] = inspection->pool.path;
-    info->budget = header.budget;
-    info->steps = (uint32_t)ucm_divide_up(inspection->pool.extents, UCM_SLOTS_A_STEP);
+    info->paths[info->path_count++] = pool->path;
+    info->budget = header->budget;
+    info->steps = (uint32_t)ucm_divide_up(pool->extents, UCM_SLOTS_A_STEP);
+}
+
+static bool shares_a_location(const struct ucm_inspection *inspection,
+                              const struct ucm_pool_header *header)
+{
+    for (size_t ours = 0; ours < inspection->configured; ours++)
+        for (size_t theirs = 0; theirs < UCM_MAX_TIERS; theirs++)
+            if (inspection->tiers[ours].medium != UCM_MEDIUM_POOL &&
+                ucm_id_equal(&inspection->locations[ours], &header->locations[theirs]))
+                return true;
+    return false;
+}
+
+static int reach_other_pool(int directory, const char *name, void *state)
+{
+    (void)directory;
+    struct ucm_inspection *inspection = state;
+    const char *parent = inspection->config.cache_directory;
+    if (!ucm_is_pool_name(name))
+        return 0;
+    if (inspection->count == MAX_LISTED)
+        return UCM_FAIL(E2BIG, "%s has too many pools: remove those that are not in use", parent);
+    struct ucm_pool *pool = &inspection->pools[inspection->count];
+    snprintf(pool->path, sizeof pool->path, "%s/%s", parent, name);
+    if (strcmp(pool->path, inspection->pools->path) == 0)
+        return 0;
+    struct ucm_pool_header header = {0};
+    int users = ucm_pool_has_our_layout(name) ? ucm_pool_observe(pool, &header) : -EBADMSG;
+    if (users >= 0 && !shares_a_location(inspection, &header)) {
+        ucm_pool_stop_observing(pool);
+        return 0;
+    }
+    /* Another user's is no part of this store, whose ledger that user could not have shared. */
+    if (users < 0 && UCM_SYS(access, pool->path, R_OK) < 0)
+        return 0;
+    struct ucm_tier_info *info = &inspection->tiers[inspection->count++];
+    *info =
+        (struct ucm_tier_info){"Other Cache", {parent}, 1, UCM_MEDIUM_POOL, .budget = UCM_DERIVED};
+    if (users >= 0)
+        note_pool(info, pool, &header, users);
+    else
+        info->paths[info->path_count++] = pool->path;
+    return 0;
+}
+
+static bool is_observed_pool(const struct ucm_tier_info *info)
+{
+    return info->medium == UCM_MEDIUM_POOL && info->state >= UCM_TIER_STATE_PRESENT;
 }
 
 int ucm_private_inspection_reach(struct ucm_inspection *inspection)
@@ -188,10 +244,22 @@ int ucm_private_inspection_reach(struct ucm_inspection *inspection)
             rc = identify_other(&inspection->config, i, &identities[i][0]);
             identities[i][1] = identities[i][0];
         }
+        if (info->medium != UCM_MEDIUM_DIRECTORY)
+            inspection->locations[i] = identities[i][0];
     }
-    if (rc == 0 && inspection->count > 0 && inspection->tiers->medium == UCM_MEDIUM_POOL)
-        reach_pool(inspection, identities);
-    return rc;
+    if (rc < 0)
+        return rc;
+    if (inspection->configured > 0 && inspection->tiers->medium == UCM_MEDIUM_POOL) {
+        struct ucm_pool_header header = {0};
+        int users = observe_pool(inspection, identities, &header);
+        note_pool(inspection->tiers, inspection->pools, &header, users);
+    }
+    const char *parent = inspection->config.cache_directory;
+    rc = ucm_list_directory(parent, reach_other_pool, inspection);
+    if (rc < 0 && rc != -ENOENT && rc != -E2BIG)
+        ucm_set_error("cannot list %s (%s): run this as the server's user", parent,
+                      ucm_describe(rc));
+    return rc == -ENOENT ? 0 : rc;
 }
 
 const struct ucm_tier_info *ucm_private_inspection_tier(const struct ucm_inspection *inspection,
@@ -211,6 +279,8 @@ int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index
     scan->options = options;
     scan->result = result;
     *result = (struct ucm_scan_result){0};
+    size_t cache = inspection->tiers[index].medium == UCM_MEDIUM_POOL ? index : 0;
+    scan->pool = is_observed_pool(&inspection->tiers[cache]) ? &inspection->pools[cache] : NULL;
     return options->removes && scan->pool ? ucm_pool_become_member(scan->pool) : 0;
 }
 
@@ -223,6 +293,17 @@ void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t ste
         ucm_scan_objects(&inspection->scan, &inspection->objects, (uint8_t)step);
     else
         ucm_scan_bucket(&inspection->scan, &inspection->directories[inspection->current], step);
+}
+
+int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index)
+{
+    if (index >= inspection->count || inspection->tiers[index].medium != UCM_MEDIUM_POOL)
+        return UCM_FAIL(EINVAL, "tier %zu is not a pool", index);
+    struct ucm_pool *pool = &inspection->pools[index];
+    if (!is_observed_pool(&inspection->tiers[index]))
+        return ucm_pool_discard(pool->path);
+    int rc = ucm_pool_become_member(pool);
+    return rc < 0 ? rc : ucm_pool_erase_unused(pool);
 }
 
 int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index, uint64_t budget)
@@ -240,9 +321,10 @@ int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t inde
 
 void ucm_private_inspection_close(struct ucm_inspection *inspection)
 {
-    if (inspection->scan.pool)
-        ucm_pool_stop_observing(inspection->scan.pool);
     for (size_t i = 0; i < inspection->count; i++)
+        if (is_observed_pool(&inspection->tiers[i]))
+            ucm_pool_stop_observing(&inspection->pools[i]);
+    for (size_t i = 0; i < inspection->configured; i++)
         ucm_directory_close(&inspection->directories[i]);
     if (inspection->objects.tier)
         inspection->objects.tier->ops->close(inspection->objects.tier);

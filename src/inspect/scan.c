@@ -14,8 +14,8 @@ static bool is_wanted(const struct ucm_scan *scan, const struct ucm_source *sour
                       const struct ucm_record_info *header)
 {
     const struct ucm_scan_options *options = scan->options;
-    bool is_named = !options->by_namespace;
-    for (size_t i = 0; i < options->namespace_count && header->is_known; i++)
+    bool is_named = !options->by_namespace || !header->is_known;
+    for (size_t i = 0; i < options->namespace_count; i++)
         is_named |= ucm_id_equal(&options->namespaces[i], &header->name_space);
     return is_named && source->used_at_ns < options->used_before_ns;
 }

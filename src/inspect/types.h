@@ -19,7 +19,8 @@ enum ucm_tier_state {
     UCM_TIER_STATE_LEFT_OVER, /* a pool that no process uses */
 };
 
-/* A tier that keeps records. */
+/* A tier that keeps records, or another pool on this host that may hold copies of them: one that
+ * has served one of the same lower tiers, or one that cannot be read, which stays unlisted. */
 struct ucm_tier_info {
     const char *tier;
     /* Its directories or its bucket, as given. Cache has its directory, and once that is reached,
@@ -31,8 +32,8 @@ struct ucm_tier_info {
     char failure[1024];
 };
 
-/* Which records to take, and what to do with them. A record whose header is damaged belongs to no
- * namespace. */
+/* Which records to take, and what to do with them. A record whose header is damaged may belong to
+ * any namespace. */
 struct ucm_scan_options {
     const ucm_id *namespaces;
     size_t namespace_count;

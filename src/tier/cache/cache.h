@@ -67,8 +67,11 @@ static inline const struct ucm_cache_ops *ucm_cache_ops_of(const struct ucm_tier
 /* From the identities of the tiers below that keep records. */
 int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t count,
                    ucm_id *name);
-/* Stores that give the same `name` share a pool. One without a device does not grow it ahead. */
-int ucm_cache_open(const struct ucm_config *config, const ucm_id *name, struct ucm_device *device,
+/* Stores that give the same `name` share a pool. One without a device does not grow it ahead.
+ * `locations` are the lower tiers' identities before they connect, which outlast an emptied
+ * directory. A purge uses them to find every pool that ever served a store. */
+int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
+                   const ucm_id locations[UCM_MAX_TIERS], struct ucm_device *device,
                    struct ucm_tier **out);
 
 #endif
