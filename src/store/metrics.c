@@ -99,7 +99,7 @@ void ucm_store_metrics_maintain(struct ucm_store *store)
     for (size_t i = 0; i < store->lower_count; i++)
         set_breaker(store, i, ucm_lower_is_bypassed(&store->lowers[i]));
     struct ucm_cache_state cache;
-    if (store->device && store->cache && ucm_cache_ops(store)->state(store->cache, &cache) == 0) {
+    if (store->device && store->cache && ucm_cache_state(store->cache, &cache) == 0) {
         ucm_update_metric(UCM_GAUGE, "used_bytes", "Cache", (double)cache.used_bytes);
         ucm_update_metric(UCM_GAUGE, "budget_bytes", "Cache", (double)cache.capacity_bytes);
     }

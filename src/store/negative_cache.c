@@ -16,7 +16,7 @@ struct ucm_negative_cache ucm_negative_cache_of(const struct ucm_tier *tier, str
     static _Atomic uint64_t own[16384];
     struct ucm_negative_cache table = {own, UCM_COUNT(own), tier->identity};
     if (cache)
-        table.words = ucm_cache_ops_of(cache)->negative_cache(cache, &table.count);
+        table.words = ucm_cache_negative_cache(cache, &table.count);
     return table;
 }
 

@@ -58,9 +58,9 @@ static void maintain(struct ucm_job *job)
         ucm_store_metrics_maintain(store);
         if (!store->cache)
             continue;
-        ucm_cache_ops(store)->maintain(store->cache);
+        ucm_cache_maintain(store->cache);
         struct ucm_cache_state state;
-        if (ucm_cache_ops(store)->state(store->cache, &state) < 0)
+        if (ucm_cache_state(store->cache, &state) < 0)
             continue;
         /* A record that nobody claimed for a whole period has lost its dumper. */
         if (state.oldest_unclaimed == waiting && waiting != UINT64_MAX)

@@ -29,7 +29,7 @@ int ucm_store_check(const struct ucm_store *store)
 void ucm_store_return_buffer(struct ucm_store *store, struct ucm_record_buffer *buffer)
 {
     if (buffer->cache)
-        ucm_cache_ops_of(buffer->cache)->release(buffer->cache, buffer);
+        ucm_cache_release(buffer->cache, buffer);
     else if (buffer->runs)
         ucm_scratch_return(&store->scratch, buffer);
     *buffer = (struct ucm_record_buffer){0};
@@ -45,8 +45,7 @@ void ucm_store_wake_writers(struct ucm_store *store)
 
 void ucm_store_mark_dirty(struct ucm_store *store, const ucm_id *key)
 {
-    if (store->cache && store->lower_count > 0 &&
-        ucm_cache_ops(store)->mark_dirty(store->cache, key) == 0)
+    if (store->cache && store->lower_count > 0 && ucm_cache_mark_dirty(store->cache, key) == 0)
         ucm_store_wake_writers(store);
 }
 
@@ -69,8 +68,8 @@ int ucm_store_stats(ucm_store *store, struct ucm_stats *stats)
                         "stats is NULL or misaligned, or its size is not sizeof(struct ucm_stats)");
     struct ucm_cache_state cache = {0};
     uint64_t pinned_bytes = 0;
-    int pinned = store->cache ? ucm_cache_ops(store)->count_pinned(store->cache, &pinned_bytes) : 0;
-    if (pinned < 0 || (store->cache && ucm_cache_ops(store)->state(store->cache, &cache) < 0))
+    int pinned = store->cache ? ucm_cache_count_pinned(store->cache, &pinned_bytes) : 0;
+    if (pinned < 0 || (store->cache && ucm_cache_state(store->cache, &cache) < 0))
         return UCM_FAIL(ETIMEDOUT, "a stopped process holds Cache's lock: resume or end it");
     struct ucm_stats all = {.size = stats->size,
                             .damaged_records = atomic_load(&store->damaged_records),

@@ -95,11 +95,6 @@ void ucm_store_wake_writers(struct ucm_store *store);
 /* Queues a record that Cache may have, for the lower tiers that lack it. */
 void ucm_store_mark_dirty(struct ucm_store *store, const ucm_id *key);
 
-static inline const struct ucm_cache_ops *ucm_cache_ops(const struct ucm_store *store)
-{
-    return ucm_cache_ops_of(store->cache);
-}
-
 static inline void ucm_store_post(struct ucm_store *store, enum ucm_threads to, struct ucm_job *job)
 {
     ucm_thread_pool_post(store->thread_pools[to], UCM_PRIORITY_NORMAL, job);

@@ -15,8 +15,7 @@ static struct ucm_history make_own_history(void)
 
 void ucm_use_counts_open(struct ucm_store *store)
 {
-    store->history =
-        store->cache ? *ucm_cache_ops(store)->history(store->cache) : make_own_history();
+    store->history = store->cache ? *ucm_cache_history(store->cache) : make_own_history();
     for (size_t i = 0; i < store->lower_count && store->history.memory; i++)
         store->lowers[i].bonus = &store->history.memory->bonuses[ucm_tier_index(store, i)];
 }

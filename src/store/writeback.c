@@ -23,10 +23,10 @@ static bool write_oldest(struct ucm_store *store)
 {
     struct ucm_record_ref ref;
     struct ucm_record_buffer buffer = {0};
-    if (ucm_cache_ops(store)->claim_dirty(store->cache, &ref, &buffer) < 0)
+    if (ucm_cache_claim_dirty(store->cache, &ref, &buffer) < 0)
         return false;
     int rc = ucm_write_lower(store, &ref, &buffer, store->lower_count);
-    ucm_cache_ops(store)->mark_clean(store->cache, &buffer, rc < 0);
+    ucm_cache_mark_clean(store->cache, &buffer, rc < 0);
     ucm_store_return_buffer(store, &buffer);
     return true;
 }
@@ -55,7 +55,7 @@ void ucm_writeback_init(struct ucm_store *store)
         store->writeback.writers[i].store = store;
     }
     struct ucm_cache_state state;
-    if (!store->cache || ucm_cache_ops(store)->state(store->cache, &state) < 0)
+    if (!store->cache || ucm_cache_state(store->cache, &state) < 0)
         return;
     atomic_store(&store->writeback.lost_writes_seen, state.lost_writes);
     if (state.oldest_unclaimed != UINT64_MAX)
@@ -79,9 +79,9 @@ int ucm_writeback_wait(struct ucm_store *store, struct ucm_task *task, int64_t d
 {
     if (!store->cache)
         return 0;
-    ucm_cache_ops(store)->maintain(store->cache);
+    ucm_cache_maintain(store->cache);
     struct ucm_cache_state state;
-    int rc = ucm_cache_ops(store)->state(store->cache, &state);
+    int rc = ucm_cache_state(store->cache, &state);
     for (uint64_t newest = rc == 0 ? state.newest_write : 0;
          rc == 0 && state.oldest_dirty <= newest;) {
         if (state.oldest_unclaimed <= newest)
@@ -91,7 +91,7 @@ int ucm_writeback_wait(struct ucm_store *store, struct ucm_task *task, int64_t d
             return -ETIMEDOUT;
         rc = task ? ucm_task_check(task) : 0;
         if (rc == 0)
-            rc = ucm_cache_ops(store)->state(store->cache, &state);
+            rc = ucm_cache_state(store->cache, &state);
     }
     if (rc == 0 &&
         atomic_exchange(&store->writeback.lost_writes_seen, state.lost_writes) != state.lost_writes)
@@ -103,8 +103,8 @@ int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buf
 {
     struct ucm_store *store = span->task->store;
     for (;;) {
-        int rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
-                                               UCM_FOR_DUMP, buffer);
+        int rc = ucm_cache_reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
+                                   UCM_FOR_DUMP, buffer);
         if (rc != -EAGAIN || (rc = ucm_task_check(span->task)) < 0)
             return rc;
         make_room(store);

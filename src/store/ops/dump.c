@@ -26,7 +26,7 @@ static int publish(const struct ucm_span *span, struct ucm_partial_record *parti
     struct ucm_store *store = span->task->store;
     if (!partial->buffer.cache)
         return ucm_write_lower(store, span->refs, &partial->buffer, store->lower_count);
-    int rc = ucm_cache_ops(store)->publish(store->cache, &partial->buffer, store->lower_count > 0);
+    int rc = ucm_cache_publish(store->cache, &partial->buffer, store->lower_count > 0);
     if (rc == 0)
         ucm_metric_add(store->metrics.cached_bytes, (double)partial->buffer.bytes);
     ucm_store_wake_writers(store);

@@ -133,7 +133,7 @@ int ucm_check_adopted(const struct ucm_span *span, const struct ucm_record_buffe
     struct ucm_shape shape = ucm_span_shape(span);
     int rc = ucm_record_verify(buffer, &shape, &span->refs->key);
     if (rc == 0)
-        ucm_cache_ops(store)->mark_checked(store->cache, buffer);
+        ucm_cache_mark_checked(store->cache, buffer);
     if (rc != -EBADMSG)
         return rc;
     store->cache->ops->remove(store->cache, &span->refs->key);

@@ -26,7 +26,7 @@ static void run_backfill(struct ucm_job *job)
     struct ucm_store *store = backfill->store;
     struct ucm_record_buffer buffer = {0};
     ucm_write_throttle_wait(&store->write_throttle);
-    if (ucm_cache_ops(store)->acquire(store->cache, &backfill->ref, &buffer) == 0)
+    if (ucm_cache_acquire(store->cache, &backfill->ref, &buffer) == 0)
         ucm_write_lower(store, &backfill->ref, &buffer, store->lower_count - 1);
     ucm_store_return_buffer(store, &buffer);
     free(backfill);
@@ -52,11 +52,11 @@ static void keep_in_cache(const struct ucm_span *span, struct ucm_record_buffer 
 {
     struct ucm_store *store = span->task->store;
     size_t bytes = ucm_span_shape(span).bytes;
-    int rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, bytes, UCM_FOR_DUMP, buffer);
+    int rc = ucm_cache_reserve(store->cache, span->refs, bytes, UCM_FOR_DUMP, buffer);
     if (rc == 0 && (rc = fill(span, buffer)) == 0)
-        ucm_cache_ops(store)->publish(store->cache, buffer, false);
+        ucm_cache_publish(store->cache, buffer, false);
     if (rc == -EEXIST)
-        rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, buffer);
+        rc = ucm_cache_acquire(store->cache, span->refs, buffer);
     if (rc < 0 || buffer->unchecked || buffer->bytes != bytes)
         ucm_store_return_buffer(store, buffer);
 }

@@ -37,12 +37,12 @@ static int serve_from_below(struct ucm_span *span, struct ucm_record_buffer *buf
         ucm_write_lower(store, span->refs, buffer, (size_t)lower);
     } else {
         /* Writing it back fills the tiers in between, and skips those that have it. */
-        rc = ucm_cache_ops(store)->publish(store->cache, buffer, lower > 0);
+        rc = ucm_cache_publish(store->cache, buffer, lower > 0);
         if (lower > 0)
             ucm_store_wake_writers(store);
         if (rc == -EEXIST) { /* hold the copy that won */
             ucm_store_return_buffer(store, buffer);
-            rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, buffer);
+            rc = ucm_cache_acquire(store->cache, span->refs, buffer);
         }
         if (rc == 0 && span->task->kind == UCM_TASK_PIN)
             rc = ucm_span_keep_pinned(span, buffer);
@@ -67,12 +67,12 @@ static int find_or_reserve(struct ucm_span *span, struct ucm_record_buffer *buff
     struct ucm_store *store = span->task->store;
     bool can_do_without = span->task->kind == UCM_TASK_LOAD;
     for (int64_t deadline = ucm_now() + FETCH_TIMEOUT;;) {
-        int rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, buffer);
+        int rc = ucm_cache_acquire(store->cache, span->refs, buffer);
         if (rc == 0)
             return 1;
         if (rc == -ENOENT && store->lower_count > 0)
-            rc = ucm_cache_ops(store)->reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
-                                               UCM_FOR_FETCH, buffer);
+            rc = ucm_cache_reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
+                                   UCM_FOR_FETCH, buffer);
         bool worth_waiting = rc == -EEXIST || rc == -EBUSY || (rc == -EAGAIN && !can_do_without);
         if (!worth_waiting || (can_do_without && ucm_now() > deadline))
             return rc;
@@ -99,7 +99,7 @@ static int serve(struct ucm_span *span, struct ucm_record_buffer *buffer)
 static int serve_if_in_cache(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
-    int rc = ucm_cache_ops(store)->acquire(store->cache, span->refs, buffer);
+    int rc = ucm_cache_acquire(store->cache, span->refs, buffer);
     return rc < 0 ? -ENOENT : serve_from_cache(span, buffer);
 }
 

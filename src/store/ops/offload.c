@@ -10,7 +10,7 @@ static int offload(struct ucm_span *span, struct ucm_record_buffer *buffer)
     int rc = ucm_span_reserve_in_cache(span, buffer);
     if (rc < 0 || (rc = ucm_copy_and_seal(span, buffer, 0, NULL)) < 0)
         return rc;
-    rc = ucm_cache_ops(store)->publish(store->cache, buffer, false);
+    rc = ucm_cache_publish(store->cache, buffer, false);
     return rc < 0 ? rc : ucm_span_keep_pinned(span, buffer);
 }
 

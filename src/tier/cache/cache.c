@@ -56,7 +56,7 @@ static void pin(struct ucm_pool *pool, uint32_t slot)
     ucm_pool_settle(pool, slot);
 }
 
-static void cache_release(struct ucm_tier *tier, struct ucm_record_buffer *buffer)
+void ucm_cache_release(struct ucm_tier *tier, struct ucm_record_buffer *buffer)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     bool locked = ucm_pool_lock(pool) == 0;
@@ -107,7 +107,7 @@ static int make_buffer(struct ucm_tier *tier, uint32_t slot, bool unchecked,
                                      .slot = slot,
                                      .unchecked = unchecked};
     if (!made.runs) {
-        cache_release(tier, &made);
+        ucm_cache_release(tier, &made);
         return -ENOMEM;
     }
     list_runs(pool, slot, made.runs);
@@ -133,8 +133,8 @@ static int cache_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs
     return 0;
 }
 
-static int cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref,
-                         struct ucm_record_buffer *out)
+int ucm_cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref,
+                      struct ucm_record_buffer *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = lock_for_ranking(pool);
@@ -196,8 +196,8 @@ static int64_t reserve_slot(struct ucm_pool *pool, const struct ucm_record_ref *
     return slot;
 }
 
-static int cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
-                         enum ucm_purpose purpose, struct ucm_record_buffer *out)
+int ucm_cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
+                      enum ucm_purpose purpose, struct ucm_record_buffer *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     for (;;) {
@@ -213,7 +213,7 @@ static int cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref
     }
 }
 
-static int cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool dirty)
+int ucm_cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool dirty)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
@@ -235,7 +235,7 @@ static int cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *
     return rc;
 }
 
-static int cache_keep(struct ucm_tier *tier, const struct ucm_record_buffer *buffer)
+int ucm_cache_keep(struct ucm_tier *tier, const struct ucm_record_buffer *buffer)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
@@ -271,8 +271,8 @@ static int cache_remove(struct ucm_tier *tier, const ucm_id *key)
     return ucm_pool_remove(&as_cache(tier)->pool, key);
 }
 
-static int cache_claim_dirty(struct ucm_tier *tier, struct ucm_record_ref *ref,
-                             struct ucm_record_buffer *out)
+int ucm_cache_claim_dirty(struct ucm_tier *tier, struct ucm_record_ref *ref,
+                          struct ucm_record_buffer *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = lock_for_ranking(pool);
@@ -292,8 +292,7 @@ static int cache_claim_dirty(struct ucm_tier *tier, struct ucm_record_ref *ref,
     return slot == UCM_NO_SLOT ? -ENOENT : make_buffer(tier, slot, false, out);
 }
 
-static void cache_mark_clean(struct ucm_tier *tier, const struct ucm_record_buffer *buffer,
-                             bool lost)
+void ucm_cache_mark_clean(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool lost)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     if (ucm_pool_lock(pool) < 0)
@@ -305,7 +304,7 @@ static void cache_mark_clean(struct ucm_tier *tier, const struct ucm_record_buff
     ucm_pool_unlock(pool);
 }
 
-static int cache_mark_dirty(struct ucm_tier *tier, const ucm_id *key)
+int ucm_cache_mark_dirty(struct ucm_tier *tier, const ucm_id *key)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
@@ -320,7 +319,7 @@ static int cache_mark_dirty(struct ucm_tier *tier, const ucm_id *key)
     return slot == UCM_NO_SLOT ? -ENOENT : 0;
 }
 
-static void cache_mark_checked(struct ucm_tier *tier, const struct ucm_record_buffer *buffer)
+void ucm_cache_mark_checked(struct ucm_tier *tier, const struct ucm_record_buffer *buffer)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     if (ucm_pool_lock(pool) < 0)
@@ -329,13 +328,13 @@ static void cache_mark_checked(struct ucm_tier *tier, const struct ucm_record_bu
     ucm_pool_unlock(pool);
 }
 
-static _Atomic uint64_t *cache_negative_cache(struct ucm_tier *tier, uint32_t *count)
+_Atomic uint64_t *ucm_cache_negative_cache(struct ucm_tier *tier, uint32_t *count)
 {
     *count = as_cache(tier)->pool.extents;
     return as_cache(tier)->pool.negative_cache;
 }
 
-static const struct ucm_history *cache_history(struct ucm_tier *tier)
+const struct ucm_history *ucm_cache_history(struct ucm_tier *tier)
 {
     return &as_cache(tier)->pool.history;
 }
@@ -353,7 +352,7 @@ static uint64_t cache_room(struct ucm_tier *tier)
     return room;
 }
 
-static void cache_maintain(struct ucm_tier *tier)
+void ucm_cache_maintain(struct ucm_tier *tier)
 {
     struct cache *cache = as_cache(tier);
     ucm_pool_reap_dead_members(&cache->pool);
@@ -368,7 +367,7 @@ static uint64_t oldest_in(const struct ucm_pool *pool, enum ucm_queue queue)
     return pool->slots[ucm_heap_first(&pool->queues[queue])].dirty;
 }
 
-static int cache_state(struct ucm_tier *tier, struct ucm_cache_state *state)
+int ucm_cache_state(struct ucm_tier *tier, struct ucm_cache_state *state)
 {
     struct cache *cache = as_cache(tier);
     struct ucm_pool *pool = &cache->pool;
@@ -390,7 +389,7 @@ static int cache_state(struct ucm_tier *tier, struct ucm_cache_state *state)
     return 0;
 }
 
-static int cache_count_pinned(struct ucm_tier *tier, uint64_t *bytes)
+int ucm_cache_count_pinned(struct ucm_tier *tier, uint64_t *bytes)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
@@ -450,32 +449,16 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
                    const ucm_id locations[UCM_MAX_TIERS], struct ucm_device *device,
                    struct ucm_tier **out)
 {
-    static const struct ucm_cache_tier_ops ops = {
-        .tier = {.size = sizeof ops.tier,
-                 .lookup = cache_lookup,
-                 .remove = cache_remove,
-                 .room = cache_room,
-                 .close = cache_close},
-        .cache = {.acquire = cache_acquire,
-                  .reserve = cache_reserve,
-                  .publish = cache_publish,
-                  .keep = cache_keep,
-                  .release = cache_release,
-                  .claim_dirty = cache_claim_dirty,
-                  .mark_clean = cache_mark_clean,
-                  .mark_dirty = cache_mark_dirty,
-                  .mark_checked = cache_mark_checked,
-                  .negative_cache = cache_negative_cache,
-                  .history = cache_history,
-                  .maintain = cache_maintain,
-                  .state = cache_state,
-                  .count_pinned = cache_count_pinned},
-    };
+    static const struct ucm_tier_ops ops = {.size = sizeof ops,
+                                            .lookup = cache_lookup,
+                                            .remove = cache_remove,
+                                            .room = cache_room,
+                                            .close = cache_close};
 
     struct cache *cache = UCM_SYS_POINTER(calloc, 1, sizeof *cache);
     if (!cache)
         return UCM_OUT_OF_MEMORY();
-    cache->tier = (struct ucm_tier){.ops = &ops.tier, .identity = *name};
+    cache->tier = (struct ucm_tier){.ops = &ops, .identity = *name};
     cache->device = device;
     cache->growth.run = grow;
     int rc = ucm_pool_join(&cache->pool, config, name);

@@ -1,4 +1,5 @@
-/* Cache hands out its own memory instead of reading and writing, and never blocks for long. */
+/* Cache, the shared-memory tier. It hands out its own memory instead of reading and writing, and
+ * never blocks for long. Its `remove` op may also fail with -EBUSY: try again shortly. */
 #ifndef UCM_TIER_CACHE_CACHE_H
 #define UCM_TIER_CACHE_CACHE_H
 
@@ -19,51 +20,6 @@ struct ucm_cache_state {
     uint64_t lost_writes;
 };
 
-struct ucm_cache_ops {
-    /* -ENOENT if absent; -EBUSY while it is being fetched. */
-    int (*acquire)(struct ucm_tier *tier, const struct ucm_record_ref *ref,
-                   struct ucm_record_buffer *out);
-    /* -EEXIST if it is there; -EBUSY if another fetches it; -EAGAIN if there will be room once
-     * records are written back; -ENOSPC if not. */
-    int (*reserve)(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
-                   enum ucm_purpose purpose, struct ucm_record_buffer *out);
-    /* Makes a reserved record visible. The buffer lives on. -EEXIST: it came too late to count. */
-    int (*publish)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool dirty);
-    /* Lets a buffer outlast its transfer. -ENOSPC if all such would pass half of the pool. */
-    int (*keep)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
-    /* A reservation that was not published is discarded. */
-    void (*release)(struct ucm_tier *tier, struct ucm_record_buffer *buffer);
-
-    /* A dirty record cannot be evicted. Any process may claim the oldest and write it back. */
-    int (*claim_dirty)(struct ucm_tier *tier, struct ucm_record_ref *ref,
-                       struct ucm_record_buffer *out);
-    void (*mark_clean)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool lost);
-    int (*mark_dirty)(struct ucm_tier *tier, const ucm_id *key);
-
-    void (*mark_checked)(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
-    /* Words that all its users share, zero at first, for the store's negative cache. */
-    _Atomic uint64_t *(*negative_cache)(struct ucm_tier *tier, uint32_t *count);
-    /* The history that all its users share. It evicts by the first bonus there. */
-    const struct ucm_history *(*history)(struct ucm_tier *tier);
-
-    /* Takes back what dead processes held. Called a few times a second. */
-    void (*maintain)(struct ucm_tier *tier);
-    int (*state)(struct ucm_tier *tier, struct ucm_cache_state *state);
-    /* Walks the records that any process has acquired or reserved, adding their size to `bytes`. */
-    int (*count_pinned)(struct ucm_tier *tier, uint64_t *bytes);
-};
-
-/* Its `remove` may also fail with -EBUSY: ask again shortly. */
-struct ucm_cache_tier_ops {
-    struct ucm_tier_ops tier;
-    struct ucm_cache_ops cache;
-};
-
-static inline const struct ucm_cache_ops *ucm_cache_ops_of(const struct ucm_tier *tier)
-{
-    return &((const struct ucm_cache_tier_ops *)tier->ops)->cache;
-}
-
 /* From the identities of the tiers below that keep records. */
 int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t count,
                    ucm_id *name);
@@ -73,5 +29,37 @@ int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t 
 int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
                    const ucm_id locations[UCM_MAX_TIERS], struct ucm_device *device,
                    struct ucm_tier **out);
+
+/* -ENOENT if absent; -EBUSY while it is being fetched. */
+int ucm_cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref,
+                      struct ucm_record_buffer *out);
+/* -EEXIST if it is there; -EBUSY if another fetches it; -EAGAIN if there will be room once
+ * records are written back; -ENOSPC if not. */
+int ucm_cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
+                      enum ucm_purpose purpose, struct ucm_record_buffer *out);
+/* Makes a reserved record visible. The buffer lives on. -EEXIST: it came too late to count. */
+int ucm_cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool dirty);
+/* Lets a buffer outlast its transfer. -ENOSPC if all such would pass half of the pool. */
+int ucm_cache_keep(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
+/* A reservation that was not published is discarded. */
+void ucm_cache_release(struct ucm_tier *tier, struct ucm_record_buffer *buffer);
+
+/* A dirty record cannot be evicted. Any process may claim the oldest and write it back. */
+int ucm_cache_claim_dirty(struct ucm_tier *tier, struct ucm_record_ref *ref,
+                          struct ucm_record_buffer *out);
+void ucm_cache_mark_clean(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool lost);
+int ucm_cache_mark_dirty(struct ucm_tier *tier, const ucm_id *key);
+
+void ucm_cache_mark_checked(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
+/* Words that all its users share, zero at first, for the store's negative cache. */
+_Atomic uint64_t *ucm_cache_negative_cache(struct ucm_tier *tier, uint32_t *count);
+/* The history that all its users share. It evicts by the first bonus there. */
+const struct ucm_history *ucm_cache_history(struct ucm_tier *tier);
+
+/* Takes back what dead processes held. Called a few times a second. */
+void ucm_cache_maintain(struct ucm_tier *tier);
+int ucm_cache_state(struct ucm_tier *tier, struct ucm_cache_state *state);
+/* Walks the records that any process has acquired or reserved, adding their size to `bytes`. */
+int ucm_cache_count_pinned(struct ucm_tier *tier, uint64_t *bytes);
 
 #endif
