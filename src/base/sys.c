@@ -3,7 +3,6 @@
 #include "base/clock.h"
 #include "base/util.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -62,12 +61,8 @@ void *ucm_map(int fd, size_t bytes)
     return memory;
 }
 
-int ucm_list_directory(const char *path, int (*visit)(int directory, const char *name, void *state),
-                       void *state)
+int ucm_list_and_close(DIR *directory, ucm_entry_fn visit, void *state)
 {
-    DIR *directory = UCM_SYS_POINTER(opendir, path);
-    if (!directory)
-        return -errno;
     int rc = 0;
     for (bool more = true; more && rc >= 0;) {
         errno = 0;
@@ -77,6 +72,12 @@ int ucm_list_directory(const char *path, int (*visit)(int directory, const char 
     }
     closedir(directory);
     return rc;
+}
+
+int ucm_list_directory(const char *path, ucm_entry_fn visit, void *state)
+{
+    DIR *directory = UCM_SYS_POINTER(opendir, path);
+    return directory ? ucm_list_and_close(directory, visit, state) : -errno;
 }
 
 int ucm_lock_byte(int fd, off_t byte, int64_t timeout_ns)

@@ -3,6 +3,7 @@
 #ifndef UCM_BASE_SYS_H
 #define UCM_BASE_SYS_H
 
+#include <dirent.h>
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -49,9 +50,10 @@ int ucm_close(int fd);
 /* Readable and writable: of the file, or private if `fd` is -1. It starts where a huge page
  * could. NULL and errno on failure. */
 void *ucm_map(int fd, size_t bytes);
+typedef int (*ucm_entry_fn)(int directory, const char *name, void *state);
 /* Calls `visit` with each name in a directory, until it returns an error. */
-int ucm_list_directory(const char *path, int (*visit)(int directory, const char *name, void *state),
-                       void *state);
+int ucm_list_directory(const char *path, ucm_entry_fn visit, void *state);
+int ucm_list_and_close(DIR *directory, ucm_entry_fn visit, void *state);
 
 /* Locks of one byte that belong to the open file, not to a PID, and end with their process. */
 int ucm_lock_byte(int fd, off_t byte, int64_t timeout_ns); /* -EAGAIN: another holds it */

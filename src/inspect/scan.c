@@ -95,7 +95,7 @@ static void take_newer(struct ucm_scan *scan, struct ucm_source *source, const c
     const struct ucm_scan_options *options = scan->options;
     if (source->used_at_ns >= options->used_before_ns)
         return;
-    bool removes = options->removes && !options->only_damaged && !options->by_namespace;
+    bool removes = ucm_scan_is_purge(scan) && !options->by_namespace;
     int rc = removes ? remove_record(scan, source) : 0;
     if (rc < 0)
         ucm_scan_fail(scan, "remove a record from", location, "", rc);

@@ -18,6 +18,11 @@ struct ucm_scan {
     size_t namespace_room;
 };
 
+static inline bool ucm_scan_is_purge(const struct ucm_scan *scan)
+{
+    return scan->options->removes && !scan->options->only_damaged;
+}
+
 /* ---- scan.c ---- */
 
 /* Counts a record, and removes it, if the options say so. `outcome` is its audit's. */

@@ -6,7 +6,6 @@
 #include "tier/file/dir_scan.h"
 #include "tier/file/mount.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -74,38 +73,29 @@ static void take_record(struct bucket *bucket, const char *name, const ucm_id *k
     ucm_scan_take(bucket->scan, &file.source, &header, outcome, bucket->path.text);
 }
 
-static void take_name(struct bucket *bucket, const char *name)
+static int take_name(int directory, const char *name, void *state)
 {
-    const struct ucm_scan_options *options = bucket->scan->options;
+    (void)directory;
+    struct bucket *bucket = state;
     struct ucm_file_name parsed = ucm_parse_file_name(name);
     if (parsed.kind == UCM_FILE_FOREIGN || ucm_bucket_of(&parsed.key) != bucket->number)
-        return;
+        return 0;
     /* What a killed writer left holds KV too. A living one starts again. */
-    bool is_purge = options->removes && !options->only_damaged;
     int rc = 0;
     if (parsed.kind == UCM_FILE_RECORD)
         take_record(bucket, name, &parsed.key);
-    else if (is_purge && (rc = unlink_name(bucket, name)) < 0)
+    else if (ucm_scan_is_purge(bucket->scan) && (rc = unlink_name(bucket, name)) < 0)
         ucm_scan_fail(bucket->scan, "remove", bucket->path.text, name, rc);
+    return 0;
 }
 
 static int list_bucket(struct bucket *bucket)
 {
     DIR *listing = UCM_SYS_POINTER(fdopendir, bucket->fd);
-    if (!listing) {
-        int rc = ucm_sys_result(-1);
-        ucm_close(bucket->fd);
-        return rc;
-    }
-    for (;;) {
-        errno = 0;
-        const struct dirent *entry = UCM_SYS_POINTER(readdir, listing);
-        if (!entry)
-            break;
-        take_name(bucket, entry->d_name);
-    }
-    int rc = -errno;
-    closedir(listing);
+    if (listing)
+        return ucm_list_and_close(listing, take_name, bucket);
+    int rc = ucm_sys_result(-1);
+    ucm_close(bucket->fd);
     return rc;
 }
 
@@ -134,7 +124,6 @@ void ucm_scan_bucket(struct ucm_scan *scan, const struct ucm_directory *director
 {
     /* A bucket may have been in another directory before the list of them changed. Only a purge
      * looks there, since a count would be too high where they are mounts of one file system. */
-    bool is_purge = scan->options->removes && !scan->options->only_damaged;
-    for (size_t i = 0; i < (is_purge ? directory->root_count : 1); i++)
+    for (size_t i = 0; i < (ucm_scan_is_purge(scan) ? directory->root_count : 1); i++)
         scan_bucket_in(scan, directory->roots[(bucket + i) % directory->root_count], bucket);
 }
