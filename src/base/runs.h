@@ -12,6 +12,14 @@ struct ucm_runs_cursor {
     size_t offset;
 };
 
+static inline uint64_t ucm_runs_bytes(const struct iovec *runs, size_t count)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += runs[i].iov_len;
+    return bytes;
+}
+
 static inline struct iovec ucm_runs_next(struct ucm_runs_cursor *cursor, size_t most)
 {
     while (cursor->offset >= cursor->run->iov_len)

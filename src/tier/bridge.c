@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/runs.h"
 #include "base/sys.h"
 #include "base/util.h"
 #include "tier/tier.h"
@@ -114,9 +115,8 @@ static int bridge_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read
     int rc = ask(tier, &call);
     if (rc < 0)
         return rc;
-    uint64_t wanted = 0, filled = call.request.filled_bytes;
-    for (size_t i = 0; i < read->run_count; i++)
-        wanted += read->runs[i].iov_len;
+    uint64_t wanted = ucm_runs_bytes(read->runs, read->run_count),
+             filled = call.request.filled_bytes;
     /* Even a short record is shown: its header tells another shape from damage. */
     rc = read->landed(read, read->offset + ucm_min(filled, wanted));
     return rc == 0 && filled < wanted ? -ENODATA : rc;

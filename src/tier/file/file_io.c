@@ -1,6 +1,7 @@
 #include "tier/file/file_io.h"
 
 #include "base/log.h"
+#include "base/runs.h"
 #include "base/sys.h"
 #include "base/util.h"
 
@@ -30,49 +31,33 @@ static bool go_direct(struct ucm_file_io *io, int fd)
     return direct;
 }
 
-/* A place in a list of runs. */
-struct cursor {
-    const struct iovec *run, *end;
-    size_t within;
-};
-
-static int next_vectors(const struct cursor *cursor, size_t bytes, struct iovec *vectors)
+static int next_vectors(struct ucm_runs_cursor cursor, size_t bytes, struct iovec *vectors)
 {
     int count = 0;
-    size_t within = cursor->within;
-    for (const struct iovec *run = cursor->run; run < cursor->end; run++, within = 0) {
-        size_t length = ucm_min(run->iov_len - within, bytes);
-        vectors[count++] = (struct iovec){(char *)run->iov_base + within, length};
-        bytes -= length;
-        if (bytes == 0 || count == MAX_VECTORS)
-            break;
-    }
+    for (; bytes > 0 && count < MAX_VECTORS; bytes -= vectors[count++].iov_len)
+        vectors[count] = ucm_runs_next(&cursor, bytes);
     return count;
 }
 
-static void advance(struct cursor *cursor, size_t bytes)
-{
-    cursor->within += bytes;
-    while (cursor->run < cursor->end && cursor->within >= cursor->run->iov_len)
-        cursor->within -= cursor->run++->iov_len;
-}
-
-/* Reads, or writes if `read` is NULL, from the cursor to its end. */
-static int transfer(struct ucm_file_io *io, int fd, struct cursor cursor, struct ucm_read *read)
+/* Reads, or writes if `read` is NULL, the first `left` bytes of the runs. */
+static int transfer(struct ucm_file_io *io, int fd, const struct iovec *runs, size_t left,
+                    struct ucm_read *read)
 {
     bool direct = go_direct(io, fd);
     size_t step = read ? read->step_bytes : WRITE_STEP;
     off_t offset = read ? (off_t)read->offset : 0;
-    while (cursor.run < cursor.end) {
+    for (struct ucm_runs_cursor cursor = {runs, 0}; left > 0;) {
         struct iovec vectors[MAX_VECTORS];
-        int count = next_vectors(&cursor, step, vectors);
+        int count = next_vectors(cursor, ucm_min(step, left), vectors);
         int moved = read ? UCM_SYS(preadv, fd, vectors, count, offset)
                          : UCM_SYS(pwritev, fd, vectors, count, offset);
         if (direct && (moved == -EINVAL || moved == -EFAULT)) {
             give_up_direct(io, fd);
             direct = false;
         } else if (moved > 0) {
-            advance(&cursor, (size_t)moved);
+            for (size_t rest = (size_t)moved; rest > 0;)
+                rest -= ucm_runs_next(&cursor, rest).iov_len;
+            left -= (size_t)moved;
             offset += moved;
             int rc = read ? read->landed(read, (uint64_t)offset) : 0;
             if (rc < 0)
@@ -89,7 +74,7 @@ static int transfer(struct ucm_file_io *io, int fd, struct cursor cursor, struct
 int ucm_file_read(struct ucm_file_io *io, int fd, struct ucm_read *read)
 {
     (void)UCM_SYS_CODE(posix_fadvise, fd, 0, 0, POSIX_FADV_SEQUENTIAL);
-    return transfer(io, fd, (struct cursor){read->runs, read->runs + read->run_count, 0}, read);
+    return transfer(io, fd, read->runs, ucm_runs_bytes(read->runs, read->run_count), read);
 }
 
 /* Asked once, since on a mount it is a round trip. */
@@ -106,6 +91,5 @@ int ucm_file_write(struct ucm_file_io *io, int fd, const struct ucm_record *reco
     /* Or it books each block on its own, which takes a fifth of the write's time. */
     if (is_ext4(io, fd))
         UCM_SYS(fallocate, fd, 0, 0, (off_t)record->bytes);
-    return transfer(io, fd, (struct cursor){record->runs, record->runs + record->run_count, 0},
-                    NULL);
+    return transfer(io, fd, record->runs, record->bytes, NULL);
 }

@@ -170,9 +170,7 @@ int ucm_usrbio_read(struct ucm_usrbio *io, const ucm_id *key, int fd, struct ucm
                                 .read = read,
                                 .cursor.run = read->runs,
                                 .next = read->offset,
-                                .end = read->offset};
-    for (size_t i = 0; i < read->run_count; i++)
-        transfer.end += read->runs[i].iov_len;
+                                .end = read->offset + ucm_runs_bytes(read->runs, read->run_count)};
     return run(io, key, &transfer);
 }
 

@@ -127,9 +127,7 @@ static int receive(struct ucm_s3_request *range, const char *data, size_t bytes)
 
 static void plan(struct download *download, const ucm_id *key, struct ucm_read *read)
 {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < read->run_count; i++)
-        bytes += read->runs[i].iov_len;
+    uint64_t bytes = ucm_runs_bytes(read->runs, read->run_count);
     size_t count = ucm_min(ucm_max(bytes / MIN_RANGE_BYTES, 1), UCM_S3_NARROW);
     *download = (struct download){
         .read = read, .count = count, .first_unfinished = download->ranges, .told = read->offset};
