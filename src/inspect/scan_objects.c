@@ -1,6 +1,7 @@
 #include "base/sys.h"
 #include "inspect/scan.h"
 #include "tier/s3/list.h"
+#include "tier/tier.h"
 
 #include <stdlib.h>
 
@@ -17,12 +18,6 @@ struct object {
     uint64_t first, end; /* of the bytes in the buffer */
 };
 
-static int ignore_landing(struct ucm_read *read, uint64_t end)
-{
-    (void)read, (void)end;
-    return 0;
-}
-
 static int read_object(struct ucm_source *source, void *to, size_t bytes, uint64_t offset)
 {
     struct object *object = UCM_CONTAINER(source, struct object, source);
@@ -30,7 +25,7 @@ static int read_object(struct ucm_source *source, void *to, size_t bytes, uint64
     for (uint64_t at = offset; at < offset + bytes;) {
         if (at >= object->end) {
             struct iovec run = {object->buffer, ucm_min(object->room, source->bytes - at)};
-            struct ucm_read read = {&run, 1, at, run.iov_len, ignore_landing, false};
+            struct ucm_read read = {&run, 1, at, run.iov_len, ucm_ignore_landed, false};
             int rc = tier->ops->read(tier, &source->key, &read);
             if (rc < 0)
                 return rc == -ENODATA ? -EBADMSG : rc;

@@ -6,16 +6,12 @@
 #include "base/metrics.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "tier/tier.h"
 
 #define MIN_CONNECT_TIMEOUT (2 * UCM_SECOND) /* at start, so that a mistake is not missed */
 
 /* The key of the entry that says that the tier's latest read failed. */
 static const ucm_id any_record;
-
-static const char *name_of(const struct ucm_lower *lower)
-{
-    return lower->stage.name;
-}
 
 static void run_connection(struct ucm_job *job)
 {
@@ -30,7 +26,7 @@ static void run_connection(struct ucm_job *job)
 
 static void warn_unreachable(const struct ucm_lower *lower)
 {
-    UCM_WARN_LIMITED("going without %s until it can be reached: %s", name_of(lower),
+    UCM_WARN_LIMITED("going without %s until it can be reached: %s", lower->stage.name,
                      lower->failure);
 }
 
@@ -118,14 +114,8 @@ int ucm_lower_read(struct ucm_lower *lower, const ucm_id *key, struct ucm_read *
     if (ucm_negative_cache_get(&lower->negative_cache, key) == UCM_FAULT_NONE)
         ucm_negative_cache_put(&lower->negative_cache, key, UCM_FAULT_READ_FAILED);
     UCM_WARN_LIMITED("load kv cache failed: record %s in %s (%s)", ucm_id_hex(key).text,
-                     name_of(lower), ucm_describe(rc));
+                     lower->stage.name, ucm_describe(rc));
     return rc;
-}
-
-static int ignore_bytes(struct ucm_read *read, uint64_t end)
-{
-    (void)read, (void)end;
-    return 0;
 }
 
 /* A tier that lists its records but cannot read them would have every hit fail. So after a failed
@@ -138,7 +128,7 @@ static bool can_read(struct ucm_lower *lower, const ucm_id *key)
     struct ucm_read trial = {.runs = &(struct iovec){page, sizeof page},
                              .run_count = 1,
                              .step_bytes = sizeof page,
-                             .landed = ignore_bytes};
+                             .landed = ucm_ignore_landed};
     return ucm_lower_read(lower, key, &trial) == 0;
 }
 
@@ -175,7 +165,7 @@ int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs,
     int rc = lower->tier->ops->lookup(lower->tier, refs, count, found);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
     if (rc < 0)
-        UCM_WARN_LIMITED("look up error in %s (%s): counted as a miss", name_of(lower),
+        UCM_WARN_LIMITED("look up error in %s (%s): counted as a miss", lower->stage.name,
                          ucm_describe(rc));
     for (size_t i = 0; i < count; i++)
         if (found[i] && !found_above[i])
@@ -204,13 +194,13 @@ int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
     int rc = lower->tier->ops->write(lower->tier, &ranked, &bytes, replace);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
     if (rc == 0 && lower->stage.kind != UCM_TIER_EMPTY)
-        ucm_update_metric(UCM_COUNTER, "saved_bytes", name_of(lower), (double)record->bytes);
+        ucm_update_metric(UCM_COUNTER, "saved_bytes", lower->stage.name, (double)record->bytes);
     if (replace && (rc == 0 || ucm_is_denial(rc)))
         ucm_negative_cache_put(&lower->negative_cache, &ref->key,
                                rc == 0 ? UCM_FAULT_NONE : UCM_FAULT_HIDDEN);
     if (rc < 0 && !lower->tier->read_only) /* which it said at start */
         UCM_WARN_LIMITED("dump kv cache failed in %s (%s): the record is not kept there",
-                         name_of(lower), ucm_describe(rc));
+                         lower->stage.name, ucm_describe(rc));
     return rc;
 }
 

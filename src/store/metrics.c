@@ -2,17 +2,6 @@
 
 #include "base/util.h"
 
-static const char *name_of(const struct ucm_store *store, size_t tier)
-{
-    size_t first_lower = (size_t)ucm_tier_index(store, 0);
-    return tier < first_lower ? "Cache" : store->lowers[tier - first_lower].stage.name;
-}
-
-static size_t tier_count(const struct ucm_store *store)
-{
-    return (size_t)ucm_tier_index(store, store->lower_count);
-}
-
 static struct ucm_metric *histogram(const char *direction, const char *quantity)
 {
     char name[UCM_METRIC_TEXT_BYTES];
@@ -37,8 +26,8 @@ void ucm_store_metrics_open(struct ucm_store *store)
     struct ucm_store_metrics *metrics = &store->metrics;
     for (size_t i = 0; i < store->lower_count; i++)
         breaker_gauge(&store->lowers[i]);
-    for (size_t tier = 0; tier < tier_count(store); tier++) /* a prefetch needs no device */
-        ucm_private_metric(UCM_COUNTER, "damaged_records", name_of(store, tier));
+    for (size_t tier = 0; tier < ucm_tier_count(store); tier++) /* a prefetch needs no device */
+        ucm_private_metric(UCM_COUNTER, "damaged_records", ucm_tier_name_at(store, tier));
     if (!store->device)
         return;
     metrics->loads = transfer_metrics("load");
@@ -46,8 +35,8 @@ void ucm_store_metrics_open(struct ucm_store *store)
     ucm_private_metric(UCM_COUNTER, "dropped_records", "");
     if (store->cache)
         metrics->cached_bytes = ucm_private_metric(UCM_COUNTER, "saved_bytes", "Cache");
-    for (size_t tier = 0; tier < tier_count(store); tier++) {
-        const char *name = name_of(store, tier);
+    for (size_t tier = 0; tier < ucm_tier_count(store); tier++) {
+        const char *name = ucm_tier_name_at(store, tier);
         metrics->loaded_bytes[tier] = ucm_private_metric(UCM_COUNTER, "loaded_bytes", name);
         ucm_private_metric(UCM_COUNTER, "saved_bytes", name);
     }
@@ -86,7 +75,7 @@ static void estimate_hits(struct ucm_store *store, size_t index)
     uint64_t room = tier->ops->room ? tier->ops->room(tier) : 0;
     for (size_t i = 0; i < UCM_COUNT(sizes) && room > 0; i++) {
         char labels[UCM_METRIC_TEXT_BYTES];
-        snprintf(labels, sizeof labels, "%s,%s", name_of(store, index), sizes[i].name);
+        snprintf(labels, sizeof labels, "%s,%s", ucm_tier_name_at(store, index), sizes[i].name);
         const struct ucm_bonus *bonus = &store->history.memory->bonuses[index];
         ucm_update_metric(UCM_GAUGE, "estimated_hit_ratio", labels,
                           ucm_bonus_hit_ratio(bonus, (double)room * sizes[i].factor));
@@ -105,7 +94,7 @@ void ucm_store_metrics_maintain(struct ucm_store *store)
     }
     if (!store->history.memory || !atomic_exchange(&metrics->has_looked_up, false))
         return;
-    for (size_t tier = 0; tier < tier_count(store); tier++)
+    for (size_t tier = 0; tier < ucm_tier_count(store); tier++)
         estimate_hits(store, tier);
 }
 

@@ -51,11 +51,8 @@ void ucm_store_mark_dirty(struct ucm_store *store, const ucm_id *key)
 
 const char *ucm_store_tier_name(const ucm_store *store, size_t index)
 {
-    if (!ucm_is_handle(store, UCM_HANDLE_STORE))
-        return NULL;
-    if (store->cache && index-- == 0)
-        return ucm_tier_kind_name(UCM_TIER_CACHE);
-    return index < store->lower_count ? store->lowers[index].stage.name : NULL;
+    bool exists = ucm_is_handle(store, UCM_HANDLE_STORE) && index < ucm_tier_count(store);
+    return exists ? ucm_tier_name_at(store, index) : NULL;
 }
 
 int ucm_store_stats(ucm_store *store, struct ucm_stats *stats)

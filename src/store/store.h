@@ -111,6 +111,17 @@ static inline int ucm_tier_index(const struct ucm_store *store, size_t lower)
     return (int)lower + (store->cache != NULL);
 }
 
+static inline size_t ucm_tier_count(const struct ucm_store *store)
+{
+    return (size_t)ucm_tier_index(store, store->lower_count);
+}
+
+static inline const char *ucm_tier_name_at(const struct ucm_store *store, size_t index)
+{
+    size_t first_lower = (size_t)ucm_tier_index(store, 0);
+    return index < first_lower ? "Cache" : store->lowers[index - first_lower].stage.name;
+}
+
 static inline struct ucm_tier *ucm_tier_at(const struct ucm_store *store, size_t index)
 {
     size_t first_lower = (size_t)ucm_tier_index(store, 0);

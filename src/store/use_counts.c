@@ -31,7 +31,7 @@ void ucm_count_uses(struct ucm_store *store, const struct ucm_chain *chain,
 {
     if (!store->history.memory)
         return;
-    size_t tiers = (size_t)ucm_tier_index(store, store->lower_count);
+    size_t tiers = ucm_tier_count(store);
     uint32_t tick = ucm_history_use(&store->history, chain, counting, tiers);
     for (size_t i = 0; i < tiers && counting == UCM_COUNT_ALL; i++) {
         struct ucm_tier *tier = ucm_tier_at(store, i);

@@ -140,7 +140,7 @@ static int bridge_remove(struct ucm_tier *tier, const ucm_id *key)
     return ask(tier, &call);
 }
 
-static void release(struct ucm_bridge *bridge)
+void ucm_private_bridge_free(struct ucm_bridge *bridge)
 {
     if (atomic_fetch_sub(&bridge->references, 1) != 1)
         return;
@@ -150,7 +150,7 @@ static void release(struct ucm_bridge *bridge)
 
 static void bridge_close(struct ucm_tier *tier)
 {
-    release(UCM_CONTAINER(tier, struct ucm_bridge, tier));
+    ucm_private_bridge_free(UCM_CONTAINER(tier, struct ucm_bridge, tier));
 }
 
 static struct ucm_bridge *claim(const char *id, const char *name)
@@ -267,9 +267,4 @@ void ucm_private_bridge_end(struct ucm_bridge *bridge)
         pthread_cond_signal(&call->answered);
     wake_takers(bridge, UINT32_MAX);
     pthread_mutex_unlock(&bridge->lock);
-}
-
-void ucm_private_bridge_free(struct ucm_bridge *bridge)
-{
-    release(bridge);
 }

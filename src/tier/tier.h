@@ -12,4 +12,11 @@ int ucm_bridge_open(const struct ucm_config *config, const char *name, struct uc
 int ucm_module_open(const struct ucm_config *config, const char *name, struct ucm_tier **out);
 struct ucm_tier *ucm_empty_tier(void);
 
+/* A read's `landed`, for a caller that looks at the bytes only once the read has returned. */
+static inline int ucm_ignore_landed(struct ucm_read *read, uint64_t end)
+{
+    (void)read, (void)end;
+    return 0;
+}
+
 #endif

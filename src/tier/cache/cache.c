@@ -395,9 +395,15 @@ int ucm_cache_count_pinned(struct ucm_tier *tier, uint64_t *bytes)
     int rc = ucm_pool_lock(pool);
     if (rc < 0)
         return rc;
-    uint32_t count = ucm_pool_pinned_slots(pool, bytes);
+    int count = 0;
+    for (uint32_t i = 0; i < pool->header->fresh; i++) {
+        if (pool->slots[i].state != UCM_SLOT_FREE && ucm_slot_is_pinned(&pool->slots[i])) {
+            count++;
+            *bytes += ucm_round_up(pool->slots[i].bytes, pool->extent_bytes);
+        }
+    }
     ucm_pool_unlock(pool);
-    return (int)count;
+    return count;
 }
 
 /* The first touch of shared memory is some twenty times slower than a copy, so it is done ahead. */

@@ -183,8 +183,6 @@ void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member);
 
 uint32_t ucm_pool_find(const struct ucm_pool *pool, const ucm_id *key);
 uint32_t ucm_pool_free_extents(const struct ucm_pool *pool);
-/* Also adds up the bytes that they take. */
-uint32_t ucm_pool_pinned_slots(const struct ucm_pool *pool, uint64_t *bytes);
 /* For a pool that has an evictable record. */
 uint32_t ucm_pool_next_victim(const struct ucm_pool *pool);
 /* With enough free extents, makes a partial record that this member has pinned. */

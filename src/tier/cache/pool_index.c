@@ -52,19 +52,6 @@ uint32_t ucm_pool_free_extents(const struct ucm_pool *pool)
     return pool->header->free_count + pool->header->grown - pool->header->fresh;
 }
 
-uint32_t ucm_pool_pinned_slots(const struct ucm_pool *pool, uint64_t *bytes)
-{
-    uint32_t count = 0;
-    for (const struct ucm_slot *slot = pool->slots; slot < pool->slots + pool->header->fresh;
-         slot++) {
-        if (slot->state != UCM_SLOT_FREE && ucm_slot_is_pinned(slot)) {
-            count++;
-            *bytes += ucm_round_up(slot->bytes, pool->extent_bytes);
-        }
-    }
-    return count;
-}
-
 uint32_t ucm_pool_next_victim(const struct ucm_pool *pool)
 {
     uint32_t victim = UCM_NO_SLOT;
