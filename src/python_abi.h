@@ -122,7 +122,7 @@ UCM_API int ucm_private_inspection_resize(struct ucm_inspection *inspection, siz
                                           uint64_t budget);
 UCM_API void ucm_private_inspection_close(struct ucm_inspection *inspection);
 
-/* ---- The answer cache: answers/types.h, drafts.h and guards/clauses.h ---- */
+/* ---- The answer cache: answers/types.h ---- */
 
 /* Makes the file if there is none, and evicts down to `capacity` bytes. */
 UCM_API int ucm_private_answers_open(const char *path, uint64_t capacity, struct ucm_answers **out);
@@ -157,6 +157,7 @@ UCM_API int64_t ucm_private_answers_purge(const char *path, int64_t used_before_
 UCM_API struct ucm_guess ucm_private_guess(const int32_t *source, size_t source_count,
                                            const int32_t *context, size_t context_count,
                                            size_t shortest, size_t most);
+#define UCM_MAX_CLAUSES 4
 /* Writes each clause to `out` as UTF-8 that ends with a NUL, and returns how many there are: 0 for
  * a simple question, one over UCM_MAX_QUESTION_BYTES, or too little room. Any thread may call. */
 UCM_API int ucm_private_clauses(const char *question, size_t bytes, char *out, size_t capacity);

@@ -1,6 +1,7 @@
-#include "answers/drafts.h"
-
+/* Guesses a request's next tokens from where its last ones occur in other tokens. */
+#include "answers/types.h"
 #include "base/util.h"
+#include "python_abi.h"
 
 /* A wrong guess costs the engine a token's arithmetic, and short matches are often wrong. */
 #define TOKENS_PER_MATCHED 2

@@ -34,4 +34,14 @@ struct ucm_answer {
     struct ucm_bytes question, text, reply;
 };
 
+/* Stands before each answer in a source of draft tokens, and before a request's own first token.
+ * So a request that began as an answer did matches one token more. */
+#define UCM_DRAFT_START (-1)
+#define UCM_DRAFT_CONTEXT 32 /* how many of a request's last tokens are compared, at most */
+
+struct ucm_guess {
+    size_t first, count; /* of the source's tokens */
+    size_t matched;
+};
+
 #endif

@@ -1,7 +1,7 @@
 #include "answers/dot_products.h"
-#include "answers/drafts.h"
 #include "answers/types.h"
 #include "base/sys.h"
+#include "python_abi.h"
 #include "support.h"
 
 #include <sqlite3.h>

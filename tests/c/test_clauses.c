@@ -1,5 +1,5 @@
-#include "answers/guards/clauses.h"
 #include "answers/guards/guard.h"
+#include "python_abi.h"
 #include "support.h"
 
 struct split {

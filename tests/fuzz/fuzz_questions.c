@@ -1,7 +1,7 @@
 /* The guards and the clause splitter, which read whatever a client sends. */
-#include "answers/guards/clauses.h"
 #include "answers/guards/guard.h"
 #include "fuzz.h"
+#include "python_abi.h"
 
 enum { LONGEST = 32, MOST_WORDS = 8 };
 

@@ -15,8 +15,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "python/ucm"
 PRIVATE = ROOT / "src/python_abi.h"
 HEADERS = """ucm/key.h ucm/store.h python_abi.h base/metrics.h tier/bridge.h inspect/types.h
-    answers/types.h answers/drafts.h answers/guards/clauses.h answers/guards/guard.h
-    sparse/sparse.h rope/rope.h"""
+    answers/types.h answers/guards/guard.h sparse/sparse.h rope/rope.h"""
 SCALARS = {
     ctypes.c_bool: ["_Bool"],
     ctypes.c_int32: ["int"],

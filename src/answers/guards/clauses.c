@@ -1,7 +1,7 @@
-#include "answers/guards/clauses.h"
-
+/* Cuts a compound question into the questions that it joins. English and Chinese. */
 #include "answers/guards/guard.h"
 #include "base/util.h"
+#include "python_abi.h"
 
 struct span {
     const char *start, *end;
