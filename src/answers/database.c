@@ -4,7 +4,6 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"
-#include "base/util.h"
 
 #include <fcntl.h>
 #include <limits.h>

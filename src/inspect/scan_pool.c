@@ -1,7 +1,6 @@
 /* Looking takes no lock, so that a command that is suspended cannot hold up a server. It reads the
  * file instead of the mapping, which only tells where things lie, and trusts nothing that it reads:
  * a record may be evicted, and its extents reused, at any moment. */
-#include "base/sys.h"
 #include "inspect/scan.h"
 
 #define AUDITS 3 /* that must all fail while the slot stays the record's */

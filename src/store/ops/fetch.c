@@ -1,6 +1,5 @@
 #include "store/ops/fetch.h"
 
-#include "base/error.h"
 #include "base/log.h"
 #include "base/runs.h"
 #include "base/sys.h"

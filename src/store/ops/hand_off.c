@@ -1,7 +1,6 @@
 #include "store/ops/hand_off.h"
 
 #include "base/clock.h"
-#include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
 #include "store/metrics.h"

@@ -1,7 +1,6 @@
 #include "tier/evict/history.h"
 
 #include "base/clock.h"
-#include "base/util.h"
 
 #define MAX_USES 17 /* the first of the top level */
 #define LOOK_AHEAD 12

@@ -1,6 +1,5 @@
 #include "tier/file/watch.h"
 
-#include "base/error.h"
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/util.h"
