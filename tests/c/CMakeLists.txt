@@ -10,11 +10,12 @@ set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 target_include_directories(stand_in_driver PRIVATE ../../include ../../src)
 target_link_libraries(stand_in_driver PRIVATE Threads::Threads)
 
-set(suites answers writers hangs pool damage budget eviction index store flow hand_off faults cuda arguments
-           splits config key kernels sparse rope offload guard clauses)
+set(suites answers concurrent_writers hangs pool damaged_files budget eviction file_index store
+           data_path hand_off faults cuda arguments head_splits config key kernels sparse rope
+           offload guard clauses)
 # It starts some ten thousand threads, which takes ThreadSanitizer minutes.
 if(NOT "thread" IN_LIST UCM_SANITIZE)
-  list(PREPEND suites every_call)
+  list(PREPEND suites fault_sweep)
 endif()
 
 foreach(suite IN LISTS suites)
