@@ -180,7 +180,7 @@ static int create(const char *path)
     }
     if (rc < 0)
         return UCM_FAIL(-rc, "cannot make the answer cache %s (%s): give another path", path,
-                        ucm_describe(rc));
+                        ucm_strerror(rc));
     return 0;
 }
 

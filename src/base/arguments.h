@@ -7,10 +7,10 @@
 #include <stdint.h>
 
 /* Whether a pointer is neither NULL nor misaligned for its type. */
-#define UCM_POINTS(pointer) ucm_points(pointer, __alignof__(*(pointer)))
-#define UCM_POINTS_IF_ANY(pointer, count) ((count) == 0 || UCM_POINTS(pointer))
+#define UCM_VALID_PTR(pointer) ucm_is_aligned_ptr(pointer, __alignof__(*(pointer)))
+#define UCM_VALID_ARRAY(pointer, count) ((count) == 0 || UCM_VALID_PTR(pointer))
 
-static inline bool ucm_points(const void *pointer, uintptr_t alignment)
+static inline bool ucm_is_aligned_ptr(const void *pointer, uintptr_t alignment)
 {
     return pointer && (uintptr_t)pointer % alignment == 0;
 }
@@ -25,7 +25,8 @@ enum ucm_handle_kind {
 
 static inline bool ucm_is_handle(const void *handle, enum ucm_handle_kind kind)
 {
-    return ucm_points(handle, sizeof(void *)) && atomic_load((const atomic_uint *)handle) == kind;
+    return ucm_is_aligned_ptr(handle, sizeof(void *)) &&
+           atomic_load((const atomic_uint *)handle) == kind;
 }
 
 #endif

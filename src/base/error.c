@@ -24,7 +24,7 @@ void ucm_set_error(const char *format, ...)
     va_end(args);
 }
 
-const char *ucm_describe(int rc)
+const char *ucm_strerror(int rc)
 {
     static _Thread_local char text[128];
     return strerror_r(-rc, text, sizeof text);

@@ -12,6 +12,6 @@ void ucm_set_error(const char *format, ...) __attribute__((format(printf, 1, 2))
 #define UCM_OUT_OF_MEMORY() UCM_FAIL(ENOMEM, "out of memory")
 
 /* The text of a negative errno, valid until this thread asks for another. */
-const char *ucm_describe(int rc);
+const char *ucm_strerror(int rc);
 
 #endif

@@ -120,18 +120,18 @@ void ucm_log(enum ucm_log_level level, const char *format, ...)
     ucm_private_log(level, message);
 }
 
-static _Atomic int64_t forgotten_until;
+static _Atomic int64_t limits_reset_at;
 
-void ucm_log_forget_limits(void)
+void ucm_log_reset_limits(void)
 {
-    atomic_store(&forgotten_until, ucm_now());
+    atomic_store(&limits_reset_at, ucm_now());
 }
 
 bool ucm_log_is_due(_Atomic int64_t *last)
 {
     int64_t now = ucm_now();
     int64_t previous = atomic_load(last);
-    if (previous > atomic_load(&forgotten_until) && now - previous < 10 * UCM_SECOND)
+    if (previous > atomic_load(&limits_reset_at) && now - previous < 10 * UCM_SECOND)
         return false;
     return atomic_compare_exchange_strong(last, &previous, now);
 }

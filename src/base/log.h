@@ -10,7 +10,7 @@ void ucm_log(enum ucm_log_level level, const char *format, ...)
 
 bool ucm_log_is_due(_Atomic int64_t *last);
 /* Lets every place log once more at once, for tests that count lines. */
-void ucm_log_forget_limits(void);
+void ucm_log_reset_limits(void);
 
 #define UCM_INFO(...) ucm_log(UCM_LOG_INFO, __VA_ARGS__)
 #define UCM_WARN(...) ucm_log(UCM_LOG_WARNING, __VA_ARGS__)

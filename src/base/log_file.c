@@ -9,24 +9,24 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define MAX_OF_EITHER 10000
+#define MAX_SETTING 10000
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char root[PATH_MAX / 2];
-static unsigned long most_files, most_bytes;
+static unsigned long max_files, max_bytes;
 static int fd = -1;
 static size_t written;
 static bool has_failed;
 
-static unsigned long number_in(const char *variable, unsigned long usual)
+static unsigned long number_in(const char *variable, unsigned long fallback)
 {
     const char *text = getenv(variable);
     unsigned long number = text ? strtoul(text, NULL, 10) : 0;
-    return number >= 1 && number <= MAX_OF_EITHER ? number : usual;
+    return number >= 1 && number <= MAX_SETTING ? number : fallback;
 }
 
 /* The child has a folder of its own, and a thread that held the lock is not there to drop it. */
-static void start_anew(void)
+static void reset_in_child(void)
 {
     pthread_mutex_init(&lock, NULL);
     if (fd >= 0)
@@ -40,9 +40,9 @@ static void read_variables(void)
     if (!path || (to_file && strcmp(to_file, "0") == 0))
         return;
     snprintf(root, sizeof root, "%s", path);
-    most_files = number_in("UCM_LOG_MAX_FILES", 10);
-    most_bytes = number_in("UCM_LOG_MAX_SIZE", 5) * UCM_MIB;
-    pthread_atfork(NULL, NULL, start_anew);
+    max_files = number_in("UCM_LOG_MAX_FILES", 10);
+    max_bytes = number_in("UCM_LOG_MAX_SIZE", 5) * UCM_MIB;
+    pthread_atfork(NULL, NULL, reset_in_child);
 }
 
 static void path_of(unsigned long age, char path[PATH_MAX])
@@ -69,7 +69,7 @@ static int rotate(void)
     if (fd < 0)
         return fd;
     written = 0;
-    for (unsigned long age = most_files - 1; age > 0; age--) {
+    for (unsigned long age = max_files - 1; age > 0; age--) {
         path_of(age - 1, newer);
         path_of(age, older);
         UCM_SYS(rename, newer, older);
@@ -85,12 +85,12 @@ int ucm_log_file_append(const char *line, size_t bytes)
     if (!*root)
         return 0;
     pthread_mutex_lock(&lock);
-    int rc = fd < 0 || written + bytes > most_bytes ? rotate() : 0;
+    int rc = fd < 0 || written + bytes > max_bytes ? rotate() : 0;
     if (rc == 0)
         rc = UCM_SYS(write, fd, line, bytes);
     written += rc > 0 ? (size_t)rc : 0;
-    bool is_news = rc < 0 && !has_failed;
+    bool is_first = rc < 0 && !has_failed;
     has_failed |= rc < 0;
     pthread_mutex_unlock(&lock);
-    return is_news ? rc : 0;
+    return is_first ? rc : 0;
 }

@@ -26,7 +26,7 @@ static const struct hierarchy hierarchies[] = {
 };
 
 /* The number after `label` at the start of a line, or `absent`. */
-static uint64_t read_figure(const char *directory, const char *name, const char *label,
+static uint64_t read_number(const char *directory, const char *name, const char *label,
                             uint64_t absent)
 {
     char path[PATH_MAX + NAME_MAX], line[256];
@@ -34,18 +34,18 @@ static uint64_t read_figure(const char *directory, const char *name, const char 
     FILE *file = UCM_SYS_POINTER(fopen, path, "re");
     if (!file)
         return absent;
-    uint64_t figure = absent;
+    uint64_t number = absent;
     while (fgets(line, sizeof line, file)) {
         if (strncmp(line, label, strlen(label)) != 0)
             continue;
         char *start = line + strlen(label), *end;
         uint64_t value = strtoull(start, &end, 10);
         if (end != start)
-            figure = value;
+            number = value;
         break;
     }
     fclose(file);
-    return figure;
+    return number;
 }
 
 /* The path in a line such as "4:cpu,memory:/slurm/job_7", if that lists the controller. */
@@ -83,19 +83,19 @@ static uint64_t room_in(const struct hierarchy *hierarchy, const char *group)
 {
     uint64_t limit = UINT64_MAX;
     for (size_t i = 0; i < UCM_COUNT(hierarchy->limits); i++)
-        limit = ucm_min(limit, read_figure(group, hierarchy->limits[i].file,
+        limit = ucm_min(limit, read_number(group, hierarchy->limits[i].file,
                                            hierarchy->limits[i].label, UINT64_MAX));
     if (limit == UINT64_MAX)
         return limit;
-    uint64_t taken = read_figure(group, "memory.stat", hierarchy->anonymous, 0) +
-                     read_figure(group, "memory.stat", hierarchy->shared, 0);
+    uint64_t taken = read_number(group, "memory.stat", hierarchy->anonymous, 0) +
+                     read_number(group, "memory.stat", hierarchy->shared, 0);
     return limit - ucm_min(limit, taken);
 }
 
 uint64_t ucm_private_available_memory(void)
 {
     uint64_t room =
-        read_figure("/proc", "meminfo", "MemAvailable:", UINT64_MAX / UCM_KIB) * UCM_KIB;
+        read_number("/proc", "meminfo", "MemAvailable:", UINT64_MAX / UCM_KIB) * UCM_KIB;
     for (size_t i = 0; i < UCM_COUNT(hierarchies); i++) {
         char group[PATH_MAX];
         find_own_group(&hierarchies[i], group);

@@ -30,7 +30,7 @@ static inline struct iovec ucm_runs_next(struct ucm_runs_cursor *cursor, size_t 
     return piece;
 }
 
-static inline void ucm_runs_take(struct ucm_runs_cursor *cursor, char *out, size_t bytes)
+static inline void ucm_runs_read(struct ucm_runs_cursor *cursor, char *out, size_t bytes)
 {
     for (struct iovec piece; bytes > 0; out += piece.iov_len, bytes -= piece.iov_len) {
         piece = ucm_runs_next(cursor, bytes);
@@ -38,7 +38,7 @@ static inline void ucm_runs_take(struct ucm_runs_cursor *cursor, char *out, size
     }
 }
 
-static inline void ucm_runs_fill(struct ucm_runs_cursor *cursor, const char *data, size_t bytes)
+static inline void ucm_runs_write(struct ucm_runs_cursor *cursor, const char *data, size_t bytes)
 {
     for (struct iovec piece; bytes > 0; data += piece.iov_len, bytes -= piece.iov_len) {
         piece = ucm_runs_next(cursor, bytes);

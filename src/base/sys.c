@@ -12,7 +12,7 @@
 
 _Atomic(ucm_sys_hook_fn) ucm_sys_hook;
 
-bool ucm_sys_refused(const char *call)
+bool ucm_sys_should_fail(const char *call)
 {
     ucm_sys_hook_fn hook = atomic_load(&ucm_sys_hook);
     if (!hook)
@@ -36,7 +36,7 @@ bool ucm_is_config_error(int rc)
 int ucm_close(int fd)
 {
     int rc = ucm_sys_result(close(fd));
-    return ucm_sys_refused("close") ? -errno : rc;
+    return ucm_sys_should_fail("close") ? -errno : rc;
 }
 
 void *ucm_map(int fd, size_t bytes)
@@ -104,12 +104,12 @@ bool ucm_bytes_are_locked(int fd, off_t first, off_t count)
     return UCM_SYS(fcntl, fd, F_OFD_GETLK, &lock) < 0 || lock.l_type != F_UNLCK;
 }
 
-static _Atomic int kept_files[1024]; /* each descriptor plus one */
+static _Atomic int close_on_fork[1024]; /* each descriptor plus one */
 
-static void close_kept_files(void)
+static void close_in_child(void)
 {
-    for (size_t i = 0; i < UCM_COUNT(kept_files); i++) {
-        int entry = atomic_exchange(&kept_files[i], 0);
+    for (size_t i = 0; i < UCM_COUNT(close_on_fork); i++) {
+        int entry = atomic_exchange(&close_on_fork[i], 0);
         if (entry != 0)
             close(entry - 1);
     }
@@ -117,29 +117,29 @@ static void close_kept_files(void)
 
 static void watch_forks(void)
 {
-    pthread_atfork(NULL, NULL, close_kept_files);
+    pthread_atfork(NULL, NULL, close_in_child);
 }
 
-static void replace_kept_file(int old_entry, int new_entry)
+static void replace_entry(int old_entry, int new_entry)
 {
-    for (size_t i = 0; i < UCM_COUNT(kept_files); i++) {
+    for (size_t i = 0; i < UCM_COUNT(close_on_fork); i++) {
         int expected = old_entry;
-        if (atomic_compare_exchange_strong(&kept_files[i], &expected, new_entry))
+        if (atomic_compare_exchange_strong(&close_on_fork[i], &expected, new_entry))
             return;
     }
 }
 
-void ucm_keep_from_children(int fd)
+void ucm_close_on_fork(int fd)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    replace_kept_file(0, fd + 1);
+    replace_entry(0, fd + 1);
 }
 
-void ucm_close_unshared(int fd)
+void ucm_unlock_and_close(int fd)
 {
     fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
-    replace_kept_file(fd + 1, 0);
+    replace_entry(fd + 1, 0);
     close(fd);
 }
 

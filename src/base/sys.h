@@ -23,14 +23,14 @@ typedef int (*ucm_sys_hook_fn)(const char *call);
 extern _Atomic(ucm_sys_hook_fn) ucm_sys_hook;
 
 /* True, with errno set, if the hook fails this call. */
-bool ucm_sys_refused(const char *call);
+bool ucm_sys_should_fail(const char *call);
 
 /* Calls a function that reports failure as -1 and errno; yields its result or -errno. */
-#define UCM_SYS(call, ...) ucm_sys_result(ucm_sys_refused(#call) ? -1 : call(__VA_ARGS__))
+#define UCM_SYS(call, ...) ucm_sys_result(ucm_sys_should_fail(#call) ? -1 : call(__VA_ARGS__))
 /* For one that reports it as NULL and errno. */
-#define UCM_SYS_POINTER(call, ...) (ucm_sys_refused(#call) ? NULL : call(__VA_ARGS__))
+#define UCM_SYS_POINTER(call, ...) (ucm_sys_should_fail(#call) ? NULL : call(__VA_ARGS__))
 /* For one that returns the errno; yields 0 or its negative. */
-#define UCM_SYS_CODE(call, ...) (-(ucm_sys_refused(#call) ? errno : call(__VA_ARGS__)))
+#define UCM_SYS_CODE(call, ...) (-(ucm_sys_should_fail(#call) ? errno : call(__VA_ARGS__)))
 
 static inline int ucm_sys_result(int64_t result)
 {
@@ -62,9 +62,9 @@ void ucm_unlock_byte(int fd, off_t byte);
 bool ucm_bytes_are_locked(int fd, off_t first, off_t count);
 
 /* A child of fork() shares the open file, and would keep its locks alive after our death. */
-void ucm_keep_from_children(int fd);
+void ucm_close_on_fork(int fd);
 /* Ends the file's locks, even if a child still has it open, and closes it. */
-void ucm_close_unshared(int fd);
+void ucm_unlock_and_close(int fd);
 
 /* As mkdir -p. Directories that it makes get exactly `mode`. */
 int ucm_make_directories(const char *path, mode_t mode);

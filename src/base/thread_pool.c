@@ -98,7 +98,7 @@ int ucm_thread_pool_start(const char *name, unsigned threads, const cpu_set_t *c
 
     if (rc < 0) {
         ucm_thread_pool_free(pool);
-        return UCM_FAIL(-rc, "cannot start %u threads (%s): check %s", threads, ucm_describe(rc),
+        return UCM_FAIL(-rc, "cannot start %u threads (%s): check %s", threads, ucm_strerror(rc),
                         rc == -EINVAL ? "cpu_affinity_cores" : "this user's limit on processes");
     }
     *out = pool;

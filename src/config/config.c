@@ -393,7 +393,7 @@ static unsigned default_copy_threads(const struct ucm_config *config)
 
 int ucm_config_parse(const struct ucm_setting *settings, size_t count, struct ucm_config *config)
 {
-    if (!UCM_POINTS_IF_ANY(settings, count))
+    if (!UCM_VALID_ARRAY(settings, count))
         return UCM_FAIL(EINVAL, "settings is NULL or misaligned, but its count is %zu", count);
     *config = (struct ucm_config){
         .pipeline = {{{UCM_TIER_CACHE, "Cache"}, {UCM_TIER_POSIX, "Posix"}}, 2},

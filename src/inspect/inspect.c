@@ -104,7 +104,7 @@ static int reach_directory(struct ucm_tier_info *info, struct ucm_directory *dir
     /* Without the store's id, its pool would be taken for absent. */
     if (found == 0 && rc < 0 && rc != -ENOENT && rc != -EBADMSG)
         found = UCM_FAIL(-rc, "cannot read the ledger in %s (%s): run this as the server's user",
-                         directory->roots[0], ucm_describe(rc));
+                         directory->roots[0], ucm_strerror(rc));
     note_outcome(info, found);
     info->steps = UCM_FAN_OUT;
 
@@ -258,7 +258,7 @@ int ucm_private_inspection_reach(struct ucm_inspection *inspection)
     rc = ucm_list_directory(parent, reach_other_pool, inspection);
     if (rc < 0 && rc != -ENOENT && rc != -E2BIG)
         ucm_set_error("cannot list %s (%s): run this as the server's user", parent,
-                      ucm_describe(rc));
+                      ucm_strerror(rc));
     return rc == -ENOENT ? 0 : rc;
 }
 
@@ -315,7 +315,7 @@ int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t inde
     int rc = ucm_directory_connect(directory);
     if (rc == 0 && (rc = ucm_budget_resize(directory, budget)) < 0)
         ucm_set_error("cannot write the ledger in %s (%s): run this as the server's user",
-                      directory->roots[0], ucm_describe(rc));
+                      directory->roots[0], ucm_strerror(rc));
     return rc;
 }
 

@@ -140,7 +140,7 @@ void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *locati
     pthread_mutex_lock(&scan->lock);
     if (result->failures++ == 0)
         snprintf(result->first_failure, sizeof result->first_failure, "cannot %s %.700s%s%s (%s)",
-                 action, location, *name ? "/" : "", name, ucm_describe(rc));
+                 action, location, *name ? "/" : "", name, ucm_strerror(rc));
     pthread_mutex_unlock(&scan->lock);
 }
 

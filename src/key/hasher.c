@@ -47,7 +47,7 @@ void ucm_hasher_add(struct ucm_hasher *hasher, enum ucm_tag tag, const void *dat
     update(hasher, data, bytes);
 }
 
-void ucm_hasher_take(struct ucm_hasher *hasher, ucm_id *out)
+void ucm_hasher_digest(struct ucm_hasher *hasher, ucm_id *out)
 {
     uint8_t digest[EVP_MAX_MD_SIZE] = {0};
     if (hasher->md5) /* a NULL type spares OpenSSL 3 a search of its providers */

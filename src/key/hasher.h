@@ -28,7 +28,7 @@ struct ucm_hasher {
 int ucm_hasher_open(struct ucm_hasher *hasher, enum ucm_hash hash);
 void ucm_hasher_add(struct ucm_hasher *hasher, enum ucm_tag tag, const void *data, size_t bytes);
 /* Gives the digest of the fields added so far, and starts the next. */
-void ucm_hasher_take(struct ucm_hasher *hasher, ucm_id *out);
+void ucm_hasher_digest(struct ucm_hasher *hasher, ucm_id *out);
 /* The digests are good only if this returns 0. */
 int ucm_hasher_close(struct ucm_hasher *hasher);
 

@@ -5,7 +5,7 @@
 
 int ucm_namespace(enum ucm_hash hash, const struct ucm_field *fields, size_t count, ucm_id *out)
 {
-    if (!out || !UCM_POINTS_IF_ANY(fields, count))
+    if (!out || !UCM_VALID_ARRAY(fields, count))
         return UCM_FAIL(EINVAL, "fields or out is NULL or misaligned");
     for (size_t i = 0; i < count; i++)
         if (!fields[i].name || (!fields[i].data && fields[i].bytes > 0))
@@ -19,20 +19,20 @@ int ucm_namespace(enum ucm_hash hash, const struct ucm_field *fields, size_t cou
         ucm_hasher_add(&hasher, UCM_TAG_NAME, fields[i].name, strlen(fields[i].name));
         ucm_hasher_add(&hasher, UCM_TAG_VALUE, fields[i].data, fields[i].bytes);
     }
-    ucm_hasher_take(&hasher, out);
+    ucm_hasher_digest(&hasher, out);
     return ucm_hasher_close(&hasher);
 }
 
 static int check_prompt(const struct ucm_prompt *prompt)
 {
-    if (!UCM_POINTS(prompt) || prompt->size < sizeof *prompt)
+    if (!UCM_VALID_PTR(prompt) || prompt->size < sizeof *prompt)
         return UCM_FAIL(
             EINVAL,
             "the prompt is NULL or misaligned, or its size is not sizeof(struct ucm_prompt)");
     if (prompt->block_tokens == 0 || prompt->first_token % prompt->block_tokens != 0)
         return UCM_FAIL(EINVAL, "block_tokens must be positive and divide first_token");
-    if (!UCM_POINTS_IF_ANY(prompt->tokens, prompt->token_count) ||
-        !UCM_POINTS_IF_ANY(prompt->extras, prompt->extra_count))
+    if (!UCM_VALID_ARRAY(prompt->tokens, prompt->token_count) ||
+        !UCM_VALID_ARRAY(prompt->extras, prompt->extra_count))
         return UCM_FAIL(EINVAL, "the prompt's tokens or extras are NULL or misaligned");
     for (size_t i = 0; i < prompt->extra_count; i++) {
         const struct ucm_extra *extra = &prompt->extras[i];
@@ -89,7 +89,7 @@ int64_t ucm_block_ids(const struct ucm_prompt *prompt, ucm_id *ids, size_t capac
                            prompt->lookahead * sizeof *tokens);
         for (size_t i = 0; i < prompt->extra_count; i++)
             add_extra(&hasher, &prompt->extras[i], start, start + width);
-        ucm_hasher_take(&hasher, &ids[block]);
+        ucm_hasher_digest(&hasher, &ids[block]);
     }
     rc = ucm_hasher_close(&hasher);
     return rc < 0 ? rc : (int64_t)count;

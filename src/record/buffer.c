@@ -5,13 +5,13 @@
 
 void ucm_buffer_get(const struct ucm_record_buffer *buffer, size_t offset, void *to, size_t bytes)
 {
-    ucm_runs_take(&(struct ucm_runs_cursor){buffer->runs, offset}, to, bytes);
+    ucm_runs_read(&(struct ucm_runs_cursor){buffer->runs, offset}, to, bytes);
 }
 
 void ucm_buffer_put(const struct ucm_record_buffer *buffer, size_t offset, const void *from,
                     size_t bytes)
 {
-    ucm_runs_fill(&(struct ucm_runs_cursor){buffer->runs, offset}, from, bytes);
+    ucm_runs_write(&(struct ucm_runs_cursor){buffer->runs, offset}, from, bytes);
 }
 
 void ucm_buffer_zero(const struct ucm_record_buffer *buffer, size_t offset, size_t bytes)

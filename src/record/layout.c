@@ -9,11 +9,11 @@
 
 static int check_spec(const struct ucm_layout_spec *spec, size_t *segments)
 {
-    if (!UCM_POINTS(spec) || spec->size < sizeof *spec)
+    if (!UCM_VALID_PTR(spec) || spec->size < sizeof *spec)
         return UCM_FAIL(
             EINVAL,
             "the spec is NULL or misaligned, or its size is not sizeof(struct ucm_layout_spec)");
-    if (!UCM_POINTS(spec->parts) || spec->part_count < 1 || spec->part_count > UCM_MAX_PARTS)
+    if (!UCM_VALID_PTR(spec->parts) || spec->part_count < 1 || spec->part_count > UCM_MAX_PARTS)
         return UCM_FAIL(EINVAL, "a layout needs an aligned array of 1 to %d parts", UCM_MAX_PARTS);
     if (spec->record_blocks < 1 || spec->record_blocks > UCM_MAX_RECORD_BLOCKS)
         return UCM_FAIL(EINVAL, "a record holds 1 to %d blocks, not %u", UCM_MAX_RECORD_BLOCKS,
@@ -22,7 +22,7 @@ static int check_spec(const struct ucm_layout_spec *spec, size_t *segments)
         return UCM_FAIL(EINVAL, "a block has %d shards at most, not %u", UCM_MAX_SHARDS,
                         spec->shard_count);
     if (spec->shard_count > 0 &&
-        (!UCM_POINTS(spec->shard_segments) || !UCM_POINTS(spec->segment_bytes)))
+        (!UCM_VALID_PTR(spec->shard_segments) || !UCM_VALID_PTR(spec->segment_bytes)))
         return UCM_FAIL(EINVAL, "shard_segments or segment_bytes is NULL or misaligned");
 
     *segments = 0;
@@ -140,8 +140,8 @@ static int add_splits(const struct ucm_layout_spec *spec, size_t segments, ucm_l
 int ucm_layout_create(const struct ucm_layout_spec *spec, ucm_layout **out)
 {
     size_t segments = 0;
-    int rc = UCM_POINTS(out) ? check_spec(spec, &segments)
-                             : UCM_FAIL(EINVAL, "out is NULL or misaligned");
+    int rc = UCM_VALID_PTR(out) ? check_spec(spec, &segments)
+                                : UCM_FAIL(EINVAL, "out is NULL or misaligned");
     if (rc == 0 && spec->heads_are_runs)
         rc = check_heads(spec, segments);
     ucm_layout *layout = NULL;

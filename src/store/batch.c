@@ -48,7 +48,7 @@ static int check_addresses(struct ucm_device *device, const struct ucm_batch *ba
     if (batch->address_count != batch->count * row)
         return UCM_FAIL(EINVAL, "%zu blocks of %zu segments need %zu addresses, not %zu",
                         batch->count, row, batch->count * row, batch->address_count);
-    if (!UCM_POINTS_IF_ANY(batch->addresses, batch->address_count))
+    if (!UCM_VALID_ARRAY(batch->addresses, batch->address_count))
         return UCM_FAIL(EINVAL, "addresses is NULL or misaligned");
     return check_reach(device, batch, row);
 }
@@ -56,7 +56,7 @@ static int check_addresses(struct ucm_device *device, const struct ucm_batch *ba
 int ucm_batch_check(const struct ucm_store *store, enum ucm_task_kind kind,
                     const struct ucm_batch *batch)
 {
-    if (!UCM_POINTS(batch) || batch->size < sizeof *batch)
+    if (!UCM_VALID_PTR(batch) || batch->size < sizeof *batch)
         return UCM_FAIL(
             EINVAL, "the batch is NULL or misaligned, or its size is not sizeof(struct ucm_batch)");
     if (!ucm_is_handle(batch->layout, UCM_HANDLE_LAYOUT))

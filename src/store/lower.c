@@ -114,7 +114,7 @@ int ucm_lower_read(struct ucm_lower *lower, const ucm_id *key, struct ucm_read *
     if (ucm_negative_cache_get(&lower->negative_cache, key) == UCM_FAULT_NONE)
         ucm_negative_cache_put(&lower->negative_cache, key, UCM_FAULT_READ_FAILED);
     UCM_WARN_LIMITED("load kv cache failed: record %s in %s (%s)", ucm_id_hex(key).text,
-                     lower->stage.name, ucm_describe(rc));
+                     lower->stage.name, ucm_strerror(rc));
     return rc;
 }
 
@@ -166,7 +166,7 @@ int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs,
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
     if (rc < 0)
         UCM_WARN_LIMITED("look up error in %s (%s): counted as a miss", lower->stage.name,
-                         ucm_describe(rc));
+                         ucm_strerror(rc));
     for (size_t i = 0; i < count; i++)
         if (found[i] && !found_above[i])
             found[i] =
@@ -200,7 +200,7 @@ int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
                                rc == 0 ? UCM_FAULT_NONE : UCM_FAULT_HIDDEN);
     if (rc < 0 && !lower->tier->read_only) /* which it said at start */
         UCM_WARN_LIMITED("dump kv cache failed in %s (%s): the record is not kept there",
-                         lower->stage.name, ucm_describe(rc));
+                         lower->stage.name, ucm_strerror(rc));
     return rc;
 }
 

@@ -183,8 +183,8 @@ static bool drain_lowers(struct ucm_store *store)
 int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store **out)
 {
     struct ucm_config config;
-    int rc = UCM_POINTS(out) ? ucm_config_parse(settings, count, &config)
-                             : UCM_FAIL(EINVAL, "out is NULL or misaligned");
+    int rc = UCM_VALID_PTR(out) ? ucm_config_parse(settings, count, &config)
+                                : UCM_FAIL(EINVAL, "out is NULL or misaligned");
     if (rc < 0)
         return rc;
     struct ucm_store *store = UCM_SYS_POINTER(calloc, 1, sizeof *store);

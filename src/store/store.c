@@ -60,7 +60,7 @@ int ucm_store_stats(ucm_store *store, struct ucm_stats *stats)
     int rc = ucm_store_check(store);
     if (rc < 0)
         return rc;
-    if (!UCM_POINTS(stats) || stats->size < offsetof(struct ucm_stats, cache_pinned_records))
+    if (!UCM_VALID_PTR(stats) || stats->size < offsetof(struct ucm_stats, cache_pinned_records))
         return UCM_FAIL(EINVAL,
                         "stats is NULL or misaligned, or its size is not sizeof(struct ucm_stats)");
     struct ucm_cache_state cache = {0};

@@ -151,8 +151,8 @@ static int take_batch(struct ucm_task *task, const struct ucm_batch *given)
 int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
                     struct ucm_task **out)
 {
-    int rc =
-        UCM_POINTS(out) ? ucm_store_check(store) : UCM_FAIL(EINVAL, "task is NULL or misaligned");
+    int rc = UCM_VALID_PTR(out) ? ucm_store_check(store)
+                                : UCM_FAIL(EINVAL, "task is NULL or misaligned");
     if (rc < 0)
         return rc;
     struct ucm_task *task = UCM_SYS_POINTER(calloc, 1, sizeof *task);
@@ -184,7 +184,7 @@ int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struc
                    enum ucm_threads threads, void (*run)(struct ucm_job *), struct ucm_task **out)
 {
     struct ucm_task *task = NULL;
-    bool can_return = out ? UCM_POINTS(out) : kind == UCM_TASK_PREFETCH;
+    bool can_return = out ? UCM_VALID_PTR(out) : kind == UCM_TASK_PREFETCH;
     int rc = ucm_task_create(store, kind, batch, can_return ? &task : NULL);
     if (rc < 0)
         return rc;
@@ -392,7 +392,7 @@ static int explain(int outcome)
     case -EIO:
         return UCM_FAIL(EIO, "a tier or the device failed: the log has the cause");
     default:
-        return UCM_FAIL(-outcome, "the task failed: %s", ucm_describe(outcome));
+        return UCM_FAIL(-outcome, "the task failed: %s", ucm_strerror(outcome));
     }
 }
 
@@ -450,7 +450,7 @@ int ucm_task_results(ucm_task *task, int32_t *results, size_t count)
     int rc = check_handle(task);
     if (rc < 0)
         return rc;
-    if (count != task->batch.count || !UCM_POINTS_IF_ANY(results, count))
+    if (count != task->batch.count || !UCM_VALID_ARRAY(results, count))
         return UCM_FAIL(EINVAL, "results must be aligned, with room for exactly %zu blocks",
                         task->batch.count);
     if (ucm_task_poll(task) == -EINPROGRESS)

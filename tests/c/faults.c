@@ -92,7 +92,7 @@ void watch_warnings(void)
     warning_count = 0;
     pthread_mutex_unlock(&warnings_lock);
     watched_since = ucm_now();
-    ucm_log_forget_limits();
+    ucm_log_reset_limits();
 }
 
 static size_t count_warnings(const char *words)

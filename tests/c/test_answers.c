@@ -332,7 +332,7 @@ static int fail_by_number(const char *call)
 
 static ssize_t write_unless_failing(int fd, const void *data, size_t bytes, off_t offset)
 {
-    return ucm_sys_refused("pwrite") ? -1 : pwrite(fd, data, bytes, offset);
+    return ucm_sys_should_fail("pwrite") ? -1 : pwrite(fd, data, bytes, offset);
 }
 
 static void each_call_may_fail(void **state)

@@ -93,8 +93,8 @@ static void run_dump(struct ucm_job *job)
 /* Bad arguments are left for the start of an ordinary dump to refuse. */
 static bool is_hand_off(const struct ucm_store *store, const struct ucm_batch *batch)
 {
-    return ucm_is_handle(store, UCM_HANDLE_STORE) && ucm_keeps_below(store) && UCM_POINTS(batch) &&
-           batch->size >= sizeof *batch && (batch->flags & UCM_HAND_OFF);
+    return ucm_is_handle(store, UCM_HANDLE_STORE) && ucm_keeps_below(store) &&
+           UCM_VALID_PTR(batch) && batch->size >= sizeof *batch && (batch->flags & UCM_HAND_OFF);
 }
 
 int ucm_dump(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)

@@ -56,7 +56,7 @@ static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_
         if (!spared && UCM_SYS(unlinkat, directory, name, 0) == 0)
             UCM_INFO("removed %s, a Cache pool that no process uses any more", name);
     }
-    ucm_close_unshared(fd);
+    ucm_unlock_and_close(fd);
     return spared ? ucm_nanoseconds(file.st_mtim) : 0;
 }
 
@@ -121,7 +121,7 @@ static int open_and_lock(struct ucm_pool *pool, bool for_group)
             return UCM_FAIL(-rc,
                             "cannot open %s (%s): set cache_directory to a tmpfs that this "
                             "user can write",
-                            pool->path, ucm_describe(rc));
+                            pool->path, ucm_strerror(rc));
         if ((for_group ? file.st_gid != getegid() : file.st_uid != geteuid()) ||
             (file.st_mode & 0777 & ~mode) != 0)
             return UCM_FAIL(EACCES,
@@ -130,7 +130,7 @@ static int open_and_lock(struct ucm_pool *pool, bool for_group)
                             pool->path);
         if (file.st_nlink > 0) {
             UCM_SYS(fchmod, pool->fd, mode);
-            ucm_keep_from_children(pool->fd);
+            ucm_close_on_fork(pool->fd);
             return 0;
         }
         ucm_close(pool->fd);
@@ -162,7 +162,7 @@ static int map_pool(struct ucm_pool *pool)
     uint8_t *base = ucm_map(pool->fd, pool->mapped_bytes);
     if (!base)
         return UCM_FAIL(ENOMEM, "cannot map %s (%s): lower cache_buffer_capacity_gb", pool->path,
-                        ucm_describe(-errno));
+                        ucm_strerror(-errno));
     UCM_SYS(madvise, base, pool->mapped_bytes, MADV_DONTFORK);
     UCM_SYS(madvise, base, pool->mapped_bytes, MADV_DONTDUMP);
     ucm_interleave(base, pool->mapped_bytes);
@@ -243,7 +243,7 @@ static int create_pool(struct ucm_pool *pool, const struct ucm_config *config)
         return UCM_FAIL(-rc,
                         "cannot make Cache's pool in %s (%s): enlarge it (docker's --shm-size), "
                         "set cache_directory, or take Cache out of store_pipeline",
-                        config->cache_directory, ucm_describe(rc));
+                        config->cache_directory, ucm_strerror(rc));
     *pool->header = (struct ucm_pool_header){
         .budget = budget, .asked = config->cache_capacity, .usable = pool->extents};
     return 0;
@@ -293,7 +293,7 @@ static int take_member_lock(struct ucm_pool *pool)
         rc = ucm_pool_lock(pool);
     if (rc < 0)
         return UCM_FAIL(-rc, "cannot lock %s (%s): end the stopped process that uses it",
-                        pool->path, ucm_describe(rc));
+                        pool->path, ucm_strerror(rc));
     ucm_pool_purge_member(pool, pool->member); /* whoever had this number before */
     ucm_member_put(pool->header->members, pool->member, true);
     ucm_pool_unlock(pool);
@@ -324,7 +324,7 @@ static void detach(struct ucm_pool *pool)
 {
     unmap_pool(pool);
     if (pool->fd >= 0)
-        ucm_close_unshared(pool->fd);
+        ucm_unlock_and_close(pool->fd);
     pthread_mutex_destroy(&pool->thread_lock);
 }
 
@@ -402,7 +402,7 @@ int ucm_pool_observe(struct ucm_pool *pool, struct ucm_pool_header *header)
     int rc = pool->fd;
     if (rc < 0)
         ucm_set_error("cannot open %s (%s): run this as the server's user", pool->path,
-                      ucm_describe(rc));
+                      ucm_strerror(rc));
     else if (!read_header(pool->fd, header) || !has_geometry(pool, header))
         rc = UCM_FAIL(EBADMSG,
                       "%s is damaged, or only just being made: try again, or remove it while no "
@@ -422,7 +422,7 @@ int ucm_pool_become_member(struct ucm_pool *pool)
     int rc = ucm_lock_byte(pool->fd, JOIN_LOCK_BYTE, JOIN_LOCK_TIMEOUT);
     if (rc < 0)
         return UCM_FAIL(-rc, "cannot lock %s (%s): end the stopped process that uses it",
-                        pool->path, ucm_describe(rc));
+                        pool->path, ucm_strerror(rc));
     struct ucm_pool now = {.fd = pool->fd};
     struct ucm_pool_header header = {0};
     if (!read_header(pool->fd, &header) || !has_geometry(&now, &header) ||
@@ -531,7 +531,7 @@ size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)
     if (grown > first)
         return bytes;
     UCM_WARN_LIMITED("Cache stops growing at %.2f GiB (%s): %s %s", ucm_gib(offset),
-                     ucm_describe(rc < 0 ? rc : -ENOSPC),
+                     ucm_strerror(rc < 0 ? rc : -ENOSPC),
                      rc == -ENOMEM ? "free some memory for" : "enlarge the tmpfs under",
                      pool->path);
     return 0;

@@ -181,7 +181,7 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
     int rc = ucm_dir_scan_run(dir_scan, budget->directory, should_continue, budget);
     if (rc < 0 && rc != -ECANCELED)
         UCM_WARN_LIMITED("cannot list %s (%s): nothing is evicted there for now",
-                         budget->directory->roots[0], ucm_describe(rc));
+                         budget->directory->roots[0], ucm_strerror(rc));
     /* What was charged during the scan stays on top, seen or not: the total errs high. */
     if (rc < 0 || adjust(budget, used, dir_scan->total_bytes, &used) < 0)
         return false;

@@ -46,7 +46,7 @@ static int identify_kernel(uint32_t *kernel)
     ucm_boot_id(boot, sizeof boot);
     *kernel = ucm_crc32c(0, boot, strlen(boot));
     int rc = *boot ? 0 : ucm_random(kernel, sizeof *kernel);
-    return rc < 0 ? UCM_FAIL(-rc, "cannot draw a random number (%s)", ucm_describe(rc)) : 0;
+    return rc < 0 ? UCM_FAIL(-rc, "cannot draw a random number (%s)", ucm_strerror(rc)) : 0;
 }
 
 int ucm_directory_init(struct ucm_directory *directory, const struct ucm_directories *given,
@@ -77,7 +77,7 @@ static int find_root(struct ucm_directory *directory, size_t index)
         return UCM_FAIL(-rc,
                         "cannot write to %s (%s): set storage_backends to a directory that "
                         "this user can write",
-                        parent, ucm_describe(rc));
+                        parent, ucm_strerror(rc));
     }
     if (strlen(directory->roots[index]) > PATH_MAX - 128)
         return UCM_FAIL(ENAMETOOLONG, "%.200s... is too long a path: choose a shorter one", parent);
@@ -94,7 +94,7 @@ static int examine_mount(struct ucm_directory *directory, size_t index)
     struct stat file = {0};
     int rc = UCM_SYS(stat, root, &file);
     if (rc < 0)
-        return UCM_FAIL(-rc, "cannot reach %s (%s): check its mount", root, ucm_describe(rc));
+        return UCM_FAIL(-rc, "cannot reach %s (%s): check its mount", root, ucm_strerror(rc));
     directory->hosts[index] = ucm_crc32c(directory->kernel, &file.st_dev, sizeof file.st_dev);
     directory->is_shared = true;
     return 0;
@@ -123,7 +123,7 @@ int ucm_directory_find(struct ucm_directory *directory)
         int rc = directory->roots[i] ? 0 : ucm_sys_result(-1);
         if (rc < 0)
             return UCM_FAIL(-rc, "cannot reach %s (%s): check the path, its mount and its owner",
-                            root.text, ucm_describe(rc));
+                            root.text, ucm_strerror(rc));
     }
     return missing == directory->root_count ? -ENOENT : 0;
 }

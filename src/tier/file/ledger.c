@@ -44,11 +44,11 @@ static int open_locked(const struct ucm_directory *directory, off_t byte, int64_
     int fd = open_file(directory);
     if (fd < 0)
         return fd;
-    ucm_keep_from_children(fd);
+    ucm_close_on_fork(fd);
     /* On a mount with no locks the total may drift between scans, which is better than no cache. */
     if (ucm_lock_byte(fd, byte, timeout) != -EAGAIN)
         return fd;
-    ucm_close_unshared(fd);
+    ucm_unlock_and_close(fd);
     return -EAGAIN;
 }
 
@@ -68,7 +68,7 @@ static int take_lock(const struct ucm_directory *directory, off_t byte,
 /* In this order, because it is the close that sends what was written to the server. */
 void ucm_ledger_unlock(const struct ucm_ledger_lock *lock)
 {
-    ucm_close_unshared(lock->fd);
+    ucm_unlock_and_close(lock->fd);
     ucm_lockfile_release(&lock->lockfile);
 }
 

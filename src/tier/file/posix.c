@@ -260,7 +260,7 @@ static int do_without_ledger(struct posix *posix, int cause, struct ucm_ledger_e
         entry->store_id = (ucm_id){{0}};
     if (!ucm_is_config_error(cause)) {
         UCM_WARN("%s: cannot write to %s (%s): it serves hits, and stores again once it can", name,
-                 root, ucm_describe(cause));
+                 root, ucm_strerror(cause));
         return 0;
     }
     if (!ucm_is_denial(cause) ||
@@ -268,9 +268,9 @@ static int do_without_ledger(struct posix *posix, int cause, struct ucm_ledger_e
         return UCM_FAIL(-cause,
                         "cannot write to %s (%s): set storage_backends to a directory that "
                         "this user can write",
-                        root, ucm_describe(cause));
+                        root, ucm_strerror(cause));
     UCM_WARN("%s: %s is read-only (%s): it serves hits and stores nothing", name, root,
-             ucm_describe(cause));
+             ucm_strerror(cause));
     posix->tier.read_only = true;
     return 0;
 }

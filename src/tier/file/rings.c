@@ -125,7 +125,7 @@ static int find_mount(struct ucm_rings *rings, const char *directory)
     /* The library would take a mount that is down for none, or throw. */
     int rc = ucm_mount_refresh_quickly(directory);
     if (rc < 0)
-        return UCM_FAIL(-rc, "cannot reach %s (%s): check its mount", directory, ucm_describe(rc));
+        return UCM_FAIL(-rc, "cannot reach %s (%s): check its mount", directory, ucm_strerror(rc));
     int bytes = rings->library.extract_mount_point(rings->mount, sizeof rings->mount, directory);
     if (bytes < 0)
         return UCM_FAIL(EINVAL,
@@ -145,7 +145,7 @@ static int try_channel(struct ucm_rings *rings)
         return UCM_FAIL(-rc,
                         "cannot share memory with the 3FS daemon of %s (%s): it must see this "
                         "process's /dev/shm, which needs 64 MiB free",
-                        rings->mount, ucm_describe(rc));
+                        rings->mount, ucm_strerror(rc));
     return 0;
 }
 

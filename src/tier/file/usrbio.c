@@ -61,7 +61,7 @@ static void start_piece(struct transfer *transfer)
                             .bytes = ucm_min(room, transfer->end - transfer->next)};
     transfer->next += piece->bytes;
     if (!transfer->read)
-        ucm_runs_take(&transfer->cursor, piece->memory, piece->bytes);
+        ucm_runs_read(&transfer->cursor, piece->memory, piece->bytes);
     request_rest(transfer, piece);
 }
 
@@ -71,7 +71,7 @@ static void finish_piece(struct transfer *transfer, const struct piece *piece)
     transfer->finished++;
     for (size_t at = 0, step; read && at < piece->done && transfer->failure == 0; at += step) {
         step = ucm_min(read->step_bytes, piece->done - at);
-        ucm_runs_fill(&transfer->cursor, piece->memory + at, step);
+        ucm_runs_write(&transfer->cursor, piece->memory + at, step);
         fail(transfer, read->landed(read, piece->offset + at + step));
     }
     fail(transfer, piece->failure);

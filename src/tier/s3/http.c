@@ -125,7 +125,7 @@ static size_t on_upload(char *data, size_t one, size_t room, void *state)
 {
     struct lane *lane = state;
     size_t bytes = ucm_min(one * room, lane->unsent_bytes);
-    ucm_runs_take(&lane->upload, data, bytes);
+    ucm_runs_read(&lane->upload, data, bytes);
     lane->unsent_bytes -= bytes;
     lane->call->moved_at = ucm_now();
     return bytes;
@@ -216,7 +216,7 @@ static void conclude(struct lane *lane, CURLcode result)
         call->rc = -EHOSTUNREACH;
     const char *text = call->rc == -EINVAL ? lane->error : curl.easy_strerror(result);
     if (result == CURLE_COULDNT_CONNECT && cause > 0)
-        text = ucm_describe((int)-cause);
+        text = ucm_strerror((int)-cause);
     snprintf(call->failure, sizeof call->failure, "%s", text);
 }
 

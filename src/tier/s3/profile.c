@@ -139,7 +139,7 @@ static int read_text(const char *path, char *text)
     if (fd >= 0)
         ucm_close(fd);
     if (rc < 0 && rc != -ENOENT && rc != -ENOTDIR)
-        return UCM_FAIL(-rc, "%s", ucm_describe(rc));
+        return UCM_FAIL(-rc, "%s", ucm_strerror(rc));
     if (bytes == MAX_FILE_BYTES || strlen(text) < bytes)
         return UCM_FAIL(EINVAL, "it is over 1 MiB or not UTF-8: save it as plain text");
     return 0;

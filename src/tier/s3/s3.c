@@ -121,7 +121,7 @@ static int receive(struct ucm_s3_request *range, const char *data, size_t bytes)
         download->refusal = -ENOENT;
     if (download->refusal < 0)
         return download->refusal;
-    ucm_runs_fill(&download->cursors[range - download->ranges], data, bytes);
+    ucm_runs_write(&download->cursors[range - download->ranges], data, bytes);
     return download->refusal = tell_landed(download, LANDING_BYTES);
 }
 
