@@ -346,10 +346,10 @@ void ucm_span_finish(struct ucm_span *span, int result)
     ucm_task_end_job(span->task);
 }
 
-int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_record_buffer *buffer)
+int ucm_span_hold(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
-    int rc = ucm_cache_keep(store->cache, buffer);
+    int rc = ucm_cache_hold(store->cache, buffer);
     if (rc < 0 || (rc = ucm_task_enter(span->task)) < 0)
         return rc;
     span->pin = *buffer;

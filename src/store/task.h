@@ -73,7 +73,7 @@ void ucm_task_report(struct ucm_task *task, size_t first, size_t count, int resu
 void ucm_task_end_job(struct ucm_task *task);
 void ucm_span_finish(struct ucm_span *span, int result);
 /* Hands the buffer to the task, which holds it until it is freed. */
-int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_record_buffer *buffer);
+int ucm_span_hold(struct ucm_span *span, struct ucm_record_buffer *buffer);
 
 /* Waits its turn for scratch memory. */
 int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool is_partial,

@@ -23,7 +23,7 @@ static int serve_from_cache(struct ucm_span *span, struct ucm_record_buffer *buf
         return -EMEDIUMTYPE;
     if (span->task->kind == UCM_TASK_LOAD)
         return ucm_copy_span(span, buffer, NULL);
-    return span->task->kind == UCM_TASK_PIN ? ucm_span_keep_pinned(span, buffer) : 0;
+    return span->task->kind == UCM_TASK_PIN ? ucm_span_hold(span, buffer) : 0;
 }
 
 static int serve_from_below(struct ucm_span *span, struct ucm_record_buffer *buffer)
@@ -45,7 +45,7 @@ static int serve_from_below(struct ucm_span *span, struct ucm_record_buffer *buf
             rc = ucm_cache_acquire(store->cache, span->refs, buffer);
         }
         if (rc == 0 && span->task->kind == UCM_TASK_PIN)
-            rc = ucm_span_keep_pinned(span, buffer);
+            rc = ucm_span_hold(span, buffer);
     }
     return rc < 0 && span->task->kind != UCM_TASK_LOAD ? rc : ucm_tier_index(store, (size_t)lower);
 }

@@ -11,7 +11,7 @@ static int offload(struct ucm_span *span, struct ucm_record_buffer *buffer)
     if (rc < 0 || (rc = ucm_copy_and_seal(span, buffer, 0, NULL)) < 0)
         return rc;
     rc = ucm_cache_publish(store->cache, buffer, false);
-    return rc < 0 ? rc : ucm_span_keep_pinned(span, buffer);
+    return rc < 0 ? rc : ucm_span_hold(span, buffer);
 }
 
 static void run_offload(struct ucm_job *job)

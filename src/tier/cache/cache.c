@@ -46,14 +46,14 @@ static void raise_rank(struct ucm_pool *pool, uint32_t index, const struct ucm_r
         return;
     slot->rank = ref->rank > slot->rank ? ref->rank : slot->rank;
     slot->level = (uint8_t)ucm_max(ref->level, slot->level);
-    ucm_pool_settle(pool, index);
+    ucm_pool_requeue(pool, index);
 }
 
 static void pin(struct ucm_pool *pool, uint32_t slot)
 {
     atomic_fetch_add(&pool->pin_counts[slot], 1);
     ucm_member_put(pool->slots[slot].pinned_by, pool->member, true);
-    ucm_pool_settle(pool, slot);
+    ucm_pool_requeue(pool, slot);
 }
 
 void ucm_cache_release(struct ucm_tier *tier, struct ucm_record_buffer *buffer)
@@ -157,7 +157,7 @@ int ucm_cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref,
 static void remove_slot(struct ucm_pool *pool, uint32_t slot)
 {
     ucm_pool_set_state(pool, slot, UCM_SLOT_REMOVED);
-    ucm_pool_settle(pool, slot);
+    ucm_pool_requeue(pool, slot);
 }
 
 /* -EINPROGRESS: the pool has yet to grow. */
@@ -227,7 +227,7 @@ int ucm_cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buf
             remove_slot(pool, rival);
         slot->dirty = dirty ? ++pool->header->newest_write : 0;
         ucm_pool_set_state(pool, buffer->slot, UCM_SLOT_READY);
-        ucm_pool_settle(pool, buffer->slot);
+        ucm_pool_requeue(pool, buffer->slot);
     } else {
         rc = -EEXIST;
     }
@@ -235,19 +235,19 @@ int ucm_cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buf
     return rc;
 }
 
-int ucm_cache_keep(struct ucm_tier *tier, const struct ucm_record_buffer *buffer)
+int ucm_cache_hold(struct ucm_tier *tier, const struct ucm_record_buffer *buffer)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     int rc = ucm_pool_lock(pool);
     if (rc < 0)
         return rc;
     struct ucm_slot *slot = &pool->slots[buffer->slot];
-    uint32_t kept = pool->header->kept + ucm_pool_extents_for(pool, slot->bytes);
-    if (!slot->is_kept && kept <= pool->header->usable / 2) {
-        slot->is_kept = true;
-        pool->header->kept = kept;
+    uint32_t held = pool->header->held + ucm_pool_extents_for(pool, slot->bytes);
+    if (!slot->is_held && held <= pool->header->usable / 2) {
+        slot->is_held = true;
+        pool->header->held = held;
     }
-    rc = slot->is_kept ? 0 : -ENOSPC;
+    rc = slot->is_held ? 0 : -ENOSPC;
     ucm_pool_unlock(pool);
     return rc;
 }
@@ -286,7 +286,7 @@ int ucm_cache_claim_dirty(struct ucm_tier *tier, struct ucm_record_ref *ref,
         pin(pool, slot); /* first: a dead member's claims are found by its pins */
         atomic_signal_fence(memory_order_seq_cst);
         pool->slots[slot].writer = (uint8_t)(pool->member + 1);
-        ucm_pool_settle(pool, slot);
+        ucm_pool_requeue(pool, slot);
     }
     ucm_pool_unlock(pool);
     return slot == UCM_NO_SLOT ? -ENOENT : make_buffer(tier, slot, false, out);
@@ -300,7 +300,7 @@ void ucm_cache_mark_clean(struct ucm_tier *tier, const struct ucm_record_buffer 
     pool->header->lost_writes += lost;
     pool->slots[buffer->slot].dirty = 0;
     pool->slots[buffer->slot].writer = 0;
-    ucm_pool_settle(pool, buffer->slot);
+    ucm_pool_requeue(pool, buffer->slot);
     ucm_pool_unlock(pool);
 }
 
@@ -313,7 +313,7 @@ int ucm_cache_mark_dirty(struct ucm_tier *tier, const ucm_id *key)
     uint32_t slot = find_ready(pool, key);
     if (slot != UCM_NO_SLOT && !pool->slots[slot].dirty) {
         pool->slots[slot].dirty = ++pool->header->newest_write;
-        ucm_pool_settle(pool, slot);
+        ucm_pool_requeue(pool, slot);
     }
     ucm_pool_unlock(pool);
     return slot == UCM_NO_SLOT ? -ENOENT : 0;

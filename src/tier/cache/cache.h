@@ -40,7 +40,7 @@ int ucm_cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref, s
 /* Makes a reserved record visible. The buffer lives on. -EEXIST: it came too late to count. */
 int ucm_cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool dirty);
 /* Lets a buffer outlast its transfer. -ENOSPC if all such would pass half of the pool. */
-int ucm_cache_keep(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
+int ucm_cache_hold(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
 /* A reservation that was not published is discarded. */
 void ucm_cache_release(struct ucm_tier *tier, struct ucm_record_buffer *buffer);
 

@@ -16,16 +16,16 @@
 #define LARGEST_HEADROOM (4 * UCM_GIB)
 #define LOCK_TIMEOUT (2 * UCM_SECOND)
 
-enum nearness { ELSEWHERE, BESIDE_THE_ENGINE, WITH_THE_ENGINE };
+enum mount_sharing { OTHER_MOUNT, SAME_MOUNT, SAME_DIRECTORY };
 
-static enum nearness nearness_of(const char *path)
+static enum mount_sharing mount_sharing_of(const char *path)
 {
     struct stat ours = {0}, engines = {0};
     if (UCM_SYS(fstatat, AT_FDCWD, path, &ours, 0) < 0 ||
         UCM_SYS(fstatat, AT_FDCWD, ENGINES_DIRECTORY, &engines, 0) < 0 ||
         ours.st_dev != engines.st_dev)
-        return ELSEWHERE;
-    return ours.st_ino == engines.st_ino ? WITH_THE_ENGINE : BESIDE_THE_ENGINE;
+        return OTHER_MOUNT;
+    return ours.st_ino == engines.st_ino ? SAME_DIRECTORY : SAME_MOUNT;
 }
 
 static uint64_t headroom_in(uint64_t size)
@@ -56,32 +56,33 @@ static int count_untouched(int directory, const char *name, void *state)
     return 0;
 }
 
-struct ucm_spare ucm_measure_spare(const char *directory)
+struct ucm_available ucm_measure_available(const char *directory)
 {
     struct ucm_space space;
     ucm_measure_space(directory, &space);
-    enum nearness nearness = nearness_of(directory);
+    enum mount_sharing sharing = mount_sharing_of(directory);
     struct untouched untouched = {.largest_file = space.size,
-                                  .counts_others = nearness != ELSEWHERE};
+                                  .counts_others = sharing != OTHER_MOUNT};
     ucm_list_directory(directory, count_untouched, &untouched);
-    if (nearness == BESIDE_THE_ENGINE)
+    if (sharing == SAME_MOUNT)
         ucm_list_directory(ENGINES_DIRECTORY, count_untouched, &untouched);
     /* Again, so that a pool that grows meanwhile counts twice rather than not at all. */
     ucm_measure_space(directory, &space);
 
     /* The queues of many workers may add up to more than there is, and are never all touched. */
     uint64_t taken = untouched.of_pools;
-    if (nearness != ELSEWHERE)
+    if (sharing != OTHER_MOUNT)
         taken += ucm_max(headroom_in(space.size), ucm_min(untouched.of_others, space.size / 8 * 7));
     /* The pools may be charged to other cgroups, and then take nothing from this one. */
     uint64_t memory = ucm_private_available_memory();
-    struct ucm_spare spare = {.memory = memory - ucm_min(untouched.of_pools, memory / 8 * 7),
-                              .space = space.free_bytes - ucm_min(space.free_bytes, taken)};
-    spare.most = ucm_min(spare.memory / 4 * 3, spare.space / 10 * 9);
-    return spare;
+    struct ucm_available available = {.memory =
+                                          memory - ucm_min(untouched.of_pools, memory / 8 * 7),
+                                      .space = space.free_bytes - ucm_min(space.free_bytes, taken)};
+    available.max_budget = ucm_min(available.memory / 4 * 3, available.space / 10 * 9);
+    return available;
 }
 
-int ucm_lock_spare(const char *directory)
+int ucm_lock_pool_sizing(const char *directory)
 {
     int lock = UCM_SYS(open, directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     int64_t deadline = ucm_now() + LOCK_TIMEOUT;
@@ -90,7 +91,7 @@ int ucm_lock_spare(const char *directory)
     return lock;
 }
 
-void ucm_unlock_spare(int lock)
+void ucm_unlock_pool_sizing(int lock)
 {
     if (lock < 0)
         return;
@@ -98,20 +99,20 @@ void ucm_unlock_spare(int lock)
     ucm_close(lock);
 }
 
-static bool is_measured_with_the_engine(const char *path, struct ucm_space *space)
+static bool measure_if_shared(const char *path, struct ucm_space *space)
 {
-    return nearness_of(path) != ELSEWHERE && ucm_measure_space(path, space) == 0;
+    return mount_sharing_of(path) != OTHER_MOUNT && ucm_measure_space(path, space) == 0;
 }
 
 bool ucm_headroom_is_reached(const char *path)
 {
     struct ucm_space space;
-    return is_measured_with_the_engine(path, &space) && space.free_bytes < headroom_in(space.size);
+    return measure_if_shared(path, &space) && space.free_bytes < headroom_in(space.size);
 }
 
 bool ucm_headroom_is_lost(const char *path)
 {
     struct ucm_space space;
-    return is_measured_with_the_engine(path, &space) && space.size >= LARGEST_QUEUE &&
+    return measure_if_shared(path, &space) && space.size >= LARGEST_QUEUE &&
            space.free_bytes < ucm_max(headroom_in(space.size) / 2, LARGEST_QUEUE);
 }

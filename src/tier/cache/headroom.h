@@ -14,18 +14,18 @@ static inline bool ucm_is_pool_name(const char *name)
 }
 
 /* What a new pool in a directory could have. Other pools count at their full size. */
-struct ucm_spare {
+struct ucm_available {
     uint64_t memory, space;
-    uint64_t most; /* that it may take of those */
+    uint64_t max_budget; /* the most that it may take of those */
 };
 
-struct ucm_spare ucm_measure_spare(const char *directory);
+struct ucm_available ucm_measure_available(const char *directory);
 
 /* Held from measuring until the new pool's file has its size, so that the next one counts it. Any
  * user could hold it, so it is done without after a short wait. The result is only for unlocking.
  */
-int ucm_lock_spare(const char *directory);
-void ucm_unlock_spare(int lock);
+int ucm_lock_pool_sizing(const char *directory);
+void ucm_unlock_pool_sizing(int lock);
 
 /* For any path: whether what is left there is the engine's. */
 bool ucm_headroom_is_reached(const char *path);

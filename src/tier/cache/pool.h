@@ -45,7 +45,7 @@ struct ucm_slot {
     uint8_t writer; /* the member that claimed it, plus one */
     uint8_t unchecked;
     uint8_t level;
-    uint8_t is_kept; /* for a caller, and not only for a transfer; until its last pin ends */
+    uint8_t is_held; /* for a caller, and not only for a transfer; until its last pin ends */
 };
 _Static_assert(sizeof(struct ucm_slot) == 64, "layout changed: raise UCM_POOL_LAYOUT");
 
@@ -57,7 +57,7 @@ struct ucm_pool_header {
     uint32_t grown;  /* extents that have memory behind them */
     uint32_t fresh;  /* the first extent that was never used */
     uint32_t free_head, free_count;
-    uint32_t evictable, kept; /* extents */
+    uint32_t evictable, held; /* extents */
     uint32_t queued[UCM_QUEUES];
     _Atomic uint32_t lock;
     uint64_t newest_write, lost_writes;
@@ -74,7 +74,7 @@ struct ucm_pool {
     unsigned member;
     size_t mapped_bytes, data_offset, extent_bytes;
     uint32_t extents;
-    uint64_t least_memory; /* with less available, this member does not grow it */
+    uint64_t min_memory; /* with less available, this member does not grow it */
 
     struct ucm_pool_header *header;
     struct ucm_slot *slots;
@@ -175,11 +175,11 @@ void ucm_pool_unlock(struct ucm_pool *pool);
 void ucm_pool_rebuild(struct ucm_pool *pool);
 /* For a pool with no members, whose file anything may have happened to: forgets their pins, and
  * marks the records as unchecked. False if the slots make no sense. */
-bool ucm_pool_take_over(struct ucm_pool *pool);
+bool ucm_pool_adopt(struct ucm_pool *pool);
 /* Before a rank is given: if the wall clock has stepped back, all ranks go back with it. */
 void ucm_pool_follow_clock(struct ucm_pool *pool);
 /* Takes back a member's pins and claims. */
-void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member);
+void ucm_pool_release_member(struct ucm_pool *pool, unsigned member);
 
 uint32_t ucm_pool_find(const struct ucm_pool *pool, const ucm_id *key);
 uint32_t ucm_pool_free_extents(const struct ucm_pool *pool);
@@ -189,7 +189,7 @@ uint32_t ucm_pool_next_victim(const struct ucm_pool *pool);
 uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *ref, size_t bytes);
 void ucm_pool_set_state(struct ucm_pool *pool, uint32_t slot, enum ucm_slot_state state);
 /* After any change to a slot: frees it, or puts it in the queue that it now belongs in. */
-void ucm_pool_settle(struct ucm_pool *pool, uint32_t index);
+void ucm_pool_requeue(struct ucm_pool *pool, uint32_t index);
 /* For a slot that this member no longer has a buffer on. */
 void ucm_pool_unpin(struct ucm_pool *pool, uint32_t index, unsigned member);
 

@@ -24,7 +24,7 @@ static void pin_everything(struct ucm_pool *pool)
         ucm_member_put(slot->pinned_by, pool->member, true);
         if (slot->state != UCM_SLOT_READY)
             ucm_pool_set_state(pool, index, UCM_SLOT_REMOVED);
-        ucm_pool_settle(pool, index);
+        ucm_pool_requeue(pool, index);
     }
 }
 

@@ -98,7 +98,7 @@ void ucm_private_cache_reclaim(const char *directory)
 
 uint64_t ucm_private_cache_room(const char *directory)
 {
-    return ucm_measure_spare(directory).most;
+    return ucm_measure_available(directory).max_budget;
 }
 
 /* Opens the file and takes its join lock. The last member may remove it meanwhile, so try again. */
@@ -212,21 +212,21 @@ static int back_with_memory(struct ucm_pool *pool, size_t offset, size_t bytes)
 /* The pool grows to its budget unasked, so one beyond the machine would bring the OOM killer. */
 static uint64_t choose_budget(const struct ucm_config *config)
 {
-    struct ucm_spare spare = ucm_measure_spare(config->cache_directory);
+    struct ucm_available available = ucm_measure_available(config->cache_directory);
     if (config->cache_capacity == UCM_DERIVED)
-        return ucm_min(ucm_min(spare.memory / 4, spare.space / 2), LARGEST_DERIVED_BUDGET);
-    if (config->cache_capacity > spare.most && spare.most >= UCM_MIB)
+        return ucm_min(ucm_min(available.memory / 4, available.space / 2), LARGEST_DERIVED_BUDGET);
+    if (config->cache_capacity > available.max_budget && available.max_budget >= UCM_MIB)
         UCM_WARN("cache_buffer_capacity_gb asks for %.2f GiB, but the engine and other pools leave "
                  "%.2f GiB of memory and %.2f GiB of %s: Cache takes %.2f GiB",
-                 ucm_gib(config->cache_capacity), ucm_gib(spare.memory), ucm_gib(spare.space),
-                 config->cache_directory, ucm_gib(spare.most));
-    return ucm_min(config->cache_capacity, spare.most);
+                 ucm_gib(config->cache_capacity), ucm_gib(available.memory),
+                 ucm_gib(available.space), config->cache_directory, ucm_gib(available.max_budget));
+    return ucm_min(config->cache_capacity, available.max_budget);
 }
 
 static int create_pool(struct ucm_pool *pool, const struct ucm_config *config)
 {
     int rc = UCM_SYS(ftruncate, pool->fd, 0);
-    int lock = ucm_lock_spare(config->cache_directory);
+    int lock = ucm_lock_pool_sizing(config->cache_directory);
     uint64_t budget = choose_budget(config);
     if (rc >= 0 && budget < UCM_MIB)
         rc = -ENOSPC;
@@ -234,7 +234,7 @@ static int create_pool(struct ucm_pool *pool, const struct ucm_config *config)
         plan_geometry(pool, budget);
         rc = UCM_SYS(ftruncate, pool->fd, (off_t)pool->mapped_bytes);
     }
-    ucm_unlock_spare(lock);
+    ucm_unlock_pool_sizing(lock);
     if (rc >= 0 && (rc = map_pool(pool)) < 0)
         return rc;
     if (rc >= 0)
@@ -264,7 +264,7 @@ static bool has_geometry(struct ucm_pool *pool, const struct ucm_pool_header *he
 static int start_pool(struct ucm_pool *pool, const struct ucm_config *config, bool adopt)
 {
     int rc = adopt ? map_pool(pool) : 0;
-    if (rc == 0 && adopt && !ucm_pool_take_over(pool)) {
+    if (rc == 0 && adopt && !ucm_pool_adopt(pool)) {
         UCM_WARN("%s is damaged: starting with an empty Cache", pool->path);
         unmap_pool(pool);
         adopt = false;
@@ -294,7 +294,7 @@ static int take_member_lock(struct ucm_pool *pool)
     if (rc < 0)
         return UCM_FAIL(-rc, "cannot lock %s (%s): end the stopped process that uses it",
                         pool->path, ucm_strerror(rc));
-    ucm_pool_purge_member(pool, pool->member); /* whoever had this number before */
+    ucm_pool_release_member(pool, pool->member); /* whoever had this number before */
     ucm_member_put(pool->header->members, pool->member, true);
     ucm_pool_unlock(pool);
     return 0;
@@ -351,7 +351,7 @@ int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const 
     ucm_list_directory(config->cache_directory, sweep_file, &(struct sweep){.our_name = file});
 
     pthread_mutex_init(&pool->thread_lock, NULL);
-    pool->least_memory = ucm_private_available_memory() / 8;
+    pool->min_memory = ucm_private_available_memory() / 8;
     int rc = open_and_lock(pool, config->share_with_group);
     if (rc == 0)
         rc = attach(pool, config);
@@ -374,7 +374,7 @@ void ucm_pool_leave(struct ucm_pool *pool)
 {
     bool has_join_lock = ucm_lock_byte(pool->fd, JOIN_LOCK_BYTE, JOIN_LOCK_TIMEOUT) == 0;
     if (ucm_pool_lock(pool) == 0) {
-        ucm_pool_purge_member(pool, pool->member);
+        ucm_pool_release_member(pool, pool->member);
         bool is_dirty = ucm_pool_has_dirty(pool->header);
         ucm_pool_unlock(pool);
         if (has_join_lock && !is_dirty && !has_other_members(pool->fd) && path_is_still_ours(pool))
@@ -430,7 +430,7 @@ int ucm_pool_become_member(struct ucm_pool *pool)
         rc = UCM_FAIL(ESTALE, "%s has just been made anew: try again", pool->path);
     } else if (has_other_members(pool->fd)) {
         rc = take_member_lock(pool);
-    } else if (ucm_pool_take_over(pool)) {
+    } else if (ucm_pool_adopt(pool)) {
         atomic_store(&pool->header->lock, 0);
         ucm_pool_rebuild(pool);
         rc = take_member_lock(pool);
@@ -449,7 +449,7 @@ void ucm_pool_stop_observing(struct ucm_pool *pool)
 {
     bool is_empty = false;
     if (pool->member < UCM_POOL_MEMBERS && ucm_pool_lock(pool) == 0) {
-        ucm_pool_purge_member(pool, pool->member);
+        ucm_pool_release_member(pool, pool->member);
         is_empty = pool->header->free_count == pool->header->fresh;
         ucm_pool_unlock(pool);
     }
@@ -467,7 +467,7 @@ void ucm_pool_reap_dead_members(struct ucm_pool *pool)
     for (unsigned member = 0; member < UCM_POOL_MEMBERS; member++)
         if (member != pool->member && ucm_member_in(pool->header->members, member) &&
             !ucm_bytes_are_locked(pool->fd, ucm_member_lock_byte(member), 1))
-            ucm_pool_purge_member(pool, member);
+            ucm_pool_release_member(pool, member);
     bool is_dirty = ucm_pool_has_dirty(pool->header);
     ucm_pool_unlock(pool);
     if (is_dirty) /* stores to a mapping leave the file's time alone */
@@ -497,7 +497,7 @@ static int check_room_to_grow(const struct ucm_pool *pool)
 {
     if (ucm_headroom_is_reached(pool->path))
         return -ENOSPC;
-    return ucm_private_available_memory() < pool->least_memory ? -ENOMEM : 0;
+    return ucm_private_available_memory() < pool->min_memory ? -ENOMEM : 0;
 }
 
 size_t ucm_pool_grow(struct ucm_pool *pool, uint32_t first, bool touch)

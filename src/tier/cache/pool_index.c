@@ -110,7 +110,7 @@ static void free_slot(struct ucm_pool *pool, uint32_t slot)
     pool->header->free_count += extents;
 }
 
-void ucm_pool_settle(struct ucm_pool *pool, uint32_t index)
+void ucm_pool_requeue(struct ucm_pool *pool, uint32_t index)
 {
     struct ucm_slot *slot = &pool->slots[index];
     if (slot->state == UCM_SLOT_FREE)
@@ -142,14 +142,14 @@ void ucm_pool_unpin(struct ucm_pool *pool, uint32_t index, unsigned member)
     if (slot->writer == member + 1)
         slot->writer = 0;
     ucm_member_put(slot->pinned_by, member, false);
-    if (slot->is_kept && !ucm_slot_is_pinned(slot)) {
-        slot->is_kept = false;
-        pool->header->kept -= ucm_pool_extents_for(pool, slot->bytes);
+    if (slot->is_held && !ucm_slot_is_pinned(slot)) {
+        slot->is_held = false;
+        pool->header->held -= ucm_pool_extents_for(pool, slot->bytes);
     }
-    ucm_pool_settle(pool, index);
+    ucm_pool_requeue(pool, index);
 }
 
-void ucm_pool_purge_member(struct ucm_pool *pool, unsigned member)
+void ucm_pool_release_member(struct ucm_pool *pool, unsigned member)
 {
     for (uint32_t slot = 0; slot < pool->header->fresh; slot++)
         ucm_pool_unpin(pool, slot, member);
@@ -177,7 +177,7 @@ static bool mark_used_extents(struct ucm_pool *pool)
     return true;
 }
 
-bool ucm_pool_take_over(struct ucm_pool *pool)
+bool ucm_pool_adopt(struct ucm_pool *pool)
 {
     struct ucm_pool_header *header = pool->header;
     bool ends_a_segment =
@@ -219,16 +219,16 @@ void ucm_pool_rebuild(struct ucm_pool *pool)
     rebuild_free_list(pool);
     memset(pool->buckets, 0xFF, pool->extents * sizeof *pool->buckets);
     memset(pool->header->queued, 0, sizeof pool->header->queued);
-    pool->header->evictable = pool->header->kept = 0;
+    pool->header->evictable = pool->header->held = 0;
     for (uint32_t index = 0; index < pool->header->fresh; index++) {
         struct ucm_slot *slot = &pool->slots[index];
         slot->queue = UCM_QUEUES;
-        slot->is_kept = slot->is_kept && ucm_slot_is_pinned(slot);
-        if (slot->is_kept)
-            pool->header->kept += ucm_pool_extents_for(pool, slot->bytes);
+        slot->is_held = slot->is_held && ucm_slot_is_pinned(slot);
+        if (slot->is_held)
+            pool->header->held += ucm_pool_extents_for(pool, slot->bytes);
         if (is_findable(slot->state))
             link_slot(pool, index);
-        ucm_pool_settle(pool, index);
+        ucm_pool_requeue(pool, index);
     }
 }
 
