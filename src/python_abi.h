@@ -90,7 +90,7 @@ UCM_API int ucm_private_bridge_create(const char *id, const char *name, const uc
 /* Waits for a request of one of the `kinds`, and gives the oldest with others of its kind.
  * Returns their number, or 0 once the bridge has ended. */
 UCM_API size_t ucm_private_bridge_take(struct ucm_bridge *bridge, uint32_t kinds,
-                                       struct ucm_bridge_request **requests, size_t most);
+                                       struct ucm_bridge_request **requests, size_t max_count);
 UCM_API void ucm_private_bridge_answer(struct ucm_bridge *bridge,
                                        struct ucm_bridge_request *const *requests, size_t count);
 /* Fails the requests that are not taken yet, and all later ones. */
@@ -138,11 +138,11 @@ UCM_API int ucm_private_answers_exact(struct ucm_answers *answers,
                                       const struct ucm_question *question, struct ucm_answer **out);
 /* The nearest in the scope that passes the guards. If none does, `veto` is the first objection. */
 UCM_API int ucm_private_answers_similar(struct ucm_answers *answers,
-                                        const struct ucm_question *question, float least,
+                                        const struct ucm_question *question, float min_similarity,
                                         struct ucm_answer **out, const char **veto);
 /* Up to UCM_MAX_NEIGHBOURS from all the partition, unguarded: good for drafts alone. */
 UCM_API int ucm_private_answers_near(struct ucm_answers *answers,
-                                     const struct ucm_question *question, float least,
+                                     const struct ucm_question *question, float min_similarity,
                                      struct ucm_answer **out);
 UCM_API void ucm_private_answer_free(struct ucm_answer *answer);
 /* Removes one of the tenant's answers, or all if `key` is NULL. Returns how many, once no file
@@ -153,10 +153,10 @@ UCM_API int64_t ucm_private_answers_remove(struct ucm_answers *answers, const uc
  * release left in the file of those that it removed. Servers may use the file meanwhile. */
 UCM_API int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns);
 /* Takes the longest match that is followed by a token, and the earliest of equals. A match of fewer
- * than `shortest` tokens guesses nothing; a longer one guesses further, up to `most`. */
+ * than `shortest` tokens guesses nothing; a longer one guesses further, up to `max_count`. */
 UCM_API struct ucm_guess ucm_private_guess(const int32_t *source, size_t source_count,
                                            const int32_t *context, size_t context_count,
-                                           size_t shortest, size_t most);
+                                           size_t shortest, size_t max_count);
 #define UCM_MAX_CLAUSES 4
 /* Writes each clause to `out` as UTF-8 that ends with a NUL, and returns how many there are: 0 for
  * a simple question, one over UCM_MAX_QUESTION_BYTES, or too little room. Any thread may call. */

@@ -141,10 +141,11 @@ static void insert_in_order(struct neighbours *found, struct ucm_entry *entry)
 
 /* Returns 1 if entries that have left the file may have hidden others. */
 static int scan_once(ucm_answers *answers, const struct ucm_question *question, bool within_scope,
-                     float least, struct neighbours *found)
+                     float min_similarity, struct neighbours *found)
 {
     int64_t numbers[UCM_MAX_NEIGHBOURS];
-    size_t count = ucm_vectors_nearest(&answers->vectors, question, within_scope, least, numbers);
+    size_t count =
+        ucm_vectors_nearest(&answers->vectors, question, within_scope, min_similarity, numbers);
     bool any_gone = false;
     for (size_t i = 0; i < count; i++) {
         struct ucm_entry *entry;
@@ -154,7 +155,7 @@ static int scan_once(ucm_answers *answers, const struct ucm_question *question, 
             any_gone = true;
         } else if (rc < 0) {
             return rc;
-        } else if (entry->answer.similarity >= least &&
+        } else if (entry->answer.similarity >= min_similarity &&
                    entry->answer.age_ns <= question->max_age_ns &&
                    (!within_scope || ucm_id_equal(&entry->scope, &question->scope))) {
             insert_in_order(found, entry);
@@ -166,7 +167,7 @@ static int scan_once(ucm_answers *answers, const struct ucm_question *question, 
 }
 
 static int search(ucm_answers *answers, const struct ucm_question *question, bool within_scope,
-                  float least, struct neighbours *found)
+                  float min_similarity, struct neighbours *found)
 {
     int rc = check_vector(question);
     if (rc < 0)
@@ -178,7 +179,7 @@ static int search(ucm_answers *answers, const struct ucm_question *question, boo
     rc = ucm_entries_catch_up(answers->entries, question, &answers->vectors);
     for (int scans = 0; rc >= 0 && scans < MAX_SCANS; scans++) {
         release(found);
-        if ((rc = scan_once(answers, question, within_scope, least, found)) == 0)
+        if ((rc = scan_once(answers, question, within_scope, min_similarity, found)) == 0)
             break;
     }
     pthread_mutex_unlock(&answers->vectors_lock);
@@ -188,10 +189,10 @@ static int search(ucm_answers *answers, const struct ucm_question *question, boo
 }
 
 int ucm_private_answers_similar(ucm_answers *answers, const struct ucm_question *question,
-                                float least, struct ucm_answer **out, const char **veto)
+                                float min_similarity, struct ucm_answer **out, const char **veto)
 {
     struct neighbours found = {0};
-    int rc = search(answers, question, true, least, &found);
+    int rc = search(answers, question, true, min_similarity, &found);
     *veto = NULL;
     for (size_t i = 0; i < found.count && rc == 0; i++) {
         struct ucm_answer *answer = &found.entries[i]->answer;
@@ -210,11 +211,11 @@ int ucm_private_answers_similar(ucm_answers *answers, const struct ucm_question 
     return rc;
 }
 
-int ucm_private_answers_near(ucm_answers *answers, const struct ucm_question *question, float least,
-                             struct ucm_answer **out)
+int ucm_private_answers_near(ucm_answers *answers, const struct ucm_question *question,
+                             float min_similarity, struct ucm_answer **out)
 {
     struct neighbours found = {0};
-    int rc = search(answers, question, false, least, &found);
+    int rc = search(answers, question, false, min_similarity, &found);
     for (size_t i = 0; i < found.count; i++)
         out[i] = &found.entries[i]->answer;
     return rc < 0 ? rc : (int)found.count;

@@ -8,7 +8,7 @@
 
 struct ucm_guess ucm_private_guess(const int32_t *source, size_t source_count,
                                    const int32_t *context, size_t context_count, size_t shortest,
-                                   size_t most)
+                                   size_t max_count)
 {
     struct ucm_guess best = {0};
     size_t longest = ucm_min(context_count, UCM_DRAFT_CONTEXT);
@@ -22,8 +22,9 @@ struct ucm_guess ucm_private_guess(const int32_t *source, size_t source_count,
     }
     if (best.matched < shortest)
         return (struct ucm_guess){0};
-    most = ucm_min(ucm_min(most, TOKENS_PER_MATCHED * best.matched), source_count - best.first);
-    while (best.count < most && source[best.first + best.count] != UCM_DRAFT_START)
+    max_count =
+        ucm_min(ucm_min(max_count, TOKENS_PER_MATCHED * best.matched), source_count - best.first);
+    while (best.count < max_count && source[best.first + best.count] != UCM_DRAFT_START)
         best.count++;
     return best;
 }

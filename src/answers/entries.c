@@ -134,7 +134,7 @@ static int fit_budget(struct ucm_entries *entries)
     return rc < 0 ? rc : 0;
 }
 
-static int tidy(struct ucm_entries *entries, int most_expired)
+static int trim(struct ucm_entries *entries, int most_expired)
 {
     int rc = ucm_database_begin(entries->database);
     if (rc == 0)
@@ -159,7 +159,7 @@ int ucm_entries_open(const char *path, uint64_t capacity, struct ucm_entries **o
         ucm_entries_close(entries);
         return rc;
     }
-    if (tidy(entries, -1) < 0) /* what is there can still be read */
+    if (trim(entries, -1) < 0) /* what is there can still be read */
         UCM_WARN("%s", ucm_last_error());
     *out = entries;
     return 0;
@@ -168,7 +168,7 @@ int ucm_entries_open(const char *path, uint64_t capacity, struct ucm_entries **o
 void ucm_entries_close(struct ucm_entries *entries)
 {
     if (entries->use_count > 0)
-        tidy(entries, 0);
+        trim(entries, 0);
     for (size_t i = 0; i < STATEMENTS; i++)
         sqlite3_finalize(entries->statements[i]);
     sqlite3_close(entries->database);
@@ -365,7 +365,7 @@ void ucm_entries_use(struct ucm_entries *entries, int64_t number)
 {
     pthread_mutex_lock(&entries->lock);
     if (entries->use_count == PENDING_USES) {
-        tidy(entries, 0);
+        trim(entries, 0);
         entries->use_count = 0; /* also if that failed */
     }
     entries->uses[entries->use_count].number = number;

@@ -147,14 +147,14 @@ static void enter(struct ranking *ranking, float score, int64_t number)
 }
 
 size_t ucm_vectors_nearest(struct ucm_vectors *vectors, const struct ucm_question *question,
-                           bool within_scope, float least, int64_t *numbers)
+                           bool within_scope, float min_similarity, int64_t *numbers)
 {
     const struct ucm_partition *partition = *find(vectors, question);
     if (!partition)
         return 0;
     int8_t query[UCM_MAX_DIMENSIONS];
     float scale = quantise(question->vector, partition, query);
-    struct ranking ranking = {.floor = least - ROUNDING};
+    struct ranking ranking = {.floor = min_similarity - ROUNDING};
     ranking.numbers = numbers;
     int64_t now = ucm_wall_time();
     for (size_t first = 0; first < partition->count; first += SCAN_ROWS) {

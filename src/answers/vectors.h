@@ -29,9 +29,9 @@ int ucm_vectors_add(struct ucm_vectors *vectors, const struct ucm_question *ques
 void ucm_vectors_drop(struct ucm_vectors *vectors, const struct ucm_question *question,
                       int64_t number);
 
-/* Writes the numbers of those that may have a cosine of `least` or more, nearest first and
+/* Writes the numbers of those that may have a cosine of `min_similarity` or more, nearest first and
  * UCM_MAX_NEIGHBOURS at most. Returns how many. */
 size_t ucm_vectors_nearest(struct ucm_vectors *vectors, const struct ucm_question *question,
-                           bool within_scope, float least, int64_t *numbers);
+                           bool within_scope, float min_similarity, int64_t *numbers);
 
 #endif

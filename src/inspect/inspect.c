@@ -24,7 +24,7 @@ struct ucm_inspection {
     struct ucm_directory directories[UCM_MAX_TIERS];
     ucm_id locations[UCM_MAX_TIERS];
     struct ucm_pool pools[MAX_LISTED];
-    struct ucm_objects objects;
+    struct ucm_s3_source objects;
     struct ucm_scan scan;
 };
 
@@ -124,7 +124,7 @@ static int reach_bucket(struct ucm_inspection *inspection, struct ucm_tier_info 
                         ucm_id *for_writers, ucm_id *for_readers)
 {
     const struct ucm_config *config = &inspection->config;
-    struct ucm_objects *objects = &inspection->objects;
+    struct ucm_s3_source *objects = &inspection->objects;
     objects->url = config->s3.url;
     objects->timeout_ns = config->timeout_ms * UCM_MILLISECOND;
     int rc = ucm_s3_open(config, &objects->tier);
@@ -178,7 +178,7 @@ static void note_pool(struct ucm_tier_info *info, const struct ucm_pool *pool,
         info->state = UCM_TIER_STATE_LEFT_OVER;
     info->paths[info->path_count++] = pool->path;
     info->budget = header->budget;
-    info->steps = (uint32_t)ucm_divide_up(pool->extents, UCM_SLOTS_A_STEP);
+    info->steps = (uint32_t)ucm_divide_up(pool->extents, UCM_SLOTS_PER_STEP);
 }
 
 static bool shares_a_location(const struct ucm_inspection *inspection,

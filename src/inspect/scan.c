@@ -10,7 +10,7 @@
 
 #define WRITER_TIMEOUT (30 * UCM_SECOND)
 
-static bool is_wanted(const struct ucm_scan *scan, const struct ucm_source *source,
+static bool is_wanted(const struct ucm_scan *scan, const struct ucm_record_source *source,
                       const struct ucm_record_info *header)
 {
     const struct ucm_scan_options *options = scan->options;
@@ -41,7 +41,7 @@ static struct ucm_namespace_totals *totals_of(struct ucm_scan *scan, const ucm_i
     return totals;
 }
 
-static void count(struct ucm_scan *scan, const struct ucm_source *source,
+static void count(struct ucm_scan *scan, const struct ucm_record_source *source,
                   const struct ucm_record_info *header, bool is_damaged)
 {
     struct ucm_scan_result *result = scan->result;
@@ -79,8 +79,8 @@ int ucm_scan_uncache(const struct ucm_scan *scan, const ucm_id *key)
 }
 
 /* From Cache first, so that it is not written back again; and last, since a load may have brought
- * it back up in between. But a sound copy there will do for one that is damaged below. */
-static int remove_record(const struct ucm_scan *scan, struct ucm_source *source)
+ * it back up in between. But an intact copy there will do for one that is damaged below. */
+static int remove_record(const struct ucm_scan *scan, struct ucm_record_source *source)
 {
     if (scan->options->only_damaged)
         return source->remove(source);
@@ -90,7 +90,8 @@ static int remove_record(const struct ucm_scan *scan, struct ucm_source *source)
     return rc < 0 ? rc : ucm_scan_uncache(scan, &source->key);
 }
 
-static void take_newer(struct ucm_scan *scan, struct ucm_source *source, const char *location)
+static void take_newer(struct ucm_scan *scan, struct ucm_record_source *source,
+                       const char *location)
 {
     const struct ucm_scan_options *options = scan->options;
     if (source->used_at_ns >= options->used_before_ns)
@@ -104,8 +105,8 @@ static void take_newer(struct ucm_scan *scan, struct ucm_source *source, const c
     pthread_mutex_unlock(&scan->lock);
 }
 
-void ucm_scan_take(struct ucm_scan *scan, struct ucm_source *source,
-                   const struct ucm_record_info *header, int outcome, const char *location)
+void ucm_scan_record(struct ucm_scan *scan, struct ucm_record_source *source,
+                     const struct ucm_record_info *header, int outcome, const char *location)
 {
     bool is_damaged = outcome == -EBADMSG;
     if (outcome < 0 && !is_damaged) {

@@ -7,7 +7,7 @@
 #include "tier/cache/pool.h"
 #include "tier/file/directory.h"
 
-#define UCM_SLOTS_A_STEP 1024
+#define UCM_SLOTS_PER_STEP 1024
 
 struct ucm_scan {
     const struct ucm_scan_options *options;
@@ -26,8 +26,8 @@ static inline bool ucm_scan_is_purge(const struct ucm_scan *scan)
 /* ---- scan.c ---- */
 
 /* Counts a record, and removes it, if the options say so. `outcome` is its audit's. */
-void ucm_scan_take(struct ucm_scan *scan, struct ucm_source *source,
-                   const struct ucm_record_info *header, int outcome, const char *location);
+void ucm_scan_record(struct ucm_scan *scan, struct ucm_record_source *source,
+                     const struct ucm_record_info *header, int outcome, const char *location);
 /* Takes a record out of Cache, if there is one and it has it. */
 int ucm_scan_uncache(const struct ucm_scan *scan, const ucm_id *key);
 /* -EBADMSG if the file ends first. */
@@ -47,13 +47,14 @@ void ucm_scan_bucket(struct ucm_scan *scan, const struct ucm_directory *director
 
 /* ---- scan_objects.c ---- */
 
-struct ucm_objects {
+struct ucm_s3_source {
     const char *url;
     struct ucm_tier *tier;
     struct ucm_s3_client *client;
     int64_t timeout_ns;
 };
 
-void ucm_scan_objects(struct ucm_scan *scan, const struct ucm_objects *objects, uint8_t first_byte);
+void ucm_scan_objects(struct ucm_scan *scan, const struct ucm_s3_source *objects,
+                      uint8_t first_byte);
 
 #endif

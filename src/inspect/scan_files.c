@@ -18,12 +18,12 @@ struct bucket {
 };
 
 struct file {
-    struct ucm_source source;
+    struct ucm_record_source source;
     struct bucket *bucket;
     int fd;
 };
 
-static int read_file(struct ucm_source *source, void *to, size_t bytes, uint64_t offset)
+static int read_file(struct ucm_record_source *source, void *to, size_t bytes, uint64_t offset)
 {
     return ucm_read_exactly(UCM_CONTAINER(source, struct file, source)->fd, to, bytes, offset);
 }
@@ -59,7 +59,7 @@ static int unlink_name(struct bucket *bucket, const char *name)
     return ucm_is_gone(rc) ? 0 : rc;
 }
 
-static int remove_file(struct ucm_source *source)
+static int remove_file(struct ucm_record_source *source)
 {
     return unlink_name(UCM_CONTAINER(source, struct file, source)->bucket,
                        ucm_id_hex(&source->key).text);
@@ -70,7 +70,7 @@ static void take_record(struct bucket *bucket, const char *name, const ucm_id *k
     struct file file = {{.key = *key, .read = read_file, .remove = remove_file}, bucket, -1};
     struct ucm_record_info header = {0};
     int outcome = audit_file(bucket, name, &file, &header);
-    ucm_scan_take(bucket->scan, &file.source, &header, outcome, bucket->path.text);
+    ucm_scan_record(bucket->scan, &file.source, &header, outcome, bucket->path.text);
 }
 
 static int take_name(int directory, const char *name, void *state)

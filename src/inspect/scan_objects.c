@@ -10,15 +10,15 @@
 #define FAILURES_TO_GIVE_UP 32 /* each may have waited out `timeout_ms` */
 
 struct object {
-    struct ucm_source source;
+    struct ucm_record_source source;
     struct ucm_scan *scan;
-    const struct ucm_objects *objects;
+    const struct ucm_s3_source *objects;
     uint8_t *buffer;
     size_t room;
     uint64_t first, end; /* of the bytes in the buffer */
 };
 
-static int read_object(struct ucm_source *source, void *to, size_t bytes, uint64_t offset)
+static int read_object(struct ucm_record_source *source, void *to, size_t bytes, uint64_t offset)
 {
     struct object *object = UCM_CONTAINER(source, struct object, source);
     struct ucm_tier *tier = object->objects->tier;
@@ -39,7 +39,7 @@ static int read_object(struct ucm_source *source, void *to, size_t bytes, uint64
     return 0;
 }
 
-static int remove_object(struct ucm_source *source)
+static int remove_object(struct ucm_record_source *source)
 {
     struct ucm_tier *tier = UCM_CONTAINER(source, struct object, source)->objects->tier;
     return tier->ops->remove(tier, &source->key);
@@ -48,8 +48,8 @@ static int remove_object(struct ucm_source *source)
 static int take_object(const struct ucm_s3_object *listed, void *state)
 {
     struct object *object = state;
-    object->source = (struct ucm_source){listed->key, listed->bytes, listed->written_at_ns,
-                                         read_object, remove_object};
+    object->source = (struct ucm_record_source){listed->key, listed->bytes, listed->written_at_ns,
+                                                read_object, remove_object};
     object->first = object->end = 0;
     if (ucm_scan_failures(object->scan) >= FAILURES_TO_GIVE_UP)
         return -ECANCELED;
@@ -57,11 +57,12 @@ static int take_object(const struct ucm_s3_object *listed, void *state)
         return 0;
     struct ucm_record_info header = {0};
     int outcome = ucm_record_audit(&object->source, object->scan->options->verifies, &header);
-    ucm_scan_take(object->scan, &object->source, &header, outcome, object->objects->url);
+    ucm_scan_record(object->scan, &object->source, &header, outcome, object->objects->url);
     return 0;
 }
 
-void ucm_scan_objects(struct ucm_scan *scan, const struct ucm_objects *objects, uint8_t first_byte)
+void ucm_scan_objects(struct ucm_scan *scan, const struct ucm_s3_source *objects,
+                      uint8_t first_byte)
 {
     if (ucm_scan_failures(scan) >= FAILURES_TO_GIVE_UP)
         return;

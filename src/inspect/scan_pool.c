@@ -6,7 +6,7 @@
 #define AUDITS 3 /* that must all fail while the slot stays the record's */
 
 struct chain {
-    struct ucm_source source;
+    struct ucm_record_source source;
     const struct ucm_scan *scan;
     uint32_t extent;
     uint64_t extent_offset; /* within the record */
@@ -18,7 +18,7 @@ static int peek(const struct ucm_pool *pool, void *to, const void *mapped, size_
                             (uint64_t)((const char *)mapped - (const char *)pool->header));
 }
 
-static int read_chain(struct ucm_source *source, void *to, size_t bytes, uint64_t offset)
+static int read_chain(struct ucm_record_source *source, void *to, size_t bytes, uint64_t offset)
 {
     struct chain *chain = UCM_CONTAINER(source, struct chain, source);
     const struct ucm_pool *pool = chain->scan->pool;
@@ -40,7 +40,7 @@ static int read_chain(struct ucm_source *source, void *to, size_t bytes, uint64_
     return rc;
 }
 
-static int remove_chain(struct ucm_source *source)
+static int remove_chain(struct ucm_record_source *source)
 {
     return ucm_scan_uncache(UCM_CONTAINER(source, struct chain, source)->scan, &source->key);
 }
@@ -72,7 +72,7 @@ static void take_slot(struct ucm_scan *scan, uint32_t index)
     struct chain chain = {0};
     struct ucm_record_info header = {0};
     int outcome = audit_slot(scan, index, &chain, &header);
-    ucm_scan_take(scan, &chain.source, &header, outcome, scan->pool->path);
+    ucm_scan_record(scan, &chain.source, &header, outcome, scan->pool->path);
 }
 
 void ucm_scan_slots(struct ucm_scan *scan, uint32_t step)
@@ -82,8 +82,8 @@ void ucm_scan_slots(struct ucm_scan *scan, uint32_t step)
     int rc = peek(pool, &fresh, &pool->header->fresh, sizeof fresh);
     if (rc < 0)
         ucm_scan_fail(scan, "read", pool->path, "", rc);
-    uint64_t first = (uint64_t)step * UCM_SLOTS_A_STEP;
-    uint64_t end = ucm_min(first + UCM_SLOTS_A_STEP, ucm_min(fresh, pool->extents));
+    uint64_t first = (uint64_t)step * UCM_SLOTS_PER_STEP;
+    uint64_t end = ucm_min(first + UCM_SLOTS_PER_STEP, ucm_min(fresh, pool->extents));
     for (uint64_t index = first; index < end; index++)
         take_slot(scan, (uint32_t)index);
 }

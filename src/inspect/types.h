@@ -28,7 +28,7 @@ struct ucm_tier_info {
     const char *paths[UCM_MAX_DIRECTORIES];
     uint32_t path_count, medium, state, steps;
     uint64_t budget; /* as set; once reached, as recorded. 0 is unlimited, UCM_DERIVED unknown */
-    uint32_t origin; /* of a directory's budget, once it is reached: enum ucm_origin */
+    uint32_t origin; /* of a directory's budget, once it is reached: enum ucm_budget_origin */
     char failure[1024];
 };
 
@@ -52,7 +52,7 @@ struct ucm_namespace_totals {
 
 struct ucm_scan_result {
     struct ucm_namespace_totals
-        *namespaces; /* of sound records; valid until the next scan begins */
+        *namespaces; /* of intact records; valid until the next scan begins */
     size_t namespace_count;
     uint64_t damaged, damaged_bytes;
     uint64_t newer;    /* of a newer format: never removed by namespace, or as damaged */

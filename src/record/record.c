@@ -150,7 +150,7 @@ static uint64_t length_of(const struct ucm_record_header *header, const uint32_t
     return ucm_round_up(header->header_bytes + header->blocks * block_bytes, UCM_IO_ALIGNMENT);
 }
 
-static int check_cells(struct ucm_source *source, const struct ucm_record_header *header,
+static int check_cells(struct ucm_record_source *source, const struct ucm_record_header *header,
                        const uint32_t *sizes)
 {
     uint8_t *step = UCM_SYS_POINTER(malloc, AUDIT_STEP_BYTES);
@@ -180,7 +180,7 @@ static int check_cells(struct ucm_source *source, const struct ucm_record_header
     return rc;
 }
 
-static int audit(struct ucm_source *source, struct ucm_record_header header, bool cells,
+static int audit(struct ucm_record_source *source, struct ucm_record_header header, bool cells,
                  struct ucm_record_info *info)
 {
     if (!has_magic(&header) || header.format != UCM_RECORD_FORMAT ||
@@ -207,7 +207,7 @@ static int audit(struct ucm_source *source, struct ucm_record_header header, boo
     return rc;
 }
 
-int ucm_record_audit(struct ucm_source *source, bool cells, struct ucm_record_info *info)
+int ucm_record_audit(struct ucm_record_source *source, bool cells, struct ucm_record_info *info)
 {
     *info = (struct ucm_record_info){0};
     struct ucm_record_header header = {0};

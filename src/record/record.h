@@ -41,7 +41,7 @@ void ucm_record_seal(const struct ucm_record_buffer *buffer, const struct ucm_sh
                      const uint32_t *checksums);
 
 /* Checks a header that came from a lower tier, and gives its cells' checksums. -EBADMSG if it is
- * damaged; -EMEDIUMTYPE if it is sound but of another shape or format. */
+ * damaged; -EMEDIUMTYPE if it is intact but of another shape or format. */
 int ucm_record_open(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
                     const ucm_id *key, uint32_t *checksums);
 
@@ -52,16 +52,16 @@ int ucm_record_verify(const struct ucm_record_buffer *buffer, const struct ucm_s
 /* For a record that never left memory. */
 bool ucm_record_has_shape(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape);
 
-struct ucm_source {
+struct ucm_record_source {
     ucm_id key;
     uint64_t bytes;
     int64_t used_at_ns;
     /* Reads all of the range or fails. Offsets never go back. */
-    int (*read)(struct ucm_source *source, void *to, size_t bytes, uint64_t offset);
-    int (*remove)(struct ucm_source *source);
+    int (*read)(struct ucm_record_source *source, void *to, size_t bytes, uint64_t offset);
+    int (*remove)(struct ucm_record_source *source);
 };
 
-/* What a header says. All zeros unless it is sound, and of a format that we know. */
+/* What a header says. All zeros unless it is intact, and of a format that we know. */
 struct ucm_record_info {
     bool is_known;
     ucm_id name_space;
@@ -70,6 +70,6 @@ struct ucm_record_info {
 
 /* Checks a record by its own header, with no layout: the header and the length, and with `cells`
  * every checksum. -EBADMSG if it is damaged; -EMEDIUMTYPE if a newer format wrote it. */
-int ucm_record_audit(struct ucm_source *source, bool cells, struct ucm_record_info *info);
+int ucm_record_audit(struct ucm_record_source *source, bool cells, struct ucm_record_info *info);
 
 #endif

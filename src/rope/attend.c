@@ -27,7 +27,7 @@ struct attention {
     const char *cache;
     const float *queries;
     float *output;
-    void (*attend_span)(const struct ucm_span *span);
+    void (*attend_span)(const struct ucm_rope_span *span);
     int group;
     struct run *runs;
     size_t run_count, most_rows, parts;
@@ -55,11 +55,12 @@ static size_t partial_floats(const struct attention *attention)
     return ucm_round_up(attention->most_rows * floats_a_row, LINE_FLOATS);
 }
 
-static struct ucm_partial partial_at(const struct attention *attention, float *room, size_t index)
+static struct ucm_partial_softmax partial_at(const struct attention *attention, float *room,
+                                             size_t index)
 {
     float *mixed = room + index * partial_floats(attention);
     float *peaks = mixed + attention->most_rows * (size_t)attention->model->head_size;
-    return (struct ucm_partial){mixed, peaks, peaks + attention->most_rows};
+    return (struct ucm_partial_softmax){mixed, peaks, peaks + attention->most_rows};
 }
 
 /* In `queries` and in `output`. */
@@ -79,7 +80,7 @@ static void join(const struct attention *attention, struct run run, int head, fl
         for (size_t part = 0; part < attention->parts; part++)
             peak = larger(all(partial_at(attention, partials, part).peaks[row]), all(peak))[0];
         for (size_t part = 0; part < attention->parts; part++) {
-            struct ucm_partial partial = partial_at(attention, partials, part);
+            struct ucm_partial_softmax partial = partial_at(attention, partials, part);
             factors[part] = exponential(all(partial.peaks[row] - peak))[0];
             total += factors[part] * partial.weights[row];
         }
@@ -134,7 +135,7 @@ static void attend_item(void *state, size_t item)
     int keys = batch->positions[run.first + run.count - 1] + 1;
     int part_keys = (int)ucm_round_up(ucm_divide_up((size_t)keys, attention->parts), UCM_ROPE_TILE);
     int first_key = (int)(item % attention->parts) * part_keys;
-    attention->attend_span(&(struct ucm_span){
+    attention->attend_span(&(struct ucm_rope_span){
         .model = model,
         .cache = attention->cache,
         .table = batch->table + (ptrdiff_t)run.request * batch->table_stride,

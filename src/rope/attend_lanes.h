@@ -99,14 +99,14 @@ INLINE floats gather(int dtype, const char *page, int base, const int *offsets, 
     return load(gathered);
 }
 
-INLINE const char *page_of(const struct ucm_span *span, int key)
+INLINE const char *page_of(const struct ucm_rope_span *span, int key)
 {
     return span->cache + span->table[key / span->model->block_tokens] * span->model->page_stride;
 }
 
 /* A strip past the tile's end may have no block, so the first stands in for it. */
-INLINE void load_keys(const struct ucm_span *span, const struct tile *tile, bool near, bool far,
-                      const int dtype)
+INLINE void load_keys(const struct ucm_rope_span *span, const struct tile *tile, bool near,
+                      bool far, const int dtype)
 {
     const struct ucm_rope_model *model = span->model;
     const char *pages[TILE_STRIPS];
@@ -141,7 +141,7 @@ INLINE void load_keys(const struct ucm_span *span, const struct tile *tile, bool
     }
 }
 
-INLINE void load_values(const struct ucm_span *span, const struct tile *tile, const int dtype)
+INLINE void load_values(const struct ucm_rope_span *span, const struct tile *tile, const int dtype)
 {
     const struct ucm_rope_model *model = span->model;
     const int *channels = model->values.channels;
@@ -157,7 +157,7 @@ INLINE void load_values(const struct ucm_span *span, const struct tile *tile, co
     }
 }
 
-INLINE void load_tile_of(const struct ucm_span *span, const struct tile *tile, const int dtype)
+INLINE void load_tile_of(const struct ucm_rope_span *span, const struct tile *tile, const int dtype)
 {
     int window = span->model->window;
     bool near = tile->first + TILE - 1 > span->positions[0] - window;
@@ -166,7 +166,7 @@ INLINE void load_tile_of(const struct ucm_span *span, const struct tile *tile, c
     load_values(span, tile, dtype);
 }
 
-static void load_tile(const struct ucm_span *span, const struct tile *tile)
+static void load_tile(const struct ucm_rope_span *span, const struct tile *tile)
 {
     if (span->model->dtype == UCM_FLOAT32)
         load_tile_of(span, tile, UCM_FLOAT32);
@@ -176,8 +176,8 @@ static void load_tile(const struct ucm_span *span, const struct tile *tile)
         load_tile_of(span, tile, UCM_BFLOAT16);
 }
 
-static void score_far(const struct ucm_span *span, const struct tile *tile, ptrdiff_t first_row,
-                      int rows, float logits[ROWS][TILE])
+static void score_far(const struct ucm_rope_span *span, const struct tile *tile,
+                      ptrdiff_t first_row, int rows, float logits[ROWS][TILE])
 {
     ptrdiff_t size = span->model->head_size;
     const float *turn = ucm_turn_to_tile(span->model, tile->first / TILE);
@@ -189,7 +189,7 @@ static void score_far(const struct ucm_span *span, const struct tile *tile, ptrd
 }
 
 /* Only a tile on the window's edge needs both products. */
-static void score(const struct ucm_span *span, const struct tile *tile, ptrdiff_t first_row,
+static void score(const struct ucm_rope_span *span, const struct tile *tile, ptrdiff_t first_row,
                   int rows, float logits[ROWS][TILE])
 {
     const int *positions = &span->positions[first_row];
@@ -231,10 +231,10 @@ INLINE float weigh(float *logits, float *peak, float *weight)
     return factor;
 }
 
-static void attend_span(const struct ucm_span *span)
+static void attend_span(const struct ucm_rope_span *span)
 {
     ptrdiff_t size = span->model->head_size;
-    struct ucm_partial result = span->result;
+    struct ucm_partial_softmax result = span->result;
     struct tile tile = {span->first_key, 0, span->tiles, span->tiles + TILE * size,
                         span->tiles + TILE * size * 2};
     memset(result.mixed, 0, (size_t)(span->rows * size) * sizeof(float));

@@ -8,7 +8,7 @@
 #endif
 #include "rope/attend_lanes.h"
 
-void ucm_attend_span_simd(const struct ucm_span *span)
+void ucm_attend_span_simd(const struct ucm_rope_span *span)
 {
     attend_span(span);
 }

@@ -5,7 +5,7 @@
 #define LANES 16
 #include "rope/attend_lanes.h"
 
-void ucm_attend_span_wide(const struct ucm_span *span)
+void ucm_attend_span_wide(const struct ucm_rope_span *span)
 {
     attend_span(span);
 }

@@ -6,12 +6,12 @@
 
 /* A softmax that is not finished: row r is mixed[r] / weights[r], and weighs weights[r] *
  * exp(peaks[r]) beside other spans. */
-struct ucm_partial {
+struct ucm_partial_softmax {
     float *mixed, *peaks, *weights;
 };
 
 /* A row is one query head of one token. Queries are scaled, and in the model's `order`. */
-struct ucm_span {
+struct ucm_rope_span {
     const struct ucm_rope_model *model;
     const char *cache;
     const int *table; /* the request's row */
@@ -21,11 +21,11 @@ struct ucm_span {
     const float *near;      /* as they were given */
     const float *far;       /* as at position `window`, where that is behind their own */
     float *tiles;           /* room for three of UCM_ROPE_TILE vectors */
-    struct ucm_partial result;
+    struct ucm_partial_softmax result;
 };
 
-void ucm_attend_span_plain(const struct ucm_span *span);
-void ucm_attend_span_simd(const struct ucm_span *span);
-void ucm_attend_span_wide(const struct ucm_span *span); /* x86 only */
+void ucm_attend_span_plain(const struct ucm_rope_span *span);
+void ucm_attend_span_simd(const struct ucm_rope_span *span);
+void ucm_attend_span_wide(const struct ucm_rope_span *span); /* x86 only */
 
 #endif

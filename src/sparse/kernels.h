@@ -58,7 +58,7 @@ static inline size_t ucm_element_bytes(const struct ucm_sparse_model *model)
 }
 
 /* Orders as the score does. */
-static inline int32_t ucm_rank_of(float score)
+static inline int32_t ucm_sort_key_of(float score)
 {
     uint32_t bits = ucm_bits_of_float(score);
     return bits >> 31 ? -(int32_t)(bits & INT32_MAX) : (int32_t)bits;

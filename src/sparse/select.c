@@ -135,8 +135,9 @@ static void pick(const struct scoring *scoring, int32_t *ranks, int *chosen)
     const struct ucm_sparse_row *row = scoring->request.row;
     const struct ucm_sparse_kernels *kernels = scoring->request.kernels;
     for (int block = 0; block < (int)scoring->padded_blocks; block++)
-        ranks[block] = block >= row->first && block < row->end ? ucm_rank_of(scoring->scores[block])
-                                                               : INT32_MIN;
+        ranks[block] = block >= row->first && block < row->end
+                           ? ucm_sort_key_of(scoring->scores[block])
+                           : INT32_MIN;
     int64_t least = INT32_MIN;
     for (int64_t bit = INT64_C(1) << 31; bit > 0; bit /= 2)
         if (kernels->count_at_least(ranks, scoring->padded_blocks, (int32_t)(least + bit)) >=

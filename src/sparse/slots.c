@@ -38,7 +38,7 @@ int ucm_private_sparse_assign(const float *scores, int first, int end, int keep,
         return UCM_OUT_OF_MEMORY();
     bool *is_taken = (bool *)(candidates + count);
     for (int block = first; block < end; block++)
-        candidates[block - first] = (struct candidate){ucm_rank_of(scores[block]), block, -1};
+        candidates[block - first] = (struct candidate){ucm_sort_key_of(scores[block]), block, -1};
     int idle = 0;
     for (int slot = 0; slot < slots->count; slot++) {
         idle += !slots->live[slot];

@@ -5,7 +5,7 @@
 #include "record/layout.h"
 
 /* Asking about every address would cost more than the copy. A wild one is mostly an extreme. */
-static int check_reach(struct ucm_device *device, const struct ucm_batch *batch, size_t row)
+static int check_extremes(struct ucm_device *device, const struct ucm_batch *batch, size_t row)
 {
     const uint64_t *bytes =
         batch->layout->segment_bytes + batch->layout->first_segment[batch->first_shard];
@@ -50,7 +50,7 @@ static int check_addresses(struct ucm_device *device, const struct ucm_batch *ba
                         batch->count, row, batch->count * row, batch->address_count);
     if (!UCM_VALID_ARRAY(batch->addresses, batch->address_count))
         return UCM_FAIL(EINVAL, "addresses is NULL or misaligned");
-    return check_reach(device, batch, row);
+    return check_extremes(device, batch, row);
 }
 
 int ucm_batch_check(const struct ucm_store *store, enum ucm_task_kind kind,

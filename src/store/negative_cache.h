@@ -22,7 +22,7 @@ struct ucm_negative_cache {
 struct ucm_negative_cache ucm_negative_cache_of(const struct ucm_tier *tier,
                                                 struct ucm_tier *cache);
 
-/* An entry lasts ten minutes, since another host may have mended the record. */
+/* An entry lasts ten minutes, since another host may have repaired the record. */
 enum ucm_fault ucm_negative_cache_get(const struct ucm_negative_cache *table, const ucm_id *key);
 void ucm_negative_cache_put(const struct ucm_negative_cache *table, const ucm_id *key,
                             enum ucm_fault fault);

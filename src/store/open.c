@@ -113,7 +113,7 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
             return rc;
     }
     int rc = has_cache ? open_cache(store, config, locations) : 0;
-    if (rc < 0 && (ucm_is_config_error(rc) || !ucm_keeps_below(store)))
+    if (rc < 0 && (ucm_is_config_error(rc) || !ucm_has_lower_storage(store)))
         return rc;
     if (rc < 0)
         UCM_WARN("going without Cache: %s", ucm_last_error());
@@ -140,7 +140,7 @@ static int start_thread_pools(struct ucm_store *store, const struct ucm_config *
         [UCM_THREADS_READ] = {"ucm-read", config->io_threads},
         [UCM_THREADS_WRITE] = {"ucm-write", store->writeback.writer_count},
         [UCM_THREADS_FLUSH] = {"ucm-flush", 1},
-        [UCM_THREADS_MAINTAIN] = {"ucm-keep", 1},
+        [UCM_THREADS_MAINTAIN] = {"ucm-maintain", 1},
     };
     for (size_t i = 0; i < UCM_THREAD_POOLS; i++) {
         int rc = ucm_thread_pool_start(plan[i].name, plan[i].threads, &config->cores,

@@ -100,7 +100,7 @@ static inline void ucm_store_post(struct ucm_store *store, enum ucm_threads to, 
     ucm_thread_pool_post(store->thread_pools[to], UCM_PRIORITY_NORMAL, job);
 }
 
-static inline bool ucm_keeps_below(const struct ucm_store *store)
+static inline bool ucm_has_lower_storage(const struct ucm_store *store)
 {
     return store->lower_count > 0 && store->lowers->stage.kind != UCM_TIER_EMPTY;
 }

@@ -75,7 +75,7 @@ static void gather(struct ucm_touch_batch *touches, const struct ucm_record_ref 
 
 void ucm_touch_queue_add(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count)
 {
-    if (!ucm_keeps_below(store))
+    if (!ucm_has_lower_storage(store))
         return;
     pthread_mutex_lock(&store->lock);
     for (size_t i = 0; i < count && has_room(store, &store->touches); i++) {
@@ -88,7 +88,7 @@ void ucm_touch_queue_add(struct ucm_store *store, const struct ucm_record_ref *r
 
 void ucm_touch_queue_defer(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count)
 {
-    if (store->cache || !ucm_keeps_below(store))
+    if (store->cache || !ucm_has_lower_storage(store))
         return;
     pthread_mutex_lock(&store->lock);
     for (size_t i = 0; i < count; i++)

@@ -209,10 +209,10 @@ int ucm_private_bridge_create(const char *id, const char *name, const ucm_id *id
 }
 
 static size_t take_queued(struct ucm_bridge *bridge, uint32_t kinds,
-                          struct ucm_bridge_request **requests, size_t most)
+                          struct ucm_bridge_request **requests, size_t max_count)
 {
     size_t count = 0;
-    for (struct call **link = &bridge->queue; *link && count < most;) {
+    for (struct call **link = &bridge->queue; *link && count < max_count;) {
         struct call *call = *link;
         if (call->request.kind & kinds) {
             kinds = call->request.kind;
@@ -227,7 +227,7 @@ static size_t take_queued(struct ucm_bridge *bridge, uint32_t kinds,
 }
 
 size_t ucm_private_bridge_take(struct ucm_bridge *bridge, uint32_t kinds,
-                               struct ucm_bridge_request **requests, size_t most)
+                               struct ucm_bridge_request **requests, size_t max_count)
 {
     struct taker self = {.kinds = kinds};
     ucm_cond_init(&self.woken);
@@ -235,7 +235,7 @@ size_t ucm_private_bridge_take(struct ucm_bridge *bridge, uint32_t kinds,
     self.next = bridge->takers;
     bridge->takers = &self;
     size_t count = 0;
-    while (!bridge->ended && (count = take_queued(bridge, kinds, requests, most)) == 0)
+    while (!bridge->ended && (count = take_queued(bridge, kinds, requests, max_count)) == 0)
         pthread_cond_wait(&self.woken, &bridge->lock);
     struct taker **link = &bridge->takers;
     while (*link != &self)

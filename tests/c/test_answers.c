@@ -94,7 +94,7 @@ static int near(ucm_answers *answers, const struct ucm_question *question, float
     return count;
 }
 
-static void the_scan_equals_its_plain_twin(void **state)
+static void simd_dot_products_equal_the_plain_ones(void **state)
 {
     (void)state;
     enum { STRIDE = 3 * UCM_DOT_STEP, ROWS = 50 };
@@ -239,7 +239,7 @@ static unsigned readable(unsigned first, unsigned end)
     return count;
 }
 
-static void expired_evicted_and_replaced_answers_leave_the_files_unasked(void **state)
+static void expired_evicted_and_replaced_answers_leave_the_files_without_a_call(void **state)
 {
     (void)state;
     ucm_answers *answers = open_answers(UCM_MIB);
@@ -387,13 +387,13 @@ static void a_guess_follows_the_longest_match_within_one_answer(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_scan_equals_its_plain_twin),
+        cmocka_unit_test(simd_dot_products_equal_the_plain_ones),
         TEST(a_search_finds_the_nearest_that_any_handle_stored),
         TEST(hits_keep_to_their_scope_and_drafts_to_their_partition),
         TEST(replaced_and_removed_answers_hide_no_other),
         TEST(answers_expire_and_may_be_too_old),
         TEST(the_budget_evicts_what_was_used_longest_ago),
-        TEST(expired_evicted_and_replaced_answers_leave_the_files_unasked),
+        TEST(expired_evicted_and_replaced_answers_leave_the_files_without_a_call),
         TEST(a_removal_succeeds_only_once_the_text_is_gone),
         TEST(an_answer_that_moved_between_pages_leaves_no_copy),
         TEST(threads_share_a_handle),

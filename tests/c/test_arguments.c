@@ -55,13 +55,13 @@ static void bad_batches_are_refused_with_their_cause(void **state)
     } while (0)
 
 /* NULL, or a true copy of the object one byte off its alignment. */
-static void *spoil(const void *object, size_t bytes, bool misaligned)
+static void *bad_pointer(const void *object, size_t bytes, bool misaligned)
 {
     static _Alignas(16) char room[1024];
     memcpy(room + 1, object, bytes);
     return misaligned ? room + 1 : NULL;
 }
-#define SPOILT(pointer, count) spoil(pointer, (count) * sizeof *(pointer), misaligned)
+#define BAD(pointer, count) bad_pointer(pointer, (count) * sizeof *(pointer), misaligned)
 
 static const operation operations[] = {ucm_lookup,   ucm_lookup_prefix, ucm_load,  ucm_dump,
                                        ucm_prefetch, ucm_pin,           ucm_remove};
@@ -73,25 +73,25 @@ static void null_or_misaligned_pointers_are_refused_by_the_functions_for_ids(voi
     const uint32_t tokens[4] = {0};
     const struct ucm_field field = {"name", "data", 4};
     const struct ucm_extra extra = {.kind = UCM_EXTRA_SALT, .data = "abc", .bytes = 3};
-    const struct ucm_prompt sound = {sizeof sound,     .tokens = tokens, .token_count = 4,
+    const struct ucm_prompt valid = {sizeof valid,     .tokens = tokens, .token_count = 4,
                                      .extras = &extra, .extra_count = 1, .block_tokens = 2};
-    assert_int_equal(ucm_block_ids(&sound, ids, 2), 2);
+    assert_int_equal(ucm_block_ids(&valid, ids, 2), 2);
     for (int misaligned = 0; misaligned < 2; misaligned++) {
-        REFUSED(ucm_namespace(UCM_HASH_SHA256, SPOILT(&field, 1), 1, ids));
-        REFUSED(ucm_block_ids(SPOILT(&sound, 1), ids, 2));
-        struct ucm_prompt prompt = sound;
-        prompt.tokens = SPOILT(tokens, 4);
+        REFUSED(ucm_namespace(UCM_HASH_SHA256, BAD(&field, 1), 1, ids));
+        REFUSED(ucm_block_ids(BAD(&valid, 1), ids, 2));
+        struct ucm_prompt prompt = valid;
+        prompt.tokens = BAD(tokens, 4);
         REFUSED(ucm_block_ids(&prompt, ids, 2));
-        prompt = sound;
-        prompt.extras = SPOILT(&extra, 1);
+        prompt = valid;
+        prompt.extras = BAD(&extra, 1);
         REFUSED(ucm_block_ids(&prompt, ids, 2));
     }
     REFUSED(ucm_namespace(UCM_HASH_SHA256, &field, 1, NULL));
     REFUSED(ucm_namespace(UCM_HASH_SHA256, &(struct ucm_field){NULL, "", 0}, 1, ids));
     REFUSED(ucm_namespace(UCM_HASH_SHA256, &(struct ucm_field){"name", NULL, 1}, 1, ids));
-    REFUSED(ucm_block_ids(&sound, NULL, 2));
+    REFUSED(ucm_block_ids(&valid, NULL, 2));
 
-    struct ucm_prompt odd[] = {sound, sound, sound, sound, sound, sound};
+    struct ucm_prompt odd[] = {valid, valid, valid, valid, valid, valid};
     odd[0].size = 8;
     odd[1].block_tokens = 0;
     odd[2].first_token = 1;
@@ -107,40 +107,40 @@ static void null_or_misaligned_pointers_are_refused_by_stores_layouts_and_tasks(
     (void)state;
     ucm_store *store = must_open("Cache", NULL), *no_store = NULL;
     struct engine *engine = make_engine(1, 2, 1);
-    const struct ucm_batch sound = all_of(engine);
+    const struct ucm_batch valid = all_of(engine);
     const struct ucm_setting setting = {"store_pipeline", "Empty"};
-    ucm_task *ended = start(ucm_lookup, store, sound), *task = NULL;
+    ucm_task *ended = start(ucm_lookup, store, valid), *task = NULL;
     ucm_layout *layout = NULL;
     const uint64_t word = 0;
     for (int misaligned = 0; misaligned < 2; misaligned++) {
-        REFUSED(ucm_store_open(SPOILT(&setting, 1), 1, &no_store));
-        REFUSED(ucm_store_open(&setting, 1, SPOILT(&word, 1)));
-        REFUSED(ucm_store_stats(store, SPOILT(&(struct ucm_stats){.size = 1024}, 1)));
-        REFUSED(ucm_flush(store, SPOILT(&word, 1)));
-        REFUSED(ucm_task_results(ended, SPOILT(&word, 1), 2));
+        REFUSED(ucm_store_open(BAD(&setting, 1), 1, &no_store));
+        REFUSED(ucm_store_open(&setting, 1, BAD(&word, 1)));
+        REFUSED(ucm_store_stats(store, BAD(&(struct ucm_stats){.size = 1024}, 1)));
+        REFUSED(ucm_flush(store, BAD(&word, 1)));
+        REFUSED(ucm_task_results(ended, BAD(&word, 1), 2));
 
-        REFUSED(ucm_layout_create(SPOILT(&engine->spec, 1), &layout));
-        REFUSED(ucm_layout_create(&engine->spec, SPOILT(&word, 1)));
+        REFUSED(ucm_layout_create(BAD(&engine->spec, 1), &layout));
+        REFUSED(ucm_layout_create(&engine->spec, BAD(&word, 1)));
         struct ucm_layout_spec spec = engine->spec;
-        spec.parts = SPOILT(spec.parts, 1);
+        spec.parts = BAD(spec.parts, 1);
         REFUSED(ucm_layout_create(&spec, &layout));
         spec = engine->spec;
-        spec.shard_segments = SPOILT(spec.shard_segments, 3);
+        spec.shard_segments = BAD(spec.shard_segments, 3);
         REFUSED(ucm_layout_create(&spec, &layout));
         spec = engine->spec;
-        spec.segment_bytes = SPOILT(spec.segment_bytes, 4);
+        spec.segment_bytes = BAD(spec.segment_bytes, 4);
         REFUSED(ucm_layout_create(&spec, &layout));
 
         for (size_t i = 0; i < UCM_COUNT(operations); i++) {
-            REFUSED(operations[i](store, SPOILT(&sound, 1), &task));
+            REFUSED(operations[i](store, BAD(&valid, 1), &task));
             if (misaligned || operations[i] != ucm_prefetch)
-                REFUSED(operations[i](store, &sound, SPOILT(&word, 1)));
-            struct ucm_batch batch = sound;
+                REFUSED(operations[i](store, &valid, BAD(&word, 1)));
+            struct ucm_batch batch = valid;
             batch.ids = NULL;
             REFUSED(operations[i](store, &batch, &task));
         }
-        struct ucm_batch batch = sound;
-        batch.addresses = SPOILT(sound.addresses, sound.address_count);
+        struct ucm_batch batch = valid;
+        batch.addresses = BAD(valid.addresses, valid.address_count);
         REFUSED(ucm_load(store, &batch, &task));
         REFUSED(ucm_dump(store, &batch, &task));
     }

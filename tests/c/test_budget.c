@@ -105,7 +105,7 @@ static void the_pins_of_all_handles_share_that_half_and_a_record_counts_once(voi
     ucm_store_close(other);
 }
 
-static void small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing(void **state)
+static void small_pins_count_in_full_and_a_dump_that_cannot_fit_evicts_nothing(void **state)
 {
     (void)state;
     ucm_store *store = open_within_budget("Cache");
@@ -255,12 +255,12 @@ static void eviction_spares_files_that_are_not_ours(void **state)
     (void)state;
     ucm_store *store = open_within_budget("Posix");
     save_chain(store, 1, 1);
-    char stranger[PATH_MAX];
-    snprintf(stranger, sizeof stranger, "%s.bak", list_files(disk_path)->paths[0]);
-    assert_int_equal(link(list_files(disk_path)->paths[0], stranger), 0);
+    char foreign[PATH_MAX];
+    snprintf(foreign, sizeof foreign, "%s.bak", list_files(disk_path)->paths[0]);
+    assert_int_equal(link(list_files(disk_path)->paths[0], foreign), 0);
     save_chain(store, 2, 150);
     assert_int_equal(hits_of_chain(store, 1, 1), 0);
-    assert_int_equal(access(stranger, F_OK), 0);
+    assert_int_equal(access(foreign, F_OK), 0);
     ucm_store_close(store);
 }
 
@@ -394,7 +394,7 @@ int main(void)
         TEST(the_chain_that_was_looked_up_outlives_a_newer_one),
         TEST(pinned_records_stay_and_take_half_of_cache_at_most),
         TEST(the_pins_of_all_handles_share_that_half_and_a_record_counts_once),
-        TEST(small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing),
+        TEST(small_pins_count_in_full_and_a_dump_that_cannot_fit_evicts_nothing),
         TEST(a_prefix_many_times_cache_streams_through_it),
         TEST(writers_share_the_directorys_budget_and_old_files_count),
         TEST(files_that_are_deleted_behind_its_back_do_not_stop_writes),

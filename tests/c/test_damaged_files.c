@@ -93,7 +93,7 @@ static void a_cancelled_load_leaves_no_damaged_bytes_either(void **state)
     ucm_store_close(store);
 }
 
-static void a_sound_copy_further_down_replaces_a_damaged_one(void **state)
+static void an_intact_copy_further_down_replaces_a_damaged_one(void **state)
 {
     (void)state;
     struct engine *engine = make_engine(1, 1, 1);
@@ -151,34 +151,34 @@ static char *join(char *path, const char *directory, const char *name)
     return path;
 }
 
-enum impostor {
+enum obstacle {
     EMPTY_DIRECTORY,
     FULL_DIRECTORY,
     FIFO,
     LINK_TO_A_DEVICE,
-    LINK_TO_A_STRANGER,
+    LINK_TO_A_FOREIGN_FILE,
     EMPTY_FILE,
     DANGLING_LINK,
     LINK_TO_ITSELF,
-    IMPOSTORS,
+    OBSTACLES,
 };
 
-static void replace_with(const char *path, enum impostor impostor)
+static void replace_with(const char *path, enum obstacle obstacle)
 {
-    char inner[PATH_MAX], stranger[PATH_MAX];
-    close(creat(join(stranger, second_disk_path, "stranger"), 0600));
+    char inner[PATH_MAX], foreign[PATH_MAX];
+    close(creat(join(foreign, second_disk_path, "foreign"), 0600));
     remove_tree(path);
-    const char *const targets[IMPOSTORS] = {[LINK_TO_A_DEVICE] = "/dev/zero",
-                                            [LINK_TO_A_STRANGER] = stranger,
+    const char *const targets[OBSTACLES] = {[LINK_TO_A_DEVICE] = "/dev/zero",
+                                            [LINK_TO_A_FOREIGN_FILE] = foreign,
                                             [DANGLING_LINK] = join(inner, second_disk_path, "none"),
                                             [LINK_TO_ITSELF] = path};
-    if (targets[impostor])
-        assert_int_equal(symlink(targets[impostor], path), 0);
-    else if (impostor == FIFO || impostor == EMPTY_FILE)
-        assert_int_equal(mknod(path, (impostor == FIFO ? S_IFIFO : S_IFREG) | 0600, 0), 0);
+    if (targets[obstacle])
+        assert_int_equal(symlink(targets[obstacle], path), 0);
+    else if (obstacle == FIFO || obstacle == EMPTY_FILE)
+        assert_int_equal(mknod(path, (obstacle == FIFO ? S_IFIFO : S_IFREG) | 0600, 0), 0);
     else
         assert_int_equal(mkdir(path, 0700), 0);
-    if (impostor == FULL_DIRECTORY)
+    if (obstacle == FULL_DIRECTORY)
         close(creat(join(inner, path, "precious"), 0600));
 }
 
@@ -198,14 +198,14 @@ static void whatever_takes_a_records_place_costs_one_load_and_makes_way(void **s
     struct engine *engine = saved_engine(1, 1, 1);
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s", list_files(disk_path)->paths[0]);
-    for (enum impostor impostor = 0; impostor < IMPOSTORS; impostor++) {
-        replace_with(path, impostor);
-        if (impostor < DANGLING_LINK) {
-            assert_caught_and_repaired(engine, impostor % 2 ? "Cache|Posix" : "Posix", true, 1);
-            replace_with(path, impostor);
+    for (enum obstacle obstacle = 0; obstacle < OBSTACLES; obstacle++) {
+        replace_with(path, obstacle);
+        if (obstacle < DANGLING_LINK) {
+            assert_caught_and_repaired(engine, obstacle % 2 ? "Cache|Posix" : "Posix", true, 1);
+            replace_with(path, obstacle);
         }
         ucm_store *store = must_open("Posix", NULL);
-        assert_int_equal(prefix_hits(store, engine), impostor < DANGLING_LINK);
+        assert_int_equal(prefix_hits(store, engine), obstacle < DANGLING_LINK);
         save_all(store, engine);
         assert_loads_from(store, engine, 0);
         ucm_store_close(store);
@@ -240,8 +240,8 @@ static void whatever_takes_a_buckets_place_makes_way(void **state)
     snprintf(bucket, sizeof bucket, "%s", list_files(disk_path)->paths[0]);
     *strrchr(bucket, '/') = '\0';
     ucm_store *store = must_open("Posix", NULL);
-    for (enum impostor impostor = FIFO; impostor < IMPOSTORS; impostor++) {
-        replace_with(bucket, impostor);
+    for (enum obstacle obstacle = FIFO; obstacle < OBSTACLES; obstacle++) {
+        replace_with(bucket, obstacle);
         watch_warnings();
         assert_stored_again(engine, store);
         assert_warned_once("was not a directory");
@@ -255,10 +255,10 @@ static void whatever_takes_the_ledgers_place_stops_neither_writes_nor_a_start(vo
     (void)state;
     char ledger[PATH_MAX];
     join(ledger, disk_path, "ucm-v1/ledger");
-    for (enum impostor impostor = 0; impostor < IMPOSTORS; impostor++) {
-        struct engine *engine = make_engine(impostor, 1, 1);
+    for (enum obstacle obstacle = 0; obstacle < OBSTACLES; obstacle++) {
+        struct engine *engine = make_engine(obstacle, 1, 1);
         ucm_store *store = must_open("Posix", SETTINGS("device", "none"));
-        replace_with(ledger, impostor);
+        replace_with(ledger, obstacle);
         ucm_store_close(store);
         store = must_open("Posix", NULL);
         assert_stored_again(engine, store);
@@ -393,7 +393,7 @@ int main(void)
         TEST(swapped_files_are_caught),
         TEST(a_damaged_shard_never_reaches_the_engine),
         TEST(a_cancelled_load_leaves_no_damaged_bytes_either),
-        TEST(a_sound_copy_further_down_replaces_a_damaged_one),
+        TEST(an_intact_copy_further_down_replaces_a_damaged_one),
         TEST(a_record_of_another_shape_is_refused_and_kept),
         TEST(a_deleted_file_is_written_again_from_cache),
         TEST(whatever_takes_a_records_place_costs_one_load_and_makes_way),

@@ -8,7 +8,7 @@ static void checksums_match_the_published_check_value(void **state)
     assert_int_equal(ucm_crc32c(ucm_crc32c(0, "1234", 4), "56789", 5), 0xE3069283);
 }
 
-static void this_cpu_gets_the_tuned_kernels(void **state)
+static void this_cpu_gets_the_simd_kernels(void **state)
 {
     (void)state;
 #if defined(__x86_64__)
@@ -20,7 +20,7 @@ static void this_cpu_gets_the_tuned_kernels(void **state)
 #endif
 }
 
-static void tuned_kernels_equal_their_twins_at_every_alignment(void **state)
+static void simd_kernels_equal_the_plain_ones_at_every_alignment(void **state)
 {
     (void)state;
     enum { ROOM = 40000, GUARD = 0xA5 };
@@ -55,8 +55,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(checksums_match_the_published_check_value),
-        cmocka_unit_test(this_cpu_gets_the_tuned_kernels),
-        cmocka_unit_test(tuned_kernels_equal_their_twins_at_every_alignment),
+        cmocka_unit_test(this_cpu_gets_the_simd_kernels),
+        cmocka_unit_test(simd_kernels_equal_the_plain_ones_at_every_alignment),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -28,11 +28,11 @@ static void the_next_start_writes_back_what_a_killed_process_left(void **state)
     ucm_store *disk = must_open("Posix", NULL);
     assert_int_equal(prefix_hits(disk, engine), 0);
 
-    ucm_store *heir = must_open("Cache|Posix", NULL);
-    assert_loads_from(heir, engine, 0);
+    ucm_store *successor = must_open("Cache|Posix", NULL);
+    assert_loads_from(successor, engine, 0);
     EVENTUALLY(prefix_hits(disk, engine) == 10);
     assert_loads_from(disk, engine, 0);
-    ucm_store_close(heir);
+    ucm_store_close(successor);
     ucm_store_close(disk);
     free_engine(engine);
 }
@@ -61,22 +61,22 @@ static void hold_pins_and_a_partial_record(void)
     free_engine(engine);
 }
 
-static int lifeline[2];
+static int parent_pipe[2];
 
 static void hold_pins_and_leave_a_child(void)
 {
     hold_pins_and_a_partial_record();
     if (fork() == 0) {
         char byte;
-        close(lifeline[1]);
-        _exit((int)read(lifeline[0], &byte, 1));
+        close(parent_pipe[1]);
+        _exit((int)read(parent_pipe[0], &byte, 1));
     }
 }
 
 static void a_killed_members_pins_and_partial_records_are_taken_back(void **state)
 {
     (void)state;
-    assert_int_equal(pipe(lifeline), 0);
+    assert_int_equal(pipe(parent_pipe), 0);
     pid_t child = spawn(hold_pins_and_leave_a_child);
     ucm_store *store = must_open("Cache", NULL);
     struct engine *engine = make_engine(1, 10, 1);
@@ -88,8 +88,8 @@ static void a_killed_members_pins_and_partial_records_are_taken_back(void **stat
     save_all(store, half);
     assert_int_equal(run(ucm_pin, store, all_of(half)), 0);
     free_engine(half);
-    close(lifeline[0]);
-    close(lifeline[1]);
+    close(parent_pipe[0]);
+    close(parent_pipe[1]);
     ucm_store_close(store);
     free_engine(engine);
 }
@@ -334,7 +334,7 @@ static void a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses(void *
 {
     (void)state;
     kill_child(spawn(fill_cache));
-    static uint8_t left[UCM_MIB], spoilt[UCM_MIB];
+    static uint8_t left[UCM_MIB], damaged[UCM_MIB];
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s", list_files(pool_path)->paths[0]);
     int fd = open(path, O_RDONLY);
@@ -354,12 +354,12 @@ static void a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses(void *
         bool cuts = i == UCM_COUNT(sweeps);
         for (size_t at = cuts ? 0 : sweeps[i].first; at < (cuts ? UCM_MIB : sweeps[i].end);
              at += cuts ? 4 * at + 100 : sweeps[i].step, cases++) {
-            memcpy(spoilt, left, sizeof left);
+            memcpy(damaged, left, sizeof left);
             for (size_t byte = 0; !cuts && byte < sweeps[i].width; byte++)
-                spoilt[at + byte] ^= 0x91;
-            size_t length = cuts ? at : sizeof spoilt;
+                damaged[at + byte] ^= 0x91;
+            size_t length = cuts ? at : sizeof damaged;
             fd = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0600);
-            assert_int_equal(write(fd, spoilt, length), length);
+            assert_int_equal(write(fd, damaged, length), length);
             close(fd);
             assert_left_pool_serves_only_right_blocks(&served);
         }

@@ -108,7 +108,7 @@ static float *attend(struct rig *rig, int tokens, int lanes)
     return output;
 }
 
-static void simd_kernels_equal_their_twin(void **state)
+static void simd_kernels_equal_the_plain_ones(void **state)
 {
     (void)state;
     for (int dtype = UCM_FLOAT32; dtype <= UCM_BFLOAT16; dtype++) {
@@ -145,7 +145,7 @@ static void a_key_that_is_moved_half_a_turn_is_negated(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(simd_kernels_equal_their_twin),
+        cmocka_unit_test(simd_kernels_equal_the_plain_ones),
         cmocka_unit_test(a_key_that_is_moved_half_a_turn_is_negated),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

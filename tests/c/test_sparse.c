@@ -138,7 +138,7 @@ static void compare_twins(bool is_wild)
     }
 }
 
-static void simd_kernels_equal_their_twins(void **state)
+static void simd_kernels_equal_the_plain_ones(void **state)
 {
     (void)state;
 #ifdef __x86_64__
@@ -174,7 +174,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(halves_convert_exactly_and_round_to_even),
-        cmocka_unit_test(simd_kernels_equal_their_twins),
+        cmocka_unit_test(simd_kernels_equal_the_plain_ones),
         cmocka_unit_test(any_bits_give_a_table_of_the_requests_own_blocks),
         cmocka_unit_test(a_block_that_stays_chosen_keeps_its_slot),
     };

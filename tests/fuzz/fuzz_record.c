@@ -72,13 +72,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     uint64_t blocks = take(&input, 1);
     struct ucm_shape shape =
         ucm_record_shape(layout, blocks == 255 ? 256 : 1 + (uint32_t)blocks % 4);
-    uint8_t *bytes = malloc(shape.bytes), *sound = malloc(shape.bytes);
+    uint8_t *bytes = malloc(shape.bytes), *intact = malloc(shape.bytes);
     uint32_t *checksums = calloc(shape.cells, sizeof *checksums);
-    REQUIRE(bytes && sound && checksums);
+    REQUIRE(bytes && intact && checksums);
     struct ucm_record_buffer buffer = {
         .runs = &(struct iovec){bytes, shape.bytes}, .run_count = 1, .bytes = shape.bytes};
     seal(&buffer, &shape, checksums);
-    memcpy(sound, bytes, shape.bytes);
+    memcpy(intact, bytes, shape.bytes);
     edit(&input, bytes, &shape);
 
     int opened = ucm_record_open(&buffer, &shape, &key, checksums);
@@ -87,20 +87,20 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     REQUIRE(opened == 0 ? verified == 0 || verified == -EBADMSG : verified == opened);
 
     size_t checksums_at = sizeof(struct ucm_record_header) + layout->shard_count * sizeof(uint32_t);
-    bool header_is_sound = are_equal(bytes, sound, 0, shape.header_bytes);
-    bool cells_are_sound =
-        are_equal(bytes, sound, shape.header_bytes, ucm_cell_offset(&shape, shape.cells));
-    if (header_is_sound)
-        REQUIRE(opened == 0 && (verified == 0) == cells_are_sound);
+    bool header_is_intact = are_equal(bytes, intact, 0, shape.header_bytes);
+    bool cells_are_intact =
+        are_equal(bytes, intact, shape.header_bytes, ucm_cell_offset(&shape, shape.cells));
+    if (header_is_intact)
+        REQUIRE(opened == 0 && (verified == 0) == cells_are_intact);
     if (opened ==
         0) { /* all but the namespace, the place in the chain and the checksums is as expected */
-        REQUIRE(header_is_sound || !are_equal(bytes, sound, 8, 12));
-        REQUIRE(are_equal(bytes, sound, 0, 8) && are_equal(bytes, sound, 12, 32));
-        REQUIRE(are_equal(bytes, sound, 48, 60) && are_equal(bytes, sound, 64, checksums_at));
+        REQUIRE(header_is_intact || !are_equal(bytes, intact, 8, 12));
+        REQUIRE(are_equal(bytes, intact, 0, 8) && are_equal(bytes, intact, 12, 32));
+        REQUIRE(are_equal(bytes, intact, 48, 60) && are_equal(bytes, intact, 64, checksums_at));
         REQUIRE(memcmp(checksums, bytes + checksums_at, shape.cells * sizeof *checksums) == 0);
     }
     free(bytes);
-    free(sound);
+    free(intact);
     free(checksums);
     ucm_layout_free(layout);
     return 0;

@@ -67,16 +67,16 @@ static const char *remove_floating(struct ucm_parsed_question *a, struct ucm_par
     uint64_t keys[MAX_TERMS];
     size_t count = 0;
     for (const struct ucm_term *term = a->terms; term < a->terms + a->term_count; term++) {
-        const struct ucm_term *twin = ucm_terms_find(b, term->key);
-        if (!twin)
+        const struct ucm_term *counterpart = ucm_terms_find(b, term->key);
+        if (!counterpart)
             return "word";
-        if (!(term->floats || twin->floats) || ucm_terms_count_key(a, term->key) > 1)
+        if (!(term->floats || counterpart->floats) || ucm_terms_count_key(a, term->key) > 1)
             continue;
         if (term->role == UCM_ROLE_MEASURE &&
-            (term->link > UCM_LINK_OR) != (twin->link > UCM_LINK_OR))
+            (term->link > UCM_LINK_OR) != (counterpart->link > UCM_LINK_OR))
             continue; /* "the speed of sound", "the sound of speed" */
-        if (term->role < UCM_ROLE_NEGATION ||
-            (ucm_terms_count_role(a, term->role) == 1 && ucm_terms_count_role(b, twin->role) == 1))
+        if (term->role < UCM_ROLE_NEGATION || (ucm_terms_count_role(a, term->role) == 1 &&
+                                               ucm_terms_count_role(b, counterpart->role) == 1))
             keys[count++] = term->key;
     }
     for (size_t i = 0; i < count; i++) {

@@ -31,10 +31,9 @@ static struct ucm_term *append(struct reader *reader, struct ucm_term term)
 /* A term that the grammar implies, which leaves the waiting marks for the next. */
 static void imply(struct reader *reader, const char *key, enum ucm_role role)
 {
-    static const struct ucm_word unwritten;
-    append(reader,
-           (struct ucm_term){
-               .key = ucm_hash_ascii(key), .word = &unwritten, .role = role, .floats = true});
+    static const struct ucm_word implied;
+    append(reader, (struct ucm_term){
+                       .key = ucm_hash_ascii(key), .word = &implied, .role = role, .floats = true});
 }
 
 static enum ucm_voice voice_of(const struct reader *reader)

@@ -133,11 +133,11 @@ static bool keeps_its_place(const struct ucm_term *term, const struct ucm_parsed
     while (later < end && later->key != term->key)
         later++;
     for (size_t i = 0; question->statement && later < end && i < other->term_count; i++) {
-        const struct ucm_term *twin = &other->terms[i];
+        const struct ucm_term *counterpart = &other->terms[i];
         bool first = term == question->terms;
-        bool same_before = i == 0 ? first : !first && twin[-1].key == term[-1].key;
-        if (twin->key == term->key && same_before &&
-            (i + 1 == other->term_count || twin[1].key == term[1].key))
+        bool same_before = i == 0 ? first : !first && counterpart[-1].key == term[-1].key;
+        if (counterpart->key == term->key && same_before &&
+            (i + 1 == other->term_count || counterpart[1].key == term[1].key))
             return true;
     }
     return false;

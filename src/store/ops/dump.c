@@ -13,7 +13,7 @@ static int reserve(const struct ucm_span *span, struct ucm_record_buffer *buffer
     struct ucm_store *store = task->store;
     if (store->cache) {
         int rc = ucm_span_reserve_in_cache(span, buffer);
-        if (rc == 0 || rc == -EEXIST || !ucm_keeps_below(store))
+        if (rc == 0 || rc == -EEXIST || !ucm_has_lower_storage(store))
             return rc;
     }
     ucm_write_throttle_wait(&store->write_throttle); /* this dump is also the write */
@@ -93,7 +93,7 @@ static void run_dump(struct ucm_job *job)
 /* Bad arguments are left for the start of an ordinary dump to refuse. */
 static bool is_hand_off(const struct ucm_store *store, const struct ucm_batch *batch)
 {
-    return ucm_is_handle(store, UCM_HANDLE_STORE) && ucm_keeps_below(store) &&
+    return ucm_is_handle(store, UCM_HANDLE_STORE) && ucm_has_lower_storage(store) &&
            UCM_VALID_PTR(batch) && batch->size >= sizeof *batch && (batch->flags & UCM_HAND_OFF);
 }
 

@@ -3,8 +3,8 @@
 
 #include "store/task.h"
 
-/* Reads the span's record from the first lower tier that has a sound copy, checking and passing on
- * each cell as it lands. Returns the index of that tier among the lower ones.
+/* Reads the span's record from the first lower tier that has an intact copy, checking and passing
+ * on each cell as it lands. Returns the index of that tier among the lower ones.
  *
  * A buffer from Cache gets the whole record, as does one of scratch memory if a tier above is to be
  * filled from it. Otherwise only the header and the task's shards are read. */

@@ -28,7 +28,7 @@ static void locate(struct ucm_search search)
 static void run_on_reader(struct ucm_job *job)
 {
     struct ucm_task *task = UCM_CONTAINER(job, struct ucm_task, job);
-    locate((struct ucm_search){.task = task, .may_wait = true, .reach = UCM_REACH_BELOW});
+    locate((struct ucm_search){.task = task, .may_wait = true, .scope = UCM_QUERY_LOWER});
 }
 
 int ucm_private_locate(ucm_store *store, const struct ucm_batch *batch, uint32_t blocks, bool below,
@@ -46,7 +46,7 @@ int ucm_private_locate(ucm_store *store, const struct ucm_batch *batch, uint32_t
         ucm_thread_pool_post(store->thread_pools[UCM_THREADS_READ], UCM_PRIORITY_IDLE, &task->job);
     } else {
         locate(
-            (struct ucm_search){.task = task, .reach = below ? UCM_REACH_BELOW : UCM_REACH_CACHE});
+            (struct ucm_search){.task = task, .scope = below ? UCM_QUERY_LOWER : UCM_QUERY_CACHE});
     }
     return 0;
 }

@@ -32,8 +32,8 @@ void ucm_query_tiers(const struct ucm_search *search, const struct ucm_record_re
         tiers[record] = -ENOENT;
     /* What a tier does not remember may be there all the same, so the next cannot speak for it. */
     size_t lowers = search->may_wait ? store->lower_count : ucm_min(store->lower_count, 1);
-    int first = search->reach == UCM_REACH_BELOW ? ucm_tier_index(store, 0) : 0;
-    int end = ucm_tier_index(store, search->reach == UCM_REACH_CACHE ? 0 : lowers);
+    int first = search->scope == UCM_QUERY_LOWER ? ucm_tier_index(store, 0) : 0;
+    int end = ucm_tier_index(store, search->scope == UCM_QUERY_CACHE ? 0 : lowers);
     for (int tier = first; tier < end && left > 0; tier++) {
         int lower = tier - ucm_tier_index(store, 0), rc = 0;
         if (lower < 0)
@@ -110,7 +110,7 @@ static void try_guesses(const struct ucm_search *search, struct guesses *guesses
 }
 
 void ucm_find_other_variants(const struct ucm_search *search, struct ucm_variant *variants,
-                             size_t count, bool short_too)
+                             size_t count, bool allow_shorter)
 {
     struct guesses guesses;
     guesses.count = 0;
@@ -118,7 +118,7 @@ void ucm_find_other_variants(const struct ucm_search *search, struct ucm_variant
         const struct ucm_layout *tried = variant->split;
         uint32_t whole = variant->span->count;
         variant->tier = -ENOENT;
-        for (uint32_t blocks = whole; blocks >= (short_too ? 1 : whole); blocks--) {
+        for (uint32_t blocks = whole; blocks >= (allow_shorter ? 1 : whole); blocks--) {
             for (const struct ucm_layout *split = search->task->layout; split;
                  split = split->next_split) {
                 if (split == tried && blocks == whole)

@@ -4,12 +4,12 @@
 
 #include "store/task.h"
 
-enum ucm_reach { UCM_REACH_ALL, UCM_REACH_CACHE, UCM_REACH_BELOW };
+enum ucm_query_scope { UCM_QUERY_ALL, UCM_QUERY_CACHE, UCM_QUERY_LOWER };
 
 struct ucm_search {
     struct ucm_task *task;
     bool may_wait; /* for the lower tiers */
-    enum ucm_reach reach;
+    enum ucm_query_scope scope;
     int *failure; /* if not NULL, gets the error of a tier that could not tell */
 };
 
@@ -31,9 +31,9 @@ void ucm_query_variants(const struct ucm_search *search, struct ucm_variant *var
                         size_t count);
 
 /* Each variant comes with a span, and a split that does not hold it whole or NULL. It gets the
- * longest other one that is stored. With `short_too`, that may be the record of a request that
+ * longest other one that is stored. With `allow_shorter`, that may be the record of a request that
  * ended within. */
 void ucm_find_other_variants(const struct ucm_search *search, struct ucm_variant *variants,
-                             size_t count, bool short_too);
+                             size_t count, bool allow_shorter);
 
 #endif

@@ -20,7 +20,7 @@
 #define TIMEOUT (2 * UCM_SECOND)
 #define HIGHEST_FLOOR (8 * UCM_GIB)
 #define WATCH_PERIOD UCM_SECOND
-#define FRUITLESS_WATCH_PERIOD (60 * UCM_SECOND)
+#define BACKOFF_WATCH_PERIOD (60 * UCM_SECOND)
 
 struct ucm_budget {
     const struct ucm_directory *directory;
@@ -235,7 +235,7 @@ static void run_watch(struct ucm_job *job)
     if (shortfall(measure_margin(budget->directory), 0) > 0) {
         scan(budget);
         if (shortfall(measure_margin(budget->directory), 0) > 0)
-            period = FRUITLESS_WATCH_PERIOD;
+            period = BACKOFF_WATCH_PERIOD;
     }
     atomic_store(&budget->next_watch, ucm_now() + period);
 }

@@ -272,7 +272,7 @@ int ucm_directory_create_temporary(const struct ucm_directory *directory, const 
     return -ENOENT;
 }
 
-int ucm_directory_vacate(const struct ucm_path *path)
+int ucm_clear_path(const struct ucm_path *path)
 {
     int rc = UCM_SYS(unlink, path->text);
     if (rc == -EISDIR)

@@ -50,7 +50,7 @@ static inline uint32_t ucm_host_of(const struct ucm_directory *directory, unsign
 }
 
 /* On NFS, a file that another host has removed is stale. A path that leads nowhere for any other
- * reason is mended by the next write. */
+ * reason is repaired by the next write. */
 static inline int ucm_absent_if_lost(int rc)
 {
     return rc == -ESTALE || rc == -ENOTDIR || rc == -ELOOP ? -ENOENT : rc;
@@ -84,6 +84,6 @@ int ucm_directory_create_file(const struct ucm_directory *directory, const struc
 int ucm_directory_create_temporary(const struct ucm_directory *directory, const ucm_id *key,
                                    struct ucm_path *path);
 /* Frees one of our names, whatever has it. A directory that holds something is only renamed. */
-int ucm_directory_vacate(const struct ucm_path *path);
+int ucm_clear_path(const struct ucm_path *path);
 
 #endif

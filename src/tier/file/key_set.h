@@ -5,35 +5,35 @@
 #include "base/util.h"
 
 struct ucm_key_set {
-    uint64_t *marks; /* at most half are taken, by linear probing; 0 is free */
+    uint64_t *slots; /* at most half are taken, by linear probing; 0 is free */
     uint32_t size, count;
 };
 
-static inline uint64_t ucm_key_mark(const ucm_id *key)
+static inline uint64_t ucm_key_fingerprint(const ucm_id *key)
 {
-    uint64_t mark;
-    memcpy(&mark, key->bytes + 8, sizeof mark);
-    return mark ? mark : 1;
+    uint64_t fingerprint;
+    memcpy(&fingerprint, key->bytes + 8, sizeof fingerprint);
+    return fingerprint ? fingerprint : 1;
 }
 
-/* The mark's place, or the free one where it belongs. For a set that has memory. */
-static inline uint64_t *ucm_key_set_place(const struct ucm_key_set *set, uint64_t mark)
+/* The fingerprint's slot, or the free one where it belongs. For a set that has memory. */
+static inline uint64_t *ucm_key_set_slot(const struct ucm_key_set *set, uint64_t fingerprint)
 {
-    uint64_t at = mark & (set->size - 1);
-    while (set->marks[at] != mark && set->marks[at] != 0)
+    uint64_t at = fingerprint & (set->size - 1);
+    while (set->slots[at] != fingerprint && set->slots[at] != 0)
         at = (at + 1) & (set->size - 1);
-    return &set->marks[at];
+    return &set->slots[at];
 }
 
 static inline bool ucm_key_set_has(const struct ucm_key_set *set, const ucm_id *key)
 {
-    return set->count > 0 && *ucm_key_set_place(set, ucm_key_mark(key)) != 0;
+    return set->count > 0 && *ucm_key_set_slot(set, ucm_key_fingerprint(key)) != 0;
 }
 
 static inline void ucm_key_set_prefetch(const struct ucm_key_set *set, const ucm_id *key)
 {
     if (set->count > 0)
-        __builtin_prefetch(&set->marks[ucm_key_mark(key) & (set->size - 1)]);
+        __builtin_prefetch(&set->slots[ucm_key_fingerprint(key) & (set->size - 1)]);
 }
 
 /* Without memory, the key is left out. */

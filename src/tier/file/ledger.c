@@ -15,7 +15,7 @@
 #define ENTRY_BYTE 0
 #define SCAN_BYTE 1
 #define TIMEOUT (2 * UCM_SECOND)
-#define LARGEST_FIGURE (UINT64_C(1) << 61)
+#define MAX_BYTES (UINT64_C(1) << 61)
 
 static const struct ucm_lockfile_spec entry_spec = {"entry", TIMEOUT, TIMEOUT / 4 * 3};
 static const struct ucm_lockfile_spec scan_spec = {"scan", 0, 10 * UCM_SECOND};
@@ -33,7 +33,7 @@ static int open_file(const struct ucm_directory *directory)
         ucm_mount_refresh_quickly(path.text);
     struct stat file = {0};
     if (UCM_SYS(lstat, path.text, &file) == 0 && !S_ISREG(file.st_mode) &&
-        ucm_directory_vacate(&path) == 0)
+        ucm_clear_path(&path) == 0)
         UCM_WARN_LIMITED("%s was not a file: making it again", path.text);
     return ucm_directory_create_file(directory, &path, O_RDWR);
 }
@@ -82,12 +82,12 @@ int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *e
     if (count < sizeof *entry)
         return -EBADMSG;
     memcpy(entry, bytes, sizeof *entry);
-    bool sound = memcmp(entry->magic, MAGIC, sizeof entry->magic) == 0 &&
-                 entry->checksum == checksum_of(entry);
+    bool intact = memcmp(entry->magic, MAGIC, sizeof entry->magic) == 0 &&
+                  entry->checksum == checksum_of(entry);
     bool in_range =
-        entry->used <= LARGEST_FIGURE &&
-        (entry->budget == 0 || (entry->budget >= UCM_MIB && entry->budget <= LARGEST_FIGURE));
-    return sound && in_range ? 0 : -EBADMSG;
+        entry->used <= MAX_BYTES &&
+        (entry->budget == 0 || (entry->budget >= UCM_MIB && entry->budget <= MAX_BYTES));
+    return intact && in_range ? 0 : -EBADMSG;
 }
 
 static int read_entry(int fd, struct ucm_ledger_entry *entry)

@@ -5,7 +5,7 @@
 #include "tier/file/lockfile.h"
 
 /* Where a budget came from. Any but the default counts as set by an operator. */
-enum ucm_origin {
+enum ucm_budget_origin {
     UCM_ORIGIN_UNRECORDED,
     UCM_ORIGIN_DEFAULT,
     UCM_ORIGIN_SETTING,
@@ -33,7 +33,7 @@ struct ucm_ledger {
     struct ucm_ledger_entry entry;
 };
 
-/* -EBADMSG unless the bytes begin with a sound entry. */
+/* -EBADMSG unless the bytes begin with an intact entry. */
 int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *entry);
 
 /* Locks the ledger and reads it. One that is missing or damaged reads as new. */

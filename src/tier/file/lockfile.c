@@ -41,7 +41,7 @@ static bool clear_if_expired(const struct ucm_directory *directory, const struct
         return ucm_is_gone(rc);
     /* On 3FS a renewal moves only mtime. On NFS a new file's mtime is at first a random number. */
     return !is_recent(file.st_ctim, now, lifetime) && !is_recent(file.st_mtim, now, lifetime) &&
-           ucm_directory_vacate(path) == 0;
+           ucm_clear_path(path) == 0;
 }
 
 int ucm_lockfile_take(const struct ucm_directory *directory, const struct ucm_lockfile_spec *spec,

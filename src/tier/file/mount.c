@@ -39,7 +39,7 @@ static int fetch_attributes(const char *path)
 
 /* FUSE keeps a name whatever becomes of its directory, but looks it up anew for a call that would
  * make it. This one never can, since no directory may be linked. */
-static void look_up_anew(const char *path)
+static void force_lookup(const char *path)
 {
     UCM_SYS(link, "/", path);
 }
@@ -56,7 +56,7 @@ int ucm_mount_refresh(const char *path)
     }
     for (size_t end = strlen(part); rc >= 0 && end < length; end = strlen(part)) {
         part[end] = '/';
-        look_up_anew(part);
+        force_lookup(part);
         rc = fetch_attributes(part);
     }
     return rc < 0 ? rc : 0;

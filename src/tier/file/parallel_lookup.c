@@ -48,7 +48,7 @@ static void help(struct ucm_job *job)
     pthread_mutex_unlock(&search->lock);
 }
 
-static void ask_together(struct search *search, struct ucm_thread_pool *threads, size_t others)
+static void ask_in_parallel(struct search *search, struct ucm_thread_pool *threads, size_t others)
 {
     struct share shares[UCM_LOOKUP_WIDTH - 1];
     for (size_t i = 0; i < others; i++)
@@ -71,11 +71,11 @@ int ucm_look_up_files(struct ucm_index *index, struct ucm_thread_pool *threads,
 {
     struct search search = {.index = index, .refs = refs, .count = count};
     search.found = found;
-    size_t askers = 0;
-    for (size_t i = 0; threads && i < count && askers < UCM_LOOKUP_WIDTH; i++)
-        askers += !found[i];
-    if (askers > 1)
-        ask_together(&search, threads, askers - 1);
+    size_t width = 0;
+    for (size_t i = 0; threads && i < count && width < UCM_LOOKUP_WIDTH; i++)
+        width += !found[i];
+    if (width > 1)
+        ask_in_parallel(&search, threads, width - 1);
     else
         ask(&search);
     int failure = atomic_load(&search.failure);

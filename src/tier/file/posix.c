@@ -36,8 +36,8 @@ struct posix {
     enum ucm_log_level start_up_level;
     bool only_looks_up;
     struct ucm_file_io io;
-    struct ucm_usrbio usrbio;     /* which moves DS3FS's bytes instead */
-    _Atomic uint64_t usual_bytes; /* of a record, as a running mean */
+    struct ucm_usrbio usrbio;    /* which moves DS3FS's bytes instead */
+    _Atomic uint64_t mean_bytes; /* of a record, as a running mean */
 };
 
 static struct posix *as_posix(struct ucm_tier *tier)
@@ -117,8 +117,8 @@ static int posix_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read 
 
 static int set_rank(struct posix *posix, const struct ucm_path *path, int64_t rank)
 {
-    int64_t lead = ucm_server_clock_lead(&posix->clock, &posix->directory);
-    struct timespec times[] = {ucm_timespec(ucm_wall_time() + lead), ucm_timespec(rank + lead)};
+    int64_t offset = ucm_server_clock_offset(&posix->clock, &posix->directory);
+    struct timespec times[] = {ucm_timespec(ucm_wall_time() + offset), ucm_timespec(rank + offset)};
     int rc = UCM_SYS(utimensat, AT_FDCWD, path->text, times, 0);
     if (rc == -EPERM) /* others of the group may only set it to now */
         rc = UCM_SYS(utimensat, AT_FDCWD, path->text, NULL, 0);
@@ -131,26 +131,26 @@ static int raise_rank(struct posix *posix, const struct ucm_path *path, const st
 {
     if (posix->tier.read_only)
         return 0;
-    int64_t lead = ucm_server_clock_lead(&posix->clock, &posix->directory);
-    bool is_as_high = ucm_file_order(file, ucm_wall_time() + lead) - lead >= rank;
+    int64_t offset = ucm_server_clock_offset(&posix->clock, &posix->directory);
+    bool is_as_high = ucm_file_order(file, ucm_wall_time() + offset) - offset >= rank;
     return is_as_high ? 0 : set_rank(posix, path, rank);
 }
 
 static void note_size(struct posix *posix, uint64_t bytes)
 {
-    uint64_t usual = atomic_load(&posix->usual_bytes);
-    atomic_store(&posix->usual_bytes, usual ? usual - usual / 64 + bytes / 64 : bytes);
+    uint64_t mean = atomic_load(&posix->mean_bytes);
+    atomic_store(&posix->mean_bytes, mean ? mean - mean / 64 + bytes / 64 : bytes);
 }
 
 static uint64_t posix_room(struct ucm_tier *tier)
 {
     struct posix *posix = as_posix(tier);
-    uint64_t usual = atomic_load(&posix->usual_bytes), limit = ucm_budget_limit(posix->budget);
-    if (usual == 0)
+    uint64_t mean = atomic_load(&posix->mean_bytes), limit = ucm_budget_limit(posix->budget);
+    if (mean == 0)
         return 0;
     /* Few records have a bucket each, and many share them all. */
-    uint64_t buckets = ucm_min(limit / (usual + UCM_BUCKET_BYTES), UCM_FAN_OUT);
-    return (limit - buckets * UCM_BUCKET_BYTES) / usual;
+    uint64_t buckets = ucm_min(limit / (mean + UCM_BUCKET_BYTES), UCM_FAN_OUT);
+    return (limit - buckets * UCM_BUCKET_BYTES) / mean;
 }
 
 static int posix_touch(struct ucm_tier *tier, const struct ucm_record_ref *ref)
@@ -192,7 +192,7 @@ static int write_file(struct posix *posix, const struct ucm_record_ref *ref,
         set_rank(posix, &temporary, ref->rank);
         rc = UCM_SYS(rename, temporary.text, path->text);
     }
-    if (rc == -EISDIR && ucm_directory_vacate(path) == 0)
+    if (rc == -EISDIR && ucm_clear_path(path) == 0)
         rc = UCM_SYS(rename, temporary.text, path->text);
     if (rc < 0)
         UCM_SYS(unlink, temporary.text);
@@ -235,7 +235,7 @@ static int posix_remove(struct ucm_tier *tier, const ucm_id *key)
     struct ucm_path path;
     ucm_record_path(&as_posix(tier)->directory, key, &path);
     int rc = as_posix(tier)->directory.is_shared ? ucm_mount_refresh(path.text) : 0;
-    rc = ucm_absent_if_lost(rc < 0 ? rc : ucm_directory_vacate(&path));
+    rc = ucm_absent_if_lost(rc < 0 ? rc : ucm_clear_path(&path));
     return rc == -ENOENT ? 0 : rc;
 }
 

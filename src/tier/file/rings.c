@@ -18,7 +18,7 @@ struct ucm_rings {
     char mount[UCM_HF3FS_MOUNT_BYTES];
     pthread_mutex_t lock;
     pthread_cond_t returned;
-    struct ucm_channel *idle;
+    struct ucm_hf3fs_channel *idle;
     unsigned lent, generation;
     struct ucm_job closing;
 };
@@ -44,9 +44,9 @@ static int make_ring(const struct ucm_rings *rings, struct ucm_hf3fs_ring *ring,
 }
 
 static int make_channel(const struct ucm_rings *rings, unsigned generation,
-                        struct ucm_channel **out)
+                        struct ucm_hf3fs_channel **out)
 {
-    struct ucm_channel *channel = UCM_SYS_POINTER(calloc, 1, sizeof *channel);
+    struct ucm_hf3fs_channel *channel = UCM_SYS_POINTER(calloc, 1, sizeof *channel);
     int rc = channel ? make_buffer(rings, &channel->buffer) : -ENOMEM;
     if (rc == 0) {
         if ((rc = make_ring(rings, &channel->reads, true)) == 0) {
@@ -64,9 +64,9 @@ static int make_channel(const struct ucm_rings *rings, unsigned generation,
 }
 
 /* The daemon has a mapping of its own, where any late I/O then lands. */
-static void destroy_channels(const struct ucm_rings *rings, struct ucm_channel *list)
+static void destroy_channels(const struct ucm_rings *rings, struct ucm_hf3fs_channel *list)
 {
-    for (struct ucm_channel *next; list; list = next) {
+    for (struct ucm_hf3fs_channel *next; list; list = next) {
         next = list->next;
         rings->library.iordestroy(&list->reads);
         rings->library.iordestroy(&list->writes);
@@ -83,7 +83,7 @@ static void end_loan(struct ucm_rings *rings)
     pthread_mutex_unlock(&rings->lock);
 }
 
-int ucm_rings_borrow(struct ucm_rings *rings, int64_t deadline, struct ucm_channel **out)
+int ucm_rings_borrow(struct ucm_rings *rings, int64_t deadline, struct ucm_hf3fs_channel **out)
 {
     pthread_mutex_lock(&rings->lock);
     while (rings->lent == MAX_CHANNELS &&
@@ -104,7 +104,8 @@ int ucm_rings_borrow(struct ucm_rings *rings, int64_t deadline, struct ucm_chann
     return rc;
 }
 
-void ucm_rings_return(struct ucm_rings *rings, struct ucm_channel *channel, bool has_io_in_flight)
+void ucm_rings_return(struct ucm_rings *rings, struct ucm_hf3fs_channel *channel,
+                      bool has_io_in_flight)
 {
     pthread_mutex_lock(&rings->lock);
     channel->next = NULL;

@@ -39,7 +39,8 @@ static bool is_within(int64_t time, int64_t first, int64_t last, int64_t margin)
     return time >= first - margin && time <= last + margin;
 }
 
-int64_t ucm_server_clock_lead(struct ucm_server_clock *clock, const struct ucm_directory *directory)
+int64_t ucm_server_clock_offset(struct ucm_server_clock *clock,
+                                const struct ucm_directory *directory)
 {
     if (!directory->is_shared)
         return 0;
@@ -47,11 +48,11 @@ int64_t ucm_server_clock_lead(struct ucm_server_clock *clock, const struct ucm_d
     int64_t before = ucm_wall_time(), read_at = atomic_load(&clock->read_at), server = 0;
     if (!is_within(before, read_at, read_at, READING_PERIOD) &&
         ucm_server_time(directory, &server) == 0) {
-        int64_t after = ucm_wall_time(), lead = atomic_load(&clock->lead);
-        /* A lead that followed every reading would shuffle the ranks within a chain. */
-        if (!is_within(server - lead, before, after, TOLERANCE))
-            atomic_compare_exchange_strong(&clock->lead, &lead, server - after);
+        int64_t after = ucm_wall_time(), offset = atomic_load(&clock->offset);
+        /* A offset that followed every reading would shuffle the ranks within a chain. */
+        if (!is_within(server - offset, before, after, TOLERANCE))
+            atomic_compare_exchange_strong(&clock->offset, &offset, server - after);
         atomic_store(&clock->read_at, after);
     }
-    return atomic_load(&clock->lead);
+    return atomic_load(&clock->offset);
 }

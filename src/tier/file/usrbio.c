@@ -27,7 +27,7 @@ struct transfer {
     struct ucm_runs_cursor cursor;
     uint64_t next, end; /* of the bytes that have yet to be asked for */
 
-    struct ucm_channel *channel;
+    struct ucm_hf3fs_channel *channel;
     const struct ucm_hf3fs_ring *ring;
     struct piece pieces[UCM_RING_DEPTH];
     size_t started, finished, in_flight;

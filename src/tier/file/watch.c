@@ -24,7 +24,7 @@ void ucm_watch_close(struct ucm_watch *watch)
 
 static int explain(struct ucm_watch *watch, int rc)
 {
-    if ((rc == -EMFILE || rc == -ENOSPC) && !atomic_exchange(&watch->has_complained, true))
+    if ((rc == -EMFILE || rc == -ENOSPC) && !atomic_exchange(&watch->has_logged, true))
         UCM_INFO("cannot watch all of %s, so lookups there are slower: raise fs.inotify.%s",
                  watch->directory->roots[0],
                  rc == -EMFILE ? "max_user_instances" : "max_user_watches");

@@ -8,7 +8,7 @@ struct ucm_watch {
     const struct ucm_directory *directory;
     int events; /* inotify's descriptor, from the first start until the close */
     int roots[UCM_MAX_DIRECTORIES], parents[UCM_MAX_DIRECTORIES];
-    atomic_bool has_complained;
+    atomic_bool has_logged;
 };
 
 enum ucm_change_kind {

@@ -108,7 +108,7 @@ static int start(const struct ucm_s3_batch *batch, struct lane *lane, size_t ind
 }
 
 /* A server may refuse an upload and hang up before it is all sent. */
-static bool is_settled(const struct lane *lane)
+static bool is_final(const struct lane *lane)
 {
     const struct ucm_s3_request *request = lane->request;
     const struct ucm_s3_response *response = &request->response;
@@ -154,7 +154,7 @@ static int end_try(const struct ucm_s3_batch *batch, struct lane *lane, size_t i
     ucm_s3_response_add_error(&lane->request->response, lane->error);
     if (lane->refusal < 0)
         return lane->refusal;
-    if (is_settled(lane)) {
+    if (is_final(lane)) {
         lane->request = NULL;
         return 0;
     }
@@ -173,7 +173,7 @@ static int64_t due_at(const struct ucm_s3_batch *batch, const struct lane *lane)
     return stalls_at < batch->deadline ? stalls_at : batch->deadline;
 }
 
-static int attend(const struct ucm_s3_batch *batch, struct lane *lane, size_t index)
+static int start_or_time_out(const struct ucm_s3_batch *batch, struct lane *lane, size_t index)
 {
     if (!lane->is_running)
         return start(batch, lane, index);
@@ -190,7 +190,8 @@ static int drive(const struct ucm_s3_batch *batch, struct lane *lanes, size_t wi
             struct lane *lane = &lanes[i];
             if (!lane->request && begun < batch->count)
                 *lane = (struct lane){.request = &batch->requests[begun++]};
-            int rc = lane->request && due_at(batch, lane) <= now ? attend(batch, lane, i) : 0;
+            int rc =
+                lane->request && due_at(batch, lane) <= now ? start_or_time_out(batch, lane, i) : 0;
             if (rc < 0)
                 return rc;
             if (lane->request && due_at(batch, lane) < wakes_at)

@@ -7,14 +7,14 @@
 
 #include <stdlib.h>
 
-#define SYSTEM_AUTHORITIES "/etc/ssl/certs"
+#define SYSTEM_CA_DIRECTORY "/etc/ssl/certs"
 /* Each session holds a descriptor for each of its lanes. */
-#define MAX_NARROW_SESSIONS 64
-#define MAX_WIDE_SESSIONS 2
+#define MAX_SMALL_SESSIONS 64
+#define MAX_LARGE_SESSIONS 2
 
 struct pool {
-    size_t lanes, unmade, idle_count;
-    struct ucm_http_session *idle[MAX_NARROW_SESSIONS]; /* the last has the newest connections */
+    size_t lanes, unopened, idle_count;
+    struct ucm_http_session *idle[MAX_SMALL_SESSIONS]; /* the last has the newest connections */
 };
 
 struct ucm_s3_client {
@@ -36,13 +36,13 @@ static int stop_at_hashed_name(int directory, const char *name, void *state)
 
 /* libcurl may parse the system's whole bundle for each connection. In a directory that is named by
  * hash, it reads only the authority that it needs. */
-static void choose_authorities(struct ucm_s3_client *client, const char *bundle)
+static void choose_ca_source(struct ucm_s3_client *client, const char *bundle)
 {
     snprintf(client->ca_bundle, sizeof client->ca_bundle, "%s", bundle);
     if (*bundle)
         client->options.ca_file = client->ca_bundle;
-    else if (ucm_list_directory(SYSTEM_AUTHORITIES, stop_at_hashed_name, NULL) == -EEXIST)
-        client->options.ca_directory = SYSTEM_AUTHORITIES;
+    else if (ucm_list_directory(SYSTEM_CA_DIRECTORY, stop_at_hashed_name, NULL) == -EEXIST)
+        client->options.ca_directory = SYSTEM_CA_DIRECTORY;
 }
 
 int ucm_s3_client_open(const struct ucm_config *config, struct ucm_s3_client **out)
@@ -52,8 +52,8 @@ int ucm_s3_client_open(const struct ucm_config *config, struct ucm_s3_client **o
         return UCM_OUT_OF_MEMORY();
     pthread_mutex_init(&client->lock, NULL);
     ucm_cond_init(&client->returned);
-    client->pools[0] = (struct pool){.lanes = UCM_S3_NARROW, .unmade = MAX_NARROW_SESSIONS};
-    client->pools[1] = (struct pool){.lanes = UCM_S3_WIDE, .unmade = MAX_WIDE_SESSIONS};
+    client->pools[0] = (struct pool){.lanes = UCM_S3_FEW_LANES, .unopened = MAX_SMALL_SESSIONS};
+    client->pools[1] = (struct pool){.lanes = UCM_S3_MANY_LANES, .unopened = MAX_LARGE_SESSIONS};
     client->timeout_ns = (int64_t)ucm_max(config->timeout_ms / 3, 1000) * UCM_MILLISECOND;
 
     struct ucm_s3_profile profile;
@@ -64,7 +64,7 @@ int ucm_s3_client_open(const struct ucm_config *config, struct ucm_s3_client **o
         ucm_s3_client_close(client);
         return rc;
     }
-    choose_authorities(client, profile.ca_bundle);
+    choose_ca_source(client, profile.ca_bundle);
     client->options.bypasses_proxy = client->address.is_loopback;
     *out = client;
     return 0;
@@ -80,14 +80,14 @@ static int take_session(struct ucm_s3_client *client, struct pool *pool, int64_t
 {
     int rc = 0;
     pthread_mutex_lock(&client->lock);
-    for (bool early = true; early && pool->idle_count + pool->unmade == 0;)
+    for (bool early = true; early && pool->idle_count + pool->unopened == 0;)
         early = ucm_cond_wait_until(&client->returned, &client->lock, deadline);
     if (pool->idle_count > 0)
         *out = pool->idle[--pool->idle_count];
-    else if (pool->unmade == 0)
+    else if (pool->unopened == 0)
         rc = UCM_FAIL(ETIMEDOUT, "S3: all connections stayed busy for timeout_ms");
     else if ((*out = ucm_http_open(&client->options, pool->lanes)))
-        pool->unmade--;
+        pool->unopened--;
     else
         rc = UCM_OUT_OF_MEMORY();
     pthread_mutex_unlock(&client->lock);
@@ -97,7 +97,7 @@ static int take_session(struct ucm_s3_client *client, struct pool *pool, int64_t
 int ucm_s3_client_run(struct ucm_s3_client *client, struct ucm_s3_request *requests, size_t count,
                       int64_t deadline)
 {
-    struct pool *pool = &client->pools[count > UCM_S3_NARROW];
+    struct pool *pool = &client->pools[count > UCM_S3_FEW_LANES];
     struct ucm_s3_batch batch = {.address = &client->address,
                                  .lanes = pool->lanes,
                                  .requests = requests,

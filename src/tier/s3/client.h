@@ -5,8 +5,8 @@
 #include "tier/s3/batch.h"
 
 /* Requests at once: for a read or a short lookup, and for a long lookup. */
-#define UCM_S3_NARROW 8
-#define UCM_S3_WIDE UCM_HTTP_MAX_LANES
+#define UCM_S3_FEW_LANES 8
+#define UCM_S3_MANY_LANES UCM_HTTP_MAX_LANES
 
 struct ucm_s3_client;
 

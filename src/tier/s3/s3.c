@@ -86,26 +86,26 @@ static int s3_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs, s
 
 struct download {
     struct ucm_read *read;
-    struct ucm_s3_request ranges[UCM_S3_NARROW];
-    struct ucm_runs_cursor cursors[UCM_S3_NARROW];
+    struct ucm_s3_request ranges[UCM_S3_FEW_LANES];
+    struct ucm_runs_cursor cursors[UCM_S3_FEW_LANES];
     size_t count;
     const struct ucm_s3_request *first_unfinished;
-    uint64_t told;
+    uint64_t reported;
     bool has_etag;
     char etag[sizeof((struct ucm_s3_response *)0)->etag];
     int refusal;
 };
 
-static int tell_landed(struct download *download, uint64_t least_bytes)
+static int report_landed(struct download *download, uint64_t least_bytes)
 {
     const struct ucm_s3_request *last = &download->ranges[download->count - 1];
     while (download->first_unfinished < last &&
            download->first_unfinished->next == download->first_unfinished->end)
         download->first_unfinished++;
     uint64_t end = download->first_unfinished->next;
-    if (end - download->told < least_bytes)
+    if (end - download->reported < least_bytes)
         return 0;
-    download->told = end;
+    download->reported = end;
     return download->read->landed(download->read, end);
 }
 
@@ -122,15 +122,17 @@ static int receive(struct ucm_s3_request *range, const char *data, size_t bytes)
     if (download->refusal < 0)
         return download->refusal;
     ucm_runs_write(&download->cursors[range - download->ranges], data, bytes);
-    return download->refusal = tell_landed(download, LANDING_BYTES);
+    return download->refusal = report_landed(download, LANDING_BYTES);
 }
 
 static void plan(struct download *download, const ucm_id *key, struct ucm_read *read)
 {
     uint64_t bytes = ucm_runs_bytes(read->runs, read->run_count);
-    size_t count = ucm_min(ucm_max(bytes / MIN_RANGE_BYTES, 1), UCM_S3_NARROW);
-    *download = (struct download){
-        .read = read, .count = count, .first_unfinished = download->ranges, .told = read->offset};
+    size_t count = ucm_min(ucm_max(bytes / MIN_RANGE_BYTES, 1), UCM_S3_FEW_LANES);
+    *download = (struct download){.read = read,
+                                  .count = count,
+                                  .first_unfinished = download->ranges,
+                                  .reported = read->offset};
     for (size_t i = 0; i < count; i++) {
         struct ucm_s3_request *range = &download->ranges[i];
         *range = request_for(UCM_HTTP_GET, key);
@@ -150,7 +152,7 @@ static int s3_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read *re
     int rc = ucm_s3_client_run(s3->client, download.ranges, download.count, deadline_of(s3));
     if (download.refusal < 0)
         return download.refusal;
-    if (logged(rc) < 0 || (rc = tell_landed(&download, 1)) < 0)
+    if (logged(rc) < 0 || (rc = report_landed(&download, 1)) < 0)
         return rc;
     const struct ucm_s3_request *range = download.first_unfinished;
     if (range->next == range->end)
@@ -222,7 +224,7 @@ static int probe_absence(struct s3 *s3, int64_t deadline)
 }
 
 /* A bucket that is full, or that refuses writes, still serves hits. */
-static int probe_rights(struct s3 *s3, int64_t deadline)
+static int probe_permissions(struct s3 *s3, int64_t deadline)
 {
     static char text[] = "UCM writes and reads this at start, to learn its rights.\n";
     struct ucm_record marker = {&(struct iovec){text, sizeof text - 1}, 1, sizeof text - 1};
@@ -249,7 +251,7 @@ static int s3_connect(struct ucm_tier *tier, ucm_id *identity)
     const struct ucm_s3_address *address = s3->address;
     int64_t deadline = deadline_of(s3);
     int rc = probe_absence(s3, deadline);
-    if (rc < 0 || (rc = probe_rights(s3, deadline)) < 0)
+    if (rc < 0 || (rc = probe_permissions(s3, deadline)) < 0)
         return rc;
     ucm_log(tier->read_only ? UCM_LOG_WARNING : s3->start_up_level, "S3: s3://%s/%s at %s://%s%s",
             address->bucket, address->prefix, address->scheme, address->server,
@@ -266,7 +268,7 @@ static void s3_close(struct ucm_tier *tier)
 int ucm_s3_open(const struct ucm_config *config, struct ucm_tier **out)
 {
     static const struct ucm_tier_ops ops = {.size = sizeof ops,
-                                            .lookup_width = UCM_S3_WIDE,
+                                            .lookup_width = UCM_S3_MANY_LANES,
                                             .reads_in_any_order = true,
                                             .connect = s3_connect,
                                             .lookup = s3_lookup,

@@ -32,22 +32,22 @@ static struct digest_text in_hex(const struct digest *digest)
     return hex;
 }
 
-static bool authenticate(const void *key, size_t key_bytes, const char *text, struct digest *out)
+static bool hmac(const void *key, size_t key_bytes, const char *text, struct digest *out)
 {
     return UCM_SYS_POINTER(HMAC, EVP_sha256(), key, (int)key_bytes, (const uint8_t *)text,
                            strlen(text), out->bytes, NULL) != NULL;
 }
 
-static bool seal(const char *secret, const char *day, const char *region, const char *statement,
+static bool sign(const char *secret, const char *day, const char *region, const char *to_sign,
                  struct digest *out)
 {
     char first_key[UCM_S3_KEY_BYTES + 4];
     snprintf(first_key, sizeof first_key, "AWS4%s", secret);
-    bool ok = authenticate(first_key, strlen(first_key), day, out);
-    const char *steps[] = {region, "s3", "aws4_request", statement};
+    bool ok = hmac(first_key, strlen(first_key), day, out);
+    const char *steps[] = {region, "s3", "aws4_request", to_sign};
     for (size_t i = 0; i < UCM_COUNT(steps) && ok; i++) {
         struct digest key = *out;
-        ok = authenticate(&key, sizeof key, steps[i], out);
+        ok = hmac(&key, sizeof key, steps[i], out);
     }
     return ok;
 }
@@ -58,7 +58,7 @@ int ucm_s3_sign(const struct ucm_s3_address *address, const struct ucm_s3_keys *
 {
     time_t now = ucm_wall_time() / UCM_SECOND;
     struct tm utc;
-    char moment[20], day[12], scope[128], statement[256];
+    char moment[20], day[12], scope[128], to_sign[256];
     if (!UCM_SYS_POINTER(gmtime_r, &now, &utc))
         return UCM_FAIL(EIO, "the system gives no date");
     strftime(moment, sizeof moment, "%Y%m%dT%H%M%SZ", &utc);
@@ -78,9 +78,9 @@ int ucm_s3_sign(const struct ucm_s3_address *address, const struct ucm_s3_keys *
              has_token ? "\n" : "", headers);
     struct digest digest = {{0}};
     bool ok = EVP_Digest(canonical, strlen(canonical), digest.bytes, NULL, EVP_sha256(), NULL);
-    snprintf(statement, sizeof statement, ALGORITHM "\n%s\n%s\n%s", moment, scope,
+    snprintf(to_sign, sizeof to_sign, ALGORITHM "\n%s\n%s\n%s", moment, scope,
              in_hex(&digest).text);
-    if (!ok || !seal(keys->secret, day, address->region, statement, &digest))
+    if (!ok || !sign(keys->secret, day, address->region, to_sign, &digest))
         return UCM_FAIL(EIO, "OpenSSL failed to sign a request");
     snprintf(signature->authorization, sizeof signature->authorization,
              "Authorization: " ALGORITHM " Credential=%s/%s, SignedHeaders=%s, Signature=%s",
