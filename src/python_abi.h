@@ -31,7 +31,7 @@ struct ucm_sparse_slots;
 
 /* ---- Logs, settings and memory ---- */
 
-/* Ask the first before using the second. */
+/* Call ucm_private_log only if this returns true. */
 UCM_API bool ucm_private_log_wants(enum ucm_log_level level);
 UCM_API void ucm_private_log(enum ucm_log_level level, const char *message);
 /* NULL past the last. */
@@ -44,9 +44,9 @@ UCM_API uint64_t ucm_private_available_memory(void);
 
 /* ---- Metrics: base/metrics.h ---- */
 
-/* Finds or makes a series, which lives as long as the process. `labels` has their values, joined by
- * commas. NULL if there are too many, a text is too long, or the series has another kind; the calls
- * that change one take that too, and do nothing. */
+/* Finds or makes a series, which lives as long as the process. `labels` has the label values,
+ * joined by commas. NULL if there are too many series, a text is too long, or the series has
+ * another kind. The calls that update a series ignore NULL. */
 UCM_API struct ucm_metric *ucm_private_metric(enum ucm_metric_kind kind, const char *name,
                                               const char *labels);
 /* Adds to a counter, sets a gauge, or gives a histogram a sample. */
@@ -55,26 +55,27 @@ UCM_API void ucm_private_metric_update(struct ucm_metric *metric, double value);
 UCM_API void ucm_private_metrics_limit(size_t samples);
 /* Writes the series that are new or have changed since they were taken. Returns how many. */
 UCM_API size_t ucm_private_metrics_changed(struct ucm_metric **out, size_t capacity);
-/* Taking empties a counter or a histogram. */
+/* With `takes`, a counter or a histogram is reset as it is read. */
 UCM_API void ucm_private_metric_read(struct ucm_metric *metric, bool takes,
                                      struct ucm_reading *out);
 UCM_API void ucm_private_reading_free(struct ucm_reading *reading);
 
 /* ---- The store ---- */
 
-/* Before its first task, for a store whose transfers are only a test. */
+/* Keeps a test store's transfers out of the metrics. Call it before the first task. */
 UCM_API void ucm_private_store_hide_transfers(ucm_store *store);
 /* False while a lower tier is out of service. */
 UCM_API bool ucm_private_store_is_healthy(ucm_store *store);
-/* How many of these ids lead up to the last one that was added before, as far as is remembered.
- * Only every `stride`th counts. With `adds`, they are then added. */
+/* The length, in blocks, of the longest prefix of these ids that was added before and is still
+ * remembered. Only every `stride`th id counts. With `adds`, they are then added. */
 UCM_API size_t ucm_private_store_shared_blocks(ucm_store *store, const ucm_id *ids, size_t count,
                                                size_t stride, bool adds);
 /* As ucm_dump of all shards, for ids that nothing else has, but only to Cache. The records are
  * pinned from the start until the task is freed. */
 UCM_API int ucm_private_offload(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
-/* Each id ends a record of `blocks`, and the batch's layout has one block to a record. The search
- * is of Cache, or else of the tiers below: as far as they remember, unless `may_wait`. */
+/* Finds the tier of each record. Each id ends a record of `blocks`, and the batch's layout has one
+ * block to a record. With `below`, it asks the lower tiers: only their indexes, unless
+ * `may_wait`. */
 UCM_API int ucm_private_locate(ucm_store *store, const struct ucm_batch *batch, uint32_t blocks,
                                bool below, bool may_wait, ucm_task **out);
 /* The most that a new pool in the directory would be given. */
@@ -103,7 +104,7 @@ UCM_API void ucm_private_bridge_free(struct ucm_bridge *bridge);
 /* Only reads the settings, which must outlive it. */
 UCM_API int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count,
                                         struct ucm_inspection **out);
-/* Finds each tier's state, once. Fails only for a mistake in the settings. May hang in a mount. */
+/* Finds each tier's state, once. Fails only for a config error. May hang in a mount. */
 UCM_API int ucm_private_inspection_reach(struct ucm_inspection *inspection);
 /* NULL past the last. */
 UCM_API const struct ucm_tier_info *
@@ -166,7 +167,7 @@ UCM_API int ucm_private_clauses(const char *question, size_t bytes, char *out, s
 
 /* Refuses a shape that the kernels cannot take, or else completes it. Needs none of its memory. */
 UCM_API int ucm_private_sparse_measure(struct ucm_sparse_model *model);
-/* Notes each row's query, and summarises its blocks up to `end`. Strides are in elements. */
+/* Records each row's query, and summarises its blocks up to `end`. Strides are in elements. */
 UCM_API void ucm_private_sparse_observe(const struct ucm_sparse_model *model,
                                         const struct ucm_sparse_batch *batch, int layer,
                                         const void *queries, int64_t token_stride,

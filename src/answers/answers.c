@@ -96,7 +96,7 @@ int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns)
     rc = ucm_database_run(database, removal);
     int removed = sqlite3_changes(database);
     if (rc == 0)
-        rc = ucm_database_run(database, "VACUUM"); /* which writes every page anew */
+        rc = ucm_database_run(database, "VACUUM"); /* rewrites every page */
     if (rc == 0)
         rc = ucm_database_truncate_log(database, 5 * UCM_SECOND);
     sqlite3_close(database);

@@ -17,8 +17,8 @@
 #define QUOTED(number) #number
 #define TEXT_OF(macro) QUOTED(macro)
 
-/* Bodies stand apart, so that noting a use does not rewrite one. Numbers are never reused, which
- * lets a process ask for the entries that it has not seen. */
+/* Bodies have their own table, so that recording a use does not rewrite one. Numbers are never
+ * reused, which lets a process ask for the entries that it has not seen. */
 static const char schema[] =
     "CREATE TABLE entries (number INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB NOT NULL UNIQUE,"
     " tenant BLOB NOT NULL, partition BLOB, scope BLOB NOT NULL, stored_at INTEGER NOT NULL,"

@@ -15,7 +15,7 @@ int ucm_entries_put(struct ucm_entries *entries, const struct ucm_question *ques
 int64_t ucm_entries_remove(struct ucm_entries *entries, const ucm_id *tenant, const ucm_id *key);
 /* Removes all that have expired. */
 int ucm_entries_expire(struct ucm_entries *entries);
-/* Until then, the text of every entry that has gone may still be read from the file or its log. */
+/* Until this succeeds, the text of a removed entry may still be in the file or its log. */
 int ucm_entries_truncate_log(struct ucm_entries *entries, int64_t timeout_ns);
 
 struct ucm_entry {
@@ -31,7 +31,7 @@ int ucm_entries_by_key(struct ucm_entries *entries, const struct ucm_question *q
 int ucm_entries_by_number(struct ucm_entries *entries, const struct ucm_question *question,
                           int64_t number, struct ucm_entry **out);
 
-/* Puts off the entry's eviction. Uses are written with the next put, so that a hit only reads. */
+/* Delays the entry's eviction. Uses are written with the next put, so that a hit only reads. */
 void ucm_entries_use(struct ucm_entries *entries, int64_t number);
 
 /* Adds to `vectors` those of the question's partition that it has not seen. */

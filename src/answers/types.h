@@ -1,5 +1,5 @@
-/* The answer cache. The file is the truth, so several processes of a host may share it. Any thread
- * may call; a handle does not survive fork(). python/ucm/_native.py mirrors the structs. */
+/* The answer cache. All its state is in one file, which the processes of a host may share. Any
+ * thread may call; a handle does not survive fork(). python/ucm/_native.py mirrors the structs. */
 #ifndef UCM_ANSWERS_TYPES_H
 #define UCM_ANSWERS_TYPES_H
 

@@ -20,7 +20,7 @@ struct ucm_vector_label {
 
 void ucm_vectors_clear(struct ucm_vectors *vectors);
 
-/* The rest work in the question's partition. */
+/* The functions below work in the question's partition. */
 
 /* The highest number that was added, or 0. */
 int64_t ucm_vectors_newest(struct ucm_vectors *vectors, const struct ucm_question *question);

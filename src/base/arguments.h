@@ -15,7 +15,7 @@ static inline bool ucm_is_aligned_ptr(const void *pointer, uintptr_t alignment)
     return pointer && (uintptr_t)pointer % alignment == 0;
 }
 
-/* Each handle starts with one of these for as long as its caller owns it. */
+/* The first field of each handle, for as long as its caller owns it. */
 enum ucm_handle_kind {
     UCM_HANDLE_NONE,
     UCM_HANDLE_STORE = 0x55436d53,

@@ -1,4 +1,4 @@
-/* The work that runs per byte. Every instruction set gives the same results as the plain twin. */
+/* Checksums and copies. Every instruction set gives the same results as the plain C version. */
 #ifndef UCM_BASE_KERNELS_H
 #define UCM_BASE_KERNELS_H
 

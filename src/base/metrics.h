@@ -20,7 +20,7 @@ struct ucm_reading {
     double *samples; /* for ucm_private_reading_free */
 };
 
-/* For a place that counts too rarely to keep the series at hand. */
+/* For a caller that updates too rarely to keep a pointer to the series. */
 static inline void ucm_update_metric(enum ucm_metric_kind kind, const char *name,
                                      const char *labels, double value)
 {

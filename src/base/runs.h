@@ -1,4 +1,4 @@
-/* Runs of memory as one stream of bytes. The caller keeps within their end. */
+/* An array of iovecs (runs) as one stream of bytes. The caller must not go past its end. */
 #ifndef UCM_BASE_RUNS_H
 #define UCM_BASE_RUNS_H
 

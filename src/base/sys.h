@@ -1,5 +1,5 @@
-/* The seam that every system call and allocation passes, so that tests can fail or stall each one.
- * Only calls that give something back and cannot fail, such as munmap, go around it. */
+/* Every system call and allocation goes through these macros, so that tests can fail or stall it.
+ * Only calls that release something and cannot fail, such as munmap, are made directly. */
 #ifndef UCM_BASE_SYS_H
 #define UCM_BASE_SYS_H
 
@@ -40,9 +40,9 @@ static inline int ucm_sys_result(int64_t result)
     return code > 0 ? -code : -EIO;
 }
 
-/* Whether an error at start comes of a wrong setting, rather than of a fault that may pass. */
+/* Whether an error at start comes from a wrong setting, rather than a transient fault. */
 bool ucm_is_config_error(int rc);
-/* Whether it says that this user may not change a file. */
+/* Whether the error means that this user may not change a file. */
 bool ucm_is_denial(int rc);
 
 /* The descriptor is closed even if this fails. */

@@ -24,8 +24,8 @@ int ucm_thread_pool_start(const char *name, unsigned threads, const cpu_set_t *c
 void ucm_thread_pool_post(struct ucm_thread_pool *pool, enum ucm_priority priority,
                           struct ucm_job *jobs);
 
-/* Has one more thread take jobs, or stop doing so, for when the others may all hang. For one
- * thread to call, whose signal mask and cores the spare gets. */
+/* Turns one extra thread on or off, for when the others may all hang. Only one thread may call
+ * this, and the extra thread inherits its signal mask and cores. */
 void ucm_thread_pool_use_spare(struct ucm_thread_pool *pool, bool wanted);
 
 /* Waits until no job is queued or running. False if some still are at the deadline. */

@@ -18,7 +18,7 @@ struct ucm_piece {
     bool continues;
 };
 
-/* The point in the engine's work that a copy must follow. */
+/* The point in the engine's work that a copy must wait for. */
 struct ucm_fence {
     void *event;
     bool owned;
@@ -26,7 +26,7 @@ struct ucm_fence {
 
 struct ucm_device {
     const struct ucm_device_ops *ops;
-    size_t step_bytes; /* how much is worth a call of `copy` */
+    size_t step_bytes; /* the bytes that one call of `copy` should move */
 };
 
 struct ucm_device_ops {
@@ -42,7 +42,7 @@ struct ucm_device_ops {
                       struct ucm_fence *fence);
     bool (*has_passed)(struct ucm_device *device, const struct ucm_fence *fence);
     void (*drop_fence)(struct ucm_device *device, struct ucm_fence *fence);
-    /* Makes copies with this host memory fast. For one thread to call; NULL if all is alike. */
+    /* Makes copies with this host memory fast. For one thread to call; NULL if not needed. */
     void (*register_memory)(struct ucm_device *device, void *memory, size_t bytes);
     void (*unregister_memory)(struct ucm_device *device); /* all of it, before it is unmapped */
 };

@@ -211,7 +211,7 @@ static int reach_other_pool(int directory, const char *name, void *state)
         ucm_pool_stop_observing(pool);
         return 0;
     }
-    /* Another user's is no part of this store, whose ledger that user could not have shared. */
+    /* Another user's pool is not part of this store: that user could not have shared its ledger. */
     if (users < 0 && UCM_SYS(access, pool->path, R_OK) < 0)
         return 0;
     struct ucm_tier_info *info = &inspection->tiers[inspection->count++];

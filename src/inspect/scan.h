@@ -25,7 +25,7 @@ static inline bool ucm_scan_is_purge(const struct ucm_scan *scan)
 
 /* ---- scan.c ---- */
 
-/* Counts a record, and removes it, if the options say so. `outcome` is its audit's. */
+/* Counts a record, and removes it if the options say so. `outcome` is from ucm_record_audit. */
 void ucm_scan_record(struct ucm_scan *scan, struct ucm_record_source *source,
                      const struct ucm_record_info *header, int outcome, const char *location);
 /* Takes a record out of Cache, if there is one and it has it. */

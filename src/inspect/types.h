@@ -1,7 +1,6 @@
 /* Lists, checks and removes what a store holds, without opening it: for the `ucm` command.
  *
- * Only resizing and a scan that removes change anything. Servers may use the store meanwhile.
- */
+ * Only resizing, erasing and a scan that removes change anything. Servers may run meanwhile. */
 #ifndef UCM_INSPECT_TYPES_H
 #define UCM_INSPECT_TYPES_H
 
@@ -40,8 +39,8 @@ struct ucm_scan_options {
     int64_t used_before_ns; /* INT64_MAX: of any age */
     bool by_namespace;
     bool verifies;     /* every checksum, and not only the header's */
-    bool only_damaged; /* are removed */
-    bool removes;      /* from Cache too, or they would still hit */
+    bool only_damaged; /* removes only the damaged records */
+    bool removes;      /* also from Cache, or they would still hit */
 };
 
 struct ucm_namespace_totals {

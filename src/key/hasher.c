@@ -1,5 +1,4 @@
-/* SHA-256 goes through OpenSSL's older calls: for inputs this short, EVP costs more than the hash.
- */
+/* SHA-256 uses OpenSSL's older calls: for inputs this short, EVP costs more than the hash. */
 #define OPENSSL_SUPPRESS_DEPRECATED
 #include "key/hasher.h"
 

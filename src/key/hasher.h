@@ -34,8 +34,7 @@ int ucm_hasher_close(struct ucm_hasher *hasher);
 
 #define UCM_MAX_SHORT_FIELDS 16
 
-/* The SHA-256 digest of each field alone. Each has 47 bytes at most, to fit one block of the hash.
- */
+/* The SHA-256 digest of each field. A field has 47 bytes at most, to fit one hash block. */
 void ucm_digest_short_fields(enum ucm_tag tag, const void *fields, size_t bytes, size_t count,
                              ucm_id *out);
 

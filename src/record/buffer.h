@@ -11,7 +11,7 @@ struct ucm_record_buffer {
     size_t bytes;
     struct ucm_tier *cache; /* NULL for the store's own scratch memory */
     uint32_t slot;
-    bool unchecked; /* the record lay in a file that no process had open */
+    bool unchecked; /* from an adopted pool, and not verified since */
 };
 
 void ucm_buffer_get(const struct ucm_record_buffer *buffer, size_t offset, void *to, size_t bytes);

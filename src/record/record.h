@@ -1,8 +1,7 @@
 /* The stored form of a record; docs/formats.md gives it byte by byte.
  *
  * A cell is one shard of one block. Cells are numbered and stored shard by shard, so that one layer
- * of all the record's blocks is one range of bytes.
- */
+ * of all the record's blocks is one range of bytes. */
 #ifndef UCM_RECORD_RECORD_H
 #define UCM_RECORD_RECORD_H
 
@@ -21,7 +20,7 @@ struct ucm_shape ucm_record_shape(const struct ucm_layout *layout, uint32_t bloc
 /* Where a cell starts; for the cell past the last, where the payload ends. */
 size_t ucm_cell_offset(const struct ucm_shape *shape, size_t cell);
 
-/* A cell's checksum starts from this, so that no cell passes in another record or place. */
+/* A cell's checksum starts from this, so that it fails in another record or position. */
 uint32_t ucm_cell_seed(const ucm_id *key, size_t cell);
 
 struct ucm_record_name {
@@ -49,7 +48,7 @@ int ucm_record_open(const struct ucm_record_buffer *buffer, const struct ucm_sha
 int ucm_record_verify(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
                       const ucm_id *key);
 
-/* For a record that never left memory. */
+/* Checks only the shape, which is enough for a record that never left memory. */
 bool ucm_record_has_shape(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape);
 
 struct ucm_record_source {

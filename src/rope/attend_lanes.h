@@ -24,8 +24,7 @@ struct tile {
     float *values;               /* [TILE][channel] */
 };
 
-/* Each is rows by something, and `product` is overwritten unless there are `factors` for its rows.
- */
+/* The matrices share their rows. `product` is overwritten unless its rows have `factors`. */
 struct matrices {
     float *product;
     const float *left, *right, *factors;

@@ -7,13 +7,13 @@
 
 #define UCM_ROPE_TILE 64 /* keys */
 
-/* An element's place in its page is the sum of one of each. */
+/* An element's offset in its page is heads[h] + tokens[t] + channels[c]. */
 struct ucm_packing {
     const int *heads, *tokens, *channels;
 };
 
-/* A head's channels are taken as head_size / 2 pairs, of which those without RoPE turn by 0. A turn
- * is each pair's cosine and then each pair's sine. */
+/* A head's channels are taken as head_size / 2 pairs; those without RoPE rotate by 0. A turn is the
+ * rotation for one position: each pair's cosine, and then each pair's sine. */
 struct ucm_rope_model {
     char *const *caches; /* for each layer, the page of block 0 */
     struct ucm_packing keys, values;

@@ -4,8 +4,8 @@
 
 #include "rope/rope.h"
 
-/* A softmax that is not finished: row r is mixed[r] / weights[r], and weighs weights[r] *
- * exp(peaks[r]) beside other spans. */
+/* An unfinished softmax: row r is mixed[r] / weights[r], and weighs weights[r] * exp(peaks[r])
+ * beside other spans. */
 struct ucm_partial_softmax {
     float *mixed, *peaks, *weights;
 };

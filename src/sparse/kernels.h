@@ -9,7 +9,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Of the arrays that have a number for each block. */
+/* Arrays that have a number for each block are padded to a multiple of this. */
 #define UCM_SPARSE_PADDING 8
 
 /* A head's softmax over a block is weights[i] * exp(peaks[i]), before it is normalised. Each query
@@ -40,7 +40,7 @@ struct ucm_sparse_kernels {
     int (*distance)(const struct ucm_sparse_model *model, const void *summary,
                     const uint32_t *signs);
 
-    /* Adds one query head's share of attention to each block's score. Spoils its weights. */
+    /* Adds one query head's share of attention to each block's score. Overwrites its weights. */
     void (*add_shares)(struct ucm_masses masses, size_t padded_blocks, float *scores);
     /* How many of the ranks are `least` or more. */
     int (*count_at_least)(const int32_t *ranks, size_t padded_count, int32_t least);
@@ -57,7 +57,7 @@ static inline size_t ucm_element_bytes(const struct ucm_sparse_model *model)
     return model->dtype == UCM_FLOAT32 ? 4 : 2;
 }
 
-/* Orders as the score does. */
+/* An integer that sorts in the same order as the score. */
 static inline int32_t ucm_sort_key_of(float score)
 {
     uint32_t bits = ucm_bits_of_float(score);

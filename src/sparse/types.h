@@ -30,7 +30,7 @@ enum ucm_dtype { UCM_FLOAT32, UCM_FLOAT16, UCM_BFLOAT16 };
 
 struct ucm_sparse_model {
     char *const *caches; /* for each layer, the page of block 0 */
-    /* A key's place in its page, in elements, is the sum of one of each. */
+    /* A key's offset in its page, in elements, is the sum of its head's, token's and channel's. */
     const int *head_offsets, *token_offsets, *channel_offsets;
     long long page_stride; /* in bytes */
     int dtype;             /* of keys and queries */
@@ -39,7 +39,7 @@ struct ucm_sparse_model {
     float scale;       /* of the logits */
     int summary, bits, channels, merge;
     int votes;    /* the latest queries that a score counts */
-    int is_plain; /* uses the plain twins of the kernels */
+    int is_plain; /* uses the plain C kernels, without SIMD */
 
     /* Set by ucm_private_sparse_measure. */
     int group_tokens, hash_bits, unit_stride, head_bytes;

@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "record/layout.h"
 
-/* Asking about every address would cost more than the copy. A wild one is mostly an extreme. */
+/* Checking every address would cost more than the copy. A bad one is usually an extreme. */
 static int check_extremes(struct ucm_device *device, const struct ucm_batch *batch, size_t row)
 {
     const uint64_t *bytes =

@@ -1,4 +1,4 @@
-/* What a caller may ask of a store. */
+/* The kinds of task, and the check of a caller's batch for each. */
 #ifndef UCM_STORE_BATCH_H
 #define UCM_STORE_BATCH_H
 

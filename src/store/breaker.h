@@ -1,10 +1,8 @@
-/* Keeps calls away from a tier that costs time and gives nothing.
+/* A circuit breaker: it keeps calls away from a tier that costs time and gives nothing.
  *
- * A thread that hangs in a tier cannot be called back; but while one has hung past the deadline,
- * every new call fails at once with -ETIMEDOUT. Service resumes when it returns. A kind of call
- * that keeps failing slowly, as on a soft mount, cools down for a while. Quick failures cost
- * nothing to repeat, so those are always tried.
- */
+ * A call that hangs cannot be cancelled. While one has hung past the deadline, every new call fails
+ * at once with -ETIMEDOUT, until it returns. A kind of call that keeps failing slowly, as on a soft
+ * mount, is bypassed for a cooldown. Quick failures cost nothing, so they trip nothing. */
 #ifndef UCM_STORE_BREAKER_H
 #define UCM_STORE_BREAKER_H
 

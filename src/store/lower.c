@@ -8,7 +8,7 @@
 #include "base/util.h"
 #include "tier/tier.h"
 
-#define MIN_CONNECT_TIMEOUT (2 * UCM_SECOND) /* at start, so that a mistake is not missed */
+#define MIN_CONNECT_TIMEOUT (2 * UCM_SECOND) /* at start, so that a config error shows */
 
 /* The key of the entry that says that the tier's latest read failed. */
 static const ucm_id any_record;

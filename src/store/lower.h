@@ -1,4 +1,4 @@
-/* A lower tier behind its breaker. Calls that are kept from it fail with -ETIMEDOUT. */
+/* A lower tier behind its circuit breaker. Calls that the breaker refuses fail with -ETIMEDOUT. */
 #ifndef UCM_STORE_LOWER_H
 #define UCM_STORE_LOWER_H
 
@@ -24,8 +24,8 @@ struct ucm_lower {
     ucm_id identity;
 };
 
-/* Waits for the tier until its deadline at most, and fails only for a mistake in the settings:
- * after a fault, ucm_lower_maintain goes on trying. Needs ucm_lower_close, even if it fails. */
+/* Waits for the tier until its deadline at most, and fails only for a config error: after a fault,
+ * ucm_lower_maintain goes on trying. Needs ucm_lower_close, even if it fails. */
 int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct ucm_stage *stage,
                    const struct ucm_config *config);
 /* Called a few times a second. */
@@ -36,7 +36,7 @@ void ucm_lower_close(struct ucm_lower *lower);
 
 /* False while every call would fail at once. */
 bool ucm_lower_is_up(struct ucm_lower *lower);
-/* True while any kind of call would. */
+/* True while at least one kind of call would fail at once. */
 bool ucm_lower_is_bypassed(struct ucm_lower *lower);
 
 /* Each is for UCM_MAX_LOOKUP_RECORDS at most. The first never waits, and may miss records. */

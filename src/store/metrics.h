@@ -4,7 +4,7 @@
 
 #include "store/store.h"
 
-/* Once the tiers are open; and when maintenance has ended. */
+/* Call the first once the tiers are open, and the second when maintenance has ended. */
 void ucm_store_metrics_open(struct ucm_store *store);
 void ucm_store_metrics_close(struct ucm_store *store);
 /* Sets the gauges. Called a few times a second. */

@@ -1,6 +1,6 @@
-/* What went wrong lately with a lower tier's records. The handle that reads a record is seldom the
- * one that looks it up, so the entries lie in Cache's pool, or without one are the whole process's.
- * A newer entry may push out an older one, which costs one more failed load. */
+/* Recent failures of a lower tier's records. The handle that reads a record is seldom the one that
+ * looks it up, so the entries are in Cache's pool, or without Cache are shared by the process. A
+ * newer entry may push out an older one, which costs one more failed load. */
 #ifndef UCM_STORE_NEGATIVE_CACHE_H
 #define UCM_STORE_NEGATIVE_CACHE_H
 

@@ -1,4 +1,4 @@
-/* Private memory for a record on its way through, where there is no Cache or no room in it. */
+/* Private memory for a record in transit, where there is no Cache or no room in it. */
 #ifndef UCM_STORE_SCRATCH_H
 #define UCM_STORE_SCRATCH_H
 

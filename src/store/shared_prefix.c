@@ -1,5 +1,5 @@
-/* Finds where a chain parts from earlier ones. A record is found by its last block, so no tier can
- * tell that a prompt shares only the start of one. The history therefore remembers blocks too. */
+/* Finds the prefix that a prompt shares with earlier ones. A record is found by its last block, so
+ * no tier can tell that a prompt shares only part of one. The history therefore has blocks too. */
 #include "base/util.h"
 #include "store/store.h"
 

@@ -1,4 +1,4 @@
-/* The store's insides. */
+/* The state behind a ucm_store handle. */
 #ifndef UCM_STORE_STORE_H
 #define UCM_STORE_STORE_H
 

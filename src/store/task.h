@@ -75,7 +75,7 @@ void ucm_span_finish(struct ucm_span *span, int result);
 /* Hands the buffer to the task, which holds it until it is freed. */
 int ucm_span_hold(struct ucm_span *span, struct ucm_record_buffer *buffer);
 
-/* Waits its turn for scratch memory. */
+/* Waits until scratch memory is available, or the task stops. */
 int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool is_partial,
                           struct ucm_record_buffer *buffer);
 

@@ -1,12 +1,12 @@
-/* Hits, whose ranks the lower tiers learn in the background. They gather for a moment first, so
- * that a record that is hit again and again is touched once, and the load after a lookup has the
- * CPU. */
+/* Queues hits, so that the lower tiers update their ranks in the background. Batching them means
+ * that a record that is hit repeatedly is touched once, and that the load after a lookup goes
+ * first. */
 #ifndef UCM_STORE_TOUCH_QUEUE_H
 #define UCM_STORE_TOUCH_QUEUE_H
 
 #include "store/store.h"
 
-/* One that finds no memory, or too long a queue, costs only the order of eviction. */
+/* A touch is dropped if memory is short or the queue is full, which only affects eviction. */
 void ucm_touch_queue_add(struct ucm_store *store, const struct ucm_record_ref *refs, size_t count);
 /* For misses. Without Cache, whoever dumps them has no history of their uses, so those that were
  * used before are touched once they appear. */

@@ -1,4 +1,4 @@
-/* Tells the history what tasks use, and has each tier's bonus follow. */
+/* Records each task's uses in the history, and retunes each tier's eviction bonus. */
 #ifndef UCM_STORE_USE_COUNTS_H
 #define UCM_STORE_USE_COUNTS_H
 

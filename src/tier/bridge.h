@@ -14,7 +14,7 @@ enum ucm_bridge_kind {
     UCM_BRIDGE_REMOVE = 16,
 };
 
-/* It and all that it points to are the taker's until they are answered, however long that takes. */
+/* The request and its memory belong to the thread that took it, until that thread answers. */
 struct ucm_bridge_request {
     uint32_t kind;
     uint32_t replace;

@@ -65,7 +65,7 @@ static cu_result broken(const char *rule)
     if (context_depth == 0) \
     return broken("no context is current")
 
-/* Calls that would spoil a graph which another thread is capturing. */
+/* Calls that would invalidate a graph which another thread is capturing. */
 #define NEED_RELAXED_MODE()                                                       \
     if (context_depth == 0 || capture_mode != UCM_CU_STREAM_CAPTURE_MODE_RELAXED) \
     return broken("an unsafe call without a context, or in the global capture mode")

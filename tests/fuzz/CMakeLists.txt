@@ -2,7 +2,7 @@ set(UCM_FUZZ_RUNS 100000 CACHE STRING "How many inputs a fuzzer tries")
 set(runs_of_settings ${UCM_FUZZ_RUNS})
 set(runs_of_directory ${UCM_FUZZ_RUNS})
 math(EXPR runs_of_questions "${UCM_FUZZ_RUNS} / 4")
-math(EXPR runs_of_record "${UCM_FUZZ_RUNS} / 4") # each of its inputs sums a whole record
+math(EXPR runs_of_record "${UCM_FUZZ_RUNS} / 4") # each of its inputs checksums a whole record
 math(EXPR runs_of_s3 "${UCM_FUZZ_RUNS} / 4")
 
 foreach(parser record settings directory s3 questions)

@@ -19,8 +19,7 @@ static const char *const negated[][2] = {
 static const char *const never_owners[] = {"what", "who",  "where", "when", "why",   "how",  "it",
                                            "that", "here", "he",    "she",  "there", "which"};
 
-/* Each verb, then its past forms. Those that are also other words (left, saw, ground) are absent.
- */
+/* Each verb, then its past forms, except those that are also other words (left, saw, ground). */
 static const char irregular_verbs[] =
     "become became,begin began begun,bite bitten,blow blew blown,break broke broken,bring brought,"
     "build built,buy bought,catch caught,choose chose chosen,come came,die died,draw drew drawn,"

@@ -1,4 +1,4 @@
-/* What kind of text a question is, which decides the rules that apply to it. */
+/* Classifies a question by language and form, which decides the rules that apply to it. */
 #ifndef UCM_ANSWERS_GUARDS_KIND_H
 #define UCM_ANSWERS_GUARDS_KIND_H
 

@@ -29,8 +29,7 @@ void ucm_phrases_join_particles(struct ucm_word *words, size_t count)
     }
 }
 
-/* A letter as a label or variable, and "the WHO" and "the is operator" are not the function words.
- */
+/* Not function words: a letter that is a label or a variable, "the WHO", "the is operator". */
 static bool only_looks_like_grammar(const struct ucm_word *word, size_t left, bool opening,
                                     enum ucm_role role)
 {

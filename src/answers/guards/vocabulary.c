@@ -124,8 +124,7 @@ static enum veto veto_for(const struct ucm_term *term, const struct ucm_parsed_q
     return WORD;
 }
 
-/* Of a term that a statement repeats, keep the copies that have the same neighbours in the other.
- */
+/* Keeps the copies of a repeated term that have the same neighbours in the other statement. */
 static bool keeps_its_place(const struct ucm_term *term, const struct ucm_parsed_question *question,
                             const struct ucm_parsed_question *other)
 {

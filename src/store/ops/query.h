@@ -13,7 +13,7 @@ struct ucm_search {
     int *failure; /* if not NULL, gets the error of a tier that could not tell */
 };
 
-/* One way in which the start of a span may be stored: a record for each part of a split. */
+/* One form in which a span's first `blocks` may be stored: a record for each part of a split. */
 struct ucm_variant {
     const struct ucm_span *span;
     const struct ucm_layout *split; /* the task's layout, or one of its splits */
@@ -23,16 +23,16 @@ struct ucm_variant {
 
 struct ucm_record_ref ucm_variant_ref(const struct ucm_variant *variant, uint32_t part);
 
-/* Gives a tier, as in a variant, to each of `records` that have `parts` refs in a row. */
+/* Sets `tiers` as a variant's `tier`, for `records` that each have `parts` refs in a row. */
 void ucm_query_tiers(const struct ucm_search *search, const struct ucm_record_ref *refs,
                      size_t records, size_t parts, int *tiers);
 /* For variants whose tier is not negative yet. */
 void ucm_query_variants(const struct ucm_search *search, struct ucm_variant *variants,
                         size_t count);
 
-/* Each variant comes with a span, and a split that does not hold it whole or NULL. It gets the
- * longest other one that is stored. With `allow_shorter`, that may be the record of a request that
- * ended within. */
+/* Replaces each variant with the longest other one of its span that is stored. On entry, `split` is
+ * one that was tried already, or NULL. With `allow_shorter`, a result may cover only the start of
+ * the span, as the last record of an earlier request does. */
 void ucm_find_other_variants(const struct ucm_search *search, struct ucm_variant *variants,
                              size_t count, bool allow_shorter);
 

@@ -1,5 +1,5 @@
-/* A little scratch memory that stands for a whole record, because its runs repeat. Cells that are
- * passed on as they land then never leave the CPU's cache, and a record of any size fits. */
+/* A small ring buffer that stands for a whole record, because its runs repeat. Cells that are
+ * passed on as they arrive then never leave the CPU's cache, and a record of any size fits. */
 #ifndef UCM_STORE_OPS_READ_RING_H
 #define UCM_STORE_OPS_READ_RING_H
 

@@ -37,9 +37,9 @@ int ucm_cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref,
  * records are written back; -ENOSPC if not. */
 int ucm_cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
                       enum ucm_purpose purpose, struct ucm_record_buffer *out);
-/* Makes a reserved record visible. The buffer lives on. -EEXIST: it came too late to count. */
+/* Makes a reserved record visible. The buffer stays valid. -EEXIST if another copy came first. */
 int ucm_cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool dirty);
-/* Lets a buffer outlast its transfer. -ENOSPC if all such would pass half of the pool. */
+/* Lets a buffer stay pinned after its transfer. -ENOSPC if held ones would pass half the pool. */
 int ucm_cache_hold(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
 /* A reservation that was not published is discarded. */
 void ucm_cache_release(struct ucm_tier *tier, struct ucm_record_buffer *buffer);
@@ -56,10 +56,10 @@ _Atomic uint64_t *ucm_cache_negative_cache(struct ucm_tier *tier, uint32_t *coun
 /* The history that all its users share. It evicts by the first bonus there. */
 const struct ucm_history *ucm_cache_history(struct ucm_tier *tier);
 
-/* Takes back what dead processes held. Called a few times a second. */
+/* Releases what dead processes held. Called a few times a second. */
 void ucm_cache_maintain(struct ucm_tier *tier);
 int ucm_cache_state(struct ucm_tier *tier, struct ucm_cache_state *state);
-/* Walks the records that any process has acquired or reserved, adding their size to `bytes`. */
+/* Counts the records that any process has acquired or reserved, and adds up their `bytes`. */
 int ucm_cache_count_pinned(struct ucm_tier *tier, uint64_t *bytes);
 
 #endif

@@ -21,13 +21,12 @@ struct ucm_available {
 
 struct ucm_available ucm_measure_available(const char *directory);
 
-/* Held from measuring until the new pool's file has its size, so that the next one counts it. Any
- * user could hold it, so it is done without after a short wait. The result is only for unlocking.
- */
+/* Held from measuring until the new pool's file has its size, so that the next pool counts it. Any
+ * user could hold it, so this gives up after a short wait. Pass the result to the unlock. */
 int ucm_lock_pool_sizing(const char *directory);
 void ucm_unlock_pool_sizing(int lock);
 
-/* For any path: whether what is left there is the engine's. */
+/* Whether the path shares /dev/shm's mount, and only the engine's headroom is left there. */
 bool ucm_headroom_is_reached(const char *path);
 /* Whether so little of that is left that an engine might not start. */
 bool ucm_headroom_is_lost(const char *path);

@@ -1,9 +1,9 @@
-/* The shared memory behind Cache.
+/* The shared memory behind Cache. Each store handle that maps it is a member. Records are chains of
+ * fixed-size extents, and each has a slot for its metadata.
  *
- * Any member may die at any instruction. So the slots and their extent chains are the truth, each
- * change to them takes effect by one store to `state`, and all else (buckets, heaps, the free list)
- * is derived, and rebuilt when the lock's owner has died.
- */
+ * A member may die at any instruction. So only the slots and their chains are authoritative, and
+ * each change to them takes effect by one store to `state`. The buckets, heaps and free list are
+ * derived, and are rebuilt when the lock's owner has died. */
 #ifndef UCM_TIER_CACHE_POOL_H
 #define UCM_TIER_CACHE_POOL_H
 
@@ -37,7 +37,7 @@ struct ucm_slot {
     ucm_id key;
     int64_t rank;
     uint64_t dirty; /* its number among the writes, or 0 once it is written back */
-    uint64_t pinned_by[UCM_POOL_MEMBER_WORDS]; /* a bit a member: a dead one's can be cleared */
+    uint64_t pinned_by[UCM_POOL_MEMBER_WORDS]; /* a bit per member: a dead one's can be cleared */
     uint32_t bytes;
     uint32_t next_in_bucket;
     uint8_t state;
@@ -142,8 +142,7 @@ void ucm_pool_leave(struct ucm_pool *pool);
 int ucm_pool_observe(struct ucm_pool *pool, struct ucm_pool_header *header);
 /* Makes an observer a member. */
 int ucm_pool_become_member(struct ucm_pool *pool);
-/* Removes the pool only if the observer became a member, and it is empty and has no other member.
- */
+/* Removes the pool too, if it is empty and the observer had become its only member. */
 void ucm_pool_stop_observing(struct ucm_pool *pool);
 /* Removes a pool of any layout, unless a process uses it. */
 int ucm_pool_discard(const char *path);
@@ -178,7 +177,7 @@ void ucm_pool_rebuild(struct ucm_pool *pool);
 bool ucm_pool_adopt(struct ucm_pool *pool);
 /* Before a rank is given: if the wall clock has stepped back, all ranks go back with it. */
 void ucm_pool_follow_clock(struct ucm_pool *pool);
-/* Takes back a member's pins and claims. */
+/* Releases a member's pins and claims. */
 void ucm_pool_release_member(struct ucm_pool *pool, unsigned member);
 
 uint32_t ucm_pool_find(const struct ucm_pool *pool, const ucm_id *key);

@@ -5,8 +5,8 @@
 
 #define TIMEOUT (10 * UCM_SECOND)
 
-/* Stand in `pin_counts`, of which an observer has none otherwise. */
-enum task { NOTHING, ERASE_PADDING, ERASE_ALL };
+/* Stored in `pin_counts`, which an observer does not use otherwise. */
+enum erasure { NOTHING, ERASE_PADDING, ERASE_ALL };
 
 /* In one hold of the lock, or old bytes could move from a place that is yet to be erased to one
  * that has been. A record that is being filled is dropped, since it may never cover them. */
@@ -60,11 +60,11 @@ static int erase_slot(struct ucm_pool *pool, uint32_t index)
 }
 
 /* Returns how many slots must wait. */
-static int erase_slots(struct ucm_pool *pool, enum task task)
+static int erase_slots(struct ucm_pool *pool, enum erasure erasure)
 {
     int left = 0;
     for (uint32_t index = 0; index < pool->extents; index++) {
-        int rc = pool->pin_counts[index] == task ? erase_slot(pool, index) : 0;
+        int rc = pool->pin_counts[index] == erasure ? erase_slot(pool, index) : 0;
         if (rc < 0 && rc != -EBUSY)
             return rc;
         left += rc == -EBUSY;

@@ -201,7 +201,7 @@ static int back_with_memory(struct ucm_pool *pool, size_t offset, size_t bytes)
     while (rc == -EINTR);
     if (rc != -EOPNOTSUPP && rc != -ENOSYS && rc != -EPERM && rc != -EINVAL)
         return rc;
-    /* Writing zeros instead could spoil what another member has stored there meanwhile. */
+    /* Writing zeros instead could overwrite what another member has stored there meanwhile. */
     rc = UCM_SYS(madvise, (uint8_t *)pool->header + offset, bytes, MADV_POPULATE_WRITE);
     if (rc != -EINVAL)
         return rc < 0 ? -ENOSPC : 0;
@@ -209,7 +209,7 @@ static int back_with_memory(struct ucm_pool *pool, size_t offset, size_t bytes)
     return ucm_measure_space(pool->path, &space) == 0 && space.free_bytes >= bytes ? 0 : -ENOSPC;
 }
 
-/* The pool grows to its budget unasked, so one beyond the machine would bring the OOM killer. */
+/* The pool always grows to its budget, so one that is too large would bring the OOM killer. */
 static uint64_t choose_budget(const struct ucm_config *config)
 {
     struct ucm_available available = ucm_measure_available(config->cache_directory);
@@ -427,7 +427,7 @@ int ucm_pool_become_member(struct ucm_pool *pool)
     struct ucm_pool_header header = {0};
     if (!read_header(pool->fd, &header) || !has_geometry(&now, &header) ||
         now.mapped_bytes != pool->mapped_bytes || now.extents != pool->extents) {
-        rc = UCM_FAIL(ESTALE, "%s has just been made anew: try again", pool->path);
+        rc = UCM_FAIL(ESTALE, "%s has just been recreated: try again", pool->path);
     } else if (has_other_members(pool->fd)) {
         rc = take_member_lock(pool);
     } else if (ucm_pool_adopt(pool)) {

@@ -47,8 +47,7 @@ static void build_model(const struct ucm_bonus *bonus, struct model *model)
     }
 }
 
-/* Over all levels, if a record that was used once is kept for `life` ticks, which may be below 0.
- */
+/* Sums all levels, if a record that was used once stays for `life` ticks (maybe below 0). */
 static double sum_at(double (*curves)[UCM_GAP_BINS + 1], double life, double unit)
 {
     double sum = 0;

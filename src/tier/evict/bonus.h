@@ -1,13 +1,11 @@
 /* How much longer a tier keeps records for having been used often.
  *
- * No fixed figure will do: conversations repay a large bonus in a small tier, while sessions of a
- * set length are hurt by any. So each tier counts how soon the records of each level come back,
- * works out what a range of bonuses would have hit in its room, and takes the best. That may be
- * none, which is LRU.
+ * No fixed bonus suits all traffic: in a small tier, conversations gain from a large one, while
+ * sessions of a set length lose from any. So each tier counts how soon the records of each level
+ * are used again, estimates its hits for a range of bonuses, and takes the best. Zero is plain LRU.
  *
- * Time is counted in ticks, one for each use of a record, so that idle hours teach it nothing.
- * Zeros are a valid start. Processes share it with no lock, and any bytes in it are safe.
- */
+ * Time is counted in ticks, one for each use of a record, so that idle hours do not count. It
+ * starts as zeros. Processes share it with no lock, and any bytes in it are safe. */
 #ifndef UCM_TIER_EVICT_BONUS_H
 #define UCM_TIER_EVICT_BONUS_H
 

@@ -1,9 +1,8 @@
 /* How often each record was used, remembered long after its eviction: in a small tier, most of what
  * is worth keeping has been evicted once already.
  *
- * It is a hint of a fixed size, in which the keys that were unused for longest make way. Zeros are
- * a valid start. Processes share it with no lock, and any bytes in it are safe.
- */
+ * It is a set-associative table of a fixed size, which replaces the least recently used key. It
+ * starts as zeros. Processes share it with no lock, and any bytes in it are safe. */
 #ifndef UCM_TIER_EVICT_HISTORY_H
 #define UCM_TIER_EVICT_HISTORY_H
 
@@ -46,7 +45,7 @@ static inline size_t ucm_history_bytes(uint32_t set_count)
 enum ucm_counting {
     UCM_COUNT_NONE,
     UCM_COUNT_NEW, /* only the records that it does not know */
-    UCM_COUNT_ALL, /* but for those that were used at this time already, or later */
+    UCM_COUNT_ALL, /* except those already counted at this time, or later */
 };
 
 /* Records in order from head to tail, each with a ref for every part. */

@@ -37,7 +37,7 @@ struct ucm_budget {
     struct ucm_ledger_lock scan_lock; /* during a scan */
 };
 
-/* A figure taken from a full disk would stay when the disk has been cleared. */
+/* A budget derived from a full disk would stay after the disk has been cleared. */
 static int derive_limit(const struct ucm_directory *directory, uint64_t *limit)
 {
     struct ucm_space space;

@@ -20,8 +20,9 @@ int64_t ucm_file_rank(const struct stat *file, int64_t now)
     return is_plausible ? ucm_nanoseconds(file->st_mtim) : 0;
 }
 
-/* A bonus puts mtime ahead too, so it takes the time at which it was set to tell. That is ctime,
- * and atime for a server that keeps no ctime, or a writer whose clock was not the server's. */
+/* A bonus also puts mtime ahead, so only the time at which it was set shows a clock step. That is
+ * ctime; or atime, for a server that keeps no ctime or a writer whose clock was not the
+ * server's. */
 int64_t ucm_file_order(const struct stat *file, int64_t now)
 {
     time_t latest = (now + UCM_CLOCK_TOLERANCE) / UCM_SECOND;
@@ -31,7 +32,7 @@ int64_t ucm_file_order(const struct stat *file, int64_t now)
     return ucm_nanoseconds(file->st_mtim) - INT64_MAX / 2;
 }
 
-/* Writers go on ranking files during a walk. */
+/* Writers go on ranking files during a scan. */
 static int64_t order_of(const struct ucm_dir_scan *scan, const struct stat *file)
 {
     return ucm_file_order(file, scan->now + ucm_now() - scan->began);

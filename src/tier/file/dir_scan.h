@@ -1,4 +1,4 @@
-/* What a directory holds, by a walk through it that also clears away orphaned files. */
+/* What a directory holds, by a scan that also removes orphaned files. */
 #ifndef UCM_TIER_FILE_DIR_SCAN_H
 #define UCM_TIER_FILE_DIR_SCAN_H
 
@@ -7,14 +7,14 @@
 
 #include <sys/stat.h>
 
-#define UCM_MAX_CANDIDATES 262144 /* 13 MiB; a larger excess takes more walks */
+#define UCM_MAX_CANDIDATES 262144 /* 13 MiB; a larger excess takes more scans */
 
 struct ucm_candidate {
     ucm_id key;
     uint64_t bytes;
 };
 
-/* Needs no setting up, and its pages are touched only as it fills. */
+/* Needs no initialising, and its pages are touched only as it fills. */
 struct ucm_dir_scan {
     uint64_t total_bytes;
     uint32_t count; /* of the lowest-ranked records, which are the candidates for eviction */

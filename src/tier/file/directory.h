@@ -1,4 +1,5 @@
-/* Where Posix keeps its files. docs/formats.md shows the tree. */
+/* Where a file tier keeps its records. A bucket is the subdirectory for the keys that start with
+ * the same three hex digits. docs/formats.md shows the tree. */
 #ifndef UCM_TIER_FILE_DIRECTORY_H
 #define UCM_TIER_FILE_DIRECTORY_H
 
@@ -33,7 +34,7 @@ int ucm_directory_init(struct ucm_directory *directory, const struct ucm_directo
                        bool for_group);
 /* Finds the roots. Fails only if one neither exists nor can be made, and may be called again. */
 int ucm_directory_connect(struct ucm_directory *directory);
-/* Instead of that, and only once: makes nothing. -ENOENT if no root exists. */
+/* A read-only ucm_directory_connect, to be called once. -ENOENT if no root exists. */
 int ucm_directory_find(struct ucm_directory *directory);
 int ucm_directory_identify(char *const *paths, size_t count, const ucm_id *store_id, bool writable,
                            ucm_id *identity);
@@ -83,7 +84,7 @@ int ucm_directory_create_file(const struct ucm_directory *directory, const struc
  * locked until that is closed, which tells it from what a killed writer left. */
 int ucm_directory_create_temporary(const struct ucm_directory *directory, const ucm_id *key,
                                    struct ucm_path *path);
-/* Frees one of our names, whatever has it. A directory that holds something is only renamed. */
+/* Removes whatever is at the path. A directory that is not empty is only renamed. */
 int ucm_clear_path(const struct ucm_path *path);
 
 #endif

@@ -1,9 +1,8 @@
 /* The records that a directory is known to hold, so that a hit costs no call of the file system.
  *
- * It is a hint: what it lacks may be there all the same. It holds only what the kernel will report
- * the loss of (inotify), which is whatever any process of this host does. Other hosts go unseen, so
- * on a mount that they may share it holds only what was found there in the last few seconds.
- */
+ * It is a hint: a record that it lacks may still exist. It holds only records whose removal inotify
+ * will report, which covers every process of this host. Other hosts go unseen, so on a shared mount
+ * it holds only what was found there in the last few seconds. */
 #ifndef UCM_TIER_FILE_INDEX_H
 #define UCM_TIER_FILE_INDEX_H
 

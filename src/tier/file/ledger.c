@@ -38,7 +38,7 @@ static int open_file(const struct ucm_directory *directory)
     return ucm_directory_create_file(directory, &path, O_RDWR);
 }
 
-/* Opened anew each time: the lock then parts threads too, and NFS drops what it had cached. */
+/* Reopened each time: the lock then excludes threads too, and NFS drops what it had cached. */
 static int open_locked(const struct ucm_directory *directory, off_t byte, int64_t timeout)
 {
     int fd = open_file(directory);

@@ -37,7 +37,7 @@ static int fetch_attributes(const char *path)
     return file.stx_nlink > 0;
 }
 
-/* FUSE keeps a name whatever becomes of its directory, but looks it up anew for a call that would
+/* FUSE keeps a name whatever becomes of its directory, but looks it up again for a call that would
  * make it. This one never can, since no directory may be linked. */
 static void force_lookup(const char *path)
 {

@@ -1,5 +1,5 @@
-/* Posix, NFS and DS3FS: a file for each record. The directory is the truth, so there is nothing to
- * wait for at start and any number of hosts may share it. */
+/* Posix, NFS and DS3FS: a file for each record. All state is in the directory, so there is nothing
+ * to wait for at start and any number of hosts may share it. */
 #include "tier/file/posix.h"
 #include "base/clock.h"
 #include "base/error.h"
@@ -251,7 +251,7 @@ static void posix_close(struct ucm_tier *tier)
     free(posix);
 }
 
-/* A store that cannot be written still serves hits; a place that holds none is a mistake. */
+/* A read-only store still serves hits; a read-only directory with no store is a config error. */
 static int do_without_ledger(struct posix *posix, int cause, struct ucm_ledger_entry *entry)
 {
     const char *name = ucm_tier_kind_name(posix->kind), *root = posix->directory.roots[0];

@@ -1,5 +1,5 @@
 /* The rings and buffers through which one 3FS mount's daemon is asked for I/O. They are costly to
- * make, and may serve only one thread at a time, so they are lent out. */
+ * make, and may serve only one thread at a time, so threads borrow them. */
 #ifndef UCM_TIER_FILE_RINGS_H
 #define UCM_TIER_FILE_RINGS_H
 

@@ -49,7 +49,7 @@ int64_t ucm_server_clock_offset(struct ucm_server_clock *clock,
     if (!is_within(before, read_at, read_at, READING_PERIOD) &&
         ucm_server_time(directory, &server) == 0) {
         int64_t after = ucm_wall_time(), offset = atomic_load(&clock->offset);
-        /* A offset that followed every reading would shuffle the ranks within a chain. */
+        /* An offset that followed every reading would shuffle the ranks within a chain. */
         if (!is_within(server - offset, before, after, TOLERANCE))
             atomic_compare_exchange_strong(&clock->offset, &offset, server - after);
         atomic_store(&clock->read_at, after);

@@ -4,7 +4,7 @@
 
 #include "tier/file/directory.h"
 
-/* Needs no setting up. */
+/* Starts as zeros. */
 struct ucm_server_clock {
     _Atomic int64_t offset, read_at;
 };

@@ -19,7 +19,7 @@ struct ucm_s3_address {
     bool is_loopback;
 };
 
-/* Settings outrank the profile. */
+/* Settings override the profile. */
 int ucm_s3_address_parse(const struct ucm_s3_config *config, const struct ucm_s3_profile *profile,
                          struct ucm_s3_address *address);
 int ucm_s3_identify(const struct ucm_s3_address *address, bool read_only, ucm_id *identity);

@@ -1,4 +1,4 @@
-/* Takes requests through one session, and tries again those that meet a passing fault. */
+/* Runs requests through one session, and retries those that fail transiently. */
 #ifndef UCM_TIER_S3_BATCH_H
 #define UCM_TIER_S3_BATCH_H
 
@@ -19,8 +19,7 @@ struct ucm_s3_request {
     uint64_t next, end;
     int (*receive)(struct ucm_s3_request *request, const char *data, size_t bytes);
     void *state;
-    /* A GET with `query` is for the bucket. Its body goes to `page`: `next` bytes, `end` at most.
-     */
+    /* A GET with `query` lists the bucket. `page` gets the body: `next` bytes, `end` at most. */
     const char *query;
     char *page;
     struct ucm_s3_response response;

@@ -24,7 +24,7 @@ struct ucm_http_call {
     char failure[320];
 };
 
-/* Runs a call on each of its lanes at once, and keeps as many connections. For one thread at a
+/* Has a number of lanes, each of which runs one call and keeps its connection. For one thread at a
  * time, which must have SIGPIPE blocked, as a thread pool's do; any thread may close it. */
 struct ucm_http_session;
 

@@ -31,7 +31,7 @@ struct ucm_s3_keyring {
 /* Sets what the text of a credentials or config file gives for the profile `name`. */
 int ucm_s3_profile_parse(const char *text, const char *name, struct ucm_s3_profile *profile);
 
-/* Variables outrank files. Close the keyring even if this fails. */
+/* Environment variables override files. Close the keyring even if this fails. */
 int ucm_s3_keyring_open(struct ucm_s3_keyring *keyring, struct ucm_s3_profile *profile);
 /* Follows the files, so that keys can be rotated. */
 void ucm_s3_keyring_get(struct ucm_s3_keyring *keyring, struct ucm_s3_keys *keys);
