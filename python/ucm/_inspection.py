@@ -1,4 +1,4 @@
-"""What a store holds, without opening it (src/inspect/inspect.h, which has the contracts)."""
+"""What a store holds, without opening it (src/python_abi.h has the contracts)."""
 
 import ctypes
 import enum
@@ -43,7 +43,7 @@ class Origin(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Place:
+class TierInfo:
     index: int
     tier: str
     paths: list[str]
@@ -76,7 +76,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Errand:
+class ScanOptions:
     namespaces: Collection[bytes] | None = None  # None: any
     used_before_ns: int = _ANY_AGE
     verifies: bool = False
@@ -85,7 +85,7 @@ class Errand:
 
 
 @dataclass(frozen=True)
-class Tally:
+class NamespaceTotals:
     namespace: bytes
     records: int
     blocks: int
@@ -95,8 +95,8 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Findings:
-    tallies: list[Tally]
+class ScanResult:
+    namespaces: list[NamespaceTotals]
     damaged: int
     damaged_bytes: int
     damaged_keys: list[bytes]  # the first hundred
@@ -106,20 +106,22 @@ class Findings:
 
     @property
     def records(self) -> int:
-        return self.damaged + self.newer + sum(tally.records for tally in self.tallies)
+        return self.damaged + self.newer + sum(totals.records for totals in self.namespaces)
 
     @property
     def size(self) -> int:
-        return self.damaged_bytes + sum(tally.bytes for tally in self.tallies)
+        return self.damaged_bytes + sum(totals.bytes for totals in self.namespaces)
 
 
-def _findings(found: _native.Findings) -> Findings:
-    tallies = [
-        Tally(bytes(at.name_space), at.records, at.blocks, at.bytes, at.oldest_ns, at.newest_ns)
-        for at in found.tallies[: found.tally_count]
+def _scan_result(found: _native.ScanResult) -> ScanResult:
+    namespaces = [
+        NamespaceTotals(
+            bytes(at.name_space), at.records, at.blocks, at.bytes, at.oldest_ns, at.newest_ns
+        )
+        for at in found.namespaces[: found.namespace_count]
     ]
-    return Findings(
-        sorted(tallies, key=lambda tally: (-tally.bytes, tally.namespace)),
+    return ScanResult(
+        sorted(namespaces, key=lambda totals: (-totals.bytes, totals.namespace)),
         found.damaged,
         found.damaged_bytes,
         sorted(map(bytes, found.damaged_keys[: found.damaged])),
@@ -150,32 +152,32 @@ class Inspection:
         if all(ended.wait(1) for ended in self._running):
             self._ends.close()
 
-    def places(self) -> list[Place]:
-        pointers = (_native.inspection_place(self._handle, index) for index in itertools.count())
+    def tiers(self) -> list[TierInfo]:
+        pointers = (_native.inspection_tier(self._handle, index) for index in itertools.count())
         return [
-            Place(
+            TierInfo(
                 index,
-                place.tier.decode(),
-                [os.fsdecode(path) for path in place.paths[: place.path_count]],
-                Medium(place.medium),
-                State(place.state),
-                place.steps,
-                None if place.budget == _UNKNOWN_BUDGET else place.budget,
-                os.fsdecode(place.failure),
-                place.origin,
+                tier.tier.decode(),
+                [os.fsdecode(path) for path in tier.paths[: tier.path_count]],
+                Medium(tier.medium),
+                State(tier.state),
+                tier.steps,
+                None if tier.budget == _UNKNOWN_BUDGET else tier.budget,
+                os.fsdecode(tier.failure),
+                tier.origin,
             )
-            for index, place in enumerate(at.contents for at in itertools.takewhile(bool, pointers))
+            for index, tier in enumerate(at.contents for at in itertools.takewhile(bool, pointers))
         ]
 
     def reach(self, seconds: float) -> bool:
         """False if a mount still hangs after that long."""
         return self._call(lambda: _native.inspection_reach(self._handle), seconds)
 
-    def resize(self, place: Place, budget: int) -> None:
-        self._call(lambda: _native.inspection_resize(self._handle, place.index, budget), None)
+    def resize(self, tier: TierInfo, budget: int) -> None:
+        self._call(lambda: _native.inspection_resize(self._handle, tier.index, budget), None)
 
-    def erase(self, place: Place) -> None:
-        self._call(lambda: _native.inspection_erase(self._handle, place.index), None)
+    def erase(self, tier: TierInfo) -> None:
+        self._call(lambda: _native.inspection_erase(self._handle, tier.index), None)
 
     def _call(self, call: Callable[[], int], seconds: float | None) -> bool:
         errors: list[Exception] = []
@@ -192,25 +194,25 @@ class Inspection:
             raise errors[0]
         return has_ended
 
-    def walk(
-        self, place: Place, errand: Errand, advance: Callable[[], None] = lambda: None
-    ) -> Findings:
-        """Calls `advance` after each of the place's steps."""
-        namespaces = errand.namespaces or ()
-        self._errand = _native.Errand(
+    def scan(
+        self, tier: TierInfo, scan_options: ScanOptions, advance: Callable[[], None] = lambda: None
+    ) -> ScanResult:
+        """Calls `advance` after each of the tier's steps."""
+        namespaces = scan_options.namespaces or ()
+        self._scan_options = _native.ScanOptions(
             namespaces=b"".join(namespaces),
             namespace_count=len(namespaces),
-            used_before_ns=errand.used_before_ns,
-            by_namespace=errand.namespaces is not None,
-            verifies=errand.verifies,
-            only_damaged=errand.only_damaged,
-            removes=errand.removes,
+            used_before_ns=scan_options.used_before_ns,
+            by_namespace=scan_options.namespaces is not None,
+            verifies=scan_options.verifies,
+            only_damaged=scan_options.only_damaged,
+            removes=scan_options.removes,
         )
-        self._found = _native.Findings()
+        self._found = _native.ScanResult()
         _native.check(
-            _native.inspection_begin(self._handle, place.index, self._errand, self._found)
+            _native.inspection_begin(self._handle, tier.index, self._scan_options, self._found)
         )
-        steps, interrupted = iter(range(place.steps)), threading.Event()
+        steps, interrupted = iter(range(tier.steps)), threading.Event()
 
         def run() -> None:
             for step in steps:
@@ -224,7 +226,7 @@ class Inspection:
                 ended.wait()
         finally:
             interrupted.set()
-        return _findings(self._found)
+        return _scan_result(self._found)
 
     def _start(self, work: Callable[[], None], count: int) -> list[threading.Event]:
         """The calling thread only waits, so that Ctrl-C ends even a call that hangs. It waits for
@@ -242,10 +244,10 @@ class Inspection:
         return self._running
 
 
-def places_of(settings: Settings) -> list[Place]:
+def tiers_of(settings: Settings) -> list[TierInfo]:
     """By the settings alone: it touches no file of the store."""
     inspection = Inspection(settings, bridged=False)
     try:
-        return inspection.places()
+        return inspection.tiers()
     finally:
         inspection.close()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ucm._core import Settings
 from ucm._errors import StoreError
-from ucm._inspection import FORMAT_DIRECTORY, Medium, Place, places_of
+from ucm._inspection import FORMAT_DIRECTORY, Medium, TierInfo, tiers_of
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -35,12 +35,12 @@ def home_folder() -> Path:
     return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "ucm/models")
 
 
-def store_folders(places: Sequence[Place]) -> list[Path]:
+def store_folders(places: Sequence[TierInfo]) -> list[Path]:
     roots = (place.paths[0] for place in places if place.medium is Medium.DIRECTORY)
     return [Path(root, FORMAT_DIRECTORY) for root in roots]
 
 
-def _folders(places: Sequence[Place]) -> list[Path]:
+def _folders(places: Sequence[TierInfo]) -> list[Path]:
     return store_folders(places) or [home_folder()]
 
 
@@ -89,7 +89,7 @@ def _notes_in(folder: Path) -> list[Path]:
         return []
 
 
-def read_notes(places: Sequence[Place]) -> dict[bytes, Note]:
+def read_notes(places: Sequence[TierInfo]) -> dict[bytes, Note]:
     paths = (path for folder in _folders(places) for path in _notes_in(folder))
     return {bytes.fromhex(path.stem): note for path in paths if (note := _read(path))}
 
@@ -106,7 +106,7 @@ def _write(folder: Path, namespace: bytes, note: Note) -> None:
 
 def _leave(settings: Settings, namespace: bytes, note: Note) -> None:
     try:
-        for folder in store_folders(places_of(settings)) or [make_home_folder()]:
+        for folder in store_folders(tiers_of(settings)) or [make_home_folder()]:
             _write(folder, namespace, note)
     except (OSError, StoreError) as error:
         logger.debug("`ucm stat` may not know this model's name: %s", error)

@@ -1,4 +1,4 @@
-"""Every ctypes signature of libucmkv. The structs mirror include/ucm/*.h and bridge.h."""
+"""Every ctypes signature of libucmkv. They mirror include/ucm/*.h and src/python_abi.h."""
 
 import ctypes
 import errno
@@ -223,7 +223,7 @@ class Reading(ctypes.Structure):
 
 
 class Bytes(ctypes.Structure):
-    """This and the next two mirror src/answers/answers.h."""
+    """This and the next two mirror src/answers/types.h."""
 
     _fields_ = (("data", c_void_p), ("size", c_size_t))
 
@@ -252,8 +252,8 @@ class Guess(ctypes.Structure):
     _fields_ = tuple((name, c_size_t) for name in ("first", "count", "matched"))
 
 
-class Place(ctypes.Structure):
-    """This and the next three mirror src/inspect/inspect.h."""
+class TierInfo(ctypes.Structure):
+    """This and the next three mirror src/inspect/types.h."""
 
     _fields_ = (
         ("tier", c_char_p),
@@ -265,7 +265,7 @@ class Place(ctypes.Structure):
     )
 
 
-class Errand(ctypes.Structure):
+class ScanOptions(ctypes.Structure):
     _fields_ = (
         ("namespaces", c_char_p),
         ("namespace_count", c_size_t),
@@ -274,7 +274,7 @@ class Errand(ctypes.Structure):
     )
 
 
-class Tally(ctypes.Structure):
+class NamespaceTotals(ctypes.Structure):
     _fields_ = (
         ("name_space", Id),
         *((name, c_uint64) for name in ("records", "blocks", "bytes")),
@@ -282,10 +282,10 @@ class Tally(ctypes.Structure):
     )
 
 
-class Findings(ctypes.Structure):
+class ScanResult(ctypes.Structure):
     _fields_ = (
-        ("tallies", POINTER(Tally)),
-        ("tally_count", c_size_t),
+        ("namespaces", POINTER(NamespaceTotals)),
+        ("namespace_count", c_size_t),
         *((name, c_uint64) for name in ("damaged", "damaged_bytes", "newer", "failures")),
         ("damaged_keys", Id * 100),
         ("first_failure", c_char * 1024),
@@ -314,8 +314,9 @@ def _bind(library: ctypes.CDLL, name: str, result: Any, arguments: Sequence[Any]
     return function
 
 
-if (_found_abi := _bind(_instant, "ucm_abi", c_int, [])()) != ABI:
-    raise ImportError(f"{_path} has ABI {_found_abi}, not {ABI}: reinstall ucm-kv")
+_abi = _bind(_instant, "ucm_abi", c_int, [])
+if _abi() != ABI:
+    raise ImportError(f"{_path} has ABI {_abi()}, not {ABI}: reinstall ucm-kv")
 
 _Out = POINTER(c_void_p)
 _START = [c_void_p, POINTER(Batch), _Out]
@@ -323,10 +324,11 @@ _REQUESTS = [POINTER(POINTER(BridgeRequest)), c_size_t]
 
 last_error = _bind(_instant, "ucm_last_error", c_char_p, [])
 setting_key = _bind(_instant, "ucm_private_setting_key", c_char_p, [c_size_t])
+_parse_size = _bind(_instant, "ucm_private_parse_size", c_double, [c_char_p, c_double])
 log_wants = _bind(_instant, "ucm_private_log_wants", c_bool, [c_int])
 log = _bind(_blocking, "ucm_private_log", None, [c_int, c_char_p])
 metric = _bind(_instant, "ucm_private_metric", c_void_p, [c_int, c_char_p, c_char_p])
-metric_note = _bind(_instant, "ucm_private_metric_note", None, [c_void_p, c_double])
+metric_update = _bind(_instant, "ucm_private_metric_update", None, [c_void_p, c_double])
 metric_read = _bind(_instant, "ucm_private_metric_read", None, [c_void_p, c_bool, POINTER(Reading)])
 metrics_changed = _bind(_instant, "ucm_private_metrics_changed", c_size_t, [_Out, c_size_t])
 metrics_limit = _bind(_instant, "ucm_private_metrics_limit", None, [c_size_t])
@@ -343,7 +345,7 @@ store_shared_blocks = _bind(
     c_size_t,
     [c_void_p, c_char_p, c_size_t, c_size_t, c_bool],
 )
-store_is_whole = _bind(_instant, "ucm_private_store_is_whole", c_bool, [c_void_p])
+store_is_healthy = _bind(_instant, "ucm_private_store_is_healthy", c_bool, [c_void_p])
 store_hide_transfers = _bind(_instant, "ucm_private_store_hide_transfers", None, [c_void_p])
 layout_create = _bind(_instant, "ucm_layout_create", c_int, [POINTER(LayoutSpec), _Out])
 layout_free = _bind(_instant, "ucm_layout_free", None, [c_void_p])
@@ -354,10 +356,10 @@ dump = _bind(_blocking, "ucm_dump", c_int, _START)
 prefetch = _bind(_blocking, "ucm_prefetch", c_int, _START)
 pin = _bind(_blocking, "ucm_pin", c_int, _START)
 remove = _bind(_blocking, "ucm_remove", c_int, _START)
-survey = _bind(
-    _blocking, "ucm_private_survey", c_int, [*_START[:2], c_uint32, c_bool, c_bool, _Out]
+locate = _bind(
+    _blocking, "ucm_private_locate", c_int, [*_START[:2], c_uint32, c_bool, c_bool, _Out]
 )
-park = _bind(_blocking, "ucm_private_park", c_int, _START)
+offload = _bind(_blocking, "ucm_private_offload", c_int, _START)
 flush = _bind(_blocking, "ucm_flush", c_int, [c_void_p, _Out])
 task_poll = _bind(_instant, "ucm_task_poll", c_int, [c_void_p])
 task_wait = _bind(_blocking, "ucm_task_wait", c_int, [c_void_p, c_int64])
@@ -421,19 +423,19 @@ guess = _bind(_instant, "ucm_private_guess", Guess, [*[c_void_p, c_size_t] * 2, 
 
 available_memory = _bind(_blocking, "ucm_private_available_memory", c_uint64, [])
 cache_room = _bind(_blocking, "ucm_private_cache_room", c_uint64, [c_char_p])
-cache_make_way = _bind(_blocking, "ucm_private_cache_make_way", None, [c_char_p])
+cache_reclaim = _bind(_blocking, "ucm_private_cache_reclaim", None, [c_char_p])
 inspection_open = _bind(
     _blocking, "ucm_private_inspection_open", c_int, [POINTER(Setting), c_size_t, _Out]
 )
 inspection_reach = _bind(_blocking, "ucm_private_inspection_reach", c_int, [c_void_p])
-inspection_place = _bind(
-    _instant, "ucm_private_inspection_place", POINTER(Place), [c_void_p, c_size_t]
+inspection_tier = _bind(
+    _instant, "ucm_private_inspection_tier", POINTER(TierInfo), [c_void_p, c_size_t]
 )
 inspection_begin = _bind(
     _blocking,
     "ucm_private_inspection_begin",
     c_int,
-    [c_void_p, c_size_t, POINTER(Errand), POINTER(Findings)],
+    [c_void_p, c_size_t, POINTER(ScanOptions), POINTER(ScanResult)],
 )
 inspection_step = _bind(_blocking, "ucm_private_inspection_step", None, [c_void_p, c_uint32])
 inspection_erase = _bind(_blocking, "ucm_private_inspection_erase", c_int, [c_void_p, c_size_t])
@@ -448,6 +450,10 @@ def check(result: int) -> int:
         kind = BadInputError if result == -errno.EINVAL else StoreError
         raise kind(last_error().decode(errors="replace"))
     return result
+
+
+def parse_size(text: str, bare_unit: int) -> float:
+    return -1 if "\0" in text else float(_parse_size(text.encode(errors="replace"), bare_unit))
 
 
 def as_id(value: bytes) -> ctypes.Array[c_uint8]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ucm._core import Settings
-from ucm._inspection import Errand, Place, places_of
+from ucm._inspection import ScanOptions, TierInfo, tiers_of
 from ucm._model_notes import home_folder, make_home_folder, read_json, store_folders, write_json
 
 _POLL_SECONDS = 0.1
@@ -16,15 +16,15 @@ def _file_name(namespace: bytes | None) -> str:
     return f"{namespace.hex() if namespace else 'all'}.purged"
 
 
-def announce_purge(places: Sequence[Place], errand: Errand) -> str | None:
+def announce_purge(places: Sequence[TierInfo], scan_options: ScanOptions) -> str | None:
     """Returns once engines have had the time to stop saving, or else says why they cannot know."""
     now = time.time_ns()
-    content = {"time": now, "used_before": min(now, errand.used_before_ns)}
+    content = {"time": now, "used_before": min(now, scan_options.used_before_ns)}
     errors = []
     # A directory may have been deleted under a running engine, or be read-only.
     for folder in (*store_folders(places), None):
         try:
-            for namespace in errand.namespaces or [None]:
+            for namespace in scan_options.namespaces or [None]:
                 write_json((folder or make_home_folder()) / _file_name(namespace), content)
         except OSError as error:
             errors.append(f"{error.filename} ({error.strerror})")
@@ -46,7 +46,7 @@ class PurgeWatch:
         self._on_purge = on_purge
         self._started_ns = time.time_ns()
         self._closed = threading.Event()
-        for folder in (*store_folders(places_of(settings)), home_folder()):
+        for folder in (*store_folders(tiers_of(settings)), home_folder()):
             threading.Thread(None, self._watch, "ucm-purges", (folder,), daemon=True).start()
 
     def close(self) -> None:

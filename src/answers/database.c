@@ -4,7 +4,6 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"
-#include "base/util.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -13,13 +12,13 @@
 
 #define APPLICATION 1430474049 /* "UCMA" */
 #define FORMAT 1
-#define PATIENCE_MS 5000 /* a writer may have to wait for a checkpoint to sync a busy disk */
-#define CHECKPOINT_PATIENCE_MS 20 /* writers wait for as long */
+#define TIMEOUT_MS 5000 /* a writer may have to wait for a checkpoint to sync a busy disk */
+#define CHECKPOINT_TIMEOUT_MS 20 /* writers wait for as long */
 #define QUOTED(number) #number
 #define TEXT_OF(macro) QUOTED(macro)
 
-/* Bodies stand apart, so that noting a use does not rewrite one. Numbers are never reused, which
- * lets a process ask for the entries that it has not seen. */
+/* Bodies have their own table, so that recording a use does not rewrite one. Numbers are never
+ * reused, which lets a process ask for the entries that it has not seen. */
 static const char schema[] =
     "CREATE TABLE entries (number INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB NOT NULL UNIQUE,"
     " tenant BLOB NOT NULL, partition BLOB, scope BLOB NOT NULL, stored_at INTEGER NOT NULL,"
@@ -99,12 +98,12 @@ static int checkpoint(sqlite3 *database, int mode)
                               sqlite3_wal_checkpoint_v2(database, NULL, mode, NULL, NULL));
 }
 
-int ucm_database_truncate_log(sqlite3 *database, int64_t patience_ns)
+int ucm_database_truncate_log(sqlite3 *database, int64_t timeout_ns)
 {
-    int64_t deadline = ucm_now() + patience_ns;
+    int64_t deadline = ucm_now() + timeout_ns;
     int rc;
-    sqlite3_busy_timeout(database, CHECKPOINT_PATIENCE_MS);
-    for (;; ucm_sleep(CHECKPOINT_PATIENCE_MS * UCM_MILLISECOND)) {
+    sqlite3_busy_timeout(database, CHECKPOINT_TIMEOUT_MS);
+    for (;; ucm_sleep(CHECKPOINT_TIMEOUT_MS * UCM_MILLISECOND)) {
         /* The first does the copying and syncing, and keeps no writer waiting. */
         rc = checkpoint(database, SQLITE_CHECKPOINT_PASSIVE);
         if (rc == 0)
@@ -112,7 +111,7 @@ int ucm_database_truncate_log(sqlite3 *database, int64_t patience_ns)
         if (rc != -EBUSY || ucm_now() >= deadline)
             break;
     }
-    sqlite3_busy_timeout(database, PATIENCE_MS);
+    sqlite3_busy_timeout(database, TIMEOUT_MS);
     sqlite3_db_release_memory(database); /* its cached pages are not scrubbed */
     if (rc == -EBUSY)
         return UCM_FAIL(
@@ -153,7 +152,7 @@ static int prepare(sqlite3 *database)
     if (rc == 0)
         rc = ucm_database_run(database, modes);
     if (rc == 0)
-        rc = ucm_scrub_writes(database);
+        rc = ucm_database_check(database, ucm_scrub_writes(database));
     if (rc < 0 || !is_blank)
         return rc;
     rc = ucm_database_begin(database);
@@ -181,7 +180,7 @@ static int create(const char *path)
     }
     if (rc < 0)
         return UCM_FAIL(-rc, "cannot make the answer cache %s (%s): give another path", path,
-                        ucm_describe(rc));
+                        ucm_strerror(rc));
     return 0;
 }
 
@@ -195,9 +194,9 @@ int ucm_database_open(const char *path, sqlite3 **out)
         rc = UCM_FAIL(EIO, "cannot open the answer cache %s (%s): give a file that you may write",
                       path, sqlite3_errmsg(database));
     } else {
-        sqlite3_busy_timeout(database, PATIENCE_MS);
+        sqlite3_busy_timeout(database, TIMEOUT_MS);
         /* SQLite does not wait by itself where two processes turn on its log at once. */
-        int64_t deadline = ucm_now() + PATIENCE_MS * UCM_MILLISECOND;
+        int64_t deadline = ucm_now() + TIMEOUT_MS * UCM_MILLISECOND;
         while ((rc = prepare(database)) == -EBUSY && ucm_now() < deadline)
             ucm_sleep(UCM_MILLISECOND);
     }

@@ -1,13 +1,10 @@
 #include "base/sys.h"
 
 #include "base/clock.h"
-#include "base/placement.h"
 #include "base/util.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdlib.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -15,7 +12,7 @@
 
 _Atomic(ucm_sys_hook_fn) ucm_sys_hook;
 
-bool ucm_sys_refused(const char *call)
+bool ucm_sys_should_fail(const char *call)
 {
     ucm_sys_hook_fn hook = atomic_load(&ucm_sys_hook);
     if (!hook)
@@ -30,7 +27,7 @@ bool ucm_is_denial(int rc)
     return rc == -EROFS || rc == -EACCES || rc == -EPERM;
 }
 
-bool ucm_is_mistake(int rc)
+bool ucm_is_config_error(int rc)
 {
     return ucm_is_denial(rc) || rc == -ENOENT || rc == -ENOTDIR || rc == -EISDIR || rc == -ELOOP ||
            rc == -ENAMETOOLONG || rc == -EINVAL;
@@ -39,7 +36,7 @@ bool ucm_is_mistake(int rc)
 int ucm_close(int fd)
 {
     int rc = ucm_sys_result(close(fd));
-    return ucm_sys_refused("close") ? -errno : rc;
+    return ucm_sys_should_fail("close") ? -errno : rc;
 }
 
 void *ucm_map(int fd, size_t bytes)
@@ -63,12 +60,8 @@ void *ucm_map(int fd, size_t bytes)
     return memory;
 }
 
-int ucm_list_directory(const char *path, int (*visit)(int directory, const char *name, void *state),
-                       void *state)
+int ucm_list_and_close(DIR *directory, ucm_entry_fn visit, void *state)
 {
-    DIR *directory = UCM_SYS_POINTER(opendir, path);
-    if (!directory)
-        return -errno;
     int rc = 0;
     for (bool more = true; more && rc >= 0;) {
         errno = 0;
@@ -80,11 +73,17 @@ int ucm_list_directory(const char *path, int (*visit)(int directory, const char 
     return rc;
 }
 
-int ucm_lock_byte(int fd, off_t byte, int64_t patience_ns)
+int ucm_list_directory(const char *path, ucm_entry_fn visit, void *state)
+{
+    DIR *directory = UCM_SYS_POINTER(opendir, path);
+    return directory ? ucm_list_and_close(directory, visit, state) : -errno;
+}
+
+int ucm_lock_byte(int fd, off_t byte, int64_t timeout_ns)
 {
     struct flock lock = {.l_type = F_WRLCK, .l_start = byte, .l_len = 1};
     /* Polled, because F_OFD_SETLKW would wait for ever on a holder that is stopped. */
-    for (int64_t deadline = ucm_now() + patience_ns;; ucm_sleep(200 * UCM_MICROSECOND)) {
+    for (int64_t deadline = ucm_now() + timeout_ns;; ucm_sleep(200 * UCM_MICROSECOND)) {
         int rc = UCM_SYS(fcntl, fd, F_OFD_SETLK, &lock);
         if (rc != -EAGAIN && rc != -EACCES)
             return rc;
@@ -105,12 +104,12 @@ bool ucm_bytes_are_locked(int fd, off_t first, off_t count)
     return UCM_SYS(fcntl, fd, F_OFD_GETLK, &lock) < 0 || lock.l_type != F_UNLCK;
 }
 
-static _Atomic int kept_files[1024]; /* each descriptor plus one */
+static _Atomic int close_on_fork[1024]; /* each descriptor plus one */
 
-static void close_kept_files(void)
+static void close_in_child(void)
 {
-    for (size_t i = 0; i < UCM_COUNT(kept_files); i++) {
-        int entry = atomic_exchange(&kept_files[i], 0);
+    for (size_t i = 0; i < UCM_COUNT(close_on_fork); i++) {
+        int entry = atomic_exchange(&close_on_fork[i], 0);
         if (entry != 0)
             close(entry - 1);
     }
@@ -118,29 +117,29 @@ static void close_kept_files(void)
 
 static void watch_forks(void)
 {
-    pthread_atfork(NULL, NULL, close_kept_files);
+    pthread_atfork(NULL, NULL, close_in_child);
 }
 
-static void replace_kept_file(int old_entry, int new_entry)
+static void replace_entry(int old_entry, int new_entry)
 {
-    for (size_t i = 0; i < UCM_COUNT(kept_files); i++) {
+    for (size_t i = 0; i < UCM_COUNT(close_on_fork); i++) {
         int expected = old_entry;
-        if (atomic_compare_exchange_strong(&kept_files[i], &expected, new_entry))
+        if (atomic_compare_exchange_strong(&close_on_fork[i], &expected, new_entry))
             return;
     }
 }
 
-void ucm_keep_from_children(int fd)
+void ucm_close_on_fork(int fd)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    replace_kept_file(0, fd + 1);
+    replace_entry(0, fd + 1);
 }
 
-void ucm_close_unshared(int fd)
+void ucm_unlock_and_close(int fd)
 {
     fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
-    replace_kept_file(fd + 1, 0);
+    replace_entry(fd + 1, 0);
     close(fd);
 }
 

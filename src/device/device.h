@@ -12,13 +12,13 @@ struct ucm_piece {
     uint8_t *host;
     uint64_t engine;
     size_t bytes;
-    uint32_t *sum; /* if not NULL, a CRC-32C to extend over the host's bytes, in piece order */
+    uint32_t *checksum; /* if not NULL, a CRC-32C to extend over the host's bytes, in piece order */
     /* The host bytes directly follow the previous piece's, in the same allocation. Equal addresses
      * do not show that, and CUDA refuses a copy that spans two registrations. */
     bool continues;
 };
 
-/* The point in the engine's work that a copy must follow. */
+/* The point in the engine's work that a copy must wait for. */
 struct ucm_fence {
     void *event;
     bool owned;
@@ -26,7 +26,7 @@ struct ucm_fence {
 
 struct ucm_device {
     const struct ucm_device_ops *ops;
-    size_t step_bytes; /* how much is worth a call of `copy` */
+    size_t step_bytes; /* the bytes that one call of `copy` should move */
 };
 
 struct ucm_device_ops {
@@ -42,7 +42,7 @@ struct ucm_device_ops {
                       struct ucm_fence *fence);
     bool (*has_passed)(struct ucm_device *device, const struct ucm_fence *fence);
     void (*drop_fence)(struct ucm_device *device, struct ucm_fence *fence);
-    /* Makes copies with this host memory fast. For one thread to call; NULL if all is alike. */
+    /* Makes copies with this host memory fast. For one thread to call; NULL if not needed. */
     void (*register_memory)(struct ucm_device *device, void *memory, size_t bytes);
     void (*unregister_memory)(struct ucm_device *device); /* all of it, before it is unmapped */
 };

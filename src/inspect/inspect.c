@@ -1,54 +1,58 @@
 /* Finds where a store's records are, as opening it would, but makes and claims nothing. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/memory.h"
 #include "base/sys.h"
-#include "inspect/walk.h"
-#include "tier/budget.h"
-#include "tier/headroom.h"
-#include "tier/s3_list.h"
+#include "inspect/scan.h"
+#include "python_abi.h"
+#include "tier/cache/cache.h"
+#include "tier/cache/headroom.h"
+#include "tier/file/budget.h"
+#include "tier/s3/list.h"
+#include "tier/s3/s3.h"
+#include "tier/tier.h"
 
 #include <stdlib.h>
 #include <unistd.h>
 
-#define MAX_PLACES 64
+#define MAX_LISTED 64
 
 struct ucm_inspection {
     struct ucm_config config;
-    size_t tiers, count, current;
-    struct ucm_place places[MAX_PLACES];
+    size_t configured; /* the pipeline's tiers; other pools follow them */
+    size_t count, current;
+    struct ucm_tier_info tiers[MAX_LISTED];
     struct ucm_directory directories[UCM_MAX_TIERS];
     ucm_id locations[UCM_MAX_TIERS];
-    struct ucm_pool pools[MAX_PLACES];
-    struct ucm_objects objects;
-    struct ucm_walk walk;
+    struct ucm_pool pools[MAX_LISTED];
+    struct ucm_s3_source objects;
+    struct ucm_scan scan;
 };
 
 static int describe(struct ucm_inspection *inspection, size_t index)
 {
     const struct ucm_config *config = &inspection->config;
     const struct ucm_stage *stage = &config->pipeline.stages[index];
-    struct ucm_place *place = &inspection->places[index];
-    *place =
-        (struct ucm_place){.tier = stage->name, .medium = UCM_MEDIUM_OTHER, .budget = UCM_DERIVED};
+    struct ucm_tier_info *info = &inspection->tiers[index];
+    *info = (struct ucm_tier_info){
+        .tier = stage->name, .medium = UCM_MEDIUM_OTHER, .budget = UCM_DERIVED};
     if (stage->kind == UCM_TIER_S3) {
-        place->medium = UCM_MEDIUM_BUCKET;
-        place->paths[place->path_count++] = config->s3.url;
+        info->medium = UCM_MEDIUM_BUCKET;
+        info->paths[info->path_count++] = config->s3.url;
     }
     if (stage->kind == UCM_TIER_CACHE) {
-        place->medium = UCM_MEDIUM_POOL;
-        place->budget = config->cache_capacity;
-        place->paths[place->path_count++] = config->cache_directory;
+        info->medium = UCM_MEDIUM_POOL;
+        info->budget = config->cache_capacity;
+        info->paths[info->path_count++] = config->cache_directory;
     }
     if (stage->kind >= UCM_DISK_KINDS)
         return 0;
     const struct ucm_disk_config *disk = &config->disks[stage->kind];
     struct ucm_directory *directory = &inspection->directories[index];
     int rc = ucm_directory_init(directory, &disk->directories, config->share_with_group);
-    place->medium = UCM_MEDIUM_DIRECTORY;
-    place->budget = disk->capacity;
-    for (; place->path_count < directory->root_count; place->path_count++)
-        place->paths[place->path_count] = directory->given[place->path_count];
+    info->medium = UCM_MEDIUM_DIRECTORY;
+    info->budget = disk->capacity;
+    for (; info->path_count < directory->root_count; info->path_count++)
+        info->paths[info->path_count] = directory->given[info->path_count];
     return rc < 0 ? rc
                   : ucm_directory_identify(directory->given, directory->root_count, &(ucm_id){{0}},
                                            true, &inspection->locations[index]);
@@ -60,13 +64,13 @@ int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count
     struct ucm_inspection *inspection = UCM_SYS_POINTER(calloc, 1, sizeof *inspection);
     if (!inspection)
         return UCM_OUT_OF_MEMORY();
-    pthread_mutex_init(&inspection->walk.lock, NULL);
+    pthread_mutex_init(&inspection->scan.lock, NULL);
     int rc = ucm_config_parse(settings, count, &inspection->config);
     const struct ucm_pipeline *pipeline = &inspection->config.pipeline;
     for (size_t i = 0; rc == 0 && i < pipeline->count; i++)
         if (pipeline->stages[i].kind != UCM_TIER_EMPTY)
-            rc = describe(inspection, inspection->tiers++);
-    inspection->count = inspection->tiers;
+            rc = describe(inspection, inspection->configured++);
+    inspection->count = inspection->configured;
     if (rc < 0)
         ucm_private_inspection_close(inspection);
     else
@@ -74,35 +78,35 @@ int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count
     return rc;
 }
 
-static void note_outcome(struct ucm_place *place, int rc)
+static void note_outcome(struct ucm_tier_info *info, int rc)
 {
-    place->state = rc >= 0 ? UCM_PLACE_PRESENT : UCM_PLACE_FAILED;
+    info->state = rc >= 0 ? UCM_TIER_STATE_PRESENT : UCM_TIER_STATE_FAILED;
     if (rc == -ENOENT)
-        place->state = UCM_PLACE_ABSENT;
+        info->state = UCM_TIER_STATE_ABSENT;
     else if (rc < 0)
-        snprintf(place->failure, sizeof place->failure, "%s", ucm_last_error());
+        snprintf(info->failure, sizeof info->failure, "%s", ucm_last_error());
 }
 
 /* Gives its identity as a store that writes sees it, and as one that may only read does. */
-static int reach_directory(struct ucm_place *place, struct ucm_directory *directory,
+static int reach_directory(struct ucm_tier_info *info, struct ucm_directory *directory,
                            ucm_id *for_writers, ucm_id *for_readers)
 {
     struct ucm_ledger_entry entry = {0};
     int found = ucm_directory_find(directory);
     int rc = found < 0 ? found : ucm_ledger_peek(directory, &entry);
     if (rc == 0) {
-        place->budget = entry.budget;
-        place->origin = entry.origin;
+        info->budget = entry.budget;
+        info->origin = entry.origin;
     } else {
         entry.store_id = (ucm_id){{0}};
-        place->origin = UCM_ORIGIN_SETTING;
+        info->origin = UCM_ORIGIN_SETTING;
     }
     /* Without the store's id, its pool would be taken for absent. */
     if (found == 0 && rc < 0 && rc != -ENOENT && rc != -EBADMSG)
         found = UCM_FAIL(-rc, "cannot read the ledger in %s (%s): run this as the server's user",
-                         directory->roots[0], ucm_describe(rc));
-    note_outcome(place, found);
-    place->steps = UCM_FAN_OUT;
+                         directory->roots[0], ucm_strerror(rc));
+    note_outcome(info, found);
+    info->steps = UCM_FAN_OUT;
 
     char *const *paths = found < 0 ? directory->given : directory->roots;
     size_t count = directory->root_count;
@@ -116,11 +120,11 @@ static int stop_at_first(const struct ucm_s3_object *object, void *state)
     return -EEXIST;
 }
 
-static int reach_bucket(struct ucm_inspection *inspection, struct ucm_place *place,
+static int reach_bucket(struct ucm_inspection *inspection, struct ucm_tier_info *info,
                         ucm_id *for_writers, ucm_id *for_readers)
 {
     const struct ucm_config *config = &inspection->config;
-    struct ucm_objects *objects = &inspection->objects;
+    struct ucm_s3_source *objects = &inspection->objects;
     objects->url = config->s3.url;
     objects->timeout_ns = config->timeout_ms * UCM_MILLISECOND;
     int rc = ucm_s3_open(config, &objects->tier);
@@ -128,8 +132,8 @@ static int reach_bucket(struct ucm_inspection *inspection, struct ucm_place *pla
         return rc;
     /* In less time than the caller gives the whole of reaching. */
     rc = ucm_s3_list(objects->client, 0, objects->timeout_ns / 2, stop_at_first, NULL);
-    note_outcome(place, rc == 0 || rc == -EEXIST ? 0 : -EIO);
-    place->steps = UINT8_MAX + 1;
+    note_outcome(info, rc == 0 || rc == -EEXIST ? 0 : -EIO);
+    info->steps = UINT8_MAX + 1;
     *for_writers = objects->tier->identity;
     return ucm_s3_identify(ucm_s3_client_address(objects->client), true, for_readers);
 }
@@ -147,10 +151,10 @@ static int identify_other(const struct ucm_config *config, size_t index, ucm_id 
 }
 
 /* Each bit of `readers` stands for a lower tier that the pool's members may only read. */
-static int visit_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2],
-                      struct ucm_pool_header *header)
+static int observe_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2],
+                        struct ucm_pool_header *header)
 {
-    size_t lowers = inspection->tiers - 1;
+    size_t lowers = inspection->configured - 1;
     int rc = -ENOENT;
     for (unsigned readers = 0; readers < 1U << lowers && rc == -ENOENT; readers++) {
         ucm_id below[UCM_MAX_TIERS], name;
@@ -159,30 +163,30 @@ static int visit_pool(struct ucm_inspection *inspection, ucm_id (*identities)[2]
         if ((rc = ucm_cache_name(&inspection->config, below, lowers, &name)) < 0)
             break;
         ucm_pool_set_path(inspection->pools, &inspection->config, &name);
-        rc = ucm_pool_visit(inspection->pools, header);
+        rc = ucm_pool_observe(inspection->pools, header);
     }
     return rc;
 }
 
-static void note_pool(struct ucm_place *place, const struct ucm_pool *pool,
+static void note_pool(struct ucm_tier_info *info, const struct ucm_pool *pool,
                       const struct ucm_pool_header *header, int users)
 {
-    note_outcome(place, users);
+    note_outcome(info, users);
     if (users < 0)
         return;
     if (users == 0)
-        place->state = UCM_PLACE_LEFT_OVER;
-    place->paths[place->path_count++] = pool->path;
-    place->budget = header->budget;
-    place->steps = (uint32_t)ucm_divide_up(pool->extents, UCM_SLOTS_A_STEP);
+        info->state = UCM_TIER_STATE_LEFT_OVER;
+    info->paths[info->path_count++] = pool->path;
+    info->budget = header->budget;
+    info->steps = (uint32_t)ucm_divide_up(pool->extents, UCM_SLOTS_PER_STEP);
 }
 
 static bool shares_a_location(const struct ucm_inspection *inspection,
                               const struct ucm_pool_header *header)
 {
-    for (size_t ours = 0; ours < inspection->tiers; ours++)
+    for (size_t ours = 0; ours < inspection->configured; ours++)
         for (size_t theirs = 0; theirs < UCM_MAX_TIERS; theirs++)
-            if (inspection->places[ours].medium != UCM_MEDIUM_POOL &&
+            if (inspection->tiers[ours].medium != UCM_MEDIUM_POOL &&
                 ucm_id_equal(&inspection->locations[ours], &header->locations[theirs]))
                 return true;
     return false;
@@ -195,33 +199,34 @@ static int reach_other_pool(int directory, const char *name, void *state)
     const char *parent = inspection->config.cache_directory;
     if (!ucm_is_pool_name(name))
         return 0;
-    if (inspection->count == MAX_PLACES)
+    if (inspection->count == MAX_LISTED)
         return UCM_FAIL(E2BIG, "%s has too many pools: remove those that are not in use", parent);
     struct ucm_pool *pool = &inspection->pools[inspection->count];
     snprintf(pool->path, sizeof pool->path, "%s/%s", parent, name);
     if (strcmp(pool->path, inspection->pools->path) == 0)
         return 0;
     struct ucm_pool_header header = {0};
-    int users = ucm_pool_has_our_layout(name) ? ucm_pool_visit(pool, &header) : -EBADMSG;
+    int users = ucm_pool_has_our_layout(name) ? ucm_pool_observe(pool, &header) : -EBADMSG;
     if (users >= 0 && !shares_a_location(inspection, &header)) {
-        ucm_pool_end_visit(pool);
+        ucm_pool_stop_observing(pool);
         return 0;
     }
-    /* Another user's is no part of this store, whose ledger that user could not have shared. */
+    /* Another user's pool is not part of this store: that user could not have shared its ledger. */
     if (users < 0 && UCM_SYS(access, pool->path, R_OK) < 0)
         return 0;
-    struct ucm_place *place = &inspection->places[inspection->count++];
-    *place = (struct ucm_place){"Other Cache", {parent}, 1, UCM_MEDIUM_POOL, .budget = UCM_DERIVED};
+    struct ucm_tier_info *info = &inspection->tiers[inspection->count++];
+    *info =
+        (struct ucm_tier_info){"Other Cache", {parent}, 1, UCM_MEDIUM_POOL, .budget = UCM_DERIVED};
     if (users >= 0)
-        note_pool(place, pool, &header, users);
+        note_pool(info, pool, &header, users);
     else
-        place->paths[place->path_count++] = pool->path;
+        info->paths[info->path_count++] = pool->path;
     return 0;
 }
 
-static bool is_visited_pool(const struct ucm_place *place)
+static bool is_observed_pool(const struct ucm_tier_info *info)
 {
-    return place->medium == UCM_MEDIUM_POOL && place->state >= UCM_PLACE_PRESENT;
+    return info->medium == UCM_MEDIUM_POOL && info->state >= UCM_TIER_STATE_PRESENT;
 }
 
 int ucm_private_inspection_reach(struct ucm_inspection *inspection)
@@ -229,107 +234,103 @@ int ucm_private_inspection_reach(struct ucm_inspection *inspection)
     ucm_id identities[UCM_MAX_TIERS][2] = {0};
     int rc = 0;
     for (size_t i = 0; i < inspection->count && rc == 0; i++) {
-        struct ucm_place *place = &inspection->places[i];
-        if (place->medium == UCM_MEDIUM_DIRECTORY) {
-            rc = reach_directory(place, &inspection->directories[i], &identities[i][0],
+        struct ucm_tier_info *info = &inspection->tiers[i];
+        if (info->medium == UCM_MEDIUM_DIRECTORY) {
+            rc = reach_directory(info, &inspection->directories[i], &identities[i][0],
                                  &identities[i][1]);
-        } else if (place->medium == UCM_MEDIUM_BUCKET) {
-            rc = reach_bucket(inspection, place, &identities[i][0], &identities[i][1]);
-        } else if (place->medium == UCM_MEDIUM_OTHER) {
+        } else if (info->medium == UCM_MEDIUM_BUCKET) {
+            rc = reach_bucket(inspection, info, &identities[i][0], &identities[i][1]);
+        } else if (info->medium == UCM_MEDIUM_OTHER) {
             rc = identify_other(&inspection->config, i, &identities[i][0]);
             identities[i][1] = identities[i][0];
         }
-        if (place->medium != UCM_MEDIUM_DIRECTORY)
+        if (info->medium != UCM_MEDIUM_DIRECTORY)
             inspection->locations[i] = identities[i][0];
     }
     if (rc < 0)
         return rc;
-    if (inspection->tiers > 0 && inspection->places->medium == UCM_MEDIUM_POOL) {
+    if (inspection->configured > 0 && inspection->tiers->medium == UCM_MEDIUM_POOL) {
         struct ucm_pool_header header = {0};
-        int users = visit_pool(inspection, identities, &header);
-        note_pool(inspection->places, inspection->pools, &header, users);
+        int users = observe_pool(inspection, identities, &header);
+        note_pool(inspection->tiers, inspection->pools, &header, users);
     }
     const char *parent = inspection->config.cache_directory;
     rc = ucm_list_directory(parent, reach_other_pool, inspection);
     if (rc < 0 && rc != -ENOENT && rc != -E2BIG)
         ucm_set_error("cannot list %s (%s): run this as the server's user", parent,
-                      ucm_describe(rc));
+                      ucm_strerror(rc));
     return rc == -ENOENT ? 0 : rc;
 }
 
-const struct ucm_place *ucm_private_inspection_place(const struct ucm_inspection *inspection,
-                                                     size_t index)
+const struct ucm_tier_info *ucm_private_inspection_tier(const struct ucm_inspection *inspection,
+                                                        size_t index)
 {
-    return index < inspection->count ? &inspection->places[index] : NULL;
+    return index < inspection->count ? &inspection->tiers[index] : NULL;
 }
 
 int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
-                                 const struct ucm_errand *errand, struct ucm_findings *findings)
+                                 const struct ucm_scan_options *options,
+                                 struct ucm_scan_result *result)
 {
-    if (index >= inspection->count || inspection->places[index].state < UCM_PLACE_PRESENT)
-        return UCM_FAIL(EINVAL, "tier %zu has not been found, so it cannot be walked", index);
-    struct ucm_walk *walk = &inspection->walk;
+    if (index >= inspection->count || inspection->tiers[index].state < UCM_TIER_STATE_PRESENT)
+        return UCM_FAIL(EINVAL, "tier %zu has not been found, so it cannot be scanned", index);
+    struct ucm_scan *scan = &inspection->scan;
     inspection->current = index;
-    walk->errand = errand;
-    walk->findings = findings;
-    *findings = (struct ucm_findings){0};
-    size_t cache = inspection->places[index].medium == UCM_MEDIUM_POOL ? index : 0;
-    walk->pool = is_visited_pool(&inspection->places[cache]) ? &inspection->pools[cache] : NULL;
-    return errand->removes && walk->pool ? ucm_pool_stay(walk->pool) : 0;
+    scan->options = options;
+    scan->result = result;
+    *result = (struct ucm_scan_result){0};
+    size_t cache = inspection->tiers[index].medium == UCM_MEDIUM_POOL ? index : 0;
+    scan->pool = is_observed_pool(&inspection->tiers[cache]) ? &inspection->pools[cache] : NULL;
+    return options->removes && scan->pool ? ucm_pool_become_member(scan->pool) : 0;
 }
 
 void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step)
 {
-    uint32_t medium = inspection->places[inspection->current].medium;
+    uint32_t medium = inspection->tiers[inspection->current].medium;
     if (medium == UCM_MEDIUM_POOL)
-        ucm_walk_slots(&inspection->walk, step);
+        ucm_scan_slots(&inspection->scan, step);
     else if (medium == UCM_MEDIUM_BUCKET)
-        ucm_walk_objects(&inspection->walk, &inspection->objects, (uint8_t)step);
+        ucm_scan_objects(&inspection->scan, &inspection->objects, (uint8_t)step);
     else
-        ucm_walk_bucket(&inspection->walk, &inspection->directories[inspection->current], step);
+        ucm_scan_bucket(&inspection->scan, &inspection->directories[inspection->current], step);
 }
 
 int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index)
 {
-    if (index >= inspection->count || inspection->places[index].medium != UCM_MEDIUM_POOL)
+    if (index >= inspection->count || inspection->tiers[index].medium != UCM_MEDIUM_POOL)
         return UCM_FAIL(EINVAL, "tier %zu is not a pool", index);
     struct ucm_pool *pool = &inspection->pools[index];
-    if (!is_visited_pool(&inspection->places[index]))
+    if (!is_observed_pool(&inspection->tiers[index]))
         return ucm_pool_discard(pool->path);
-    int rc = ucm_pool_stay(pool);
+    int rc = ucm_pool_become_member(pool);
     return rc < 0 ? rc : ucm_pool_erase_unused(pool);
 }
 
 int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index, uint64_t budget)
 {
-    if (index >= inspection->count || inspection->places[index].medium != UCM_MEDIUM_DIRECTORY ||
-        inspection->places[index].state != UCM_PLACE_PRESENT)
+    if (index >= inspection->count || inspection->tiers[index].medium != UCM_MEDIUM_DIRECTORY ||
+        inspection->tiers[index].state != UCM_TIER_STATE_PRESENT)
         return UCM_FAIL(EINVAL, "tier %zu is not a directory that has been found", index);
     struct ucm_directory *directory = &inspection->directories[index];
     int rc = ucm_directory_connect(directory);
     if (rc == 0 && (rc = ucm_budget_resize(directory, budget)) < 0)
         ucm_set_error("cannot write the ledger in %s (%s): run this as the server's user",
-                      directory->roots[0], ucm_describe(rc));
+                      directory->roots[0], ucm_strerror(rc));
     return rc;
 }
 
 void ucm_private_inspection_close(struct ucm_inspection *inspection)
 {
     for (size_t i = 0; i < inspection->count; i++)
-        if (is_visited_pool(&inspection->places[i]))
-            ucm_pool_end_visit(&inspection->pools[i]);
-    for (size_t i = 0; i < inspection->tiers; i++)
+        if (is_observed_pool(&inspection->tiers[i]))
+            ucm_pool_stop_observing(&inspection->pools[i]);
+    for (size_t i = 0; i < inspection->configured; i++)
         ucm_directory_close(&inspection->directories[i]);
     if (inspection->objects.tier)
         inspection->objects.tier->ops->close(inspection->objects.tier);
     if (inspection->objects.client)
         ucm_s3_client_close(inspection->objects.client);
-    pthread_mutex_destroy(&inspection->walk.lock);
-    free(inspection->walk.tallies);
+    pthread_mutex_destroy(&inspection->scan.lock);
+    free(inspection->scan.namespaces);
     free(inspection);
-}
-
-uint64_t ucm_private_available_memory(void)
-{
-    return ucm_available_memory();
 }

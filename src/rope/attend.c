@@ -6,14 +6,14 @@
 #include "rope/span.h"
 #include "rope/turn.h"
 #include "sparse/lanes.h"
-#include "sparse/team.h"
+#include "sparse/openmp.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #define RUN_ROWS 192    /* that share the loading of a tile */
 #define ENOUGH_SPANS 64 /* with fewer runs and heads, their keys are divided too */
-#define MOST_PARTS 8
+#define MAX_PARTS 8
 #define LINE_FLOATS 16
 
 /* Some adjacent tokens of one request. */
@@ -27,7 +27,7 @@ struct attention {
     const char *cache;
     const float *queries;
     float *output;
-    void (*attend_span)(const struct ucm_span *span);
+    void (*attend_span)(const struct ucm_rope_span *span);
     int group;
     struct run *runs;
     size_t run_count, most_rows, parts;
@@ -55,11 +55,12 @@ static size_t partial_floats(const struct attention *attention)
     return ucm_round_up(attention->most_rows * floats_a_row, LINE_FLOATS);
 }
 
-static struct ucm_partial partial_at(const struct attention *attention, float *room, size_t index)
+static struct ucm_partial_softmax partial_at(const struct attention *attention, float *room,
+                                             size_t index)
 {
     float *mixed = room + index * partial_floats(attention);
     float *peaks = mixed + attention->most_rows * (size_t)attention->model->head_size;
-    return (struct ucm_partial){mixed, peaks, peaks + attention->most_rows};
+    return (struct ucm_partial_softmax){mixed, peaks, peaks + attention->most_rows};
 }
 
 /* In `queries` and in `output`. */
@@ -75,11 +76,11 @@ static void join(const struct attention *attention, struct run run, int head, fl
     ptrdiff_t size = attention->model->head_size;
     for (int row = 0; row < run.count * attention->group; row++) {
         float *output = attention->output + place_of(attention, run, head, row);
-        float peak = LOWEST, total = 0, factors[MOST_PARTS];
+        float peak = LOWEST, total = 0, factors[MAX_PARTS];
         for (size_t part = 0; part < attention->parts; part++)
             peak = larger(all(partial_at(attention, partials, part).peaks[row]), all(peak))[0];
         for (size_t part = 0; part < attention->parts; part++) {
-            struct ucm_partial partial = partial_at(attention, partials, part);
+            struct ucm_partial_softmax partial = partial_at(attention, partials, part);
             factors[part] = exponential(all(partial.peaks[row] - peak))[0];
             total += factors[part] * partial.weights[row];
         }
@@ -134,7 +135,7 @@ static void attend_item(void *state, size_t item)
     int keys = batch->positions[run.first + run.count - 1] + 1;
     int part_keys = (int)ucm_round_up(ucm_divide_up((size_t)keys, attention->parts), UCM_ROPE_TILE);
     int first_key = (int)(item % attention->parts) * part_keys;
-    attention->attend_span(&(struct ucm_span){
+    attention->attend_span(&(struct ucm_rope_span){
         .model = model,
         .cache = attention->cache,
         .table = batch->table + (ptrdiff_t)run.request * batch->table_stride,
@@ -179,13 +180,13 @@ static int attend_runs(struct attention *attention)
     if (wholes == 0)
         return 0;
     size_t parts = wholes < ENOUGH_SPANS ? ENOUGH_SPANS / wholes : 1;
-    attention->parts = parts = parts < MOST_PARTS ? parts : MOST_PARTS;
+    attention->parts = parts = parts < MAX_PARTS ? parts : MAX_PARTS;
     size_t whole_floats = parts * partial_floats(attention);
     if (parts > 1 &&
         !(attention->partials = UCM_SYS_POINTER(aligned_alloc, LINE_FLOATS * sizeof(float),
                                                 wholes * whole_floats * sizeof(float))))
         return UCM_OUT_OF_MEMORY();
-    ucm_team_for(wholes * parts, true, attend_item, attention);
+    ucm_parallel_for(wholes * parts, true, attend_item, attention);
     if (attention->lacked_memory)
         return UCM_OUT_OF_MEMORY();
     for (size_t whole = 0; whole < wholes && attention->partials; whole++)

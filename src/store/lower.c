@@ -6,16 +6,12 @@
 #include "base/metrics.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "tier/tier.h"
 
-#define LEAST_PATIENCE (2 * UCM_SECOND) /* at start, so that a mistake is not missed */
+#define MIN_CONNECT_TIMEOUT (2 * UCM_SECOND) /* at start, so that a config error shows */
 
-/* The key of the note that says that the tier's latest read failed. */
+/* The key of the entry that says that the tier's latest read failed. */
 static const ucm_id any_record;
-
-static const char *name_of(const struct ucm_lower *lower)
-{
-    return lower->stage.name;
-}
 
 static void run_connection(struct ucm_job *job)
 {
@@ -28,9 +24,9 @@ static void run_connection(struct ucm_job *job)
     atomic_store(&lower->connected, lower->outcome == 0);
 }
 
-static void warn_of_absence(const struct ucm_lower *lower)
+static void warn_unreachable(const struct ucm_lower *lower)
 {
-    UCM_WARN_LIMITED("going without %s until it can be reached: %s", name_of(lower),
+    UCM_WARN_LIMITED("going without %s until it can be reached: %s", lower->stage.name,
                      lower->failure);
 }
 
@@ -46,43 +42,43 @@ int ucm_lower_open(struct ucm_lower *lower, struct ucm_tier *tier, const struct 
     atomic_store(&lower->connected, !tier->ops->connect);
     if (!tier->ops->connect)
         return 0;
-    int rc = ucm_workers_start("ucm-connect", 1, &config->cores, &lower->connector);
+    int rc = ucm_thread_pool_start("ucm-connect", 1, &config->cores, &lower->connector);
     if (rc < 0)
         return rc;
-    ucm_workers_post(lower->connector, UCM_LANE_NORMAL, &lower->connection);
-    int64_t patience = deadline_ns > LEAST_PATIENCE ? deadline_ns : LEAST_PATIENCE;
-    if (!ucm_workers_drain(lower->connector, ucm_now() + patience))
+    ucm_thread_pool_post(lower->connector, UCM_PRIORITY_NORMAL, &lower->connection);
+    int64_t timeout = deadline_ns > MIN_CONNECT_TIMEOUT ? deadline_ns : MIN_CONNECT_TIMEOUT;
+    if (!ucm_thread_pool_drain(lower->connector, ucm_now() + timeout))
         return 0; /* the breaker will say so */
-    if (ucm_is_mistake(lower->outcome))
+    if (ucm_is_config_error(lower->outcome))
         return UCM_FAIL(-lower->outcome, "%s", lower->failure);
     if (lower->outcome < 0) {
-        warn_of_absence(lower);
+        warn_unreachable(lower);
         return 0;
     }
     tier->identity = lower->identity;
-    ucm_workers_free(lower->connector);
+    ucm_thread_pool_free(lower->connector);
     lower->connector = NULL;
     return 0;
 }
 
-void ucm_lower_keep_up(struct ucm_lower *lower)
+void ucm_lower_maintain(struct ucm_lower *lower)
 {
     if (lower->tier->ops->maintain && atomic_load(&lower->connected))
         lower->tier->ops->maintain(lower->tier);
-    if (!ucm_workers_drain(lower->connector, 0) || atomic_load(&lower->connected))
+    if (!ucm_thread_pool_drain(lower->connector, 0) || atomic_load(&lower->connected))
         return;
-    warn_of_absence(lower);
-    ucm_workers_post(lower->connector, UCM_LANE_NORMAL, &lower->connection);
+    warn_unreachable(lower);
+    ucm_thread_pool_post(lower->connector, UCM_PRIORITY_NORMAL, &lower->connection);
 }
 
 bool ucm_lower_drain(struct ucm_lower *lower, int64_t deadline)
 {
-    return ucm_workers_drain(lower->connector, deadline);
+    return ucm_thread_pool_drain(lower->connector, deadline);
 }
 
 void ucm_lower_close(struct ucm_lower *lower)
 {
-    ucm_workers_free(lower->connector);
+    ucm_thread_pool_free(lower->connector);
     lower->tier->ops->close(lower->tier);
     ucm_breaker_destroy(&lower->breaker);
 }
@@ -92,9 +88,9 @@ bool ucm_lower_is_up(struct ucm_lower *lower)
     return !ucm_breaker_is_stalled(&lower->breaker) && atomic_load(&lower->connected);
 }
 
-bool ucm_lower_is_shunned(struct ucm_lower *lower)
+bool ucm_lower_is_bypassed(struct ucm_lower *lower)
 {
-    return !ucm_lower_is_up(lower) || ucm_breaker_is_resting(&lower->breaker);
+    return !ucm_lower_is_up(lower) || ucm_breaker_is_cooling_down(&lower->breaker);
 }
 
 static bool begin(struct ucm_lower *lower, enum ucm_call_kind kind, struct ucm_call *call)
@@ -111,54 +107,50 @@ int ucm_lower_read(struct ucm_lower *lower, const ucm_id *key, struct ucm_read *
     int rc = lower->tier->ops->read(lower->tier, key, read);
     bool failed = rc < 0 && !read->refused && rc != -ENOENT && rc != -ENODATA && rc != -EBADMSG;
     ucm_breaker_end(&lower->breaker, &call, failed);
-    ucm_note_put(&lower->notes, &any_record, failed ? UCM_NOTE_UNREAD : UCM_NOTE_NONE);
+    ucm_negative_cache_put(&lower->negative_cache, &any_record,
+                           failed ? UCM_FAULT_READ_FAILED : UCM_FAULT_NONE);
     if (!failed)
         return rc;
-    if (ucm_note_get(&lower->notes, key) == UCM_NOTE_NONE)
-        ucm_note_put(&lower->notes, key, UCM_NOTE_UNREAD);
+    if (ucm_negative_cache_get(&lower->negative_cache, key) == UCM_FAULT_NONE)
+        ucm_negative_cache_put(&lower->negative_cache, key, UCM_FAULT_READ_FAILED);
     UCM_WARN_LIMITED("load kv cache failed: record %s in %s (%s)", ucm_id_hex(key).text,
-                     name_of(lower), ucm_describe(rc));
+                     lower->stage.name, ucm_strerror(rc));
     return rc;
-}
-
-static int ignore_bytes(struct ucm_read *read, uint64_t end)
-{
-    (void)read, (void)end;
-    return 0;
 }
 
 /* A tier that lists its records but cannot read them would have every hit fail. So after a failed
  * read, a hit counts only once a trial has passed. */
 static bool can_read(struct ucm_lower *lower, const ucm_id *key)
 {
-    if (ucm_note_get(&lower->notes, &any_record) == UCM_NOTE_NONE)
+    if (ucm_negative_cache_get(&lower->negative_cache, &any_record) == UCM_FAULT_NONE)
         return true;
     _Alignas(UCM_IO_ALIGNMENT) uint8_t page[UCM_IO_ALIGNMENT];
     struct ucm_read trial = {.runs = &(struct iovec){page, sizeof page},
                              .run_count = 1,
                              .step_bytes = sizeof page,
-                             .landed = ignore_bytes};
+                             .landed = ucm_ignore_landed};
     return ucm_lower_read(lower, key, &trial) == 0;
 }
 
 /* A lookup that meets a hang gives up far sooner than a load does. */
-static bool is_above_doubt(struct ucm_lower *lower)
+static bool is_index_trusted(struct ucm_lower *lower)
 {
-    return atomic_load(&lower->connected) && ucm_breaker_is_prompt(&lower->breaker) &&
-           ucm_note_get(&lower->notes, &any_record) == UCM_NOTE_NONE;
+    return atomic_load(&lower->connected) && ucm_breaker_is_responsive(&lower->breaker) &&
+           ucm_negative_cache_get(&lower->negative_cache, &any_record) == UCM_FAULT_NONE;
 }
 
 void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
                       bool *found)
 {
-    if (!lower->tier->ops->recall || !is_above_doubt(lower))
+    if (!lower->tier->ops->recall || !is_index_trusted(lower))
         return;
     bool found_above[UCM_MAX_LOOKUP_RECORDS];
     memcpy(found_above, found, count * sizeof *found);
     lower->tier->ops->recall(lower->tier, refs, count, found);
     for (size_t i = 0; i < count; i++)
         if (found[i] && !found_above[i])
-            found[i] = ucm_note_get(&lower->notes, &refs[i].key) != UCM_NOTE_HIDDEN;
+            found[i] =
+                ucm_negative_cache_get(&lower->negative_cache, &refs[i].key) != UCM_FAULT_HIDDEN;
 }
 
 int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
@@ -173,12 +165,13 @@ int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs,
     int rc = lower->tier->ops->lookup(lower->tier, refs, count, found);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
     if (rc < 0)
-        UCM_WARN_LIMITED("look up error in %s (%s): counted as a miss", name_of(lower),
-                         ucm_describe(rc));
+        UCM_WARN_LIMITED("look up error in %s (%s): counted as a miss", lower->stage.name,
+                         ucm_strerror(rc));
     for (size_t i = 0; i < count; i++)
         if (found[i] && !found_above[i])
-            found[i] = ucm_note_get(&lower->notes, &refs[i].key) != UCM_NOTE_HIDDEN &&
-                       can_read(lower, &refs[i].key);
+            found[i] =
+                ucm_negative_cache_get(&lower->negative_cache, &refs[i].key) != UCM_FAULT_HIDDEN &&
+                can_read(lower, &refs[i].key);
     return rc;
 }
 
@@ -190,23 +183,24 @@ static struct ucm_record_ref with_bonus(const struct ucm_lower *lower, struct uc
 }
 
 int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
-                    const struct ucm_lease *record)
+                    const struct ucm_record_buffer *record)
 {
     struct ucm_call call;
     if (!begin(lower, UCM_CALL_WRITE, &call))
         return -ETIMEDOUT;
-    bool replace = ucm_note_get(&lower->notes, &ref->key) != UCM_NOTE_NONE;
+    bool replace = ucm_negative_cache_get(&lower->negative_cache, &ref->key) != UCM_FAULT_NONE;
     struct ucm_record_ref ranked = with_bonus(lower, *ref);
     struct ucm_record bytes = {record->runs, record->run_count, record->bytes};
     int rc = lower->tier->ops->write(lower->tier, &ranked, &bytes, replace);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
     if (rc == 0 && lower->stage.kind != UCM_TIER_EMPTY)
-        ucm_note_metric(UCM_COUNTER, "saved_bytes", name_of(lower), (double)record->bytes);
+        ucm_update_metric(UCM_COUNTER, "saved_bytes", lower->stage.name, (double)record->bytes);
     if (replace && (rc == 0 || ucm_is_denial(rc)))
-        ucm_note_put(&lower->notes, &ref->key, rc == 0 ? UCM_NOTE_NONE : UCM_NOTE_HIDDEN);
+        ucm_negative_cache_put(&lower->negative_cache, &ref->key,
+                               rc == 0 ? UCM_FAULT_NONE : UCM_FAULT_HIDDEN);
     if (rc < 0 && !lower->tier->read_only) /* which it said at start */
         UCM_WARN_LIMITED("dump kv cache failed in %s (%s): the record is not kept there",
-                         name_of(lower), ucm_describe(rc));
+                         lower->stage.name, ucm_strerror(rc));
     return rc;
 }
 
@@ -231,6 +225,6 @@ int ucm_lower_remove(struct ucm_lower *lower, const ucm_id *key)
         rc = lower->tier->ops->remove(lower->tier, key);
         ucm_breaker_end(&lower->breaker, &call, rc < 0);
     }
-    ucm_note_put(&lower->notes, key, rc < 0 ? UCM_NOTE_HIDDEN : UCM_NOTE_NONE);
+    ucm_negative_cache_put(&lower->negative_cache, key, rc < 0 ? UCM_FAULT_HIDDEN : UCM_FAULT_NONE);
     return rc;
 }

@@ -1,23 +1,11 @@
-/* A task is a batch cut into records, and the gate to the caller's memory: a thread touches that
+/* A task is a batch cut into records, and guards the caller's memory: a thread touches that
  * memory only between ucm_task_enter and ucm_task_leave, and never blocks on a tier there. So a
  * task can end while its threads still hang. */
 #ifndef UCM_STORE_TASK_H
 #define UCM_STORE_TASK_H
 
-#include "store/record.h"
-#include "store/store.h"
-
-enum ucm_task_kind {
-    UCM_TASK_LOOKUP,
-    UCM_TASK_LOOKUP_PREFIX,
-    UCM_TASK_LOAD,
-    UCM_TASK_DUMP,
-    UCM_TASK_PREFETCH,
-    UCM_TASK_PIN,
-    UCM_TASK_REMOVE,
-    UCM_TASK_FLUSH,
-    UCM_TASK_SURVEY,
-};
+#include "record/record.h"
+#include "store/batch.h"
 
 /* The blocks of a batch that lie in one record. */
 struct ucm_span {
@@ -27,7 +15,7 @@ struct ucm_span {
     size_t first;                      /* in the batch */
     uint32_t count;
     uint32_t skipped; /* the record's blocks that come before the batch */
-    struct ucm_lease pin;
+    struct ucm_record_buffer pin;
     /* In a copy that stands for a record of another split; else NULL. */
     const struct ucm_layout *split;
     const struct ucm_part *part;
@@ -67,7 +55,7 @@ int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const stru
                     struct ucm_task **out);
 /* Creates a task that runs `run` for each span. Without `out`, nobody will wait for it. */
 int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
-                   enum ucm_crew crew, void (*run)(struct ucm_job *), struct ucm_task **out);
+                   enum ucm_threads threads, void (*run)(struct ucm_job *), struct ucm_task **out);
 
 /* As ucm_task_cancel, also for a task that its caller has freed. */
 void ucm_task_stop(struct ucm_task *task);
@@ -84,9 +72,12 @@ void ucm_task_report(struct ucm_task *task, size_t first, size_t count, int resu
 /* The task may be freed by this call. */
 void ucm_task_end_job(struct ucm_task *task);
 void ucm_span_finish(struct ucm_span *span, int result);
-/* Waits its turn for scratch memory. */
-int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool lingering,
-                          struct ucm_lease *lease);
+/* Hands the buffer to the task, which holds it until it is freed. */
+int ucm_span_hold(struct ucm_span *span, struct ucm_record_buffer *buffer);
+
+/* Waits until scratch memory is available, or the task stops. */
+int ucm_task_take_scratch(struct ucm_task *task, size_t bytes, bool is_partial,
+                          struct ucm_record_buffer *buffer);
 
 static inline struct ucm_shape ucm_span_shape(const struct ucm_span *span)
 {
@@ -98,17 +89,5 @@ static inline bool ucm_task_has_all_shards(const struct ucm_task *task)
 {
     return task->batch.shard_count == task->layout->shard_count;
 }
-
-/* ---- dump.c, load.c ---- */
-
-/* Waits while records are written down to make room. -EEXIST if Cache has the record. */
-int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_lease *lease);
-/* Hands the lease to the task, which holds it until it is freed. */
-int ucm_span_keep_pinned(struct ucm_span *span, struct ucm_lease *lease);
-
-/* ---- batch.c ---- */
-
-/* Fills in the task's batch, layout, spans and results. */
-int ucm_task_take_batch(struct ucm_task *task, const struct ucm_batch *given);
 
 #endif

@@ -11,17 +11,25 @@ from ucm._cli.terminal import CommandError, Exit, progress
 from ucm._cli.units import counted
 from ucm._core import Settings
 from ucm._errors import StoreError
-from ucm._inspection import Errand, Findings, Inspection, Medium, Place, State, Tally
+from ucm._inspection import (
+    Inspection,
+    Medium,
+    NamespaceTotals,
+    ScanOptions,
+    ScanResult,
+    State,
+    TierInfo,
+)
 from ucm._model_notes import read_notes
 
-_NOTHING = Findings([], 0, 0, [], 0, "")
+_NOTHING = ScanResult([], 0, 0, [], 0, "")
 _DEFAULT_TIMEOUT_MS = "30000"
 
 
 @dataclass(frozen=True)
 class Report:
-    place: Place
-    found: Findings
+    place: TierInfo
+    found: ScanResult
     failure: str
 
     @property
@@ -32,22 +40,22 @@ class Report:
         return self.failure
 
 
-def _is_unreadable_pool(place: Place) -> bool:
+def _is_unreadable_pool(place: TierInfo) -> bool:
     return place.medium is Medium.POOL and place.state is State.UNLISTED
 
 
 class Holdings:
     def __init__(self, inspection: Inspection) -> None:
         self._inspection = inspection
-        places = inspection.places()
+        places = inspection.tiers()
         self._pools = [place for place in places if place.medium is Medium.POOL]
         self.places = [place for place in places if not _is_unreadable_pool(place)]
         self._notes = read_notes(self.places)
 
-    def walk(self, title: str, errand: Errand) -> list[Report]:
+    def walk(self, title: str, scan_options: ScanOptions) -> list[Report]:
         """Pools first, so that none writes a record to a tier that has been purged."""
         order = sorted(self.places, key=lambda place: place.medium is not Medium.POOL)
-        return [self._walk(title, place, errand) for place in order]
+        return [self._walk(title, place, scan_options) for place in order]
 
     def erase_pools(self, removals: list[Report]) -> list[Report]:
         """Adds its failures to the reports."""
@@ -62,23 +70,23 @@ class Holdings:
                 reports[pool.index] = replace(report, failure=report.failure or str(error))
         return list(reports.values())
 
-    def _walk(self, title: str, place: Place, errand: Errand) -> Report:
+    def _walk(self, title: str, place: TierInfo, scan_options: ScanOptions) -> Report:
         if not place.is_there:
             return Report(place, _NOTHING, place.failure)
         try:
             with progress(f"{title} {place.tier}", place.steps) as advance:
-                found = self._inspection.walk(place, errand, advance)
+                found = self._inspection.scan(place, scan_options, advance)
         except StoreError as error:
             return Report(place, _NOTHING, str(error))
         more = f", and {counted(found.failures - 1, 'other')}" if found.failures > 1 else ""
         fix = ": check this user's rights there" if found.failures else ""
         failure = found.first_failure + more + fix
-        if found.newer and (errand.verifies or errand.namespaces is not None):
+        if found.newer and (scan_options.verifies or scan_options.namespaces is not None):
             newer = f"a newer UCM wrote {counted(found.newer, 'record')}: use that version"
             return Report(place, replace(found, newer=0), failure or newer)
         return Report(place, found, failure)
 
-    def resize(self, place: Place, budget: int) -> None:
+    def resize(self, place: TierInfo, budget: int) -> None:
         with progress(f"Resizing {place.tier}", None):
             self._inspection.resize(place, budget)
 
@@ -100,7 +108,7 @@ class Holdings:
             raise CommandError(f"{model!r} may be {' or '.join(candidates)}: give the whole name")
         if endings:
             return {key for key, _ in endings}
-        held = {tally.namespace for report in listing() for tally in report.found.tallies}
+        held = {totals.namespace for report in listing() for totals in report.found.namespaces}
         chosen = {key for key in held if len(model) >= 8 and key.hex().startswith(model.lower())}
         if not chosen:
             known = ", ".join(sorted({self.name_of(key) for key in held})[:20]) or "no records"
@@ -124,21 +132,21 @@ class Holdings:
             "records": found.records if is_counted else None,
             "bytes": found.size if is_counted else None,
             "damaged": found.damaged if is_counted else None,
-            "models": [self._model_as_json(tally) for tally in found.tallies],
+            "models": [self._model_as_json(totals) for totals in found.namespaces],
             "gap": report.gap or None,
         }
 
-    def _model_as_json(self, tally: Tally) -> dict[str, Any]:
-        note = self._notes.get(tally.namespace)
+    def _model_as_json(self, totals: NamespaceTotals) -> dict[str, Any]:
+        note = self._notes.get(totals.namespace)
         return {
-            "namespace": tally.namespace.hex(),
+            "namespace": totals.namespace.hex(),
             "names": note.names if note else [],
             "dtype": note.dtype if note else None,
-            "records": tally.records,
-            "blocks": tally.blocks,
-            "bytes": tally.bytes,
-            "oldest_use": _moment(tally.oldest_ns),
-            "newest_use": _moment(tally.newest_ns),
+            "records": totals.records,
+            "blocks": totals.blocks,
+            "bytes": totals.bytes,
+            "oldest_use": _moment(totals.oldest_ns),
+            "newest_use": _moment(totals.newest_ns),
         }
 
 

@@ -60,7 +60,7 @@ def _lines(
             amount = f"{counted(found.records, 'record')} ({size_text(found.size)})"
             lines.append(f"{place.tier}: {verb} {amount} from {place.location}")
         lines += [
-            f"  {holdings.name_of(each.namespace)}: {each.records:,}" for each in found.tallies
+            f"  {holdings.name_of(each.namespace)}: {each.records:,}" for each in found.namespaces
         ]
         if report.gap:
             lines.append(f"{place.tier}: NOT purged, so its records may remain: {report.gap}")
@@ -97,17 +97,17 @@ def purge(
 ) -> None:
     """Remove records and answers by model, by age, by both, or all."""
     from ucm._cli.holdings import holdings_of
-    from ucm._inspection import Errand
+    from ucm._inspection import ScanOptions
     from ucm._purges import announce_purge
     from ucm._serving_settings import ServingSettings
     from ucm.serving._index import answers_file
 
     if everything == (bool(models) or older_than is not None):
         raise CommandError("say what to remove: --model, --older-than or both, or else --all")
-    errand = Errand()
+    scan_options = ScanOptions()
     if older_than is not None:
         age_ns = round(parse_seconds("--older-than", older_than) * 1e9)
-        errand = Errand(used_before_ns=max(time.time_ns() - age_ns, 0))
+        scan_options = ScanOptions(used_before_ns=max(time.time_ns() - age_ns, 0))
 
     given = options.load_config(config)
     file = answers_file((given.serving or ServingSettings()).cache_path)
@@ -115,18 +115,18 @@ def purge(
     untold = None
     with holdings_of(given.store) as holdings:
         if models:
-            listing = functools.cache(lambda: holdings.walk("Listing", Errand()))
+            listing = functools.cache(lambda: holdings.walk("Listing", ScanOptions()))
             chosen = [holdings.namespaces_of(model, listing) for model in models]
-            errand = replace(errand, namespaces=set().union(*chosen))
-        reports = holdings.walk("Listing", errand) if dry_run or not yes else []
+            scan_options = replace(scan_options, namespaces=set().union(*chosen))
+        reports = holdings.walk("Listing", scan_options) if dry_run or not yes else []
         if not dry_run:
             if not yes and (answers or any(report.found.records for report in reports)):
                 _confirm(_lines(holdings, reports, answers, "will remove"))
-            announce_purge(holdings.places, errand)
-            reports = holdings.walk("Purging", replace(errand, removes=True))
-            untold = announce_purge(holdings.places, errand)  # for what was loaded meanwhile
+            announce_purge(holdings.places, scan_options)
+            reports = holdings.walk("Purging", replace(scan_options, removes=True))
+            untold = announce_purge(holdings.places, scan_options)  # for what was loaded meanwhile
             reports = holdings.erase_pools(reports)
-            answers = answers and _purge_answers(file, errand.used_before_ns)
+            answers = answers and _purge_answers(file, scan_options.used_before_ns)
     if as_json:
         print_json(
             {

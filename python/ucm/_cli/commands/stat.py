@@ -33,14 +33,14 @@ def _print(holdings: "Holdings", report: "Report") -> None:
     say(_summary(report))
     rows = [
         (
-            holdings.name_of(tally.namespace),
-            tally.namespace.hex()[:8],
-            f"{tally.records:,}",
-            size_text(tally.bytes),
-            age_text(time.time() - tally.newest_ns / 1e9),
-            age_text(time.time() - tally.oldest_ns / 1e9),
+            holdings.name_of(totals.namespace),
+            totals.namespace.hex()[:8],
+            f"{totals.records:,}",
+            size_text(totals.bytes),
+            age_text(time.time() - totals.newest_ns / 1e9),
+            age_text(time.time() - totals.oldest_ns / 1e9),
         )
-        for tally in report.found.tallies
+        for totals in report.found.namespaces
     ]
     if rows:
         print_table(("Model", "Namespace", "Records", "Size", "Newest", "Oldest"), rows, (0, 1))
@@ -49,10 +49,10 @@ def _print(holdings: "Holdings", report: "Report") -> None:
 def stat(config: options.Config = None, as_json: options.Json = False) -> None:
     """Show what a store holds, by tier and model."""
     from ucm._cli.holdings import holdings_of
-    from ucm._inspection import Errand
+    from ucm._inspection import ScanOptions
 
     with holdings_of(options.load_config(config).store) as holdings:
-        reports = holdings.walk("Listing", Errand())
+        reports = holdings.walk("Listing", ScanOptions())
     others = holdings.other_pools()
     if as_json:
         print_json({"tiers": [holdings.as_json(each) for each in reports], "other_pools": others})

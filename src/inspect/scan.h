@@ -1,0 +1,60 @@
+/* One scan of one tier. */
+#ifndef UCM_INSPECT_SCAN_H
+#define UCM_INSPECT_SCAN_H
+
+#include "inspect/types.h"
+#include "record/record.h"
+#include "tier/cache/pool.h"
+#include "tier/file/directory.h"
+
+#define UCM_SLOTS_PER_STEP 1024
+
+struct ucm_scan {
+    const struct ucm_scan_options *options;
+    struct ucm_pool *pool; /* NULL if there is none */
+    pthread_mutex_t lock;  /* for the rest */
+    struct ucm_scan_result *result;
+    struct ucm_namespace_totals *namespaces;
+    size_t namespace_room;
+};
+
+static inline bool ucm_scan_is_purge(const struct ucm_scan *scan)
+{
+    return scan->options->removes && !scan->options->only_damaged;
+}
+
+/* ---- scan.c ---- */
+
+/* Counts a record, and removes it if the options say so. `outcome` is from ucm_record_audit. */
+void ucm_scan_record(struct ucm_scan *scan, struct ucm_record_source *source,
+                     const struct ucm_record_info *header, int outcome, const char *location);
+/* Takes a record out of Cache, if there is one and it has it. */
+int ucm_scan_uncache(const struct ucm_scan *scan, const ucm_id *key);
+/* -EBADMSG if the file ends first. */
+int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset);
+uint64_t ucm_scan_failures(struct ucm_scan *scan);
+/* As in "cannot `action` `location`/`name`"; the name may be empty. */
+void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *location,
+                   const char *name, int rc);
+
+/* ---- scan_pool.c ---- */
+
+void ucm_scan_slots(struct ucm_scan *scan, uint32_t step);
+
+/* ---- scan_files.c ---- */
+
+void ucm_scan_bucket(struct ucm_scan *scan, const struct ucm_directory *directory, unsigned bucket);
+
+/* ---- scan_objects.c ---- */
+
+struct ucm_s3_source {
+    const char *url;
+    struct ucm_tier *tier;
+    struct ucm_s3_client *client;
+    int64_t timeout_ns;
+};
+
+void ucm_scan_objects(struct ucm_scan *scan, const struct ucm_s3_source *objects,
+                      uint8_t first_byte);
+
+#endif

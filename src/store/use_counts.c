@@ -1,0 +1,42 @@
+#include "store/use_counts.h"
+
+#include "base/sys.h"
+
+#include <sys/mman.h>
+
+static struct ucm_history make_own_history(void)
+{
+    size_t bytes = ucm_history_bytes(UCM_HISTORY_MAX_SETS);
+    struct ucm_history history = {ucm_map(-1, bytes), UCM_HISTORY_MAX_SETS};
+    if (history.memory) /* or each key of a lookup would be on a page of its own */
+        UCM_SYS(madvise, history.memory, bytes, MADV_HUGEPAGE);
+    return history;
+}
+
+void ucm_use_counts_open(struct ucm_store *store)
+{
+    store->history = store->cache ? *ucm_cache_history(store->cache) : make_own_history();
+    for (size_t i = 0; i < store->lower_count && store->history.memory; i++)
+        store->lowers[i].bonus = &store->history.memory->bonuses[ucm_tier_index(store, i)];
+}
+
+void ucm_use_counts_close(struct ucm_store *store)
+{
+    if (!store->cache && store->history.memory)
+        munmap(store->history.memory, ucm_history_bytes(store->history.set_count));
+}
+
+void ucm_count_uses(struct ucm_store *store, const struct ucm_chain *chain,
+                    enum ucm_counting counting)
+{
+    if (!store->history.memory)
+        return;
+    size_t tiers = ucm_tier_count(store);
+    uint32_t tick = ucm_history_use(&store->history, chain, counting, tiers);
+    for (size_t i = 0; i < tiers && counting == UCM_COUNT_ALL; i++) {
+        struct ucm_tier *tier = ucm_tier_at(store, i);
+        struct ucm_bonus *bonus = &store->history.memory->bonuses[i];
+        if (tier->ops->room && ucm_bonus_is_due(bonus, tick))
+            ucm_bonus_tune(bonus, tick, chain->used_at_ns, tier->ops->room(tier));
+    }
+}

@@ -1,0 +1,187 @@
+#include "tier/file/dir_scan.h"
+
+#include "base/clock.h"
+#include "base/sys.h"
+#include "base/util.h"
+#include "tier/file/mount.h"
+#include "tier/file/server_clock.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#define ORPHAN_AGE (600 * UCM_SECOND)
+#define CLOCK_SKEW_SECONDS 86400
+
+int64_t ucm_file_rank(const struct stat *file, int64_t now)
+{
+    /* What a wrong clock has put far ahead would outlast all that is in use. */
+    time_t latest = now / UCM_SECOND + CLOCK_SKEW_SECONDS;
+    bool is_plausible = file->st_mtim.tv_sec >= 0 && file->st_mtim.tv_sec <= latest;
+    return is_plausible ? ucm_nanoseconds(file->st_mtim) : 0;
+}
+
+/* A bonus also puts mtime ahead, so only the time at which it was set shows a clock step. That is
+ * ctime; or atime, for a server that keeps no ctime or a writer whose clock was not the
+ * server's. */
+int64_t ucm_file_order(const struct stat *file, int64_t now)
+{
+    time_t latest = (now + UCM_CLOCK_TOLERANCE) / UCM_SECOND;
+    if (file->st_mtim.tv_sec <= latest || file->st_mtim.tv_sec > UINT32_MAX ||
+        (file->st_ctim.tv_sec <= latest && file->st_atim.tv_sec <= latest))
+        return ucm_file_rank(file, now);
+    return ucm_nanoseconds(file->st_mtim) - INT64_MAX / 2;
+}
+
+/* Writers go on ranking files during a scan. */
+static int64_t order_of(const struct ucm_dir_scan *scan, const struct stat *file)
+{
+    return ucm_file_order(file, scan->now + ucm_now() - scan->began);
+}
+
+static void consider(struct ucm_dir_scan *scan, const ucm_id *key, const struct stat *file)
+{
+    int64_t order = -order_of(scan, file);
+    uint32_t item = scan->heap_size;
+    if (item == UCM_MAX_CANDIDATES) {
+        item = ucm_heap_first(&scan->heap);
+        if (scan->nodes[item].order >= order)
+            return;
+        ucm_heap_remove(&scan->heap, item);
+    }
+    scan->candidates[item] = (struct ucm_candidate){*key, (uint64_t)file->st_size};
+    ucm_heap_push(&scan->heap, item, order);
+}
+
+static bool is_locked(int directory, const char *name)
+{
+    int fd = UCM_SYS(openat, directory, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0)
+        return true;
+    bool locked = ucm_bytes_are_locked(fd, 0, 1);
+    ucm_close(fd);
+    return locked;
+}
+
+/* NFS gives such a name to a file that is removed while open, and removes it at the close. A host
+ * that crashes never does. */
+static bool is_removed_but_open(const char *name)
+{
+    return strncmp(name, ".nfs", 4) == 0 && name[4] != '\0' &&
+           name[4 + strspn(name + 4, "0123456789abcdef")] == '\0';
+}
+
+/* Some mounts keep their locks on each host, so another host's writer is judged by time alone. */
+static bool is_orphan(const struct ucm_dir_scan *scan, int directory, const char *name,
+                      const struct stat *file)
+{
+    struct ucm_file_name parsed = ucm_parse_file_name(name);
+    return scan->now - ucm_nanoseconds(file->st_ctim) > ORPHAN_AGE ||
+           (parsed.kind == UCM_FILE_TEMPORARY &&
+            parsed.host == ucm_host_of(scan->directory, scan->bucket) &&
+            !is_locked(directory, name));
+}
+
+/* A record's cached attributes will do, since its size never changes and its rank is checked again
+ * before it goes. That saves a round trip for each. */
+static int examine(const struct ucm_dir_scan *scan, int directory, const char *name,
+                   struct stat *file)
+{
+    int rc = UCM_SYS(fstatat, directory, name, file, AT_SYMLINK_NOFOLLOW);
+    if (!scan->directory->is_shared ||
+        (rc == 0 && ucm_parse_file_name(name).kind == UCM_FILE_RECORD))
+        return rc;
+    struct ucm_path path;
+    ucm_bucket_path(scan->directory, scan->bucket, &path);
+    size_t length = strlen(path.text);
+    snprintf(path.text + length, sizeof path.text - length, "/%s", name);
+    rc = ucm_mount_refresh_quickly(path.text);
+    return rc < 0 ? rc : UCM_SYS(lstat, path.text, file);
+}
+
+static int count_file(int directory, const char *name, void *state)
+{
+    struct ucm_dir_scan *scan = state;
+    struct ucm_file_name parsed = ucm_parse_file_name(name);
+    if (parsed.kind == UCM_FILE_FOREIGN ? !is_removed_but_open(name)
+                                        : ucm_bucket_of(&parsed.key) != scan->bucket)
+        return 0;
+    struct stat file = {0};
+    int rc = examine(scan, directory, name, &file);
+    if (ucm_is_gone(rc) && parsed.kind == UCM_FILE_TEMPORARY) /* published since it was listed */
+        rc = examine(scan, directory, ucm_id_hex(&parsed.key).text, &file);
+    if (rc < 0)
+        return ucm_is_gone(rc) ? 0 : rc;
+    if (parsed.kind == UCM_FILE_RECORD)
+        consider(scan, &parsed.key, &file);
+    else if (is_orphan(scan, directory, name, &file) && UCM_SYS(unlinkat, directory, name, 0) == 0)
+        return 0;
+    scan->total_bytes += (uint64_t)file.st_size;
+    scan->files[scan->bucket]++;
+    return 0;
+}
+
+static bool remove_if_empty(const struct ucm_dir_scan *scan, unsigned bucket)
+{
+    struct ucm_path path;
+    ucm_bucket_path(scan->directory, bucket, &path);
+    return scan->files[bucket] == 0 && UCM_SYS(rmdir, path.text) == 0;
+}
+
+static int count_bucket(struct ucm_dir_scan *scan)
+{
+    struct ucm_path path;
+    ucm_bucket_path(scan->directory, scan->bucket, &path);
+    scan->files[scan->bucket] = 0;
+    int rc = scan->directory->is_shared ? ucm_mount_refresh_quickly(path.text) : 0;
+    if (rc == 0)
+        rc = ucm_list_directory(path.text, count_file, scan);
+    if (rc == 0 && !remove_if_empty(scan, scan->bucket))
+        scan->total_bytes += UCM_BUCKET_BYTES;
+    /* A bucket that cannot be entered takes no writes either, and must not stop the others. */
+    return ucm_is_config_error(rc) || rc == -ESTALE ? 0 : rc;
+}
+
+int ucm_dir_scan_run(struct ucm_dir_scan *scan, const struct ucm_directory *directory,
+                     bool (*should_continue)(void *state), void *state)
+{
+    scan->directory = directory;
+    scan->total_bytes = scan->heap_size = 0;
+    scan->heap = (struct ucm_heap){&scan->heap_size, scan->items, scan->nodes};
+    bool exists[UCM_FAN_OUT] = {false};
+    scan->began = ucm_now();
+    int rc = ucm_server_time(directory, &scan->now);
+    if (rc == 0)
+        rc = ucm_directory_find_buckets(directory, exists);
+    for (scan->bucket = 0; scan->bucket < UCM_FAN_OUT && rc >= 0; scan->bucket++)
+        if (exists[scan->bucket])
+            rc = should_continue(state) ? count_bucket(scan) : -ECANCELED;
+
+    /* Each removal frees the heap's last place, which makes this a heapsort. */
+    scan->count = scan->heap_size;
+    while (scan->heap_size > 0) {
+        uint32_t highest = ucm_heap_first(&scan->heap);
+        ucm_heap_remove(&scan->heap, highest);
+        scan->items[scan->heap_size] = highest;
+    }
+    return rc < 0 ? rc : 0;
+}
+
+static bool has_risen(const struct ucm_dir_scan *scan, uint32_t item, const struct ucm_path *path)
+{
+    struct stat file = {0};
+    return scan->directory->is_shared && ucm_mount_refresh_quickly(path->text) == 0 &&
+           UCM_SYS(lstat, path->text, &file) == 0 &&
+           order_of(scan, &file) > -scan->nodes[item].order;
+}
+
+uint64_t ucm_dir_scan_evict(struct ucm_dir_scan *scan, uint32_t nth)
+{
+    const struct ucm_candidate *victim = &scan->candidates[scan->items[nth]];
+    struct ucm_path path;
+    ucm_record_path(scan->directory, &victim->key, &path);
+    if (has_risen(scan, scan->items[nth], &path) || UCM_SYS(unlink, path.text) < 0)
+        return 0;
+    unsigned bucket = ucm_bucket_of(&victim->key);
+    scan->files[bucket]--;
+    return victim->bytes + (remove_if_empty(scan, bucket) ? UCM_BUCKET_BYTES : 0);
+}
