@@ -1,5 +1,5 @@
 .PHONY: demo disaggregation test check bench gpu-check lint format docs lock test-c test-sanitizers \
-        test-fuzz test-python test-backends test-protocol test-vllm test-engine soak \
+        test-fuzz test-python test-backends test-scheduler test-vllm test-engine soak \
         build-packages test-packages fuzz-packages backend-packages c-release c-sanitizers \
         c-arm64 test-arm64 arm64-packages wheel
 
@@ -118,11 +118,11 @@ run = echo $(1) | xargs -n 2 -P $(JOBS) sh -c \
 ON_EACH_VLLM := tests/engine/test_versions.py tests/engine/test_nixl.py
 ON_NEWEST_VLLM := tests/engine/test_first_run.py tests/engine/test_features.py
 
-test-protocol: .venv/ucm-installed $(VLLMS)
-	$(call run,$(call on,$(VERSION),tests/protocol))
+test-scheduler: .venv/ucm-installed $(VLLMS)
+	$(call run,$(call on,$(VERSION),tests/scheduler))
 
 test-vllm: .venv/ucm-installed .venv/nixl-installed $(VLLMS) wheel
-	$(call run,$(call on,$(VERSION),tests/protocol) \
+	$(call run,$(call on,$(VERSION),tests/scheduler) \
 	    $(call on,$(lastword $(VERSION)),$(ON_NEWEST_VLLM)) $(call on,$(VERSION),$(ON_EACH_VLLM)))
 
 # Two files at a time, as an engine spends most of its life starting, on one core. The longest go

@@ -8,10 +8,10 @@ import pydantic
 
 from harness import manual_rows
 from harness.manual_rows import Row
-from ucm._config import Options
 from ucm._metrics.catalogue import CATALOGUE, MISS_REASONS, Kind
-from ucm._store_settings import STORE_KEYS
-from ucm._upstream_settings import UNNEEDED_STORE_KEYS, UNNEEDED_TOP_KEYS
+from ucm._settings.config import Options
+from ucm._settings.store import STORE_KEYS
+from ucm._settings.upstream import UNNEEDED_STORE_KEYS, UNNEEDED_TOP_KEYS
 from ucm.serving import Features, HandlerConfig
 
 DOCS = Path(__file__).parents[1] / "docs"

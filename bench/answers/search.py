@@ -12,7 +12,7 @@ from bench.common.figures import UCM, UCM_AGAIN, Figure, speed_figure
 from bench.common.options import Options
 from bench.common.trials import interleave, say
 from ucm import _native
-from ucm._serving_settings import EMBEDDING_MODEL, SIMILARITY_THRESHOLD
+from ucm._settings.serving import EMBEDDING_MODEL, SIMILARITY_THRESHOLD
 from ucm.serving._embedder import Vector, load_embedder
 from ucm.serving._index import AnswerIndex
 from ucm.serving._question import Question

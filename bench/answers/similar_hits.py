@@ -8,7 +8,7 @@ from bench.answers.pairs import EVERYDAY, FREER, Pair, read_pairs
 from bench.common.figures import Figure
 from bench.common.options import Options
 from bench.common.trials import say
-from ucm._serving_settings import EMBEDDING_MODEL, SIMILARITY_THRESHOLD
+from ucm._settings.serving import EMBEDDING_MODEL, SIMILARITY_THRESHOLD
 from ucm.serving._embedder import load_embedder
 from ucm.serving._index import AnswerIndex
 from ucm.serving._question import Question

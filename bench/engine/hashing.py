@@ -23,8 +23,8 @@ Hasher = Callable[[Any], Sized]
 
 
 def _ucm(block_tokens: int) -> Hasher:
-    from ucm._config import Options as ConnectorOptions
-    from ucm.integration.vllm._chains import Chains, RequestChain
+    from ucm._settings.config import Options as ConnectorOptions
+    from ucm.integration.vllm._identity.chains import Chains, RequestChain
 
     config = SimpleNamespace(
         num_prefill_lookahead_tokens=0,

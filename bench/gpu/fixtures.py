@@ -11,7 +11,7 @@ import torch
 
 from harness.workspace import temporary_workspace
 from ucm._core import Blocks, Layout
-from ucm._store_settings import native_settings
+from ucm._settings.store import native_settings
 from ucm._transfer.pages import Pages
 from ucm._transfer.path import NativePath, Path, Share, Transfer
 from ucm._transfer.torch_path import TorchPath

@@ -25,7 +25,7 @@ from harness.backends.base import Client, Networked
 from harness.relay import delaying_relay
 from harness.workspace import temporary_workspace
 from ucm._core import Blocks, Layout, Memory, Store
-from ucm._store_settings import native_settings
+from ucm._settings.store import native_settings
 
 _MOST_BYTES = 384 << 20
 _LOOKUP_BLOCKS = 1000

@@ -1,4 +1,4 @@
-"""The versions of vLLM that UCM works with. `integration/vllm/_compat.py` has how they differ."""
+"""The versions of vLLM that UCM works with. `_engine/compat.py` has how they differ."""
 
 from ucm._errors import BadInputError
 

@@ -1,6 +1,6 @@
 from typing import Any
 
-from ucm._config import FILE_KEY, read_config
+from ucm._settings.config import FILE_KEY, read_config
 
 
 class Config:

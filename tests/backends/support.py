@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from ucm._core import Blocks, Layout, Memory, Store, leading_successes
-from ucm._store_settings import native_settings
+from ucm._settings.store import native_settings
 
 SHARDS = [[40_000, 20_001], [70_003], [1]]
 RECORD_BLOCKS = 4

@@ -13,9 +13,9 @@ from tests.backends.support import Prompt, eventually, run_store_program
 from ucm._bridge import mooncake, mooncake_client
 from ucm._bridge.medium import Transfer
 from ucm._bridge.settings import MooncakeOptions
-from ucm._config import read_config
 from ucm._core import Store
 from ucm._errors import BadInputError, StoreError
+from ucm._settings.config import read_config
 from ucm.store.factory import UcmConnectorFactory
 from ucm.store.factory_v1 import UcmConnectorFactoryV1
 

@@ -27,7 +27,7 @@ import json, sys
 from tests.backends.support import Prompt, eventually
 from ucm._core import Blocks, Store
 from ucm._errors import StoreError
-from ucm._store_settings import native_settings
+from ucm._settings.store import native_settings
 
 def saves(prompt):
     try:

@@ -9,9 +9,9 @@ from harness.backends.python_store import PythonStore
 from tests.backends import conformance
 from tests.backends.conformance import ABOVE, assert_service_resumes, flipped
 from tests.backends.support import Prompt, eventually, run_store_program
-from ucm._config import read_config
 from ucm._core import Store
 from ucm._errors import BadInputError, StoreError
+from ucm._settings.config import read_config
 
 BACKEND = PythonStore
 

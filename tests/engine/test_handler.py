@@ -22,7 +22,7 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 from harness.manual import DOCS
 from tests.engine.chatting import make_chat_model
 from tests.engine.models import make_adapter, rewrite_weights
-from ucm.integration.vllm._served_model import ServedModel
+from ucm.integration.vllm._serving.served_model import ServedModel
 from ucm.serving import (
     HandlerConfig,
     NLPEnhancedVLLMHandler,

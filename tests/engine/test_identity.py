@@ -19,12 +19,12 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from tests.engine.support import eventually
-from ucm._config import Options
 from ucm._core import Part
 from ucm._ids import split_ids
-from ucm.integration.vllm._chains import Chains, RequestChain
-from ucm.integration.vllm._messages import Greeting
-from ucm.integration.vllm._namespace import engine_namespace
+from ucm._prefix.messages import Greeting
+from ucm._settings.config import Options
+from ucm.integration.vllm._identity.chains import Chains, RequestChain
+from ucm.integration.vllm._identity.namespaces import engine_namespace
 from ucm.integration.vllm.ucm_connector import RequestHasher
 
 GREETING = Greeting([Part(heads=2)], [["a layer"]], ["a format"], {})

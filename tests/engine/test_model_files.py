@@ -26,14 +26,16 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from harness.hub import serving_hub
 from tests.engine.support import eventually
-from ucm._config import Options
 from ucm._core import Part
-from ucm._serving_settings import ServingSettings
-from ucm.integration.vllm import _file_digests, _served_model, _weights
-from ucm.integration.vllm._file_digests import UnknownContentError, digest_files
-from ucm.integration.vllm._messages import Greeting
-from ucm.integration.vllm._model_files import draft_files, model_files
-from ucm.integration.vllm._namespace import engine_namespace
+from ucm._prefix.messages import Greeting
+from ucm._settings.config import Options
+from ucm._settings.serving import ServingSettings
+from ucm._weights import file_digests
+from ucm._weights.file_digests import UnknownContentError, digest_files
+from ucm._weights.model_files import draft_files, model_files
+from ucm.integration.vllm._identity import model_digest
+from ucm.integration.vllm._identity.namespaces import engine_namespace
+from ucm.integration.vllm._serving.served_model import ServedModel
 
 GREETING = Greeting([Part(heads=2)], [["a layer"]], ["a format"], {})
 LATER = 2**62
@@ -458,7 +460,7 @@ def test_a_data_parallel_engine_notices_a_change_too(tmp_path, ucm_log):
 def test_no_error_reaches_the_engine(tmp_path, ucm_log):
     config = engine_of(write(tmp_path, SINGLE | {"processor_config.json": "{"}))
     config.model_config.multimodal_config = config.model_config.trust_remote_code = True
-    _weights.start_hashing(config, Options())
+    model_digest.start_hashing(config, Options())
     assert len(space(config).result(0)) == 16
     assert "private to this run" in ucm_log.text
 
@@ -467,23 +469,23 @@ def test_no_error_reaches_the_engine(tmp_path, ucm_log):
 def large(monkeypatch, ucm_log):
     """Any file counts as large, and its hash ends once `go` is set."""
     ucm_log.set_level(logging.INFO, "ucm")
-    hashing, real_hash = SimpleNamespace(go=threading.Event(), files=[]), _file_digests._hash
+    hashing, real_hash = SimpleNamespace(go=threading.Event(), files=[]), file_digests._hash
 
     def held_hash(file):
         hashing.files.append(file)
         assert hashing.go.wait(60)
         return real_hash(file)
 
-    monkeypatch.setattr(_file_digests, "_hash", held_hash)
-    monkeypatch.setattr(_weights, "_LITTLE_BYTES", 0)
-    monkeypatch.setattr(_weights, "_WAIT_FOR_MORE", 0)
+    monkeypatch.setattr(file_digests, "_hash", held_hash)
+    monkeypatch.setattr(model_digest, "_LITTLE_BYTES", 0)
+    monkeypatch.setattr(model_digest, "_WAIT_FOR_MORE", 0)
     yield hashing
     hashing.go.set()
 
 
 def test_a_large_hash_starts_early_and_goes_on_in_the_background(tmp_path, large, ucm_log):
     config = engine_of(write(tmp_path, SINGLE))
-    _weights.start_hashing(config, Options())
+    model_digest.start_hashing(config, Options())
     eventually(lambda: large.files)
     pending = space(config)
     assert not pending.done()
@@ -510,7 +512,7 @@ def served(folder, tokenizer=None):
     config = EngineArgs(model=str(folder), enforce_eager=True).create_engine_config()
     engine = SimpleNamespace(vllm_config=config, renderer=SimpleNamespace(tokenizer=tokenizer))
     engine.engine_core = SimpleNamespace(_call_utility_async=None)
-    return _served_model.ServedModel(engine, ServingSettings())
+    return ServedModel(engine, ServingSettings())
 
 
 def test_answers_bypass_the_cache_until_a_large_hash_ends(model, tmp_path, large):

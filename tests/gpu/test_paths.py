@@ -10,7 +10,7 @@ import torch
 from ucm._core import Blocks, Layout, Part
 from ucm._errors import BadInputError, StoreError
 from ucm._metrics import registry
-from ucm._store_settings import native_settings
+from ucm._settings.store import native_settings
 from ucm._transfer import torch_path
 from ucm._transfer.choice import open_path
 from ucm._transfer.pages import Pages, tensors_of

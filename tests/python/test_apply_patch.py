@@ -10,7 +10,7 @@ class Worker:
     model_runner = "runner"
 
     def execute_model(self, scheduler_output):
-        from ucm.integration.vllm.patch._worker_steps import current
+        from ucm.integration.vllm._patches.worker_steps import current
         return current.scheduler_output, current.runner
 """
 FACTORY = """

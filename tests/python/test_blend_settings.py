@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ucm._config import read_config
+from ucm._settings.config import read_config
 
 
 def chosen(method):

@@ -14,10 +14,10 @@ import pytest
 from harness import damage
 from harness.cli import ucm, write_config
 from tests.python.test_formats import crc32c
-from ucm import _model_notes
-from ucm._config import read_config
 from ucm._core import Blocks, Layout, Memory, Store
-from ucm._model_notes import Note, leave_note
+from ucm._inspection import model_notes
+from ucm._inspection.model_notes import Note, leave_note
+from ucm._settings.config import read_config
 
 LLAMA, QWEN, NAMELESS = b"\x11" * 16, b"\x22" * 16, b"\xab" * 16
 SHARDS = [5000, 300_000, 8]  # across extents, and longer than a read
@@ -359,7 +359,7 @@ def test_an_unclear_purge_is_refused(rig, flags, message):
 
 
 def test_notes_are_private_merged_and_few_and_a_broken_one_is_ignored(rig, monkeypatch):
-    monkeypatch.setattr(_model_notes, "_MOST_NOTES", 2)
+    monkeypatch.setattr(model_notes, "_MOST_NOTES", 2)
     root = rig.workspace.disk / "ucm-v1"
     (oldest := root / f"{NAMELESS.hex()}.model").touch()
     os.utime(oldest, (0, 0))

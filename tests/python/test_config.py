@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from ucm._config import Options, read_config
 from ucm._core import Store
-from ucm._store_settings import without_cache
+from ucm._settings.config import Options, read_config
+from ucm._settings.store import without_cache
 from ucm.utils import Config
 
 ROOT = Path(__file__).parents[2]

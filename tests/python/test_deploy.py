@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ucm._config import read_config
 from ucm._core import Store
+from ucm._settings.config import read_config
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ucm.integration.vllm import _file_digests
-from ucm.integration.vllm._file_digests import ModelFile, UnknownContentError, digest_files
+from ucm._weights import file_digests
+from ucm._weights.file_digests import ModelFile, UnknownContentError, digest_files
 
 LATER = 2**62
 
@@ -39,12 +39,12 @@ def test_contents_count_and_names_do_not(weights, tmp_path):
 
 def test_a_file_is_read_once(weights, monkeypatch):
     original = digest_files([weights], LATER)
-    monkeypatch.setattr(_file_digests, "_READ_BYTES", 0)  # another read would find it empty
+    monkeypatch.setattr(file_digests, "_READ_BYTES", 0)  # another read would find it empty
     assert digest_files([weights], LATER) == original
 
 
 def test_a_file_system_that_keeps_no_times_gives_no_stale_digest(weights, monkeypatch):
-    monkeypatch.setattr(_file_digests, "identity", lambda _: "the same for every image")
+    monkeypatch.setattr(file_digests, "identity", lambda _: "the same for every image")
     digests = set()
     for tensor in (b"a", b"b"):
         weights.write_bytes(b"header" * 50_000 + tensor * 100_000)
@@ -73,7 +73,7 @@ def test_files_with_roles_cannot_trade_them(weights, tmp_path):
 
 def test_a_file_that_is_being_hashed_is_not_hashed_again(weights, monkeypatch):
     reads, locks, second_asks = [], [], threading.Event()
-    real_hash, real_flock = _file_digests._hash, fcntl.flock
+    real_hash, real_flock = file_digests._hash, fcntl.flock
 
     def flock(stream, operation):
         locks.append(operation)
@@ -87,7 +87,7 @@ def test_a_file_that_is_being_hashed_is_not_hashed_again(weights, monkeypatch):
         return real_hash(file)
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(_file_digests, "_hash", slow_hash)
+    monkeypatch.setattr(file_digests, "_hash", slow_hash)
     with ThreadPoolExecutor(2) as threads:
         one, other = threads.map(digest_files, [[weights]] * 2, [LATER] * 2)
     assert (one, len(reads)) == (other, 1)
@@ -104,7 +104,7 @@ def test_a_damaged_or_unwritable_memo_costs_only_time(weights, tmp_path, monkeyp
 
 
 def test_a_file_that_changes_while_it_is_hashed_is_unknown(weights, monkeypatch):
-    monkeypatch.setattr(_file_digests, "_hash", lambda file: overwrite(file, b"Weights"))
+    monkeypatch.setattr(file_digests, "_hash", lambda file: overwrite(file, b"Weights"))
     with pytest.raises(UnknownContentError, match="changed while it was read"):
         digest_files([weights], LATER)
 
@@ -113,8 +113,8 @@ def test_a_hash_that_never_ends_does_not_hold_the_process(weights, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     script = f"""
 import pathlib
-from ucm.integration.vllm._background import in_background
-from ucm.integration.vllm._file_digests import digest_files
+from ucm._weights.background import in_background
+from ucm._weights.file_digests import digest_files
 pipe = pathlib.Path("{tmp_path}/pipe")
 in_background(lambda: digest_files([pipe], {LATER}))
 writer = pipe.open("w")

@@ -11,7 +11,7 @@ import pytest
 
 from ucm import _ids
 from ucm._core import Blocks, Layout, Memory, Part, Store
-from ucm._store_settings import native_settings
+from ucm._settings.store import native_settings
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests/fixtures/format-1"

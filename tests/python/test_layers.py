@@ -9,13 +9,13 @@ ROOT = Path(__file__).parents[2]
 
 # A module is in the first layer that has its whole name, or else in the last that has a pattern.
 PYTHON_LAYERS = {
-    "base": "ucm ucm._errors ucm._native ucm._rate_limit ucm.logger ucm._ids ucm._names",
-    "files": "ucm._config_file ucm._upstream_settings ucm._shared_memory",
+    "base": "ucm ucm._errors ucm._native ucm._rate_limit ucm.logger ucm._ids ucm._settings.names",
+    "files": "ucm._settings.config_file ucm._settings.upstream ucm._shared_memory",
     "versions": "ucm._vllm_versions",
     "metrics": "ucm._metrics* ucm.observability ucm.shared*",
-    "store": "ucm._bridge* ucm._core ucm._store_settings ucm.store*",
-    "inspection": "ucm._inspection ucm._model_notes ucm._purges",
-    "settings": "ucm._sparse_settings* ucm._serving_settings ucm._config ucm.utils",
+    "store": "ucm._bridge* ucm._core ucm._settings.store ucm.store*",
+    "inspection": "ucm._inspection.scan ucm._inspection.model_notes ucm._inspection.purges",
+    "settings": "ucm._sparse_settings* ucm._settings.serving ucm._settings.config ucm.utils",
     "transfer": "ucm._transfer*",
     "kernels": """ucm.sparse ucm.sparse._model ucm.sparse._kernels ucm.sparse._nvrtc
         ucm.sparse._cuda_kernels ucm.sparse._rotation ucm.sparse._attention

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from harness.manual import refreshed
-from ucm._config import read_config
+from ucm._settings.config import read_config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]

@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from ucm.integration.vllm._loads import RunningLoad
-from ucm.integration.vllm._messages import Patience, Timing
-from ucm.integration.vllm._policy import Offer, Policy
+from ucm._prefix.messages import Patience, Timing
+from ucm._prefix.scheduler.policy import Offer, Policy
+from ucm._prefix.worker.loads import RunningLoad
 
 RECORD, TOKENS = 128, 4096  # a token is a byte
 TOKEN_SECONDS = 0.001

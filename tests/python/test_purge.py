@@ -10,7 +10,7 @@ import pytest
 
 from tests.python.test_cli_store import LAYOUT, LLAMA, QWEN, Rig
 from ucm._core import Blocks, Layout, Memory, Store
-from ucm._model_notes import Note, leave_note
+from ucm._inspection.model_notes import Note, leave_note
 from ucm.serving import AnswerCache
 
 SECRET = b"SECRET-KV-BYTES."

@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
-from ucm._config import read_config
-from ucm._serving_settings import ServingSettings
+from ucm._settings.config import read_config
+from ucm._settings.serving import ServingSettings
 from ucm.serving import (
     CacheOutputProcessor,
     CacheRequestManager,
@@ -20,7 +20,7 @@ from ucm.serving import (
     RequestTimeoutError,
 )
 from ucm.serving._answers import Answers
-from ucm.serving._flight import Ending
+from ucm.serving._coalescing import Ending
 from ucm.serving._policy import parse_cache_control, policy_of
 from ucm.serving._question import Question
 

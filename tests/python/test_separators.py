@@ -9,7 +9,7 @@ import transformers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ucm._ids import as_words
-from ucm.sparse._blend.separators import MOST_CHUNKS, by_text, by_tokens
+from ucm.integration.vllm._sparse.blend.separators import MOST_CHUNKS, by_text, by_tokens
 
 DOCUMENTS = ["The licence is free.", "2. Grant of (some) rights", "You may copy it", '"Work" means']
 

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from ucm._config import read_config
-from ucm._sparse_settings.presets import NEVER, PRESETS
+from ucm._settings.config import read_config
+from ucm._settings.sparse.presets import NEVER, PRESETS
 
 BLOCK = 128
 WINDOWS = {"init_window_sz": 1, "local_window_sz": 2}

@@ -2,7 +2,7 @@ import errno
 
 from tests.backends.support import RECORD_BLOCKS, Prompt
 from ucm._core import Layout, Store
-from ucm._store_settings import native_settings
+from ucm._settings.store import native_settings
 
 
 def test_a_survey_tells_each_tier_apart_and_saves_no_record_from_eviction(workspace):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ucm._config import read_config
 from ucm._core import Store
 from ucm._metrics.listing import read_listing
+from ucm._settings.config import read_config
 
 
 def config(store=(), **top):

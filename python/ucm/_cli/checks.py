@@ -19,7 +19,7 @@ from ucm._cli.terminal import CommandError
 from ucm._cli.units import budget_text, size_text
 from ucm._core import Settings
 from ucm._errors import BadInputError, StoreError
-from ucm._inspection import FORMAT_DIRECTORY, Medium, Origin, TierInfo, tiers_of
+from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, Origin, TierInfo, tiers_of
 from ucm._shared_memory import room_for_a_pool
 from ucm._vllm_versions import INSTALL, TESTED_VERSIONS, check_version
 

@@ -11,7 +11,8 @@ from ucm._cli.terminal import CommandError, Exit, progress
 from ucm._cli.units import counted
 from ucm._core import Settings
 from ucm._errors import StoreError
-from ucm._inspection import (
+from ucm._inspection.model_notes import read_notes
+from ucm._inspection.scan import (
     Inspection,
     Medium,
     NamespaceTotals,
@@ -20,7 +21,6 @@ from ucm._inspection import (
     State,
     TierInfo,
 )
-from ucm._model_notes import read_notes
 
 _NOTHING = ScanResult([], 0, 0, [], 0, "")
 _DEFAULT_TIMEOUT_MS = "30000"

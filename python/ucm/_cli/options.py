@@ -8,7 +8,7 @@ import typer
 from ucm._cli.terminal import remark
 
 if TYPE_CHECKING:
-    from ucm._config import ConnectorConfig
+    from ucm._settings.config import ConnectorConfig
 
 Config = Annotated[
     Path | None,
@@ -30,7 +30,7 @@ BytesPerToken = Annotated[
 
 
 def load_config(file: Path | None) -> "ConnectorConfig":
-    from ucm._config import FILE_KEY, read_config
+    from ucm._settings.config import FILE_KEY, read_config
 
     config = read_config({FILE_KEY: str(file)} if file else None)
     for warning in config.warnings:

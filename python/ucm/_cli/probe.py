@@ -16,9 +16,9 @@ import numpy as np
 
 from ucm._core import Blocks, Layout, Memory, Settings, Store
 from ucm._errors import StoreError
-from ucm._inspection import Medium, TierInfo
+from ucm._inspection.scan import Medium, TierInfo
 from ucm._native import ID_BYTES
-from ucm._store_settings import is_third_party_key
+from ucm._settings.store import is_third_party_key
 
 _SHARDS = 32
 _GROWTH_SECONDS = 60

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ucm import _native
-from ucm._config_file import read_config_file
 from ucm._errors import BadInputError
 from ucm._metrics import registry
 from ucm._metrics.catalogue import CATALOGUE, PREFIX, Kind, Metric
 from ucm._rate_limit import warn_limited
+from ucm._settings.config_file import read_config_file
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)

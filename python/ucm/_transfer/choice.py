@@ -10,8 +10,8 @@ import torch
 from ucm._core import Blocks, Layout, Settings
 from ucm._errors import StoreError
 from ucm._native import ID_BYTES
+from ucm._settings.store import only_cache
 from ucm._shared_memory import pool_directory, room_for_a_pool
-from ucm._store_settings import only_cache
 from ucm._transfer.path import NativePath, Path, Share
 from ucm._transfer.torch_path import TorchPath
 from ucm.logger import init_logger

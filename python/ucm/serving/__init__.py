@@ -1,6 +1,6 @@
 """A request queue and an answer cache above vLLM. docs/serving.md is the manual."""
 
-from ucm._serving_settings import Features
+from ucm._settings.serving import Features
 from ucm.serving._answer_cache import AnswerCache
 from ucm.serving._collector import CacheRequestOutputCollector
 from ucm.serving._handler import HandlerConfig, NLPEnhancedVLLMHandler

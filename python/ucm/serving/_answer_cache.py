@@ -8,7 +8,7 @@ from typing import Self, cast
 
 from ucm._errors import StoreError
 from ucm._rate_limit import warn_limited
-from ucm._serving_settings import (
+from ucm._settings.serving import (
     EMBEDDING_MODEL,
     SIMILARITY_THRESHOLD,
     Capacity,

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 from ucm._errors import BadInputError, StoreError
 from ucm._native import ID_BYTES
 from ucm._rate_limit import warn_limited
-from ucm._serving_settings import ServingSettings
+from ucm._settings.serving import ServingSettings
 from ucm.logger import init_logger
 from ucm.serving._embedder import Embedder, load_embedder
 from ucm.serving._index import AnswerIndex, Hit

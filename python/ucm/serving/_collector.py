@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from ucm.serving._flight import Flight, Piece
+from ucm.serving._coalescing import Flight, Piece
 from ucm.serving._requests import RequestContext, RequestState
 
 

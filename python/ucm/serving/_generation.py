@@ -13,8 +13,8 @@ from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind
 
-from ucm.integration.vllm._served_model import extra_args_of
-from ucm.serving._flight import Ending
+from ucm.integration.vllm._serving.served_model import extra_args_of
+from ucm.serving._coalescing import Ending
 from ucm.serving._index import Hit
 from ucm.serving._outputs import Step, join
 from ucm.serving._policy import Policy

@@ -9,7 +9,7 @@ from typing import Any, Self
 from pydantic import Field
 
 from ucm._errors import BadInputError
-from ucm._serving_settings import MAX_SECONDS, Seconds, ServingSettings
+from ucm._settings.serving import MAX_SECONDS, Seconds, ServingSettings
 from ucm.serving._answers import Answers, load_helpers
 from ucm.serving._collector import CacheRequestOutputCollector
 from ucm.serving._manager import CacheRequestManager
@@ -84,7 +84,7 @@ class NLPEnhancedVLLMHandler:
         await self.stop()
 
     async def start(self) -> None:
-        from ucm.integration.vllm import _served_model
+        from ucm.integration.vllm._serving import served_model
 
         async with self._turning:
             if self.request_manager_v2.is_running:
@@ -92,12 +92,12 @@ class NLPEnhancedVLLMHandler:
             await asyncio.to_thread(load_helpers, self.config)
             if self._owns_engine:
                 config = self.config
-                self.vllm_engine = _served_model.start_engine(
+                self.vllm_engine = served_model.start_engine(
                     config.model, config.engine_args, config
                 )
             try:
                 model = await asyncio.to_thread(
-                    _served_model.ServedModel, self.vllm_engine, self.config
+                    served_model.ServedModel, self.vllm_engine, self.config
                 )
                 self._model, self._answers = model, Answers(self.config, model)
             except BaseException:

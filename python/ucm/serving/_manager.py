@@ -9,12 +9,13 @@ from typing import Any
 
 from ucm._metrics import registry
 from ucm._rate_limit import warn_limited
-from ucm._serving_settings import ServingSettings
+from ucm._settings.serving import ServingSettings
 from ucm.logger import init_logger
 from ucm.serving._answers import Answers, Findings
+from ucm.serving._coalescing import Ending, Flight, Job, Piece
 from ucm.serving._collector import CacheRequestOutputCollector
-from ucm.serving._flight import Ending, Flight, Job, Piece
-from ucm.serving._gate import Gate
+from ucm.serving._counters import RequestStats, Tally
+from ucm.serving._limiter import Gate
 from ucm.serving._processor import CacheOutputProcessor
 from ucm.serving._requests import (
     NotCachedError,
@@ -24,7 +25,6 @@ from ucm.serving._requests import (
     RequestState,
     RequestTimeoutError,
 )
-from ucm.serving._tally import RequestStats, Tally
 
 logger = init_logger(__name__)
 

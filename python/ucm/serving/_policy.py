@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ucm._errors import BadInputError
-from ucm._serving_settings import MAX_SECONDS, ServingSettings
+from ucm._settings.serving import MAX_SECONDS, ServingSettings
 
 Directives = Mapping[str, object]
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ucm.serving._coalescing import Flight, Piece
 from ucm.serving._collector import CacheRequestOutputCollector
-from ucm.serving._flight import Flight, Piece
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 
 from ucm import _native
-from ucm._sparse_settings.presets import Budget
+from ucm._settings.sparse.presets import Budget
 from ucm.sparse._kernels import Row, upload
-from ucm.sparse._orders import Decode
+from ucm.sparse._messages import Decode
 
 
 class Slots:

@@ -5,7 +5,7 @@ import typing
 from ucm import _native
 from ucm._errors import BadInputError
 from ucm._native import DTYPES
-from ucm._sparse_settings.presets import Settings, Sketch, Summary
+from ucm._settings.sparse.presets import Settings, Sketch, Summary
 
 _ALL_CHANNELS = 0.98  # upstream's rule
 

@@ -17,7 +17,7 @@ from ucm._transfer.pages import Pages
 from ucm.logger import init_logger
 from ucm.sparse._decoding import Decoding
 from ucm.sparse._kernels import upload
-from ucm.sparse._orders import Parked
+from ucm.sparse._messages import Parked
 
 logger = init_logger(__name__)
 

@@ -1,11 +1,11 @@
 import importlib
 from typing import Any, ClassVar
 
-from ucm._config import read_config
 from ucm._errors import BadInputError
-from ucm._sparse_settings.choice import BLEND, REROPE
-from ucm._sparse_settings.presets import PRESETS
-from ucm._store_settings import unknown_key
+from ucm._settings.config import read_config
+from ucm._settings.sparse.choice import BLEND, REROPE
+from ucm._settings.sparse.presets import PRESETS
+from ucm._settings.store import unknown_key
 from ucm.sparse.base import UcmSparseBase, UcmSparseRole
 
 __all__ = ["UcmSparseFactory"]
@@ -13,9 +13,9 @@ __all__ = ["UcmSparseFactory"]
 
 class UcmSparseFactory:
     _methods: ClassVar[dict[str, tuple[str, str]]] = {
-        **dict.fromkeys(PRESETS, ("ucm.sparse._preset", "Preset")),
-        BLEND: ("ucm.sparse._blend.method", "Blend"),
-        REROPE: ("ucm.sparse._rerope", "ReRoPE"),
+        **dict.fromkeys(PRESETS, ("ucm.integration.vllm._sparse.preset", "Preset")),
+        BLEND: ("ucm.integration.vllm._sparse.blend.method", "Blend"),
+        REROPE: ("ucm.integration.vllm._sparse.rerope", "ReRoPE"),
     }
 
     @classmethod

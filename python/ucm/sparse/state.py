@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ucm._config import read_config
 from ucm._errors import StoreError
+from ucm._settings.config import read_config
 from ucm.sparse.base import UcmSparseBase, UcmSparseRole
 from ucm.sparse.factory import UcmSparseFactory
 

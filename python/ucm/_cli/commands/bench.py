@@ -94,7 +94,7 @@ def bench(
     from ucm._cli import kv_size
     from ucm._cli.probe import run_trials
     from ucm._errors import StoreError
-    from ucm._inspection import tiers_of
+    from ucm._inspection.scan import tiers_of
 
     moved = parse_size("--size", size)
     if moved < _RECORD_BYTES.start:

@@ -97,9 +97,9 @@ def purge(
 ) -> None:
     """Remove records and answers by model, by age, by both, or all."""
     from ucm._cli.holdings import holdings_of
-    from ucm._inspection import ScanOptions
-    from ucm._purges import announce_purge
-    from ucm._serving_settings import ServingSettings
+    from ucm._inspection.purges import announce_purge
+    from ucm._inspection.scan import ScanOptions
+    from ucm._settings.serving import ServingSettings
     from ucm.serving._index import answers_file
 
     if everything == (bool(models) or older_than is not None):

@@ -7,7 +7,7 @@ from ucm._cli.terminal import CommandError, Exit, print_json, say
 from ucm._cli.units import budget_text, parse_size
 
 if TYPE_CHECKING:
-    from ucm._inspection import TierInfo
+    from ucm._inspection.scan import TierInfo
 
 
 def _budget(size: str) -> int:
@@ -18,7 +18,7 @@ def _budget(size: str) -> int:
 
 
 def _directory(places: list["TierInfo"], tier: str | None) -> "TierInfo":
-    from ucm._inspection import Medium
+    from ucm._inspection.scan import Medium
 
     directories = [place for place in places if place.medium is Medium.DIRECTORY]
     if not directories:
@@ -43,7 +43,7 @@ def resize(
 ) -> None:
     """Set a directory's budget for all its writers, and evict down to it."""
     from ucm._cli.holdings import holdings_of
-    from ucm._inspection import tiers_of
+    from ucm._inspection.scan import tiers_of
 
     budget, settings = _budget(size), options.load_config(config).store
     with holdings_of(settings) as holdings:

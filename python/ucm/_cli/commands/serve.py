@@ -32,8 +32,8 @@ def _refuse_other_connector(name: str, where: str = "") -> None:
 
 def _is_vllms(file: str) -> bool:
     """vLLM has a --config too, and the two have no key in common."""
-    from ucm._config import is_known_key
-    from ucm._config_file import read_config_file
+    from ucm._settings.config import is_known_key
+    from ucm._settings.config_file import read_config_file
 
     keys = [str(key) for key in read_config_file(file, "--config")]
     if not keys or any(key.startswith("ucm") or is_known_key(key) for key in keys):
@@ -74,8 +74,8 @@ def serve(
     unchanged, as does a --config that holds vLLM's flags. `ucm serve --help=all` lists them.
     """
     from ucm._cli.local_server import VLLM, require_vllm, ucm_flags
-    from ucm._config import FILE_KEY
-    from ucm._inspection import tiers_of
+    from ucm._inspection.scan import tiers_of
+    from ucm._settings.config import FILE_KEY
 
     theirs, file = _split(arguments)
     tiers_of(options.load_config(file).store)  # a mistake shows now, not after vLLM has loaded

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def _summary(report: "Report") -> str:
-    from ucm._inspection import State
+    from ucm._inspection.scan import State
 
     place, found = report.place, report.found
     if not place.is_there:
@@ -49,7 +49,7 @@ def _print(holdings: "Holdings", report: "Report") -> None:
 def stat(config: options.Config = None, as_json: options.Json = False) -> None:
     """Show what a store holds, by tier and model."""
     from ucm._cli.holdings import holdings_of
-    from ucm._inspection import ScanOptions
+    from ucm._inspection.scan import ScanOptions
 
     with holdings_of(options.load_config(config).store) as holdings:
         reports = holdings.walk("Listing", ScanOptions())

@@ -37,7 +37,7 @@ def verify(
 ) -> None:
     """Read every record and check every sum."""
     from ucm._cli.holdings import holdings_of
-    from ucm._inspection import ScanOptions
+    from ucm._inspection.scan import ScanOptions
 
     with holdings_of(options.load_config(config).store) as holdings:
         reports = holdings.walk(

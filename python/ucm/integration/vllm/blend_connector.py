@@ -3,7 +3,7 @@
 from typing import Any
 
 from ucm._errors import BadInputError
-from ucm.integration.vllm._start_up import stopping_start_up
+from ucm.integration.vllm._engine.start_up import stopping_start_up
 from ucm.integration.vllm.ucm_connector import UCMConnector
 
 __all__ = ["UCMBlendConnector"]

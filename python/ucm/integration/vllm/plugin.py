@@ -4,11 +4,11 @@ import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ucm.integration.vllm._transfer_config import CONNECTORS, fields_of, ucm_settings
-from ucm.integration.vllm.patch import _serving
+from ucm.integration.vllm._engine.transfer_config import CONNECTORS, fields_of, ucm_settings
+from ucm.integration.vllm._patches import api_server
 
 if TYPE_CHECKING:
-    from ucm._serving_settings import ServingSettings
+    from ucm._settings.serving import ServingSettings
 
 
 def register() -> None:
@@ -19,14 +19,14 @@ def register() -> None:
         for name, module in CONNECTORS.items():
             with contextlib.suppress(ValueError):  # vLLM-Ascend registers the name itself
                 KVConnectorFactory.register_connector(name, f"ucm.integration.vllm.{module}", name)
-    _serving.before_configuring(_prepare)
+    api_server.before_configuring(_prepare)
 
 
 def _serving_settings(arguments: Any) -> "ServingSettings | None":
     if (given := ucm_settings(arguments.kv_transfer_config)) is None:
         return None
-    from ucm._config import read_config
-    from ucm.integration.vllm._start_up import stopping_start_up
+    from ucm._settings.config import read_config
+    from ucm.integration.vllm._engine.start_up import stopping_start_up
 
     with stopping_start_up():
         return read_config(given).serving
@@ -34,9 +34,9 @@ def _serving_settings(arguments: Any) -> "ServingSettings | None":
 
 def _make_way(given: Any) -> None:
     """vLLM's executor asks for shared memory before any store opens."""
-    from ucm._config import read_config
+    from ucm._settings.config import read_config
     from ucm._shared_memory import make_way_for_the_engine, pool_directory
-    from ucm.integration.vllm._start_up import stopping_start_up
+    from ucm.integration.vllm._engine.start_up import stopping_start_up
 
     with stopping_start_up():
         make_way_for_the_engine(pool_directory(read_config(given).store))
@@ -53,15 +53,15 @@ def _prepare(engine_args: Any) -> None:
     # vLLM's default fails the request. Inside a MultiConnector, UCM sees only its own config.
     fields_of(transfer)["kv_load_failure_policy"] = "recompute"
     if settings := _serving_settings(engine_args):
-        from ucm.integration.vllm import _drafts
-        from ucm.integration.vllm._start_up import stopping_start_up
+        from ucm.integration.vllm._engine.start_up import stopping_start_up
+        from ucm.integration.vllm._serving import drafts
         from ucm.serving._answers import load_helpers
 
         with stopping_start_up():
             load_helpers(settings)
             if settings.features.enable_drafts:
-                _drafts.switch_on(engine_args, settings.draft_tokens)
-            _serving.while_building_app(_add_middleware)
+                drafts.switch_on(engine_args, settings.draft_tokens)
+            api_server.while_building_app(_add_middleware)
 
 
 def _add_middleware(app: Any) -> None:

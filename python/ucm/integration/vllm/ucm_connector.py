@@ -4,19 +4,19 @@ import hashlib
 import pickle
 from typing import Any
 
-from ucm.integration.vllm._start_up import stopping_start_up
+from ucm.integration.vllm._engine.start_up import stopping_start_up
 
 with stopping_start_up():  # these import vLLM's internals
-    from ucm.integration.vllm import _interfaces
+    from ucm.integration.vllm._engine import interfaces
 
-    _interfaces.check_vllm()
-    from ucm.integration.vllm._connector import (
+    interfaces.check_vllm()
+    from ucm.integration.vllm._connector.connector import (
         UCMConnector,
         UCMDirectConnector,
         UCMLayerWiseConnector,
     )
 
-    _interfaces.check_connector(UCMConnector)
+    interfaces.check_connector(UCMConnector)
 
 __all__ = ["RequestHasher", "UCMConnector", "UCMDirectConnector", "UCMLayerWiseConnector"]
 

@@ -4,8 +4,8 @@ import asyncio
 import json
 from collections.abc import Callable, Hashable
 
-from ucm.integration.vllm._served_model import ServedModel, extra_args_of
-from ucm.serving._flight import Ending
+from ucm.integration.vllm._serving.served_model import ServedModel, extra_args_of
+from ucm.serving._coalescing import Ending
 from ucm.serving._http import replies
 from ucm.serving._http.asgi import (
     EVENTS,

@@ -8,8 +8,8 @@ from http import HTTPStatus
 from typing import Any
 
 from ucm._errors import BadInputError, StoreError
-from ucm._serving_settings import MAX_SECONDS, ServingSettings
-from ucm.integration.vllm._served_model import ServedModel
+from ucm._settings.serving import MAX_SECONDS, ServingSettings
+from ucm.integration.vllm._serving.served_model import ServedModel
 from ucm.logger import init_logger
 from ucm.serving._answers import Answers
 from ucm.serving._http import requests

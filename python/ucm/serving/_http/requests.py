@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from ucm._errors import BadInputError
-from ucm.integration.vllm._served_requests import ParsedRequest
+from ucm.integration.vllm._serving.served_requests import ParsedRequest
 from ucm.serving._question import Question
 
 Body = dict[str, Any]

@@ -4,8 +4,8 @@ from typing import Any
 from ucm._core import Blocks, Layout, Memory
 from ucm._errors import BadInputError
 from ucm._ids import namespace
-from ucm.store._v0 import OWN_KEYS, Pieces, V0Store, native_ids
-from ucm.store._view import View, ViewTask, accelerator_or_host, whole_number
+from ucm.store._views.v0 import OWN_KEYS, Pieces, V0Store, native_ids
+from ucm.store._views.view import View, ViewTask, accelerator_or_host, whole_number
 
 MooncakeTask = ViewTask
 

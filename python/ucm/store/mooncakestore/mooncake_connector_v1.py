@@ -1,4 +1,4 @@
-from ucm._store_settings import MOONCAKE_STORE_PIPELINE
+from ucm._settings.store import MOONCAKE_STORE_PIPELINE
 from ucm.store.pipeline.connector import UcmPipelineStore
 
 

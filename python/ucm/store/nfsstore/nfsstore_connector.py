@@ -7,9 +7,9 @@ import numpy as np
 from ucm._core import Blocks, Layout, Memory
 from ucm._errors import BadInputError
 from ucm._native import MAX_SHARDS
-from ucm._store_settings import NFS_STORE_PIPELINE
-from ucm.store._v0 import OWN_KEYS, Pieces, V0Store, native_ids
-from ucm.store._view import View, ViewTask, accelerator_or_host, whole_number
+from ucm._settings.store import NFS_STORE_PIPELINE
+from ucm.store._views.v0 import OWN_KEYS, Pieces, V0Store, native_ids
+from ucm.store._views.view import View, ViewTask, accelerator_or_host, whole_number
 
 NfsTask = ViewTask
 

@@ -1,5 +1,5 @@
-from ucm._store_settings import NFS_STORE_PIPELINE
-from ucm.store._view import ViewTask
+from ucm._settings.store import NFS_STORE_PIPELINE
+from ucm.store._views.view import ViewTask
 from ucm.store.pipeline.connector import UcmPipelineStore
 
 UcmPcTask = ViewTask

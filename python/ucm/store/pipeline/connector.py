@@ -7,8 +7,8 @@ import numpy as np
 from ucm._core import Blocks, Layout, Memory, leading_successes
 from ucm._errors import BadInputError
 from ucm._native import ID_BYTES, MAX_SEGMENTS, MAX_SHARDS
-from ucm._store_settings import with_our_pipeline
-from ucm.store._view import (
+from ucm._settings.store import with_our_pipeline
+from ucm.store._views.view import (
     Start,
     View,
     ViewTask,

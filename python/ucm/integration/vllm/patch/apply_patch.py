@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ucm.integration.vllm import plugin
-from ucm.integration.vllm.patch import _worker_steps
+from ucm.integration.vllm._patches import worker_steps
 
 __all__ = [
     "apply_all_patches",
@@ -37,7 +37,7 @@ def get_supported_versions() -> list[str]:
 def apply_all_patches() -> None:
     """Registers the connectors' names, and wraps the workers' step. It may be called again."""
     plugin.register()
-    _worker_steps.wrap()
+    worker_steps.wrap()
 
 
 ensure_patches_applied = apply_all_patches
@@ -45,7 +45,7 @@ ensure_patches_applied = apply_all_patches
 
 class _Hook(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != _worker_steps.MODULE:
+        if name != worker_steps.MODULE:
             return None
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
@@ -62,7 +62,7 @@ class _Hook(importlib.abc.MetaPathFinder):
 
 def install_import_hook() -> None:
     """Has `apply_all_patches` called once vLLM imports its worker. It imports nothing of vLLM."""
-    if _worker_steps.MODULE in sys.modules:
+    if worker_steps.MODULE in sys.modules:
         apply_all_patches()
     elif not any(isinstance(finder, _Hook) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Hook())

@@ -1,0 +1,1 @@
+"""What a store holds, seen from outside a running engine."""

@@ -1,0 +1,75 @@
+"""Tells running engines of a purge, by a file beside the store's notes on its models."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ucm._core import Settings
+from ucm._inspection.model_notes import (
+    home_folder,
+    make_home_folder,
+    read_json,
+    store_folders,
+    write_json,
+)
+from ucm._inspection.scan import ScanOptions, TierInfo, tiers_of
+
+_POLL_SECONDS = 0.1
+
+
+def _file_name(namespace: bytes | None) -> str:
+    return f"{namespace.hex() if namespace else 'all'}.purged"
+
+
+def announce_purge(places: Sequence[TierInfo], scan_options: ScanOptions) -> str | None:
+    """Returns once engines have had the time to stop saving, or else says why they cannot know."""
+    now = time.time_ns()
+    content = {"time": now, "used_before": min(now, scan_options.used_before_ns)}
+    errors = []
+    # A directory may have been deleted under a running engine, or be read-only.
+    for folder in (*store_folders(places), None):
+        try:
+            for namespace in scan_options.namespaces or [None]:
+                write_json((folder or make_home_folder()) / _file_name(namespace), content)
+        except OSError as error:
+            errors.append(f"{error.filename} ({error.strerror})")
+        else:
+            time.sleep(3 * _POLL_SECONDS)
+            return None
+    return (
+        f"A running vLLM may save these blocks again from its own cache, since UCM cannot write "
+        f"{errors[0]}: run this as the server's user, or restart vLLM and purge again."
+    )
+
+
+class PurgeWatch:
+    """Polls on threads of its own, since a mount may hang."""
+
+    def __init__(self, settings: Settings, on_purge: Callable[[int], None]) -> None:
+        """`on_purge` gets the time before which a record's last use lay if it was removed."""
+        self.namespace: bytes | None = None
+        self._on_purge = on_purge
+        self._started_ns = time.time_ns()
+        self._closed = threading.Event()
+        for folder in (*store_folders(tiers_of(settings)), home_folder()):
+            threading.Thread(None, self._watch, "ucm-purges", (folder,), daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self, folder: Path) -> None:
+        seen: dict[str, object] = {}
+        while True:
+            for name in map(_file_name, {None, self.namespace}):
+                content = read_json(folder / name)
+                match content:
+                    case {"time": int(at), "used_before": int(used_before)}:
+                        # Clocks step and differ between hosts, so they judge only the first look.
+                        is_new = content != seen[name] if name in seen else at >= self._started_ns
+                        if is_new:
+                            self._on_purge(used_before)
+                if content or name not in seen:
+                    seen[name] = content
+            if self._closed.wait(_POLL_SECONDS):
+                return

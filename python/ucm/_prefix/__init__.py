@@ -1,0 +1,1 @@
+"""The prefix cache, for any engine."""

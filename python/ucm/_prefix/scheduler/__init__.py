@@ -1,0 +1,1 @@
+"""Decides what each request loads and saves."""

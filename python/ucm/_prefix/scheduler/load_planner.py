@@ -1,0 +1,167 @@
+"""How much of each hit is loaded, and what is fetched ahead for it. It knows nothing of vLLM."""
+
+import operator
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ucm._core import Layout, Part, Store
+from ucm._prefix.groups import Geometry
+from ucm._prefix.messages import Greeting, Patience, Report, printable
+from ucm._prefix.scheduler.load_cost import Claims
+from ucm._prefix.scheduler.policy import Policy
+from ucm._prefix.scheduler.prefetch import Prefetcher
+from ucm._prefix.scheduler.search import Hit, Search
+from ucm._settings.config import Options
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+# Searches a request's chain, up to this many tokens.
+Searcher = Callable[[int], Search]
+
+
+@dataclass
+class _Cut:
+    """A hit that is not loaded in full."""
+
+    reason: str
+    started: float
+    search: Search | None = None  # for the last place before the cut that has windows and states
+    hit: Hit | None = None
+
+
+class Chooser:
+    def __init__(
+        self,
+        claims: Claims,
+        policy: Policy | None,
+        prefetcher: Prefetcher | None,
+        lookup_timeout: float,
+    ) -> None:
+        self.claims = claims
+        self.policy = policy
+        self.prefetcher = prefetcher
+        self._lookup_timeout = lookup_timeout
+        self._cuts: dict[str, _Cut] = {}
+
+    def choose(self, request_id: str, hit: Hit, start: int, search: Searcher) -> Hit | None:
+        """The part of the hit to load after `start` tokens; None to be asked again."""
+        if not self.policy or self.claims.is_in_cache(hit, start):
+            self._cuts.pop(request_id, None)
+            return hit
+        self._learn_from_prefetches()
+        choice = self.policy.choose(self.claims.offer(hit, start))
+        if choice.end == hit.tokens:
+            self._cuts.pop(request_id, None)
+            return hit
+        cut = self._cuts.setdefault(request_id, _Cut(choice.reason, time.monotonic()))
+        cut.reason = choice.reason
+        if self._can_end_at(choice.end, start):
+            return _ending_at(hit, choice.end)
+        if cut.hit is None:
+            cut.search = cut.search or search(choice.end)
+            give_up = time.monotonic() > cut.started + self._lookup_timeout
+            cut.hit = cut.search.poll(give_up=give_up)
+        return cut.hit and self._if_worth_loading(cut.hit, start, starts_now=True)
+
+    def admit(self, request_id: str, found: Hit, loaded: Hit | None, start: int) -> Patience | None:
+        """The request starts to load that much of what was found, or else to run."""
+        if cut := self._cuts.pop(request_id, None):
+            end = loaded.tokens if loaded else start
+            logger.info(
+                "request_id: %s, computing %d stored tokens: %s",
+                printable(request_id),
+                found.tokens - end,
+                cut.reason,
+            )
+            if self.prefetcher:
+                self.prefetcher.probe(found, end)
+        if not loaded:
+            self.forget(request_id)
+            return None
+        from_below = not self.claims.is_in_cache(loaded, start)
+        if self.prefetcher:
+            self.prefetcher.begin_load(request_id, from_below=from_below)
+        if self.policy and from_below:
+            return self.policy.begin_load(request_id, self.claims.offer(loaded, start))
+        return None
+
+    def prefetch(self, request_id: str, start: int, tokens: int, search: Searcher) -> None:
+        def find() -> tuple[Hit, int] | None:
+            hit = search(tokens).finish(self._lookup_timeout)
+            if self.policy and hit.claimed > start:
+                end = self.policy.choose(self.claims.offer(hit, start), starts_now=False).end
+                if self._can_end_at(end, start):
+                    hit = _ending_at(hit, end)
+                elif end < hit.tokens:
+                    hit = search(end).finish(self._lookup_timeout)
+                    hit = self._if_worth_loading(hit, start, starts_now=False)
+            return (hit, start) if hit.claimed > start else None
+
+        if self.prefetcher:
+            self._learn_from_prefetches()
+            self.prefetcher.add(request_id, find)
+
+    def note(self, report: Report) -> None:
+        if self.policy:
+            for request_id, timing in report.timings.items():
+                self.policy.note_load(request_id, timing)
+            if report.timed_step is not None:
+                self.policy.prefill.end_step(report.timed_step)
+
+    def forget(self, request_id: str) -> None:
+        """Its load has ended, or there will be none."""
+        self._cuts.pop(request_id, None)
+        if self.policy:
+            self.policy.end_load(request_id)
+        if self.prefetcher:
+            self.prefetcher.forget(request_id)
+
+    def _learn_from_prefetches(self) -> None:
+        while self.policy and self.prefetcher and self.prefetcher.timings:
+            self.policy.note_prefetch(*self.prefetcher.timings.popleft())
+
+    def _if_worth_loading(self, hit: Hit, start: int, *, starts_now: bool) -> Hit:
+        """All or nothing, for a hit that was cut by a guess at where its windows and states lie."""
+        if self.policy and hit.claimed > start:
+            offer = self.claims.offer(hit, start)
+            if self.policy.choose(offer, starts_now=starts_now).end < hit.tokens:
+                return _ending_at(hit, start)
+        return hit
+
+    def _can_end_at(self, end: int, start: int) -> bool:
+        return self.claims.geometry.keeps_all or end == start
+
+
+def local_layouts(geometry: Geometry, greetings: Sequence[Greeting]) -> list[list[Layout]]:
+    """For each group, one for each part that a rank on this host loads."""
+    local: list[dict[Part, Layout]] = [{} for _ in geometry.groups]
+    for greeting in greetings:
+        for part, shards in greeting.shards.items():
+            if greeting.host == socket.gethostname():  # another host has another Cache
+                local[part.group][part] = Layout(shards, [part], geometry.record_blocks[part.group])
+    return [list(each.values()) for each in local]
+
+
+def make_chooser(
+    options: Options, geometry: Geometry, store: Store, greetings: Sequence[Greeting]
+) -> Chooser:
+    block_bytes = [0] * len(geometry.groups)
+    for greeting in greetings:
+        for part, shards in greeting.shards.items():
+            block_bytes[part.group] = max(block_bytes[part.group], sum(map(sum, shards)))
+    claims = Claims(geometry, store.tiers, block_bytes)
+    policy = prefetcher = None
+    if not {*store.tiers} <= {"Cache", "Empty"}:
+        if options.recompute_if_faster:
+            record_bytes = max(map(operator.mul, block_bytes, geometry.record_blocks))
+            policy = Policy(store.tiers, record_bytes)
+        if "Cache" in store.tiers:
+            prefetcher = Prefetcher(store, claims, local_layouts(geometry, greetings))
+    return Chooser(claims, policy, prefetcher, options.lookup_timeout_ms / 1000)
+
+
+def _ending_at(hit: Hit, end: int) -> Hit:
+    return replace(hit, tokens=end, claimed=min(end, hit.claimed))

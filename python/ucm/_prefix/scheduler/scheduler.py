@@ -1,0 +1,561 @@
+"""Each request's way through lookup, load, run and save. It knows nothing of vLLM."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol
+
+from ucm._core import Blocks, Layout, Store
+from ucm._errors import StoreError
+from ucm._prefix.groups import Geometry, Group, Kind
+from ucm._prefix.messages import NULL_BLOCK, Load, Move, Report
+from ucm._prefix.scheduler.hand_off import Delivery, HandOffs, Promise, Wait, Wish
+from ucm._prefix.scheduler.hit_stats import Outcomes
+from ucm._prefix.scheduler.load_admission import Parking
+from ucm._prefix.scheduler.load_planner import Chooser
+from ucm._prefix.scheduler.pins import Pins
+from ucm._prefix.scheduler.purged_blocks import PurgedBlocks
+from ucm._prefix.scheduler.saves import Saves
+from ucm._prefix.scheduler.search import Hit, Search
+from ucm._rate_limit import warn_limited
+from ucm._settings.config import Options
+from ucm.integration.vllm._engine.transfer_params import Choices
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+# While a request waits for room, others may store its prefix.
+_LOOKUP_LIFETIME = 1.0
+_IS_PURGED = (
+    "a request is not saved: vLLM's own cache holds its start from before a purge. Call "
+    "reset_prefix_cache, or restart vLLM"
+)
+
+# Gives all of a request's block tables. It is called only when needed, since it copies them.
+Tables = Callable[[], Sequence[list[int]]]
+
+
+class Chain(Protocol):
+    def ids(self, tokens: int) -> bytes | None:
+        """The ids of the cacheable blocks among the first `tokens`; None until they are known."""
+
+
+@dataclass
+class _Request:
+    chain: Chain | None
+    prompt_tokens: int
+    prompt_end: int  # where a load of the same prompt would end
+    saved: list[int]  # for each group, the leading blocks that are stored, on their way, or gone
+    choices: Choices
+    reason_not_to_load: str  # for the metrics, if its choices say so
+    used_at_ns: int = field(default_factory=time.time_ns)  # the same in all its batches: one use
+
+    search: Search | None = None
+    search_started: float = 0.0
+    hit: Hit | None = None
+    chosen: Hit | None = None  # the part of it to load, at the latest match, as are the next
+    tokens: int = 0
+    local_tokens: int = 0
+    shared: int | None = None  # the tokens that an earlier request had too, once that is known
+    fork: int = 0  # where it parts from that one, until a record ends there
+
+    has_blocks: bool = False
+    has_failed_to_load: bool = False
+    is_counted: bool = False  # in the metrics, which a preempted request does not enter again
+    # Until then the engine counts tokens as computed that are still loading, by us or by others.
+    running: bool = False
+    save_due: int = 0  # the count of computed tokens at which there is more to save
+
+    wish: Wish | None = None  # until its chain is known; then it may get one of the next two
+    delivery: Delivery | None = None
+    wait: Wait | None = None
+
+    @property
+    def may_load(self) -> bool:
+        """One bad record could otherwise keep it waiting for ever."""
+        return self.choices.loads and not self.has_failed_to_load
+
+    def stop_saving(self) -> None:
+        self.choices = self.choices._replace(saves=False, pin_seconds=None)
+        self.delivery = None
+
+
+class Scheduler:
+    def __init__(
+        self,
+        store: Store,
+        layouts: Sequence[Layout],
+        geometry: Geometry,
+        saves: Saves,
+        parking: Parking,
+        chooser: Chooser,
+        hand_offs: HandOffs,
+        pins: Pins,
+        *,
+        namespace: bytes,
+        options: Options,
+    ) -> None:
+        self.namespace = namespace
+        self.saves = saves
+        self.chooser = chooser
+        self.hand_offs = hand_offs
+        self.pins = pins
+        self.outcomes = Outcomes(geometry, store)
+        self.purged_blocks: PurgedBlocks | None = None
+        self._parking = parking
+        self._store = store
+        self._layouts = layouts
+        self._geometry = geometry
+        self._lookup_timeout = options.lookup_timeout_ms / 1000
+        self._load_threshold = options.load_tokens_threshold
+        self._hit_ratio = options.hit_ratio
+        self._requests: dict[str, _Request] = {}
+        self._loads: dict[str, Load] = {}
+        # Those that drop blocks come first: when room is short, the others can wait.
+        self._groups_of_pages = sorted(
+            (group for group in geometry.groups if group.kind is not Kind.STATE),
+            key=lambda group: group.kind is Kind.FULL,
+        )
+
+    def add(
+        self,
+        request_id: str,
+        chain: Chain,
+        prompt_tokens: int,
+        wish: Wish | None,
+        choices: Choices,
+        *,
+        is_own: bool,
+        reason_not_to_load: str,
+    ) -> None:
+        """A request of UCM's own is nobody's prompt, and so neither hits nor misses."""
+        self.forget(request_id)
+        saved = [0] * len(self._geometry.groups)
+        prompt_end = self._geometry.reusable(prompt_tokens)
+        self._requests[request_id] = _Request(
+            chain,
+            prompt_tokens,
+            prompt_end,
+            saved,
+            choices,
+            reason_not_to_load,
+            is_counted=is_own,
+            wish=wish,
+        )
+
+    def prefetch(self, request_id: str, tokens: int, local_tokens: int) -> None:
+        """For a request that must wait. Not if only for its lookup: it would then load at once."""
+        request = self._requests.get(request_id)
+        if not request or request.search or self._geometry.reusable(tokens) <= local_tokens:
+            return
+        if request.may_load and (chain := self._chain(request, tokens)):
+            search = partial(self._search, chain, tokens)
+            self.chooser.prefetch(request_id, local_tokens, tokens, search)
+
+    def match(self, request_id: str, tokens: int, local_tokens: int) -> int | None:
+        """How many tokens can be loaded after those that the engine has; None to be asked again."""
+        request = self._requests.get(request_id)
+        if request is None:
+            return 0
+        self.outcomes.settle(request_id)
+        request.running = request.has_blocks = False
+        request.tokens, request.local_tokens = tokens, local_tokens
+        if not request.may_load:
+            self._find_fork(request)
+            return 0
+        try:
+            self._look_up(request)
+            self._find_fork(request)
+            if request.wait and not request.wait.is_over:
+                return None
+            request.chosen = request.hit
+            # A decoder is there not to prefill, even where that would be faster.
+            if request.hit and request.hit.claimed > local_tokens and not request.wait:
+                search = partial(self._search, request.hit.chain, tokens)
+                request.chosen = self.chooser.choose(request_id, request.hit, local_tokens, search)
+        except StoreError as error:
+            warn_limited(logger, "look up error, counted as a miss: %s", error)
+            self.forget(request_id)
+            return 0
+        if request.chosen is None:
+            return None
+        claimed = self._geometry.claim(request.chosen.tokens, tokens)
+        is_small = request.chosen.tokens - local_tokens <= self._load_threshold and not request.wait
+        if claimed <= local_tokens or is_small:
+            return 0
+        has_room = self._parking.has_room(self._parking.needs(tokens, claimed))
+        return claimed - local_tokens if has_room else None
+
+    def wanted_states(self, request_id: str) -> tuple[int, int]:
+        """After a match: the fork and the prompt's end, each 0 unless a state is wanted there."""
+        request = self._requests.get(request_id)
+        return (request.fork, request.prompt_end) if request and request.choices.saves else (0, 0)
+
+    def longest_hit(self, request_id: str) -> int:
+        """After a match. A longer hit would leave the engine without blocks to hand off."""
+        request = self._requests.get(request_id)
+        return request.delivery.longest_hit if request and request.delivery else sys.maxsize
+
+    def can_load_by_layer(self, request_id: str) -> bool:
+        """After a match. A whole batch would wait for the layers, so none may come from a disk."""
+        request = self._requests[request_id]
+        return bool(
+            request.chosen
+            and self._geometry.claim(request.chosen.tokens, request.tokens) < request.tokens
+            and self.chooser.claims.is_in_cache(request.chosen, request.local_tokens)
+        )
+
+    def admit(self, request_id: str, load_tokens: int, tables: Tables, *, by_layer: bool) -> None:
+        """The request has its blocks: to load into, or else to run."""
+        request = self._requests.get(request_id)
+        if request is None:
+            return
+        hit, request.hit, request.search, request.search_started = request.hit, None, None, 0.0
+        self._check_for_purged_blocks(request, hit, tables)
+        request.has_blocks = True
+        offered = (
+            self._geometry.claim(request.chosen.tokens, request.tokens) if request.chosen else 0
+        )
+        if self._hit_ratio < 1:
+            offered = request.tokens  # nobody asked why the rest would miss
+        chosen, request.chosen = request.chosen if load_tokens else None, None
+        wait, request.wait = request.wait, None
+        is_counted, request.is_counted = request.is_counted, True
+        if hit is None:  # it may not load, so nobody made a lookup or waited for it
+            if not is_counted:
+                reason = request.reason_not_to_load
+                self.outcomes.note_no_lookup(
+                    request_id, request.tokens, request.local_tokens, reason
+                )
+            return
+        if wait:
+            wait.log(request_id)
+        request.saved, request.save_due = list(hit.saved), 0
+        step = self._geometry.step_tokens
+        self.outcomes.log_lookup(request_id, request.tokens, request.local_tokens, load_tokens)
+        if not is_counted:
+            loaded = range(request.local_tokens, request.local_tokens + load_tokens)
+            shared = request.shared or 0
+            self.outcomes.note(
+                request_id, request.tokens, loaded, hit, offered, shared, by_layer=by_layer
+            )
+        patience = self.chooser.admit(request_id, hit, chosen, request.local_tokens)
+        if chosen:
+            claimed = request.local_tokens + load_tokens
+            self._parking.park(request_id, self._parking.needs(request.tokens, claimed))
+            moves = self._moves_to_load(request, chosen, claimed, tables())
+            self._loads[request_id] = Load(
+                moves, None if wait else patience, by_layer, claimed % step != 0
+            )
+
+    def advance(self, request_id: str, computed: int, tables: Tables) -> None:
+        """Saves what is due once this step is over, when `computed` tokens will have their KV."""
+        request = self._requests.get(request_id)
+        if request is None:
+            return
+        request.running = True
+        self.outcomes.note_step(request_id)
+        self._parking.leave(request_id)
+        if not request.choices.saves:
+            return
+        if request.delivery:
+            self._hand_off(request, request.delivery, computed, tables)
+        if 0 < request.fork <= computed:
+            self._save_fork(request, tables)
+        if computed < request.save_due:
+            return
+        sizes = map(self._record_tokens, self._groups_of_pages)
+        next_ends = [computed - computed % size + size for size in sizes]
+        # The prompt ends a record of its own, so that the same prompt hits in full.
+        if computed < request.prompt_end:
+            next_ends.append(request.prompt_end)
+        elif not self._save(request, request.prompt_end, tables):
+            return
+        if self._save(request, computed, tables, whole_records=True):
+            request.save_due = min(next_ends, default=0)
+
+    def save_rest(self, request_id: str, computed: int, tables: Tables) -> None:
+        """For a request that ends: its last whole blocks make a short record."""
+        request = self._requests.get(request_id)
+        if request and request.running and request.choices.saves:
+            self.advance(request_id, computed, tables)
+            end = self._geometry.align(computed)
+            self._save(request, end, tables)
+            if end > request.prompt_end and (chain := self._chain(request, end)):
+                request.fork = self._shared_tokens(request, chain)  # answers can start alike too
+                if request.prompt_end < request.fork < end:
+                    self._save_fork(request, tables)
+
+    def save_state(self, request_id: str, number: int, block_id: int, tokens: int) -> None:
+        """Once this step is over, the block holds a group's recurrent state after `tokens`."""
+        request, geometry = self._requests.get(request_id), self._geometry
+        group = geometry.groups[number]
+        end = tokens // group.block_tokens
+        if not request or group.kind is not Kind.STATE or not request.choices.saves:
+            return
+        chain = self._chain(request, tokens)
+        if chain is None or geometry.covered(chain) != tokens:
+            return
+        move = Move(number, geometry.cut(chain, group, end - 1, end), [block_id])
+        if request.delivery and request.delivery.takes_state(tokens):
+            if request.delivery.note_state(group, tokens):
+                self.saves.plan(_handed_off(move))
+        elif request.saved[number] != end and self.saves.room:
+            request.saved[number] = end
+            self.saves.plan(move)
+
+    def wants_first_state(self, request_id: str, tokens: int) -> bool:
+        """Before a step that starts at `tokens`: whether the state there is yet to be saved."""
+        request = self._requests.get(request_id)
+        if request and not request.running and 0 < tokens == request.fork:
+            return True
+        return bool(request and request.delivery and request.delivery.takes_state(tokens))
+
+    def promise(self, request_id: str) -> Promise | None:
+        """For a request that ends: what is on its way to a decoder."""
+        request = self._requests.get(request_id)
+        return self.hand_offs.promise(request.delivery) if request and request.delivery else None
+
+    def pin(self, request_id: str) -> int:
+        """For a request that ends. Gives the tokens that are being pinned."""
+        request = self._requests.get(request_id)
+        if not request or request.choices.pin_seconds is None or not request.running:
+            return 0
+        chain = self._chain(request, request.prompt_end)
+        if not chain or self._geometry.covered(chain) != request.prompt_end:
+            return 0
+        claimed = self._geometry.claim(request.prompt_end, request.prompt_tokens)
+        prompt = Hit(chain, request.prompt_end, claimed, [], [])
+        return self.pins.add(prompt, request.choices.pin_seconds, self.saves.mark())
+
+    def forget(self, request_id: str) -> None:
+        request = self._requests.pop(request_id, None)
+        if request and request.running:
+            self.outcomes.settle(request_id)
+        else:
+            self.outcomes.abandon(request_id)
+        self._parking.leave(request_id)
+        self.chooser.forget(request_id)
+
+    def has_running_requests(self) -> bool:
+        return any(request.running for request in self._requests.values())
+
+    def take_loads(self) -> dict[str, Load]:
+        """Once for each step."""
+        self._parking.end_step()
+        self.pins.keep_up()
+        loads, self._loads = self._loads, {}
+        return loads
+
+    def note(self, report: Report) -> None:
+        for failure in report.failed_loads:
+            self.outcomes.note_failure(failure)
+            request_id, number, first_bad = failure
+            if request := self._requests.get(request_id):
+                request.has_failed_to_load = True
+                request.saved[number] = min(request.saved[number], first_bad)
+                request.save_due = 0
+        for number in report.saves:
+            self.saves.note_end(number)
+        for succeeded in report.hand_offs:
+            self.hand_offs.note_end(succeeded=succeeded)
+        self.chooser.note(report)
+        self.pins.keep_up()
+
+    def change_namespace(self, namespace: bytes) -> None:
+        """Until they are added again, today's requests load and save nothing more."""
+        self.namespace = namespace
+        self.pins.release_all()
+        for request_id, request in self._requests.items():
+            request.chain = request.search = request.delivery = request.wait = None
+            request.hit = request.hit and _bound_to_fail(request.hit)
+            request.chosen = request.chosen and _bound_to_fail(request.chosen)
+            self.chooser.forget(request_id)
+
+    def note_purge(self, pool_blocks: int) -> None:
+        self.purged_blocks = PurgedBlocks(self._geometry, pool_blocks)
+        for request in self._requests.values():
+            request.hit = request.search = None
+            if request.has_blocks:
+                request.stop_saving()
+
+    def _check_for_purged_blocks(self, request: _Request, hit: Hit | None, tables: Tables) -> None:
+        """At an admission. A request has a second one after its load."""
+        if not self.purged_blocks or (request.has_blocks and not request.choices.saves):
+            return
+        old_tokens = self.purged_blocks.admit(tables(), request.local_tokens)
+        stored_tokens = max(hit.tokens, hit.gap.paged) if hit else 0
+        if old_tokens > stored_tokens and request.choices.saves and not request.has_blocks:
+            request.stop_saving()  # what follows those blocks could not hit without them
+            warn_limited(logger, _IS_PURGED)
+
+    def _chain(self, request: _Request, tokens: int) -> Blocks | None:
+        try:
+            ids = request.chain.ids(tokens) if request.chain else b""
+        except StoreError as error:
+            warn_limited(logger, "a request is not cached: %s", error)
+            ids = b""
+        return None if ids is None else Blocks(ids, 0, request.used_at_ns, self.namespace)
+
+    def _record_tokens(self, group: Group) -> int:
+        return self._geometry.record_blocks[group.number] * group.block_tokens
+
+    def _search(
+        self, chain: Blocks, tokens: int, most_tokens: int, earlier: Hit | None = None
+    ) -> Search:
+        return Search(
+            self._store, self._layouts, self._geometry, chain, tokens, most_tokens, earlier
+        )
+
+    def _look_up(self, request: _Request) -> None:
+        """Moves the request's search on. An older answer stands until there is a new one."""
+        now = time.monotonic()
+        is_waiting = request.wait and not request.wait.is_over
+        lifetime = request.wait.pause if request.wait and is_waiting else _LOOKUP_LIFETIME
+        if request.search is None and (not request.hit or now > request.search_started + lifetime):
+            chain = self._chain(request, request.tokens)
+            request.search_started = request.search_started or now
+            if chain is None and now < request.search_started + self._lookup_timeout:
+                return
+            request.search_started = now
+            chain = chain or Blocks(b"", namespace=self.namespace)
+            if wish := request.wish:
+                request.wish = None
+                request.delivery = self.hand_offs.delivery(wish, chain)
+                request.wait = self.hand_offs.wait(wish, chain)
+            most = request.delivery.longest_hit if request.delivery else request.tokens
+            most = min(most, self._geometry.align(int(self._hit_ratio * request.tokens)))
+            request.search = self._search(
+                chain, request.tokens, most, request.hit if is_waiting else None
+            )
+        if request.search and (
+            hit := request.search.poll(give_up=now > request.search_started + self._lookup_timeout)
+        ):
+            request.hit, request.search = hit, None
+            if request.wait:
+                request.wait.note(hit, request.local_tokens, request.search_started)
+
+    def _shared_tokens(self, request: _Request, chain: Blocks) -> int:
+        """With any earlier request. A request that is not stored leaves no trace of its own."""
+        size = self._geometry.id_tokens
+        stride = self._geometry.step_tokens // size
+        return self._store.shared_blocks(chain, stride, adds=request.choices.saves) * size
+
+    def _find_fork(self, request: _Request) -> None:
+        if not (request.choices.loads or request.choices.saves):
+            return
+        if request.shared is None and (chain := self._chain(request, request.tokens)) is not None:
+            request.shared = self._shared_tokens(request, chain)
+        stored, paged = (request.hit.tokens, request.hit.gap.paged) if request.hit else (0, 0)
+        fork = min(max(request.shared or 0, request.local_tokens, paged), request.prompt_end)
+        request.fork = fork if fork > stored else 0
+
+    def _moves_to_load(
+        self, request: _Request, hit: Hit, claimed: int, tables: Sequence[list[int]]
+    ) -> list[Move]:
+        geometry = self._geometry
+        if claimed != geometry.claim(hit.tokens, request.tokens) and not geometry.keeps_all:
+            hit = _bound_to_fail(hit)  # a state is good only at its own place
+        moves = []
+        for group in geometry.groups:
+            table, end = tables[group.table], -(-claimed // group.block_tokens)
+            first = _after_last_null(table, request.local_tokens // group.block_tokens, end)
+            if first < end:
+                blocks = geometry.cut(hit.chain, group, first, end)
+                moves.append(Move(group.number, blocks, table[first:end]))
+        return moves
+
+    def _hand_off(
+        self, request: _Request, delivery: Delivery, computed: int, tables: Tables
+    ) -> None:
+        """Whatever a tier has already, and however many blocks are held."""
+        due = [(group, delivery.take(group, computed)) for group in self._groups_of_pages]
+        if not any(run for _, run in due):
+            return
+        chain, table_of = delivery.chain, tables()
+        for group, run in due:
+            if not run:
+                continue
+            table = table_of[group.table]
+            if NULL_BLOCK in table[run.start : run.stop]:
+                request.delivery = None  # so nothing is promised
+                return
+            blocks = self._geometry.cut(chain, group, run.start, run.stop)
+            self._save_group(request, chain, group, run.start, table)  # those before the window
+            self.saves.plan(_handed_off(Move(group.number, blocks, table[run.start : run.stop])))
+            request.saved[group.number] = max(request.saved[group.number], run.stop)
+
+    def _save_fork(self, request: _Request, tables: Tables) -> None:
+        """Ends a short record there, beside the whole one that goes on with the request."""
+        chain, table_of, moves = self._chain(request, request.fork), tables(), []
+        if chain is None:
+            return
+        if request.fork != request.prompt_end and self._geometry.covered(chain) == request.fork:
+            for group in self._groups_of_pages:
+                end = request.fork // group.block_tokens
+                first = end - end % self._geometry.record_blocks[group.number]
+                block_ids = table_of[group.table][first:end]
+                if block_ids and NULL_BLOCK not in block_ids:
+                    blocks = self._geometry.cut(chain, group, first, end)
+                    moves.append(Move(group.number, blocks, block_ids))
+        if sum(len(move.block_ids) for move in moves) <= self.saves.room:
+            request.fork = 0
+            for move in moves:
+                self.saves.plan(move)
+
+    def _save(
+        self, request: _Request, tokens: int, tables: Tables, *, whole_records: bool = False
+    ) -> bool:
+        """Saves the blocks among the first `tokens`. False if some must wait."""
+        geometry = self._geometry
+
+        def end_of(group: Group, tokens: int) -> int:
+            odd_tokens = tokens % self._record_tokens(group) if whole_records else 0
+            return (tokens - odd_tokens) // group.block_tokens
+
+        due = [
+            group
+            for group in self._groups_of_pages
+            if end_of(group, tokens) > request.saved[group.number]
+        ]
+        if not due:
+            return True
+        chain = self._chain(request, tokens)
+        if chain is None:
+            return False
+        if len(chain) < tokens // geometry.id_tokens:  # the rest can never be cached
+            tokens, whole_records = geometry.covered(chain), False
+        table_of = tables()
+        for group in due:
+            self._save_group(request, chain, group, end_of(group, tokens), table_of[group.table])
+        return all(request.saved[group.number] >= end_of(group, tokens) for group in due)
+
+    def _save_group(
+        self, request: _Request, chain: Blocks, group: Group, wanted: int, table: list[int]
+    ) -> None:
+        saved = request.saved[group.number]
+        record_blocks = self._geometry.record_blocks[group.number]
+        first = _after_last_null(table, saved - saved % record_blocks, wanted)
+        first += -first % record_blocks
+        end = min(wanted, first + self.saves.room - self.saves.room % record_blocks)
+        if end > max(first, saved):
+            for run in self._geometry.useful_runs(group, first, end):
+                blocks = self._geometry.cut(chain, group, run.start, run.stop)
+                self.saves.plan(Move(group.number, blocks, table[run.start : run.stop]))
+        request.saved[group.number] = max(saved, end)
+
+
+def _handed_off(move: Move) -> Move:
+    return replace(move, blocks=replace(move.blocks, hand_off=True))
+
+
+def _bound_to_fail(hit: Hit) -> Hit:
+    """An offer cannot be taken back, but the engine recomputes what fails to load."""
+    return replace(hit, chain=Blocks(bytes(len(hit.chain.ids))))
+
+
+def _after_last_null(table: list[int], first: int, end: int) -> int:
+    run = table[first:end]
+    return first + len(run) - run[::-1].index(NULL_BLOCK) if NULL_BLOCK in run else first

@@ -1,0 +1,1 @@
+"""Carries out the loads and saves on one rank."""

@@ -1,0 +1,1 @@
+"""Identifies a model's weights by their contents, for any engine."""

@@ -1,0 +1,1 @@
+"""vLLM's KV connector, over `ucm._prefix`."""

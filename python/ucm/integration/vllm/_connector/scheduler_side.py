@@ -1,0 +1,350 @@
+"""vLLM's requests and steps, translated for `ucm._prefix.scheduler`."""
+
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import vllm.envs
+
+from ucm._core import Layout, Store
+from ucm._inspection.model_notes import Note, leave_note
+from ucm._inspection.purges import PurgeWatch
+from ucm._native import ID_BYTES
+from ucm._prefix.groups import Geometry
+from ucm._prefix.messages import Greeting, Plan
+from ucm._prefix.scheduler.hand_off import HandOffs
+from ucm._prefix.scheduler.load_admission import Parking
+from ucm._prefix.scheduler.load_planner import local_layouts, make_chooser
+from ucm._prefix.scheduler.pins import Pins
+from ucm._prefix.scheduler.prefill_speed import LEAST_CHUNK_TOKENS
+from ucm._prefix.scheduler.saves import Saves
+from ucm._prefix.scheduler.scheduler import Scheduler
+from ucm._settings.config import ConnectorConfig
+from ucm.integration.vllm._connector import kv_events
+from ucm.integration.vllm._connector.hidden_hits import HiddenHits
+from ucm.integration.vllm._connector.states import States
+from ucm.integration.vllm._engine import checks, compat, transfer_params
+from ucm.integration.vllm._identity import namespaces
+from ucm.integration.vllm._identity.chains import Chains, RequestChain
+from ucm.integration.vllm._identity.tracker import Naming
+from ucm.integration.vllm._patches import layerwise_steps, step_ends
+from ucm.logger import init_logger
+from ucm.sparse.base import UcmSparseBase
+
+logger = init_logger(__name__)
+
+# A step waits while those that it leaves in the queue are hashed, so a long queue takes several.
+_PREFETCHES_A_STEP = 16
+_PREFETCH_TOKENS_A_STEP = 1 << 17
+
+
+class SchedulerSide:
+    def __init__(
+        self,
+        vllm_config: Any,
+        manager: Any,
+        config: ConnectorConfig,
+        geometry: Geometry,
+        store: Store,
+        greetings: Sequence[Greeting],
+        methods: Sequence[UcmSparseBase],
+        *,
+        hands_off: bool,
+    ) -> None:
+        """`manager` is vLLM's KVCacheManager, or None inside a wrapper that hides it."""
+        self._hands_off = hands_off
+        self._config, options = config, config.options
+        self._methods = methods
+        variant = b"".join(method._kv_variant() for method in methods)
+        self._vllm_config = vllm_config
+        self._manager = manager
+        self._geometry = geometry
+        self._chains = Chains(vllm_config, options, geometry.id_tokens)
+        self._requests: dict[str, Any] = {}
+        self._arrivals: dict[str, Any] = {}  # neither admitted nor prefetched yet
+        self._own_hits = HiddenHits()
+        # An engine in its caller's process stops with its last request. Blocks that were still held
+        # then would fail a reset or a sleep.
+        can_hold = manager is not None and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
+        self._held = checks.HeldBlocks(manager.block_pool) if can_hold else None
+
+        self.layouts = [_layout(greetings, *each) for each in enumerate(geometry.record_blocks)]
+        pool_blocks = vllm_config.cache_config.num_gpu_blocks - 1  # one is the null block
+        chooser = make_chooser(options, geometry, store, greetings)
+        self.scheduler = Scheduler(
+            store,
+            self.layouts,
+            geometry,
+            Saves(self._held, len(greetings), max(pool_blocks // 2, 2 * self._blocks_of_a_step())),
+            Parking(
+                geometry,
+                pool_blocks,
+                vllm_config.max_in_flight_tokens,
+                vllm_config.num_speculative_tokens,
+            ),
+            chooser,
+            HandOffs(geometry, store.tiers, greetings, options.hand_off_timeout_ms / 1000),
+            Pins(store, chooser.claims, local_layouts(geometry, greetings)),
+            namespace=secrets.token_bytes(ID_BYTES),  # nothing is stored under it
+            options=options,
+        )
+        self._states = States(vllm_config, manager, geometry, self.scheduler)
+        self._layerwise = self._wrap_steps(store, greetings) if options.use_layerwise else None
+        self.events = kv_events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
+        self._is_purged = threading.Event()
+        self._purges = PurgeWatch(config.store, self._on_purge)
+        self.naming = Naming(
+            vllm_config,
+            manager,
+            namespaces.engine_namespace(vllm_config, options, greetings, variant),
+            self._change_namespace,
+            hosts=set() if options.weights_id else {each.host for each in greetings},
+            static_weights=options.static_weights,
+        )
+        self.naming.adopt_first()
+
+    def arrive(self, request: Any) -> None:
+        """Nothing is done before the next step is planned, which may well admit it."""
+        if not self.scheduler.has_running_requests():
+            self.naming.note_pause()
+        if self.scheduler.chooser.prefetcher and compat.may_load(request):
+            self._arrivals[request.request_id] = request
+
+    def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
+        """The tokens to load, and whether the request must wait for them."""
+        self.naming.before_work()
+        self._notice_purge()
+        request_id = self._add(request)
+        self._own_hits.show(request)
+        tokens = self.scheduler.match(request_id, request.num_tokens, local_tokens)
+        if self._own_hit_is_too_long(request, local_tokens):
+            self._own_hits.hide(request)
+            return None, False
+        if tokens is not None and self._geometry.has_states:
+            self._states.ask_for(request, local_tokens + tokens)
+        if not self._layerwise:
+            return tokens, bool(tokens)
+        by_layer = bool(tokens) and self.scheduler.can_load_by_layer(request_id)
+        self._layerwise.offered = request_id if by_layer else None
+        return tokens, bool(tokens) and not by_layer
+
+    def admit(self, request: Any, tokens: int, tables: Callable[[], Sequence[list[int]]]) -> None:
+        request_id = request.request_id
+        self._arrivals.pop(request_id, None)
+        self.naming.note_admission()
+        by_layer = bool(self._layerwise and self._layerwise.offered == request_id)
+        self.scheduler.admit(request_id, tokens, tables, by_layer=by_layer)
+
+    def plan(self, step: Any) -> Plan:
+        loads = self.scheduler.take_loads()
+        by_layer = {request_id: load for request_id, load in loads.items() if load.by_layer}
+        if self._layerwise:
+            self._layerwise.offered = None
+            for request_id, load in by_layer.items():
+                (move,) = load.moves
+                request = self._requests[request_id]
+                self._layerwise.begin(step, request, move.blocks.position, move.block_ids)
+        if self.events:
+            self.events.notice_reset()
+        if step.num_scheduled_tokens:
+            self.naming.before_work()
+        if purged := self.scheduler.purged_blocks:
+            cached = step.scheduled_cached_reqs
+            for request_id, tables in zip(cached.req_ids, cached.new_block_ids, strict=True):
+                if tables and request_id not in cached.resumed_req_ids:
+                    purged.note_allocated(tables)
+        self._notice_purge()
+        self._plan_saves(step)
+        self._prefetch()
+        self._own_hits.end_step()
+        saves = self.scheduler.saves
+        # A pipeline has empty steps between full ones, and data-parallel ranks wait for each other.
+        is_idle = (
+            not step.num_scheduled_tokens
+            and not self.scheduler.has_running_requests()
+            and self._vllm_config.parallel_config.data_parallel_size == 1
+        )
+        timed_step = None if by_layer else self._time(step)
+        plan = Plan(loads, saves.take_planned(), saves.hold_blocks, is_idle, timed_step)
+        plan.hosts_to_hash = frozenset(self.naming.unconfirmed_hosts)
+        if plan.saves and self._vllm_config.lora_config:
+            running = filter(None, map(self._requests.get, step.num_scheduled_tokens))
+            plan.adapter_files = self._chains.adapters.files_of(r.lora_request for r in running)
+        return plan
+
+    def finish(self, request: Any, tables: Sequence[list[int]]) -> dict[str, Any] | None:
+        """Gives the `kv_transfer_params` of its answer."""
+        self._arrivals.pop(request.request_id, None)
+        self._own_hits.show(request)
+        self._notice_purge()
+        certain = self._certain(request, request.num_computed_tokens - request.num_in_flight_tokens)
+        if self.events:
+            self.events.finish(request, certain)
+        if self._requests.pop(request.request_id, None) and self._held:
+            self.scheduler.save_rest(request.request_id, certain, lambda: tables)
+            self._states.save_last(request, certain)
+        self._states.forget(request.request_id)
+        promise = self.scheduler.promise(request.request_id)
+        pinned_tokens = self.scheduler.pin(request.request_id)
+        self.scheduler.forget(request.request_id)
+        params = transfer_params.of_request(request)
+        return transfer_params.answer(params, promise, pinned_tokens, hands_off=self._hands_off)
+
+    def will_free_blocks(self) -> bool:
+        return bool(self._held and self._held.some_will_be_free())
+
+    def close(self) -> None:
+        self._purges.close()
+        self.scheduler.pins.release_all()
+        if prefetcher := self.scheduler.chooser.prefetcher:
+            prefetcher.close()
+        if self.events:
+            self.events.close()
+
+    def _on_purge(self, used_before_ns: int) -> None:
+        """On another thread, because an idle engine runs nothing and the purge waits for pins."""
+        self._is_purged.set()
+        self.scheduler.pins.release_all(made_before_ns=used_before_ns)
+
+    def _notice_purge(self) -> None:
+        if self._is_purged.is_set():
+            self._is_purged.clear()
+            self.scheduler.note_purge(self._vllm_config.cache_config.num_gpu_blocks)
+
+    def _change_namespace(self, namespace: bytes) -> None:
+        self._purges.namespace = namespace
+        self.scheduler.change_namespace(namespace)
+        self._requests.clear()
+        model = self._vllm_config.model_config
+        names = [str(model.model), str(model.served_model_name or model.model)]
+        note = Note(names, str(model.dtype).removeprefix("torch."))
+        leave_note(self._config.store, namespace, note)
+
+    def _add(self, request: Any) -> str:
+        request_id: str = request.request_id
+        if request_id not in self._requests:
+            self._requests[request_id] = request
+            chain = RequestChain(self._chains, self.scheduler.namespace, request)
+            role, tokens = self._vllm_config.kv_transfer_config.kv_role, request.num_prompt_tokens
+            params = transfer_params.of_request(request)
+            wish = transfer_params.wish(params, role, tokens) if self._hands_off else None
+            if wish and not wish.hands_off and not compat.may_load(request):
+                wish = None
+            choices = transfer_params.choices(params, hands_off=self._hands_off)
+            is_own = isinstance(request, checks.OwnRequest)
+            is_short = request.num_tokens < self._config.options.persist_token_threshold
+            reason = self.naming.reason_not_to_cache
+            if reason or (is_short and not is_own):
+                wish, choices = None, transfer_params.UNCACHED
+            self.scheduler.add(
+                request_id,
+                chain,
+                tokens,
+                wish,
+                choices,
+                is_own=is_own,
+                reason_not_to_load=reason or "opted_out",
+            )
+            if self.events:
+                self.events.add(request_id, chain)
+        return request_id
+
+    def _own_hit_is_too_long(self, request: Any, local_tokens: int) -> bool:
+        """For a hand-off: it may start within a window's record, or pass the last state."""
+        longest = self.scheduler.longest_hit(request.request_id)
+        if longest >= request.num_tokens or not local_tokens or not compat.may_load(request):
+            return False
+        return checks.own_hit(self._manager, request) > longest
+
+    def _plan_saves(self, step: Any) -> None:
+        block_state = step.kv_connector_block_state
+        self._states.save_offered(step, self._requests)
+        for request_id, scheduled in step.num_scheduled_tokens.items():
+            if request := self._requests.get(request_id):
+                tables = partial(block_state.get_block_ids, request_id)
+                computed = request.num_computed_tokens + scheduled
+                if self._geometry.has_states:
+                    self._states.advance(request, computed)
+                self.scheduler.advance(request_id, self._certain(request, computed), tables)
+                if self.events:
+                    self.events.advance(request, self._certain(request, computed))
+                # What is not held cannot be saved after its request's end.
+                if not self._held and _is_last_step(request, computed):
+                    self.scheduler.save_rest(request_id, self._certain(request, computed), tables)
+
+    def _prefetch(self) -> None:
+        tokens = 0
+        for _ in range(min(len(self._arrivals), _PREFETCHES_A_STEP)):
+            request = self._arrivals.pop(next(iter(self._arrivals)))
+            # A new adapter is first read when its request's turn comes, as the workers do.
+            is_known = not request.lora_request or self._chains.adapters.knows(request.lora_request)
+            if is_known and not request.num_computed_tokens:  # it may be admitted already
+                local_tokens = checks.own_hit(self._manager, request)
+                self.scheduler.prefetch(self._add(request), request.num_tokens, local_tokens)
+            tokens += request.num_tokens
+            if tokens >= _PREFETCH_TOKENS_A_STEP:
+                return
+
+    def _time(self, step: Any) -> int | None:
+        policy = self.scheduler.chooser.policy
+        if not policy or step.total_num_scheduled_tokens < LEAST_CHUNK_TOKENS:
+            return None
+        chunks = [
+            range(request.num_computed_tokens, request.num_computed_tokens + tokens)
+            for request_id, tokens in step.num_scheduled_tokens.items()
+            if tokens >= LEAST_CHUNK_TOKENS and (request := self._requests.get(request_id))
+        ]
+        return policy.prefill.begin_step(chunks, step.total_num_scheduled_tokens)
+
+    def _wrap_steps(
+        self, store: Store, greetings: Sequence[Greeting]
+    ) -> layerwise_steps.LayerwiseSteps | None:
+        scheduler_class = self._vllm_config.scheduler_config.get_scheduler_cls()
+        if not self._geometry.recovers_by_block:
+            obstacle = "the model has windows, states or several KV-cache groups"
+        elif "Cache" not in store.tiers:
+            obstacle = "the store has no Cache"
+        elif any(greeting.loads_take_turns for greeting in greetings):
+            obstacle = "on the torch path a whole batch would wait for other requests' loads"
+        elif not self._held:  # a step's saves must wait until its loads are known to have worked
+            obstacle = "blocks cannot be held in a wrapper or with VLLM_ENABLE_V1_MULTIPROCESSING=0"
+        elif not step_ends.wrap(scheduler_class, self._manager):
+            obstacle = "UCM does not know how this scheduler could recompute a failed layer"
+        else:
+            logger.info("Init UCMLayerWiseConnector.")
+            return layerwise_steps.LayerwiseSteps(
+                self._manager, self._geometry.step_tokens, self.scheduler.chooser.forget
+            )
+        logger.warning("use_layerwise has no effect, and blocks load whole: %s", obstacle)
+        return None
+
+    def _blocks_of_a_step(self) -> int:
+        tokens: int = self._vllm_config.scheduler_config.max_num_batched_tokens
+        tokens += self._geometry.record_tokens
+        return sum(tokens // group.block_tokens for group in self._geometry.groups)
+
+    def _certain(self, request: Any, computed: int) -> int:
+        """vLLM counts draft tokens as computed until it rejects them, but never lists them. And a
+        drafter's KV is final only once the tokens that it looks ahead to are known."""
+        if self._layerwise and self._layerwise.is_in_doubt(request):
+            return 0
+        for method in self._methods:
+            computed = min(computed, method.exact_tokens(request))
+        return int(max(0, min(computed, request.num_tokens - self._geometry.lookahead)))
+
+
+def _layout(greetings: Sequence[Greeting], group: int, record_blocks: int) -> Layout:
+    """For lookups of what all ranks hold of a group."""
+    by_head = {
+        part: greeting.heads_are_runs.get(part, False)
+        for greeting in greetings
+        for part in greeting.parts
+        if part.group == group
+    }
+    return Layout((), sorted(by_head), record_blocks, all(by_head.values()))
+
+
+def _is_last_step(request: Any, computed: int) -> bool:
+    return bool(computed + 1 >= request.num_prompt_tokens + request.max_tokens)

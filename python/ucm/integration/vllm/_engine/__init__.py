@@ -1,0 +1,1 @@
+"""What UCM reads from vLLM, and what it requires of it."""

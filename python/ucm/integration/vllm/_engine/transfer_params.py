@@ -1,0 +1,94 @@
+"""A request's own choices, and the `kv_transfer_params` that a router relays from a prefiller.
+
+They come straight from HTTP clients. What is not understood asks for nothing, and stores nothing.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from ucm._prefix.scheduler.hand_off import Promise, Wish
+
+_LOAD, _SAVE, _PIN, _BLEND = _CHOICES = "ucm_load", "ucm_save", "ucm_pin", "blend"
+_RELAYED = ("do_remote_prefill", "ucm_hand_off")
+
+
+class Choices(NamedTuple):
+    loads: bool
+    saves: bool
+    pin_seconds: float | None  # 0 releases the prompt's pin
+
+
+UNCACHED = Choices(loads=False, saves=False, pin_seconds=None)
+
+
+def of_request(request: Any) -> object:
+    """Routers replace a client's `kv_transfer_params`, but pass `vllm_xargs` on to both engines.
+    So its choices may stand in either, and a no in one of them wins."""
+    params, sampling = request.kv_transfer_params, request.sampling_params
+    more = (sampling.extra_args if sampling else request.pooling_params.extra_kwargs) or {}
+    if more.keys().isdisjoint(_CHOICES):
+        return params
+    merged = {key: more[key] for key in _CHOICES if key in more}
+    merged |= params if isinstance(params, dict) else {}
+    return merged | {key: False for key in (_LOAD, _SAVE, _BLEND) if not _allows(more, key)}
+
+
+def choices(params: object, *, hands_off: bool = True) -> Choices:
+    """If another connector hands off, it brings a whole prompt, and a hit would displace that."""
+    given = params if isinstance(params, dict) else {}
+    pin = given.get(_PIN)
+    seconds = None
+    if isinstance(pin, int | float) and pin is not False and pin >= 0:
+        seconds = math.inf if pin is True or pin > 2**31 else pin
+    saves = _allows(params, _SAVE)
+    loads = _allows(params, _LOAD) and (hands_off or not given.get("do_remote_prefill"))
+    return Choices(loads, saves, seconds if saves else None)
+
+
+def wish(params: object, kv_role: str, prompt_tokens: int) -> Wish | None:
+    """A role stands in for the params behind a proxy that sends none."""
+    if kv_role == "kv_producer" or (kv_role == "kv_both" and _says(params, "do_remote_decode")):
+        return Wish(prompt_tokens, hands_off=True) if _allows(params, _SAVE) else None
+    if promise := _promise(params):
+        return Wish(prompt_tokens, promise=promise)
+    is_relayed = isinstance(params, dict) and not params.keys().isdisjoint(_RELAYED)
+    return Wish(prompt_tokens) if kv_role == "kv_consumer" and not is_relayed else None
+
+
+def answer(
+    params: object, promise: Promise | None, pinned_tokens: int, *, hands_off: bool = True
+) -> dict[str, Any] | None:
+    asks_to_pin = isinstance(params, dict) and _PIN in params
+    ours: dict[str, Any] = {"ucm_pinned_tokens": pinned_tokens} if asks_to_pin else {}
+    if not _says(params, "do_remote_decode"):
+        return ours or None
+    ours |= {key: False for key in (_LOAD, _SAVE) if not _allows(params, key)}  # for the decoder
+    if hands_off:
+        ours |= {"do_remote_decode": False, "do_remote_prefill": True}
+        ours["ucm_hand_off"] = promise._asdict() if promise else None
+    return ours or None
+
+
+def allows_blend(params: object) -> bool:
+    """Not in a hand-off, whose KV must be exact."""
+    is_allowed = all(_allows(params, key) for key in (_BLEND, _LOAD, _SAVE))
+    return is_allowed and not (_says(params, "do_remote_decode") or _promise(params))
+
+
+def _allows(params: object, choice: str) -> bool:
+    """`vllm_xargs` has no booleans, and gRPC no integers."""
+    value = params.get(choice) if isinstance(params, dict) else None
+    return value is None or str(value).lower() in ("true", "1", "1.0")
+
+
+def _says(params: object, flag: str) -> bool:
+    return isinstance(params, dict) and params.get(flag) is True
+
+
+def _promise(params: object) -> Promise | None:
+    match params:
+        case {"ucm_hand_off": {"cache": str(cache), "last_id": str(last_id), "tokens": tokens}}:
+            # A router that relays by gRPC turns every number into a float.
+            if isinstance(tokens, int | float) and 0 <= tokens < 2**31:
+                return Promise(cache, int(tokens), last_id)
+    return None

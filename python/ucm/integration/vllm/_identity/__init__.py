@@ -1,0 +1,1 @@
+"""Namespaces and block ids, from vLLM's configs and requests."""

@@ -1,0 +1,180 @@
+"""The digest of all that shapes KV other than the request. It holds no name, path or TP size."""
+
+import dataclasses
+import json
+import secrets
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from ucm._ids import namespace
+from ucm._prefix.messages import Greeting
+from ucm._settings.config import Options
+from ucm._transfer.pages import KVCaches, tensors_of
+from ucm._weights.background import after
+from ucm.integration.vllm._engine.compat import minor_version
+from ucm.integration.vllm._identity.model_digest import draft_model, weights_digest
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+_PROVENANCE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
+_MODEL_FIELDS = (
+    "dtype",
+    "quantization",
+    "quantization_config",
+    "disable_sliding_window",
+    "model_impl",
+    "code_revision",
+    "model_class_overrides",
+    "convert_type",
+    "hf_image_processor_config",
+)
+_MEDIA_FIELDS = (
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "video_pruning_rate",
+    "video_pruning_method",
+    "mm_encoder_attn_dtype",
+)
+_CACHE_FIELDS = (
+    "cache_dtype",
+    "kv_cache_dtype_skip_layers",
+    "kv_sharing_fast_prefill",
+    "kv_cache_layout",
+    "use_replayssm",
+    "use_kda_recoverssm",
+)
+_ATTENTION_FIELDS = ("use_non_causal", "indexer_kv_dtype")
+# vLLM sizes or chooses these kinds of RoPE by the length that it serves.
+_LENGTH_DEPENDENT_ROPE = ('"longrope"', '"su"', '"dynamic"')
+
+
+def _plain(value: Any) -> Any:
+    """As JSON that is the same in every process; or else its repr, which at worst misses."""
+    if hasattr(value, "to_dict"):
+        return _plain(value.to_dict())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _plain(vars(value))
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items() if key not in _PROVENANCE}
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):  # an array's repr leaves values out
+        return _plain(value.tolist())
+    return value if isinstance(value, str | int | float | None) else repr(value)
+
+
+def as_json(value: Any) -> bytes:
+    return json.dumps(_plain(value), sort_keys=True).encode()
+
+
+def pick(config: Any, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(config, name, None) for name in names}
+
+
+def describe_model(model: Any) -> bytes:
+    facts = {
+        "config": model.hf_config,
+        "text_config": model.hf_text_config,
+        **pick(model, _MODEL_FIELDS),
+        **pick(model.multimodal_config, _MEDIA_FIELDS),
+    }
+    if any(kind.encode() in as_json(model.hf_config) for kind in _LENGTH_DEPENDENT_ROPE):
+        facts["max_model_len"] = model.max_model_len
+    return as_json(facts)
+
+
+def private_epoch(reason: object) -> bytes:
+    logger.warning(
+        "the cache is private to this run, so nothing will hit after a restart: %s", reason
+    )
+    return secrets.token_bytes(16)
+
+
+def _groups(greetings: list[Greeting]) -> list[set[str]]:
+    """The layers of each group, over all pipeline stages."""
+    by_group = zip(*(greeting.layer_names for greeting in greetings), strict=True)
+    return [set().union(*stages) for stages in by_group]
+
+
+def _groups_by_head(greetings: list[Greeting]) -> set[tuple[int, bool]]:
+    """Engines split each other's records only if both pack their pages head by head."""
+    shares = (share for greeting in greetings for share in greeting.heads_are_runs.items())
+    return {(part.group, by_head) for part, by_head in shares}
+
+
+def engine_namespace(
+    vllm_config: Any, options: Options, greetings: Iterable[Greeting], variant: bytes = b""
+) -> Future[bytes]:
+    """It is done on return unless much is left to hash, and never holds an error."""
+    greetings = list(greetings)
+    fields = {
+        "vllm": minor_version().encode(),
+        "model": describe_model(vllm_config.model_config),
+        "cache": as_json(pick(vllm_config.cache_config, _CACHE_FIELDS)),
+        "attention": as_json(pick(vllm_config.attention_config, _ATTENTION_FIELDS)),
+        "pages": as_json({page for greeting in greetings for page in greeting.page_formats}),
+        "groups": as_json(_groups(greetings)),
+        "by head": as_json(_groups_by_head(greetings)),
+        "scales": as_json(
+            {repr(scale) for greeting in greetings for scale in greeting.kv_scales.items()}
+        ),
+    }
+    if variant:
+        fields["variant"] = variant
+    if draft := draft_model(vllm_config):
+        drafting = as_json(pick(vllm_config.speculative_config, ("method", "kv_cache_dtype")))
+        fields["draft"] = drafting + describe_model(draft)
+    weights = weights_digest(vllm_config, options, meanwhile="requests miss")
+
+    def finish() -> bytes:
+        if reason := weights.exception():
+            return namespace({**fields, "epoch": private_epoch(reason)}, options.hash)
+        return namespace({**fields, "weights": weights.result()}, options.hash)
+
+    return after(weights, finish)
+
+
+def _parts_of_state(layer: Any) -> tuple[Any, ...]:
+    """A state's page is plain bytes, of one size however its parts are arranged."""
+    if not hasattr(layer, "get_state_shape"):
+        return ()
+    return *layer.get_state_shape(), *layer.get_state_dtype()
+
+
+def page_formats(kv_caches: KVCaches, layers: Mapping[str, Any]) -> list[str]:
+    """Each different way in which a layer packs one head of a block."""
+    formats = set()
+    for name, cache in kv_caches.items():
+        layer = layers.get(name)
+        backend = getattr(layer, "attn_backend", None)
+        packing = (
+            getattr(backend, "__qualname__", None),
+            type(getattr(layer, "impl", None)).__qualname__,
+            getattr(layer, "isa", None),  # vLLM's CPU kernels pack keys by instruction set
+            *_parts_of_state(layer),
+        )
+        for tensor in tensors_of(name, cache):
+            shape = tensor.shape[2:] if tensor.ndim == 4 else tensor.shape[-2:]
+            formats.add(repr((*packing, tensor.device.type, str(tensor.dtype), tuple(shape))))
+    return sorted(formats)
+
+
+def kv_scales(kv_caches: KVCaches, layers: Mapping[str, Any]) -> dict[str, list[float]]:
+    scales = {}
+    for name in kv_caches:
+        tensors = [getattr(layers.get(name), kind, None) for kind in ("_k_scale", "_v_scale")]
+        values = [
+            value
+            for tensor in tensors
+            if isinstance(tensor, torch.Tensor)
+            for value in tensor.flatten().tolist()
+        ]
+        if any(value != 1 for value in values):
+            scales[name] = values
+    return scales

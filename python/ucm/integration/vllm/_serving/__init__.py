@@ -1,0 +1,1 @@
+"""What the request layer needs of vLLM."""

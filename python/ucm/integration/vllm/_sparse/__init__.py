@@ -1,0 +1,1 @@
+"""UCM's sparse methods on vLLM. Imported only if one is configured."""

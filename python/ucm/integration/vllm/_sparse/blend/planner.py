@@ -1,0 +1,227 @@
+"""Blend in the scheduler: what a request is offered, and the workers' work in each step.
+
+To vLLM a blend is an asynchronous load: the request has its blocks, and waits.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.v1.core.sched.interface import PauseState
+
+from ucm._errors import StoreError
+from ucm._ids import as_words
+from ucm._metrics import registry
+from ucm._prefix.messages import printable
+from ucm._rate_limit import warn_limited
+from ucm._settings.sparse.presets import NEVER
+from ucm.integration.vllm._engine import compat, transfer_params
+from ucm.integration.vllm._identity.chains import salt_extras
+from ucm.integration.vllm._patches.extra_blocks import Loans
+from ucm.integration.vllm._sparse.blend.chunk_prefills import Builders
+from ucm.integration.vllm._sparse.blend.chunks import Chunk, Prompt, Shelf
+from ucm.integration.vllm._sparse.blend.messages import Beginning, Loaded, Orders, Piece, Recipe
+from ucm.integration.vllm._sparse.blend.separators import Finder
+from ucm.logger import init_logger
+
+logger = init_logger(__name__)
+
+
+@dataclass
+class _Blend:
+    request: Any
+    recipe: Recipe
+    chunks: list[Chunk | None]  # of each piece
+    missed: list[Chunk]
+    extra_blocks: int = 0
+    answers_due: int = 0  # of the workers' loads
+    failed: set[int] = field(default_factory=set)
+    tokens_left: int = 0
+
+    def add(self, piece: Piece, chunk: Chunk | None) -> None:
+        self.recipe.pieces.append(piece)
+        self.chunks.append(chunk)
+
+    @property
+    def loaded_blocks(self) -> int:
+        return max((each.first_block + len(each.blocks) for each in self.recipe.pieces), default=0)
+
+
+class Planner:
+    def __init__(
+        self, vllm_config: Any, manager: Any, shelf: Shelf, find_ends: Finder, ratio: float
+    ) -> None:
+        self._shelf = shelf
+        self._find_ends = find_ends
+        self._ratio = ratio
+        self._workers: int = vllm_config.parallel_config.world_size
+        self._loans = Loans(manager, self._blocks_to_borrow, lambda *_: None)
+        self._builders = Builders(shelf, vllm_config.model_config.max_model_len)
+        self._prompts: dict[str, Prompt | None] = {}  # of those that wait to be admitted
+        self._offers: dict[str, _Blend] = {}
+        self._blends: dict[str, _Blend] = {}
+        self._exact_tokens: dict[str, int] = {}
+        self._orders = Orders()
+        self._scheduler: Any = None
+        self._step_tokens = 0
+
+    def match(self, request: Any, local_tokens: int, prefix_tokens: int) -> int | None:
+        """The tokens after vLLM's own that a blend would give; None to be asked again. The prefix
+        cache has those up to `prefix_tokens`."""
+        request_id = request.request_id
+        self._offers.pop(request_id, None)
+        self._exact_tokens.pop(request_id, None)
+        try:
+            if not (prompt := self._prompt_of(request)):
+                return 0
+            chunks = [each for each in prompt.chunks if self._is_of_use(each, prefix_tokens)]
+            if chunks and (self._builders.are_ahead_of(request, chunks) or not prompt.look_up()):
+                return None
+        except StoreError as error:
+            warn_limited(logger, "look up error, counted as a miss: %s", error)
+            return 0
+        offer = self._offers[request_id] = self._offer(
+            request, prompt, chunks, range(local_tokens, prefix_tokens)
+        )
+        return offer.recipe.end - local_tokens
+
+    def admit(self, request: Any, tokens: int, blocks: Any) -> bool:
+        """Whether those tokens come of a blend."""
+        request_id = request.request_id
+        prompt, blend = self._prompts.pop(request_id, None), self._offers.pop(request_id, None)
+        if not (prompt and blend):
+            return False
+        self._builders.want(request, blend.missed)
+        recipe = blend.recipe
+        if not (tokens and recipe.pieces):
+            return False
+        blend.answers_due, self._blends[request_id] = self._workers, blend
+        registry.note("blended_tokens", tokens)
+        self._exact_tokens[request_id] = min(each.start for each in recipe.pieces if each.shift)
+        self._orders.beginnings[request_id] = Beginning(
+            recipe,
+            prompt.words[recipe.start : recipe.end],
+            [*blocks.get_block_ids()[0], *self._loans.pages(request_id)],
+        )
+        return True
+
+    def exact_tokens(self, request_id: str) -> int:
+        return self._exact_tokens.get(request_id, NEVER)
+
+    def settle(self, scheduler: Any) -> None:
+        """After each step."""
+        if not self._scheduler:
+            self._scheduler, self._step_tokens = scheduler, scheduler.max_num_scheduled_tokens
+        self._builders.start_due(scheduler)
+
+    def take_orders(self, scheduled_tokens: int) -> Orders | None:
+        """Blends get what the step's own tokens leave, and half of the next if they need it."""
+        is_paused = self._scheduler and self._scheduler.pause_state == PauseState.PAUSED_ALL
+        room = 0 if is_paused else self._step_tokens - scheduled_tokens
+        for request_id, blend in list(self._blends.items()):
+            if room > 0 and not blend.answers_due:
+                tokens = self._orders.tokens[request_id] = min(room, blend.tokens_left)
+                room -= tokens
+                blend.tokens_left -= tokens
+                if not blend.tokens_left:
+                    self._end(request_id)
+        if self._scheduler:
+            left = sum(blend.tokens_left for blend in self._blends.values())
+            reserved = min(left, self._step_tokens // 2)
+            self._scheduler.max_num_scheduled_tokens = self._step_tokens - reserved
+        if not self._blends and not self._orders.ends:
+            return None
+        orders, self._orders = self._orders, Orders()
+        orders.engine_is_idle = not (scheduled_tokens or orders.tokens)
+        return orders
+
+    def note_loads(self, answers: Iterable[Loaded]) -> None:
+        for request_id, failed in answers:
+            if blend := self._blends.get(request_id):
+                blend.failed.update(failed)
+                blend.answers_due -= 1
+                if not blend.answers_due:
+                    self._start_mixing(request_id, blend)
+
+    def forget(self, request_id: str) -> None:
+        self._builders.note_end(request_id)
+        for each in (self._prompts, self._offers, self._exact_tokens):
+            each.pop(request_id, None)
+        if request_id in self._blends:
+            self._end(request_id)
+
+    def _prompt_of(self, request: Any) -> Prompt | None:
+        request_id = request.request_id
+        prompt = self._prompts.get(request_id)
+        is_stale = prompt and prompt.namespace != self._shelf.namespace()
+        if is_stale or request_id not in self._prompts:
+            prompt = self._prompts[request_id] = None
+            if _may_blend(request) and not self._builders.owns(request_id):
+                words = as_words(request.all_token_ids, 0, request.num_prompt_tokens)
+                if ends := self._find_ends(words):
+                    prompt = Prompt(self._shelf, words, ends, salt_extras(request))
+                    self._prompts[request_id] = prompt
+        return prompt
+
+    def _is_of_use(self, chunk: Chunk, prefix_tokens: int) -> bool:
+        """A true prefix hits only to the end of a record. The little that it leaves of its last
+        chunk is computed, so that a prompt that was seen before stays exact."""
+        if not 0 < chunk.start < prefix_tokens:
+            return chunk.end > prefix_tokens
+        return (
+            chunk.end - prefix_tokens >= self._shelf.layout.record_blocks * self._shelf.block_tokens
+        )
+
+    def _offer(self, request: Any, prompt: Prompt, chunks: list[Chunk], prefix: range) -> _Blend:
+        """One with no pieces leaves the request to the prefix cache."""
+        size, last = self._shelf.block_tokens, request.num_tokens - 1  # vLLM computes the last
+        missed = [each for each in chunks if not each.is_stored]
+        hits = [each for each in chunks if each.is_stored and max(each.start, prefix.stop) < last]
+        nothing = _Blend(request, Recipe(prefix.start, prefix.start, [], 0), [], missed)
+        if not any(each.start for each in hits):
+            return nothing
+        end = min(hits[-1].end, last)
+        blend = _Blend(request, Recipe(prefix.start, end, [], self._ratio), [], missed)
+        if prefix:
+            blocks = prompt.chain.cut(prefix.start // size, prefix.stop // size)
+            blend.add(Piece(blocks, blocks.position, prefix.start, prefix.stop, 0), None)
+        for chunk in hits:
+            start = max(chunk.start, prefix.stop)
+            blocks = chunk.blocks.cut((start - chunk.start) // size, len(chunk.blocks))
+            first_block = max(-(-start // size), blend.loaded_blocks)
+            blend.add(Piece(blocks, first_block, start, min(chunk.end, end), chunk.start), chunk)
+        blend.extra_blocks = blend.loaded_blocks - -(-end // size)
+        if -(-request.num_tokens // size) + blend.extra_blocks > self._loans.pool_blocks:
+            warn_limited(logger, "a request is not blended: the KV cache has no room to spare")
+            return nothing
+        return blend
+
+    def _blocks_to_borrow(self, request_id: str, _: int) -> int:
+        return self._offers[request_id].extra_blocks if request_id in self._offers else 0
+
+    def _start_mixing(self, request_id: str, blend: _Blend) -> None:
+        self._orders.failures[request_id] = blend.failed
+        self._builders.want(blend.request, filter(None, (blend.chunks[n] for n in blend.failed)))
+        recipe = blend.recipe.without(blend.failed)
+        blend.tokens_left = recipe.compared + recipe.recomputed
+        logger.info(
+            "request_id: %s, blending %d chunks: %d tokens reused, %d computed",
+            printable(request_id),
+            sum(bool(piece.shift) for piece in recipe.pieces),
+            recipe.end - recipe.start - recipe.recomputed,
+            recipe.recomputed,
+        )
+
+    def _end(self, request_id: str) -> None:
+        del self._blends[request_id]
+        self._loans.give_back(request_id)
+        self._orders.ends.append(request_id)
+
+
+def _may_blend(request: Any) -> bool:
+    is_text = request.prompt_embeds is None and not request.resumable
+    return (
+        is_text
+        and compat.may_load(request)
+        and transfer_params.allows_blend(transfer_params.of_request(request))
+    )

@@ -1,0 +1,53 @@
+"""One answer on its way, to one request or to several identical ones."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from ucm.serving._answers import Findings, Keepsake
+from ucm.serving._index import Hit
+from ucm.serving._limiter import PriorityRequest
+from ucm.serving._policy import Policy
+from ucm.serving._question import Question
+
+Piece = TypeVar("Piece")
+
+
+@dataclass
+class Ending(Generic[Piece]):
+    """The last pieces wait until the answer is stored, so that whoever asks again hits."""
+
+    pieces: list[Piece]
+    keepsake: Keepsake
+
+
+class Job(Protocol[Piece]):
+    """A request in one of the forms that are served: a call of the handler, or HTTP."""
+
+    question: Question | None  # None if it cannot be cached
+    policy: Policy
+    form: Hashable  # of its pieces, which requests must agree on to share them
+
+    def replay(self, hit: Hit) -> list[Piece]: ...
+
+    async def generate(self, drafts: list[int], emit: Callable[[Piece], None]) -> Ending[Piece]:
+        """Cancelling it aborts the engine's request."""
+
+    def may_retry(self, error: Exception) -> bool: ...
+
+
+@dataclass(eq=False)
+class Flight(Generic[Piece]):
+    """Its readers each keep a place in `pieces`, so a slow one adds nothing to the memory."""
+
+    job: Job[Piece]
+    rank: float
+    key: Hashable | None  # under which others may join
+    pieces: list[Piece] = field(default_factory=list)
+    readers: set[str] = field(default_factory=set)
+    findings: Findings = field(default_factory=Findings)
+    task: asyncio.Task[None] | None = None
+    place: PriorityRequest | None = None
+    started_at: float | None = None
+    retries: int = 0

@@ -1,0 +1,76 @@
+"""These tests drive vLLM's real engine core and scheduler, with scripted workers under them.
+
+They need a process of their own, because they give vLLM a platform of their own. It has none of the
+CPU platform's limits, such as no asynchronous scheduling, and it suits any build of vLLM.
+"""
+
+import os
+
+import pytest
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")
+
+import vllm.platforms
+
+
+class ScriptedPlatform(vllm.platforms.Platform):
+    _enum = vllm.platforms.PlatformEnum.OOT
+    device_name = device_type = "cpu"
+
+    @classmethod
+    def import_kernels(cls):
+        """There are none."""
+
+    @classmethod
+    def support_hybrid_kv_cache(cls):
+        return True
+
+    @classmethod
+    def get_device_name(cls, device_id=0):
+        return "scripted"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id=0):
+        return 1 << 30
+
+
+vllm.platforms._current_platform = ScriptedPlatform()
+
+
+def pytest_report_header():
+    return f"vLLM {vllm.__version__}"
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_home(workspace, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(workspace.root))
+
+
+@pytest.fixture
+def prompt_lookups(monkeypatch):
+    """For tests that count steps: on a busy machine, a lookup would outlast its step."""
+    monkeypatch.setattr("ucm._prefix.scheduler.search._PATIENCE", 60)
+    monkeypatch.setattr("ucm.integration.vllm._sparse.blend.chunks._PATIENCE", 60)
+
+
+@pytest.fixture
+def engine_class():
+    from tests.scheduler.engine import Engine
+
+    return Engine
+
+
+@pytest.fixture
+def start(workspace, engine_class):
+    """Starts engines on one store. Each start stops the engine before it."""
+    engines = []
+
+    def start_engine(*arguments, **options):
+        if engines:
+            engines.pop().stop()
+        engines.append(engine_class(workspace, *arguments, **options))
+        return engines[0]
+
+    yield start_engine
+    for engine in engines:
+        engine.stop()
