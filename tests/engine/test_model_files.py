@@ -35,6 +35,7 @@ from ucm._weights.file_digests import UnknownContentError, digest_files
 from ucm._weights.model_files import draft_files, model_files
 from ucm.integration.vllm._identity import model_digest
 from ucm.integration.vllm._identity.namespaces import engine_namespace
+from ucm.integration.vllm._identity.sources import source_of
 from ucm.integration.vllm._serving.served_model import ServedModel
 
 GREETING = Greeting([Part(heads=2)], [["a layer"]], ["a format"], {})
@@ -76,12 +77,14 @@ def ranks(tp=1, pp=1):
 
 
 def digest(name, since=LATER, loading=(), parallel=None, **fields):
-    files = model_files(model_of(name, **fields), LoadConfig(**dict(loading)), parallel)
+    files = model_files(source_of(model_of(name, **fields), LoadConfig(**dict(loading)), parallel))
     return digest_files(files, since)
 
 
 def names(folder, loading=(), parallel=None, **fields):
-    files = model_files(model_of(folder, **fields), LoadConfig(**dict(loading)), parallel)
+    files = model_files(
+        source_of(model_of(folder, **fields), LoadConfig(**dict(loading)), parallel)
+    )
     return {str(file.relative_to(folder)) for file in files}
 
 
@@ -219,7 +222,9 @@ def test_every_model_that_chooses_its_own_weight_files_is_known():
 
 def test_a_drafters_mask_counts(tmp_path):
     write(tmp_path, SINGLE | {"mask_embedding.pt": "1"})
-    assert tmp_path / "mask_embedding.pt" in draft_files(model_of(tmp_path), LoadConfig(), None)
+    assert tmp_path / "mask_embedding.pt" in draft_files(
+        source_of(model_of(tmp_path), LoadConfig())
+    )
 
 
 def test_a_quantisation_config_counts_if_vllm_reads_it(tmp_path):
@@ -285,7 +290,7 @@ def test_vllm_imports_the_remote_code_that_counts(model, tmp_path, monkeypatch):
     write(folder, CODE | {"common.py": classes, "config.json": json.dumps(config)})
     config = EngineArgs(model=str(folder), trust_remote_code=True).create_model_config()
     imported = {file.name for file in tmp_path.glob("transformers_modules/**/*.py")}
-    counted = {file.name for file in model_files(config, LoadConfig())}
+    counted = {file.name for file in model_files(source_of(config, LoadConfig()))}
     assert counted - set(SINGLE) == imported - {"__init__.py"} != set()
 
 

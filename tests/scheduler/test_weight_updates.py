@@ -92,15 +92,6 @@ def test_the_weights_are_not_read_without_cause(start, monkeypatch, static):
     assert [engine.run(OLD), engine.run(OLD)] == [0, 72]
 
 
-class Holder:
-    def __init__(self, dtype):
-        self.model = torch.nn.Linear(1031, 1033).to(dtype)
-        self.model.weight.data = self.model.weight.data.t()
-
-    def get_model(self):
-        return self.model
-
-
 def flip_a_bit(weight):
     weight.t().view(torch.uint8)[-1, -3] ^= 1
 
@@ -112,12 +103,13 @@ def swap_two_rows(weight):
 @pytest.mark.parametrize("change", [flip_a_bit, swap_two_rows, torch.Tensor.neg_])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_any_change_shows_in_the_whole_fingerprint(dtype, change):
-    worker = Holder(dtype)
-    before = fingerprints.take(worker, True)
+    model = torch.nn.Linear(1031, 1033).to(dtype)
+    model.weight.data = model.weight.data.t()
+    before = fingerprints.take([model], True)
     assert before.whole
-    assert before == fingerprints.take(worker, True)
-    change(worker.model.weight.data)
-    assert before.whole != fingerprints.take(worker, True).whole
+    assert before == fingerprints.take([model], True)
+    change(model.weight.data)
+    assert before.whole != fingerprints.take([model], True).whole
 
 
 def test_the_epoch_that_answers_follow_changes_with_the_weights_alone(start):

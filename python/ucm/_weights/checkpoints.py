@@ -1,17 +1,17 @@
-"""The weight files that each of vLLM's loaders reads."""
+"""The weight files that each load format reads."""
 
 import contextlib
 import glob
+import itertools
 import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from vllm import envs
-
 from ucm._weights.file_digests import ModelFile, UnknownContentError
-from ucm._weights.repos import Repo, find_repo
+from ucm._weights.repos import Repo
+from ucm._weights.source import ModelSource
 
 _SAFETENSORS, _MISTRAL = "*.safetensors", "consolidated*.safetensors"
 _INDEX, _MISTRAL_INDEX = "model.safetensors.index.json", "consolidated.safetensors.index.json"
@@ -56,10 +56,6 @@ _AS_WELL = {
     ),
 }
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-
-
-def _format_of(load_config: Any) -> str:
-    return str(load_config.load_format).lower()
 
 
 def _tensor_names(file: Path) -> set[str]:
@@ -124,17 +120,14 @@ def _gguf_parts(file: Path) -> list[ModelFile]:
     return _shards(repo, repo.names(parts, "*mmproj*.gguf"))
 
 
-def _ranks(parallel_config: Any) -> list[tuple[int, int]]:
-    stages = range(parallel_config.pipeline_parallel_size)
-    return [(pp, tp) for pp in stages for tp in range(parallel_config.tensor_parallel_size)]
-
-
-def _sharded_state(repo: Repo, pattern: str | None, parallel_config: Any) -> list[ModelFile]:
-    if not pattern and parallel_config.pipeline_parallel_size > 1:
+def _sharded_state(repo: Repo, source: ModelSource) -> list[ModelFile]:
+    stages, ranks = source.pipeline_parallel_size, source.tensor_parallel_size
+    pattern = (source.loader_options or {}).get("pattern")
+    if not pattern and stages > 1:
         pattern = "model-pp-{pp_rank}-tp-{tp_rank}-part-{part}.safetensors"
     pattern = pattern or "model-rank-{rank}-part-{part}.safetensors"
     files = []
-    for pp, tp in _ranks(parallel_config):
+    for pp, tp in itertools.product(range(stages), range(ranks)):
         parts = pattern.format(pp_rank=pp, tp_rank=tp, rank=tp, part="*")
         if not (found := repo.by_name(parts)):
             raise UnknownContentError(f"{repo.folder / parts} is not on this host")
@@ -142,10 +135,9 @@ def _sharded_state(repo: Repo, pattern: str | None, parallel_config: Any) -> lis
     return files
 
 
-def _tensorized(extra_config: Any, parallel_config: Any) -> list[ModelFile]:
-    given = extra_config["tensorizer_config"] if isinstance(extra_config, dict) else extra_config
+def _tensorized(options: Any, ranks: int) -> list[ModelFile]:
+    given = options["tensorizer_config"] if isinstance(options, dict) else options
     uri = given.get("tensorizer_uri") or f"{given.get('tensorizer_dir')}/model.tensors"
-    ranks = parallel_config.tensor_parallel_size
     files = []
     for rank in range(ranks):
         if not os.path.isfile(name := uri % rank if ranks > 1 else uri):
@@ -160,32 +152,30 @@ def _own_patterns(table: dict[str, tuple[str, ...]], hf_config: Any) -> list[str
     return [pattern for start in starts for pattern in table[start]]
 
 
-def _repo_of(name: str, revision: Any, load_config: Any) -> Repo:
+def _repo_of(name: str, revision: Any, source: ModelSource) -> Repo:
     # For ModelScope, vLLM's default loader ignores --download-dir.
-    return find_repo(name, revision, None if envs.VLLM_USE_MODELSCOPE else load_config.download_dir)
+    return source.repo(name, revision, None if source.uses_modelscope else source.download_dir)
 
 
-def checkpoint_of(name: str, load_config: Any) -> list[ModelFile]:
-    """That of a model which another's config names."""
-    if (load_format := _format_of(load_config)) not in _PATTERNS:
+def checkpoint_of(name: str, source: ModelSource) -> list[ModelFile]:
+    """That of a model which the source's config names."""
+    if source.load_format not in _PATTERNS:
         return []  # the other loaders read a whole model's state
-    return _first_match(_repo_of(name, None, load_config), load_format)
+    return _first_match(_repo_of(name, None, source), source.load_format)
 
 
-def checkpoint(model_config: Any, load_config: Any, parallel_config: Any) -> list[ModelFile]:
-    load_format = _format_of(load_config)
+def checkpoint(source: ModelSource) -> list[ModelFile]:
+    name, revision, load_format = source.name, source.revision, source.load_format
     if load_format == "tensorizer":
-        return _tensorized(load_config.model_loader_extra_config, parallel_config)
+        return _tensorized(source.loader_options, source.tensor_parallel_size)
     if load_format not in (*_PATTERNS, *_SHARDED_STATE):
         raise UnknownContentError(f"the weights are loaded as {load_format!r}")
-    name, revision = model_config.model, model_config.revision
-    if load_format in _TAKE_MODEL_WEIGHTS and model_config.model_weights:
-        name, revision = model_config.model_weights, revision and str(revision)
-    repo = _repo_of(name, revision, load_config)
+    if load_format in _TAKE_MODEL_WEIGHTS and source.weights_name:
+        name, revision = source.weights_name, revision and str(revision)
+    repo = _repo_of(name, revision, source)
     if load_format in _SHARDED_STATE:
-        pattern = (load_config.model_loader_extra_config or {}).get("pattern")
-        return _sharded_state(repo, pattern, parallel_config)
-    files = repo.by_name(*_own_patterns(_INSTEAD, model_config.hf_config))
+        return _sharded_state(repo, source)
+    files = repo.by_name(*_own_patterns(_INSTEAD, source.hf_config))
     if not files or load_format == "runai_streamer":
         files += _first_match(repo, load_format)
-    return files + repo.by_name(*_own_patterns(_AS_WELL, model_config.hf_config))
+    return files + repo.by_name(*_own_patterns(_AS_WELL, source.hf_config))

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +21,10 @@ class Fingerprint(NamedTuple):
 
 
 @torch.inference_mode()
-def take(worker: Any, whole: bool) -> Fingerprint:
+def take(loaded: Iterable[torch.nn.Module], whole: bool) -> Fingerprint:
     """One that cannot be taken equals no other."""
     try:
-        draft = worker.get_draft_model() if hasattr(worker, "get_draft_model") else None
-        models = [worker.get_model(), *([] if draft is None else [draft])]
+        models = list(loaded)
         states = (each for model in models for each in model.state_dict().values())
         tensors = [_bytes_of(each) for each in states if torch.is_tensor(each) and each.numel()]
         packed = b"".join(mark for model in models for mark in _packed_weights(model))

@@ -9,7 +9,8 @@ from typing import Any
 from transformers.dynamic_module_utils import get_relative_imports
 
 from ucm._weights.file_digests import ModelFile, UnknownContentError
-from ucm._weights.repos import Repo, find_repo
+from ucm._weights.repos import Repo
+from ucm._weights.source import ModelSource
 
 _PROCESSORS = ("AutoProcessor", "AutoImageProcessor", "AutoVideoProcessor", "AutoFeatureExtractor")
 
@@ -42,16 +43,20 @@ def _inner_maps(config: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def _files(
-    references: Iterable[str], name: str, revision: Any, code_revision: str | None
+    source: ModelSource,
+    references: Iterable[str],
+    name: str,
+    revision: Any,
+    code_revision: str | None,
 ) -> list[ModelFile]:
     files = []
     for reference in set(references):
         other, _, class_path = reference.rpartition("--")
         try:
             if other and other != name:
-                repo = find_repo(other, code_revision)
+                repo = source.repo(other, code_revision)
             else:
-                repo = find_repo(name, code_revision or revision)
+                repo = source.repo(name, code_revision or revision)
         except UnknownContentError:
             continue  # whatever was imported is in the cache
         names = with_imports(repo.folder, class_path.rpartition(".")[0])
@@ -67,36 +72,24 @@ def _processor_maps(repo: Repo) -> Iterator[Mapping[str, Any]]:
                 yield part["auto_map"]
 
 
-def remote_code(model_config: Any, takes_media: bool) -> list[ModelFile]:
-    config = model_config.hf_config
-    if not model_config.trust_remote_code:
+def remote_code(source: ModelSource) -> list[ModelFile]:
+    if not source.trust_remote_code:
         return []
-    own_map = getattr(config, "auto_map", None)
-    name, revision = model_config.model, model_config.revision
-    code_revision = getattr(model_config, "code_revision", None)
+    config, name, revision = source.hf_config, source.name, source.revision
+    own_map = getattr(config, "auto_map", None) or {}
     files: list[ModelFile] = []
     if not type(config).__module__.startswith(("transformers.", "vllm.")):
-        source = getattr(model_config, "hf_config_path", None) or name
-        at = getattr(model_config, "_hf_config_revision", None) or revision
-        files += _files(_references(own_map, ("AutoConfig",)), source, at, code_revision)
-    # vLLM's own classes leave only parts, such as a vision tower, to remote code.
-    maps = [*_inner_maps(config), _used_by_transformers(model_config, own_map or {})]
+        origin = source.config_name or name, source.config_revision or revision
+        configs = _references(own_map, ("AutoConfig",))
+        files += _files(source, configs, *origin, source.code_revision)
+    # An engine's own classes leave only parts, such as a vision tower, to remote code.
+    maps = [*_inner_maps(config), {key: own_map[key] for key in source.auto_classes & {*own_map}}]
     models = [each for auto_map in maps for each in _references(auto_map, ("AutoModel",))]
-    files += _files(models, name, revision, code_revision)
-    if takes_media:
-        maps = [own_map or {}, *_processor_maps(find_repo(name, revision))]
+    files += _files(source, models, name, revision, source.code_revision)
+    if source.takes_media:
+        maps = [own_map, *_processor_maps(source.repo(name, revision))]
         processors = [each for auto_map in maps for each in _references(auto_map, _PROCESSORS)]
         # Only some of vLLM's classes pass --code-revision on to their processor.
-        for each in {None, code_revision}:
-            files += _files(processors, name, revision, each)
+        for each in {None, source.code_revision}:
+            files += _files(source, processors, name, revision, each)
     return list({(file, file.role): file for file in files}.values())
-
-
-def _used_by_transformers(model_config: Any, auto_map: Mapping[str, Any]) -> Mapping[str, Any]:
-    """That back end builds `AutoModel`. For an unlisted architecture vLLM imports the rest too."""
-    resolved = getattr(model_config, "_model_info", None)
-    if resolved and not resolved.architecture.startswith("Transformers"):
-        return {}
-    if resolved and model_config.architecture != resolved.architecture:
-        return {"AutoModel": auto_map.get("AutoModel", ())}
-    return auto_map

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from vllm import envs
 
 from ucm._weights.file_digests import Download, ModelFile, UnknownContentError
 
@@ -117,8 +116,10 @@ def _in_hub(name: str, revision: Any, cache_dir: str | None) -> Repo:
     return Repo(Path(folder), _HubSnapshot(Path(folder), revision))
 
 
-def find_repo(name: str, revision: Any = None, cache_dir: str | None = None) -> Repo:
+def find_repo(
+    name: str, revision: Any = None, cache_dir: str | None = None, *, in_modelscope: bool
+) -> Repo:
     if (local := Path(os.path.expanduser(name))).exists():
         return Repo(local)
-    find = _in_modelscope if envs.VLLM_USE_MODELSCOPE else _in_hub
+    find = _in_modelscope if in_modelscope else _in_hub
     return find(name, revision, cache_dir)

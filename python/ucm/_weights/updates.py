@@ -1,4 +1,4 @@
-"""Notices that a running engine's weights have changed, as vLLM tells no connector.
+"""Notices that a running engine's weights have changed, which it tells nobody.
 
 The workers' first fingerprints are taken before anything could change the weights, and the next
 before the work that follows. So a server that gets no such call pays nothing, and weights that
@@ -6,16 +6,17 @@ come back the same, as after a sleep, keep their cache.
 """
 
 from collections.abc import Callable
-from typing import Any
 
-from ucm._weights import fingerprints
 from ucm._weights.fingerprints import Fingerprint
 
 
 class WeightUpdates:
-    def __init__(self, call_workers: Callable[..., Any], *, is_exposed: bool) -> None:
-        """The weights are exposed if a program can reach them without a call to the engine."""
-        self._call_workers = call_workers
+    def __init__(
+        self, fingerprint_workers: Callable[[bool], list[Fingerprint]], *, is_exposed: bool
+    ) -> None:
+        """`fingerprint_workers` is told whether to read every byte. The weights are exposed if
+        a program can reach them without a call to the engine."""
+        self._take = fingerprint_workers
         self._known: list[Fingerprint] | None = None
         self._is_exposed = False
         self._wants_sample = self._wants_whole = False
@@ -25,7 +26,7 @@ class WeightUpdates:
 
     def before_sleep(self) -> None:
         if self._known is None:
-            self._known = self._take(whole=True)
+            self._known = self._take(True)
 
     def before_unknown_call(self) -> None:
         """It may also leave a thread behind, or share the weights with another process."""
@@ -49,11 +50,8 @@ class WeightUpdates:
         known, whole = self._known, self._wants_whole
         self._wants_sample = self._wants_whole = False
         if not whole and [each.sample for each in known] == [
-            each.sample for each in self._take(whole=False)
+            each.sample for each in self._take(False)
         ]:
             return False
-        self._known = self._take(whole=True)
+        self._known = self._take(True)
         return self._known != known
-
-    def _take(self, *, whole: bool) -> list[Fingerprint]:
-        return list(self._call_workers(fingerprints.take, args=(whole,)))

@@ -39,10 +39,9 @@ class UcmSparseBase(ABC):
     @property
     def options(self) -> dict[str, Any]:
         """Those under the method's name in `ucm_sparse_config`, inline or in a file."""
-        from ucm._settings.config import read_config
+        from ucm._settings.config import config_of
 
-        inline = self._vllm_config.kv_transfer_config.kv_connector_extra_config
-        chosen = read_config(inline).sparse
+        chosen = config_of(self._vllm_config).sparse
         return dict(chosen.options) if chosen else {}
 
     def shutdown(self) -> None:

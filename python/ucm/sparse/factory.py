@@ -2,7 +2,7 @@ import importlib
 from typing import Any, ClassVar
 
 from ucm._errors import BadInputError
-from ucm._settings.config import read_config
+from ucm._settings.config import config_of
 from ucm._settings.sparse.choice import BLEND, REROPE
 from ucm._settings.sparse.presets import PRESETS
 from ucm._settings.store import unknown_key
@@ -28,7 +28,7 @@ class UcmSparseFactory:
     @classmethod
     def create_sparse_method(cls, config: Any, role: UcmSparseRole) -> UcmSparseBase:
         """`config` is vLLM's. Of Blend and another method, it makes the other."""
-        ours = read_config(config.kv_transfer_config.kv_connector_extra_config)
+        ours = config_of(config)
         if not (chosen := ours.sparse or ours.blend):
             raise BadInputError("there is no sparse method to create: set ucm_sparse_config")
         return cls._find(chosen.name)(config, role)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ucm._errors import StoreError
-from ucm._settings.config import read_config
+from ucm._settings.config import config_of
 from ucm.sparse.base import UcmSparseBase, UcmSparseRole
 from ucm.sparse.factory import UcmSparseFactory
 
@@ -20,8 +20,7 @@ def ensure_ucm_sparse_initialized(
     global _method, _config
     if vllm_config is _config:
         return
-    transfer = vllm_config.kv_transfer_config
-    ours = transfer and read_config(transfer.kv_connector_extra_config)
+    ours = vllm_config.kv_transfer_config and config_of(vllm_config)
     is_wanted = ours and (ours.sparse or ours.blend)
     _method = UcmSparseFactory.create_sparse_method(vllm_config, role) if is_wanted else None
     _config = vllm_config

@@ -2,13 +2,10 @@
 
 import contextlib
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ucm.integration.vllm._engine.transfer_config import CONNECTORS, fields_of, ucm_settings
 from ucm.integration.vllm._patches import api_server
-
-if TYPE_CHECKING:
-    from ucm._settings.serving import ServingSettings
 
 
 def register() -> None:
@@ -22,26 +19,6 @@ def register() -> None:
     api_server.before_configuring(_prepare)
 
 
-def _serving_settings(arguments: Any) -> "ServingSettings | None":
-    if (given := ucm_settings(arguments.kv_transfer_config)) is None:
-        return None
-    from ucm._settings.config import read_config
-    from ucm.integration.vllm._engine.start_up import stopping_start_up
-
-    with stopping_start_up():
-        return read_config(given).serving
-
-
-def _make_way(given: Any) -> None:
-    """vLLM's executor asks for shared memory before any store opens."""
-    from ucm._settings.config import read_config
-    from ucm._shared_memory import make_way_for_the_engine, pool_directory
-    from ucm.integration.vllm._engine.start_up import stopping_start_up
-
-    with stopping_start_up():
-        make_way_for_the_engine(pool_directory(read_config(given).store))
-
-
 def _prepare(engine_args: Any) -> None:
     """An engine that does not use UCM imports no more of it."""
     transfer = engine_args.kv_transfer_config
@@ -49,15 +26,20 @@ def _prepare(engine_args: Any) -> None:
         return
     # It checks vLLM. Here that happens once, and before any weights are loaded.
     importlib.import_module("ucm.integration.vllm.ucm_connector")
-    _make_way(given)
+    from ucm._settings.config import read_config
+    from ucm._shared_memory import make_way_for_the_engine, pool_directory
+    from ucm.integration.vllm._engine.start_up import stopping_start_up
+
     # vLLM's default fails the request. Inside a MultiConnector, UCM sees only its own config.
     fields_of(transfer)["kv_load_failure_policy"] = "recompute"
-    if settings := _serving_settings(engine_args):
-        from ucm.integration.vllm._engine.start_up import stopping_start_up
-        from ucm.integration.vllm._serving import drafts
-        from ucm.serving._answers import load_helpers
+    with stopping_start_up():
+        config = read_config(given)
+        # vLLM's executor asks for shared memory before any store opens.
+        make_way_for_the_engine(pool_directory(config.store))
+        if settings := config.serving:
+            from ucm.integration.vllm._serving import drafts
+            from ucm.serving._answers import load_helpers
 
-        with stopping_start_up():
             load_helpers(settings)
             if settings.features.enable_drafts:
                 drafts.switch_on(engine_args, settings.draft_tokens)
@@ -65,7 +47,9 @@ def _prepare(engine_args: Any) -> None:
 
 
 def _add_middleware(app: Any) -> None:
-    if settings := _serving_settings(app.state.args):
-        from ucm.serving._http.middleware import Middleware
+    from ucm._settings.config import read_config
+    from ucm.serving._http.middleware import Middleware
 
+    given = ucm_settings(app.state.args.kv_transfer_config)
+    if given is not None and (settings := read_config(given).serving):
         app.add_middleware(Middleware, settings=settings)

@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 
 from ucm import _core, _native
 from ucm._core import Blocks, Layout, Memory, Store
-from ucm._errors import BadInputError, StoreError
+from ucm._errors import BadInputError, StoreError, StoreNotFoundError, StoreUnhealthyError
 from ucm._settings.store import log_unneeded, native_settings, unneeded_keys, with_our_pipeline
 from ucm.logger import init_logger
 from ucm.store import ucmstore, ucmstore_v1
-from ucm.store.pipeline.errors import StoreNotFoundError, StoreUnhealthyError
 
 if TYPE_CHECKING:
     import torch

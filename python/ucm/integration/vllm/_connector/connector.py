@@ -24,14 +24,14 @@ from ucm._errors import StoreError
 from ucm._prefix.messages import Greeting, Plan, Report
 from ucm._prefix.worker.worker import Worker
 from ucm._rate_limit import warn_limited
-from ucm._settings.config import read_config
+from ucm._settings.config import config_of, read_config
 from ucm._settings.store import log_unneeded, without_cache
 from ucm._transfer.choice import open_path
 from ucm._transfer.pages import KVCaches
 from ucm.integration.vllm._connector import connector_stats
 from ucm.integration.vllm._connector.scheduler_side import SchedulerSide
 from ucm.integration.vllm._connector.sparse_methods import Methods
-from ucm.integration.vllm._engine import checks, compat, kv_config
+from ucm.integration.vllm._engine import checks, compat, internals, kv_config
 from ucm.integration.vllm._engine.start_up import stopping_start_up
 from ucm.integration.vllm._identity import model_digest, namespaces
 from ucm.integration.vllm._patches import batch_slots, multi_connector, weight_calls
@@ -85,7 +85,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         _vllm_versions.check_version(compat.minor_version())
         super().__init__(vllm_config, role, kv_cache_config)
-        self._config = read_config(self._kv_transfer_config.kv_connector_extra_config)
+        self._config = config_of(vllm_config)
         if self._use_layerwise is not None:
             chosen = {"use_layerwise": self._use_layerwise}
             options = self._config.options.model_copy(update=chosen)
@@ -125,7 +125,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     @stopping_start_up()
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
         # The earliest call that sees the settings, and it comes once rather than on every rank.
-        config = read_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        config = config_of(vllm_config)
         Store([*without_cache(config.store), ("device", "none")]).close()
         model_digest.start_hashing(vllm_config, config.options)  # the workers have just read them
         return None if vllm_config.model_config.use_mla else "LBHNC"  # a head is one run of bytes
@@ -419,7 +419,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             plan = self._get_connector_metadata().plan
             self._worker.start_loads(plan)
             if by_layer := {name: load for name, load in plan.loads.items() if load.by_layer}:
-                has_hooks = checks.calls_layer_hooks(self._vllm_config, forward_context)
+                has_hooks = internals.calls_layer_hooks(self._vllm_config, forward_context)
                 self._worker.load_by_layer(by_layer, has_hooks=has_hooks)
 
     def wait_for_layer_load(self, layer_name: str) -> None:

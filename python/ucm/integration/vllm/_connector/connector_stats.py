@@ -14,7 +14,7 @@ from ucm._metrics import registry
 from ucm._metrics.catalogue import CATALOGUE, Kind
 from ucm._metrics.exporter import Exporter
 from ucm._metrics.listing import read_listing
-from ucm._settings.config import ConnectorConfig, read_config
+from ucm._settings.config import ConnectorConfig, config_of
 
 _SUMMED = ("hit_tokens", "missed_tokens", "loaded_bytes", "saved_bytes")  # for vLLM's log line
 # One process may have both sides, and either may take the other's counts. By is_scheduler.
@@ -104,7 +104,7 @@ class Sink(KVConnectorPromMetrics):
 
     def __init__(self, vllm_config: Any, metric_types: Any, *more: Any, **options: Any) -> None:
         super().__init__(vllm_config, metric_types, *more, **options)
-        config = read_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        config = config_of(vllm_config)
         self._exporter = exporter_for(vllm_config, config, metric_types)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:

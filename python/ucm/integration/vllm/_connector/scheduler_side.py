@@ -4,7 +4,7 @@ import secrets
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import vllm.envs
 
@@ -25,13 +25,15 @@ from ucm._settings.config import ConnectorConfig
 from ucm.integration.vllm._connector import kv_events
 from ucm.integration.vllm._connector.hidden_hits import HiddenHits
 from ucm.integration.vllm._connector.states import States
-from ucm.integration.vllm._engine import checks, compat, transfer_params
+from ucm.integration.vllm._engine import compat, internals, transfer_params
 from ucm.integration.vllm._identity import namespaces
 from ucm.integration.vllm._identity.chains import Chains, RequestChain
 from ucm.integration.vllm._identity.tracker import Naming
 from ucm.integration.vllm._patches import layerwise_steps, step_ends
 from ucm.logger import init_logger
-from ucm.sparse.base import UcmSparseBase
+
+if TYPE_CHECKING:
+    from ucm.sparse.base import UcmSparseBase
 
 logger = init_logger(__name__)
 
@@ -49,7 +51,7 @@ class SchedulerSide:
         geometry: Geometry,
         store: Store,
         greetings: Sequence[Greeting],
-        methods: Sequence[UcmSparseBase],
+        methods: Sequence["UcmSparseBase"],
         *,
         hands_off: bool,
     ) -> None:
@@ -68,7 +70,7 @@ class SchedulerSide:
         # An engine in its caller's process stops with its last request. Blocks that were still held
         # then would fail a reset or a sleep.
         can_hold = manager is not None and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
-        self._held = checks.HeldBlocks(manager.block_pool) if can_hold else None
+        self._held = internals.HeldBlocks(manager.block_pool) if can_hold else None
 
         self.layouts = [_layout(greetings, *each) for each in enumerate(geometry.record_blocks)]
         pool_blocks = vllm_config.cache_config.num_gpu_blocks - 1  # one is the null block
@@ -233,7 +235,7 @@ class SchedulerSide:
             if wish and not wish.hands_off and not compat.may_load(request):
                 wish = None
             choices = transfer_params.choices(params, hands_off=self._hands_off)
-            is_own = isinstance(request, checks.OwnRequest)
+            is_own = isinstance(request, internals.OwnRequest)
             is_short = request.num_tokens < self._config.options.persist_token_threshold
             reason = self.naming.reason_not_to_cache
             if reason or (is_short and not is_own):
@@ -256,7 +258,7 @@ class SchedulerSide:
         longest = self.scheduler.longest_hit(request.request_id)
         if longest >= request.num_tokens or not local_tokens or not compat.may_load(request):
             return False
-        return checks.own_hit(self._manager, request) > longest
+        return internals.own_hit(self._manager, request) > longest
 
     def _plan_saves(self, step: Any) -> None:
         block_state = step.kv_connector_block_state
@@ -281,7 +283,7 @@ class SchedulerSide:
             # A new adapter is first read when its request's turn comes, as the workers do.
             is_known = not request.lora_request or self._chains.adapters.knows(request.lora_request)
             if is_known and not request.num_computed_tokens:  # it may be admitted already
-                local_tokens = checks.own_hit(self._manager, request)
+                local_tokens = internals.own_hit(self._manager, request)
                 self.scheduler.prefetch(self._add(request), request.num_tokens, local_tokens)
             tokens += request.num_tokens
             if tokens >= _PREFETCH_TOKENS_A_STEP:

@@ -1,6 +1,7 @@
 """A connector's sparse methods, of which it may have none: one that changes attention, and Blend.
 
 Blend works before a request runs and needs no hook in attention, so alone it costs no CUDA graph.
+A method's code is imported only if it is configured.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,14 +15,18 @@ from ucm._settings.config import ConnectorConfig
 from ucm.integration.vllm._connector.scheduler_side import SchedulerSide
 from ucm.integration.vllm._engine.start_up import stopping_start_up
 from ucm.integration.vllm._patches import model_access
-from ucm.integration.vllm._sparse import backends
-from ucm.integration.vllm._sparse.blend.chunks import Shelf
-from ucm.integration.vllm._sparse.blend.method import Blend
-from ucm.integration.vllm._sparse.hooks import SparseScheduler, SparseWorker, make_method
-from ucm.sparse.base import UcmSparseBase
 
 if TYPE_CHECKING:
+    from ucm.integration.vllm._sparse.blend.method import Blend
+    from ucm.integration.vllm._sparse.hooks import SparseScheduler, SparseWorker
+    from ucm.sparse.base import UcmSparseBase
     from ucm.store.ucmstore_v1 import UcmKVStoreBaseV1
+
+
+def _blend_beside(method: "UcmSparseBase", vllm_config: Any) -> "Blend":
+    from ucm.integration.vllm._sparse.blend.method import Blend
+
+    return method if isinstance(method, Blend) else Blend(vllm_config, method.role)
 
 
 class Methods:
@@ -34,14 +39,15 @@ class Methods:
         self.sparse: UcmSparseBase | None = None
         self.blend: Blend | None = None
         if config.sparse or config.blend:
+            from ucm.integration.vllm._sparse import backends, hooks
+
             backends.check_engine(vllm_config, geometry)
-            method = make_method(vllm_config, is_scheduler)
-            if isinstance(method, Blend):
-                self.blend = method
-            else:
+            method = hooks.make_method(vllm_config, is_scheduler)
+            if config.sparse:
                 backends.check_graphs(vllm_config)
                 self.sparse = method
-                self.blend = Blend(vllm_config, method.role) if config.blend else None
+            if config.blend:
+                self.blend = _blend_beside(method, vllm_config)
         self.all = [method for method in (self.sparse, self.blend) if method]
         self._scheduler: SparseScheduler | None = None
         self._worker: SparseWorker | None = None
@@ -56,8 +62,12 @@ class Methods:
 
     def bind_scheduler(self, manager: Any, side: SchedulerSide, store: Store) -> None:
         if self.sparse:
+            from ucm.integration.vllm._sparse.hooks import SparseScheduler
+
             self._scheduler = SparseScheduler(self.sparse, self._vllm_config, manager)
         if self.blend:
+            from ucm.integration.vllm._sparse.blend.chunks import Shelf
+
             shelf = Shelf(
                 store,
                 side.layouts[0],
@@ -105,12 +115,15 @@ class Methods:
     def bind_caches(
         self, kv_caches: Mapping[str, Any], blocks: int, worker: Worker, store: "UcmKVStoreBaseV1"
     ) -> None:
-        if self.all:
-            layers = self._vllm_config.compilation_config.static_forward_context
-            backends.check_layers(layers[name] for name in kv_caches)
-            backends.check_whole_blocks(kv_caches.values(), blocks)
+        if not self.all:
+            return
+        from ucm.integration.vllm._sparse import backends, hooks
+
+        layers = self._vllm_config.compilation_config.static_forward_context
+        backends.check_layers(layers[name] for name in kv_caches)
+        backends.check_whole_blocks(kv_caches.values(), blocks)
         if self.sparse:
-            self._worker = SparseWorker(self.sparse, self._vllm_config, kv_caches)
+            self._worker = hooks.SparseWorker(self.sparse, self._vllm_config, kv_caches)
             self.sparse.bind_store(store)
         if self.blend:
             self.blend.register_kv_caches(kv_caches)

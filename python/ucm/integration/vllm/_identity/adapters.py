@@ -8,8 +8,8 @@ from typing import Any
 
 from ucm._weights.background import in_background
 from ucm._weights.file_digests import UnknownContentError, digest_files, identity
-from ucm._weights.model_files import adapter_files, is_fetched_on_use
 from ucm.integration.vllm._engine.compat import is_tensorized
+from ucm.integration.vllm._identity.sources import adapter_files, is_fetched_on_use
 from ucm.integration.vllm._patches import added_adapters
 from ucm.logger import init_logger
 

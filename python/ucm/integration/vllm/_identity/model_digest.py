@@ -15,6 +15,7 @@ from ucm._weights.file_digests import (
     digest_files,
 )
 from ucm._weights.model_files import draft_files, model_files
+from ucm.integration.vllm._identity.sources import source_of
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -39,11 +40,13 @@ def draft_model(vllm_config: Any) -> Any:
 
 def _files_by_model(vllm_config: Any) -> list[list[ModelFile]]:
     loading = vllm_config.load_config
-    models = [model_files(vllm_config.model_config, loading, vllm_config.parallel_config)]
+    models = [
+        model_files(source_of(vllm_config.model_config, loading, vllm_config.parallel_config))
+    ]
     if draft := draft_model(vllm_config):
         drafting = vllm_config.speculative_config
         loading = drafting.draft_load_config or loading
-        models.append(draft_files(draft, loading, drafting.draft_parallel_config))
+        models.append(draft_files(source_of(draft, loading, drafting.draft_parallel_config)))
     return models
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import vllm.envs
@@ -10,6 +10,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 
 from ucm._errors import BadInputError
+from ucm._weights import fingerprints
 from ucm._weights.updates import WeightUpdates
 from ucm.integration.vllm._patches.hooks import run_before
 
@@ -39,7 +40,11 @@ def watch(epoch: Callable[[bool], bytes | None]) -> WeightUpdates:
             "running server, set static_weights"
         )
     is_in_callers_process = not vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
-    updates = WeightUpdates(executor.collective_rpc, is_exposed=is_in_callers_process)
+    call_workers = executor.collective_rpc
+    updates = WeightUpdates(
+        lambda whole: list(call_workers(_fingerprint, args=(whole,))),
+        is_exposed=is_in_callers_process,
+    )
     executor._ucm_weight_updates, executor._ucm_epoch = updates, epoch
     return updates
 
@@ -55,6 +60,16 @@ def watch_resets(manager: Any, on_reset: Callable[[bool], None]) -> None:
         return is_empty
 
     manager.reset_prefix_cache = reset_and_tell
+
+
+def _models_of(worker: Any) -> Iterator[Any]:
+    yield worker.get_model()
+    if hasattr(worker, "get_draft_model") and (draft := worker.get_draft_model()) is not None:
+        yield draft
+
+
+def _fingerprint(worker: Any, whole: bool) -> fingerprints.Fingerprint:
+    return fingerprints.take(_models_of(worker), whole)
 
 
 def _epoch_of(core: Any) -> tuple[str | None, bool]:

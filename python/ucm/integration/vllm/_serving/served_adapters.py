@@ -5,8 +5,8 @@ from typing import Any
 
 from ucm._rate_limit import warn_limited
 from ucm._weights.file_digests import UnknownContentError, digest_files
-from ucm._weights.model_files import adapter_files, is_fetched_on_use
 from ucm.integration.vllm._engine.compat import is_tensorized
+from ucm.integration.vllm._identity.sources import adapter_files, is_fetched_on_use
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ucm._errors import BadInputError
-from ucm._settings.config import read_config
+from ucm._settings.config import config_of
 from ucm._settings.sparse.presets import Settings
 from ucm._settings.store import log_unneeded
 from ucm._transfer.pages import Pages
@@ -47,7 +47,7 @@ class Preset(UcmSparseBase):
 
     def __init__(self, vllm_config: Any, role: UcmSparseRole) -> None:
         super().__init__(vllm_config, role)
-        chosen = read_config(vllm_config.kv_transfer_config.kv_connector_extra_config).sparse
+        chosen = config_of(vllm_config).sparse
         assert chosen
         assert isinstance(chosen.settings, Settings)
         self._name, self._settings = chosen.name, chosen.settings

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ucm._errors import BadInputError
-from ucm._settings.config import read_config
+from ucm._settings.config import config_of
 from ucm._settings.sparse.presets import NEVER
 from ucm._settings.sparse.rerope import ReRoPESettings
 from ucm.integration.vllm._sparse import backends, rope
@@ -26,7 +26,7 @@ class ReRoPE(UcmSparseBase):
 
     def __init__(self, vllm_config: Any, role: UcmSparseRole) -> None:
         super().__init__(vllm_config, role)
-        chosen = read_config(vllm_config.kv_transfer_config.kv_connector_extra_config).sparse
+        chosen = config_of(vllm_config).sparse
         assert chosen
         settings = chosen.settings
         assert isinstance(settings, ReRoPESettings)

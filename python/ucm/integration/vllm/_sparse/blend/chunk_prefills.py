@@ -12,7 +12,7 @@ from typing import Any
 from vllm import SamplingParams
 
 from ucm._rate_limit import warn_limited
-from ucm.integration.vllm._engine.checks import OwnRequest
+from ucm.integration.vllm._engine.internals import OwnRequest
 from ucm.integration.vllm._sparse.blend.chunks import Chunk, Shelf
 from ucm.logger import init_logger
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ucm._errors import BadInputError
 from ucm._prefix.messages import Move
-from ucm._settings.config import read_config
+from ucm._settings.config import config_of
 from ucm._settings.sparse.blend import BlendSettings
 from ucm._transfer.path import Transfer
 from ucm.integration.vllm._patches.step_ends import watch_method
@@ -51,7 +51,7 @@ class Blend(UcmSparseBase):
 
     def __init__(self, vllm_config: Any, role: UcmSparseRole) -> None:
         super().__init__(vllm_config, role)
-        chosen = read_config(vllm_config.kv_transfer_config.kv_connector_extra_config).blend
+        chosen = config_of(vllm_config).blend
         assert chosen
         assert isinstance(chosen.settings, BlendSettings)
         self._settings = chosen.settings
