@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"
+#include "base/util.h"
 
 #include <fcntl.h>
 #include <limits.h>
