@@ -73,9 +73,8 @@ UCM_API size_t ucm_private_store_shared_blocks(ucm_store *store, const ucm_id *i
 /* As ucm_dump of all shards, for ids that nothing else has, but only to Cache. The records are
  * pinned from the start until the task is freed. */
 UCM_API int ucm_private_offload(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
-/* Finds the tier of each record. Each id ends a record of `blocks`, and the batch's layout has one
- * block to a record. With `below`, it asks the lower tiers: only their indexes, unless
- * `may_wait`. */
+/* Finds the tier of each record. Each id ends a record of `blocks`; the layout's have one block. It
+ * asks Cache, or with `below` the lower tiers: only their indexes, unless `may_wait`. */
 UCM_API int ucm_private_locate(ucm_store *store, const struct ucm_batch *batch, uint32_t blocks,
                                bool below, bool may_wait, ucm_task **out);
 /* The most that a new pool in the directory would be given. */

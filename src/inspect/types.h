@@ -50,8 +50,7 @@ struct ucm_namespace_totals {
 };
 
 struct ucm_scan_result {
-    struct ucm_namespace_totals
-        *namespaces; /* of intact records; valid until the next scan begins */
+    struct ucm_namespace_totals *namespaces; /* of intact records; valid until the next scan */
     size_t namespace_count;
     uint64_t damaged, damaged_bytes;
     uint64_t newer;    /* of a newer format: never removed by namespace, or as damaged */

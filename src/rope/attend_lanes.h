@@ -24,7 +24,7 @@ struct tile {
     float *values;               /* [TILE][channel] */
 };
 
-/* The matrices share their rows. `product` is overwritten unless its rows have `factors`. */
+/* product = left * right. With `factors`, the old product is added, each row times its factor. */
 struct matrices {
     float *product;
     const float *left, *right, *factors;

@@ -121,8 +121,7 @@ static int begin(struct ucm_budget *budget, struct ucm_ledger *ledger)
     }
     uint64_t tag;
     memcpy(&tag, &entry->store_id, sizeof tag);
-    if (atomic_exchange(&budget->store_tag, tag) !=
-        tag) { /* another ledger, maybe the same files */
+    if (atomic_exchange(&budget->store_tag, tag) != tag) { /* a new ledger, maybe of old files */
         entry->used = ucm_max(entry->used, atomic_load(&budget->used));
         atomic_store(&budget->last_scan, 0);
     }

@@ -20,9 +20,8 @@ int64_t ucm_file_rank(const struct stat *file, int64_t now)
     return is_plausible ? ucm_nanoseconds(file->st_mtim) : 0;
 }
 
-/* A bonus also puts mtime ahead, so only the time at which it was set shows a clock step. That is
- * ctime; or atime, for a server that keeps no ctime or a writer whose clock was not the
- * server's. */
+/* A bonus also puts mtime ahead, so a clock step shows only in when it was set. That is ctime; or
+ * atime, for a server that keeps no ctime or a writer whose clock was not the server's. */
 int64_t ucm_file_order(const struct stat *file, int64_t now)
 {
     time_t latest = (now + UCM_CLOCK_TOLERANCE) / UCM_SECOND;
