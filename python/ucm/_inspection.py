@@ -45,7 +45,7 @@ class Origin(enum.IntEnum):
 @dataclass(frozen=True)
 class TierInfo:
     index: int
-    tier: str
+    name: str
     paths: list[str]
     medium: Medium
     state: State
@@ -66,7 +66,7 @@ class TierInfo:
         is_secret = self.medium is Medium.BUCKET and any("@" in path for path in self.paths)
         return "" if is_secret else ":".join(self.paths)
 
-    def name_of(self, key: bytes) -> str:
+    def path_of(self, key: bytes) -> str:
         """A record's path, its object's address, or in a pool its key."""
         name = key.hex()
         if self.medium is Medium.POOL:
@@ -157,7 +157,7 @@ class Inspection:
         return [
             TierInfo(
                 index,
-                tier.tier.decode(),
+                tier.name.decode(),
                 [os.fsdecode(path) for path in tier.paths[: tier.path_count]],
                 Medium(tier.medium),
                 State(tier.state),

@@ -256,7 +256,7 @@ class TierInfo(ctypes.Structure):
     """This and the next three mirror src/inspect/types.h."""
 
     _fields_ = (
-        ("tier", c_char_p),
+        ("name", c_char_p),
         ("paths", c_char_p * 64),
         *((name, c_uint32) for name in ("path_count", "medium", "state", "steps")),
         ("budget", c_uint64),

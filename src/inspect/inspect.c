@@ -34,7 +34,7 @@ static int describe(struct ucm_inspection *inspection, size_t index)
     const struct ucm_stage *stage = &config->pipeline.stages[index];
     struct ucm_tier_info *info = &inspection->tiers[index];
     *info = (struct ucm_tier_info){
-        .tier = stage->name, .medium = UCM_MEDIUM_OTHER, .budget = UCM_DERIVED};
+        .name = stage->name, .medium = UCM_MEDIUM_OTHER, .budget = UCM_DERIVED};
     if (stage->kind == UCM_TIER_S3) {
         info->medium = UCM_MEDIUM_BUCKET;
         info->paths[info->path_count++] = config->s3.url;

@@ -21,7 +21,7 @@ enum ucm_tier_state {
 /* A tier that keeps records, or another pool on this host that may hold copies of them: one that
  * has served one of the same lower tiers, or one that cannot be read, which stays unlisted. */
 struct ucm_tier_info {
-    const char *tier;
+    const char *name;
     /* Its directories or its bucket, as given. Cache has its directory, and once that is reached,
      * also its pool. */
     const char *paths[UCM_MAX_DIRECTORIES];

@@ -103,8 +103,8 @@ def _io_uring() -> Check:
     return Check("io_uring", Status.OK, f"{state} here; UCM does not use it")
 
 
-def _shared_memory(place: TierInfo) -> Check:
-    name, directory = "Shared memory", place.paths[0]
+def _shared_memory(tier: TierInfo) -> Check:
+    name, directory = "Shared memory", tier.paths[0]
     fix = "enlarge it (docker's --shm-size), or set cache_directory to a larger tmpfs"
     try:
         free = shutil.disk_usage(directory).free
@@ -115,22 +115,22 @@ def _shared_memory(place: TierInfo) -> Check:
     finding = f"{size_text(free)} free in {directory}, and {size_text(memory)} of memory"
     if pools:
         finding += f"; UCM's pools hold {size_text(pools)}"
-    if place.budget and place.budget > pools + room_for_a_pool(directory):
-        finding += f", so Cache will be smaller than its {size_text(place.budget)}"
+    if tier.budget and tier.budget > pools + room_for_a_pool(directory):
+        finding += f", so Cache will be smaller than its {size_text(tier.budget)}"
         return Check(name, Status.WARNING, finding, f"lower cache_buffer_capacity_gb, or {fix}")
-    if not place.budget and free + pools < _LOW_SPACE_BYTES:
+    if not tier.budget and free + pools < _LOW_SPACE_BYTES:
         return Check(name, Status.WARNING, f"{finding}, so Cache will hold little", fix)
     return Check(name, Status.OK, finding)
 
 
-def _direct_io(settings: Settings, place: TierInfo) -> Check:
-    name = f"Direct I/O, {place.tier}"
+def _direct_io(settings: Settings, tier: TierInfo) -> Check:
+    name = f"Direct I/O, {tier.name}"
     is_set = dict(settings).get("io_direct", "").lower() in ("true", "yes", "on", "1")
     setting = f"io_direct is {'on' if is_set else 'off'}"
     try:
-        is_allowed = all(machine.allows_direct_io(nearest_directory(at)) for at in place.paths)
+        is_allowed = all(machine.allows_direct_io(nearest_directory(at)) for at in tier.paths)
     except OSError as error:
-        fix = f"let this user write to {place.location}"
+        fix = f"let this user write to {tier.location}"
         return Check(name, Status.WARNING, f"not tested ({error.strerror})", fix)
     if is_set and not is_allowed:
         fix = "remove io_direct, or use a file system that allows it"
@@ -138,26 +138,26 @@ def _direct_io(settings: Settings, place: TierInfo) -> Check:
     return Check(name, Status.OK, f"{'works' if is_allowed else 'refused'}; {setting}")
 
 
-def _disk(place: TierInfo, finding: str) -> Check:
-    root = Path(place.paths[0], FORMAT_DIRECTORY)
+def _disk(tier: TierInfo, finding: str) -> Check:
+    root = Path(tier.paths[0], FORMAT_DIRECTORY)
     free = shutil.disk_usage(nearest_directory(str(root))).free
     finding += f"; {size_text(free)} free"
     if not root.exists():
         finding += "; the store will be made at the first start"
-        if place.budget and place.budget > free:
-            fix = f"lower {place.tier.lower()}_capacity_gb from {size_text(place.budget)}"
-            return Check(place.tier, Status.WARNING, finding, fix)
+        if tier.budget and tier.budget > free:
+            fix = f"lower {tier.name.lower()}_capacity_gb from {size_text(tier.budget)}"
+            return Check(tier.name, Status.WARNING, finding, fix)
     if free < _LOW_SPACE_BYTES:
         fix = "free some space, or set storage_backends to a larger disk"
-        return Check(place.tier, Status.WARNING, finding, fix)
-    return Check(place.tier, Status.OK, finding)
+        return Check(tier.name, Status.WARNING, finding, fix)
+    return Check(tier.name, Status.OK, finding)
 
 
-def _budget(settings: Settings, place: TierInfo) -> Check:
-    name, asked = f"Budget, {place.tier}", place.budget
+def _budget(settings: Settings, tier: TierInfo) -> Check:
+    name, asked = f"Budget, {tier.name}", tier.budget
     try:
         with holdings_of(settings) as holdings:
-            found = holdings.places[place.index]
+            found = holdings.tiers[tier.index]
     except (CommandError, StoreError) as error:
         return Check(name, Status.WARNING, "not read", str(error))
     if found.failure:
@@ -176,30 +176,30 @@ def _budget(settings: Settings, place: TierInfo) -> Check:
     return Check(name, Status.WARNING, finding, "run `ucm resize`, or take it out of the config")
 
 
-def _permissions(place: TierInfo) -> Check | None:
-    root = Path(place.paths[0], FORMAT_DIRECTORY)
+def _permissions(tier: TierInfo) -> Check | None:
+    root = Path(tier.paths[0], FORMAT_DIRECTORY)
     if not os.path.isdir(root) or os.access(root, os.R_OK | os.W_OK | os.X_OK):
         return None
     fix = "run as its owner on a writable mount, or set share_with_group for all its users"
     if os.access(root, os.R_OK | os.X_OK):
         finding = f"{root} is read-only: it serves hits and stores nothing"
-        return Check(place.tier, Status.WARNING, finding, fix)
-    return Check(place.tier, Status.PROBLEM, f"this user may not read {root}", fix)
+        return Check(tier.name, Status.WARNING, finding, fix)
+    return Check(tier.name, Status.PROBLEM, f"this user may not read {root}", fix)
 
 
-def _tier(settings: Settings, place: TierInfo) -> Check:
-    finding = "saved and loaded a test record" + (f" in {place.location}" if place.location else "")
-    if place.medium is Medium.DIRECTORY and (denied := _permissions(place)):
+def _tier(settings: Settings, tier: TierInfo) -> Check:
+    finding = "saved and loaded a test record" + (f" in {tier.location}" if tier.location else "")
+    if tier.medium is Medium.DIRECTORY and (denied := _permissions(tier)):
         return denied
     try:
-        run_trials(settings, place, _TEST_BYTES, _TEST_BYTES, 1)
-        if place.medium is Medium.DIRECTORY:
-            return _disk(place, finding)
+        run_trials(settings, tier, _TEST_BYTES, _TEST_BYTES, 1)
+        if tier.medium is Medium.DIRECTORY:
+            return _disk(tier, finding)
     except (StoreError, OSError) as error:
-        is_remote = place.medium >= Medium.BUCKET and not isinstance(error, BadInputError)
+        is_remote = tier.medium >= Medium.BUCKET and not isinstance(error, BadInputError)
         fix = "check its server, its address and its credentials: a warning on stderr has the cause"
-        return _problem(place.tier, error, fix if is_remote else "")
-    return Check(place.tier, Status.OK, finding)
+        return _problem(tier.name, error, fix if is_remote else "")
+    return Check(tier.name, Status.OK, finding)
 
 
 def _within(seconds: float, name: str, check: Callable[[], Check]) -> Check:
@@ -215,18 +215,18 @@ def run_checks(config_file: Path | None) -> Iterator[Check]:
     yield from (_vllm(), _plug_in(), _device(), _io_uring())
     try:
         config = load_config(config_file)
-        places = tiers_of(config.store)
+        tiers = tiers_of(config.store)
     except StoreError as error:
         yield _problem("Config", error, "correct it, and run this again to check the tiers")
         return
-    pipeline = "|".join(place.tier for place in places) or "no tier that keeps records"
+    pipeline = "|".join(tier.name for tier in tiers) or "no tier that keeps records"
     yield Check("Config", Status.OK, f"{config.file or 'the defaults'}: {pipeline}")
     timeout = _TIMEOUTS_PER_CHECK * max(timeout_of(config.store), 2)
-    for place in places:
-        if place.medium is Medium.POOL:
-            yield _shared_memory(place)
-        tier = _within(timeout, place.tier, partial(_tier, config.store, place))
-        yield tier
-        if place.medium is Medium.DIRECTORY and tier.status is not Status.PROBLEM:
-            yield _within(timeout, "Budget", partial(_budget, config.store, place))
-            yield _within(timeout, "Direct I/O", partial(_direct_io, config.store, place))
+    for tier in tiers:
+        if tier.medium is Medium.POOL:
+            yield _shared_memory(tier)
+        result = _within(timeout, tier.name, partial(_tier, config.store, tier))
+        yield result
+        if tier.medium is Medium.DIRECTORY and result.status is not Status.PROBLEM:
+            yield _within(timeout, "Budget", partial(_budget, config.store, tier))
+            yield _within(timeout, "Direct I/O", partial(_direct_io, config.store, tier))

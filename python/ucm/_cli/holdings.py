@@ -1,4 +1,4 @@
-"""What the commands for a store share: finding it, walking it and naming its models."""
+"""What the commands for a store share: finding it, scanning it and naming its models."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -28,67 +28,67 @@ _DEFAULT_TIMEOUT_MS = "30000"
 
 @dataclass(frozen=True)
 class Report:
-    place: TierInfo
+    tier: TierInfo
     found: ScanResult
     failure: str
 
     @property
     def gap(self) -> str:
         """Why some of the tier was not covered, or nothing."""
-        if self.place.state is State.UNLISTED and not self.failure:
-            return f"UCM cannot list {self.place.tier}: use that store's own tools"
+        if self.tier.state is State.UNLISTED and not self.failure:
+            return f"UCM cannot list {self.tier.name}: use that store's own tools"
         return self.failure
 
 
-def _is_unreadable_pool(place: TierInfo) -> bool:
-    return place.medium is Medium.POOL and place.state is State.UNLISTED
+def _is_unreadable_pool(tier: TierInfo) -> bool:
+    return tier.medium is Medium.POOL and tier.state is State.UNLISTED
 
 
 class Holdings:
     def __init__(self, inspection: Inspection) -> None:
         self._inspection = inspection
-        places = inspection.tiers()
-        self._pools = [place for place in places if place.medium is Medium.POOL]
-        self.places = [place for place in places if not _is_unreadable_pool(place)]
-        self._notes = read_notes(self.places)
+        tiers = inspection.tiers()
+        self._pools = [tier for tier in tiers if tier.medium is Medium.POOL]
+        self.tiers = [tier for tier in tiers if not _is_unreadable_pool(tier)]
+        self._notes = read_notes(self.tiers)
 
-    def walk(self, title: str, scan_options: ScanOptions) -> list[Report]:
+    def scan(self, title: str, scan_options: ScanOptions) -> list[Report]:
         """Pools first, so that none writes a record to a tier that has been purged."""
-        order = sorted(self.places, key=lambda place: place.medium is not Medium.POOL)
-        return [self._walk(title, place, scan_options) for place in order]
+        order = sorted(self.tiers, key=lambda tier: tier.medium is not Medium.POOL)
+        return [self._scan(title, tier, scan_options) for tier in order]
 
     def erase_pools(self, removals: list[Report]) -> list[Report]:
         """Adds its failures to the reports."""
-        reports = {each.place.index: each for each in removals}
+        reports = {each.tier.index: each for each in removals}
         for pool in self._pools:
             try:
                 if pool.is_there or _is_unreadable_pool(pool):
-                    with progress(f"Erasing {pool.tier}", None):
+                    with progress(f"Erasing {pool.name}", None):
                         self._inspection.erase(pool)
             except StoreError as error:
                 report = reports.get(pool.index, Report(pool, _NOTHING, ""))
                 reports[pool.index] = replace(report, failure=report.failure or str(error))
         return list(reports.values())
 
-    def _walk(self, title: str, place: TierInfo, scan_options: ScanOptions) -> Report:
-        if not place.is_there:
-            return Report(place, _NOTHING, place.failure)
+    def _scan(self, title: str, tier: TierInfo, scan_options: ScanOptions) -> Report:
+        if not tier.is_there:
+            return Report(tier, _NOTHING, tier.failure)
         try:
-            with progress(f"{title} {place.tier}", place.steps) as advance:
-                found = self._inspection.scan(place, scan_options, advance)
+            with progress(f"{title} {tier.name}", tier.steps) as advance:
+                found = self._inspection.scan(tier, scan_options, advance)
         except StoreError as error:
-            return Report(place, _NOTHING, str(error))
+            return Report(tier, _NOTHING, str(error))
         more = f", and {counted(found.failures - 1, 'other')}" if found.failures > 1 else ""
         fix = ": check this user's rights there" if found.failures else ""
         failure = found.first_failure + more + fix
         if found.newer and (scan_options.verifies or scan_options.namespaces is not None):
             newer = f"a newer UCM wrote {counted(found.newer, 'record')}: use that version"
-            return Report(place, replace(found, newer=0), failure or newer)
-        return Report(place, found, failure)
+            return Report(tier, replace(found, newer=0), failure or newer)
+        return Report(tier, found, failure)
 
-    def resize(self, place: TierInfo, budget: int) -> None:
-        with progress(f"Resizing {place.tier}", None):
-            self._inspection.resize(place, budget)
+    def resize(self, tier: TierInfo, budget: int) -> None:
+        with progress(f"Resizing {tier.name}", None):
+            self._inspection.resize(tier, budget)
 
     def name_of(self, namespace: bytes) -> str:
         if note := self._notes.get(namespace):
@@ -117,18 +117,18 @@ class Holdings:
 
     def other_pools(self) -> list[str]:
         """They belong to other stores, or cannot be read."""
-        known = {Path(place.location) for place in self.places}
+        known = {Path(tier.location) for tier in self.tiers}
         found = (path for pool in self._pools for path in Path(pool.paths[0]).glob("ucm-pool-*"))
         return sorted(map(str, set(found) - known))
 
     def as_json(self, report: Report) -> dict[str, Any]:
-        place, found = report.place, report.found
-        is_counted = place.state not in (State.UNLISTED, State.FAILED)
+        tier, found = report.tier, report.found
+        is_counted = tier.state not in (State.UNLISTED, State.FAILED)
         return {
-            "tier": place.tier,
-            "location": place.location,
-            "state": place.state.name.lower(),
-            "budget_bytes": place.budget,
+            "tier": tier.name,
+            "location": tier.location,
+            "state": tier.state.name.lower(),
+            "budget_bytes": tier.budget,
             "records": found.records if is_counted else None,
             "bytes": found.size if is_counted else None,
             "damaged": found.damaged if is_counted else None,

@@ -1,6 +1,6 @@
 """Saves and loads through one tier alone, apart from the records that it holds.
 
-Cache and the directory tiers get a scratch folder in the configured place, so that they have a
+Cache and the directory tiers get a scratch folder in the configured location, so that they have a
 budget of their own and evict nothing. Other tiers get random ids, which are removed afterwards.
 """
 
@@ -45,11 +45,11 @@ def nearest_directory(path: str) -> Path:
     return next(each for each in (absolute, *absolute.parents) if os.path.lexists(each))
 
 
-def _scratch_folders(place: TierInfo, ends: ExitStack) -> list[str]:
-    if place.medium is Medium.POOL:
-        key, parents = "cache_directory", [Path(place.paths[0])]
-    elif place.medium is Medium.DIRECTORY:
-        key, parents = "storage_backends", [*map(nearest_directory, place.paths)]
+def _scratch_folders(tier: TierInfo, ends: ExitStack) -> list[str]:
+    if tier.medium is Medium.POOL:
+        key, parents = "cache_directory", [Path(tier.paths[0])]
+    elif tier.medium is Medium.DIRECTORY:
+        key, parents = "storage_backends", [*map(nearest_directory, tier.paths)]
     else:
         return []
     folders = []
@@ -65,20 +65,20 @@ def _scratch_folders(place: TierInfo, ends: ExitStack) -> list[str]:
     return folders
 
 
-def _alone(settings: Settings, place: TierInfo, folders: Sequence[str], size: int) -> Settings:
-    own = f"{place.tier.lower()}_"
+def _alone(settings: Settings, tier: TierInfo, folders: Sequence[str], size: int) -> Settings:
+    own = f"{tier.name.lower()}_"
     kept = [
         (key, value)
         for key, value in settings
         if key not in _PLACING_KEYS and (key.lower().startswith(own) or not is_third_party_key(key))
     ]
-    kept.append(("store_pipeline", place.tier))
-    if place.medium is Medium.POOL:
+    kept.append(("store_pipeline", tier.name))
+    if tier.medium is Medium.POOL:
         budget = f"{size * 9 // 8 + (4 << 20)}B"
         return [*kept, ("cache_directory", folders[0]), ("cache_buffer_capacity_gb", budget)]
-    if place.medium is Medium.DIRECTORY:
+    if tier.medium is Medium.DIRECTORY:
         return [*kept, (f"{own}capacity_gb", "0"), *(("storage_backends", at) for at in folders)]
-    return [*kept, *(("s3_url", url) for url in place.paths if url)]
+    return [*kept, *(("s3_url", url) for url in tier.paths if url)]
 
 
 def _wait_until_grown(store: Store) -> None:
@@ -118,7 +118,7 @@ def _trial(store: Store, folders: Sequence[str], records: int, shard_bytes: int)
 
 def run_trials(
     settings: Settings,
-    place: TierInfo,
+    tier: TierInfo,
     size: int,
     record_bytes: int,
     rounds: int,
@@ -130,8 +130,8 @@ def run_trials(
     # Each record also takes a header, and in a pool the rest of its last extent.
     footprint = records * (shard_bytes * _SHARDS + min(max(size >> 15, 20 << 10), 1 << 20))
     with ExitStack() as ends:
-        folders = _scratch_folders(place, ends)
-        store = ends.enter_context(closing(Store(_alone(settings, place, folders, footprint))))
+        folders = _scratch_folders(tier, ends)
+        store = ends.enter_context(closing(Store(_alone(settings, tier, folders, footprint))))
         _wait_until_grown(store)
         trials = []
         for _ in range(rounds):

@@ -17,7 +17,7 @@ class Exit(enum.IntEnum):
     OK = 0
     PROBLEM = 1  # the command did its work, and found one
     BAD_INPUT = 2
-    UNREACHED = 3  # a tier or a server, so the work is not whole
+    UNREACHED = 3  # a tier or a server, so the work is incomplete
 
 
 class CommandError(Exception):

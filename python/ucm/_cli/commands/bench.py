@@ -106,11 +106,11 @@ def bench(
     record_bytes = min(max(record_bytes, _RECORD_BYTES.start), _RECORD_BYTES.stop)
 
     results = []
-    for place in tiers_of(settings.store):
-        result = Result(place.tier, place.location)
+    for tier in tiers_of(settings.store):
+        result = Result(tier.name, tier.location)
         try:
-            with progress(f"Measuring {place.tier}", rounds) as advance:
-                trials = run_trials(settings.store, place, moved, record_bytes, rounds, advance)
+            with progress(f"Measuring {tier.name}", rounds) as advance:
+                trials = run_trials(settings.store, tier, moved, record_bytes, rounds, advance)
             result.take(trials, token_bytes, prefill)
         except (StoreError, OSError) as error:
             result.error = f"{error}. Try a smaller --size, or `ucm doctor`"

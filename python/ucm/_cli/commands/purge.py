@@ -55,15 +55,15 @@ def _lines(
 ) -> list[str]:
     lines = []
     for report in reports:
-        place, found = report.place, report.found
-        if place.is_there or not report.gap:
+        tier, found = report.tier, report.found
+        if tier.is_there or not report.gap:
             amount = f"{counted(found.records, 'record')} ({size_text(found.size)})"
-            lines.append(f"{place.tier}: {verb} {amount} from {place.location}")
+            lines.append(f"{tier.name}: {verb} {amount} from {tier.location}")
         lines += [
             f"  {holdings.name_of(each.namespace)}: {each.records:,}" for each in found.namespaces
         ]
         if report.gap:
-            lines.append(f"{place.tier}: NOT purged, so its records may remain: {report.gap}")
+            lines.append(f"{tier.name}: NOT purged, so its records may remain: {report.gap}")
     if answers and answers.gap:
         lines.append(f"Answers: NOT purged, so their text may remain: {answers.gap}")
     elif answers:
@@ -115,16 +115,16 @@ def purge(
     untold = None
     with holdings_of(given.store) as holdings:
         if models:
-            listing = functools.cache(lambda: holdings.walk("Listing", ScanOptions()))
+            listing = functools.cache(lambda: holdings.scan("Listing", ScanOptions()))
             chosen = [holdings.namespaces_of(model, listing) for model in models]
             scan_options = replace(scan_options, namespaces=set().union(*chosen))
-        reports = holdings.walk("Listing", scan_options) if dry_run or not yes else []
+        reports = holdings.scan("Listing", scan_options) if dry_run or not yes else []
         if not dry_run:
             if not yes and (answers or any(report.found.records for report in reports)):
                 _confirm(_lines(holdings, reports, answers, "will remove"))
-            announce_purge(holdings.places, scan_options)
-            reports = holdings.walk("Purging", replace(scan_options, removes=True))
-            untold = announce_purge(holdings.places, scan_options)  # for what was loaded meanwhile
+            announce_purge(holdings.tiers, scan_options)
+            reports = holdings.scan("Purging", replace(scan_options, removes=True))
+            untold = announce_purge(holdings.tiers, scan_options)  # for what was loaded meanwhile
             reports = holdings.erase_pools(reports)
             answers = answers and _purge_answers(file, scan_options.used_before_ns)
     if as_json:
@@ -140,5 +140,5 @@ def purge(
         say("\n".join(_lines(holdings, reports, answers, "would remove" if dry_run else "removed")))
     if not dry_run:
         (remark if as_json else say)(untold or _RESET)
-    is_whole = not (untold or (answers and answers.gap) or any(each.gap for each in reports))
-    raise typer.Exit(Exit.OK if is_whole else Exit.UNREACHED)
+    is_complete = not (untold or (answers and answers.gap) or any(each.gap for each in reports))
+    raise typer.Exit(Exit.OK if is_complete else Exit.UNREACHED)

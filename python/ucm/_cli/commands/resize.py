@@ -17,20 +17,20 @@ def _budget(size: str) -> int:
     return budget
 
 
-def _directory(places: list["TierInfo"], tier: str | None) -> "TierInfo":
+def _directory(tiers: list["TierInfo"], name: str | None) -> "TierInfo":
     from ucm._inspection import Medium
 
-    directories = [place for place in places if place.medium is Medium.DIRECTORY]
+    directories = [tier for tier in tiers if tier.medium is Medium.DIRECTORY]
     if not directories:
         raise CommandError("this store has no directory: give the --config of one that has")
-    named = [place for place in directories if tier is None or place.tier.lower() == tier.lower()]
+    named = [tier for tier in directories if name is None or tier.name.lower() == name.lower()]
     if len(named) != 1:
-        raise CommandError(f"give --tier {' or '.join(place.tier for place in directories)}")
-    (place,) = named
-    if not place.is_there:
-        absent = f"nothing is stored in {place.location}: give the server's --config"
-        raise CommandError(place.failure or absent, Exit.UNREACHED)
-    return place
+        raise CommandError(f"give --tier {' or '.join(tier.name for tier in directories)}")
+    (tier,) = named
+    if not tier.is_there:
+        absent = f"nothing is stored in {tier.location}: give the server's --config"
+        raise CommandError(tier.failure or absent, Exit.UNREACHED)
+    return tier
 
 
 def resize(
@@ -47,13 +47,13 @@ def resize(
 
     budget, settings = _budget(size), options.load_config(config).store
     with holdings_of(settings) as holdings:
-        place = _directory(holdings.places, tier)
-        holdings.resize(place, budget)
+        directory = _directory(holdings.tiers, tier)
+        holdings.resize(directory, budget)
     if as_json:
-        print_json({"tier": place.tier, "location": place.location, "budget_bytes": budget})
+        print_json({"tier": directory.name, "location": directory.location, "budget_bytes": budget})
         return
-    say(f"{place.tier}: the budget of {place.location} is now {budget_text(budget)}")
-    if 0 < budget < (configured := tiers_of(settings)[place.index].budget or 0):
+    say(f"{directory.name}: the budget of {directory.location} is now {budget_text(budget)}")
+    if 0 < budget < (configured := tiers_of(settings)[directory.index].budget or 0):
         say(
             f"This config gives it {budget_text(configured)}, and would raise it again at the next "
             "start: lower that for every writer.",

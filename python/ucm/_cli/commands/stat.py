@@ -14,22 +14,22 @@ if TYPE_CHECKING:
 def _summary(report: "Report") -> str:
     from ucm._inspection import State
 
-    place, found = report.place, report.found
-    if not place.is_there:
+    tier, found = report.tier, report.found
+    if not tier.is_there:
         return report.gap or "nothing is stored"
-    budget = f" of {size_text(place.budget)}" if place.budget else ""
+    budget = f" of {size_text(tier.budget)}" if tier.budget else ""
     parts = [counted(found.records, "record"), size_text(found.size) + budget]
     if found.damaged:
         parts.append(f"{found.damaged:,} damaged (see `ucm verify`)")
     if found.newer:
         parts.append(f"{found.newer:,} of a newer format")
-    if place.state is State.LEFT_OVER:
+    if tier.state is State.LEFT_OVER:
         parts.append("kept for the next start")
     return ", ".join(parts) + (f"; {report.gap}" if report.gap else "")
 
 
 def _print(holdings: "Holdings", report: "Report") -> None:
-    say(f"{report.place.tier} {report.place.location}".rstrip(), "bold")
+    say(f"{report.tier.name} {report.tier.location}".rstrip(), "bold")
     say(_summary(report))
     rows = [
         (
@@ -52,7 +52,7 @@ def stat(config: options.Config = None, as_json: options.Json = False) -> None:
     from ucm._inspection import ScanOptions
 
     with holdings_of(options.load_config(config).store) as holdings:
-        reports = holdings.walk("Listing", ScanOptions())
+        reports = holdings.scan("Listing", ScanOptions())
     others = holdings.other_pools()
     if as_json:
         print_json({"tiers": [holdings.as_json(each) for each in reports], "other_pools": others})

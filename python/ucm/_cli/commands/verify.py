@@ -11,23 +11,23 @@ if TYPE_CHECKING:
 
 
 def _damaged(report: "Report") -> list[str]:
-    return [report.place.name_of(key) for key in report.found.damaged_keys]
+    return [report.tier.path_of(key) for key in report.found.damaged_keys]
 
 
 def _print(report: "Report", removed: bool) -> None:
-    place, found = report.place, report.found
-    if place.is_there:
+    tier, found = report.tier, report.found
+    if tier.is_there:
         damage = f"{found.damaged:,} damaged" + (" and removed" if removed else "")
         checked = f"{counted(found.records, 'record')} checked ({size_text(found.size)})"
-        say(f"{place.tier}: {checked}, {damage if found.damaged else 'none damaged'}")
+        say(f"{tier.name}: {checked}, {damage if found.damaged else 'none damaged'}")
     elif not report.gap:
-        say(f"{place.tier}: nothing is stored in {place.location}")
+        say(f"{tier.name}: nothing is stored in {tier.location}")
     for name in _damaged(report):
         say(f"  {name}")
     if unlisted := found.damaged - len(found.damaged_keys):
         say(f"  and {unlisted:,} more")
     if report.gap:
-        say(f"{place.tier}: NOT all checked: {report.gap}", "yellow")
+        say(f"{tier.name}: NOT all checked: {report.gap}", "yellow")
 
 
 def verify(
@@ -40,7 +40,7 @@ def verify(
     from ucm._inspection import ScanOptions
 
     with holdings_of(options.load_config(config).store) as holdings:
-        reports = holdings.walk(
+        reports = holdings.scan(
             "Checking", ScanOptions(verifies=True, removes=remove, only_damaged=True)
         )
     is_damaged = any(report.found.damaged for report in reports)
