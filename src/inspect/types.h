@@ -21,7 +21,7 @@ enum ucm_tier_state {
 /* A tier that keeps records, or another pool on this host that may hold copies of them: one that
  * has served one of the same lower tiers, or one that cannot be read, which stays unlisted. */
 struct ucm_tier_info {
-    const char *tier;
+    const char *name;
     /* Its directories or its bucket, as given. Cache has its directory, and once that is reached,
      * also its pool. */
     const char *paths[UCM_MAX_DIRECTORIES];
@@ -50,8 +50,7 @@ struct ucm_namespace_totals {
 };
 
 struct ucm_scan_result {
-    struct ucm_namespace_totals
-        *namespaces; /* of intact records; valid until the next scan begins */
+    struct ucm_namespace_totals *namespaces; /* of intact records; valid until the next scan */
     size_t namespace_count;
     uint64_t damaged, damaged_bytes;
     uint64_t newer;    /* of a newer format: never removed by namespace, or as damaged */
