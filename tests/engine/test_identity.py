@@ -21,13 +21,13 @@ from vllm.v1.request import Request
 from tests.engine.support import eventually
 from ucm._core import Part
 from ucm._ids import split_ids
-from ucm._prefix.messages import Greeting
+from ucm._prefix.messages import WorkerInfo
 from ucm._settings.config import Options
 from ucm.integration.vllm._identity.chains import Chains, RequestChain
 from ucm.integration.vllm._identity.namespaces import engine_namespace
 from ucm.integration.vllm.ucm_connector import RequestHasher
 
-GREETING = Greeting([Part(heads=2)], [["a layer"]], ["a format"], {})
+WORKER_INFO = WorkerInfo([Part(heads=2)], [["a layer"]], ["a format"], {})
 TOKENS = list(range(16))
 
 
@@ -37,15 +37,15 @@ def configure(model, **arguments):
     return EngineArgs(model=str(model), **arguments).create_engine_config()
 
 
-def space(model, options=Options(), greeting=GREETING, **arguments):  # noqa: B008
-    return engine_namespace(configure(model, **arguments), options, [greeting]).result()
+def space(model, options=Options(), info=WORKER_INFO, **arguments):  # noqa: B008
+    return engine_namespace(configure(model, **arguments), options, [info]).result()
 
 
 def test_names_paths_lengths_and_tensor_parallelism_leave_the_namespace(model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy")
-    half = dataclasses.replace(GREETING, parts=[Part(heads=1)])
+    half = dataclasses.replace(WORKER_INFO, parts=[Part(heads=1)])
     assert space(model) == space(
-        copy, greeting=half, served_model_name="x", max_model_len=512, tensor_parallel_size=2
+        copy, info=half, served_model_name="x", max_model_len=512, tensor_parallel_size=2
     )
 
 
@@ -59,8 +59,8 @@ def test_whatever_shapes_kv_changes_the_namespace(model, tmp_path):
         space(copy),
         space(model, dtype="bfloat16"),
         space(model, hf_overrides={"rms_norm_eps": 1e-3}),
-        space(model, greeting=dataclasses.replace(GREETING, page_formats=["another"])),
-        space(model, greeting=dataclasses.replace(GREETING, kv_scales={"layer": [0.5, 1.0]})),
+        space(model, info=dataclasses.replace(WORKER_INFO, page_formats=["another"])),
+        space(model, info=dataclasses.replace(WORKER_INFO, kv_scales={"layer": [0.5, 1.0]})),
         space(model, Options(hash="md5")),
     ]
     assert len(set(spaces)) == len(spaces)

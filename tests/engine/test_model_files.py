@@ -27,7 +27,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from harness.hub import serving_hub
 from tests.engine.support import eventually
 from ucm._core import Part
-from ucm._prefix.messages import Greeting
+from ucm._prefix.messages import WorkerInfo
 from ucm._settings.config import Options
 from ucm._settings.serving import ServingSettings
 from ucm._weights import file_digests
@@ -38,7 +38,7 @@ from ucm.integration.vllm._identity.namespaces import engine_namespace
 from ucm.integration.vllm._identity.sources import source_of
 from ucm.integration.vllm._serving.served_model import ServedModel
 
-GREETING = Greeting([Part(heads=2)], [["a layer"]], ["a format"], {})
+WORKER_INFO = WorkerInfo([Part(heads=2)], [["a layer"]], ["a format"], {})
 LATER = 2**62
 INDEX = "model.safetensors.index.json"
 
@@ -438,7 +438,7 @@ def engine_of(folder, instance_id=str(LATER)):
 
 
 def space(config, options=Options()):  # noqa: B008
-    return engine_namespace(config, options, [GREETING])
+    return engine_namespace(config, options, [WORKER_INFO])
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Greeting:
+class WorkerInfo:
     """What only a worker knows."""
 
     parts: list[Part]  # one for each group that it has layers of

@@ -155,7 +155,7 @@ class UcmSparseBase(ABC):
         """Names how its attention differs from the model's, for the namespace."""
         return b""
 
-    def _meet_model(self, model: Any) -> None:
+    def _bind_model(self, model: Any) -> None:
         """Once, before any request."""
 
     def _attend(self, layer_name: str, query: "Tensor", metadata: Any, output: "Tensor") -> bool:

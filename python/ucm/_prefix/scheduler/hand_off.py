@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ucm._core import Blocks
 from ucm._prefix.groups import Geometry, Group, Kind
-from ucm._prefix.messages import Greeting, printable
+from ucm._prefix.messages import WorkerInfo, printable
 from ucm._prefix.scheduler.search import Hit
 from ucm._rate_limit import warn_limited
 from ucm.logger import init_logger
@@ -168,7 +168,7 @@ class HandOffs:
         self,
         geometry: Geometry,
         tiers: Sequence[str],
-        greetings: Sequence[Greeting],
+        worker_infos: Sequence[WorkerInfo],
         timeout: float,
     ) -> None:
         self._geometry = geometry
@@ -178,9 +178,9 @@ class HandOffs:
         self._guesses = _Trials(_DEADLINES_BETWEEN_TRIALS * timeout)
         # What keeps engines of one namespace from each other's records.
         splits = {
-            part[:3] if greeting.heads_are_runs.get(part) else tuple(part)
-            for greeting in greetings
-            for part in greeting.parts
+            part[:3] if info.heads_are_runs.get(part) else tuple(part)
+            for info in worker_infos
+            for part in info.parts
         }
         sizes = [group.block_tokens for group in geometry.groups]
         self._shape = repr((sizes, geometry.record_blocks, sorted(splits))).encode()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ucm._core import Layout, Part, Store
 from ucm._prefix.groups import Geometry
-from ucm._prefix.messages import Greeting, Patience, Report, printable
+from ucm._prefix.messages import Patience, Report, WorkerInfo, printable
 from ucm._prefix.scheduler.load_cost import Claims
 from ucm._prefix.scheduler.policy import Policy
 from ucm._prefix.scheduler.prefetch import Prefetcher
@@ -135,22 +135,22 @@ class Chooser:
         return self.claims.geometry.keeps_all or end == start
 
 
-def local_layouts(geometry: Geometry, greetings: Sequence[Greeting]) -> list[list[Layout]]:
+def local_layouts(geometry: Geometry, worker_infos: Sequence[WorkerInfo]) -> list[list[Layout]]:
     """For each group, one for each part that a rank on this host loads."""
     local: list[dict[Part, Layout]] = [{} for _ in geometry.groups]
-    for greeting in greetings:
-        for part, shards in greeting.shards.items():
-            if greeting.host == socket.gethostname():  # another host has another Cache
+    for info in worker_infos:
+        for part, shards in info.shards.items():
+            if info.host == socket.gethostname():  # another host has another Cache
                 local[part.group][part] = Layout(shards, [part], geometry.record_blocks[part.group])
     return [list(each.values()) for each in local]
 
 
 def make_chooser(
-    options: Options, geometry: Geometry, store: Store, greetings: Sequence[Greeting]
+    options: Options, geometry: Geometry, store: Store, worker_infos: Sequence[WorkerInfo]
 ) -> Chooser:
     block_bytes = [0] * len(geometry.groups)
-    for greeting in greetings:
-        for part, shards in greeting.shards.items():
+    for info in worker_infos:
+        for part, shards in info.shards.items():
             block_bytes[part.group] = max(block_bytes[part.group], sum(map(sum, shards)))
     claims = Claims(geometry, store.tiers, block_bytes)
     policy = prefetcher = None
@@ -159,7 +159,7 @@ def make_chooser(
             record_bytes = max(map(operator.mul, block_bytes, geometry.record_blocks))
             policy = Policy(store.tiers, record_bytes)
         if "Cache" in store.tiers:
-            prefetcher = Prefetcher(store, claims, local_layouts(geometry, greetings))
+            prefetcher = Prefetcher(store, claims, local_layouts(geometry, worker_infos))
     return Chooser(claims, policy, prefetcher, options.lookup_timeout_ms / 1000)
 
 

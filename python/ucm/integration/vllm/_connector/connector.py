@@ -21,7 +21,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from ucm import _ids, _vllm_versions
 from ucm._core import Part, Settings, Store
 from ucm._errors import StoreError
-from ucm._prefix.messages import Greeting, Plan, Report
+from ucm._prefix.messages import Plan, Report, WorkerInfo
 from ucm._prefix.worker.worker import Worker
 from ucm._rate_limit import warn_limited
 from ucm._settings.config import config_of, read_config
@@ -47,7 +47,7 @@ _HIT_SOURCES = {"Cache": "host", "Posix": "disk", "NFS": "disk", "DS3FS": "disk"
 
 @dataclass
 class _Handshake(KVConnectorHandshakeMetadata):
-    greeting: Greeting
+    info: WorkerInfo
 
 
 @dataclass
@@ -213,17 +213,17 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     # The scheduler's side.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
-        self._meet_workers(metadata.values())
+        self._take_handshakes(metadata.values())
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Any]) -> None:
-        self._meet_workers(metadata.values())
+        self._take_handshakes(metadata.values())
 
     def _leave_hand_offs_to(self, connector: str) -> None:
         logger.info("%s moves KV from prefill to decode, so UCM only caches", connector)
         self._hands_off = False
 
     @stopping_start_up()
-    def _meet_workers(self, handshakes: Collection[Any]) -> None:
+    def _take_handshakes(self, handshakes: Collection[Any]) -> None:
         if self._side:  # they come again after a sleep
             return
         if not all(isinstance(handshake, _Handshake) for handshake in handshakes):
@@ -240,7 +240,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             self._config,
             self._geometry,
             store,
-            [handshake.greeting for handshake in handshakes],
+            [handshake.info for handshake in handshakes],
             self._methods.all,
             hands_off=self._hands_off,
         )
@@ -390,12 +390,12 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def get_handshake_metadata(self) -> KVConnectorHandshakeMetadata | None:
         # vLLM asks again on waking, when the memory of the layers' scales may not be mapped yet.
         if self._worker and not self._handshake:
-            self._handshake = _Handshake(self._greeting(self._worker))
+            self._handshake = _Handshake(self._worker_info(self._worker))
         return self._handshake
 
-    def _greeting(self, worker: Worker) -> Greeting:
+    def _worker_info(self, worker: Worker) -> WorkerInfo:
         layers = self._vllm_config.compilation_config.static_forward_context
-        return Greeting(
+        return WorkerInfo(
             list(self._parts),
             [list(group.layer_names) for group in self._kv_cache_config.kv_cache_groups],
             namespaces.page_formats(self.kv_caches, layers)

@@ -13,7 +13,7 @@ from ucm._inspection.model_notes import Note, leave_note
 from ucm._inspection.purges import PurgeWatch
 from ucm._native import ID_BYTES
 from ucm._prefix.groups import Geometry
-from ucm._prefix.messages import Greeting, Plan
+from ucm._prefix.messages import Plan, WorkerInfo
 from ucm._prefix.scheduler.hand_off import HandOffs
 from ucm._prefix.scheduler.load_admission import Parking
 from ucm._prefix.scheduler.load_planner import local_layouts, make_chooser
@@ -50,7 +50,7 @@ class SchedulerSide:
         config: ConnectorConfig,
         geometry: Geometry,
         store: Store,
-        greetings: Sequence[Greeting],
+        worker_infos: Sequence[WorkerInfo],
         methods: Sequence["UcmSparseBase"],
         *,
         hands_off: bool,
@@ -72,14 +72,16 @@ class SchedulerSide:
         can_hold = manager is not None and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
         self._held = internals.HeldBlocks(manager.block_pool) if can_hold else None
 
-        self.layouts = [_layout(greetings, *each) for each in enumerate(geometry.record_blocks)]
+        self.layouts = [_layout(worker_infos, *each) for each in enumerate(geometry.record_blocks)]
         pool_blocks = vllm_config.cache_config.num_gpu_blocks - 1  # one is the null block
-        chooser = make_chooser(options, geometry, store, greetings)
+        chooser = make_chooser(options, geometry, store, worker_infos)
         self.scheduler = Scheduler(
             store,
             self.layouts,
             geometry,
-            Saves(self._held, len(greetings), max(pool_blocks // 2, 2 * self._blocks_of_a_step())),
+            Saves(
+                self._held, len(worker_infos), max(pool_blocks // 2, 2 * self._blocks_of_a_step())
+            ),
             Parking(
                 geometry,
                 pool_blocks,
@@ -87,22 +89,22 @@ class SchedulerSide:
                 vllm_config.num_speculative_tokens,
             ),
             chooser,
-            HandOffs(geometry, store.tiers, greetings, options.hand_off_timeout_ms / 1000),
-            Pins(store, chooser.claims, local_layouts(geometry, greetings)),
+            HandOffs(geometry, store.tiers, worker_infos, options.hand_off_timeout_ms / 1000),
+            Pins(store, chooser.claims, local_layouts(geometry, worker_infos)),
             namespace=secrets.token_bytes(ID_BYTES),  # nothing is stored under it
             options=options,
         )
         self._states = States(vllm_config, manager, geometry, self.scheduler)
-        self._layerwise = self._wrap_steps(store, greetings) if options.use_layerwise else None
+        self._layerwise = self._wrap_steps(store, worker_infos) if options.use_layerwise else None
         self.events = kv_events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
         self._is_purged = threading.Event()
         self._purges = PurgeWatch(config.store, self._on_purge)
         self.naming = Naming(
             vllm_config,
             manager,
-            namespaces.engine_namespace(vllm_config, options, greetings, variant),
+            namespaces.engine_namespace(vllm_config, options, worker_infos, variant),
             self._change_namespace,
-            hosts=set() if options.weights_id else {each.host for each in greetings},
+            hosts=set() if options.weights_id else {each.host for each in worker_infos},
             static_weights=options.static_weights,
         )
         self.naming.adopt_first()
@@ -301,14 +303,14 @@ class SchedulerSide:
         return policy.prefill.begin_step(chunks, step.total_num_scheduled_tokens)
 
     def _wrap_steps(
-        self, store: Store, greetings: Sequence[Greeting]
+        self, store: Store, worker_infos: Sequence[WorkerInfo]
     ) -> layerwise_steps.LayerwiseSteps | None:
         scheduler_class = self._vllm_config.scheduler_config.get_scheduler_cls()
         if not self._geometry.recovers_by_block:
             obstacle = "the model has windows, states or several KV-cache groups"
         elif "Cache" not in store.tiers:
             obstacle = "the store has no Cache"
-        elif any(greeting.loads_take_turns for greeting in greetings):
+        elif any(info.loads_take_turns for info in worker_infos):
             obstacle = "on the torch path a whole batch would wait for other requests' loads"
         elif not self._held:  # a step's saves must wait until its loads are known to have worked
             obstacle = "blocks cannot be held in a wrapper or with VLLM_ENABLE_V1_MULTIPROCESSING=0"
@@ -337,12 +339,12 @@ class SchedulerSide:
         return int(max(0, min(computed, request.num_tokens - self._geometry.lookahead)))
 
 
-def _layout(greetings: Sequence[Greeting], group: int, record_blocks: int) -> Layout:
+def _layout(worker_infos: Sequence[WorkerInfo], group: int, record_blocks: int) -> Layout:
     """For lookups of what all ranks hold of a group."""
     by_head = {
-        part: greeting.heads_are_runs.get(part, False)
-        for greeting in greetings
-        for part in greeting.parts
+        part: info.heads_are_runs.get(part, False)
+        for info in worker_infos
+        for part in info.parts
         if part.group == group
     }
     return Layout((), sorted(by_head), record_blocks, all(by_head.values()))

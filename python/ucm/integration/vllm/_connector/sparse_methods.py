@@ -129,12 +129,12 @@ class Methods:
             self.blend.register_kv_caches(kv_caches)
             self.blend.bind_loader(worker.start_load)
         if any(method._needs_model for method in self.all):
-            model_access.show_at_handshake(self._vllm_config, self._meet_model)
+            model_access.show_at_handshake(self._vllm_config, self._bind_model)
 
-    def _meet_model(self, model: Any) -> None:
+    def _bind_model(self, model: Any) -> None:
         with stopping_start_up():
             for method in self.all:
-                method._meet_model(model)
+                method._bind_model(model)
 
     def begin_step(self, plan: Plan) -> None:
         """Blend comes last, since the other may clear blocks that it is about to load into."""

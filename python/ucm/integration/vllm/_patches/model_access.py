@@ -12,8 +12,8 @@ from typing import Any
 _waiting: list[Callable[[Any], None]] = []
 
 
-def show_at_handshake(vllm_config: Any, meet_model: Callable[[Any], None]) -> None:
-    _waiting.append(meet_model)
+def show_at_handshake(vllm_config: Any, bind_model: Callable[[Any], None]) -> None:
+    _waiting.append(bind_model)
     worker = pkgutil.resolve_name(vllm_config.parallel_config.worker_cls)
     shake_hands = worker.get_kv_connector_handshake_metadata
     if hasattr(shake_hands, "_ucm_shows_model"):

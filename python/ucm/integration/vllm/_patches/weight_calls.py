@@ -16,7 +16,7 @@ from ucm.integration.vllm._patches.hooks import run_before
 
 EPOCH_CALL = "ucm_weights_epoch"  # an API server may call any method of the engine core by name
 
-_greeted: list["weakref.ref[Any]"] = []  # the executor that has just collected its handshakes
+_executors: list["weakref.ref[Any]"] = []  # the executor that has just collected its handshakes
 
 
 def prepare() -> None:
@@ -33,7 +33,7 @@ def prepare() -> None:
 
 def watch(epoch: Callable[[bool], bytes | None]) -> WeightUpdates:
     """At the handshake. `epoch` names the weights, and is told whether the engine is idle."""
-    executor = _greeted.pop()() if _greeted else None
+    executor = _executors.pop()() if _executors else None
     if executor is None:
         raise BadInputError(
             "with this executor UCM cannot see whether the weights change: if they never do in a "
@@ -82,7 +82,7 @@ def _epoch_of(core: Any) -> tuple[str | None, bool]:
 
 
 def _note_executor(executor: Any) -> None:
-    _greeted[:] = [weakref.ref(executor)]
+    _executors[:] = [weakref.ref(executor)]
 
 
 def _telling(event: Callable[[WeightUpdates], None]) -> Callable[[Any], None]:

@@ -61,7 +61,7 @@ class ReRoPE(UcmSparseBase):
     def register_kv_caches(self, kv_caches: Mapping[str, Tensor]) -> None:
         self._layers = rope.Layers(self._vllm_config, kv_caches)
 
-    def _meet_model(self, model: Any) -> None:
+    def _bind_model(self, model: Any) -> None:
         passes = OwnPasses(self._vllm_config, model, self._layers.modules)
         self._attention = self._layers.open_attention(passes, self._window)
 

@@ -114,7 +114,7 @@ class Blend(UcmSparseBase):
     def bind_loader(self, start: Callable[[Move], Transfer]) -> None:
         self._loads = Loads(start)
 
-    def _meet_model(self, model: Any) -> None:
+    def _bind_model(self, model: Any) -> None:
         passes = OwnPasses(self._vllm_config, model, self._layers.modules)
         attention = self._layers.open_attention(passes, NO_WINDOW)
         self._model = Model(self._layers, passes, attention, self._check_layer, _sum_over_ranks)
