@@ -293,14 +293,14 @@ def test_roles_stand_in_for_the_params(host):
 
 
 def test_a_consumer_without_a_producer_stops_waiting(host, ucm_log, monkeypatch):
-    monkeypatch.setattr(hand_off, "_DEADLINES_BETWEEN_TRIALS", NEVER)
+    monkeypatch.setattr(hand_off, "_BACKOFF_DEADLINES", NEVER)
     decoder = host(role="kv_consumer", timeout_ms=5)
     assert [decode(decoder, prompt_of(seed, 20), None) for seed in range(3)] == [0, 0, 0]
     assert ucm_log.text.count("for a hand-off") == 1
 
 
 @pytest.mark.parametrize("options", [{}, ASCEND], ids=["plain", "Ascend's wrapper"])
-def test_after_a_failure_nothing_is_promised_until_a_trial_succeeds(host, ucm_log, options):
+def test_after_a_failure_no_ticket_is_given_until_a_retry_succeeds(host, ucm_log, options):
     prefiller = host(**options)
     prefiller.save_failures = 1
     prefill(prefiller, PROMPT)
@@ -343,7 +343,7 @@ def test_an_abort_or_a_new_namespace_at_any_step_of_a_hand_off_frees_its_blocks(
 
 @pytest.mark.parametrize("model", ["full", "two block sizes", "state hybrid"])
 def test_the_invariants_hold_when_every_request_hands_off(model, monkeypatch):
-    monkeypatch.setattr(hand_off, "_DEADLINES_BETWEEN_TRIALS", 0)
+    monkeypatch.setattr(hand_off, "_BACKOFF_DEADLINES", 0)
     counts = work(model, 0, role="kv_producer", async_scheduling=True)
     assert counts["blocks handed off"]
     assert counts["loads"]

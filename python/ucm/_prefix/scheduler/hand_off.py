@@ -18,10 +18,10 @@ logger = init_logger(__name__)
 
 # Between a decoder's lookups, as a share of its wait so far and then in seconds.
 _PAUSE_SHARE, _LEAST_PAUSE, _MOST_PAUSE = 1 / 8, 0.002, 0.1
-_DEADLINES_BETWEEN_TRIALS = 4
+_BACKOFF_DEADLINES = 4
 
 
-class Promise(NamedTuple):
+class HandOffTicket(NamedTuple):
     """A prefiller's word that a prompt's leading tokens are on their way to the last tier."""
 
     cache: str  # equal for engines that can load each other's records
@@ -30,15 +30,15 @@ class Promise(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wish:
+class HandOffRole:
     """A request's part: to hand its prompt off, or else to wait for it."""
 
     prompt_tokens: int
     hands_off: bool = False
-    promise: Promise | None = None
+    ticket: HandOffTicket | None = None
 
 
-class _Trials:
+class _Backoff:
     """After a failure, lets only a request now and then pay for another, until one succeeds."""
 
     def __init__(self, period: float) -> None:
@@ -57,7 +57,7 @@ class _Trials:
         self._next = None if succeeded else self._next or time.monotonic() + self._period
 
 
-class Delivery:
+class HandOffSender:
     """Which of a prompt's blocks are yet to be handed off."""
 
     def __init__(self, geometry: Geometry, chain: Blocks, end: int, prompt_tokens: int) -> None:
@@ -119,14 +119,14 @@ class Delivery:
         return any(self._first_needed(group, hit) > first for group, first in self._next.items())
 
 
-class Wait:
+class HandOffWait:
     """A decoder's. Its deadline counts from the last progress, since long prompts take long."""
 
-    def __init__(self, tokens: int, timeout: float, trials: _Trials | None) -> None:
+    def __init__(self, tokens: int, timeout: float, backoff: _Backoff | None) -> None:
         self.is_over = False
         self._tokens = tokens
         self._timeout = timeout
-        self._trials = trials
+        self._backoff = backoff
         self._started = self._progressed = self._looked = time.monotonic()
         self._found_blocks = self._found_tokens = 0
 
@@ -143,8 +143,8 @@ class Wait:
         succeeded = self._found_tokens >= self._tokens
         # By a lookup's start, because one long step of the engine may pass the deadline.
         self.is_over = succeeded or lookup_started > self._progressed + self._timeout
-        if self.is_over and self._trials:
-            self._trials.note(succeeded=succeeded)
+        if self.is_over and self._backoff:
+            self._backoff.note(succeeded=succeeded)
 
     def log(self, request_id: str) -> None:
         found = min(self._found_tokens, self._tokens)
@@ -174,8 +174,8 @@ class HandOffs:
         self._geometry = geometry
         self._can_share = tiers[-1] not in ("Cache", "Empty")
         self._timeout = timeout
-        self._deliveries = _Trials(_DEADLINES_BETWEEN_TRIALS * timeout)
-        self._guesses = _Trials(_DEADLINES_BETWEEN_TRIALS * timeout)
+        self._send_backoff = _Backoff(_BACKOFF_DEADLINES * timeout)
+        self._wait_backoff = _Backoff(_BACKOFF_DEADLINES * timeout)
         # What keeps engines of one namespace from each other's records.
         splits = {
             part[:3] if info.heads_are_runs.get(part) else tuple(part)
@@ -185,49 +185,53 @@ class HandOffs:
         sizes = [group.block_tokens for group in geometry.groups]
         self._shape = repr((sizes, geometry.record_blocks, sorted(splits))).encode()
 
-    def delivery(self, wish: Wish, chain: Blocks) -> Delivery | None:
+    def sender(self, role: HandOffRole, chain: Blocks) -> HandOffSender | None:
         """While the last tier is out, few are tried: each would hold blocks until a deadline."""
-        if not wish.hands_off or not self._has_shared_tier():
+        if not role.hands_off or not self._has_shared_tier():
             return None
-        end = self._end(wish, chain)
-        if end and not self._deliveries.admits():
+        end = self._end(role, chain)
+        if end and not self._send_backoff.admits():
             return None
-        return Delivery(self._geometry, chain, end, wish.prompt_tokens)
+        return HandOffSender(self._geometry, chain, end, role.prompt_tokens)
 
     def note_end(self, *, succeeded: bool) -> None:
-        self._deliveries.note(succeeded=succeeded)
+        self._send_backoff.note(succeeded=succeeded)
 
-    def promise(self, delivery: Delivery) -> Promise | None:
-        tokens = delivery.tokens()
-        return self._promise(delivery.chain, tokens) if tokens or not delivery.end else None
+    def ticket(self, sender: HandOffSender) -> HandOffTicket | None:
+        tokens = sender.tokens()
+        return self._ticket(sender.chain, tokens) if tokens or not sender.end else None
 
-    def wait(self, wish: Wish, chain: Blocks) -> Wait | None:
-        end = self._end(wish, chain)
-        if wish.hands_off or not end or not self._has_shared_tier():
+    def wait(self, role: HandOffRole, chain: Blocks) -> HandOffWait | None:
+        end = self._end(role, chain)
+        if role.hands_off or not end or not self._has_shared_tier():
             return None
-        if promise := wish.promise:
-            ours = self._promise(chain, self._geometry.align(min(promise.tokens, end)))
-            if promise.cache != ours.cache:
+        if ticket := role.ticket:
+            ours = self._ticket(chain, self._geometry.align(min(ticket.tokens, end)))
+            if ticket.cache != ours.cache:
                 warn_limited(
                     logger,
                     "a hand-off is of no use here: give the prefiller the same model, vLLM, "
                     "dtypes, block size, chunk_tokens and parallel sizes",
                 )
                 return None
-            if promise == ours and ours.tokens:
-                return Wait(ours.tokens, self._timeout, None)
+            if ticket == ours and ours.tokens:
+                return HandOffWait(ours.tokens, self._timeout, None)
         # No word of this prompt. Of a request with several, vLLM answers only for the first.
-        return Wait(end, self._timeout, self._guesses) if self._guesses.admits() else None
+        return (
+            HandOffWait(end, self._timeout, self._wait_backoff)
+            if self._wait_backoff.admits()
+            else None
+        )
 
     def _has_shared_tier(self) -> bool:
         if not self._can_share:
             warn_limited(logger, "hand-offs need a tier below Cache: add one to store_pipeline")
         return self._can_share
 
-    def _end(self, wish: Wish, chain: Blocks) -> int:
-        return min(self._geometry.reusable(wish.prompt_tokens), self._geometry.covered(chain))
+    def _end(self, role: HandOffRole, chain: Blocks) -> int:
+        return min(self._geometry.reusable(role.prompt_tokens), self._geometry.covered(chain))
 
-    def _promise(self, chain: Blocks, tokens: int) -> Promise:
+    def _ticket(self, chain: Blocks, tokens: int) -> HandOffTicket:
         cache = hashlib.sha256(chain.namespace + self._shape).hexdigest()[:32]
         blocks = tokens // self._geometry.id_tokens
-        return Promise(cache, tokens, chain.cut(max(0, blocks - 1), blocks).ids.hex())
+        return HandOffTicket(cache, tokens, chain.cut(max(0, blocks - 1), blocks).ids.hex())

@@ -11,7 +11,13 @@ from ucm._core import Blocks, Layout, Store
 from ucm._errors import StoreError
 from ucm._prefix.groups import Geometry, Group, Kind
 from ucm._prefix.messages import NULL_BLOCK, Load, Move, Report
-from ucm._prefix.scheduler.hand_off import Delivery, HandOffs, Promise, Wait, Wish
+from ucm._prefix.scheduler.hand_off import (
+    HandOffRole,
+    HandOffs,
+    HandOffSender,
+    HandOffTicket,
+    HandOffWait,
+)
 from ucm._prefix.scheduler.hit_stats import Outcomes
 from ucm._prefix.scheduler.load_admission import Parking
 from ucm._prefix.scheduler.load_planner import Chooser
@@ -68,9 +74,11 @@ class _Request:
     running: bool = False
     save_due: int = 0  # the count of computed tokens at which there is more to save
 
-    wish: Wish | None = None  # until its chain is known; then it may get one of the next two
-    delivery: Delivery | None = None
-    wait: Wait | None = None
+    hand_off_role: HandOffRole | None = (
+        None  # until its chain is known; then it may get one of the next two
+    )
+    sender: HandOffSender | None = None
+    wait: HandOffWait | None = None
 
     @property
     def may_load(self) -> bool:
@@ -79,7 +87,7 @@ class _Request:
 
     def stop_saving(self) -> None:
         self.choices = self.choices._replace(saves=False, pin_seconds=None)
-        self.delivery = None
+        self.sender = None
 
 
 class Scheduler:
@@ -124,7 +132,7 @@ class Scheduler:
         request_id: str,
         chain: Chain,
         prompt_tokens: int,
-        wish: Wish | None,
+        hand_off_role: HandOffRole | None,
         choices: Choices,
         *,
         is_own: bool,
@@ -142,7 +150,7 @@ class Scheduler:
             choices,
             reason_not_to_load,
             is_counted=is_own,
-            wish=wish,
+            hand_off_role=hand_off_role,
         )
 
     def prefetch(self, request_id: str, tokens: int, local_tokens: int) -> None:
@@ -196,7 +204,7 @@ class Scheduler:
     def longest_hit(self, request_id: str) -> int:
         """After a match. A longer hit would leave the engine without blocks to hand off."""
         request = self._requests.get(request_id)
-        return request.delivery.longest_hit if request and request.delivery else sys.maxsize
+        return request.sender.longest_hit if request and request.sender else sys.maxsize
 
     def can_load_by_layer(self, request_id: str) -> bool:
         """After a match. A whole batch would wait for the layers, so none may come from a disk."""
@@ -260,8 +268,8 @@ class Scheduler:
         self._parking.leave(request_id)
         if not request.choices.saves:
             return
-        if request.delivery:
-            self._hand_off(request, request.delivery, computed, tables)
+        if request.sender:
+            self._hand_off(request, request.sender, computed, tables)
         if 0 < request.fork <= computed:
             self._save_fork(request, tables)
         if computed < request.save_due:
@@ -299,8 +307,8 @@ class Scheduler:
         if chain is None or geometry.covered(chain) != tokens:
             return
         move = Move(number, geometry.cut(chain, group, end - 1, end), [block_id])
-        if request.delivery and request.delivery.takes_state(tokens):
-            if request.delivery.note_state(group, tokens):
+        if request.sender and request.sender.takes_state(tokens):
+            if request.sender.note_state(group, tokens):
                 self.saves.plan(_handed_off(move))
         elif request.saved[number] != end and self.saves.room:
             request.saved[number] = end
@@ -311,12 +319,12 @@ class Scheduler:
         request = self._requests.get(request_id)
         if request and not request.running and 0 < tokens == request.fork:
             return True
-        return bool(request and request.delivery and request.delivery.takes_state(tokens))
+        return bool(request and request.sender and request.sender.takes_state(tokens))
 
-    def promise(self, request_id: str) -> Promise | None:
+    def ticket(self, request_id: str) -> HandOffTicket | None:
         """For a request that ends: what is on its way to a decoder."""
         request = self._requests.get(request_id)
-        return self.hand_offs.promise(request.delivery) if request and request.delivery else None
+        return self.hand_offs.ticket(request.sender) if request and request.sender else None
 
     def pin(self, request_id: str) -> int:
         """For a request that ends. Gives the tokens that are being pinned."""
@@ -369,7 +377,7 @@ class Scheduler:
         self.namespace = namespace
         self.pins.release_all()
         for request_id, request in self._requests.items():
-            request.chain = request.search = request.delivery = request.wait = None
+            request.chain = request.search = request.sender = request.wait = None
             request.hit = request.hit and _bound_to_fail(request.hit)
             request.chosen = request.chosen and _bound_to_fail(request.chosen)
             self.chooser.forget(request_id)
@@ -421,11 +429,11 @@ class Scheduler:
                 return
             request.search_started = now
             chain = chain or Blocks(b"", namespace=self.namespace)
-            if wish := request.wish:
-                request.wish = None
-                request.delivery = self.hand_offs.delivery(wish, chain)
-                request.wait = self.hand_offs.wait(wish, chain)
-            most = request.delivery.longest_hit if request.delivery else request.tokens
+            if hand_off_role := request.hand_off_role:
+                request.hand_off_role = None
+                request.sender = self.hand_offs.sender(hand_off_role, chain)
+                request.wait = self.hand_offs.wait(hand_off_role, chain)
+            most = request.sender.longest_hit if request.sender else request.tokens
             most = min(most, self._geometry.align(int(self._hit_ratio * request.tokens)))
             request.search = self._search(
                 chain, request.tokens, most, request.hit if is_waiting else None
@@ -468,19 +476,19 @@ class Scheduler:
         return moves
 
     def _hand_off(
-        self, request: _Request, delivery: Delivery, computed: int, tables: Tables
+        self, request: _Request, sender: HandOffSender, computed: int, tables: Tables
     ) -> None:
         """Whatever a tier has already, and however many blocks are held."""
-        due = [(group, delivery.take(group, computed)) for group in self._groups_of_pages]
+        due = [(group, sender.take(group, computed)) for group in self._groups_of_pages]
         if not any(run for _, run in due):
             return
-        chain, table_of = delivery.chain, tables()
+        chain, table_of = sender.chain, tables()
         for group, run in due:
             if not run:
                 continue
             table = table_of[group.table]
             if NULL_BLOCK in table[run.start : run.stop]:
-                request.delivery = None  # so nothing is promised
+                request.sender = None  # so nothing is promised
                 return
             blocks = self._geometry.cut(chain, group, run.start, run.stop)
             self._save_group(request, chain, group, run.start, table)  # those before the window

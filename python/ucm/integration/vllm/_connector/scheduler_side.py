@@ -190,11 +190,11 @@ class SchedulerSide:
             self.scheduler.save_rest(request.request_id, certain, lambda: tables)
             self._states.save_last(request, certain)
         self._states.forget(request.request_id)
-        promise = self.scheduler.promise(request.request_id)
+        ticket = self.scheduler.ticket(request.request_id)
         pinned_tokens = self.scheduler.pin(request.request_id)
         self.scheduler.forget(request.request_id)
         params = transfer_params.of_request(request)
-        return transfer_params.answer(params, promise, pinned_tokens, hands_off=self._hands_off)
+        return transfer_params.answer(params, ticket, pinned_tokens, hands_off=self._hands_off)
 
     def will_free_blocks(self) -> bool:
         return bool(self._held and self._held.some_will_be_free())
@@ -233,20 +233,22 @@ class SchedulerSide:
             chain = RequestChain(self._chains, self.scheduler.namespace, request)
             role, tokens = self._vllm_config.kv_transfer_config.kv_role, request.num_prompt_tokens
             params = transfer_params.of_request(request)
-            wish = transfer_params.wish(params, role, tokens) if self._hands_off else None
-            if wish and not wish.hands_off and not compat.may_load(request):
-                wish = None
+            hand_off_role = (
+                transfer_params.hand_off_role(params, role, tokens) if self._hands_off else None
+            )
+            if hand_off_role and not hand_off_role.hands_off and not compat.may_load(request):
+                hand_off_role = None
             choices = transfer_params.choices(params, hands_off=self._hands_off)
             is_own = isinstance(request, internals.OwnRequest)
             is_short = request.num_tokens < self._config.options.persist_token_threshold
             reason = self.naming.reason_not_to_cache
             if reason or (is_short and not is_own):
-                wish, choices = None, transfer_params.UNCACHED
+                hand_off_role, choices = None, transfer_params.UNCACHED
             self.scheduler.add(
                 request_id,
                 chain,
                 tokens,
-                wish,
+                hand_off_role,
                 choices,
                 is_own=is_own,
                 reason_not_to_load=reason or "opted_out",

@@ -6,7 +6,7 @@ They come straight from HTTP clients. What is not understood asks for nothing, a
 import math
 from typing import Any, NamedTuple
 
-from ucm._prefix.scheduler.hand_off import Promise, Wish
+from ucm._prefix.scheduler.hand_off import HandOffRole, HandOffTicket
 
 _LOAD, _SAVE, _PIN, _BLEND = _CHOICES = "ucm_load", "ucm_save", "ucm_pin", "blend"
 _RELAYED = ("do_remote_prefill", "ucm_hand_off")
@@ -45,18 +45,18 @@ def choices(params: object, *, hands_off: bool = True) -> Choices:
     return Choices(loads, saves, seconds if saves else None)
 
 
-def wish(params: object, kv_role: str, prompt_tokens: int) -> Wish | None:
+def hand_off_role(params: object, kv_role: str, prompt_tokens: int) -> HandOffRole | None:
     """A role stands in for the params behind a proxy that sends none."""
     if kv_role == "kv_producer" or (kv_role == "kv_both" and _says(params, "do_remote_decode")):
-        return Wish(prompt_tokens, hands_off=True) if _allows(params, _SAVE) else None
-    if promise := _promise(params):
-        return Wish(prompt_tokens, promise=promise)
+        return HandOffRole(prompt_tokens, hands_off=True) if _allows(params, _SAVE) else None
+    if ticket := _ticket(params):
+        return HandOffRole(prompt_tokens, ticket=ticket)
     is_relayed = isinstance(params, dict) and not params.keys().isdisjoint(_RELAYED)
-    return Wish(prompt_tokens) if kv_role == "kv_consumer" and not is_relayed else None
+    return HandOffRole(prompt_tokens) if kv_role == "kv_consumer" and not is_relayed else None
 
 
 def answer(
-    params: object, promise: Promise | None, pinned_tokens: int, *, hands_off: bool = True
+    params: object, ticket: HandOffTicket | None, pinned_tokens: int, *, hands_off: bool = True
 ) -> dict[str, Any] | None:
     asks_to_pin = isinstance(params, dict) and _PIN in params
     ours: dict[str, Any] = {"ucm_pinned_tokens": pinned_tokens} if asks_to_pin else {}
@@ -65,14 +65,14 @@ def answer(
     ours |= {key: False for key in (_LOAD, _SAVE) if not _allows(params, key)}  # for the decoder
     if hands_off:
         ours |= {"do_remote_decode": False, "do_remote_prefill": True}
-        ours["ucm_hand_off"] = promise._asdict() if promise else None
+        ours["ucm_hand_off"] = ticket._asdict() if ticket else None
     return ours or None
 
 
 def allows_blend(params: object) -> bool:
     """Not in a hand-off, whose KV must be exact."""
     is_allowed = all(_allows(params, key) for key in (_BLEND, _LOAD, _SAVE))
-    return is_allowed and not (_says(params, "do_remote_decode") or _promise(params))
+    return is_allowed and not (_says(params, "do_remote_decode") or _ticket(params))
 
 
 def _allows(params: object, choice: str) -> bool:
@@ -85,10 +85,10 @@ def _says(params: object, flag: str) -> bool:
     return isinstance(params, dict) and params.get(flag) is True
 
 
-def _promise(params: object) -> Promise | None:
+def _ticket(params: object) -> HandOffTicket | None:
     match params:
         case {"ucm_hand_off": {"cache": str(cache), "last_id": str(last_id), "tokens": tokens}}:
             # A router that relays by gRPC turns every number into a float.
             if isinstance(tokens, int | float) and 0 <= tokens < 2**31:
-                return Promise(cache, int(tokens), last_id)
+                return HandOffTicket(cache, int(tokens), last_id)
     return None
