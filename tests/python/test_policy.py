@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from ucm._prefix.messages import Patience, Timing
-from ucm._prefix.scheduler.policy import Offer, Policy
+from ucm._prefix.messages import LoadDeadlines, Timing
+from ucm._prefix.scheduler.policy import LoadOptions, Policy
 from ucm._prefix.worker.loads import RunningLoad
 
 RECORD, TOKENS = 128, 4096  # a token is a byte
@@ -39,7 +39,7 @@ class Rig:
         sizes = np.zeros((len(ends), len(self.tiers)))
         sizes[:, 0] = np.minimum(ends, cached)
         sizes[:, -1] += np.maximum(ends - cached, 0)
-        return Offer(0, ends, sizes)
+        return LoadOptions(0, ends, sizes)
 
     def choose(self, *arguments, **options):
         return self.policy.choose(self.offer(*arguments, **options)).end
@@ -99,8 +99,8 @@ def test_one_load_that_was_given_up_is_enough_to_compute_the_next_and_say_why():
 
 def test_a_load_that_was_given_up_too_soon_to_show_its_speed_counts_as_slow():
     rig = Rig().warm()
-    patience = rig.policy.begin_load("short", rig.offer(512)).for_a_quarter / 2
-    rig.policy.note_load("short", Timing([0, 0], patience, patience, was_late=True))
+    seconds = rig.policy.begin_load("short", rig.offer(512)).for_a_quarter / 2
+    rig.policy.note_load("short", Timing([0, 0], seconds, seconds, was_late=True))
     rig.policy.end_load("short")
     assert rig.choose(512) == 0
 
@@ -191,20 +191,24 @@ class Pending:
 @pytest.mark.parametrize(("head_has_landed", "allowed"), [(False, 1), (True, 4)])
 def test_a_load_is_given_up_by_the_time_since_its_turn(head_has_landed, allowed):
     rest = Pending()
-    load = RunningLoad([(None, Pending(head_has_landed)), (None, rest)], Patience(1, 4), started=0)
+    load = RunningLoad(
+        [(None, Pending(head_has_landed)), (None, rest)], LoadDeadlines(1, 4), started=0
+    )
     for now in (100, 99.9 + allowed):
-        load.keep_pace(now)
+        load.check_deadlines(now)
     assert not rest.is_cancelled
-    load.keep_pace(100.1 + allowed)
+    load.check_deadlines(100.1 + allowed)
     assert rest.is_cancelled
 
 
 def test_the_wait_for_a_gpus_earlier_steps_does_not_count_against_a_load():
     head, steps_are_over = Pending(), False
-    load = RunningLoad([(None, head)], Patience(1, 4), started=0, may_land=lambda: steps_are_over)
+    load = RunningLoad(
+        [(None, head)], LoadDeadlines(1, 4), started=0, may_land=lambda: steps_are_over
+    )
     for now in (0, 50):
-        load.keep_pace(now)
+        load.check_deadlines(now)
     steps_are_over = True
     for now in (100, 100.5):
-        load.keep_pace(now)
+        load.check_deadlines(now)
     assert (head.is_cancelled, load.ran_for) == (False, 0.5)

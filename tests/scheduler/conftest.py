@@ -49,8 +49,8 @@ def _own_cache_home(workspace, monkeypatch):
 @pytest.fixture
 def prompt_lookups(monkeypatch):
     """For tests that count steps: on a busy machine, a lookup would outlast its step."""
-    monkeypatch.setattr("ucm._prefix.scheduler.search._PATIENCE", 60)
-    monkeypatch.setattr("ucm.integration.vllm._sparse.blend.chunks._PATIENCE", 60)
+    monkeypatch.setattr("ucm._prefix.scheduler.search._WAIT_SECONDS", 60)
+    monkeypatch.setattr("ucm.integration.vllm._sparse.blend.chunks._WAIT_SECONDS", 60)
 
 
 @pytest.fixture

@@ -277,7 +277,7 @@ class Engine:
         assert not self.ucm._side._requests
         assert not self.ucm._side.scheduler._requests
         assert not self.ucm._side._arrivals
-        prefetcher = self.ucm._side.scheduler.chooser.prefetcher
+        prefetcher = self.ucm._side.scheduler.load_planner.prefetcher
         assert not prefetcher or not (prefetcher._jobs or prefetcher._loading)
 
     def run(self, prompt, max_tokens=1, **sampling):
@@ -309,7 +309,7 @@ class Engine:
 
     def slow_down_the_disk(self):
         """In the policy's mind, for which a byte now takes a second."""
-        policy = self.ucm._side.scheduler.chooser.policy
+        policy = self.ucm._side.scheduler.load_planner.policy
         Policy.begin_load(policy, "slow", Offer(0, np.array([1]), np.array([[0.0, 1.0]])))
         policy.note_load("slow", Timing([0, 1], 1, 1, was_late=True))
         policy.end_load("slow")

@@ -140,7 +140,7 @@ def test_a_request_can_skip_saving_or_loading(start, workspace, model):
 def pin(engine, prompt, value):
     engine.run(prompt, **asking(ucm_pin=value))
     pins = engine.ucm._side.scheduler.pins
-    eventually(lambda: pins.keep_up() or not pins._unsettled)
+    eventually(lambda: pins.maintain() or not pins._unsettled)
     return engine.transfer_params[str(len(engine.scripts) - 1)]["ucm_pinned_tokens"]
 
 

@@ -22,8 +22,8 @@ from tests.scheduler.engine import MAX_LENGTH, Engine
 from tests.scheduler.models import MODELS
 from tests.scheduler.script import VOCABULARY
 from tests.scheduler.wrappers import ASCEND
-from ucm._prefix.messages import Patience
-from ucm._prefix.scheduler.load_cost import Claims
+from ucm._prefix.messages import LoadDeadlines
+from ucm._prefix.scheduler.load_cost import LoadCost
 from ucm._prefix.scheduler.policy import Choice, Policy
 
 SEEDS = range(int(os.environ.get("UCM_TEST_SEEDS", 1)))
@@ -152,9 +152,9 @@ def test_the_invariants_hold_wherever_hits_are_cut_and_loads_given_up(model, mon
     def choose(_policy, offer, starts_now=True):
         return Choice(int(chance.choice([*offer.ends[-3:], offer.start, offer.ends[-1]])))
 
-    monkeypatch.setattr(Claims, "is_in_cache", lambda *_: False)
+    monkeypatch.setattr(LoadCost, "is_in_cache", lambda *_: False)
     monkeypatch.setattr(Policy, "choose", choose)
-    monkeypatch.setattr(Policy, "begin_load", lambda *_: Patience(chance.choice([0, 60]), 60))
+    monkeypatch.setattr(Policy, "begin_load", lambda *_: LoadDeadlines(chance.choice([0, 60]), 60))
     counts = (work(model, seed, policy=True, async_scheduling=True) for seed in SEEDS)
     assert_eventful(sum(counts, Counter()))
     assert "stored tokens" in ucm_log.text

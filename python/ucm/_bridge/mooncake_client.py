@@ -22,12 +22,12 @@ INSTALL = (
     "install mooncake-transfer-engine or mooncake-transfer-engine-non-cuda, 0.3.13 or later, "
     "and the system's libibverbs, libnuma and libcurl"
 )
-_PATIENCE_SECONDS = 10
-_CLOSING_PATIENCE_SECONDS = 2
+_TIMEOUT_SECONDS = 10
+_CLOSING_TIMEOUT_SECONDS = 2
 _REST_PER_SETUP_TIME = 20  # a setup that fails slowly has stopped all of Python meanwhile
 
 
-def _reach(key: str, address: str, seconds: float = _PATIENCE_SECONDS) -> str:
+def _reach(key: str, address: str, seconds: float = _TIMEOUT_SECONDS) -> str:
     """Returns this host's address on the way. The kernel accepts connections for a paused server,
     but only one that runs hangs up in turn."""
     failure = None
@@ -100,14 +100,14 @@ class Client:
         if self._store is None:
             return True
         with suppress(StoreError):
-            self._reach_servers(_CLOSING_PATIENCE_SECONDS)
+            self._reach_servers(_CLOSING_TIMEOUT_SECONDS)
             with self._counting:
                 if self._calls == 0:
                     store, self._store, self.buffers = self._store, None, None
                     store.close()
         return self._store is None
 
-    def _reach_servers(self, seconds: float = _PATIENCE_SECONDS) -> str:
+    def _reach_servers(self, seconds: float = _TIMEOUT_SECONDS) -> str:
         _reach("metadata_server", self._options.metadata_server, seconds)
         return _reach("master_server_address", self._options.master_server_address, seconds)
 
@@ -130,7 +130,7 @@ class Client:
             self.placement.replica_num = options.replica_num
             self.buffers, self._store = mooncake.BufferPool(store), store
             return
-        rest = max(_PATIENCE_SECONDS, _REST_PER_SETUP_TIME * (time.monotonic() - started))
+        rest = max(_TIMEOUT_SECONDS, _REST_PER_SETUP_TIME * (time.monotonic() - started))
         self._reach_servers()
         # A URL names those who elect the master, who may answer while it does not.
         kind = StoreError if "://" in options.master_server_address else BadInputError

@@ -26,7 +26,7 @@ class Move:
         ]
 
 
-class Patience(NamedTuple):
+class LoadDeadlines(NamedTuple):
     """The seconds, from its turn, after which a load is given up for a recompute."""
 
     for_a_quarter: float
@@ -36,7 +36,7 @@ class Patience(NamedTuple):
 @dataclass(frozen=True)
 class Load:
     moves: list[Move]
-    patience: Patience | None = None
+    deadlines: LoadDeadlines | None = None
     by_layer: bool = False  # its request runs in the same step
     ends_within_a_block: bool = False
 

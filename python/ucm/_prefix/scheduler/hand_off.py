@@ -113,7 +113,7 @@ class HandOffSender:
         )
 
     def _first_needed(self, group: Group, hit: int) -> int:
-        return group.first_needed(self._geometry.claim(hit, self._prompt_tokens))
+        return group.first_needed(self._geometry.matched_tokens(hit, self._prompt_tokens))
 
     def _misses_blocks(self, hit: int) -> bool:
         return any(self._first_needed(group, hit) > first for group, first in self._next.items())

@@ -111,14 +111,14 @@ class Outcomes:
     def _ends(self, tokens: int, found: Hit, shared: int) -> dict[str, int]:
         """Each reason holds from the end of the one before it."""
         geometry, gap = self._geometry, found.gap
-        reusable = geometry.claim(geometry.reusable(tokens), tokens)
+        reusable = geometry.matched_tokens(geometry.reusable(tokens), tokens)
         named = min(geometry.covered(found.chain), reusable)
         has_pages = any(group.kind is not Kind.STATE for group in geometry.groups)
         paged = gap.paged if has_pages else shared
-        ends = {"slower_to_load": found.claimed, "no_state": min(paged, named)}
+        ends = {"slower_to_load": found.matched, "no_state": min(paged, named)}
         if gap.is_unanswered:
             ends["lookup_timeout"] = named
-        elif found.claimed < named and not self._store.is_whole():
+        elif found.matched < named and not self._store.is_whole():
             ends["tier_down"] = named
         recorded = shared if shared >= named else shared - shared % geometry.record_tokens
         ends |= {"evicted": min(recorded, named), "fork": min(shared, named), "new": named}

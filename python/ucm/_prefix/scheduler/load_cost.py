@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ucm._prefix.groups import Geometry, Group, Kind
-from ucm._prefix.scheduler.policy import Offer
+from ucm._prefix.scheduler.policy import LoadOptions
 from ucm._prefix.scheduler.search import Hit
 
 
 @dataclass(frozen=True)
-class Claims:
+class LoadCost:
     geometry: Geometry
     tiers: Sequence[str]
     block_bytes: Sequence[int]  # for each group, on one rank
@@ -19,7 +19,7 @@ class Claims:
     def runs(self, hit: Hit, start: int) -> Iterator[tuple[Group, range]]:
         """The blocks to load for an engine that has `start` tokens."""
         for group in self.geometry.groups:
-            first = max(start // group.block_tokens, group.first_needed(hit.claimed))
+            first = max(start // group.block_tokens, group.first_needed(hit.matched))
             yield group, range(first, hit.tokens // group.block_tokens)
 
     def is_in_cache(self, hit: Hit, start: int) -> bool:
@@ -28,7 +28,7 @@ class Claims:
             for group, run in self.runs(hit, start)
         )
 
-    def offer(self, hit: Hit, start: int) -> Offer:
+    def options(self, hit: Hit, start: int) -> LoadOptions:
         """Windows and states were looked up only where the hit ends. At an earlier end they are
         taken to lie where the last full-attention block does."""
         step, numbers = self.geometry.record_tokens, np.arange(len(self.tiers))
@@ -44,4 +44,4 @@ class Claims:
                 if last_tiers is not None:
                     counts[:-1] = len(tiers) * (last_tiers[:-1, None] == numbers)
             sizes += counts * self.block_bytes[group.number]
-        return Offer(start, ends, sizes)
+        return LoadOptions(start, ends, sizes)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from ucm._core import Layout, Part, Store
 from ucm._prefix.groups import Geometry
-from ucm._prefix.messages import Patience, Report, WorkerInfo, printable
-from ucm._prefix.scheduler.load_cost import Claims
+from ucm._prefix.messages import LoadDeadlines, Report, WorkerInfo, printable
+from ucm._prefix.scheduler.load_cost import LoadCost
 from ucm._prefix.scheduler.policy import Policy
 from ucm._prefix.scheduler.prefetch import Prefetcher
 from ucm._prefix.scheduler.search import Hit, Search
@@ -23,7 +23,7 @@ Searcher = Callable[[int], Search]
 
 
 @dataclass
-class _Cut:
+class _PartialLoad:
     """A hit that is not loaded in full."""
 
     reason: str
@@ -32,31 +32,33 @@ class _Cut:
     hit: Hit | None = None
 
 
-class Chooser:
+class LoadPlanner:
     def __init__(
         self,
-        claims: Claims,
+        cost: LoadCost,
         policy: Policy | None,
         prefetcher: Prefetcher | None,
         lookup_timeout: float,
     ) -> None:
-        self.claims = claims
+        self.cost = cost
         self.policy = policy
         self.prefetcher = prefetcher
         self._lookup_timeout = lookup_timeout
-        self._cuts: dict[str, _Cut] = {}
+        self._partial_loads: dict[str, _PartialLoad] = {}
 
     def choose(self, request_id: str, hit: Hit, start: int, search: Searcher) -> Hit | None:
         """The part of the hit to load after `start` tokens; None to be asked again."""
-        if not self.policy or self.claims.is_in_cache(hit, start):
-            self._cuts.pop(request_id, None)
+        if not self.policy or self.cost.is_in_cache(hit, start):
+            self._partial_loads.pop(request_id, None)
             return hit
         self._learn_from_prefetches()
-        choice = self.policy.choose(self.claims.offer(hit, start))
+        choice = self.policy.choose(self.cost.options(hit, start))
         if choice.end == hit.tokens:
-            self._cuts.pop(request_id, None)
+            self._partial_loads.pop(request_id, None)
             return hit
-        cut = self._cuts.setdefault(request_id, _Cut(choice.reason, time.monotonic()))
+        cut = self._partial_loads.setdefault(
+            request_id, _PartialLoad(choice.reason, time.monotonic())
+        )
         cut.reason = choice.reason
         if self._can_end_at(choice.end, start):
             return _ending_at(hit, choice.end)
@@ -66,9 +68,11 @@ class Chooser:
             cut.hit = cut.search.poll(give_up=give_up)
         return cut.hit and self._if_worth_loading(cut.hit, start, starts_now=True)
 
-    def admit(self, request_id: str, found: Hit, loaded: Hit | None, start: int) -> Patience | None:
+    def admit(
+        self, request_id: str, found: Hit, loaded: Hit | None, start: int
+    ) -> LoadDeadlines | None:
         """The request starts to load that much of what was found, or else to run."""
-        if cut := self._cuts.pop(request_id, None):
+        if cut := self._partial_loads.pop(request_id, None):
             end = loaded.tokens if loaded else start
             logger.info(
                 "request_id: %s, computing %d stored tokens: %s",
@@ -81,24 +85,24 @@ class Chooser:
         if not loaded:
             self.forget(request_id)
             return None
-        from_below = not self.claims.is_in_cache(loaded, start)
+        from_below = not self.cost.is_in_cache(loaded, start)
         if self.prefetcher:
             self.prefetcher.begin_load(request_id, from_below=from_below)
         if self.policy and from_below:
-            return self.policy.begin_load(request_id, self.claims.offer(loaded, start))
+            return self.policy.begin_load(request_id, self.cost.options(loaded, start))
         return None
 
     def prefetch(self, request_id: str, start: int, tokens: int, search: Searcher) -> None:
         def find() -> tuple[Hit, int] | None:
             hit = search(tokens).finish(self._lookup_timeout)
-            if self.policy and hit.claimed > start:
-                end = self.policy.choose(self.claims.offer(hit, start), starts_now=False).end
+            if self.policy and hit.matched > start:
+                end = self.policy.choose(self.cost.options(hit, start), starts_now=False).end
                 if self._can_end_at(end, start):
                     hit = _ending_at(hit, end)
                 elif end < hit.tokens:
                     hit = search(end).finish(self._lookup_timeout)
                     hit = self._if_worth_loading(hit, start, starts_now=False)
-            return (hit, start) if hit.claimed > start else None
+            return (hit, start) if hit.matched > start else None
 
         if self.prefetcher:
             self._learn_from_prefetches()
@@ -113,7 +117,7 @@ class Chooser:
 
     def forget(self, request_id: str) -> None:
         """Its load has ended, or there will be none."""
-        self._cuts.pop(request_id, None)
+        self._partial_loads.pop(request_id, None)
         if self.policy:
             self.policy.end_load(request_id)
         if self.prefetcher:
@@ -125,14 +129,14 @@ class Chooser:
 
     def _if_worth_loading(self, hit: Hit, start: int, *, starts_now: bool) -> Hit:
         """All or nothing, for a hit that was cut by a guess at where its windows and states lie."""
-        if self.policy and hit.claimed > start:
-            offer = self.claims.offer(hit, start)
-            if self.policy.choose(offer, starts_now=starts_now).end < hit.tokens:
+        if self.policy and hit.matched > start:
+            options = self.cost.options(hit, start)
+            if self.policy.choose(options, starts_now=starts_now).end < hit.tokens:
                 return _ending_at(hit, start)
         return hit
 
     def _can_end_at(self, end: int, start: int) -> bool:
-        return self.claims.geometry.keeps_all or end == start
+        return self.cost.geometry.keeps_all or end == start
 
 
 def local_layouts(geometry: Geometry, worker_infos: Sequence[WorkerInfo]) -> list[list[Layout]]:
@@ -145,23 +149,23 @@ def local_layouts(geometry: Geometry, worker_infos: Sequence[WorkerInfo]) -> lis
     return [list(each.values()) for each in local]
 
 
-def make_chooser(
+def make_load_planner(
     options: Options, geometry: Geometry, store: Store, worker_infos: Sequence[WorkerInfo]
-) -> Chooser:
+) -> LoadPlanner:
     block_bytes = [0] * len(geometry.groups)
     for info in worker_infos:
         for part, shards in info.shards.items():
             block_bytes[part.group] = max(block_bytes[part.group], sum(map(sum, shards)))
-    claims = Claims(geometry, store.tiers, block_bytes)
+    cost = LoadCost(geometry, store.tiers, block_bytes)
     policy = prefetcher = None
     if not {*store.tiers} <= {"Cache", "Empty"}:
         if options.recompute_if_faster:
             record_bytes = max(map(operator.mul, block_bytes, geometry.record_blocks))
             policy = Policy(store.tiers, record_bytes)
         if "Cache" in store.tiers:
-            prefetcher = Prefetcher(store, claims, local_layouts(geometry, worker_infos))
-    return Chooser(claims, policy, prefetcher, options.lookup_timeout_ms / 1000)
+            prefetcher = Prefetcher(store, cost, local_layouts(geometry, worker_infos))
+    return LoadPlanner(cost, policy, prefetcher, options.lookup_timeout_ms / 1000)
 
 
 def _ending_at(hit: Hit, end: int) -> Hit:
-    return replace(hit, tokens=end, claimed=min(end, hit.claimed))
+    return replace(hit, tokens=end, matched=min(end, hit.matched))

@@ -11,7 +11,7 @@ from ucm._core import Blocks, Layout, Store, Task
 from ucm._errors import StoreError
 from ucm._metrics import registry
 from ucm._native import ID_BYTES
-from ucm._prefix.scheduler.load_cost import Claims
+from ucm._prefix.scheduler.load_cost import LoadCost
 from ucm._prefix.scheduler.search import Hit
 from ucm._rate_limit import warn_limited
 from ucm.logger import init_logger
@@ -32,9 +32,9 @@ class _Pin:
 class Pins:
     """They take half of Cache at most, and end with this process."""
 
-    def __init__(self, store: Store, claims: Claims, layouts: Sequence[Sequence[Layout]]) -> None:
+    def __init__(self, store: Store, cost: LoadCost, layouts: Sequence[Sequence[Layout]]) -> None:
         """`layouts` has, for each group, one for each part that a rank on this host loads."""
-        self._store, self._claims, self._layouts = store, claims, layouts
+        self._store, self._cost, self._layouts = store, cost, layouts
         self._capacity = store.stats().cache_capacity_bytes // 2 if "Cache" in store.tiers else 0
         self._size = 0
         self._pins: dict[bytes, _Pin] = {}  # by the prompt's last id
@@ -48,9 +48,9 @@ class Pins:
         with self._lock:
             return self._add(prompt, seconds, is_saved)
 
-    def keep_up(self) -> None:
+    def maintain(self) -> None:
         with self._lock:
-            self._keep_up()
+            self._maintain()
 
     def release_all(self, made_before_ns: float = math.inf) -> None:
         """Any thread may call this."""
@@ -63,8 +63,8 @@ class Pins:
         name = prompt.chain.ids[-ID_BYTES:]
         self._release(name)
         batches = []
-        for group, run in self._claims.runs(prompt, 0):
-            blocks = self._claims.geometry.cut(prompt.chain, group, run.start, run.stop)
+        for group, run in self._cost.runs(prompt, 0):
+            blocks = self._cost.geometry.cut(prompt.chain, group, run.start, run.stop)
             batches += [(layout, blocks) for layout in self._layouts[group.number] if blocks]
         size = sum(len(blocks) * sum(map(sum, layout.shards)) for layout, blocks in batches)
         if not seconds or not size:
@@ -76,10 +76,10 @@ class Pins:
         self._unsettled.add(name)
         self._next_end = min(self._next_end, pin.until)
         self._grow(size)
-        self._keep_up()
+        self._maintain()
         return prompt.tokens
 
-    def _keep_up(self) -> None:
+    def _maintain(self) -> None:
         for name in list(self._unsettled):
             try:
                 self._settle(name, self._pins[name])

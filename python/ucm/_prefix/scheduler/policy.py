@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm._prefix.messages import Patience, Timing
+from ucm._prefix.messages import LoadDeadlines, Timing
 from ucm._prefix.scheduler.prefill_speed import PrefillSpeed
 
 _BRIEF = 0.1  # seconds; a load that is no longer is never declined
 _NOISE = 0.05  # nor does a shorter one show that a tier is slow
-_LEAST_PATIENCE = 0.25
+_MIN_DEADLINE = 0.25
 _MARGIN = 1.1  # by which a load may be the slower
 # An engine that only ever loads has no steps to time. So it computes the tail of a long load.
 _LONG = 1.0
@@ -26,7 +26,7 @@ _MEMORY_WITH_PROBES, _MEMORY = 600.0, 60.0
 
 
 @dataclass(frozen=True)
-class Offer:
+class LoadOptions:
     """Where a load from `start` could end, in order, and for each end its sizes."""
 
     start: int
@@ -35,7 +35,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Choice:
+class LoadDecision:
     end: int
     reason: str = ""  # why it is not the last
 
@@ -61,14 +61,14 @@ class Policy:
         self._forget_at = np.zeros(len(tiers))
         self._loads: dict[str, _Load] = {}
 
-    def choose(self, offer: Offer, *, starts_now: bool = True) -> Choice:
+    def choose(self, options: LoadOptions, *, starts_now: bool = True) -> LoadDecision:
         """Any thread may ask about a load that does not start now."""
-        start, ends = offer.start, offer.ends
-        loading = offer.sizes @ self._costs()
+        start, ends = options.start, options.ends
+        loading = options.sizes @ self._costs()
         queue = self._queue() if starts_now else 0.0
-        loading += queue * offer.sizes[:, self._first_lower :].any(axis=1)
+        loading += queue * options.sizes[:, self._first_lower :].any(axis=1)
         if loading[-1] <= _BRIEF:
-            return Choice(int(ends[-1]))
+            return LoadDecision(int(ends[-1]))
         computing = self.prefill.seconds(start, ends)
         gains = _MARGIN * computing - loading
         to_time_prefill = loading[-1] > _LONG and not self.prefill.is_known and gains[-1] > 0
@@ -76,25 +76,25 @@ class Policy:
             gains[ends > ends[-1] - _TAIL_TOKENS] = -math.inf
         end = int(ends[gains.argmax()]) if gains.max() > 0 else start
         if end == ends[-1]:
-            return Choice(end)
+            return LoadDecision(end)
         if to_time_prefill:
-            return Choice(end, "the engine's speed is yet to be measured")
+            return LoadDecision(end, "the engine's speed is yet to be measured")
         kept = ends == end
-        return Choice(
+        return LoadDecision(
             end,
-            f"{self._tiers[_lowest(offer.sizes[-1])]} would take "
+            f"{self._tiers[_lowest(options.sizes[-1])]} would take "
             f"{loading[-1] - loading[kept].sum():.2f} s ({queue:.2f} s of it behind other loads), "
             f"and the engine {computing[-1] - computing[kept].sum():.2f} s",
         )
 
-    def begin_load(self, request_id: str, offer: Offer) -> Patience:
+    def begin_load(self, request_id: str, options: LoadOptions) -> LoadDeadlines:
         """For a load to the last end. Its tier may be slower than was thought, or never tried."""
-        loading = float(offer.sizes[-1] @ self._costs())
-        computing = float(self.prefill.seconds(offer.start, offer.ends)[-1])
-        tier, due = _lowest(offer.sizes[-1]), self._clock() + self._queue() + loading
-        self._loads[request_id] = _Load(tier, due, computing / max(1, offer.sizes[-1, tier]))
-        least = max(_LEAST_PATIENCE, 2 * loading)
-        return Patience(max(least, computing / 4), max(least, _MARGIN * computing))
+        loading = float(options.sizes[-1] @ self._costs())
+        computing = float(self.prefill.seconds(options.start, options.ends)[-1])
+        tier, due = _lowest(options.sizes[-1]), self._clock() + self._queue() + loading
+        self._loads[request_id] = _Load(tier, due, computing / max(1, options.sizes[-1, tier]))
+        least = max(_MIN_DEADLINE, 2 * loading)
+        return LoadDeadlines(max(least, computing / 4), max(least, _MARGIN * computing))
 
     def note_load(self, request_id: str, timing: Timing) -> None:
         """One rank's."""

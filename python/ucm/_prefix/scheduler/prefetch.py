@@ -15,7 +15,7 @@ import numpy as np
 
 from ucm._core import Blocks, Layout, Store, Task
 from ucm._errors import StoreError
-from ucm._prefix.scheduler.load_cost import Claims
+from ucm._prefix.scheduler.load_cost import LoadCost
 from ucm._prefix.scheduler.search import Hit
 from ucm._rate_limit import warn_limited
 from ucm.logger import init_logger
@@ -55,11 +55,11 @@ class Prefetcher:
     """Serves requests in their order of arrival. Until they are loaded, their hits take half of
     Cache at most, since a later request's records would evict an earlier one's."""
 
-    def __init__(self, store: Store, claims: Claims, layouts: Sequence[Sequence[Layout]]) -> None:
+    def __init__(self, store: Store, cost: LoadCost, layouts: Sequence[Sequence[Layout]]) -> None:
         """`layouts` has, for each group, one for each part that a rank on this host loads."""
         self.timings: deque[tuple[list[float], float]] = deque(maxlen=16)  # sizes and seconds
         self._store = store
-        self._claims = claims
+        self._cost = cost
         self._layouts = layouts
         self._room = store.stats().cache_capacity_bytes // 2
         self._changed = threading.Condition()
@@ -150,8 +150,8 @@ class Prefetcher:
         return None
 
     def _cut(self, hit: Hit, start: int) -> Iterator[_Piece]:
-        geometry = self._claims.geometry
-        for group, run in self._claims.runs(hit, start):
+        geometry = self._cost.geometry
+        for group, run in self._cost.runs(hit, start):
             if not (layouts := self._layouts[group.number]):
                 continue
             block_bytes = sum(sum(map(sum, layout.shards)) for layout in layouts)
@@ -178,6 +178,6 @@ class Prefetcher:
         if (results < 0).any():
             job.pieces.clear()  # a prefix is of no use past a gap
         else:
-            blocks = np.bincount(results, minlength=len(self._claims.tiers)) / len(layouts)
-            sizes = blocks * self._claims.block_bytes[piece.group]
+            blocks = np.bincount(results, minlength=len(self._cost.tiers)) / len(layouts)
+            sizes = blocks * self._cost.block_bytes[piece.group]
             self.timings.append((sizes.tolist(), seconds))

@@ -26,7 +26,7 @@ _AWAITED_SECONDS = 60.0
 _SWEEP_PERIOD = 1.0
 _SWEEP_RECORDS = 4096
 _LONGEST_UNASKED = 3600.0  # asking a remote tier costs money
-_PATIENCE = 1.0
+_WAIT_SECONDS = 1.0
 
 
 class Medium(enum.Enum):
@@ -259,7 +259,7 @@ class Inventory:
             )
             for (group, blocks), batch in alike.items()
         ]
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _WAIT_SECONDS
         for batch, task in zip(alike.values(), tasks, strict=True):
             if not task.wait(deadline - time.monotonic()):
                 task.cancel()

@@ -19,15 +19,15 @@ from ucm._prefix.scheduler.hand_off import (
     HandOffWait,
 )
 from ucm._prefix.scheduler.hit_stats import Outcomes
-from ucm._prefix.scheduler.load_admission import Parking
-from ucm._prefix.scheduler.load_planner import Chooser
+from ucm._prefix.scheduler.load_admission import LoadAdmission
+from ucm._prefix.scheduler.load_planner import LoadPlanner
 from ucm._prefix.scheduler.pins import Pins
 from ucm._prefix.scheduler.purged_blocks import PurgedBlocks
 from ucm._prefix.scheduler.saves import Saves
 from ucm._prefix.scheduler.search import Hit, Search
 from ucm._rate_limit import warn_limited
 from ucm._settings.config import Options
-from ucm.integration.vllm._engine.transfer_params import Choices
+from ucm.integration.vllm._engine.transfer_params import RequestOptions
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -54,8 +54,8 @@ class _Request:
     prompt_tokens: int
     prompt_end: int  # where a load of the same prompt would end
     saved: list[int]  # for each group, the leading blocks that are stored, on their way, or gone
-    choices: Choices
-    reason_not_to_load: str  # for the metrics, if its choices say so
+    options: RequestOptions
+    reason_not_to_load: str  # for the metrics, if its options say so
     used_at_ns: int = field(default_factory=time.time_ns)  # the same in all its batches: one use
 
     search: Search | None = None
@@ -83,10 +83,10 @@ class _Request:
     @property
     def may_load(self) -> bool:
         """One bad record could otherwise keep it waiting for ever."""
-        return self.choices.loads and not self.has_failed_to_load
+        return self.options.loads and not self.has_failed_to_load
 
     def stop_saving(self) -> None:
-        self.choices = self.choices._replace(saves=False, pin_seconds=None)
+        self.options = self.options._replace(saves=False, pin_seconds=None)
         self.sender = None
 
 
@@ -97,8 +97,8 @@ class Scheduler:
         layouts: Sequence[Layout],
         geometry: Geometry,
         saves: Saves,
-        parking: Parking,
-        chooser: Chooser,
+        admission: LoadAdmission,
+        load_planner: LoadPlanner,
         hand_offs: HandOffs,
         pins: Pins,
         *,
@@ -107,12 +107,12 @@ class Scheduler:
     ) -> None:
         self.namespace = namespace
         self.saves = saves
-        self.chooser = chooser
+        self.load_planner = load_planner
         self.hand_offs = hand_offs
         self.pins = pins
         self.outcomes = Outcomes(geometry, store)
         self.purged_blocks: PurgedBlocks | None = None
-        self._parking = parking
+        self._admission = admission
         self._store = store
         self._layouts = layouts
         self._geometry = geometry
@@ -133,7 +133,7 @@ class Scheduler:
         chain: Chain,
         prompt_tokens: int,
         hand_off_role: HandOffRole | None,
-        choices: Choices,
+        options: RequestOptions,
         *,
         is_own: bool,
         reason_not_to_load: str,
@@ -147,7 +147,7 @@ class Scheduler:
             prompt_tokens,
             prompt_end,
             saved,
-            choices,
+            options,
             reason_not_to_load,
             is_counted=is_own,
             hand_off_role=hand_off_role,
@@ -160,7 +160,7 @@ class Scheduler:
             return
         if request.may_load and (chain := self._chain(request, tokens)):
             search = partial(self._search, chain, tokens)
-            self.chooser.prefetch(request_id, local_tokens, tokens, search)
+            self.load_planner.prefetch(request_id, local_tokens, tokens, search)
 
     def match(self, request_id: str, tokens: int, local_tokens: int) -> int | None:
         """How many tokens can be loaded after those that the engine has; None to be asked again."""
@@ -180,29 +180,31 @@ class Scheduler:
                 return None
             request.chosen = request.hit
             # A decoder is there not to prefill, even where that would be faster.
-            if request.hit and request.hit.claimed > local_tokens and not request.wait:
+            if request.hit and request.hit.matched > local_tokens and not request.wait:
                 search = partial(self._search, request.hit.chain, tokens)
-                request.chosen = self.chooser.choose(request_id, request.hit, local_tokens, search)
+                request.chosen = self.load_planner.choose(
+                    request_id, request.hit, local_tokens, search
+                )
         except StoreError as error:
             warn_limited(logger, "look up error, counted as a miss: %s", error)
             self.forget(request_id)
             return 0
         if request.chosen is None:
             return None
-        claimed = self._geometry.claim(request.chosen.tokens, tokens)
+        matched = self._geometry.matched_tokens(request.chosen.tokens, tokens)
         is_small = request.chosen.tokens - local_tokens <= self._load_threshold and not request.wait
-        if claimed <= local_tokens or is_small:
+        if matched <= local_tokens or is_small:
             return 0
-        has_room = self._parking.has_room(self._parking.needs(tokens, claimed))
-        return claimed - local_tokens if has_room else None
+        has_room = self._admission.has_room(self._admission.needs(tokens, matched))
+        return matched - local_tokens if has_room else None
 
     def wanted_states(self, request_id: str) -> tuple[int, int]:
         """After a match: the fork and the prompt's end, each 0 unless a state is wanted there."""
         request = self._requests.get(request_id)
-        return (request.fork, request.prompt_end) if request and request.choices.saves else (0, 0)
+        return (request.fork, request.prompt_end) if request and request.options.saves else (0, 0)
 
     def longest_hit(self, request_id: str) -> int:
-        """After a match. A longer hit would leave the engine without blocks to hand off."""
+        """After a match. A longer hit would remove the engine without blocks to hand off."""
         request = self._requests.get(request_id)
         return request.sender.longest_hit if request and request.sender else sys.maxsize
 
@@ -211,8 +213,9 @@ class Scheduler:
         request = self._requests[request_id]
         return bool(
             request.chosen
-            and self._geometry.claim(request.chosen.tokens, request.tokens) < request.tokens
-            and self.chooser.claims.is_in_cache(request.chosen, request.local_tokens)
+            and self._geometry.matched_tokens(request.chosen.tokens, request.tokens)
+            < request.tokens
+            and self.load_planner.cost.is_in_cache(request.chosen, request.local_tokens)
         )
 
     def admit(self, request_id: str, load_tokens: int, tables: Tables, *, by_layer: bool) -> None:
@@ -224,7 +227,9 @@ class Scheduler:
         self._check_for_purged_blocks(request, hit, tables)
         request.has_blocks = True
         offered = (
-            self._geometry.claim(request.chosen.tokens, request.tokens) if request.chosen else 0
+            self._geometry.matched_tokens(request.chosen.tokens, request.tokens)
+            if request.chosen
+            else 0
         )
         if self._hit_ratio < 1:
             offered = request.tokens  # nobody asked why the rest would miss
@@ -249,13 +254,13 @@ class Scheduler:
             self.outcomes.note(
                 request_id, request.tokens, loaded, hit, offered, shared, by_layer=by_layer
             )
-        patience = self.chooser.admit(request_id, hit, chosen, request.local_tokens)
+        deadlines = self.load_planner.admit(request_id, hit, chosen, request.local_tokens)
         if chosen:
-            claimed = request.local_tokens + load_tokens
-            self._parking.park(request_id, self._parking.needs(request.tokens, claimed))
-            moves = self._moves_to_load(request, chosen, claimed, tables())
+            matched = request.local_tokens + load_tokens
+            self._admission.add(request_id, self._admission.needs(request.tokens, matched))
+            moves = self._moves_to_load(request, chosen, matched, tables())
             self._loads[request_id] = Load(
-                moves, None if wait else patience, by_layer, claimed % step != 0
+                moves, None if wait else deadlines, by_layer, matched % step != 0
             )
 
     def advance(self, request_id: str, computed: int, tables: Tables) -> None:
@@ -265,8 +270,8 @@ class Scheduler:
             return
         request.running = True
         self.outcomes.note_step(request_id)
-        self._parking.leave(request_id)
-        if not request.choices.saves:
+        self._admission.remove(request_id)
+        if not request.options.saves:
             return
         if request.sender:
             self._hand_off(request, request.sender, computed, tables)
@@ -287,7 +292,7 @@ class Scheduler:
     def save_rest(self, request_id: str, computed: int, tables: Tables) -> None:
         """For a request that ends: its last whole blocks make a short record."""
         request = self._requests.get(request_id)
-        if request and request.running and request.choices.saves:
+        if request and request.running and request.options.saves:
             self.advance(request_id, computed, tables)
             end = self._geometry.align(computed)
             self._save(request, end, tables)
@@ -301,7 +306,7 @@ class Scheduler:
         request, geometry = self._requests.get(request_id), self._geometry
         group = geometry.groups[number]
         end = tokens // group.block_tokens
-        if not request or group.kind is not Kind.STATE or not request.choices.saves:
+        if not request or group.kind is not Kind.STATE or not request.options.saves:
             return
         chain = self._chain(request, tokens)
         if chain is None or geometry.covered(chain) != tokens:
@@ -329,14 +334,14 @@ class Scheduler:
     def pin(self, request_id: str) -> int:
         """For a request that ends. Gives the tokens that are being pinned."""
         request = self._requests.get(request_id)
-        if not request or request.choices.pin_seconds is None or not request.running:
+        if not request or request.options.pin_seconds is None or not request.running:
             return 0
         chain = self._chain(request, request.prompt_end)
         if not chain or self._geometry.covered(chain) != request.prompt_end:
             return 0
-        claimed = self._geometry.claim(request.prompt_end, request.prompt_tokens)
-        prompt = Hit(chain, request.prompt_end, claimed, [], [])
-        return self.pins.add(prompt, request.choices.pin_seconds, self.saves.mark())
+        matched = self._geometry.matched_tokens(request.prompt_end, request.prompt_tokens)
+        prompt = Hit(chain, request.prompt_end, matched, [], [])
+        return self.pins.add(prompt, request.options.pin_seconds, self.saves.mark())
 
     def forget(self, request_id: str) -> None:
         request = self._requests.pop(request_id, None)
@@ -344,16 +349,16 @@ class Scheduler:
             self.outcomes.settle(request_id)
         else:
             self.outcomes.abandon(request_id)
-        self._parking.leave(request_id)
-        self.chooser.forget(request_id)
+        self._admission.remove(request_id)
+        self.load_planner.forget(request_id)
 
     def has_running_requests(self) -> bool:
         return any(request.running for request in self._requests.values())
 
     def take_loads(self) -> dict[str, Load]:
         """Once for each step."""
-        self._parking.end_step()
-        self.pins.keep_up()
+        self._admission.end_step()
+        self.pins.maintain()
         loads, self._loads = self._loads, {}
         return loads
 
@@ -369,8 +374,8 @@ class Scheduler:
             self.saves.note_end(number)
         for succeeded in report.hand_offs:
             self.hand_offs.note_end(succeeded=succeeded)
-        self.chooser.note(report)
-        self.pins.keep_up()
+        self.load_planner.note(report)
+        self.pins.maintain()
 
     def change_namespace(self, namespace: bytes) -> None:
         """Until they are added again, today's requests load and save nothing more."""
@@ -380,7 +385,7 @@ class Scheduler:
             request.chain = request.search = request.sender = request.wait = None
             request.hit = request.hit and _bound_to_fail(request.hit)
             request.chosen = request.chosen and _bound_to_fail(request.chosen)
-            self.chooser.forget(request_id)
+            self.load_planner.forget(request_id)
 
     def note_purge(self, pool_blocks: int) -> None:
         self.purged_blocks = PurgedBlocks(self._geometry, pool_blocks)
@@ -391,11 +396,11 @@ class Scheduler:
 
     def _check_for_purged_blocks(self, request: _Request, hit: Hit | None, tables: Tables) -> None:
         """At an admission. A request has a second one after its load."""
-        if not self.purged_blocks or (request.has_blocks and not request.choices.saves):
+        if not self.purged_blocks or (request.has_blocks and not request.options.saves):
             return
         old_tokens = self.purged_blocks.admit(tables(), request.local_tokens)
         stored_tokens = max(hit.tokens, hit.gap.paged) if hit else 0
-        if old_tokens > stored_tokens and request.choices.saves and not request.has_blocks:
+        if old_tokens > stored_tokens and request.options.saves and not request.has_blocks:
             request.stop_saving()  # what follows those blocks could not hit without them
             warn_limited(logger, _IS_PURGED)
 
@@ -449,10 +454,10 @@ class Scheduler:
         """With any earlier request. A request that is not stored leaves no trace of its own."""
         size = self._geometry.id_tokens
         stride = self._geometry.step_tokens // size
-        return self._store.shared_blocks(chain, stride, adds=request.choices.saves) * size
+        return self._store.shared_blocks(chain, stride, adds=request.options.saves) * size
 
     def _find_fork(self, request: _Request) -> None:
-        if not (request.choices.loads or request.choices.saves):
+        if not (request.options.loads or request.options.saves):
             return
         if request.shared is None and (chain := self._chain(request, request.tokens)) is not None:
             request.shared = self._shared_tokens(request, chain)
@@ -461,14 +466,17 @@ class Scheduler:
         request.fork = fork if fork > stored else 0
 
     def _moves_to_load(
-        self, request: _Request, hit: Hit, claimed: int, tables: Sequence[list[int]]
+        self, request: _Request, hit: Hit, matched: int, tables: Sequence[list[int]]
     ) -> list[Move]:
         geometry = self._geometry
-        if claimed != geometry.claim(hit.tokens, request.tokens) and not geometry.keeps_all:
+        if (
+            matched != geometry.matched_tokens(hit.tokens, request.tokens)
+            and not geometry.keeps_all
+        ):
             hit = _bound_to_fail(hit)  # a state is good only at its own place
         moves = []
         for group in geometry.groups:
-            table, end = tables[group.table], -(-claimed // group.block_tokens)
+            table, end = tables[group.table], -(-matched // group.block_tokens)
             first = _after_last_null(table, request.local_tokens // group.block_tokens, end)
             if first < end:
                 blocks = geometry.cut(hit.chain, group, first, end)

@@ -11,7 +11,7 @@ from ucm._core import Blocks, Layout, Results, Store, Task, leading_successes
 from ucm._prefix.groups import Geometry, Group, Kind
 
 # A local disk answers well within this, which spares the request a whole step of the engine.
-_PATIENCE = 0.002
+_WAIT_SECONDS = 0.002
 _UNANSWERED = (errno.ECANCELED, errno.ETIMEDOUT)
 
 
@@ -27,7 +27,7 @@ class Gap:
 class Hit:
     chain: Blocks
     tokens: int  # where a load ends
-    claimed: int  # of those, how many then count as computed
+    matched: int  # of those, how many then count as computed
     saved: list[int]  # for each group, the leading blocks that need no saving
     tiers: list[Results]  # for each group, where each block lies that the load needs
     gap: Gap = field(default_factory=Gap)
@@ -47,7 +47,7 @@ class Search:
         earlier: Hit | None = None,
     ) -> None:
         """After an `earlier` hit, it asks only for what that lacked, and never waits for a tier."""
-        self._patience = 0 if earlier else _PATIENCE
+        self._wait_seconds = 0 if earlier else _WAIT_SECONDS
         rounds = _Rounds(store, layouts, geometry, chain, prompt_tokens)
         # The rounds hold no reference to the search, so dropping it cancels their tasks at once.
         self._rounds = rounds.run(most_tokens, earlier)
@@ -60,7 +60,7 @@ class Search:
             if give_up:
                 for task in self._tasks:
                     task.cancel()
-            if not all(task.wait(self._patience if is_new else 0) for task in self._tasks):
+            if not all(task.wait(self._wait_seconds if is_new else 0) for task in self._tasks):
                 return None
             try:
                 self._tasks, is_new = next(self._rounds), True
@@ -110,8 +110,8 @@ class _Rounds:
             end = yield from self._last_end_with(local, end)
         saved = [stored.get(group, end // group.block_tokens) for group in geometry.groups]
         tiers = [self.tiers.get(group, np.empty(0, np.int32)) for group in geometry.groups]
-        claimed = geometry.claim(end, self.prompt_tokens)
-        return Hit(self.chain, end, claimed, saved, tiers, self.gap)
+        matched = geometry.matched_tokens(end, self.prompt_tokens)
+        return Hit(self.chain, end, matched, saved, tiers, self.gap)
 
     def _last_end_with(self, groups: list[Group], end: int) -> Generator[list[Task], None, int]:
         """The last end of a record, up to `end`, at which these groups have all that they need."""
@@ -150,7 +150,7 @@ class _Rounds:
         return all(task.results()[0] >= 0 for task in tasks)
 
     def _first_needed(self, group: Group, end: int) -> int:
-        return group.first_needed(self.geometry.claim(end, self.prompt_tokens))
+        return group.first_needed(self.geometry.matched_tokens(end, self.prompt_tokens))
 
     def _ask(
         self,

@@ -13,7 +13,7 @@ from ucm.logger import init_logger
 logger = init_logger(__name__)
 
 # The whole batch waits, and a record that has left Cache since its lookup may be on a hung mount.
-_LAYER_PATIENCE = 5.0
+_LAYER_TIMEOUT = 5.0
 
 
 class _ByLayer:
@@ -117,7 +117,7 @@ class Layers:
         self._awaited.discard(shard)
 
     def _finish(self, transfers: list[Transfer]) -> None:
-        if not all(transfer.wait(_LAYER_PATIENCE) for transfer in transfers):
+        if not all(transfer.wait(_LAYER_TIMEOUT) for transfer in transfers):
             for late in (*transfers, *self._moves):
                 late.cancel()
             for transfer in transfers:

@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ucm._prefix.messages import Move, Patience
+from ucm._prefix.messages import LoadDeadlines, Move
 from ucm._transfer.path import Transfer
 
 
 @dataclass
 class RunningLoad:
     transfers: list[tuple[Move, Transfer]]
-    patience: Patience | None = None
+    deadlines: LoadDeadlines | None = None
     started: float = field(default_factory=time.monotonic)
     # On a GPU, nothing lands until the steps that were launched before the load are over.
     may_land: Callable[[], bool] = lambda: True
@@ -28,15 +28,15 @@ class RunningLoad:
         for _, transfer in self.transfers:
             transfer.cancel()
 
-    def keep_pace(self, now: float) -> None:
-        """For the oldest load with a patience, which was still running at `now`."""
-        if self.is_late or not self.patience or not self.may_land():
+    def check_deadlines(self, now: float) -> None:
+        """For the oldest load with a deadlines, which was still running at `now`."""
+        if self.is_late or not self.deadlines or not self.may_land():
             return
         self.turn = now if self.turn is None else self.turn
         self.ran_for = max(0.0, now - self.turn)
         _, head = self.transfers[0]
-        if self.ran_for > self.patience.for_all or (
-            self.ran_for > self.patience.for_a_quarter and not head.wait(0)
+        if self.ran_for > self.deadlines.for_all or (
+            self.ran_for > self.deadlines.for_a_quarter and not head.wait(0)
         ):
             self.is_late = True
             self.cancel()

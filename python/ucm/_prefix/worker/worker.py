@@ -25,7 +25,7 @@ logger = init_logger(__name__)
 
 # With nothing to compute, waiting here beats a round of empty steps. It is short, because new
 # requests are not scheduled meanwhile.
-_IDLE_PATIENCE = 0.03
+_IDLE_WAIT_SECONDS = 0.03
 _NO_NEWS = Report()
 
 
@@ -131,12 +131,12 @@ class Worker:
             self._loads[request_id].is_abandoned = True
             self._loads[request_id].cancel()
         if self._plan.engine_is_idle:
-            next(iter(self._loads.values())).wait(_IDLE_PATIENCE)
+            next(iter(self._loads.values())).wait(_IDLE_WAIT_SECONDS)
         now = time.monotonic()
         ended = [request_id for request_id, load in self._loads.items() if load.wait(0)]
         succeeded = {each: self._conclude(each, self._loads.pop(each)) for each in ended}
         if oldest := self._oldest_timed_load():
-            oldest.keep_pace(now)
+            oldest.check_deadlines(now)
         return succeeded
 
     def take_bad_blocks(self) -> set[int]:
@@ -166,8 +166,8 @@ class Worker:
 
     def _begin(self, load: Load) -> RunningLoad:
         moves = [move for move in load.moves if move.group in self.shares]
-        running = RunningLoad([], load.patience if moves else None)
-        if running.patience:
+        running = RunningLoad([], load.deadlines if moves else None)
+        if running.deadlines:
             sizes = {group: share.layout.record_blocks for group, share in self.shares.items()}
             moves = with_a_quarter_first(moves, sizes)
             running.may_land = self.path.mark()
@@ -177,7 +177,7 @@ class Worker:
         return running
 
     def _oldest_timed_load(self) -> RunningLoad | None:
-        return next((load for load in self._loads.values() if load.patience), None)
+        return next((load for load in self._loads.values() if load.deadlines), None)
 
     def start_load(self, move: Move, shard: int | None = None) -> Transfer:
         return self._start(partial(self.path.load, shard=shard), move)
@@ -211,7 +211,7 @@ class Worker:
         seconds, was_late = time.monotonic() - load.started, load.is_late and bool(error)
         cause = "given up, as computing is faster" if was_late else os.strerror(error)
         registry.note("failed_loads", bool(error) and not load.is_abandoned)
-        if load.patience and (was_late or not error):
+        if load.deadlines and (was_late or not error):
             timing = Timing(sizes.tolist(), load.ran_for, seconds, was_late)
             self._report.timings[request_id] = timing
         logger.info(

@@ -306,7 +306,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             self._methods.note(metadata.reports)
         for request_id in connector_output.finished_recving or ():
             self._loading.discard(request_id)
-            self._side.scheduler.chooser.forget(request_id)
+            self._side.scheduler.load_planner.forget(request_id)
 
     def request_finished(
         self, request: Any, block_ids: list[int]

@@ -15,8 +15,8 @@ from ucm._native import ID_BYTES
 from ucm._prefix.groups import Geometry
 from ucm._prefix.messages import Plan, WorkerInfo
 from ucm._prefix.scheduler.hand_off import HandOffs
-from ucm._prefix.scheduler.load_admission import Parking
-from ucm._prefix.scheduler.load_planner import local_layouts, make_chooser
+from ucm._prefix.scheduler.load_admission import LoadAdmission
+from ucm._prefix.scheduler.load_planner import local_layouts, make_load_planner
 from ucm._prefix.scheduler.pins import Pins
 from ucm._prefix.scheduler.prefill_speed import LEAST_CHUNK_TOKENS
 from ucm._prefix.scheduler.saves import Saves
@@ -74,7 +74,7 @@ class SchedulerSide:
 
         self.layouts = [_layout(worker_infos, *each) for each in enumerate(geometry.record_blocks)]
         pool_blocks = vllm_config.cache_config.num_gpu_blocks - 1  # one is the null block
-        chooser = make_chooser(options, geometry, store, worker_infos)
+        load_planner = make_load_planner(options, geometry, store, worker_infos)
         self.scheduler = Scheduler(
             store,
             self.layouts,
@@ -82,15 +82,15 @@ class SchedulerSide:
             Saves(
                 self._held, len(worker_infos), max(pool_blocks // 2, 2 * self._blocks_of_a_step())
             ),
-            Parking(
+            LoadAdmission(
                 geometry,
                 pool_blocks,
                 vllm_config.max_in_flight_tokens,
                 vllm_config.num_speculative_tokens,
             ),
-            chooser,
+            load_planner,
             HandOffs(geometry, store.tiers, worker_infos, options.hand_off_timeout_ms / 1000),
-            Pins(store, chooser.claims, local_layouts(geometry, worker_infos)),
+            Pins(store, load_planner.cost, local_layouts(geometry, worker_infos)),
             namespace=secrets.token_bytes(ID_BYTES),  # nothing is stored under it
             options=options,
         )
@@ -113,7 +113,7 @@ class SchedulerSide:
         """Nothing is done before the next step is planned, which may well admit it."""
         if not self.scheduler.has_running_requests():
             self.naming.note_pause()
-        if self.scheduler.chooser.prefetcher and compat.may_load(request):
+        if self.scheduler.load_planner.prefetcher and compat.may_load(request):
             self._arrivals[request.request_id] = request
 
     def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
@@ -202,7 +202,7 @@ class SchedulerSide:
     def close(self) -> None:
         self._purges.close()
         self.scheduler.pins.release_all()
-        if prefetcher := self.scheduler.chooser.prefetcher:
+        if prefetcher := self.scheduler.load_planner.prefetcher:
             prefetcher.close()
         if self.events:
             self.events.close()
@@ -238,18 +238,18 @@ class SchedulerSide:
             )
             if hand_off_role and not hand_off_role.hands_off and not compat.may_load(request):
                 hand_off_role = None
-            choices = transfer_params.choices(params, hands_off=self._hands_off)
+            request_options = transfer_params.request_options(params, hands_off=self._hands_off)
             is_own = isinstance(request, internals.OwnRequest)
             is_short = request.num_tokens < self._config.options.persist_token_threshold
             reason = self.naming.reason_not_to_cache
             if reason or (is_short and not is_own):
-                hand_off_role, choices = None, transfer_params.UNCACHED
+                hand_off_role, request_options = None, transfer_params.UNCACHED
             self.scheduler.add(
                 request_id,
                 chain,
                 tokens,
                 hand_off_role,
-                choices,
+                request_options,
                 is_own=is_own,
                 reason_not_to_load=reason or "opted_out",
             )
@@ -294,7 +294,7 @@ class SchedulerSide:
                 return
 
     def _time(self, step: Any) -> int | None:
-        policy = self.scheduler.chooser.policy
+        policy = self.scheduler.load_planner.policy
         if not policy or step.total_num_scheduled_tokens < LEAST_CHUNK_TOKENS:
             return None
         chunks = [
@@ -321,7 +321,7 @@ class SchedulerSide:
         else:
             logger.info("Init UCMLayerWiseConnector.")
             return layerwise_steps.LayerwiseSteps(
-                self._manager, self._geometry.step_tokens, self.scheduler.chooser.forget
+                self._manager, self._geometry.step_tokens, self.scheduler.load_planner.forget
             )
         logger.warning("use_layerwise has no effect, and blocks load whole: %s", obstacle)
         return None

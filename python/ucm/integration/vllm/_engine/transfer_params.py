@@ -1,4 +1,4 @@
-"""A request's own choices, and the `kv_transfer_params` that a router relays from a prefiller.
+"""A request's own request_options, and the `kv_transfer_params` that a router relays from a prefiller.
 
 They come straight from HTTP clients. What is not understood asks for nothing, and stores nothing.
 """
@@ -12,18 +12,18 @@ _LOAD, _SAVE, _PIN, _BLEND = _CHOICES = "ucm_load", "ucm_save", "ucm_pin", "blen
 _RELAYED = ("do_remote_prefill", "ucm_hand_off")
 
 
-class Choices(NamedTuple):
+class RequestOptions(NamedTuple):
     loads: bool
     saves: bool
     pin_seconds: float | None  # 0 releases the prompt's pin
 
 
-UNCACHED = Choices(loads=False, saves=False, pin_seconds=None)
+UNCACHED = RequestOptions(loads=False, saves=False, pin_seconds=None)
 
 
 def of_request(request: Any) -> object:
     """Routers replace a client's `kv_transfer_params`, but pass `vllm_xargs` on to both engines.
-    So its choices may stand in either, and a no in one of them wins."""
+    So its request_options may stand in either, and a no in one of them wins."""
     params, sampling = request.kv_transfer_params, request.sampling_params
     more = (sampling.extra_args if sampling else request.pooling_params.extra_kwargs) or {}
     if more.keys().isdisjoint(_CHOICES):
@@ -33,7 +33,7 @@ def of_request(request: Any) -> object:
     return merged | {key: False for key in (_LOAD, _SAVE, _BLEND) if not _allows(more, key)}
 
 
-def choices(params: object, *, hands_off: bool = True) -> Choices:
+def request_options(params: object, *, hands_off: bool = True) -> RequestOptions:
     """If another connector hands off, it brings a whole prompt, and a hit would displace that."""
     given = params if isinstance(params, dict) else {}
     pin = given.get(_PIN)
@@ -42,7 +42,7 @@ def choices(params: object, *, hands_off: bool = True) -> Choices:
         seconds = math.inf if pin is True or pin > 2**31 else pin
     saves = _allows(params, _SAVE)
     loads = _allows(params, _LOAD) and (hands_off or not given.get("do_remote_prefill"))
-    return Choices(loads, saves, seconds if saves else None)
+    return RequestOptions(loads, saves, seconds if saves else None)
 
 
 def hand_off_role(params: object, kv_role: str, prompt_tokens: int) -> HandOffRole | None:

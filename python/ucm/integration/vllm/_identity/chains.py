@@ -12,7 +12,7 @@ from ucm._settings.config import Options
 from ucm.integration.vllm._identity.adapters import Adapters
 from ucm.integration.vllm._identity.media import MediaDigests, name_of
 
-_MEDIA_PATIENCE = 0.002  # enough for media that are known, which spares their request a step
+_MEDIA_WAIT_SECONDS = 0.002  # enough for media that are known, which spares their request a step
 _ADAPTER_FIELDS = (
     "lora_dtype",
     "target_modules",
@@ -124,7 +124,7 @@ class RequestChain:
         elif items:
             digests = self._chains.media.start(items)
             self._hashing.append((items, digests))
-            wait([digests], _MEDIA_PATIENCE)
+            wait([digests], _MEDIA_WAIT_SECONDS)
 
     def _add_media(self, item: Any, digest: str | None) -> None:
         place = item.mm_position

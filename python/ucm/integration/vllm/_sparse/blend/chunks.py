@@ -17,7 +17,7 @@ from ucm._native import ID_BYTES
 
 _FILLING = array("I", [0])
 # A local disk answers well within this, which spares the request a whole step of the engine.
-_PATIENCE = 0.002
+_WAIT_SECONDS = 0.002
 
 
 class Shelf(NamedTuple):
@@ -69,15 +69,15 @@ class Prompt:
 
     def look_up(self) -> bool:
         """Whether the chunks know by now if they are stored."""
-        shelf, patience = self._shelf, 0.0
+        shelf, seconds = self._shelf, 0.0
         if self._lookups is None:
             self._lookups = [shelf.store.lookup(shelf.layout, each.blocks) for each in self.chunks]
-            self._deadline, patience = time.monotonic() + shelf.lookup_timeout, _PATIENCE
+            self._deadline, seconds = time.monotonic() + shelf.lookup_timeout, _WAIT_SECONDS
         now = time.monotonic()
         if now > self._deadline:
             for lookup in self._lookups:
                 lookup.cancel()
-        if not all(lookup.wait(now + patience - time.monotonic()) for lookup in self._lookups):
+        if not all(lookup.wait(now + seconds - time.monotonic()) for lookup in self._lookups):
             return False
         for chunk, lookup in zip(self.chunks, self._lookups, strict=False):
             chunk.is_stored = bool(lookup.results().min() >= 0)

@@ -8,7 +8,7 @@ from ucm._transfer.path import Transfer
 from ucm.integration.vllm._sparse.blend.messages import Beginning, Loaded
 
 # An engine with nothing else to do waits, rather than take a core from the copying by empty steps.
-_IDLE_PATIENCE = 0.03
+_IDLE_WAIT_SECONDS = 0.03
 
 
 class Loads:
@@ -23,7 +23,7 @@ class Loads:
         ]
 
     def take_ended(self, *, may_wait: bool) -> list[Loaded]:
-        deadline = time.monotonic() + _IDLE_PATIENCE * may_wait
+        deadline = time.monotonic() + _IDLE_WAIT_SECONDS * may_wait
         ended = [
             Loaded(request_id, [n for n, each in enumerate(transfers) if each.results().min() < 0])
             for request_id, transfers in self._transfers.items()
