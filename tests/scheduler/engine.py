@@ -167,14 +167,14 @@ class Engine:
         self.scheduler = self.core.scheduler
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.ucm = unwrapped(self.scheduler.connector)
-        change = self.ucm._side.naming._on_change
+        change = self.ucm._side.tracker._on_change
 
         def change_and_name(namespace):
             change(namespace)
             for name in self.live:
                 self._name_blocks(name)
 
-        self.ucm._side.naming._on_change = change_and_name
+        self.ucm._side.tracker._on_change = change_and_name
         for worker in self.workers:
             rank = unwrapped(worker.connector)._worker
             rank.path = LatePath(rank, worker)

@@ -11,16 +11,16 @@ NULL_BLOCK = 0
 
 
 @dataclass(frozen=True)
-class Move:
+class TransferSpec:
     group: int
     blocks: Blocks
     block_ids: list[int]  # the engine's, one for each
 
-    def split(self, count: int) -> list["Move"]:
+    def split(self, count: int) -> list["TransferSpec"]:
         """Its first `count` blocks and the rest, less a part that is empty."""
         spans = ((0, count), (count, len(self.block_ids)))
         return [
-            Move(self.group, self.blocks.cut(first, end), self.block_ids[first:end])
+            TransferSpec(self.group, self.blocks.cut(first, end), self.block_ids[first:end])
             for first, end in spans
             if self.block_ids[first:end]
         ]
@@ -35,7 +35,7 @@ class LoadDeadlines(NamedTuple):
 
 @dataclass(frozen=True)
 class Load:
-    moves: list[Move]
+    specs: list[TransferSpec]
     deadlines: LoadDeadlines | None = None
     by_layer: bool = False  # its request runs in the same step
     ends_within_a_block: bool = False
@@ -51,7 +51,7 @@ class Plan:
     """One step's orders, the same for every worker."""
 
     loads: dict[str, Load] = field(default_factory=dict)  # by request
-    saves: dict[int, Move] = field(default_factory=dict)  # by a number of their own
+    saves: dict[int, TransferSpec] = field(default_factory=dict)  # by a number of their own
     # Unless the scheduler holds their blocks, saves must end within the step, and are not reported.
     blocks_are_held: bool = True
     engine_is_idle: bool = False
@@ -88,9 +88,9 @@ class Report:
     timings: dict[str, Timing] = field(default_factory=dict)  # by request
     timed_step: int | None = None
     weights_digests: dict[str, bytes] = field(default_factory=dict)  # by host; empty if unknown
-    sparse_news: object = None
-    blend_news: object = None
-    void_requests: list[str] = field(default_factory=list)  # by a sparse method's word
+    sparse_report: object = None
+    blend_report: object = None
+    failed_requests: list[str] = field(default_factory=list)  # by a sparse method's word
 
 
 @dataclass(frozen=True)

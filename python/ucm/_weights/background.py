@@ -9,7 +9,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
-def _settle(future: Future[T], work: Callable[[], T]) -> None:
+def _resolve(future: Future[T], work: Callable[[], T]) -> None:
     try:
         future.set_result(work())
     except Exception as error:
@@ -25,12 +25,12 @@ def _running() -> Future[T]:
 def in_background(work: Callable[[], T]) -> Future[T]:
     """Unlike an executor's threads, this one is not joined when the interpreter exits."""
     future: Future[T] = _running()
-    threading.Thread(target=_settle, args=(future, work), name="ucm-digests", daemon=True).start()
+    threading.Thread(target=_resolve, args=(future, work), name="ucm-digests", daemon=True).start()
     return future
 
 
 def after(first: Future[T], work: Callable[[], U]) -> Future[U]:
     """It is done on return if `first` was."""
     future: Future[U] = _running()
-    first.add_done_callback(lambda _: _settle(future, work))
+    first.add_done_callback(lambda _: _resolve(future, work))
     return future

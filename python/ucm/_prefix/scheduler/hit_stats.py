@@ -27,7 +27,7 @@ class _Loading:
     by_layer: bool
 
 
-class Outcomes:
+class HitStats:
     def __init__(self, geometry: Geometry, store: Store) -> None:
         self._geometry, self._store = geometry, store
         self._loading: dict[str, _Loading] = {}
@@ -85,12 +85,12 @@ class Outcomes:
     def note_step(self, request_id: str) -> None:
         """A request that runs has its blocks, unless they land layer by layer."""
         if (load := self._loading.get(request_id)) and not load.by_layer:
-            self.settle(request_id)
+            self.count_load(request_id)
 
     def abandon(self, request_id: str) -> None:
         self._loading.pop(request_id, None)
 
-    def settle(self, request_id: str) -> None:
+    def count_load(self, request_id: str) -> None:
         if load := self._loading.pop(request_id, None):
             if load.good_until > load.tokens.start:
                 landed = self._by_tier(load.found, load.tokens.start, load.good_until)

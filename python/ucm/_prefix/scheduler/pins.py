@@ -38,7 +38,7 @@ class Pins:
         self._capacity = store.stats().cache_capacity_bytes // 2 if "Cache" in store.tiers else 0
         self._size = 0
         self._pins: dict[bytes, _Pin] = {}  # by the prompt's last id
-        self._unsettled: set[bytes] = set()
+        self._pending: set[bytes] = set()
         self._next_end = math.inf
         self._lock = threading.RLock()
         registry.show_zero("pinned_bytes")
@@ -73,16 +73,16 @@ class Pins:
             warn_limited(logger, "a prompt is not pinned: pins take half of Cache at most")
             return 0
         self._pins[name] = pin = _Pin(batches, size, time.monotonic() + seconds, is_saved)
-        self._unsettled.add(name)
+        self._pending.add(name)
         self._next_end = min(self._next_end, pin.until)
         self._grow(size)
         self._maintain()
         return prompt.tokens
 
     def _maintain(self) -> None:
-        for name in list(self._unsettled):
+        for name in list(self._pending):
             try:
-                self._settle(name, self._pins[name])
+                self._advance(name, self._pins[name])
             except StoreError as error:
                 warn_limited(logger, "a prompt is not pinned: %s", error)
                 self._release(name)
@@ -91,16 +91,16 @@ class Pins:
                 self._release(name)
             self._next_end = min((pin.until for pin in self._pins.values()), default=math.inf)
 
-    def _settle(self, name: bytes, pin: _Pin) -> None:
+    def _advance(self, name: bytes, pin: _Pin) -> None:
         if pin.tasks is None and pin.is_saved():
             pin.tasks = [self._store.pin(*batch) for batch in pin.batches]
         if pin.tasks and all(task.wait(0) for task in pin.tasks):
-            self._unsettled.remove(name)
+            self._pending.remove(name)
             if (worst := min(task.results().min() for task in pin.tasks)) < 0:
                 raise StoreError(os.strerror(-worst))
 
     def _release(self, name: bytes) -> None:
-        self._unsettled.discard(name)
+        self._pending.discard(name)
         if pin := self._pins.pop(name, None):
             pin.tasks = None  # a task lets go when it is freed
             self._grow(-pin.size)

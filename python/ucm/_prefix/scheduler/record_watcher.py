@@ -79,7 +79,7 @@ class _Awaited:
     due: float = 0.0
 
 
-class Inventory:
+class RecordWatcher:
     def __init__(self, store: Store, layouts: Sequence[Layout]) -> None:
         self._store = store
         self._record_blocks = [layout.record_blocks for layout in layouts]
@@ -99,14 +99,14 @@ class Inventory:
         self._blocks = 0
         # Records of prompts that part within them have leading blocks in common.
         self._holders: dict[tuple[Medium, int], dict[Hashable, int]] = defaultdict(dict)
-        self._thread = threading.Thread(target=self._watch, name="ucm-inventory", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="ucm-watcher", daemon=True)
         self._thread.start()
 
     def expect(self, run: Run) -> None:
         self._arrivals.append(_Awaited(run, time.monotonic()))
         self._woken.set()
 
-    def has_news_soon(self) -> bool:
+    def has_changes_soon(self) -> bool:
         recently = time.monotonic() - _URGENT_SECONDS
         # In the order in which news passes through them.
         return (

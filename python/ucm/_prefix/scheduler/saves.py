@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ucm._prefix.messages import Move
+from ucm._prefix.messages import TransferSpec
 
 
 class BlockPool(Protocol):
@@ -29,7 +29,7 @@ class Saves:
         self._pool = pool
         self._workers = workers
         self._numbers = itertools.count()
-        self._planned: dict[int, Move] = {}
+        self._planned: dict[int, TransferSpec] = {}
         self._holding: dict[int, _Save] = {}
 
     @property
@@ -37,15 +37,15 @@ class Saves:
         """In blocks. Hand-offs may take more than there is."""
         return max(0, self._room)
 
-    def plan(self, move: Move) -> None:
+    def plan(self, spec: TransferSpec) -> None:
         number = next(self._numbers)
-        self._planned[number] = move
+        self._planned[number] = spec
         if self._pool:
-            self._pool.hold(move.block_ids)
-            self._room -= len(move.block_ids)
-            self._holding[number] = _Save(move.block_ids, self._workers)
+            self._pool.hold(spec.block_ids)
+            self._room -= len(spec.block_ids)
+            self._holding[number] = _Save(spec.block_ids, self._workers)
 
-    def take_planned(self) -> dict[int, Move]:
+    def take_planned(self) -> dict[int, TransferSpec]:
         planned, self._planned = self._planned, {}
         return planned
 

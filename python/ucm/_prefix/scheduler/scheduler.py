@@ -10,7 +10,7 @@ from typing import Protocol
 from ucm._core import Blocks, Layout, Store
 from ucm._errors import StoreError
 from ucm._prefix.groups import Geometry, Group, Kind
-from ucm._prefix.messages import NULL_BLOCK, Load, Move, Report
+from ucm._prefix.messages import NULL_BLOCK, Load, Report, TransferSpec
 from ucm._prefix.scheduler.hand_off import (
     HandOffRole,
     HandOffs,
@@ -18,7 +18,7 @@ from ucm._prefix.scheduler.hand_off import (
     HandOffTicket,
     HandOffWait,
 )
-from ucm._prefix.scheduler.hit_stats import Outcomes
+from ucm._prefix.scheduler.hit_stats import HitStats
 from ucm._prefix.scheduler.load_admission import LoadAdmission
 from ucm._prefix.scheduler.load_planner import LoadPlanner
 from ucm._prefix.scheduler.pins import Pins
@@ -110,7 +110,7 @@ class Scheduler:
         self.load_planner = load_planner
         self.hand_offs = hand_offs
         self.pins = pins
-        self.outcomes = Outcomes(geometry, store)
+        self.hit_stats = HitStats(geometry, store)
         self.purged_blocks: PurgedBlocks | None = None
         self._admission = admission
         self._store = store
@@ -167,7 +167,7 @@ class Scheduler:
         request = self._requests.get(request_id)
         if request is None:
             return 0
-        self.outcomes.settle(request_id)
+        self.hit_stats.count_load(request_id)
         request.running = request.has_blocks = False
         request.tokens, request.local_tokens = tokens, local_tokens
         if not request.may_load:
@@ -239,7 +239,7 @@ class Scheduler:
         if hit is None:  # it may not load, so nobody made a lookup or waited for it
             if not is_counted:
                 reason = request.reason_not_to_load
-                self.outcomes.note_no_lookup(
+                self.hit_stats.note_no_lookup(
                     request_id, request.tokens, request.local_tokens, reason
                 )
             return
@@ -247,20 +247,20 @@ class Scheduler:
             wait.log(request_id)
         request.saved, request.save_due = list(hit.saved), 0
         step = self._geometry.step_tokens
-        self.outcomes.log_lookup(request_id, request.tokens, request.local_tokens, load_tokens)
+        self.hit_stats.log_lookup(request_id, request.tokens, request.local_tokens, load_tokens)
         if not is_counted:
             loaded = range(request.local_tokens, request.local_tokens + load_tokens)
             shared = request.shared or 0
-            self.outcomes.note(
+            self.hit_stats.note(
                 request_id, request.tokens, loaded, hit, offered, shared, by_layer=by_layer
             )
         deadlines = self.load_planner.admit(request_id, hit, chosen, request.local_tokens)
         if chosen:
             matched = request.local_tokens + load_tokens
             self._admission.add(request_id, self._admission.needs(request.tokens, matched))
-            moves = self._moves_to_load(request, chosen, matched, tables())
+            specs = self._specs_to_load(request, chosen, matched, tables())
             self._loads[request_id] = Load(
-                moves, None if wait else deadlines, by_layer, matched % step != 0
+                specs, None if wait else deadlines, by_layer, matched % step != 0
             )
 
     def advance(self, request_id: str, computed: int, tables: Tables) -> None:
@@ -269,7 +269,7 @@ class Scheduler:
         if request is None:
             return
         request.running = True
-        self.outcomes.note_step(request_id)
+        self.hit_stats.note_step(request_id)
         self._admission.remove(request_id)
         if not request.options.saves:
             return
@@ -311,13 +311,13 @@ class Scheduler:
         chain = self._chain(request, tokens)
         if chain is None or geometry.covered(chain) != tokens:
             return
-        move = Move(number, geometry.cut(chain, group, end - 1, end), [block_id])
+        spec = TransferSpec(number, geometry.cut(chain, group, end - 1, end), [block_id])
         if request.sender and request.sender.takes_state(tokens):
             if request.sender.note_state(group, tokens):
-                self.saves.plan(_handed_off(move))
+                self.saves.plan(_handed_off(spec))
         elif request.saved[number] != end and self.saves.room:
             request.saved[number] = end
-            self.saves.plan(move)
+            self.saves.plan(spec)
 
     def wants_first_state(self, request_id: str, tokens: int) -> bool:
         """Before a step that starts at `tokens`: whether the state there is yet to be saved."""
@@ -346,9 +346,9 @@ class Scheduler:
     def forget(self, request_id: str) -> None:
         request = self._requests.pop(request_id, None)
         if request and request.running:
-            self.outcomes.settle(request_id)
+            self.hit_stats.count_load(request_id)
         else:
-            self.outcomes.abandon(request_id)
+            self.hit_stats.abandon(request_id)
         self._admission.remove(request_id)
         self.load_planner.forget(request_id)
 
@@ -364,7 +364,7 @@ class Scheduler:
 
     def note(self, report: Report) -> None:
         for failure in report.failed_loads:
-            self.outcomes.note_failure(failure)
+            self.hit_stats.note_failure(failure)
             request_id, number, first_bad = failure
             if request := self._requests.get(request_id):
                 request.has_failed_to_load = True
@@ -465,23 +465,23 @@ class Scheduler:
         fork = min(max(request.shared or 0, request.local_tokens, paged), request.prompt_end)
         request.fork = fork if fork > stored else 0
 
-    def _moves_to_load(
+    def _specs_to_load(
         self, request: _Request, hit: Hit, matched: int, tables: Sequence[list[int]]
-    ) -> list[Move]:
+    ) -> list[TransferSpec]:
         geometry = self._geometry
         if (
             matched != geometry.matched_tokens(hit.tokens, request.tokens)
             and not geometry.keeps_all
         ):
             hit = _bound_to_fail(hit)  # a state is good only at its own place
-        moves = []
+        specs = []
         for group in geometry.groups:
             table, end = tables[group.table], -(-matched // group.block_tokens)
             first = _after_last_null(table, request.local_tokens // group.block_tokens, end)
             if first < end:
                 blocks = geometry.cut(hit.chain, group, first, end)
-                moves.append(Move(group.number, blocks, table[first:end]))
-        return moves
+                specs.append(TransferSpec(group.number, blocks, table[first:end]))
+        return specs
 
     def _hand_off(
         self, request: _Request, sender: HandOffSender, computed: int, tables: Tables
@@ -500,12 +500,14 @@ class Scheduler:
                 return
             blocks = self._geometry.cut(chain, group, run.start, run.stop)
             self._save_group(request, chain, group, run.start, table)  # those before the window
-            self.saves.plan(_handed_off(Move(group.number, blocks, table[run.start : run.stop])))
+            self.saves.plan(
+                _handed_off(TransferSpec(group.number, blocks, table[run.start : run.stop]))
+            )
             request.saved[group.number] = max(request.saved[group.number], run.stop)
 
     def _save_fork(self, request: _Request, tables: Tables) -> None:
         """Ends a short record there, beside the whole one that goes on with the request."""
-        chain, table_of, moves = self._chain(request, request.fork), tables(), []
+        chain, table_of, specs = self._chain(request, request.fork), tables(), []
         if chain is None:
             return
         if request.fork != request.prompt_end and self._geometry.covered(chain) == request.fork:
@@ -515,11 +517,11 @@ class Scheduler:
                 block_ids = table_of[group.table][first:end]
                 if block_ids and NULL_BLOCK not in block_ids:
                     blocks = self._geometry.cut(chain, group, first, end)
-                    moves.append(Move(group.number, blocks, block_ids))
-        if sum(len(move.block_ids) for move in moves) <= self.saves.room:
+                    specs.append(TransferSpec(group.number, blocks, block_ids))
+        if sum(len(spec.block_ids) for spec in specs) <= self.saves.room:
             request.fork = 0
-            for move in moves:
-                self.saves.plan(move)
+            for spec in specs:
+                self.saves.plan(spec)
 
     def _save(
         self, request: _Request, tokens: int, tables: Tables, *, whole_records: bool = False
@@ -559,12 +561,12 @@ class Scheduler:
         if end > max(first, saved):
             for run in self._geometry.useful_runs(group, first, end):
                 blocks = self._geometry.cut(chain, group, run.start, run.stop)
-                self.saves.plan(Move(group.number, blocks, table[run.start : run.stop]))
+                self.saves.plan(TransferSpec(group.number, blocks, table[run.start : run.stop]))
         request.saved[group.number] = max(saved, end)
 
 
-def _handed_off(move: Move) -> Move:
-    return replace(move, blocks=replace(move.blocks, hand_off=True))
+def _handed_off(spec: TransferSpec) -> TransferSpec:
+    return replace(spec, blocks=replace(spec.blocks, hand_off=True))
 
 
 def _bound_to_fail(hit: Hit) -> Hit:

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ucm._prefix.messages import LoadDeadlines, Move
+from ucm._prefix.messages import LoadDeadlines, TransferSpec
 from ucm._transfer.path import Transfer
 
 
 @dataclass
 class RunningLoad:
-    transfers: list[tuple[Move, Transfer]]
+    transfers: list[tuple[TransferSpec, Transfer]]
     deadlines: LoadDeadlines | None = None
     started: float = field(default_factory=time.monotonic)
     # On a GPU, nothing lands until the steps that were launched before the load are over.
@@ -42,9 +42,11 @@ class RunningLoad:
             self.cancel()
 
 
-def with_a_quarter_first(moves: Sequence[Move], record_blocks: dict[int, int]) -> list[Move]:
-    """A task tells nothing of its progress, so the head of the longest move gets its own."""
-    longest, *others = sorted(moves, key=lambda move: -len(move.block_ids))
+def with_a_quarter_first(
+    specs: Sequence[TransferSpec], record_blocks: dict[int, int]
+) -> list[TransferSpec]:
+    """A task tells nothing of its progress, so the head of the longest spec gets its own."""
+    longest, *others = sorted(specs, key=lambda spec: -len(spec.block_ids))
     size, position = record_blocks[longest.group], longest.blocks.position
     end = position + max(1, len(longest.block_ids) // 4)
     return [*longest.split(end + -end % size - position), *others]

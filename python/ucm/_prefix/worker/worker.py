@@ -13,7 +13,7 @@ import numpy as np
 from ucm._core import Blocks, Results, leading_successes
 from ucm._errors import StoreError
 from ucm._metrics import registry
-from ucm._prefix.messages import FailedLoad, Load, Move, Plan, Report, Timing, printable
+from ucm._prefix.messages import FailedLoad, Load, Plan, Report, Timing, TransferSpec, printable
 from ucm._prefix.worker.layers import Layers
 from ucm._prefix.worker.loads import RunningLoad, with_a_quarter_first
 from ucm._rate_limit import warn_limited
@@ -26,11 +26,11 @@ logger = init_logger(__name__)
 # With nothing to compute, waiting here beats a round of empty steps. It is short, because new
 # requests are not scheduled meanwhile.
 _IDLE_WAIT_SECONDS = 0.03
-_NO_NEWS = Report()
+_EMPTY_REPORT = Report()
 
 
 @dataclass
-class _NeverStarted:
+class _FailedTransfer:
     count: int
 
     def wait(self, seconds: float | None = None) -> bool:
@@ -97,16 +97,16 @@ class Worker:
         if self.layers:
             self.layers.end_pass()
             while self._loads_of_the_pass:
-                self._conclude(*self._loads_of_the_pass.popitem())
+                self._finish_load(*self._loads_of_the_pass.popitem())
 
     def start_saves(self) -> None:
         """After the step's forward pass, which computes some of the blocks."""
         saves, self._plan.saves = self._plan.saves, {}
         is_in_doubt = saves and any(has_changed(*each) for each in self._plan.adapter_files.items())
         started = {
-            number: _Save(self._start(self.path.dump, move), move.blocks.hand_off)
-            for number, move in saves.items()
-            if move.group in self._groups_to_save and not is_in_doubt
+            number: _Save(self._start(self.path.dump, spec), spec.blocks.hand_off)
+            for number, spec in saves.items()
+            if spec.group in self._groups_to_save and not is_in_doubt
         }
         if started:  # a request's batches all have its time
             requests = {saves[number].blocks.used_at_ns for number in started}
@@ -121,7 +121,7 @@ class Worker:
                     for each in started.values():
                         if each.is_hand_off:
                             each.transfer.cancel()
-                self._conclude_save(save)
+                self._finish_save(save)
 
     def ended_loads(self, finished_requests: Iterable[str]) -> dict[str, bool]:
         """By request, whether the load succeeded."""
@@ -134,7 +134,7 @@ class Worker:
             next(iter(self._loads.values())).wait(_IDLE_WAIT_SECONDS)
         now = time.monotonic()
         ended = [request_id for request_id, load in self._loads.items() if load.wait(0)]
-        succeeded = {each: self._conclude(each, self._loads.pop(each)) for each in ended}
+        succeeded = {each: self._finish_load(each, self._loads.pop(each)) for each in ended}
         if oldest := self._oldest_timed_load():
             oldest.check_deadlines(now)
         return succeeded
@@ -145,9 +145,9 @@ class Worker:
 
     def take_report(self) -> Report | None:
         for number in [number for number, save in self._saves.items() if save.transfer.wait(0)]:
-            self._conclude_save(self._saves.pop(number))
+            self._finish_save(self._saves.pop(number))
             self._report.saves.append(number)
-        if self._report == _NO_NEWS:
+        if self._report == _EMPTY_REPORT:
             return None
         report, self._report = self._report, Report()
         return report
@@ -165,48 +165,48 @@ class Worker:
         self.path.close()
 
     def _begin(self, load: Load) -> RunningLoad:
-        moves = [move for move in load.moves if move.group in self.shares]
-        running = RunningLoad([], load.deadlines if moves else None)
+        specs = [spec for spec in load.specs if spec.group in self.shares]
+        running = RunningLoad([], load.deadlines if specs else None)
         if running.deadlines:
             sizes = {group: share.layout.record_blocks for group, share in self.shares.items()}
-            moves = with_a_quarter_first(moves, sizes)
+            specs = with_a_quarter_first(specs, sizes)
             running.may_land = self.path.mark()
             if running.may_land() and not self._oldest_timed_load():
                 running.turn = running.started
-        running.transfers = [(move, self.start_load(move)) for move in moves]
+        running.transfers = [(spec, self.start_load(spec)) for spec in specs]
         return running
 
     def _oldest_timed_load(self) -> RunningLoad | None:
         return next((load for load in self._loads.values() if load.deadlines), None)
 
-    def start_load(self, move: Move, shard: int | None = None) -> Transfer:
-        return self._start(partial(self.path.load, shard=shard), move)
+    def start_load(self, spec: TransferSpec, shard: int | None = None) -> Transfer:
+        return self._start(partial(self.path.load, shard=shard), spec)
 
     def _start(
-        self, start: Callable[[Share, Blocks, Sequence[int]], Transfer], move: Move
+        self, start: Callable[[Share, Blocks, Sequence[int]], Transfer], spec: TransferSpec
     ) -> Transfer:
         """An exception here would end the engine; a failed transfer costs only a recompute."""
         try:
-            return start(self.shares[move.group], move.blocks, move.block_ids)
+            return start(self.shares[spec.group], spec.blocks, spec.block_ids)
         except StoreError as error:
             warn_limited(logger, "a transfer could not start: %s", error)
-            return _NeverStarted(len(move.blocks))
+            return _FailedTransfer(len(spec.blocks))
 
-    def _conclude(self, request_id: str, load: RunningLoad) -> bool:
+    def _finish_load(self, request_id: str, load: RunningLoad) -> bool:
         """The library has warned of the cause of any failure."""
         tiers = self.path.store.tiers
         counts, error = np.zeros(len(tiers), np.int64), 0
         sizes = np.zeros(len(tiers))
-        for move, transfer in load.transfers:
+        for spec, transfer in load.transfers:
             results = transfer.results()
             good = leading_successes(results)
             counts += np.bincount(results[:good], minlength=len(tiers))
             landed = np.bincount(results[results >= 0], minlength=len(tiers))
-            sizes += landed * self.shares[move.group].pages.block_bytes
+            sizes += landed * self.shares[spec.group].pages.block_bytes
             if good < len(results):
                 error = -results[good]
-                self._bad_blocks.update(move.block_ids[good:])
-                failure = FailedLoad(request_id, move.group, move.blocks.position + good)
+                self._bad_blocks.update(spec.block_ids[good:])
+                failure = FailedLoad(request_id, spec.group, spec.blocks.position + good)
                 self._report.failed_loads.append(failure)
         seconds, was_late = time.monotonic() - load.started, load.is_late and bool(error)
         cause = "given up, as computing is faster" if was_late else os.strerror(error)
@@ -223,7 +223,7 @@ class Worker:
         )
         return not error
 
-    def _conclude_save(self, save: _Save) -> None:
+    def _finish_save(self, save: _Save) -> None:
         """The library warns of a lower tier's faults, but not of Cache's lack of room."""
         results = save.transfer.results()
         errors = results[results < 0]

@@ -30,7 +30,7 @@ from ucm._transfer.choice import open_path
 from ucm._transfer.pages import KVCaches
 from ucm.integration.vllm._connector import connector_stats
 from ucm.integration.vllm._connector.scheduler_side import SchedulerSide
-from ucm.integration.vllm._connector.sparse_methods import Methods
+from ucm.integration.vllm._connector.sparse_methods import SparseMethods
 from ucm.integration.vllm._engine import checks, compat, internals, kv_config
 from ucm.integration.vllm._engine.start_up import stopping_start_up
 from ucm.integration.vllm._identity import model_digest, namespaces
@@ -94,7 +94,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         options = self._config.options
         self._geometry = kv_config.geometry(vllm_config, kv_cache_config, options.chunk_tokens)
         checks.check_states(vllm_config, self._geometry)
-        self._methods = Methods(
+        self._methods = SparseMethods(
             vllm_config, self._config, self._geometry, role == KVConnectorRole.SCHEDULER
         )
         multi_connector.wrap()
@@ -264,7 +264,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             warn_limited(logger, "nothing is cached: the workers' handshake has not reached UCM")
             return 0, False
         tokens, must_wait = self._side.match(request, num_computed_tokens)
-        if tokens is None or self._side.naming.reason_not_to_cache:
+        if tokens is None or self._side.tracker.reason_not_to_cache:
             return tokens, False
         blended = self._methods.match(request, num_computed_tokens, num_computed_tokens + tokens)
         self._must_wait = must_wait if blended == 0 else blended is not None
@@ -280,8 +280,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
     ) -> dict[Any, int]:
-        outcomes = self._side and self._side.scheduler.outcomes
-        by_tier = outcomes.loading_by_tier(request.request_id) if outcomes else {}
+        hit_stats = self._side and self._side.scheduler.hit_stats
+        by_tier = hit_stats.loading_by_tier(request.request_id) if hit_stats else {}
         sources: Counter[str] = Counter()
         for tier, tokens in (by_tier or {"": num_external_tokens}).items():
             sources[_HIT_SOURCES.get(tier, "external_unspecified")] += tokens
@@ -302,7 +302,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         if metadata := connector_output.kv_connector_worker_meta:
             for report in metadata.reports:
                 self._side.scheduler.note(report)
-                self._side.naming.note_digests(report.weights_digests)
+                self._side.tracker.note_digests(report.weights_digests)
             self._methods.note(metadata.reports)
         for request_id in connector_output.finished_recving or ():
             self._loading.discard(request_id)
@@ -339,7 +339,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def reset_cache(self) -> bool:
         """What is stored stays right for as long as the weights stay the same."""
         if self._side:
-            self._side.naming.note_connector_reset()
+            self._side.tracker.note_connector_reset()
         return True
 
     # A worker's side.

@@ -10,7 +10,7 @@ from vllm.v1.core import kv_cache_utils
 from ucm._core import Blocks, Layout, Store
 from ucm._errors import StoreError
 from ucm._prefix.groups import Geometry, Group, Kind
-from ucm._prefix.scheduler.record_watcher import Inventory, Removed, Run, Stored
+from ucm._prefix.scheduler.record_watcher import RecordWatcher, Removed, Run, Stored
 from ucm._prefix.scheduler.scheduler import Chain
 from ucm.logger import init_logger
 
@@ -27,7 +27,7 @@ class _Details:
 @dataclass
 class _Request:
     chain: Chain
-    told: int = 0  # the tokens that the inventory has heard of
+    published: int = 0  # the tokens that the watcher has heard of
 
 
 def _extra_keys(request: Any, starts: range) -> list[Any] | None:
@@ -53,43 +53,43 @@ class Events:
         self._store = store
         self._layouts = layouts
         self._requests: dict[str, _Request] = {}
-        self._inventory = Inventory(store, layouts)
+        self._watcher = RecordWatcher(store, layouts)
 
     def add(self, request_id: str, chain: Chain) -> None:
         self._requests[request_id] = _Request(chain)
 
     def advance(self, request: Any, computed: int) -> None:
-        """A prompt's blocks are told of while its answer is still being generated."""
+        """A prompt's blocks are published of while its answer is still being generated."""
         state = self._requests.get(request.request_id)
         prompt_end = self._geometry.reusable(request.num_prompt_tokens)
-        if state and state.told < prompt_end <= computed:
-            self._tell(request, state, prompt_end)
+        if state and state.published < prompt_end <= computed:
+            self._publish(request, state, prompt_end)
 
     def finish(self, request: Any, computed: int) -> None:
         self.advance(request, computed)
         state, end = self._requests.pop(request.request_id, None), self._geometry.align(computed)
-        if state and state.told < end:
-            self._tell(request, state, end)
+        if state and state.published < end:
+            self._publish(request, state, end)
 
     def notice_reset(self) -> None:
-        """Routers take vLLM's own reset to clear every tier, so all must be told anew."""
+        """Routers take vLLM's own reset to clear every tier, so all must be published anew."""
         if AllBlocksCleared in map(type, self._manager.block_pool.kv_event_queue):
-            self._inventory.close()
-            self._inventory = Inventory(self._store, self._layouts)
+            self._watcher.close()
+            self._watcher = RecordWatcher(self._store, self._layouts)
 
     def are_coming(self) -> bool:
-        return self._inventory.has_news_soon()
+        return self._watcher.has_changes_soon()
 
     def take(self) -> list[Any]:
         return [
             self._stored(change) if isinstance(change, Stored) else self._removed(change)
-            for change in self._inventory.take_changes()
+            for change in self._watcher.take_changes()
         ]
 
     def close(self) -> None:
-        self._inventory.close()
+        self._watcher.close()
 
-    def _tell(self, request: Any, state: _Request, end: int) -> None:
+    def _publish(self, request: Any, state: _Request, end: int) -> None:
         try:
             chain = Blocks(state.chain.ids(end) or b"")
         except StoreError:  # the scheduler has warned of it
@@ -97,13 +97,13 @@ class Events:
         hashed = len(request.block_hashes) * self._manager.block_pool.hash_block_size
         covered = min(self._geometry.covered(chain), self._geometry.align(hashed))
         for group in self._geometry.groups:
-            if group.kind is Kind.FULL and state.told < covered:
-                self._inventory.expect(self._run(request, chain, group, state.told, covered))
-        state.told = end
+            if group.kind is Kind.FULL and state.published < covered:
+                self._watcher.expect(self._run(request, chain, group, state.published, covered))
+        state.published = end
 
-    def _run(self, request: Any, chain: Blocks, group: Group, told: int, tokens: int) -> Run:
+    def _run(self, request: Any, chain: Blocks, group: Group, published: int, tokens: int) -> Run:
         size, record_blocks = group.block_tokens, self._geometry.record_blocks[group.number]
-        first, end = told // size // record_blocks * record_blocks, tokens // size
+        first, end = published // size // record_blocks * record_blocks, tokens // size
         stride = size // self._manager.block_pool.hash_block_size
         hashes = request.block_hashes[max(first, 1) * stride - 1 : end * stride : stride]
         handles = list(map(kv_cache_utils.maybe_convert_block_hash, hashes))

@@ -28,7 +28,7 @@ from ucm.integration.vllm._connector.states import States
 from ucm.integration.vllm._engine import compat, internals, transfer_params
 from ucm.integration.vllm._identity import namespaces
 from ucm.integration.vllm._identity.chains import Chains, RequestChain
-from ucm.integration.vllm._identity.tracker import Naming
+from ucm.integration.vllm._identity.tracker import NamespaceTracker
 from ucm.integration.vllm._patches import layerwise_steps, step_ends
 from ucm.logger import init_logger
 
@@ -99,7 +99,7 @@ class SchedulerSide:
         self.events = kv_events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
         self._is_purged = threading.Event()
         self._purges = PurgeWatch(config.store, self._on_purge)
-        self.naming = Naming(
+        self.tracker = NamespaceTracker(
             vllm_config,
             manager,
             namespaces.engine_namespace(vllm_config, options, worker_infos, variant),
@@ -107,18 +107,18 @@ class SchedulerSide:
             hosts=set() if options.weights_id else {each.host for each in worker_infos},
             static_weights=options.static_weights,
         )
-        self.naming.adopt_first()
+        self.tracker.adopt_first()
 
     def arrive(self, request: Any) -> None:
         """Nothing is done before the next step is planned, which may well admit it."""
         if not self.scheduler.has_running_requests():
-            self.naming.note_pause()
+            self.tracker.note_pause()
         if self.scheduler.load_planner.prefetcher and compat.may_load(request):
             self._arrivals[request.request_id] = request
 
     def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
         """The tokens to load, and whether the request must wait for them."""
-        self.naming.before_work()
+        self.tracker.before_work()
         self._notice_purge()
         request_id = self._add(request)
         self._own_hits.show(request)
@@ -137,7 +137,7 @@ class SchedulerSide:
     def admit(self, request: Any, tokens: int, tables: Callable[[], Sequence[list[int]]]) -> None:
         request_id = request.request_id
         self._arrivals.pop(request_id, None)
-        self.naming.note_admission()
+        self.tracker.note_admission()
         by_layer = bool(self._layerwise and self._layerwise.offered == request_id)
         self.scheduler.admit(request_id, tokens, tables, by_layer=by_layer)
 
@@ -147,13 +147,13 @@ class SchedulerSide:
         if self._layerwise:
             self._layerwise.offered = None
             for request_id, load in by_layer.items():
-                (move,) = load.moves
+                (spec,) = load.specs
                 request = self._requests[request_id]
-                self._layerwise.begin(step, request, move.blocks.position, move.block_ids)
+                self._layerwise.begin(step, request, spec.blocks.position, spec.block_ids)
         if self.events:
             self.events.notice_reset()
         if step.num_scheduled_tokens:
-            self.naming.before_work()
+            self.tracker.before_work()
         if purged := self.scheduler.purged_blocks:
             cached = step.scheduled_cached_reqs
             for request_id, tables in zip(cached.req_ids, cached.new_block_ids, strict=True):
@@ -172,7 +172,7 @@ class SchedulerSide:
         )
         timed_step = None if by_layer else self._time(step)
         plan = Plan(loads, saves.take_planned(), saves.hold_blocks, is_idle, timed_step)
-        plan.hosts_to_hash = frozenset(self.naming.unconfirmed_hosts)
+        plan.hosts_to_hash = frozenset(self.tracker.unconfirmed_hosts)
         if plan.saves and self._vllm_config.lora_config:
             running = filter(None, map(self._requests.get, step.num_scheduled_tokens))
             plan.adapter_files = self._chains.adapters.files_of(r.lora_request for r in running)
@@ -241,7 +241,7 @@ class SchedulerSide:
             request_options = transfer_params.request_options(params, hands_off=self._hands_off)
             is_own = isinstance(request, internals.OwnRequest)
             is_short = request.num_tokens < self._config.options.persist_token_threshold
-            reason = self.naming.reason_not_to_cache
+            reason = self.tracker.reason_not_to_cache
             if reason or (is_short and not is_own):
                 hand_off_role, request_options = None, transfer_params.UNCACHED
             self.scheduler.add(
@@ -334,7 +334,7 @@ class SchedulerSide:
     def _certain(self, request: Any, computed: int) -> int:
         """vLLM counts draft tokens as computed until it rejects them, but never lists them. And a
         drafter's KV is final only once the tokens that it looks ahead to are known."""
-        if self._layerwise and self._layerwise.is_in_doubt(request):
+        if self._layerwise and self._layerwise.is_unconfirmed(request):
             return 0
         for method in self._methods:
             computed = min(computed, method.exact_tokens(request))

@@ -29,7 +29,7 @@ def _blend_beside(method: "UcmSparseBase", vllm_config: Any) -> "Blend":
     return method if isinstance(method, Blend) else Blend(vllm_config, method.role)
 
 
-class Methods:
+class SparseMethods:
     def __init__(
         self, vllm_config: Any, config: ConnectorConfig, geometry: Geometry, is_scheduler: bool
     ) -> None:
@@ -102,7 +102,9 @@ class Methods:
         if self._scheduler:
             self._scheduler.note(reports)
         if self.blend:
-            self.blend.update_from_workers([each.blend_news for each in reports if each.blend_news])
+            self.blend.update_from_workers(
+                [each.blend_report for each in reports if each.blend_report]
+            )
 
     def finish(self, request_id: str) -> None:
         if self._scheduler:
@@ -151,8 +153,8 @@ class Methods:
         return self.blend.take_ended() if self.blend else []
 
     def take_reports(self) -> list[Report | None]:
-        news = self.blend.take_report() if self.blend else None
+        reported = self.blend.take_report() if self.blend else None
         return [
             self._worker.take_report() if self._worker else None,
-            Report(blend_news=news) if news else None,
+            Report(blend_report=reported) if reported else None,
         ]

@@ -38,7 +38,7 @@ class States:
             or request.num_prompt_tokens % self._step_tokens == 0
         )
         stops = {request.shared_prefix_boundary, fork, prompt_end * is_elsewhere}
-        self._tell(request, [stop for stop in sorted(stops) if stop > start])
+        self._set_boundary(request, [stop for stop in sorted(stops) if stop > start])
 
     def advance(self, request: Any, computed: int) -> None:
         """Before the scheduler hears of a step that takes the request to `computed` tokens."""
@@ -49,7 +49,7 @@ class States:
                 block_id = tables[group.table][start // group.block_tokens - 1]
                 self._save_if_cached(request, group, block_id, start)
         if request_id in self._stops and computed >= request.shared_prefix_boundary:
-            self._tell(request, self._stops[request_id])
+            self._set_boundary(request, self._stops[request_id])
 
     def save_offered(self, step: Any, requests: Mapping[str, Any]) -> None:
         for request_id, offers in step.kv_connector_block_state.boundary_state_offloads.items():
@@ -76,7 +76,7 @@ class States:
     def forget(self, request_id: str) -> None:
         self._stops.pop(request_id, None)
 
-    def _tell(self, request: Any, stops: list[int]) -> None:
+    def _set_boundary(self, request: Any, stops: list[int]) -> None:
         self.forget(request.request_id)
         if stops:
             request.shared_prefix_boundary = stops[0]

@@ -58,7 +58,7 @@ class Adapter:
         self._name = request.lora_name
         self._path = request.lora_path
         self._source = _source(request)
-        self.is_in_doubt = False
+        self.is_uncacheable = False
         self.unchanged_since = _times(self._path)
         self.files = _settled_files(self._path)
         self._digest = in_background(lambda: digest_files(adapter_files(self._path), _ANY_TIME))
@@ -68,19 +68,19 @@ class Adapter:
         if not self._digest.done():
             return None
         if error := self._digest.exception():
-            self.doubt(str(error))
+            self.disable_caching(str(error))
         elif _identify(self._path) != self.files:
-            self.doubt("its files have changed")
-        return b"" if self.is_in_doubt else self._digest.result()
+            self.disable_caching("its files have changed")
+        return b"" if self.is_uncacheable else self._digest.result()
 
     def stands_for(self, request: Any) -> bool:
         is_same = _source(request) == self._source and _identify(self._path) == self.files
-        return is_same and not self.is_in_doubt
+        return is_same and not self.is_uncacheable
 
-    def doubt(self, reason: str) -> None:
-        if not self.is_in_doubt:
+    def disable_caching(self, reason: str) -> None:
+        if not self.is_uncacheable:
             logger.warning("adapter %r is not cached until a restart: %s", self._name, reason)
-        self.is_in_doubt = True
+        self.is_uncacheable = True
 
 
 class Adapters:
@@ -96,20 +96,22 @@ class Adapters:
     def files_of(self, requests: Iterable[Any]) -> dict[Path, int]:
         """Of those that can be cached, each with a time since which it has not changed."""
         adapters = {self._known[each.lora_int_id] for each in requests if each and self.knows(each)}
-        sure = (each for each in adapters if not each.is_in_doubt)
+        sure = (each for each in adapters if not each.is_uncacheable)
         return {file: since for each in sure for file, since in each.unchanged_since.items()}
 
     def get(self, request: Any) -> Adapter:
         is_loaded = request.lora_int_id in self._known
         adapter = self._register(request)
         if not self._sees_additions:
-            adapter.doubt("UCM cannot tell when this version of vLLM loads it")
+            adapter.disable_caching("UCM cannot tell when this version of vLLM loads it")
         elif request.load_inplace:  # too often to tell which files a step has read
-            adapter.doubt("with load_inplace, vLLM reads its files again at every step")
+            adapter.disable_caching("with load_inplace, vLLM reads its files again at every step")
         elif is_tensorized(request):
-            adapter.doubt("Tensorizer reads it, so give its files as lora_path instead")
+            adapter.disable_caching("Tensorizer reads it, so give its files as lora_path instead")
         elif not is_loaded and is_fetched_on_use(request.lora_path):
-            adapter.doubt("a worker may fetch a newer one from the Hub, so name a folder instead")
+            adapter.disable_caching(
+                "a worker may fetch a newer one from the Hub, so name a folder instead"
+            )
         return adapter
 
     @contextmanager
@@ -120,14 +122,14 @@ class Adapters:
         yield
         adapter = self._register(request)
         if files not in (None, adapter.files):
-            adapter.doubt("its files changed while it was loaded")
+            adapter.disable_caching("its files changed while it was loaded")
 
     def _confirm(self, request: Any) -> list[Adapter]:
         """Those that are known by the request's number or name."""
         known = [self._known[key] for key in _keys(request) if key in self._known]
         if not all(adapter.stands_for(request) for adapter in known):
             for adapter in known:
-                adapter.doubt("the files behind its name or number have changed")
+                adapter.disable_caching("the files behind its name or number have changed")
         return known
 
     def _register(self, request: Any) -> Adapter:

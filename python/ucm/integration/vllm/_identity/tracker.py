@@ -13,7 +13,7 @@ from ucm.logger import init_logger
 logger = init_logger(__name__)
 
 
-class Naming:
+class NamespaceTracker:
     def __init__(
         self,
         vllm_config: Any,

@@ -73,7 +73,7 @@ class Loans:
 
     def exchange(self, request_id: str, first: int, end: int, slots: int) -> list[int]:
         """Frees those blocks of the table and lends `slots` private ones, if there is room: what
-        others hold too does not become free. Workers' tables go on naming the freed blocks."""
+        others hold too does not become free. Workers' tables go on tracker the freed blocks."""
         table = self._tables[request_id]
         leaving = table[first:end]
         if self._pool.get_num_free_blocks() + sum(each.ref_cnt == 1 for each in leaving) < slots:

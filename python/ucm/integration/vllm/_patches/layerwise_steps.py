@@ -32,15 +32,15 @@ class LayerwiseSteps:
         self._block_tokens = block_tokens
         self._on_end = on_end
         self._loads: list[_Load] = []
-        step_ends.watch(manager, self._settle_step)
+        step_ends.watch(manager, self._after_step)
         cache_blocks = manager.coordinator.cache_blocks
 
         @functools.wraps(cache_blocks)
-        def cache_unless_in_doubt(request: Any, *arguments: Any, **options: Any) -> Any:
-            if request.request_id != self.offered and not self.is_in_doubt(request):
+        def cache_if_confirmed(request: Any, *arguments: Any, **options: Any) -> Any:
+            if request.request_id != self.offered and not self.is_unconfirmed(request):
                 cache_blocks(request, *arguments, **options)
 
-        manager.coordinator.cache_blocks = cache_unless_in_doubt
+        manager.coordinator.cache_blocks = cache_if_confirmed
 
     def begin(self, step: Any, request: Any, first_block: int, block_ids: list[int]) -> None:
         computed = request.num_computed_tokens + step.num_scheduled_tokens[request.request_id]
@@ -49,20 +49,20 @@ class LayerwiseSteps:
             _Load(step, request, request.num_preemptions, first_token, block_ids, computed)
         )
 
-    def is_in_doubt(self, request: Any) -> bool:
+    def is_unconfirmed(self, request: Any) -> bool:
         return bool(self._loads) and any(load.request is request for load in self._loads)
 
-    def _settle_step(self, scheduler: Any, step: Any, transfers: Any) -> None:
+    def _after_step(self, scheduler: Any, step: Any, transfers: Any) -> None:
         ended = [load for load in self._loads if load.step is step]
         self._loads = [load for load in self._loads if load.step is not step]
         for load in ended:
             bad = (transfers.invalid_block_ids if transfers else set()).intersection(load.block_ids)
             if bad:
                 transfers.invalid_block_ids -= bad
-            self._settle(scheduler, load, bad)
+            self._commit(scheduler, load, bad)
             self._on_end(load.request.request_id)
 
-    def _settle(self, scheduler: Any, load: _Load, bad: set[int]) -> None:
+    def _commit(self, scheduler: Any, load: _Load, bad: set[int]) -> None:
         request = load.request
         if request.status != RequestStatus.RUNNING or request.num_preemptions != load.preemptions:
             request.drop_stale_output |= bool(bad)
@@ -73,4 +73,4 @@ class LayerwiseSteps:
             good_tokens = load.first_token + good * self._block_tokens
         scheduler.kv_cache_manager.cache_blocks(request, good_tokens)
         if bad:
-            step_ends.void(scheduler, request)
+            step_ends.discard_output(scheduler, request)

@@ -11,7 +11,7 @@ from vllm.v1.request import RequestStatus
 from ucm._errors import BadInputError
 
 # Gets the scheduler, the step and the connector's output, before the scheduler reads that.
-Settler = Callable[[Any, Any, Any], None]
+StepCallback = Callable[[Any, Any, Any], None]
 
 
 def parameters(owner: Any, name: str) -> list[str]:
@@ -31,23 +31,23 @@ def wrap(scheduler_class: Any, manager: Any) -> bool:
     update = scheduler_class.update_from_output
 
     @functools.wraps(update)
-    def settle_and_update(self: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
-        for settle in getattr(self.kv_cache_manager, "_ucm_settlers", ()):
-            settle(self, scheduler_output, model_runner_output.kv_connector_output)
+    def call_back_and_update(self: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
+        for callback in getattr(self.kv_cache_manager, "_ucm_step_callbacks", ()):
+            callback(self, scheduler_output, model_runner_output.kv_connector_output)
         return update(self, scheduler_output, model_runner_output)
 
-    if not hasattr(update, "_ucm_settles_steps"):
-        settle_and_update._ucm_settles_steps = True  # type: ignore[attr-defined]
-        scheduler_class.update_from_output = settle_and_update
+    if not hasattr(update, "_ucm_calls_back"):
+        call_back_and_update._ucm_calls_back = True  # type: ignore[attr-defined]
+        scheduler_class.update_from_output = call_back_and_update
     return True
 
 
-def watch(manager: Any, settler: Settler) -> None:
-    manager._ucm_settlers = [*getattr(manager, "_ucm_settlers", ()), settler]
+def watch(manager: Any, callback: StepCallback) -> None:
+    manager._ucm_step_callbacks = [*getattr(manager, "_ucm_step_callbacks", ()), callback]
 
 
-def void(scheduler: Any, request: Any) -> None:
-    """For a settler: drops the request's output of every step in flight, as a reset of the prefix
+def discard_output(scheduler: Any, request: Any) -> None:
+    """For a callback: drops the request's output of every step in flight, as a reset of the prefix
     cache would, and has it computed again."""
     if request.status != RequestStatus.RUNNING:
         request.drop_stale_output = True
@@ -70,7 +70,7 @@ def limit_caching(manager: Any, most_tokens: Callable[[Any], int]) -> None:
 
 
 def watch_method(
-    vllm_config: Any, manager: Any, exact_tokens: Callable[[Any], int], settler: Settler
+    vllm_config: Any, manager: Any, exact_tokens: Callable[[Any], int], callback: StepCallback
 ) -> None:
     """For a sparse method, whose inexact KV it also keeps out of vLLM's prefix cache."""
     if not wrap(vllm_config.scheduler_config.get_scheduler_cls(), manager):
@@ -78,5 +78,5 @@ def watch_method(
             "sparse methods need vLLM's own scheduler, and UCM outside any wrapper such as "
             "vLLM-Ascend's: change that, or remove ucm_sparse_config"
         )
-    watch(manager, settler)
+    watch(manager, callback)
     limit_caching(manager, exact_tokens)

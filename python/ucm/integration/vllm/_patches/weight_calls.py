@@ -22,13 +22,13 @@ _executors: list["weakref.ref[Any]"] = []  # the executor that has just collecte
 def prepare() -> None:
     """For a connector that is being made. vLLM shows it neither the engine nor its executor."""
     run_before(Executor, "get_kv_connector_handshake_metadata", _note_executor)
-    before_call = _telling(WeightUpdates.before_unknown_call)
+    before_call = _notifying(WeightUpdates.before_unknown_call)
     run_before(EngineCore, "collective_rpc", lambda core: before_call(core.model_executor))
-    run_before(Executor, "sleep", _telling(WeightUpdates.before_sleep))
-    run_before(Executor, "wake_up", _telling(WeightUpdates.after_wake_or_reset))
+    run_before(Executor, "sleep", _notifying(WeightUpdates.before_sleep))
+    run_before(Executor, "wake_up", _notifying(WeightUpdates.after_wake_or_reset))
     setattr(EngineCore, EPOCH_CALL, _epoch_of)
     if hasattr(Executor, "discard"):
-        run_before(Executor, "discard", _telling(WeightUpdates.before_sleep))
+        run_before(Executor, "discard", _notifying(WeightUpdates.before_sleep))
 
 
 def watch(epoch: Callable[[bool], bytes | None]) -> WeightUpdates:
@@ -54,12 +54,12 @@ def watch_resets(manager: Any, on_reset: Callable[[bool], None]) -> None:
     reset = manager.reset_prefix_cache
 
     @functools.wraps(reset)
-    def reset_and_tell(*arguments: Any, **options: Any) -> Any:
+    def reset_and_notify(*arguments: Any, **options: Any) -> Any:
         is_empty = reset(*arguments, **options)
         on_reset(bool(is_empty))
         return is_empty
 
-    manager.reset_prefix_cache = reset_and_tell
+    manager.reset_prefix_cache = reset_and_notify
 
 
 def _models_of(worker: Any) -> Iterator[Any]:
@@ -85,9 +85,9 @@ def _note_executor(executor: Any) -> None:
     _executors[:] = [weakref.ref(executor)]
 
 
-def _telling(event: Callable[[WeightUpdates], None]) -> Callable[[Any], None]:
-    def tell(executor: Any) -> None:
+def _notifying(event: Callable[[WeightUpdates], None]) -> Callable[[Any], None]:
+    def notify(executor: Any) -> None:
         if updates := getattr(executor, "_ucm_weight_updates", None):
             event(updates)
 
-    return tell
+    return notify

@@ -26,7 +26,7 @@ sleepers: weakref.WeakSet[Any] = weakref.WeakSet()  # each has `before_sleep`
 def wrap() -> None:
     worker = importlib.import_module(MODULE).Worker
     execute = worker.execute_model
-    if hasattr(execute, "_ucm_tells_of_steps"):
+    if hasattr(execute, "_ucm_is_hooked"):
         return
     if list(inspect.signature(execute).parameters)[:2] != ["self", "scheduler_output"]:
         raise BadInputError(
@@ -35,25 +35,25 @@ def wrap() -> None:
         )
 
     @functools.wraps(execute)
-    def tell_and_execute(self: Any, scheduler_output: Any, *more: Any, **named: Any) -> Any:
+    def notify_and_execute(self: Any, scheduler_output: Any, *more: Any, **named: Any) -> Any:
         current.scheduler_output, current.runner = scheduler_output, self.model_runner
         try:
             return execute(self, scheduler_output, *more, **named)
         finally:
             current.scheduler_output = current.runner = None
 
-    tell_and_execute._ucm_tells_of_steps = True  # type: ignore[attr-defined]
-    worker.execute_model = tell_and_execute
+    notify_and_execute._ucm_is_hooked = True  # type: ignore[attr-defined]
+    worker.execute_model = notify_and_execute
     for name in ("sleep", "discard"):
         if hasattr(worker, name):
-            setattr(worker, name, _telling_sleepers(getattr(worker, name)))
+            setattr(worker, name, _notifying_sleepers(getattr(worker, name)))
 
 
-def _telling_sleepers(unmap: Callable[..., Any]) -> Callable[..., Any]:
+def _notifying_sleepers(unmap: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(unmap)
-    def tell_and_unmap(*arguments: Any, **options: Any) -> Any:
+    def notify_and_unmap(*arguments: Any, **options: Any) -> Any:
         for sleeper in sleepers:
             sleeper.before_sleep()
         return unmap(*arguments, **options)
 
-    return tell_and_unmap
+    return notify_and_unmap

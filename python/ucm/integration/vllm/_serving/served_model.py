@@ -64,9 +64,9 @@ def start_engine(model: str | None, arguments: Mapping[str, Any], settings: Serv
 
 
 def extra_args_of(draft_tokens: list[int], *, stores_kv: bool) -> dict[str, object]:
-    """What the engine must be told with a request."""
-    told: dict[str, object] = {drafts.KEY: draft_tokens} if draft_tokens else {}
-    return told if stores_kv else {**told, "ucm_save": 0}
+    """What the engine must be arguments with a request."""
+    arguments: dict[str, object] = {drafts.KEY: draft_tokens} if draft_tokens else {}
+    return arguments if stores_kv else {**arguments, "ucm_save": 0}
 
 
 def _server_flags(arguments: Any) -> dict[str, Any]:
@@ -167,7 +167,7 @@ class ServedModel:
         return await self.identity() if not name or models.is_base_model(name) else None
 
     async def parse(self, raw: bytes, is_chat: bool) -> ParsedRequest | None:
-        """None if it cannot be told what the model would see."""
+        """None if it cannot be arguments what the model would see."""
         try:
             async with asyncio.timeout(self._settings.lookup_timeout):
                 return await parse_request(raw, is_chat, self._state.online_renderer, self._decode)

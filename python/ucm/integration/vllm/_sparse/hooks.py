@@ -45,7 +45,7 @@ class SparseScheduler:
         self._builds_meta = not _builds_meta_in_worker(method)
         self._requests: dict[str, Any] = {}
         self._finished: list[str] = []
-        step_ends.watch_method(vllm_config, manager, method.exact_tokens, self._settle)
+        step_ends.watch_method(vllm_config, manager, method.exact_tokens, self._after_step)
         method.bind_kv_cache_manager(manager)
 
     def arrive(self, request: Any) -> None:
@@ -67,21 +67,21 @@ class SparseScheduler:
         )
 
     def note(self, reports: Iterable[Report]) -> None:
-        if news := [each.sparse_news for each in reports if each.sparse_news is not None]:
-            self.method.update_from_workers(news)
+        if reported := [each.sparse_report for each in reports if each.sparse_report is not None]:
+            self.method.update_from_workers(reported)
 
     def finish(self, request_id: str) -> None:
         if self._requests.pop(request_id, None):
             self._finished.append(request_id)
             self.method.request_finished_in_scheduler(request_id)
 
-    def _settle(self, scheduler: Any, step: Any, transfers: Any) -> None:
+    def _after_step(self, scheduler: Any, step: Any, transfers: Any) -> None:
         metadata = transfers and transfers.kv_connector_worker_meta
         # MultiConnector has a tuple of its connectors'.
         for each in getattr(metadata, "metadata", [metadata]):
             for report in getattr(each, "reports", ()):
-                for request_id in self._requests.keys() & report.void_requests:
-                    step_ends.void(scheduler, self._requests[request_id])
+                for request_id in self._requests.keys() & report.failed_requests:
+                    step_ends.discard_output(scheduler, self._requests[request_id])
 
 
 class SparseWorker:
@@ -126,9 +126,13 @@ class SparseWorker:
         self._is_in_step = self._is_in_pass = False
 
     def take_report(self) -> Report | None:
-        void = list(self.method.take_failed_requests())
-        news = self.method.take_report()
-        return Report(sparse_news=news, void_requests=void) if void or news is not None else None
+        failed = list(self.method.take_failed_requests())
+        reported = self.method.take_report()
+        return (
+            Report(sparse_report=reported, failed_requests=failed)
+            if failed or reported is not None
+            else None
+        )
 
     def before_sleep(self) -> None:
         self.method.before_sleep()

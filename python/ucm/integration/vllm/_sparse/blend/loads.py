@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from ucm._prefix.messages import Move
+from ucm._prefix.messages import TransferSpec
 from ucm._transfer.path import Transfer
 from ucm.integration.vllm._sparse.blend.messages import Beginning, Loaded
 
@@ -12,13 +12,13 @@ _IDLE_WAIT_SECONDS = 0.03
 
 
 class Loads:
-    def __init__(self, start: Callable[[Move], Transfer]) -> None:
+    def __init__(self, start: Callable[[TransferSpec], Transfer]) -> None:
         self._start = start
         self._transfers: dict[str, Sequence[Transfer]] = {}
 
     def begin(self, request_id: str, beginning: Beginning) -> None:
         self._transfers[request_id] = [
-            self._start(Move(0, blocks, beginning.table[first : first + len(blocks)]))
+            self._start(TransferSpec(0, blocks, beginning.table[first : first + len(blocks)]))
             for blocks, first, *_ in beginning.recipe.pieces
         ]
 

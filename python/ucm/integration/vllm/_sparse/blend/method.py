@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ucm._errors import BadInputError
-from ucm._prefix.messages import Move
+from ucm._prefix.messages import TransferSpec
 from ucm._settings.config import config_of
 from ucm._settings.sparse.blend import BlendSettings
 from ucm._transfer.path import Transfer
@@ -69,7 +69,7 @@ class Blend(UcmSparseBase):
             self._vllm_config,
             manager,
             self.exact_tokens,
-            lambda scheduler, *_: self.planner.settle(scheduler),
+            lambda scheduler, *_: self.planner.after_step(scheduler),
         )
         logger.info("Blend: chunks end with %r, and %g of their tokens are recomputed", mark, ratio)
 
@@ -111,7 +111,7 @@ class Blend(UcmSparseBase):
             )
         self._check_layer = names.index(name) if name else _CHECK_LAYER
 
-    def bind_loader(self, start: Callable[[Move], Transfer]) -> None:
+    def bind_loader(self, start: Callable[[TransferSpec], Transfer]) -> None:
         self._loads = Loads(start)
 
     def _bind_model(self, model: Any) -> None:

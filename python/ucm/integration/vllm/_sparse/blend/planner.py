@@ -108,7 +108,7 @@ class Planner:
     def exact_tokens(self, request_id: str) -> int:
         return self._exact_tokens.get(request_id, NEVER)
 
-    def settle(self, scheduler: Any) -> None:
+    def after_step(self, scheduler: Any) -> None:
         """After each step."""
         if not self._scheduler:
             self._scheduler, self._step_tokens = scheduler, scheduler.max_num_scheduled_tokens
