@@ -15,7 +15,7 @@ _noted = defaultdict(dict)  # in a worker: by request, then by position and laye
 
 def start_noting(worker):
     """Has the worker note which blocks each token attends to. One that is computed again after a
-    preemption is dense then, so each life has its own notes."""
+    preemption is dense then, so each sequence has its own notes."""
     method = get_ucm_sparse()
     selector = method._selector
     shorten = selector.shorten
@@ -31,23 +31,25 @@ def start_noting(worker):
                 for block in request.current.chosen[source].tolist()
             ]
             blocks = [*range(first), *sorted(chosen), *range(end, -(-token.length // BLOCK))]
-            lives = _noted[token.request_id.partition("-")[0]]
+            sequences = _noted[token.request_id.partition("-")[0]]
             if not request.has_failed:
-                lives.setdefault(token.life, {})[token.length - 1, layer] = blocks
+                sequences.setdefault(token.sequence, {})[token.length - 1, layer] = blocks
 
     selector.shorten = shorten_and_note
 
 
 def notes_of(worker, request_id):
     """As text, which vLLM passes between its processes unchanged."""
-    lives = _noted.pop(request_id, {}).values()
-    return json.dumps([[[*place, blocks] for place, blocks in life.items()] for life in lives])
+    sequences = _noted.pop(request_id, {}).values()
+    return json.dumps(
+        [[[*place, blocks] for place, blocks in sequence.items()] for sequence in sequences]
+    )
 
 
 def read_notes(texts):
-    """For each life, for each rank, the blocks by position and layer."""
+    """For each sequence, for each rank, the blocks by position and layer."""
     return [
-        [{(position, layer): blocks for position, layer, blocks in life} for life in ranks]
+        [{(position, layer): blocks for position, layer, blocks in sequence} for sequence in ranks]
         for ranks in zip(*map(json.loads, texts), strict=True)
     ]
 

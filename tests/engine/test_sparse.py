@@ -23,11 +23,11 @@ SKETCH = {"Sketch": {"min_tokens": 300}}
 class Result:
     prompt: list[int]
     answer: Answer
-    lives: list
+    sequences: list
 
     @property
     def notes(self):
-        (ranks,) = self.lives
+        (ranks,) = self.sequences
         return ranks[0]
 
 
@@ -69,11 +69,11 @@ def reference(model):
     return Reference(model)
 
 
-def error_of(reference, result, lives):
-    """A token that no life has notes of came of a prefill, which is dense."""
+def error_of(reference, result, sequences):
+    """A token that no sequence has notes of came of a prefill, which is dense."""
     tokens, start = result.prompt + result.answer.tokens, len(result.prompt) - 1
     expected = reference.logprobs(tokens[:-1])
-    for ranks in lives:
+    for ranks in sequences:
         positions = sorted({position for position, _ in ranks[0]})
         expected[positions] = reference.logprobs(tokens[:-1], ranks)[positions]
     assert len(expected[start:]) == len(result.answer.logprobs)
@@ -86,12 +86,12 @@ def error_of(reference, result, lives):
 
 
 def assert_masked(reference, result):
-    assert error_of(reference, result, result.lives) < 1e-3
+    assert error_of(reference, result, result.sequences) < 1e-3
     assert error_of(reference, result, []) > 0.05
 
 
 def assert_dense(reference, result):
-    assert not result.lives
+    assert not result.sequences
     assert error_of(reference, result, []) < 1e-3
 
 
@@ -185,7 +185,7 @@ class TestSketch:
     def test_a_preempted_request_resumes_and_all_blocks_return(self, engine, reference):
         prompts = [prompt_of(f"crowd {number}", 760) for number in range(3)]
         results = engine.run(generate_together, prompts, 80)
-        assert max(len(result.lives) for result in results) > 1
+        assert max(len(result.sequences) for result in results) > 1
         for result in results:
             assert_masked(reference, result)
         assert engine.run(held_blocks) == 0
@@ -267,8 +267,8 @@ def fail_one_load(worker):
 
     def load_or_lose(layer, needs):
         loads.append(layer)
-        if len(loads) > 40 and offload._parks:
-            for park in offload._parks.values():
+        if len(loads) > 40 and offload._copies:
+            for park in offload._copies.values():
                 park.ids = park.ids[:, ::-1]
         return load(layer, needs)
 
@@ -317,7 +317,7 @@ class TestOffload:
     def test_a_preempted_request_resumes(self, engine, reference):
         prompts = [prompt_of(f"crowd {number}", 600) for number in range(5)]
         results = engine.run(generate_together, prompts, 240)
-        assert max(len(result.lives) for result in results) > 1
+        assert max(len(result.sequences) for result in results) > 1
         for result in results:
             assert_masked(reference, result)
         assert_all_returned(engine)
@@ -326,7 +326,7 @@ class TestOffload:
         engine.run(in_workers, fail_one_load)
         (result,) = engine.run(generate_together, [prompt_of("fails", 700)], 40)
         engine.run(in_workers, mend_loads)
-        first, second = (ranks[0] for ranks in result.lives)
+        first, second = (ranks[0] for ranks in result.sequences)
         void = max(first)[0] + (max(first)[1] == LAYERS - 1)
         first = {place: blocks for place, blocks in first.items() if place[0] < void}
         assert error_of(reference, result, [[first], [second]]) < 1e-3
@@ -344,7 +344,7 @@ def test_each_of_two_ranks_selects_and_offloads(model, workspace, reference):
     method = {"Sketch": {"min_tokens": 300, "offload": True, "bits": 4}}
     with sparse(model, workspace, method, apart=True, tensor_parallel_size=2) as engine:
         for result in run_edges(engine, reference):
-            ((one, other),) = result.lives
+            ((one, other),) = result.sequences
             assert one != other
         assert offloads_in(engine) == len(EDGES)
         eventually(lambda: engine.run(in_workers, pinned_records) == [0, 0])
@@ -366,7 +366,7 @@ def test_the_example_method_runs_on_the_same_hooks(model, workspace, reference):
             for position in range(660, 679)
             for layer in range(LAYERS)
         }
-        result.lives = [[notes]]
+        result.sequences = [[notes]]
         assert_masked(reference, result)
         (again,) = engine.run(generate_together, [result.prompt], 1)
         assert again.answer.cached_tokens == 4 * BLOCK

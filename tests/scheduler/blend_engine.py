@@ -19,15 +19,15 @@ SEPARATOR = VOCABULARY - 1
 
 
 class ScriptedMixer:
-    def __init__(self, model, beginning):
-        self._worker, self._recipe, self._table = model.layers.worker, *beginning[::2]
+    def __init__(self, model, new_blend):
+        self._worker, self._spec, self._table = model.layers.worker, *new_blend[::2]
         self._engine = engine = self._worker.engine
-        last = self._table[(self._recipe.end - 1) // BLOCK]
+        last = self._table[(self._spec.end - 1) // BLOCK]
         tables = engine.scheduler.kv_cache_manager.get_block_ids
         (self._name,) = (each for each in engine.scheduler.requests if last in tables(each)[0])
         self._script = engine.scripts[self._name]
-        assert beginning.tokens.tolist() == self._script.prompt[slice(*self._recipe[:2])]
-        self._tokens_left = self._recipe.compared + self._recipe.recomputed
+        assert new_blend.tokens.tolist() == self._script.prompt[slice(*self._spec[:2])]
+        self._tokens_left = self._spec.compared + self._spec.recomputed
 
     def advance(self, tokens):
         self._tokens_left -= tokens
@@ -38,19 +38,19 @@ class ScriptedMixer:
             self._engine.counts["blends"] += 1
 
     def _check_and_write(self, cache):
-        weights, stained = self._engine.weights, self._recipe.end
-        for _, first_block, start, end, shift in self._recipe.pieces:
+        weights, stained = self._engine.weights, self._spec.end
+        for _, first_block, start, end, shift in self._spec.pieces:
             alone, positions = Script(self._script.prompt[shift:end], 0), np.arange(start, end)
             places = positions - start + first_block * BLOCK + (start - shift) % BLOCK
             found = cache.words[cache.places(self._table, places)]
             assert places[0] >= start
             assert cache.holds(found, alone, positions - shift, weights), "a wrong chunk"
             stained = min(stained, start if shift else stained)
-        positions = np.arange(*self._recipe[:2])
+        positions = np.arange(*self._spec[:2])
         outcome = cache.right(self._script, positions, weights)
         outcome[positions >= stained] |= 1
         cache.words[cache.places(self._table, positions)] = outcome
-        self._worker.blended[self._name] = stained if stained < self._recipe.end else sys.maxsize
+        self._worker.blended[self._name] = stained if stained < self._spec.end else sys.maxsize
 
 
 class Worker(sparse_worker.Worker):
@@ -84,10 +84,10 @@ class BlendEngine(SparseEngine):
         super().drain()
         planner = self.ucm._methods.blend.planner
         assert not any((planner._prompts, planner._offers, planner._blends, planner._exact_tokens))
-        assert not any((planner._builders._wanted, planner._builders._unfinished))
+        assert not any((planner._prefills._wanted, planner._prefills._unfinished))
         assert self.scheduler.max_num_scheduled_tokens == self._budget
         for blend in (worker.methods.blend for worker in self.workers):
-            assert not any((blend._beginnings, blend._mixers, blend._loads._transfers))
+            assert not any((blend._new_blends, blend._mixers, blend._loads._transfers))
 
     def _add_or_build(self, request):
         if (name := request.request_id) not in self.scripts:
@@ -95,7 +95,7 @@ class BlendEngine(SparseEngine):
             self.requests[name] = request
             self._name_blocks(name)
             self.live.add(name)
-            self.counts["builders"] += 1
+            self.counts["prefills"] += 1
         self._add_request(request)
 
     def _schedule_within_budget(self, *arguments):

@@ -47,8 +47,8 @@ class SparseEngine(Engine):
 
     def blocks_held(self, name):
         planner = getattr(self.ucm._methods.sparse, "_planner", None)
-        loan = planner and planner._loans._loans.get(name)
-        slots = {block.block_id for block in loan.blocks} - set(loan.pages) if loan else set()
+        extra = planner and planner._extra_blocks._extra_blocks.get(name)
+        slots = {block.block_id for block in extra.blocks} - set(extra.pages) if extra else set()
         return slots.union(*self.scheduler.kv_cache_manager.get_block_ids(name)) - {0}
 
     def blocks_in_use(self):
@@ -70,8 +70,8 @@ class SparseEngine(Engine):
         super().drain()
         self.assert_no_pins()
         if planner := getattr(self.ucm._methods.sparse, "_planner", None):
-            assert not any((planner._lives, planner._prompt_tokens, planner._requests))
+            assert not any((planner._sequences, planner._prompt_tokens, planner._requests))
             assert not planner._failed
             for selector in (worker.method._selector for worker in self.workers):
-                assert not selector._lives
+                assert not selector._sequences
                 assert not selector._rounds

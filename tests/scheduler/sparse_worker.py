@@ -58,7 +58,7 @@ class TritonAttentionImpl(_Impl):
     metadata_class, chunk_lookback = TritonAttentionMetadata, -1
 
 
-class _LatePark(LateTransfer):
+class _LateCopy(LateTransfer):
     """It reads the blocks at once, and tells of that late."""
 
     def __init__(self, task, polls):
@@ -96,11 +96,11 @@ class _LateCache:
     def __init__(self, store, worker):
         self._store, self._worker, self._engine = store, worker, worker.engine
         self.stats = store.stats
-        self.loads_under_way, self.park_polls = 0, None
+        self.loads_under_way, self.copy_polls = 0, None
 
     def park(self, *arguments):
-        self._engine.counts["parks"] += 1
-        return _LatePark(self._store.park(*arguments), self.park_polls or self._polls())
+        self._engine.counts["copies"] += 1
+        return _LateCopy(self._store.park(*arguments), self.copy_polls or self._polls())
 
     def load(self, layout, blocks, memory):
         words = self._worker.caches[memory.first_shard].words

@@ -92,17 +92,17 @@ def work(seed, **setup):
 def test_the_invariants_hold_with_blend(setup):
     counts = sum((work(seed, **SETUPS[setup]) for seed in SEEDS), Counter())
     assert counts["blends"]
-    assert counts["builders"]
+    assert counts["prefills"]
 
 
 def test_a_chunk_is_computed_once_and_only_after_the_first_token(start):
     engine = start(max_num_batched_tokens=48)
     both = engine.add(A + B + QUESTION, 9), engine.add(B + A + QUESTION, 9)
     while not any(engine.answers[each] for each in both):  # either lookup may end first
-        assert not engine.counts["builders"]
+        assert not engine.counts["prefills"]
         engine.step()
     engine.drain()
-    assert engine.counts["builders"] == 2
+    assert engine.counts["prefills"] == 2
 
 
 def test_the_next_prompt_waits_for_chunks_that_are_on_their_way(start):
@@ -161,14 +161,14 @@ def test_a_paused_engine_blends_nothing(start):
 def test_the_requests_that_compute_chunks_count_as_no_prompts(start):
     engine = start()
     assert outcome(engine, A + B + QUESTION) == {"new": 64, "tail": 10}
-    assert engine.counts["builders"] == 2
+    assert engine.counts["prefills"] == 2
 
 
 def test_only_so_many_chunks_wait_to_be_computed(start, monkeypatch, ucm_log):
     monkeypatch.setattr(chunk_prefills, "_MOST_AT_ONCE", 2)
     engine = start()
     engine.run(A + B + C + QUESTION)
-    assert engine.counts["builders"] == 2
+    assert engine.counts["prefills"] == 2
     assert "a chunk is not stored" in ucm_log.text
 
 

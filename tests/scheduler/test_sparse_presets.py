@@ -87,7 +87,7 @@ def test_an_offloaded_request_holds_only_windows_slots_and_summaries_until_its_e
 
 def test_blocks_stay_until_every_rank_has_pinned_them(start):
     engine = start(OFFLOADED, tensor_parallel_size=2)
-    engine.workers[1].late_cache.park_polls = 10
+    engine.workers[1].late_cache.copy_polls = 10
     name = engine.add(LONG, 40)
     engine.step_until(lambda: len(engine.answers[name]) == 10)
     assert not engine.is_offloaded(name)
@@ -151,7 +151,7 @@ def test_a_request_may_leave_the_device_while_its_round_waits_for_anothers_loads
     offload(engine, tokens=40)
     for _ in range(lag):
         engine.step()
-    engine.workers[0].late_cache.park_polls = 2
+    engine.workers[0].late_cache.copy_polls = 2
     name = engine.add(prompt_of(1, 300), 30)
     engine.step_until(lambda: len(engine.answers[name]) == 2)
     engine.slot_delays = (2, 2)
@@ -169,7 +169,7 @@ def test_no_load_is_under_way_when_the_engine_gives_up_its_memory(start):
 
 
 @pytest.mark.parametrize("by_layer", [False, True], ids=["computed by another", "loaded by layer"])
-def test_blocks_are_not_parked_in_the_step_that_fills_them(start, by_layer):
+def test_blocks_are_not_offloaded_in_the_step_that_fills_them(start, by_layer):
     """A resumed request whose hit lacks only its last token decodes in its first step."""
     engine = start(OFFLOADED, settings={"use_layerwise": by_layer}, scheduling_policy="priority")
     if not by_layer:

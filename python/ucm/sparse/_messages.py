@@ -10,7 +10,7 @@ from ucm.sparse.base import UcmSparseMetadata
 class Decode(NamedTuple):
     """A request's token in one step."""
 
-    life: int  # names the request until it ends or is preempted
+    sequence: int  # names the request until it ends or is preempted
     request_id: str
     length: int
     slot: int  # of its KV, by which a worker finds its row in the batch
@@ -26,20 +26,20 @@ class Move(NamedTuple):
 
 
 @dataclass
-class Orders(UcmSparseMetadata):
-    """In the order of their execution. The keys are lives."""
+class StepPlan(UcmSparseMetadata):
+    """In the order of their execution. The keys are sequences."""
 
     ended: list[int] = field(default_factory=list)
     # Attention multiplies what lies past a row's end by zero, and a summary may read as NaN.
     pages_to_clear: list[int] = field(default_factory=list)
-    unparks: list[int] = field(default_factory=list)
+    releases: list[int] = field(default_factory=list)
     decodes: list[Decode] = field(default_factory=list)
     moves: dict[int, Move] = field(default_factory=dict)
-    parks: dict[int, list[int]] = field(default_factory=dict)
+    copies: dict[int, list[int]] = field(default_factory=dict)
 
 
-class Parked(NamedTuple):
+class OffloadReport(NamedTuple):
     """Each worker answers each park once."""
 
-    life: int
+    sequence: int
     is_pinned: bool

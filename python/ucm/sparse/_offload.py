@@ -17,7 +17,7 @@ from ucm._transfer.pages import Pages
 from ucm.logger import init_logger
 from ucm.sparse._decoding import Decoding
 from ucm.sparse._kernels import upload
-from ucm.sparse._messages import Parked
+from ucm.sparse._messages import OffloadReport
 
 logger = init_logger(__name__)
 
@@ -26,7 +26,7 @@ _LONG_AGO_NS = 10**9
 
 
 @dataclass
-class _Park:
+class _Copy:
     ids: NDArray[np.uint8]
     task: Task  # holds the pins
 
@@ -49,7 +49,7 @@ class Load:
         cause = os.strerror(errno.EIO if results is None else -results.min())
         warn_limited(logger, "an offloaded block failed to load (%s): computing it again", cause)
         failed = np.ones(len(self.block_ids), np.bool_) if results is None else results < 0
-        with torch.inference_mode():  # damaged bytes may read as NaN in a block's next life
+        with torch.inference_mode():  # damaged bytes may read as NaN in a block's next sequence
             index = upload(np.array(self.block_ids)[failed], self.pages.device)
             self.pages.index_fill_(0, index, 0)
         ends = np.cumsum([count for _, count in self.owners])
@@ -65,34 +65,36 @@ class Offload:
         self._store = store
         self._pages = pages
         self._layout = Layout(pages.shards)
-        self._parks: dict[int, _Park] = {}
-        self._unanswered: list[int] = []
+        self._copies: dict[int, _Copy] = {}
+        self._unreported: list[int] = []
 
-    def park(self, life: int, block_ids: Sequence[int]) -> None:
+    def park(self, sequence: int, block_ids: Sequence[int]) -> None:
         ids = os.urandom(ID_BYTES * len(block_ids))
         copying = sum(
-            len(self._parks[each].ids) for each in self._unanswered if each in self._parks
+            len(self._copies[each].ids) for each in self._unreported if each in self._copies
         )
-        self._unanswered.append(life)
+        self._unreported.append(sequence)
         try:
             if self._has_room(copying + len(block_ids)):
                 blocks = Blocks(ids, used_at_ns=_LONG_AGO_NS)
                 task = self._store.park(self._layout, blocks, self._memory(block_ids))
-                self._parks[life] = _Park(np.frombuffer(ids, np.uint8).reshape(-1, ID_BYTES), task)
+                self._copies[sequence] = _Copy(
+                    np.frombuffer(ids, np.uint8).reshape(-1, ID_BYTES), task
+                )
         except StoreError as error:
             warn_limited(logger, "a request stays on the device: %s", error)
 
-    def unpark(self, life: int) -> None:
-        self._parks.pop(life, None)
+    def release(self, sequence: int) -> None:
+        self._copies.pop(sequence, None)
 
-    def take_answers(self) -> list[Parked]:
+    def take_reports(self) -> list[OffloadReport]:
         ended = [
-            life
-            for life in self._unanswered
-            if life not in self._parks or self._parks[life].task.wait(0)
+            sequence
+            for sequence in self._unreported
+            if sequence not in self._copies or self._copies[sequence].task.wait(0)
         ]
-        self._unanswered = [life for life in self._unanswered if life not in ended]
-        return [Parked(life, self._conclude(life)) for life in ended]
+        self._unreported = [sequence for sequence in self._unreported if sequence not in ended]
+        return [OffloadReport(sequence, self._conclude(sequence)) for sequence in ended]
 
     def load(self, layer: int, needs: Sequence[tuple[Decoding, NDArray[np.int32]]]) -> Load | None:
         """Each request comes with its slots to fill."""
@@ -101,7 +103,7 @@ class Offload:
             if (slots := owner.slots) and slots.block_ids is not None and len(numbers):
                 candidates = slots.holders[layer, numbers] - slots.budget.first
                 owners.append((owner, len(numbers)))
-                ids.append(self._parks[owner.token.life].ids[candidates].tobytes())
+                ids.append(self._copies[owner.token.sequence].ids[candidates].tobytes())
                 block_ids += slots.block_ids[numbers].tolist()
         if not owners:
             return None
@@ -112,20 +114,20 @@ class Offload:
             task = None
         return Load(task, owners, self._pages.segments[layer], block_ids)
 
-    def wait_for_parks(self) -> None:
-        for park in self._parks.values():
+    def wait_for_copies(self) -> None:
+        for park in self._copies.values():
             park.task.wait()
 
-    def _conclude(self, life: int) -> bool:
+    def _conclude(self, sequence: int) -> bool:
         """Other processes may have pinned at the same time, so the room is checked again."""
         try:
-            if life in self._parks:
-                self._parks[life].task.finish()
+            if sequence in self._copies:
+                self._copies[sequence].task.finish()
                 if self._has_room(0):
                     return True
         except StoreError as error:
             warn_limited(logger, "a request stays on the device: %s", error)
-        self.unpark(life)
+        self.release(sequence)
         return False
 
     def _has_room(self, blocks: int) -> bool:

@@ -34,7 +34,7 @@ def probe_positions(last: int) -> list[int]:
     return rising + [round(share * last) for share in _HELD_OUT]
 
 
-def _orders(size: int) -> Iterator[Channels]:
+def _plan(size: int) -> Iterator[Channels]:
     """Neighbours as pairs; or else the two halves of the channels that turn, which come first."""
     channels = np.arange(size, dtype=np.int32)
     yield np.concatenate((channels[::2], channels[1::2]))
@@ -67,7 +67,7 @@ def _errors(keys: Keys, positions: Sequence[int], rotation: Rotation) -> NDArray
 def measure(layers: Sequence[Keys], positions: Sequence[int]) -> Rotation:
     """Raises ValueError, with what the model does instead."""
     first = layers[0]
-    fits = (_fit(first, positions, order) for order in _orders(first.shape[-1]))
+    fits = (_fit(first, positions, order) for order in _plan(first.shape[-1]))
     rotation = min(fits, key=lambda fit: float(_errors(first, positions, fit).mean()))
     if not _errors(first, positions, rotation).max() <= _WORST_IN_FIRST_LAYER:
         raise ValueError("keys that depend on their position by more than a rotation")

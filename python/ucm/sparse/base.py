@@ -1,4 +1,4 @@
-"""The hooks of a sparse method. One object of its class lives in the scheduler, and one in each
+"""The hooks of a sparse method. One object of its class sequences in the scheduler, and one in each
 worker. docs/sparse.md gives the order of the calls."""
 # ruff: noqa: B027
 

@@ -66,9 +66,9 @@ class SparseMethods:
 
             self._scheduler = SparseScheduler(self.sparse, self._vllm_config, manager)
         if self.blend:
-            from ucm.integration.vllm._sparse.blend.chunks import Shelf
+            from ucm.integration.vllm._sparse.blend.chunks import ChunkStore
 
-            shelf = Shelf(
+            chunk_store = ChunkStore(
                 store,
                 side.layouts[0],
                 self._geometry.id_tokens,
@@ -77,7 +77,7 @@ class SparseMethods:
                 lambda: side.scheduler.namespace,
                 side.scheduler.saves.mark,
             )
-            self.blend.bind_shelf(manager, shelf)
+            self.blend.bind_chunk_store(manager, chunk_store)
 
     def arrive(self, request: Any) -> None:
         if self._scheduler:

@@ -1,6 +1,6 @@
 """Blocks that a request holds beside those of its table, and blocks of its table that it gives up.
 
-vLLM counts a loan when it admits or preempts, and frees it with the request's own blocks.
+vLLM counts a extra when it admits or preempts, and frees it with the request's own blocks.
 """
 
 from collections.abc import Callable
@@ -12,12 +12,12 @@ from ucm.integration.vllm._patches.step_ends import parameters
 
 
 @dataclass
-class _Loan:
+class _Extra:
     pages: list[int] = field(default_factory=list)
     blocks: list[Any] = field(default_factory=list)  # of those, and of slots
 
 
-class Loans:
+class ExtraBlocks:
     def __init__(
         self,
         manager: Any,
@@ -39,34 +39,34 @@ class Loans:
         self._pool = manager.block_pool
         self._tables = group.req_to_blocks
         self.pool_blocks: int = len(self._pool.blocks) - 1  # one is the null block
-        self._loans: dict[str, _Loan] = {}
+        self._extra_blocks: dict[str, _Extra] = {}
         count, allocate = group.get_num_blocks_to_allocate, group.allocate_new_blocks
         pop = group.pop_blocks_for_free
 
         def missing(request_id: str, tokens: int) -> int:
             return max(0, pages_wanted(request_id, tokens) - len(self.pages(request_id)))
 
-        def count_with_loan(request_id: str, num_tokens: int, *more: Any, **named: Any) -> Any:
+        def count_with_extra(request_id: str, num_tokens: int, *more: Any, **named: Any) -> Any:
             return count(request_id, num_tokens, *more, **named) + missing(request_id, num_tokens)
 
-        def allocate_with_loan(request_id: str, num_tokens: int, *more: Any, **named: Any) -> Any:
+        def allocate_with_extra(request_id: str, num_tokens: int, *more: Any, **named: Any) -> Any:
             blocks = allocate(request_id, num_tokens, *more, **named)
             if wanted := missing(request_id, num_tokens):
-                pages = self._lend(request_id, wanted)
-                self._loans[request_id].pages += pages
+                pages = self._allocate(request_id, wanted)
+                self._extra_blocks[request_id].pages += pages
             return blocks
 
-        def pop_with_loan(request_id: str) -> Any:
-            loan = self._loans.pop(request_id, _Loan())
-            on_end(request_id, loan.pages)
-            return pop(request_id) + loan.blocks
+        def pop_with_extra(request_id: str) -> Any:
+            extra = self._extra_blocks.pop(request_id, _Extra())
+            on_end(request_id, extra.pages)
+            return pop(request_id) + extra.blocks
 
-        group.get_num_blocks_to_allocate = count_with_loan
-        group.allocate_new_blocks = allocate_with_loan
-        group.pop_blocks_for_free = pop_with_loan
+        group.get_num_blocks_to_allocate = count_with_extra
+        group.allocate_new_blocks = allocate_with_extra
+        group.pop_blocks_for_free = pop_with_extra
 
     def pages(self, request_id: str) -> list[int]:
-        return self._loans[request_id].pages if request_id in self._loans else []
+        return self._extra_blocks[request_id].pages if request_id in self._extra_blocks else []
 
     def block_ids(self, request_id: str, first: int, end: int) -> list[int]:
         return [block.block_id for block in self._tables[request_id][first:end]]
@@ -80,13 +80,13 @@ class Loans:
             return []
         table[first:end] = [self._pool.null_block] * len(leaving)
         self._pool.free_blocks(reversed(leaving))
-        return self._lend(request_id, slots)
+        return self._allocate(request_id, slots)
 
-    def give_back(self, request_id: str) -> None:
+    def free(self, request_id: str) -> None:
         """Before the request's end."""
-        self._pool.free_blocks(self._loans.pop(request_id, _Loan()).blocks)
+        self._pool.free_blocks(self._extra_blocks.pop(request_id, _Extra()).blocks)
 
-    def _lend(self, request_id: str, count: int) -> list[int]:
+    def _allocate(self, request_id: str, count: int) -> list[int]:
         blocks = self._pool.get_new_blocks(count)
-        self._loans.setdefault(request_id, _Loan()).blocks += blocks
+        self._extra_blocks.setdefault(request_id, _Extra()).blocks += blocks
         return [block.block_id for block in blocks]

@@ -16,7 +16,7 @@ from ucm.integration.vllm._sparse.planner import Planner
 from ucm.integration.vllm._sparse.selector import Selector
 from ucm.logger import init_logger
 from ucm.sparse._kernels import HostKernels, Kernels
-from ucm.sparse._messages import Orders, Parked
+from ucm.sparse._messages import OffloadReport, StepPlan
 from ucm.sparse._model import measure
 from ucm.sparse._offload import Offload
 from ucm.sparse.base import INVALID_SLOT, UcmSparseBase, UcmSparseMetadata, UcmSparseRole
@@ -25,7 +25,7 @@ logger = init_logger(__name__)
 
 
 class _Report(NamedTuple):
-    parks: list[Parked]
+    copies: list[OffloadReport]
     failures: list[str]
 
 
@@ -89,13 +89,13 @@ class Preset(UcmSparseBase):
         self._planner.make_sparse(request)
 
     def build_sparse_meta(self, scheduler_output: Any) -> UcmSparseMetadata | None:
-        orders = self._planner.take_orders(has_pass=bool(scheduler_output.num_scheduled_tokens))
-        return None if orders == Orders() else orders
+        plan = self._planner.take_plan(has_pass=bool(scheduler_output.num_scheduled_tokens))
+        return None if plan == StepPlan() else plan
 
     def update_from_workers(self, reports: Sequence[object]) -> None:
         for report in reports:
             assert isinstance(report, _Report)
-            self._planner.note_parks(report.parks)
+            self._planner.note_copies(report.copies)
             self._planner.note_failures(report.failures)
 
     def request_finished_in_scheduler(self, request_id: str) -> None:
@@ -132,7 +132,7 @@ class Preset(UcmSparseBase):
         self._selector.offload = Offload(view.store, self._pages)
 
     def bind_sparse_metadata(self, sparse_metadata: UcmSparseMetadata) -> None:
-        assert isinstance(sparse_metadata, Orders)
+        assert isinstance(sparse_metadata, StepPlan)
         self._selector.begin_step(sparse_metadata)
 
     def attention_begin(
@@ -161,5 +161,5 @@ class Preset(UcmSparseBase):
         return self._failures
 
     def take_report(self) -> object:
-        parks = self._selector.offload.take_answers() if self._selector.offload else []
-        return _Report(parks, self._failures) if parks or self._failures else None
+        copies = self._selector.offload.take_reports() if self._selector.offload else []
+        return _Report(copies, self._failures) if copies or self._failures else None

@@ -16,18 +16,18 @@ from ucm._transfer.pages import Pages
 from ucm.integration.vllm._sparse import backends
 from ucm.sparse._decoding import Decoding, Selection, Slots
 from ucm.sparse._kernels import Batch, Kernels, Ticket, upload
-from ucm.sparse._messages import Decode, Move, Orders
+from ucm.sparse._messages import Decode, Move, StepPlan
 from ucm.sparse._offload import Load, Offload
 
 _ROUND_STEPS = 2
 
-Choosers = Sequence[tuple[Decoding, Selection]]
+Selections = Sequence[tuple[Decoding, Selection]]
 
 
 @dataclass(frozen=True)
 class _Pass:
     observed: Batch
-    choosers: Choosers
+    selections: Selections
     choosing: Batch | None
     attending: Batch
     table: torch.Tensor
@@ -36,7 +36,7 @@ class _Pass:
 
 @dataclass(eq=False)
 class _Round:
-    choosers: Choosers
+    selections: Selections
     ticket: Ticket | None  # until it is concluded
     loads: dict[int, Load] = field(default_factory=dict)  # by layer
 
@@ -52,29 +52,29 @@ class Selector:
         self._pages = pages
         self._sources = sources
         self._selecting_layers = [layer for layer, source in enumerate(sources) if layer == source]
-        self._lives: dict[int, Decoding] = {}
+        self._sequences: dict[int, Decoding] = {}
         self._rounds: list[_Round] = []
         self._failures: list[str] = []
         self._batch: list[Decoding] = []
         self._pass: _Pass | None = None
 
-    def begin_step(self, orders: Orders) -> None:
-        for life in orders.ended:
-            self._end(life)
-        if orders.pages_to_clear:
-            index = self._index(orders.pages_to_clear)
+    def begin_step(self, plan: StepPlan) -> None:
+        for sequence in plan.ended:
+            self._end(sequence)
+        if plan.pages_to_clear:
+            index = self._index(plan.pages_to_clear)
             for pages in self._pages.segments:
                 pages.index_fill_(0, index, 0)
         if self._settings.never_waits:
             self._retire(each for each in self._rounds if self._has_landed(each))
-        self._batch = [self._take(token, place) for place, token in enumerate(orders.decodes)]
-        if orders.moves:
-            self._move(orders.moves)
+        self._batch = [self._take(token, place) for place, token in enumerate(plan.decodes)]
+        if plan.moves:
+            self._move(plan.moves)
         if self.offload:
-            for life in orders.unparks:
-                self.offload.unpark(life)
-            for life, block_ids in orders.parks.items():
-                self.offload.park(life, block_ids)
+            for sequence in plan.releases:
+                self.offload.release(sequence)
+            for sequence, block_ids in plan.copies.items():
+                self.offload.park(sequence, block_ids)
 
     def shorten(self, layer: int, queries: torch.Tensor, metadata: Any) -> None:
         source = self._sources[layer]
@@ -114,37 +114,37 @@ class Selector:
         for each in self._rounds:
             self._finish_work(each)
         if self.offload:
-            self.offload.wait_for_parks()
+            self.offload.wait_for_copies()
 
     def close(self) -> None:
-        for life in list(self._lives):
-            self._end(life)
+        for sequence in list(self._sequences):
+            self._end(sequence)
         self._kernels.close()
 
     def _take(self, token: Decode, place: int) -> Decoding:
-        if token.life not in self._lives:
+        if token.sequence not in self._sequences:
             model, layers, keep = self._kernels.model, len(self._sources), token.budget.keep
             shape = (layers, model.votes, model.query_heads, model.head_size)
             queries = torch.empty(shape, dtype=torch.float32, device=self._pages.device)
             count = keep + self._settings.spare_slots(keep)
             slots = Slots(layers, token.budget, count) if self.offload else None
-            self._lives[token.life] = Decoding(token, queries, slots)
-        request = self._lives[token.life]
+            self._sequences[token.sequence] = Decoding(token, queries, slots)
+        request = self._sequences[token.sequence]
         request.take(token, place)
         if request.coming and not (self._settings.never_waits and request.is_awaited):
             request.current, request.coming = request.coming, None
         return request
 
-    def _end(self, life: int) -> None:
+    def _end(self, sequence: int) -> None:
         """Its blocks may be another's in this step, so nothing of it may still be under way."""
-        request = self._lives.pop(life)
+        request = self._sequences.pop(sequence)
         for each in self._rounds:
-            if any(request is chooser for chooser, _ in each.choosers):
+            if any(request is chooser for chooser, _ in each.selections):
                 self._finish_work(each)
-                each.choosers = [pair for pair in each.choosers if pair[0] is not request]
-        self._rounds = [each for each in self._rounds if each.choosers]
+                each.selections = [pair for pair in each.selections if pair[0] is not request]
+        self._rounds = [each for each in self._rounds if each.selections]
         if self.offload:
-            self.offload.unpark(life)
+            self.offload.release(sequence)
 
     def _finish_work(self, started: _Round) -> None:
         if started.ticket:
@@ -158,8 +158,8 @@ class Selector:
     def _move(self, moves: dict[int, Move]) -> None:
         """All are read before any is written, because a slot may be a block that was just freed."""
         sources, targets = [], []
-        for life, move in moves.items():
-            request = self._lives[life]
+        for sequence, move in moves.items():
+            request = self._sequences[sequence]
             # One that waits for others' loads still names its blocks by their place in the table.
             request.current, request.coming = request.coming or request.current, None
             assert request.slots
@@ -177,11 +177,11 @@ class Selector:
 
     def _begin_pass(self, metadata: Any) -> _Pass:
         settings, block_tokens = self._settings, self._kernels.model.block_tokens
-        choosers, attended, lengths = [], [], []
+        selections, attended, lengths = [], [], []
         for request in self._batch:
             if not request.current or (settings.wait_for_selection and self._is_due(request)):
                 request.current = request.new_selection()
-                choosers.append((request, request.current))
+                selections.append((request, request.current))
                 lead = 0 if settings.wait_for_selection else _ROUND_STEPS
                 request.due_at = request.step + settings.retrieval_stride - lead
             attended.append((request, request.current))
@@ -193,14 +193,14 @@ class Selector:
         slots, full_lengths, short_lengths = upload(facts, self._pages.device)
         places = backends.find_tokens(metadata, slots, full_lengths)
 
-        def batch_of(pairs: Choosers) -> Batch:
+        def batch_of(pairs: Selections) -> Batch:
             return Batch([each.row(chosen) for each, chosen in pairs], places, metadata.block_table)
 
         observed = [each.row(chosen, each.token.budget) for each, chosen in attended]
         return _Pass(
             Batch(observed, places, metadata.block_table),
-            choosers,
-            batch_of(choosers) if choosers else None,
+            selections,
+            batch_of(selections) if selections else None,
             batch_of(attended),
             *backends.own_table(metadata, block_tokens, places[:, 0], short_lengths),
         )
@@ -209,9 +209,9 @@ class Selector:
         return request.step >= request.due_at and not request.is_awaited
 
     def _bring_in(self, this: _Pass, layer: int) -> None:
-        if this.choosers:
+        if this.selections:
             self._kernels.wait_for_scores()
-            self._land(self._assign(this.choosers, layer))
+            self._land(self._assign(this.selections, layer))
         if not self._settings.never_waits:
             for each in self._rounds:
                 self._land(each.loads.pop(layer, None))
@@ -219,10 +219,10 @@ class Selector:
             if request.has_failed and request.current:  # its output is void: any own block will do
                 request.current.chosen[layer] = request.token.budget.end
 
-    def _assign(self, choosers: Choosers, layer: int) -> Load | None:
+    def _assign(self, selections: Selections, layer: int) -> Load | None:
         assert self.offload
         needs = []
-        for request, selection in choosers:
+        for request, selection in selections:
             if request.slots and not request.has_failed:
                 needs.append((request, request.slots.assign(layer, selection.scores[layer])))
                 selection.chosen[layer].copy_(request.slots.chosen(layer), non_blocking=True)
@@ -230,30 +230,30 @@ class Selector:
 
     def _land(self, load: Load | None) -> None:
         for request in load.finish() if load else ():
-            if not request.has_failed and request.token.life in self._lives:
+            if not request.has_failed and request.token.sequence in self._sequences:
                 self._failures.append(request.token.request_id)
             request.has_failed = True
 
     def _start_round(self, this: _Pass) -> None:
-        choosers = [(each, each.new_selection()) for each in self._batch if self._is_due(each)]
-        if not choosers:
+        selections = [(each, each.new_selection()) for each in self._batch if self._is_due(each)]
+        if not selections:
             return
-        for request, _ in choosers:
+        for request, _ in selections:
             request.due_at = request.step + self._settings.retrieval_stride
             request.is_awaited = self._settings.never_waits
-        rows = [request.row(selection) for request, selection in choosers]
+        rows = [request.row(selection) for request, selection in selections]
         batch = Batch(rows, this.observed.places, this.observed.table)
         ticket = self._kernels.start_selecting(batch, self._selecting_layers)
-        self._rounds.append(_Round(choosers, ticket))
+        self._rounds.append(_Round(selections, ticket))
 
     def _conclude(self, concluded: _Round) -> None:
         assert concluded.ticket
         concluded.ticket.result()
         concluded.ticket = None
         for layer in self._selecting_layers if self.offload else ():
-            if load := self._assign(concluded.choosers, layer):
+            if load := self._assign(concluded.selections, layer):
                 concluded.loads[layer] = load
-        for request, selection in concluded.choosers:
+        for request, selection in concluded.selections:
             request.coming = selection
 
     @staticmethod
@@ -265,5 +265,5 @@ class Selector:
             self._rounds.remove(each)
             for load in each.loads.values():
                 self._land(load)
-            for request, _ in each.choosers:
+            for request, _ in each.selections:
                 request.is_awaited = False

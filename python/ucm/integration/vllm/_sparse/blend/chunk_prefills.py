@@ -13,7 +13,7 @@ from vllm import SamplingParams
 
 from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._engine.internals import OwnRequest
-from ucm.integration.vllm._sparse.blend.chunks import Chunk, Shelf
+from ucm.integration.vllm._sparse.blend.chunks import Chunk, ChunkStore
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -22,18 +22,18 @@ _MOST_AT_ONCE = 1024
 
 
 @dataclass
-class _Builder:
+class _ChunkPrefill:
     request: Any
     is_saved: Callable[[], bool] = lambda: False
 
 
-class Builders:
-    def __init__(self, shelf: Shelf, max_model_len: int) -> None:
-        self._shelf = shelf
+class ChunkPrefills:
+    def __init__(self, chunk_store: ChunkStore, max_model_len: int) -> None:
+        self._chunk_store = chunk_store
         self._max_model_len = max_model_len
         self._wanted: dict[str, tuple[Any, list[Chunk]]] = {}  # by the request that missed them
-        self._by_chunk: dict[bytes, _Builder] = {}
-        self._unfinished: dict[str, _Builder] = {}
+        self._by_chunk: dict[bytes, _ChunkPrefill] = {}
+        self._unfinished: dict[str, _ChunkPrefill] = {}
 
     def owns(self, request_id: str) -> bool:
         return request_id in self._unfinished
@@ -44,8 +44,8 @@ class Builders:
 
     def are_ahead_of(self, request: Any, chunks: Iterable[Chunk]) -> bool:
         """A request would wait for those anyway, since they come before it in vLLM's queue."""
-        builders = (self._by_chunk.get(chunk.name) for chunk in chunks)
-        return any(each and each.request < request and not each.is_saved() for each in builders)
+        prefills = (self._by_chunk.get(chunk.name) for chunk in chunks)
+        return any(each and each.request < request and not each.is_saved() for each in prefills)
 
     def start_due(self, scheduler: Any) -> None:
         """Only after a request's prefill, so that its first token does not wait for them."""
@@ -61,8 +61,8 @@ class Builders:
     def note_end(self, request_id: str) -> None:
         """Of any request, once its last saves are planned."""
         self._wanted.pop(request_id, None)
-        if builder := self._unfinished.pop(request_id, None):
-            builder.is_saved = self._shelf.mark_saves()
+        if prefill := self._unfinished.pop(request_id, None):
+            prefill.is_saved = self._chunk_store.mark_saves()
 
     def _start(self, scheduler: Any, parent: Any, chunk: Chunk) -> None:
         if chunk.name in self._by_chunk:
@@ -80,5 +80,5 @@ class Builders:
             priority=parent.priority,
             block_hasher=parent._block_hasher,
         )
-        self._by_chunk[chunk.name] = self._unfinished[request.request_id] = _Builder(request)
+        self._by_chunk[chunk.name] = self._unfinished[request.request_id] = _ChunkPrefill(request)
         scheduler.add_request(request)

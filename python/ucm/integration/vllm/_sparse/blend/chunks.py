@@ -20,7 +20,7 @@ _FILLING = array("I", [0])
 _WAIT_SECONDS = 0.002
 
 
-class Shelf(NamedTuple):
+class ChunkStore(NamedTuple):
     """The prefix cache, as the scheduler sees it."""
 
     store: Store
@@ -47,11 +47,15 @@ class Chunk:
 
 class Prompt:
     def __init__(
-        self, shelf: Shelf, words: "array[int]", ends: Sequence[int], extras: Sequence[Extra]
+        self,
+        chunk_store: ChunkStore,
+        words: "array[int]",
+        ends: Sequence[int],
+        extras: Sequence[Extra],
     ) -> None:
         self.words = words
-        self.namespace = shelf.namespace()
-        self._shelf = shelf
+        self.namespace = chunk_store.namespace()
+        self._chunk_store = chunk_store
         self._extras = extras
         self._used_at_ns = time.time_ns()
         self._chain: Blocks | None = None
@@ -59,7 +63,7 @@ class Prompt:
         self._deadline = 0.0
         self.chunks = []
         for start, end in itertools.pairwise([0, *ends]):
-            tokens = words[start:end] + _FILLING * ((start - end) % shelf.block_tokens)
+            tokens = words[start:end] + _FILLING * ((start - end) % chunk_store.block_tokens)
             self.chunks.append(Chunk(start, end, tokens, self._blocks_of(tokens)))
 
     @property
@@ -69,10 +73,12 @@ class Prompt:
 
     def look_up(self) -> bool:
         """Whether the chunks know by now if they are stored."""
-        shelf, seconds = self._shelf, 0.0
+        chunk_store, seconds = self._chunk_store, 0.0
         if self._lookups is None:
-            self._lookups = [shelf.store.lookup(shelf.layout, each.blocks) for each in self.chunks]
-            self._deadline, seconds = time.monotonic() + shelf.lookup_timeout, _WAIT_SECONDS
+            self._lookups = [
+                chunk_store.store.lookup(chunk_store.layout, each.blocks) for each in self.chunks
+            ]
+            self._deadline, seconds = time.monotonic() + chunk_store.lookup_timeout, _WAIT_SECONDS
         now = time.monotonic()
         if now > self._deadline:
             for lookup in self._lookups:
@@ -85,12 +91,12 @@ class Prompt:
         return True
 
     def _blocks_of(self, tokens: "array[int]") -> Blocks:
-        shelf = self._shelf
+        chunk_store = self._chunk_store
         ids = block_ids(
             self.namespace,
             tokens,
-            shelf.block_tokens,
+            chunk_store.block_tokens,
             extras=self._extras,
-            hash_name=shelf.hash_name,
+            hash_name=chunk_store.hash_name,
         )
         return Blocks(ids, 0, self._used_at_ns, self.namespace)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ucm._prefix.messages import TransferSpec
 from ucm._transfer.path import Transfer
-from ucm.integration.vllm._sparse.blend.messages import Beginning, Loaded
+from ucm.integration.vllm._sparse.blend.messages import Loaded, NewBlend
 
 # An engine with nothing else to do waits, rather than take a core from the copying by empty steps.
 _IDLE_WAIT_SECONDS = 0.03
@@ -16,10 +16,10 @@ class Loads:
         self._start = start
         self._transfers: dict[str, Sequence[Transfer]] = {}
 
-    def begin(self, request_id: str, beginning: Beginning) -> None:
+    def begin(self, request_id: str, new_blend: NewBlend) -> None:
         self._transfers[request_id] = [
-            self._start(TransferSpec(0, blocks, beginning.table[first : first + len(blocks)]))
-            for blocks, first, *_ in beginning.recipe.pieces
+            self._start(TransferSpec(0, blocks, new_blend.table[first : first + len(blocks)]))
+            for blocks, first, *_ in new_blend.spec.pieces
         ]
 
     def take_ended(self, *, may_wait: bool) -> list[Loaded]:

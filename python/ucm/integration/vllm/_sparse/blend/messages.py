@@ -23,7 +23,7 @@ class Piece(NamedTuple):
     shift: int  # from where its chunk was computed. At 0 it is a true prefix, and exact
 
 
-class Recipe(NamedTuple):
+class BlendSpec(NamedTuple):
     """For the prompt's tokens from `start` up to `end`."""
 
     start: int
@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
     pieces: list[Piece]
     ratio: float
 
-    def without(self, failed: Collection[int]) -> "Recipe":
+    def without(self, failed: Collection[int]) -> "BlendSpec":
         kept = [piece for number, piece in enumerate(self.pieces) if number not in failed]
         return self._replace(pieces=kept)
 
@@ -55,17 +55,17 @@ class Recipe(NamedTuple):
         return self.compared - self.kept
 
 
-class Beginning(NamedTuple):
-    recipe: Recipe
-    tokens: "array[int]"  # of the recipe
+class NewBlend(NamedTuple):
+    spec: BlendSpec
+    tokens: "array[int]"  # of the spec
     table: list[int]  # the request's blocks, and then some that it has borrowed
 
 
 @dataclass
-class Orders(UcmSparseMetadata):
+class StepPlan(UcmSparseMetadata):
     """By request."""
 
-    beginnings: dict[str, Beginning] = field(default_factory=dict)
+    new_blends: dict[str, NewBlend] = field(default_factory=dict)
     failures: dict[str, set[int]] = field(default_factory=dict)  # once every rank's loads are over
     tokens: dict[str, int] = field(default_factory=dict)  # to compare, and after those to recompute
     ends: list[str] = field(default_factory=list)

@@ -13,9 +13,9 @@ from ucm._transfer.path import Transfer
 from ucm.integration.vllm._patches.step_ends import watch_method
 from ucm.integration.vllm._sparse import backends, rope
 from ucm.integration.vllm._sparse.blend import separators
-from ucm.integration.vllm._sparse.blend.chunks import Shelf
+from ucm.integration.vllm._sparse.blend.chunks import ChunkStore
 from ucm.integration.vllm._sparse.blend.loads import Loads
-from ucm.integration.vllm._sparse.blend.messages import Beginning, Orders
+from ucm.integration.vllm._sparse.blend.messages import NewBlend, StepPlan
 from ucm.integration.vllm._sparse.blend.mixer import Mixer, Model
 from ucm.integration.vllm._sparse.blend.planner import Planner
 from ucm.integration.vllm._sparse.own_passes import OwnPasses
@@ -57,14 +57,14 @@ class Blend(UcmSparseBase):
         self._settings = chosen.settings
         backends.refuse(_obstacles(vllm_config))
         rope.check_model(vllm_config)
-        self._beginnings: dict[str, Beginning] = {}
+        self._new_blends: dict[str, NewBlend] = {}
         self._mixers: dict[str, Mixer] = {}
         self._ended: list[str] = []
         self._may_wait = False
 
-    def bind_shelf(self, manager: Any, shelf: Shelf) -> None:
+    def bind_chunk_store(self, manager: Any, chunk_store: ChunkStore) -> None:
         mark, ratio = self._settings.mark, self._settings.recomputed_share
-        self.planner = Planner(self._vllm_config, manager, shelf, self._finder(mark), ratio)
+        self.planner = Planner(self._vllm_config, manager, chunk_store, self._finder(mark), ratio)
         watch_method(
             self._vllm_config,
             manager,
@@ -90,7 +90,7 @@ class Blend(UcmSparseBase):
         return self.planner.exact_tokens(request.request_id)
 
     def build_sparse_meta(self, scheduler_output: Any) -> UcmSparseMetadata | None:
-        return self.planner.take_orders(scheduler_output.total_num_scheduled_tokens)
+        return self.planner.take_plan(scheduler_output.total_num_scheduled_tokens)
 
     def update_from_workers(self, reports: Sequence[Any]) -> None:
         for report in reports:
@@ -120,24 +120,24 @@ class Blend(UcmSparseBase):
         self._model = Model(self._layers, passes, attention, self._check_layer, _sum_over_ranks)
 
     def bind_sparse_metadata(self, sparse_metadata: UcmSparseMetadata) -> None:
-        orders = sparse_metadata
-        assert isinstance(orders, Orders)
-        self._may_wait = orders.engine_is_idle
-        for request_id in orders.ends:  # first, as the blocks that it borrowed may be another's now
+        plan = sparse_metadata
+        assert isinstance(plan, StepPlan)
+        self._may_wait = plan.engine_is_idle
+        for request_id in plan.ends:  # first, as the blocks that it borrowed may be another's now
             self._loads.abandon(request_id)
-        for request_id, beginning in orders.beginnings.items():
-            self._beginnings[request_id] = beginning
-            self._loads.begin(request_id, beginning)
-        for request_id, failed in orders.failures.items():
-            beginning = self._beginnings.pop(request_id)
-            loaded = beginning._replace(recipe=beginning.recipe.without(failed))
+        for request_id, new_blend in plan.new_blends.items():
+            self._new_blends[request_id] = new_blend
+            self._loads.begin(request_id, new_blend)
+        for request_id, failed in plan.failures.items():
+            new_blend = self._new_blends.pop(request_id)
+            loaded = new_blend._replace(spec=new_blend.spec.without(failed))
             self._mixers[request_id] = Mixer(self._model, loaded)
-        for request_id, tokens in orders.tokens.items():
+        for request_id, tokens in plan.tokens.items():
             self._mixers[request_id].advance(tokens)
-        for request_id in orders.ends:
-            self._beginnings.pop(request_id, None)
+        for request_id in plan.ends:
+            self._new_blends.pop(request_id, None)
             self._mixers.pop(request_id, None)
-        self._ended += orders.ends
+        self._ended += plan.ends
 
     def take_ended(self) -> list[str]:
         """The requests whose blocks are vLLM's again."""

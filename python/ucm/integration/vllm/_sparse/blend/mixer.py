@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ucm.integration.vllm._sparse.blend.messages import Beginning
+from ucm.integration.vllm._sparse.blend.messages import NewBlend
 from ucm.integration.vllm._sparse.own_passes import OwnPasses
 from ucm.integration.vllm._sparse.rope import Layers
 from ucm.sparse._attention import Attention, Tokens
@@ -31,16 +31,16 @@ class Model:
 
 
 class Mixer:
-    def __init__(self, model: Model, beginning: Beginning) -> None:
-        """Its recipe has only the pieces that every rank has loaded."""
+    def __init__(self, model: Model, new_blend: NewBlend) -> None:
+        """Its spec has only the pieces that every rank has loaded."""
         self._model = model
-        self._recipe = recipe = beginning.recipe
-        self._words = np.frombuffer(beginning.tokens, np.int32)
-        self._table = np.array(beginning.table, np.int32)
+        self._spec = spec = new_blend.spec
+        self._words = np.frombuffer(new_blend.tokens, np.int32)
+        self._table = np.array(new_blend.table, np.int32)
         self._upload = partial(upload, device=model.attention.device)
-        is_exact, self._is_reused = np.zeros((2, recipe.end), np.bool_)
-        is_exact[: recipe.start] = True
-        for piece in recipe.pieces:
+        is_exact, self._is_reused = np.zeros((2, spec.end), np.bool_)
+        is_exact[: spec.start] = True
+        for piece in spec.pieces:
             (self._is_reused if piece.shift else is_exact)[piece.start : piece.end] = True
         self._compared = np.flatnonzero(~is_exact)
         self._deviations: list[Tensor] = []
@@ -75,8 +75,8 @@ class Mixer:
         read. The layers before the check layer are computed anew."""
         model, size = self._model, self._model.attention.block_tokens
         targets = np.flatnonzero(self._is_reused)
-        sources, shifts = np.zeros((2, self._recipe.end), np.int64)
-        for piece in self._recipe.pieces:
+        sources, shifts = np.zeros((2, self._spec.end), np.int64)
+        for piece in self._spec.pieces:
             first = piece.first_block * size + (piece.start - piece.shift) % size
             sources[piece.start : piece.end] = first + np.arange(piece.end - piece.start)
             shifts[piece.start : piece.end] = piece.shift
@@ -108,7 +108,7 @@ class Mixer:
             if output is not None:
                 model.attention.attend(layer, tokens, queries, output)
 
-        words = self._upload(self._words[positions - self._recipe.start])
+        words = self._upload(self._words[positions - self._spec.start])
         model.passes.run(words, self._upload(positions), attend, last_layer)
 
     def _choose(self) -> Positions:
@@ -117,10 +117,10 @@ class Mixer:
         One early layer's keys understate two changes: a later token has more text before it that it
         never saw, and only deep layers notice that a separator has come before."""
         deviations = self._model.sum_over_ranks(torch.cat(self._deviations)).cpu().numpy()
-        changes = np.zeros(self._recipe.end)
+        changes = np.zeros(self._spec.end)
         changes[self._compared] = deviations * self._compared
-        for piece in self._recipe.pieces:
+        for piece in self._spec.pieces:
             changes[max(piece.start, piece.end - _CLOSING_TOKENS) : piece.end] = np.inf
         reused = np.flatnonzero(self._is_reused)
         by_change = reused[changes[reused].argsort(kind="stable")]
-        return np.setdiff1d(self._compared, by_change[: self._recipe.kept])
+        return np.setdiff1d(self._compared, by_change[: self._spec.kept])

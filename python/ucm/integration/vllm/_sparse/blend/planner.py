@@ -17,10 +17,10 @@ from ucm._rate_limit import warn_limited
 from ucm._settings.sparse.presets import NEVER
 from ucm.integration.vllm._engine import compat, transfer_params
 from ucm.integration.vllm._identity.chains import salt_extras
-from ucm.integration.vllm._patches.extra_blocks import Loans
-from ucm.integration.vllm._sparse.blend.chunk_prefills import Builders
-from ucm.integration.vllm._sparse.blend.chunks import Chunk, Prompt, Shelf
-from ucm.integration.vllm._sparse.blend.messages import Beginning, Loaded, Orders, Piece, Recipe
+from ucm.integration.vllm._patches.extra_blocks import ExtraBlocks
+from ucm.integration.vllm._sparse.blend.chunk_prefills import ChunkPrefills
+from ucm.integration.vllm._sparse.blend.chunks import Chunk, ChunkStore, Prompt
+from ucm.integration.vllm._sparse.blend.messages import BlendSpec, Loaded, NewBlend, Piece, StepPlan
 from ucm.integration.vllm._sparse.blend.separators import Finder
 from ucm.logger import init_logger
 
@@ -30,38 +30,43 @@ logger = init_logger(__name__)
 @dataclass
 class _Blend:
     request: Any
-    recipe: Recipe
+    spec: BlendSpec
     chunks: list[Chunk | None]  # of each piece
     missed: list[Chunk]
     extra_blocks: int = 0
-    answers_due: int = 0  # of the workers' loads
+    reports_due: int = 0  # of the workers' loads
     failed: set[int] = field(default_factory=set)
     tokens_left: int = 0
 
     def add(self, piece: Piece, chunk: Chunk | None) -> None:
-        self.recipe.pieces.append(piece)
+        self.spec.pieces.append(piece)
         self.chunks.append(chunk)
 
     @property
     def loaded_blocks(self) -> int:
-        return max((each.first_block + len(each.blocks) for each in self.recipe.pieces), default=0)
+        return max((each.first_block + len(each.blocks) for each in self.spec.pieces), default=0)
 
 
 class Planner:
     def __init__(
-        self, vllm_config: Any, manager: Any, shelf: Shelf, find_ends: Finder, ratio: float
+        self,
+        vllm_config: Any,
+        manager: Any,
+        chunk_store: ChunkStore,
+        find_ends: Finder,
+        ratio: float,
     ) -> None:
-        self._shelf = shelf
+        self._chunk_store = chunk_store
         self._find_ends = find_ends
         self._ratio = ratio
         self._workers: int = vllm_config.parallel_config.world_size
-        self._loans = Loans(manager, self._blocks_to_borrow, lambda *_: None)
-        self._builders = Builders(shelf, vllm_config.model_config.max_model_len)
+        self._extra_blocks = ExtraBlocks(manager, self._extra_blocks_for, lambda *_: None)
+        self._prefills = ChunkPrefills(chunk_store, vllm_config.model_config.max_model_len)
         self._prompts: dict[str, Prompt | None] = {}  # of those that wait to be admitted
         self._offers: dict[str, _Blend] = {}
         self._blends: dict[str, _Blend] = {}
         self._exact_tokens: dict[str, int] = {}
-        self._orders = Orders()
+        self._plan = StepPlan()
         self._scheduler: Any = None
         self._step_tokens = 0
 
@@ -75,7 +80,7 @@ class Planner:
             if not (prompt := self._prompt_of(request)):
                 return 0
             chunks = [each for each in prompt.chunks if self._is_of_use(each, prefix_tokens)]
-            if chunks and (self._builders.are_ahead_of(request, chunks) or not prompt.look_up()):
+            if chunks and (self._prefills.are_ahead_of(request, chunks) or not prompt.look_up()):
                 return None
         except StoreError as error:
             warn_limited(logger, "look up error, counted as a miss: %s", error)
@@ -83,7 +88,7 @@ class Planner:
         offer = self._offers[request_id] = self._offer(
             request, prompt, chunks, range(local_tokens, prefix_tokens)
         )
-        return offer.recipe.end - local_tokens
+        return offer.spec.end - local_tokens
 
     def admit(self, request: Any, tokens: int, blocks: Any) -> bool:
         """Whether those tokens come of a blend."""
@@ -91,17 +96,17 @@ class Planner:
         prompt, blend = self._prompts.pop(request_id, None), self._offers.pop(request_id, None)
         if not (prompt and blend):
             return False
-        self._builders.want(request, blend.missed)
-        recipe = blend.recipe
-        if not (tokens and recipe.pieces):
+        self._prefills.want(request, blend.missed)
+        spec = blend.spec
+        if not (tokens and spec.pieces):
             return False
-        blend.answers_due, self._blends[request_id] = self._workers, blend
+        blend.reports_due, self._blends[request_id] = self._workers, blend
         registry.note("blended_tokens", tokens)
-        self._exact_tokens[request_id] = min(each.start for each in recipe.pieces if each.shift)
-        self._orders.beginnings[request_id] = Beginning(
-            recipe,
-            prompt.words[recipe.start : recipe.end],
-            [*blocks.get_block_ids()[0], *self._loans.pages(request_id)],
+        self._exact_tokens[request_id] = min(each.start for each in spec.pieces if each.shift)
+        self._plan.new_blends[request_id] = NewBlend(
+            spec,
+            prompt.words[spec.start : spec.end],
+            [*blocks.get_block_ids()[0], *self._extra_blocks.pages(request_id)],
         )
         return True
 
@@ -112,15 +117,15 @@ class Planner:
         """After each step."""
         if not self._scheduler:
             self._scheduler, self._step_tokens = scheduler, scheduler.max_num_scheduled_tokens
-        self._builders.start_due(scheduler)
+        self._prefills.start_due(scheduler)
 
-    def take_orders(self, scheduled_tokens: int) -> Orders | None:
+    def take_plan(self, scheduled_tokens: int) -> StepPlan | None:
         """Blends get what the step's own tokens leave, and half of the next if they need it."""
         is_paused = self._scheduler and self._scheduler.pause_state == PauseState.PAUSED_ALL
         room = 0 if is_paused else self._step_tokens - scheduled_tokens
         for request_id, blend in list(self._blends.items()):
-            if room > 0 and not blend.answers_due:
-                tokens = self._orders.tokens[request_id] = min(room, blend.tokens_left)
+            if room > 0 and not blend.reports_due:
+                tokens = self._plan.tokens[request_id] = min(room, blend.tokens_left)
                 room -= tokens
                 blend.tokens_left -= tokens
                 if not blend.tokens_left:
@@ -129,22 +134,22 @@ class Planner:
             left = sum(blend.tokens_left for blend in self._blends.values())
             reserved = min(left, self._step_tokens // 2)
             self._scheduler.max_num_scheduled_tokens = self._step_tokens - reserved
-        if not self._blends and not self._orders.ends:
+        if not self._blends and not self._plan.ends:
             return None
-        orders, self._orders = self._orders, Orders()
-        orders.engine_is_idle = not (scheduled_tokens or orders.tokens)
-        return orders
+        plan, self._plan = self._plan, StepPlan()
+        plan.engine_is_idle = not (scheduled_tokens or plan.tokens)
+        return plan
 
     def note_loads(self, answers: Iterable[Loaded]) -> None:
         for request_id, failed in answers:
             if blend := self._blends.get(request_id):
                 blend.failed.update(failed)
-                blend.answers_due -= 1
-                if not blend.answers_due:
+                blend.reports_due -= 1
+                if not blend.reports_due:
                     self._start_mixing(request_id, blend)
 
     def forget(self, request_id: str) -> None:
-        self._builders.note_end(request_id)
+        self._prefills.note_end(request_id)
         for each in (self._prompts, self._offers, self._exact_tokens):
             each.pop(request_id, None)
         if request_id in self._blends:
@@ -153,13 +158,13 @@ class Planner:
     def _prompt_of(self, request: Any) -> Prompt | None:
         request_id = request.request_id
         prompt = self._prompts.get(request_id)
-        is_stale = prompt and prompt.namespace != self._shelf.namespace()
+        is_stale = prompt and prompt.namespace != self._chunk_store.namespace()
         if is_stale or request_id not in self._prompts:
             prompt = self._prompts[request_id] = None
-            if _may_blend(request) and not self._builders.owns(request_id):
+            if _may_blend(request) and not self._prefills.owns(request_id):
                 words = as_words(request.all_token_ids, 0, request.num_prompt_tokens)
                 if ends := self._find_ends(words):
-                    prompt = Prompt(self._shelf, words, ends, salt_extras(request))
+                    prompt = Prompt(self._chunk_store, words, ends, salt_extras(request))
                     self._prompts[request_id] = prompt
         return prompt
 
@@ -169,19 +174,23 @@ class Planner:
         if not 0 < chunk.start < prefix_tokens:
             return chunk.end > prefix_tokens
         return (
-            chunk.end - prefix_tokens >= self._shelf.layout.record_blocks * self._shelf.block_tokens
+            chunk.end - prefix_tokens
+            >= self._chunk_store.layout.record_blocks * self._chunk_store.block_tokens
         )
 
     def _offer(self, request: Any, prompt: Prompt, chunks: list[Chunk], prefix: range) -> _Blend:
         """One with no pieces leaves the request to the prefix cache."""
-        size, last = self._shelf.block_tokens, request.num_tokens - 1  # vLLM computes the last
+        size, last = (
+            self._chunk_store.block_tokens,
+            request.num_tokens - 1,
+        )  # vLLM computes the last
         missed = [each for each in chunks if not each.is_stored]
         hits = [each for each in chunks if each.is_stored and max(each.start, prefix.stop) < last]
-        nothing = _Blend(request, Recipe(prefix.start, prefix.start, [], 0), [], missed)
+        nothing = _Blend(request, BlendSpec(prefix.start, prefix.start, [], 0), [], missed)
         if not any(each.start for each in hits):
             return nothing
         end = min(hits[-1].end, last)
-        blend = _Blend(request, Recipe(prefix.start, end, [], self._ratio), [], missed)
+        blend = _Blend(request, BlendSpec(prefix.start, end, [], self._ratio), [], missed)
         if prefix:
             blocks = prompt.chain.cut(prefix.start // size, prefix.stop // size)
             blend.add(Piece(blocks, blocks.position, prefix.start, prefix.stop, 0), None)
@@ -191,31 +200,31 @@ class Planner:
             first_block = max(-(-start // size), blend.loaded_blocks)
             blend.add(Piece(blocks, first_block, start, min(chunk.end, end), chunk.start), chunk)
         blend.extra_blocks = blend.loaded_blocks - -(-end // size)
-        if -(-request.num_tokens // size) + blend.extra_blocks > self._loans.pool_blocks:
+        if -(-request.num_tokens // size) + blend.extra_blocks > self._extra_blocks.pool_blocks:
             warn_limited(logger, "a request is not blended: the KV cache has no room to spare")
             return nothing
         return blend
 
-    def _blocks_to_borrow(self, request_id: str, _: int) -> int:
+    def _extra_blocks_for(self, request_id: str, _: int) -> int:
         return self._offers[request_id].extra_blocks if request_id in self._offers else 0
 
     def _start_mixing(self, request_id: str, blend: _Blend) -> None:
-        self._orders.failures[request_id] = blend.failed
-        self._builders.want(blend.request, filter(None, (blend.chunks[n] for n in blend.failed)))
-        recipe = blend.recipe.without(blend.failed)
-        blend.tokens_left = recipe.compared + recipe.recomputed
+        self._plan.failures[request_id] = blend.failed
+        self._prefills.want(blend.request, filter(None, (blend.chunks[n] for n in blend.failed)))
+        spec = blend.spec.without(blend.failed)
+        blend.tokens_left = spec.compared + spec.recomputed
         logger.info(
             "request_id: %s, blending %d chunks: %d tokens reused, %d computed",
             printable(request_id),
-            sum(bool(piece.shift) for piece in recipe.pieces),
-            recipe.end - recipe.start - recipe.recomputed,
-            recipe.recomputed,
+            sum(bool(piece.shift) for piece in spec.pieces),
+            spec.end - spec.start - spec.recomputed,
+            spec.recomputed,
         )
 
     def _end(self, request_id: str) -> None:
         del self._blends[request_id]
-        self._loans.give_back(request_id)
-        self._orders.ends.append(request_id)
+        self._extra_blocks.free(request_id)
+        self._plan.ends.append(request_id)
 
 
 def _may_blend(request: Any) -> bool:
