@@ -14,7 +14,7 @@ from harness.server import quick_flags, ucm_flags
 from harness.workspace import temporary_workspace
 from tests.engine.chatting import greedy_tokens, make_chat_model
 from tests.engine.support import eventually, serving, settings_of
-from ucm.serving._http.replies import keepsake
+from ucm.serving._http.replies import get_answer
 
 KEY, OTHER_KEY = "first-key", "second-key"
 ASKED, REWORDED = "How do I reset my password?", "How can I reset my password"
@@ -219,8 +219,8 @@ def test_each_choice_of_a_batch_must_be_there(client):
     assert len(list(create(**batch, stream=True).parse())) >= 4
     hit = create(**batch)
     assert hit.headers["X-UCM-Cache"] == "exact"
-    assert keepsake(json.loads(hit.content), 4)
-    assert not keepsake(json.loads(hit.content), 5)
+    assert get_answer(json.loads(hit.content), 4)
+    assert not get_answer(json.loads(hit.content), 5)
 
 
 def test_an_error_reaches_the_client_and_is_not_stored(client):

@@ -20,7 +20,7 @@ from ucm.serving import (
     RequestTimeoutError,
 )
 from ucm.serving._answers import Answers
-from ucm.serving._coalescing import Ending
+from ucm.serving._coalescing import JobResult
 from ucm.serving._policy import parse_cache_control, policy_of
 from ucm.serving._question import Question
 
@@ -60,7 +60,7 @@ class Job:
         except asyncio.CancelledError:
             self.layer.aborted.append(self.text)
             raise
-        return Ending(["end"], lambda: ("stored", b""))
+        return JobResult(["end"], lambda: ("stored", b""))
 
 
 class UnchangingModel:
@@ -241,7 +241,7 @@ async def test_a_reader_that_never_reads_holds_no_copy_and_no_turn(tmp_path):
         for order in [*pieces, None]:
             idle[0].tell(order)
         await read(await layer.send("next", None))
-        assert idle[0]._flight.pieces is idle[1]._flight.pieces
+        assert idle[0]._shared.pieces is idle[1]._shared.pieces
         assert (await idle[1].get()).pieces[:1000] == pieces
 
 

@@ -27,7 +27,7 @@ _SECONDS_TO_DELETE = 10
 _Result = TypeVar("_Result")
 
 # Gives an answer's text and its whole reply, or None unless it is a complete success.
-Keepsake = Callable[[], tuple[str, bytes] | None]
+AnswerGetter = Callable[[], tuple[str, bytes] | None]
 
 
 class Model(Protocol):
@@ -39,7 +39,7 @@ class Model(Protocol):
 
 
 @dataclass
-class Findings:
+class LookupResult:
     hit: Hit | None = None
     veto: str | None = None
     drafts: list[int] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Findings:
     seconds: float = 0
 
 
-class _Crew:
+class _BoundedPool:
     """Threads with a bounded backlog, since a disk or a verifier may hang."""
 
     def __init__(self, threads: int, name: str) -> None:
@@ -67,7 +67,7 @@ class _Crew:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-def load_helpers(settings: ServingSettings) -> tuple[Embedder | None, Verifier | None]:
+def load_models(settings: ServingSettings) -> tuple[Embedder | None, Verifier | None]:
     """Quick when called again, so a start can fail on these before the engine loads its weights."""
     embedder = load_embedder(settings.embedding_model) if settings.needs_embedder else None
     given = settings.verifier
@@ -85,7 +85,7 @@ class Answers:
     def __init__(self, settings: ServingSettings, model: Model) -> None:
         """Blocks."""
         self._settings, self._model = settings, model
-        embedder, self._verifier = load_helpers(settings)
+        embedder, self._verifier = load_models(settings)
         self._index: AnswerIndex | None = None
         try:
             if settings.features.enable_caching:
@@ -95,30 +95,30 @@ class Answers:
         except StoreError as error:
             logger.warning("no answer is cached: %s", error)
         # Apart, so that an exact hit waits for no embedding.
-        self._readers, self._searchers = _Crew(2, "answers"), _Crew(2, "searches")
-        self._verifiers, self._writer = _Crew(4, "verifier"), _Crew(1, "keeper")
+        self._readers, self._searchers = _BoundedPool(2, "answers"), _BoundedPool(2, "searches")
+        self._verifiers, self._writer = _BoundedPool(4, "verifier"), _BoundedPool(1, "keeper")
 
     async def close(self) -> None:
         if writes := list(map(asyncio.wrap_future, self._writer.pending.copy())):
             await asyncio.wait(writes, timeout=self._settings.lookup_timeout)
-        for crew in (self._readers, self._searchers, self._verifiers, self._writer):
-            crew.close()
+        for pool in (self._readers, self._searchers, self._verifiers, self._writer):
+            pool.close()
         if self._index:
             self._index.close()
 
-    async def find(self, question: Question, policy: Policy) -> Findings:
+    async def find(self, question: Question, policy: Policy) -> LookupResult:
         started, clauses = time.monotonic(), question.clauses()
-        findings = Findings(has_clauses=bool(clauses))
+        lookup = LookupResult(has_clauses=bool(clauses))
         try:
             if self._index:
                 async with asyncio.timeout(self._settings.lookup_timeout):
-                    await self._find(self._index, question, clauses, policy, findings)
+                    await self._find(self._index, question, clauses, policy, lookup)
         except Exception as error:
             warn_limited(logger, "an answer's lookup failed, and is a miss: %s", _cause(error))
-        findings.seconds = time.monotonic() - started
-        return findings
+        lookup.seconds = time.monotonic() - started
+        return lookup
 
-    async def keep(self, question: Question, policy: Policy, keepsake: Keepsake) -> None:
+    async def keep(self, question: Question, policy: Policy, get_answer: AnswerGetter) -> None:
         """Waits no longer than a lookup would, and leaves the rest to the background."""
         index = self._index
         if not await self._model.still_has(question.model[:ID_BYTES]):
@@ -126,7 +126,7 @@ class Answers:
 
         def write() -> None:
             try:
-                if index and (kept := keepsake()):
+                if index and (kept := get_answer()):
                     index.put(question, *kept, policy.ttl)
             except Exception as error:
                 warn_limited(logger, "an answer was not stored: %s", _cause(error))
@@ -159,22 +159,22 @@ class Answers:
         question: Question,
         clauses: list[Question],
         policy: Policy,
-        findings: Findings,
+        lookup: LookupResult,
     ) -> None:
         if policy.may_read:
-            findings.hit = await self._readers.run(lambda: index.exact(question, policy.max_age))
-        if findings.hit or not question.is_comparable:
+            lookup.hit = await self._readers.run(lambda: index.exact(question, policy.max_age))
+        if lookup.hit or not question.is_comparable:
             return
         if policy.may_read and (least := policy.least_similarity):
-            hit, findings.veto = await self._searchers.run(
+            hit, lookup.veto = await self._searchers.run(
                 lambda: index.similar(question, least, policy.max_age)
             )
             if hit and await self._is_verified(question, hit):
-                findings.hit, findings.similar_answers = hit, 1
+                lookup.hit, lookup.similar_answers = hit, 1
                 return
-            findings.veto = "verifier" if hit else findings.veto
+            lookup.veto = "verifier" if hit else lookup.veto
         if policy.may_draft and not policy.only_if_cached:
-            findings.drafts, findings.similar_answers = await self._searchers.run(
+            lookup.drafts, lookup.similar_answers = await self._searchers.run(
                 lambda: self._drafts(index, question, clauses)
             )
 

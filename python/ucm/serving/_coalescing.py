@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from ucm.serving._answers import Findings, Keepsake
+from ucm.serving._answers import AnswerGetter, LookupResult
 from ucm.serving._index import Hit
 from ucm.serving._limiter import PriorityRequest
 from ucm.serving._policy import Policy
@@ -15,11 +15,11 @@ Piece = TypeVar("Piece")
 
 
 @dataclass
-class Ending(Generic[Piece]):
+class JobResult(Generic[Piece]):
     """The last pieces wait until the answer is stored, so that whoever asks again hits."""
 
     pieces: list[Piece]
-    keepsake: Keepsake
+    get_answer: AnswerGetter
 
 
 class Job(Protocol[Piece]):
@@ -31,14 +31,14 @@ class Job(Protocol[Piece]):
 
     def replay(self, hit: Hit) -> list[Piece]: ...
 
-    async def generate(self, drafts: list[int], emit: Callable[[Piece], None]) -> Ending[Piece]:
+    async def generate(self, drafts: list[int], emit: Callable[[Piece], None]) -> JobResult[Piece]:
         """Cancelling it aborts the engine's request."""
 
     def may_retry(self, error: Exception) -> bool: ...
 
 
 @dataclass(eq=False)
-class Flight(Generic[Piece]):
+class CoalescedRequest(Generic[Piece]):
     """Its readers each keep a place in `pieces`, so a slow one adds nothing to the memory."""
 
     job: Job[Piece]
@@ -46,7 +46,7 @@ class Flight(Generic[Piece]):
     key: Hashable | None  # under which others may join
     pieces: list[Piece] = field(default_factory=list)
     readers: set[str] = field(default_factory=set)
-    findings: Findings = field(default_factory=Findings)
+    lookup: LookupResult = field(default_factory=LookupResult)
     task: asyncio.Task[None] | None = None
     place: PriorityRequest | None = None
     started_at: float | None = None

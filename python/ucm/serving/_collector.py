@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from ucm.serving._coalescing import Flight, Piece
+from ucm.serving._coalescing import CoalescedRequest, Piece
 from ucm.serving._requests import RequestContext, RequestState
 
 
@@ -20,11 +20,11 @@ class CacheRequestOutputCollector(Generic[Piece]):
     """Made by the request manager, for one reader."""
 
     def __init__(
-        self, context: RequestContext, flight: Flight[Piece], close: Callable[[], None]
+        self, context: RequestContext, shared: CoalescedRequest[Piece], close: Callable[[], None]
     ) -> None:
-        self._context, self._flight, self._close = context, flight, close
+        self._context, self._shared, self._close = context, shared, close
         self._taken = 0
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def request_id(self) -> str:
@@ -32,39 +32,39 @@ class CacheRequestOutputCollector(Generic[Piece]):
 
     @property
     def state(self) -> RequestState:
-        is_running = self._flight.started_at is not None
+        is_running = self._shared.started_at is not None
         return self._context.outcome or RequestState("running" if is_running else "waiting")
 
     @property
     def metrics(self) -> dict[str, Any]:
         """Times are in seconds."""
-        context, flight, findings = self._context, self._flight, self._flight.findings
-        hit, question, policy = findings.hit, flight.job.question, flight.job.policy
+        context, shared, lookup = self._context, self._shared, self._shared.lookup
+        hit, question, policy = lookup.hit, shared.job.question, shared.job.policy
         now = context.ended_at or time.monotonic()
         is_kept = question and policy.may_store
         source = "miss" if is_kept or (question and policy.may_read) else "bypass"
         return {
             "processing_time": now - context.arrived_at,
-            "queue_time": 0 if hit else max(0, (flight.started_at or now) - context.arrived_at),
+            "queue_time": 0 if hit else max(0, (shared.started_at or now) - context.arrived_at),
             "time_to_first_token": (context.first_output_at or now) - context.arrived_at,
-            "retries": flight.retries,
+            "retries": shared.retries,
             "cache": hit.kind if hit else "shared" if context.is_follower else source,
             "cache_hit": hit is not None,
             "entry_id": hit.id if hit else question.key.hex() if question and is_kept else None,
             "similarity": hit.similarity if hit else None,
             "age": hit.age if hit else None,
-            "veto": findings.veto,
-            "nlp_processing_time": findings.seconds,
-            "has_conjunctions": findings.has_clauses,
-            "similar_answers_count": findings.similar_answers,
+            "veto": lookup.veto,
+            "nlp_processing_time": lookup.seconds,
+            "has_conjunctions": lookup.has_clauses,
+            "similar_answers_count": lookup.similar_answers,
         }
 
     async def get(self) -> ProcessedOutputs[Piece]:
         """All that has come since the last call. After those, raises the request's error."""
-        while self._taken == len(self._flight.pieces) and not self._context.outcome:
+        while self._taken == len(self._shared.pieces) and not self._context.outcome:
             await self._wait()
-        has_left = self.request_id not in self._flight.readers and self._context.error
-        pieces = [] if has_left else self._flight.pieces[self._taken :]
+        has_left = self.request_id not in self._shared.readers and self._context.error
+        pieces = [] if has_left else self._shared.pieces[self._taken :]
         self._taken += len(pieces)
         if self._context.error and not pieces:
             raise self._context.error
@@ -75,16 +75,16 @@ class CacheRequestOutputCollector(Generic[Piece]):
         self._close()
 
     async def _wait_until_accepted(self) -> None:
-        while not (self._flight.place or self._context.outcome):
+        while not (self._shared.place or self._context.outcome):
             await self._wait()
-        if self._context.error and not self._flight.place:
+        if self._context.error and not self._shared.place:
             raise self._context.error
 
     async def _wait(self) -> None:
-        self._news.clear()
-        await self._news.wait()
+        self._changed.clear()
+        await self._changed.wait()
 
     def _wake(self) -> None:
-        if self._flight.pieces and self._context.first_output_at is None:
+        if self._shared.pieces and self._context.first_output_at is None:
             self._context.first_output_at = time.monotonic()
-        self._news.set()
+        self._changed.set()

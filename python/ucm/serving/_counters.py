@@ -36,7 +36,7 @@ class RequestStats:
     error_rate: float  # of those that have ended
 
 
-class Tally:
+class RequestCounters:
     def __init__(self) -> None:
         self.arrived = self._retries = 0
         self._ends: Counter[str] = Counter()

@@ -14,7 +14,7 @@ from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind
 
 from ucm.integration.vllm._serving.served_model import extra_args_of
-from ucm.serving._coalescing import Ending
+from ucm.serving._coalescing import JobResult
 from ucm.serving._index import Hit
 from ucm.serving._outputs import Step, join
 from ucm.serving._policy import Policy
@@ -57,7 +57,7 @@ def question_of(prompt: Any, params: Any, tenant: str, model: bytes | None) -> Q
     return Question(tenant, model + salt, described, text)
 
 
-def _keepsake(steps: list[Step]) -> tuple[str, bytes] | None:
+def _get_answer(steps: list[Step]) -> tuple[str, bytes] | None:
     outputs = join(steps).outputs
     if any(each.finish_reason not in ("stop", "length") for each in outputs):
         return None
@@ -96,7 +96,7 @@ class Generation:
             ]
         return [Step([CompletionOutput(**entry) for entry in stored])]
 
-    async def generate(self, drafts: list[int], emit: Callable[[Step], None]) -> Ending[Step]:
+    async def generate(self, drafts: list[int], emit: Callable[[Step], None]) -> JobResult[Step]:
         params = copy.copy(self.params)
         params.output_kind = RequestOutputKind.DELTA
         if ours := extra_args_of(drafts, stores_kv=self.policy.may_store_kv):
@@ -113,7 +113,7 @@ class Generation:
                 steps.append(Step(output.outputs, output.prompt_logprobs))
                 if not output.finished:
                     emit(steps[-1])
-        return Ending(steps[-1:], lambda: _keepsake(steps))
+        return JobResult(steps[-1:], lambda: _get_answer(steps))
 
     def may_retry(self, error: Exception) -> bool:
         cause = error.__cause__ or error

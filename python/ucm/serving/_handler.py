@@ -10,7 +10,7 @@ from pydantic import Field
 
 from ucm._errors import BadInputError
 from ucm._settings.serving import MAX_SECONDS, Seconds, ServingSettings
-from ucm.serving._answers import Answers, load_helpers
+from ucm.serving._answers import Answers, load_models
 from ucm.serving._collector import CacheRequestOutputCollector
 from ucm.serving._manager import CacheRequestManager
 from ucm.serving._outputs import RequestOutput, Step, join
@@ -89,7 +89,7 @@ class NLPEnhancedVLLMHandler:
         async with self._turning:
             if self.request_manager_v2.is_running:
                 return
-            await asyncio.to_thread(load_helpers, self.config)
+            await asyncio.to_thread(load_models, self.config)
             if self._owns_engine:
                 config = self.config
                 self.vllm_engine = served_model.start_engine(

@@ -13,7 +13,7 @@ class PriorityRequest:
     turn: asyncio.Future[None]
 
 
-class Gate:
+class ConcurrencyLimiter:
     def __init__(self, limit: int, queue_size: int) -> None:
         self._limit, self._queue_size = limit, queue_size
         self.running: set[PriorityRequest] = set()

@@ -11,11 +11,11 @@ from ucm._metrics import registry
 from ucm._rate_limit import warn_limited
 from ucm._settings.serving import ServingSettings
 from ucm.logger import init_logger
-from ucm.serving._answers import Answers, Findings
-from ucm.serving._coalescing import Ending, Flight, Job, Piece
+from ucm.serving._answers import Answers, LookupResult
+from ucm.serving._coalescing import CoalescedRequest, Job, JobResult, Piece
 from ucm.serving._collector import CacheRequestOutputCollector
-from ucm.serving._counters import RequestStats, Tally
-from ucm.serving._limiter import Gate
+from ucm.serving._counters import RequestCounters, RequestStats
+from ucm.serving._limiter import ConcurrencyLimiter
 from ucm.serving._processor import CacheOutputProcessor
 from ucm.serving._requests import (
     NotCachedError,
@@ -36,11 +36,11 @@ class CacheRequestManager:
 
     def __init__(self, settings: ServingSettings, processor: CacheOutputProcessor) -> None:
         self._settings, self._processor = settings, processor
-        self._gate = Gate(0, 0)
+        self._limiter = ConcurrencyLimiter(0, 0)
         self._answers: Answers | None = None
-        self._joinable: dict[Hashable, Flight[Any]] = {}
+        self._joinable: dict[Hashable, CoalescedRequest[Any]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._tally = Tally()
+        self._counters = RequestCounters()
         self._publish: Callable[[], None] = lambda: None
         self._next_report: asyncio.TimerHandle | None = None
 
@@ -49,7 +49,7 @@ class CacheRequestManager:
         return self._processor.is_running
 
     def get_stats(self) -> RequestStats:
-        return self._tally.stats(len(self._gate.running), len(self._gate.waiting))
+        return self._counters.stats(len(self._limiter.running), len(self._limiter.waiting))
 
     def cancel(self, request_id: str) -> bool:
         """False if the request is unknown or has ended."""
@@ -61,15 +61,15 @@ class CacheRequestManager:
         """`publish` shows this process's metrics."""
         self._answers, self._publish = answers, publish
         limit = self._settings.max_concurrent or engine_limit
-        self._gate = Gate(limit, self._settings.max_queue_size)
+        self._limiter = ConcurrencyLimiter(limit, self._settings.max_queue_size)
         self._processor.is_running = True
         self._report()
 
     def _report(self) -> None:
         if self._next_report:
             self._next_report.cancel()
-        registry.note("requests_running", len(self._gate.running))
-        registry.note("requests_queued", len(self._gate.waiting))
+        registry.note("requests_running", len(self._limiter.running))
+        registry.note("requests_queued", len(self._limiter.waiting))
         self._publish()
         if self.is_running:
             self._next_report = asyncio.get_running_loop().call_later(_REPORT_PERIOD, self._report)
@@ -89,14 +89,14 @@ class CacheRequestManager:
         """Returns once the request has hit or has a place. The caller closes the collector."""
         if not self.is_running:
             raise RequestCancelledError("the request layer is not running: await start() first")
-        self._tally.arrived += 1
+        self._counters.arrived += 1
         context = RequestContext(uuid.uuid4().hex, priority)
-        flight = self._board(job, context)
+        shared = self._coalesce(job, context)
         collector = CacheRequestOutputCollector(
-            context, flight, functools.partial(self._close, context.request_id)
+            context, shared, functools.partial(self._close, context.request_id)
         )
         self._processor._collectors[context.request_id] = collector
-        flight.readers.add(context.request_id)
+        shared.readers.add(context.request_id)
         collector._wake()
         if limits := [each for each in (timeout, self._settings.request_timeout) if each]:
             context.deadline = asyncio.get_running_loop().call_later(
@@ -109,81 +109,81 @@ class CacheRequestManager:
             raise
         return collector
 
-    def _board(self, job: Job[Piece], context: RequestContext) -> Flight[Piece]:
+    def _coalesce(self, job: Job[Piece], context: RequestContext) -> CoalescedRequest[Piece]:
         # A step of priority is a head start in time, so whoever waits long enough goes first.
         rank = context.arrived_at - context.priority * self._settings.ageing_seconds
         key = None
         if self._settings.features.enable_cache_deduplication and job.policy.may_reuse:
             key = job.question and (job.question.key, job.policy, job.form)
-        if flight := self._joinable.get(key):
+        if shared := self._joinable.get(key):
             context.is_follower = True
-            flight.rank = min(flight.rank, rank)
-            if flight.place:
-                self._gate.promote(flight.place, rank)
-            return flight
-        flight = Flight(job, rank, key)
+            shared.rank = min(shared.rank, rank)
+            if shared.place:
+                self._limiter.promote(shared.place, rank)
+            return shared
+        shared = CoalescedRequest(job, rank, key)
         if key:
-            self._joinable[key] = flight
-        flight.task = asyncio.create_task(self._fly(flight))
-        self._tasks.add(flight.task)
-        flight.task.add_done_callback(self._tasks.discard)
-        return flight
+            self._joinable[key] = shared
+        shared.task = asyncio.create_task(self._run(shared))
+        self._tasks.add(shared.task)
+        shared.task.add_done_callback(self._tasks.discard)
+        return shared
 
-    async def _fly(self, flight: Flight[Piece]) -> None:
+    async def _run(self, shared: CoalescedRequest[Piece]) -> None:
         error = None
         try:
-            self._processor._process(flight, await self._answer(flight))
+            self._processor._process(shared, await self._answer(shared))
         except Exception as failure:
             error = failure
         except asyncio.CancelledError:  # if not by us, there are readers to tell
             error = RequestCancelledError("the request's task was cancelled")
-        self._refuse_followers(flight)
-        for request_id in flight.readers:
-            self._settle(self._processor._collectors[request_id], error)
+        self._refuse_followers(shared)
+        for request_id in shared.readers:
+            self._finish(self._processor._collectors[request_id], error)
 
-    async def _answer(self, flight: Flight[Piece]) -> list[Piece]:
+    async def _answer(self, shared: CoalescedRequest[Piece]) -> list[Piece]:
         """Returns the last pieces."""
-        job, answers = flight.job, self._answers
+        job, answers = shared.job, self._answers
         assert answers
         if job.question:
-            flight.findings = await answers.find(job.question, job.policy)
-        if hit := flight.findings.hit:
+            shared.lookup = await answers.find(job.question, job.policy)
+        if hit := shared.lookup.hit:
             try:
                 return job.replay(hit)
             except Exception as error:
                 warn_limited(logger, "a stored answer is unreadable (%s)", type(error).__name__)
-                flight.findings = Findings()
+                shared.lookup = LookupResult()
         if job.policy.only_if_cached:
             raise NotCachedError("no answer is cached, and the request says only-if-cached")
-        flight.place = self._gate.enter(flight.rank)
+        shared.place = self._limiter.enter(shared.rank)
         try:
-            self._processor._process(flight, [])
-            await flight.place.turn
-            flight.started_at = time.monotonic()
-            ending = await self._generate(flight)
+            self._processor._process(shared, [])
+            await shared.place.turn
+            shared.started_at = time.monotonic()
+            result = await self._generate(shared)
         finally:
-            self._gate.leave(flight.place)
+            self._limiter.leave(shared.place)
         if job.question and job.policy.may_store:
-            await answers.keep(job.question, job.policy, ending.keepsake)
-        return ending.pieces
+            await answers.keep(job.question, job.policy, result.get_answer)
+        return result.pieces
 
-    async def _generate(self, flight: Flight[Piece]) -> Ending[Piece]:
+    async def _generate(self, shared: CoalescedRequest[Piece]) -> JobResult[Piece]:
         while True:
             try:
-                return await flight.job.generate(
-                    flight.findings.drafts, lambda piece: self._processor._process(flight, [piece])
+                return await shared.job.generate(
+                    shared.lookup.drafts, lambda piece: self._processor._process(shared, [piece])
                 )
             except Exception as error:
-                is_last = flight.retries >= self._settings.max_retry_attempts
-                if flight.pieces or is_last or not flight.job.may_retry(error):
+                is_last = shared.retries >= self._settings.max_retry_attempts
+                if shared.pieces or is_last or not shared.job.may_retry(error):
                     raise
-            flight.retries += 1
-            self._tally.note_retry()
+            shared.retries += 1
+            self._counters.note_retry()
             await asyncio.sleep(self._settings.retry_delay_seconds)
 
-    def _refuse_followers(self, flight: Flight[Any]) -> None:
-        if self._joinable.get(flight.key) is flight:
-            del self._joinable[flight.key]
+    def _refuse_followers(self, shared: CoalescedRequest[Any]) -> None:
+        if self._joinable.get(shared.key) is shared:
+            del self._joinable[shared.key]
 
     def _expire(self, collector: CacheRequestOutputCollector[Any], seconds: float) -> None:
         message = f"the request was still {collector.state.value} at its deadline of {seconds:g} s"
@@ -197,15 +197,15 @@ class CacheRequestManager:
         """The generation goes on while any other request reads it."""
         if collector._context.outcome:
             return False
-        flight = collector._flight
-        flight.readers.remove(collector.request_id)
-        self._settle(collector, error)
-        if not flight.readers and flight.task:
-            self._refuse_followers(flight)
-            flight.task.cancel()
+        shared = collector._shared
+        shared.readers.remove(collector.request_id)
+        self._finish(collector, error)
+        if not shared.readers and shared.task:
+            self._refuse_followers(shared)
+            shared.task.cancel()
         return True
 
-    def _settle(self, collector: CacheRequestOutputCollector[Any], error: Exception | None) -> None:
+    def _finish(self, collector: CacheRequestOutputCollector[Any], error: Exception | None) -> None:
         context = collector._context
         if context.deadline:
             context.deadline.cancel()
@@ -215,7 +215,7 @@ class CacheRequestManager:
         else:
             is_cancelled = isinstance(error, RequestCancelledError)
             context.outcome = RequestState.CANCELLED if is_cancelled else RequestState.FAILED
-        self._tally.note_end(error, collector.metrics)
+        self._counters.note_end(error, collector.metrics)
         collector._wake()
         if self._settings.features.enable_detailed_logging:
             outcome = context.outcome.value

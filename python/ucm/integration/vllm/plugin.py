@@ -38,9 +38,9 @@ def _prepare(engine_args: Any) -> None:
         make_way_for_the_engine(pool_directory(config.store))
         if settings := config.serving:
             from ucm.integration.vllm._serving import drafts
-            from ucm.serving._answers import load_helpers
+            from ucm.serving._answers import load_models
 
-            load_helpers(settings)
+            load_models(settings)
             if settings.features.enable_drafts:
                 drafts.switch_on(engine_args, settings.draft_tokens)
             api_server.while_building_app(_add_middleware)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Hashable
 
 from ucm.integration.vllm._serving.served_model import ServedModel, extra_args_of
-from ucm.serving._coalescing import Ending
+from ucm.serving._coalescing import JobResult
 from ucm.serving._http import replies
 from ucm.serving._http.asgi import (
     EVENTS,
@@ -91,7 +91,7 @@ class Forwarding:
     ) -> None:
         """`prompt` is what a chat's template made for the question's key."""
         self._app, self._model, self._scope, self._raw, self._body = app, model, scope, raw, body
-        self._upsets = model.upsets
+        self._interruptions = model.interruptions
         self.question, self.policy, self._prompt = question, policy, prompt
         options, is_forced = body.get("stream_options") or {}, model.always_sends_usage
         self._is_stream = bool(body.get("stream"))
@@ -114,7 +114,7 @@ class Forwarding:
         )
         return [Head(200, [(b"content-type", EVENTS + b"; charset=utf-8")]), *events]
 
-    async def generate(self, drafts: list[int], emit: Callable[[Piece], None]) -> Ending[Piece]:
+    async def generate(self, drafts: list[int], emit: Callable[[Piece], None]) -> JobResult[Piece]:
         changes: Body = {}
         if self._body and (ours := extra_args_of(drafts, stores_kv=self.policy.may_store_kv)):
             changes["vllm_xargs"] = (self._body.get("vllm_xargs") or {}) | ours
@@ -127,8 +127,8 @@ class Forwarding:
         if exchange.code != 200:
             raise RefusalError(exchange.code, [*exchange.held, *whole])
         if self.policy.may_store and await self._has_another_prompt():
-            return Ending([*exchange.held, *whole], lambda: None)
-        return Ending([*exchange.held, *whole], lambda: self._keepsake(exchange))
+            return JobResult([*exchange.held, *whole], lambda: None)
+        return JobResult([*exchange.held, *whole], lambda: self._get_answer(exchange))
 
     def may_retry(self, error: Exception) -> bool:
         is_passing = isinstance(error, RefusalError) and error.code in (500, 503)
@@ -158,11 +158,11 @@ class Forwarding:
             route.cancel()
             raise
 
-    def _keepsake(self, exchange: _Exchange) -> tuple[str, bytes] | None:
+    def _get_answer(self, exchange: _Exchange) -> tuple[str, bytes] | None:
         whole = b"".join(exchange.parts)
-        if self._model.upsets != self._upsets:
+        if self._model.interruptions != self._interruptions:
             return None
         if exchange.head.is_stream and not whole.endswith(replies.DONE):
             return None
         reply = replies.from_events(whole) if exchange.head.is_stream else json.loads(whole)
-        return replies.keepsake(reply, choices_of(self._body))
+        return replies.get_answer(reply, choices_of(self._body))

@@ -100,7 +100,7 @@ class Middleware:
             entry_id = None if path == _ANSWERS else path.removeprefix(f"{_ANSWERS}/")
             return await self._delete(scope, Responder(send), entry_id)
         if method == "POST" and path in _MAY_ABORT and _is_route(scope, path):
-            self._model.upsets += 1
+            self._model.interruptions += 1
         return await self._app(scope, receive, send)
 
     async def _live(self, scope: Message, receive: Receive, send: Send) -> None:

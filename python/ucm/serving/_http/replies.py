@@ -93,7 +93,7 @@ def _without(fields: Reply, *names: str) -> Reply:
     return {name: value for name, value in fields.items() if name not in names}
 
 
-def keepsake(reply: Reply, wanted_choices: int) -> tuple[str, bytes] | None:
+def get_answer(reply: Reply, wanted_choices: int) -> tuple[str, bytes] | None:
     """A stream says nothing of a choice that was aborted before its first token."""
     choices = reply["choices"]
     if sum(choice.get("finish_reason") in _COMPLETE for choice in choices) != wanted_choices:

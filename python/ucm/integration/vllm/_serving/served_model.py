@@ -122,7 +122,7 @@ class ServedModel:
         self.max_running = config.scheduler_config.max_num_seqs * replicas
         flags = _server_flags(state.args) if state else {}
         self.always_sends_usage = bool(flags.get("enable_force_include_usage"))
-        self.upsets = 0  # grows whenever the answers under way may be spoilt
+        self.interruptions = 0  # grows whenever the answers under way may be spoilt
         self._weights = ServedWeights(
             engine,
             is_static=self._ucm.options.static_weights,
