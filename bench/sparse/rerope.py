@@ -83,7 +83,7 @@ def _quality(workspace: Workspace, cases: Sequence[Case]) -> Iterator[Figure]:
 
 
 def _times(workspace: Workspace, prompt: Sequence[int], rounds: int) -> Iterator[Figure]:
-    """One run gives both times, so `interleave` only plan the runs."""
+    """One run gives both times, so `interleave` only orders the runs."""
     runs: dict[str, list[tuple[float, float]]] = {"dense": [], "ReRoPE": []}
 
     def run(name: str, engine: Engine) -> float:

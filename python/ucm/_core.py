@@ -191,7 +191,7 @@ class Store:
     def dump(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
         return self._start(_native.dump, layout, blocks, memory)
 
-    def park(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
+    def offload(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
         """As src/python_abi.h describes."""
         return self._start(_native.offload, layout, blocks, memory)
 

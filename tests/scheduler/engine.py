@@ -27,7 +27,7 @@ from tests.scheduler.script import Script
 from tests.scheduler.worker import ScriptedWorker
 from ucm._ids import split_ids
 from ucm._prefix.messages import Timing
-from ucm._prefix.scheduler.policy import Offer, Policy
+from ucm._prefix.scheduler.policy import LoadOptions, Policy
 from ucm.integration.vllm._identity.chains import RequestChain
 from ucm.integration.vllm.ucm_connector import UCMDirectConnector
 
@@ -310,7 +310,7 @@ class Engine:
     def slow_down_the_disk(self):
         """In the policy's mind, for which a byte now takes a second."""
         policy = self.ucm._side.scheduler.load_planner.policy
-        Policy.begin_load(policy, "slow", Offer(0, np.array([1]), np.array([[0.0, 1.0]])))
+        Policy.begin_load(policy, "slow", LoadOptions(0, np.array([1]), np.array([[0.0, 1.0]])))
         policy.note_load("slow", Timing([0, 1], 1, 1, was_late=True))
         policy.end_load("slow")
 

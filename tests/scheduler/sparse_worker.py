@@ -98,9 +98,9 @@ class _LateCache:
         self.stats = store.stats
         self.loads_under_way, self.copy_polls = 0, None
 
-    def park(self, *arguments):
+    def offload(self, *arguments):
         self._engine.counts["copies"] += 1
-        return _LateCopy(self._store.park(*arguments), self.copy_polls or self._polls())
+        return _LateCopy(self._store.offload(*arguments), self.copy_polls or self._polls())
 
     def load(self, layout, blocks, memory):
         words = self._worker.caches[memory.first_shard].words

@@ -13,7 +13,7 @@ from harness.workspace import temporary_workspace
 from tests.scheduler.blend_engine import SEPARATOR, BlendEngine
 from tests.scheduler.sparse_engine import MAX_LENGTH
 from tests.scheduler.sparse_worker import BLOCK
-from tests.scheduler.test_outcomes import outcome
+from tests.scheduler.test_hit_stats import outcome
 from tests.scheduler.test_random_workloads import SEEDS
 from tests.scheduler.test_sparse_framework import impl
 from ucm.integration.vllm._sparse.blend import chunk_prefills

@@ -7,7 +7,7 @@ import pytest
 from harness.cli import ucm
 from tests.scheduler.script import prompt_of
 from tests.scheduler.test_hand_off import KINDS, decode, host, prefill  # noqa: F401
-from tests.scheduler.test_outcomes import pin
+from tests.scheduler.test_hit_stats import pin
 from tests.scheduler.test_weight_updates import run_without_a_reset
 
 PROMPT = prompt_of("purged", 75)

@@ -9,7 +9,7 @@ import torch
 
 from tests.scheduler import extras
 from tests.scheduler.script import prompt_of
-from tests.scheduler.test_outcomes import outcome
+from tests.scheduler.test_hit_stats import outcome
 from ucm._weights import fingerprints
 from ucm.integration.vllm._connector import connector
 from ucm.integration.vllm._identity import model_digest, namespaces, tracker

@@ -139,8 +139,8 @@ class Mooncake(Medium):
 
     def write(self, transfers: list[Transfer]) -> list[int]:
         batch = _Batch(transfers)
-        if doubtful := [each.key for each in transfers if each.replace]:
-            self.remove(doubtful)  # a put keeps the old value
+        if replaced := [each.key for each in transfers if each.replace]:
+            self.remove(replaced)  # a put keeps the old value
         with self._client.calling() as store:
             batch.step(lambda some: self._put(store, some), 0)
             batch.retry(lambda some: self._put(store, some), _FULL, _EVICTION_SECONDS)

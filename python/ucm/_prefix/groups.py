@@ -1,4 +1,4 @@
-"""An engine's KV-cache groups, and where their records end. It knows nothing of vLLM."""
+"""An engine's KV-cache groups, and where their records end."""
 
 import enum
 import math

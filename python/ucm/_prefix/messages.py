@@ -48,7 +48,7 @@ class SparseStep(NamedTuple):
 
 @dataclass
 class Plan:
-    """One step's orders, the same for every worker."""
+    """One step's work, the same for every worker."""
 
     loads: dict[str, Load] = field(default_factory=dict)  # by request
     saves: dict[int, TransferSpec] = field(default_factory=dict)  # by a number of their own
@@ -60,7 +60,7 @@ class Plan:
     adapter_files: dict[Path, int] = field(default_factory=dict)
     hosts_to_hash: frozenset[str] = frozenset()  # whose workers report their weights' digest
     sparse: SparseStep | None = None
-    blend: Any = None  # its own orders
+    blend: Any = None  # Blend's own plan
 
 
 class FailedLoad(NamedTuple):
@@ -90,7 +90,9 @@ class Report:
     weights_digests: dict[str, bytes] = field(default_factory=dict)  # by host; empty if unknown
     sparse_report: object = None
     blend_report: object = None
-    failed_requests: list[str] = field(default_factory=list)  # by a sparse method's word
+    failed_requests: list[str] = field(
+        default_factory=list
+    )  # whose output a sparse method discards
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ class Answers:
             logger.warning("no answer is cached: %s", error)
         # Apart, so that an exact hit waits for no embedding.
         self._readers, self._searchers = _BoundedPool(2, "answers"), _BoundedPool(2, "searches")
-        self._verifiers, self._writer = _BoundedPool(4, "verifier"), _BoundedPool(1, "keeper")
+        self._verifiers, self._writer = _BoundedPool(4, "verifier"), _BoundedPool(1, "writer")
 
     async def close(self) -> None:
         if writes := list(map(asyncio.wrap_future, self._writer.pending.copy())):

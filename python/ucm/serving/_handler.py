@@ -41,9 +41,9 @@ async def _read(collector: _Collector, prompt: Any, kind: str) -> AsyncIterator[
     steps: list[Step] = []
     finished = False
     while not finished:
-        news = await collector.get()
-        steps += news.pieces
-        finished = news.finished
+        outputs = await collector.get()
+        steps += outputs.pieces
+        finished = outputs.finished
         if finished:
             collector.close()  # a caller that breaks out of its loop now never resumes this one
         if finished or kind != "FINAL_ONLY":

@@ -1,4 +1,4 @@
-"""A request's life: sharing, lookup, its turn, retries, its deadline and its end."""
+"""Takes a request through coalescing, lookup, the queue, retries and its deadline."""
 
 import asyncio
 import functools

@@ -39,7 +39,7 @@ class StepPlan(UcmSparseMetadata):
 
 
 class OffloadReport(NamedTuple):
-    """Each worker answers each park once."""
+    """Each worker reports on each copy once."""
 
     sequence: int
     is_pinned: bool

@@ -49,7 +49,7 @@ class Load:
         cause = os.strerror(errno.EIO if results is None else -results.min())
         warn_limited(logger, "an offloaded block failed to load (%s): computing it again", cause)
         failed = np.ones(len(self.block_ids), np.bool_) if results is None else results < 0
-        with torch.inference_mode():  # damaged bytes may read as NaN in a block's next sequence
+        with torch.inference_mode():  # damaged bytes may read as NaN in a block's next use
             index = upload(np.array(self.block_ids)[failed], self.pages.device)
             self.pages.index_fill_(0, index, 0)
         ends = np.cumsum([count for _, count in self.owners])
@@ -68,7 +68,7 @@ class Offload:
         self._copies: dict[int, _Copy] = {}
         self._unreported: list[int] = []
 
-    def park(self, sequence: int, block_ids: Sequence[int]) -> None:
+    def start_copy(self, sequence: int, block_ids: Sequence[int]) -> None:
         ids = os.urandom(ID_BYTES * len(block_ids))
         copying = sum(
             len(self._copies[each].ids) for each in self._unreported if each in self._copies
@@ -77,7 +77,7 @@ class Offload:
         try:
             if self._has_room(copying + len(block_ids)):
                 blocks = Blocks(ids, used_at_ns=_LONG_AGO_NS)
-                task = self._store.park(self._layout, blocks, self._memory(block_ids))
+                task = self._store.offload(self._layout, blocks, self._memory(block_ids))
                 self._copies[sequence] = _Copy(
                     np.frombuffer(ids, np.uint8).reshape(-1, ID_BYTES), task
                 )
@@ -115,8 +115,8 @@ class Offload:
         return Load(task, owners, self._pages.segments[layer], block_ids)
 
     def wait_for_copies(self) -> None:
-        for park in self._copies.values():
-            park.task.wait()
+        for copy in self._copies.values():
+            copy.task.wait()
 
     def _conclude(self, sequence: int) -> bool:
         """Other processes may have pinned at the same time, so the room is checked again."""

@@ -1,4 +1,4 @@
-"""The hooks of a sparse method. One object of its class sequences in the scheduler, and one in each
+"""The hooks of a sparse method. One object of its class lives in the scheduler, and one in each
 worker. docs/sparse.md gives the order of the calls."""
 # ruff: noqa: B027
 
@@ -137,7 +137,7 @@ class UcmSparseBase(ABC):
         self._sparse_metadata = None
 
     def take_failed_requests(self) -> Collection[str]:
-        """Those whose output of this step is void. They are preempted, and computed again."""
+        """Those whose output of this step must be discarded. They are preempted, and computed again."""
         return ()
 
     def take_report(self) -> object:

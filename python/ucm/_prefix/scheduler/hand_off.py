@@ -1,4 +1,4 @@
-"""What a prefiller hands to a decoder, and how long that waits for it. It knows nothing of vLLM."""
+"""What a prefiller hands to a decoder, and how long that waits for it."""
 
 import hashlib
 import sys
@@ -22,7 +22,7 @@ _BACKOFF_DEADLINES = 4
 
 
 class HandOffTicket(NamedTuple):
-    """A prefiller's word that a prompt's leading tokens are on their way to the last tier."""
+    """Tells a decoder that a prompt's leading tokens are on their way to the last tier."""
 
     cache: str  # equal for engines that can load each other's records
     tokens: int
@@ -31,7 +31,7 @@ class HandOffTicket(NamedTuple):
 
 @dataclass(frozen=True)
 class HandOffRole:
-    """A request's part: to hand its prompt off, or else to wait for it."""
+    """Whether a request hands its prompt off or waits for it."""
 
     prompt_tokens: int
     hands_off: bool = False
@@ -216,7 +216,7 @@ class HandOffs:
                 return None
             if ticket == ours and ours.tokens:
                 return HandOffWait(ours.tokens, self._timeout, None)
-        # No word of this prompt. Of a request with several, vLLM answers only for the first.
+        # No ticket for this prompt. Of a request with several, vLLM answers only for the first.
         return (
             HandOffWait(end, self._timeout, self._wait_backoff)
             if self._wait_backoff.admits()

@@ -1,4 +1,4 @@
-"""Logs and counts where a prompt's tokens came from, and why the rest missed. Nothing of vLLM."""
+"""Logs and counts where a prompt's tokens came from, and why the rest missed."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,6 @@
-"""Keeps loads from deadlocking the engine's block pool. It knows nothing of vLLM.
+"""Keeps loads from deadlocking the engine's block pool.
 
-From the start of its load until it runs, a request is loading: it holds blocks and cannot be
+From the start of its load until it runs, a request holds blocks and cannot be
 preempted. vLLM reserves what loading requests still need, but too little for groups that drop
 blocks, and nothing for a load that fails. So they could fill the pool with none able to go on.
 """
@@ -50,7 +50,7 @@ class LoadAdmission:
         return BlockNeeds(loading, computing)
 
     def has_room(self, needs: BlockNeeds) -> bool:
-        """Whether each loading request could then run, while the others stay loading."""
+        """Whether each loading request could then run, while the others keep their blocks."""
         if self._keeps_all or not self._loading:
             return True
         everyone = [*self._loading.values(), needs]

@@ -1,4 +1,4 @@
-"""What a hit would cost to load, wherever it were cut. It knows nothing of vLLM."""
+"""What a hit would cost to load, wherever it were cut."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

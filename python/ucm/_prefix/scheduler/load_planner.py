@@ -1,4 +1,4 @@
-"""How much of each hit is loaded, and what is fetched ahead for it. It knows nothing of vLLM."""
+"""How much of each hit is loaded, and what is fetched ahead for it."""
 
 import operator
 import socket

@@ -1,4 +1,4 @@
-"""Prompts that requests have asked to keep in Cache. It knows nothing of vLLM."""
+"""Prompts that requests have asked to keep in Cache."""
 
 import math
 import os

@@ -1,6 +1,6 @@
-"""Load or recompute, by the measured speeds of tiers and engine. It knows nothing of vLLM.
+"""Load or recompute, by the measured speeds of tiers and engine.
 
-Sizes are one rank's bytes, by tier. Whatever is in doubt is loaded, which also spares the device.
+Sizes are one rank's bytes, by tier. Where the speeds are close, it loads, which also spares the device.
 """
 
 import math
@@ -122,7 +122,7 @@ class Policy:
         return max([now, *(load.due for load in self._loads.values())]) - now
 
     def _learn(self, tier: int, timing: Timing) -> None:
-        """Good news counts at once. Bad news counts by half, unless it cost a load."""
+        """A faster time counts at once. A slower one counts by half, unless it cost a load."""
         if tier < self._first_lower:
             return
         costs = self._costs()

@@ -1,4 +1,4 @@
-"""Brings the hits of waiting requests into Cache. It knows nothing of vLLM.
+"""Brings the hits of waiting requests into Cache.
 
 It has a thread, because the scheduler's is away for a whole step at a time.
 """
@@ -79,7 +79,7 @@ class Prefetcher:
             self._changed.notify()
 
     def probe(self, hit: Hit, start: int) -> None:
-        """Times a few records of a hit that was too slow to load, in case its tier has mended."""
+        """Times a few records of a hit that was too slow to load, in case its tier has recovered."""
         if time.monotonic() < self._next_probe:
             return
         if piece := next((each for each in self._cut(hit, start) if not each.is_in_cache), None):

@@ -1,4 +1,4 @@
-"""How long the engine takes to compute a run of tokens, by its own steps. Nothing of vLLM."""
+"""How long the engine takes to compute a run of tokens, by its own steps."""
 
 import functools
 import itertools

@@ -1,5 +1,5 @@
-"""Follows where the records of this engine's requests are, and tells of each change. It asks the
-store, since other processes evict them too. It knows nothing of vLLM."""
+"""Follows where the records of this engine's requests are, and reports each change. It asks the
+store, since other processes evict them too."""
 
 import enum
 import errno
@@ -21,7 +21,7 @@ logger = init_logger(__name__)
 
 MOST_BLOCKS = 1 << 18
 _FIRST_PAUSE = 0.01
-_URGENT_SECONDS = 1.0  # that an engine with no requests goes on stepping for a run's news
+_URGENT_SECONDS = 1.0  # that an engine with no requests goes on stepping to publish a run
 _AWAITED_SECONDS = 60.0
 _SWEEP_PERIOD = 1.0
 _SWEEP_RECORDS = 4096
@@ -108,7 +108,7 @@ class RecordWatcher:
 
     def has_changes_soon(self) -> bool:
         recently = time.monotonic() - _URGENT_SECONDS
-        # In the order in which news passes through them.
+        # In the order in which a run passes through them.
         return (
             any(each.since > recently for each in list(self._arrivals)[-1:])
             or any(each.since > recently for each in self._awaited[-1:])
@@ -222,21 +222,21 @@ class RecordWatcher:
         cached = [record for record in some if Medium.CPU in record.media]
         for record in self._find(cached, Medium.CPU, where=_is_miss):
             self._withdraw(record, Medium.CPU)
-        doubted = self._doubted([record for record in some if Medium.STORAGE in record.media])
-        for record in self._find(doubted, Medium.STORAGE, where=_is_miss, may_wait=True):
+        stale = self._stale([record for record in some if Medium.STORAGE in record.media])
+        for record in self._find(stale, Medium.STORAGE, where=_is_miss, may_wait=True):
             self._withdraw(record, Medium.STORAGE)
 
-    def _doubted(self, records: list[_Record]) -> list[_Record]:
+    def _stale(self, records: list[_Record]) -> list[_Record]:
         """Those that a disk's index has just lost, and others each time that their age doubles."""
         remembered = set(self._find(records, Medium.STORAGE, where=_is_hit))
-        now, doubted = time.monotonic(), []
+        now, stale = time.monotonic(), []
         for record in records:
             is_due = now - record.asked > min(record.asked - record.used, _LONGEST_UNASKED)
             if record not in remembered and (is_due or record.is_remembered):
                 record.asked = now
-                doubted.append(record)
+                stale.append(record)
             record.is_remembered = record in remembered
-        return doubted
+        return stale
 
     def _find(
         self,

@@ -1,4 +1,4 @@
-"""The saves that are planned or under way, and the blocks that they hold. Nothing of vLLM."""
+"""The saves that are planned or under way, and the blocks that they hold."""
 
 import itertools
 import sys

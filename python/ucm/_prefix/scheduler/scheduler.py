@@ -1,4 +1,4 @@
-"""Each request's way through lookup, load, run and save. It knows nothing of vLLM."""
+"""Each request's way through lookup, load, run and save."""
 
 import sys
 import time
@@ -204,7 +204,7 @@ class Scheduler:
         return (request.fork, request.prompt_end) if request and request.options.saves else (0, 0)
 
     def longest_hit(self, request_id: str) -> int:
-        """After a match. A longer hit would remove the engine without blocks to hand off."""
+        """After a match. A longer hit would leave the engine without blocks to hand off."""
         request = self._requests.get(request_id)
         return request.sender.longest_hit if request and request.sender else sys.maxsize
 
@@ -496,7 +496,7 @@ class Scheduler:
                 continue
             table = table_of[group.table]
             if NULL_BLOCK in table[run.start : run.stop]:
-                request.sender = None  # so nothing is promised
+                request.sender = None  # so no ticket is given
                 return
             blocks = self._geometry.cut(chain, group, run.start, run.stop)
             self._save_group(request, chain, group, run.start, table)  # those before the window

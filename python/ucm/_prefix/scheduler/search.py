@@ -1,4 +1,4 @@
-"""Finds the longest prefix that every group and rank has stored. It knows nothing of vLLM."""
+"""Finds the longest prefix that every group and rank has stored."""
 
 import errno
 import time

@@ -1,4 +1,4 @@
-"""Loads that land a layer at a time, while the forward pass runs. It knows nothing of vLLM."""
+"""Loads that land a layer at a time, while the forward pass runs."""
 
 import errno
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""One request's load on one rank: its transfers, and how long they take. Nothing of vLLM."""
+"""One request's load on one rank: its transfers, and how long they take."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ class RunningLoad:
             transfer.cancel()
 
     def check_deadlines(self, now: float) -> None:
-        """For the oldest load with a deadlines, which was still running at `now`."""
+        """For the oldest load with deadlines, which was still running at `now`."""
         if self.is_late or not self.deadlines or not self.may_land():
             return
         self.turn = now if self.turn is None else self.turn

@@ -1,4 +1,4 @@
-"""Carries out the scheduler's plans on one rank. It knows nothing of vLLM."""
+"""Carries out the scheduler's plans on one rank."""
 
 import errno
 import os

@@ -34,13 +34,13 @@ class Responder:
     async def relay(self, collector: CacheRequestOutputCollector[Piece], reply_id: str) -> None:
         """`reply_id` replaces that of a reply which was made for another request."""
         while True:
-            news = await collector.get()
+            outputs = await collector.get()
             if self._head is None:
                 metrics = collector.metrics
                 self._more_headers = _cache_headers(metrics)
                 self._own_id = None if metrics["cache"] in ("miss", "bypass") else reply_id
-            await self._pass_on(news.pieces, is_last=news.finished)
-            if news.finished:
+            await self._pass_on(outputs.pieces, is_last=outputs.finished)
+            if outputs.finished:
                 return
 
     async def finish(self, pieces: list[Piece]) -> None:

@@ -59,7 +59,7 @@ class Events:
         self._requests[request_id] = _Request(chain)
 
     def advance(self, request: Any, computed: int) -> None:
-        """A prompt's blocks are published of while its answer is still being generated."""
+        """A prompt's blocks are published while its answer is still being generated."""
         state = self._requests.get(request.request_id)
         prompt_end = self._geometry.reusable(request.num_prompt_tokens)
         if state and state.published < prompt_end <= computed:

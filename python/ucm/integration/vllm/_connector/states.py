@@ -28,7 +28,7 @@ class States:
         """After a match. vLLM ends a step and keeps a state at `shared_prefix_boundary`, which it
         has just set from its own cache alone."""
         # Up to 0.32, vLLM's CPU build puts its default back here once the engine is up. Steps would
-        # then end within blocks, and remove no state or one from the wrong place.
+        # then end within blocks, and leave no state or one from the wrong place.
         self._cache_config.block_size = self._block_size
         fork, prompt_end = self._scheduler.wanted_states(request.request_id)
         # Its own state for a prompt may lie within a block, if it matches parts of blocks; or after

@@ -1,4 +1,4 @@
-"""A request's own request_options, and the `kv_transfer_params` that a router relays from a prefiller.
+"""A request's own options, and the `kv_transfer_params` that a router relays from a prefiller.
 
 They come straight from HTTP clients. What is not understood asks for nothing, and stores nothing.
 """
@@ -23,7 +23,7 @@ UNCACHED = RequestOptions(loads=False, saves=False, pin_seconds=None)
 
 def of_request(request: Any) -> object:
     """Routers replace a client's `kv_transfer_params`, but pass `vllm_xargs` on to both engines.
-    So its request_options may stand in either, and a no in one of them wins."""
+    So its options may stand in either, and a no in one of them wins."""
     params, sampling = request.kv_transfer_params, request.sampling_params
     more = (sampling.extra_args if sampling else request.pooling_params.extra_kwargs) or {}
     if more.keys().isdisjoint(_CHOICES):

@@ -116,7 +116,7 @@ class Adapters:
 
     @contextmanager
     def adding(self, request: Any) -> Iterator[None]:
-        """One that fails to load is not noted, so that it can be mended and added again."""
+        """One that fails to load is not noted, so that it can be fixed and added again."""
         self._confirm(request)
         files = _settled_files(request.lora_path)  # None if they are yet to be downloaded
         yield

@@ -1,4 +1,4 @@
-"""Two seams for the request layer. The connector is made too late for either."""
+"""Two hooks for the request layer. The connector is made too late for either."""
 
 import importlib
 import sys

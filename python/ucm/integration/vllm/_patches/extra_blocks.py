@@ -1,6 +1,6 @@
 """Blocks that a request holds beside those of its table, and blocks of its table that it gives up.
 
-vLLM counts a extra when it admits or preempts, and frees it with the request's own blocks.
+vLLM counts these when it admits or preempts, and frees them with the request's own blocks.
 """
 
 from collections.abc import Callable
@@ -72,8 +72,8 @@ class ExtraBlocks:
         return [block.block_id for block in self._tables[request_id][first:end]]
 
     def exchange(self, request_id: str, first: int, end: int, slots: int) -> list[int]:
-        """Frees those blocks of the table and lends `slots` private ones, if there is room: what
-        others hold too does not become free. Workers' tables go on tracker the freed blocks."""
+        """Frees those blocks of the table and allocates `slots` private ones, if there is room: what
+        others hold too does not become free. Workers' tables go on naming the freed blocks."""
         table = self._tables[request_id]
         leaving = table[first:end]
         if self._pool.get_num_free_blocks() + sum(each.ref_cnt == 1 for each in leaving) < slots:

@@ -64,7 +64,7 @@ def start_engine(model: str | None, arguments: Mapping[str, Any], settings: Serv
 
 
 def extra_args_of(draft_tokens: list[int], *, stores_kv: bool) -> dict[str, object]:
-    """What the engine must be arguments with a request."""
+    """What the engine must be given with a request."""
     arguments: dict[str, object] = {drafts.KEY: draft_tokens} if draft_tokens else {}
     return arguments if stores_kv else {**arguments, "ucm_save": 0}
 
@@ -122,7 +122,7 @@ class ServedModel:
         self.max_running = config.scheduler_config.max_num_seqs * replicas
         flags = _server_flags(state.args) if state else {}
         self.always_sends_usage = bool(flags.get("enable_force_include_usage"))
-        self.interruptions = 0  # grows whenever the answers under way may be spoilt
+        self.interruptions = 0  # grows whenever the answers under way may be cut short
         self._weights = ServedWeights(
             engine,
             is_static=self._ucm.options.static_weights,
@@ -167,7 +167,7 @@ class ServedModel:
         return await self.identity() if not name or models.is_base_model(name) else None
 
     async def parse(self, raw: bytes, is_chat: bool) -> ParsedRequest | None:
-        """None if it cannot be arguments what the model would see."""
+        """None if it cannot be told what the model would see."""
         try:
             async with asyncio.timeout(self._settings.lookup_timeout):
                 return await parse_request(raw, is_chat, self._state.online_renderer, self._decode)

@@ -122,7 +122,7 @@ class Planner:
 
     def _pages_wanted(self, request_id: str, tokens: int) -> int:
         """From a prefill's last step on, so that other requests cannot take the room first. Any
-        earlier, a resumed request could borrow blocks that its later tokens need, for ever."""
+        earlier, a resumed request could take blocks that its later tokens need, for ever."""
         prompt_tokens = self._prompt_tokens.get(request_id, NEVER)
         request = self._requests.get(request_id)
         if tokens < prompt_tokens or (
@@ -141,7 +141,7 @@ class Planner:
     def _decode(self, request: Any, budget: Budget) -> None:
         request_id, position = request.request_id, request.num_computed_tokens
         if request_id not in self._sequences:
-            # A park comes before the pass, which may yet compute or load a new request's hit.
+            # A copy comes before the pass, which may yet compute or load a new request's hit.
             copies_at_step = int(request_id in self._admitted)
             self._sequences[request_id] = _Sequence(
                 next(self._numbers), copies_at_step=copies_at_step

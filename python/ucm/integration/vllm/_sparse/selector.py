@@ -74,7 +74,7 @@ class Selector:
             for sequence in plan.releases:
                 self.offload.release(sequence)
             for sequence, block_ids in plan.copies.items():
-                self.offload.park(sequence, block_ids)
+                self.offload.start_copy(sequence, block_ids)
 
     def shorten(self, layer: int, queries: torch.Tensor, metadata: Any) -> None:
         source = self._sources[layer]
@@ -139,7 +139,7 @@ class Selector:
         """Its blocks may be another's in this step, so nothing of it may still be under way."""
         request = self._sequences.pop(sequence)
         for each in self._rounds:
-            if any(request is chooser for chooser, _ in each.selections):
+            if any(request is other for other, _ in each.selections):
                 self._finish_work(each)
                 each.selections = [pair for pair in each.selections if pair[0] is not request]
         self._rounds = [each for each in self._rounds if each.selections]
@@ -216,7 +216,9 @@ class Selector:
             for each in self._rounds:
                 self._land(each.loads.pop(layer, None))
         for request in self._batch:
-            if request.has_failed and request.current:  # its output is void: any own block will do
+            if (
+                request.has_failed and request.current
+            ):  # its output is discarded: any own block will do
                 request.current.chosen[layer] = request.token.budget.end
 
     def _assign(self, selections: Selections, layer: int) -> Load | None:

@@ -58,7 +58,7 @@ class BlendSpec(NamedTuple):
 class NewBlend(NamedTuple):
     spec: BlendSpec
     tokens: "array[int]"  # of the spec
-    table: list[int]  # the request's blocks, and then some that it has borrowed
+    table: list[int]  # the request's blocks, and then its extra ones
 
 
 @dataclass

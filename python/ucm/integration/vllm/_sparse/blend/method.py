@@ -123,7 +123,7 @@ class Blend(UcmSparseBase):
         plan = sparse_metadata
         assert isinstance(plan, StepPlan)
         self._may_wait = plan.engine_is_idle
-        for request_id in plan.ends:  # first, as the blocks that it borrowed may be another's now
+        for request_id in plan.ends:  # first, as its extra blocks may be another's now
             self._loads.abandon(request_id)
         for request_id, new_blend in plan.new_blends.items():
             self._new_blends[request_id] = new_blend
