@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 from harness.workspace import Workspace
-from ucm._cli.main import run
+from ucm.__main__ import run
 
 UCM = Path(sys.executable).with_name("ucm")
 

@@ -1,3 +1,7 @@
+import difflib
+from collections.abc import Iterable
+
+
 class StoreError(RuntimeError):
     """A RuntimeError, because that is what users of upstream's stores catch."""
 
@@ -12,3 +16,10 @@ class StoreNotFoundError(StoreError):
 
 class StoreUnhealthyError(StoreError):
     """A tier did not answer within `timeout_ms`, or is kept from new calls until it does."""
+
+
+def unknown_key(key: object, known: Iterable[str], where: str) -> BadInputError:
+    nearest = difflib.get_close_matches(str(key), sorted(known), n=1, cutoff=0)[0]
+    return BadInputError(
+        f"unknown key {str(key)!r:.100} in {where}: the nearest known one is {nearest!r}"
+    )

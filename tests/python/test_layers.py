@@ -1,73 +1,69 @@
-"""Arrows point down: a module uses only its own layer and those listed before it."""
+"""Arrows point one way in python/ucm: between its folders, and between its files."""
 
 import ast
 import graphlib
 from fnmatch import fnmatch
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+PACKAGE = Path(__file__).parents[2] / "python/ucm"
 
-# A module is in the first layer that has its whole name, or else in the last that has a pattern.
-PYTHON_LAYERS = {
-    "base": "ucm ucm._errors ucm._native ucm._rate_limit ucm.logger ucm._ids ucm._settings.names",
-    "files": "ucm._settings.config_file ucm._settings.upstream ucm._shared_memory",
-    "versions": "ucm._vllm_versions",
-    "metrics": "ucm._metrics* ucm.observability ucm.shared*",
-    "store": "ucm._bridge* ucm._core ucm._settings.store ucm.store*",
-    "inspection": "ucm._inspection.scan ucm._inspection.model_notes ucm._inspection.purges",
-    "settings": "ucm._sparse_settings* ucm._settings.serving ucm._settings.config ucm.utils",
-    "transfer": "ucm._transfer*",
-    "kernels": """ucm.sparse ucm.sparse._model ucm.sparse._kernels ucm.sparse._nvrtc
-        ucm.sparse._cuda_kernels ucm.sparse._rotation ucm.sparse._attention
-        ucm.sparse._triton_attention""",
-    "seams": "ucm.integration*",
-    "sparse": "ucm.sparse*",
-    "connector": "*.vllm._sparse *.vllm._methods *.vllm._scheduler_side *.vllm.*_connector",
-    "serving": "ucm.serving*",
-    "entries": "*.vllm.plugin *.patch.apply_patch ucm._cli* ucm.__main__",
-}
-MAY_IMPORT_VLLM = "ucm.integration.* ucm.sparse._blend.* ucm.serving._handler *._generation"
+# Each folder may use only those before it. A few modules have a place apart from their folder's,
+# because users import them by that path.
+LAYERS = """
+    .  store  _bridge  _core.py  _settings/sparse  _settings  utils.py
+    _metrics  observability.py  shared  shared/metrics
+    store/_views  store/pipeline  store/nfsstore  store/pcstore  store/mooncakestore
+    _inspection  _weights  _transfer  _prefix  _prefix/scheduler  _prefix/worker  sparse
+    integration  integration/vllm/_engine  integration/vllm/_patches  integration/vllm/_identity
+    integration/vllm/_sparse  integration/vllm/_sparse/blend  integration/vllm/_connector
+    integration/vllm/_serving  serving  serving/_http  integration/vllm  integration/vllm/patch
+    _cli  _cli/commands  __main__.py
+""".split()  # noqa: SIM905
+MAY_IMPORT_VLLM = ("integration/vllm/*", "serving/_handler.py", "serving/_generation.py")
 
 
-def matches(module, patterns):
-    return any(fnmatch(module, pattern) for pattern in patterns.split())
+def file_of(module):
+    path = PACKAGE.parent.joinpath(*module.split("."))
+    files = (path.with_suffix(".py"), path / "__init__.py")
+    return next((file.relative_to(PACKAGE) for file in files if file.exists()), None)
 
 
-def imports_by_module():
-    files = {
-        ".".join(file.relative_to(ROOT / "python").with_suffix("").parts): file
-        for file in ROOT.glob("python/**/*.py")
-    }
-    files = {name.removesuffix(".__init__"): file for name, file in files.items()}
-    found = {name: set() for name in files}
-    for name, file in files.items():
+def imports_by_file():
+    found = {}
+    for file in PACKAGE.rglob("*.py"):
+        modules = found[file.relative_to(PACKAGE)] = set()
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
-                found[name] |= {each.name for each in node.names}
+                modules |= {each.name for each in node.names}
             elif isinstance(node, ast.ImportFrom):
                 inner = (f"{node.module}.{each.name}" for each in node.names)
-                found[name] |= {each if each in files else node.module for each in inner}
+                modules |= {each if file_of(each) else node.module for each in inner}
     return found
 
 
-def rank(module):
-    layers = list(enumerate(PYTHON_LAYERS.values()))
-    named = [place for place, patterns in layers if module in patterns.split()]
-    ranks = [place for place, patterns in layers if matches(module, patterns)]
-    assert ranks, f"{module} is in no layer"
-    return named[0] if named else ranks[-1]
+def layer_of(file):
+    return str(file) if str(file) in LAYERS else str(file.parent)
 
 
-def test_python_imports_point_down_and_make_no_circle():
-    imports = imports_by_module()
-    ours = {module: used & imports.keys() for module, used in imports.items()}
-    assert len(ours) > 100
-    assert [(a, b) for a, used in ours.items() for b in used if rank(b) > rank(a)] == []
-    graphlib.TopologicalSorter(ours).prepare()
+def test_each_folder_is_named_once():
+    assert sorted(set(map(layer_of, imports_by_file()))) == sorted(LAYERS)
+
+
+def test_imports_point_down_and_make_no_cycle():
+    uses = {file: {*map(file_of, used)} - {None} for file, used in imports_by_file().items()}
+    assert sum(map(len, uses.values())) > 500
+    upward = [
+        f"{file} -> {other}"
+        for file, used in uses.items()
+        for other in used
+        if LAYERS.index(layer_of(other)) > LAYERS.index(layer_of(file))
+    ]
+    assert upward == []
+    graphlib.TopologicalSorter(uses).prepare()
 
 
 def test_few_modules_know_vllm_and_none_the_repositorys_own_tools():
-    for module, used in imports_by_module().items():
+    for file, used in imports_by_file().items():
         packages = {each.partition(".")[0] for each in used}
-        assert "vllm" not in packages or matches(module, MAY_IMPORT_VLLM), module
-        assert packages.isdisjoint({"tests", "harness", "bench", "examples"}), module
+        assert "vllm" not in packages or any(fnmatch(file, each) for each in MAY_IMPORT_VLLM), file
+        assert packages.isdisjoint({"tests", "harness", "bench", "examples"}), file

@@ -100,6 +100,16 @@ def _start_core(config, blocks):
         blocks += 4
 
 
+def tables_with(request_ids, owner, seen):
+    """The names of UCM's dicts and sets, at any depth below `owner`, that hold one of the ids."""
+    seen.add(id(owner))
+    for name, value in vars(owner).items():
+        if isinstance(value, dict | set) and not request_ids.isdisjoint(value):
+            yield f"{type(owner).__name__}.{name}"
+        elif type(value).__module__.startswith("ucm.") and id(value) not in seen:
+            yield from tables_with(request_ids, value, seen) if hasattr(value, "__dict__") else ()
+
+
 class Engine:
     worker, block, layouts = ScriptedWorker, models.BLOCK, ("LBNHC", "LBHNC")
     models = models.MODELS
@@ -274,11 +284,7 @@ class Engine:
         self.step_until(self._is_idle)
         assert not self.live, "a request never ended"
         assert self.pool.get_num_free_blocks() == self.pool.num_gpu_blocks - 1
-        assert not self.ucm._side._requests
-        assert not self.ucm._side.scheduler._requests
-        assert not self.ucm._side._arrivals
-        prefetcher = self.ucm._side.scheduler.load_planner.prefetcher
-        assert not prefetcher or not (prefetcher._jobs or prefetcher._loading)
+        assert not [*tables_with(self.scripts.keys(), self.ucm._side, set())]
 
     def run(self, prompt, max_tokens=1, **sampling):
         """The tokens that the request did not have to compute, without vLLM's own cache."""

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import subprocess
 import sys
 from abc import abstractmethod
 from pathlib import Path
@@ -174,3 +175,22 @@ def test_only_an_untested_vllm_gets_a_warning(start, monkeypatch, ucm_log):
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
     start()
     assert "not on 0.99" in ucm_log.text
+
+
+def test_the_plain_prefix_cache_imports_no_sparse_method():
+    program = """
+import sys
+import tests.scheduler.conftest
+from harness.workspace import temporary_workspace
+from tests.scheduler.engine import Engine
+
+with temporary_workspace() as workspace:
+    engine = Engine(workspace)
+    assert [engine.run(list(range(75))) for _ in range(2)] == [0, 72]
+    engine.stop()
+print(*sys.modules)
+"""
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    methods = ("ucm.sparse", "ucm.integration.vllm._sparse")
+    assert "ucm.integration.vllm._connector.connector" in modules
+    assert [each for each in modules if each.startswith(methods)] == []

@@ -35,13 +35,13 @@ def home_folder() -> Path:
     return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "ucm/models")
 
 
-def store_folders(places: Sequence[TierInfo]) -> list[Path]:
-    roots = (place.paths[0] for place in places if place.medium is Medium.DIRECTORY)
+def store_folders(tiers: Sequence[TierInfo]) -> list[Path]:
+    roots = (place.paths[0] for place in tiers if place.medium is Medium.DIRECTORY)
     return [Path(root, FORMAT_DIRECTORY) for root in roots]
 
 
-def _folders(places: Sequence[TierInfo]) -> list[Path]:
-    return store_folders(places) or [home_folder()]
+def _folders(tiers: Sequence[TierInfo]) -> list[Path]:
+    return store_folders(tiers) or [home_folder()]
 
 
 def make_home_folder() -> Path:
@@ -89,8 +89,8 @@ def _notes_in(folder: Path) -> list[Path]:
         return []
 
 
-def read_notes(places: Sequence[TierInfo]) -> dict[bytes, Note]:
-    paths = (path for folder in _folders(places) for path in _notes_in(folder))
+def read_notes(tiers: Sequence[TierInfo]) -> dict[bytes, Note]:
+    paths = (path for folder in _folders(tiers) for path in _notes_in(folder))
     return {bytes.fromhex(path.stem): note for path in paths if (note := _read(path))}
 
 

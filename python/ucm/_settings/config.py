@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import pydantic
 
 from ucm._core import Settings
-from ucm._errors import BadInputError
+from ucm._errors import BadInputError, unknown_key
 from ucm._settings.config_file import read_config_file
 from ucm._settings.names import check_names
 from ucm._settings.serving import KEY as SERVING_KEY
@@ -24,7 +24,6 @@ from ucm._settings.store import (
     native_settings,
     own_store_settings,
     third_party_prefixes,
-    unknown_key,
     unneeded_keys,
     with_our_pipeline,
 )

@@ -8,9 +8,8 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import Field
 
-from ucm._errors import BadInputError
+from ucm._errors import BadInputError, unknown_key
 from ucm._settings.names import check_names
-from ucm._settings.store import unknown_key
 
 KEY = "ucm_serving"
 EMBEDDING_MODEL = "Xenova/all-MiniLM-L6-v2"

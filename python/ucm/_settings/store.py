@@ -3,7 +3,6 @@
 Only the keys are checked here. The C library, or the bridge to Mooncake, parses the values.
 """
 
-import difflib
 import itertools
 import os
 import re
@@ -13,7 +12,7 @@ from typing import Any
 from ucm import _native
 from ucm._bridge.settings import CHECK_ONLY_KEY, MOONCAKE_KEYS, OWN_STORE_KEY, OwnStore
 from ucm._core import Settings
-from ucm._errors import BadInputError
+from ucm._errors import BadInputError, unknown_key
 from ucm._settings.upstream import (
     HEALTH_KEYS,
     SUBSTITUTES,
@@ -46,13 +45,6 @@ _OLDER_NAMES = {
 }
 _BYPASS_KEY = "cache_load_backend_only"
 STORE_KEYS = _NATIVE_KEYS | MOONCAKE_KEYS | {*_OLDER_NAMES, _BYPASS_KEY} | UNNEEDED_STORE_KEYS
-
-
-def unknown_key(key: object, known: Iterable[str], where: str) -> BadInputError:
-    nearest = difflib.get_close_matches(str(key), sorted(known), n=1, cutoff=0)[0]
-    return BadInputError(
-        f"unknown key {str(key)!r:.100} in {where}: the nearest known one is {nearest!r}"
-    )
 
 
 def log_unneeded(keys: Iterable[str]) -> None:

@@ -137,7 +137,7 @@ class UcmSparseBase(ABC):
         self._sparse_metadata = None
 
     def take_failed_requests(self) -> Collection[str]:
-        """Those whose output of this step must be discarded. They are preempted, and computed again."""
+        """Their output of this step is discarded, and they are preempted and computed again."""
         return ()
 
     def take_report(self) -> object:

@@ -1,11 +1,10 @@
 import importlib
 from typing import Any, ClassVar
 
-from ucm._errors import BadInputError
+from ucm._errors import BadInputError, unknown_key
 from ucm._settings.config import config_of
 from ucm._settings.sparse.choice import BLEND, REROPE
 from ucm._settings.sparse.presets import PRESETS
-from ucm._settings.store import unknown_key
 from ucm.sparse.base import UcmSparseBase, UcmSparseRole
 
 __all__ = ["UcmSparseFactory"]

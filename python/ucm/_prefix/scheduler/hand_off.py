@@ -123,7 +123,6 @@ class HandOffWait:
     """A decoder's. Its deadline counts from the last progress, since long prompts take long."""
 
     def __init__(self, tokens: int, timeout: float, backoff: _Backoff | None) -> None:
-        self.is_over = False
         self._tokens = tokens
         self._timeout = timeout
         self._backoff = backoff
@@ -134,17 +133,17 @@ class HandOffWait:
     def pause(self) -> float:
         return min(max((self._looked - self._started) * _PAUSE_SHARE, _LEAST_PAUSE), _MOST_PAUSE)
 
-    def note(self, hit: Hit, local_tokens: int, lookup_started: float) -> None:
-        if self.is_over:
-            return
+    def ends(self, hit: Hit, local_tokens: int, lookup_started: float) -> bool:
+        """Takes the result of a lookup, and says whether the wait is over."""
         self._looked, self._found_tokens = time.monotonic(), max(hit.tokens, local_tokens)
         if sum(hit.saved) > self._found_blocks:
             self._found_blocks, self._progressed = sum(hit.saved), self._looked
         succeeded = self._found_tokens >= self._tokens
         # By a lookup's start, because one long step of the engine may pass the deadline.
-        self.is_over = succeeded or lookup_started > self._progressed + self._timeout
-        if self.is_over and self._backoff:
+        is_over = succeeded or lookup_started > self._progressed + self._timeout
+        if is_over and self._backoff:
             self._backoff.note(succeeded=succeeded)
+        return is_over
 
     def log(self, request_id: str) -> None:
         found = min(self._found_tokens, self._tokens)

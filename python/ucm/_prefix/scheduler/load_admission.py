@@ -1,8 +1,8 @@
 """Keeps loads from deadlocking the engine's block pool.
 
-From the start of its load until it runs, a request holds blocks and cannot be
-preempted. vLLM reserves what loading requests still need, but too little for groups that drop
-blocks, and nothing for a load that fails. So they could fill the pool with none able to go on.
+From the start of its load until it runs, a request holds blocks and cannot be preempted. vLLM
+reserves what loading requests still need, but too little for groups that drop blocks, and nothing
+for a load that fails. So they could fill the pool with none able to go on.
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """Load or recompute, by the measured speeds of tiers and engine.
 
-Sizes are one rank's bytes, by tier. Where the speeds are close, it loads, which also spares the device.
+Sizes are one rank's bytes, by tier. In a close case it loads, which also spares the device.
 """
 
 import math

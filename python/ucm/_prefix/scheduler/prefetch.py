@@ -79,7 +79,7 @@ class Prefetcher:
             self._changed.notify()
 
     def probe(self, hit: Hit, start: int) -> None:
-        """Times a few records of a hit that was too slow to load, in case its tier has recovered."""
+        """Times a few records of a hit that was too slow to load: its tier may have recovered."""
         if time.monotonic() < self._next_probe:
             return
         if piece := next((each for each in self._cut(hit, start) if not each.is_in_cache), None):

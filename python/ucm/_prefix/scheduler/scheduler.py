@@ -3,31 +3,24 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Protocol
 
 from ucm._core import Blocks, Layout, Store
 from ucm._errors import StoreError
 from ucm._prefix.groups import Geometry, Group, Kind
 from ucm._prefix.messages import NULL_BLOCK, Load, Report, TransferSpec
-from ucm._prefix.scheduler.hand_off import (
-    HandOffRole,
-    HandOffs,
-    HandOffSender,
-    HandOffTicket,
-    HandOffWait,
-)
+from ucm._prefix.scheduler.hand_off import HandOffRole, HandOffs, HandOffSender, HandOffTicket
 from ucm._prefix.scheduler.hit_stats import HitStats
 from ucm._prefix.scheduler.load_admission import LoadAdmission
 from ucm._prefix.scheduler.load_planner import LoadPlanner
 from ucm._prefix.scheduler.pins import Pins
 from ucm._prefix.scheduler.purged_blocks import PurgedBlocks
+from ucm._prefix.scheduler.request import Chain, Request, RequestOptions, State
 from ucm._prefix.scheduler.saves import Saves
 from ucm._prefix.scheduler.search import Hit, Search
 from ucm._rate_limit import warn_limited
 from ucm._settings.config import Options
-from ucm.integration.vllm._engine.transfer_params import RequestOptions
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -41,53 +34,6 @@ _IS_PURGED = (
 
 # Gives all of a request's block tables. It is called only when needed, since it copies them.
 Tables = Callable[[], Sequence[list[int]]]
-
-
-class Chain(Protocol):
-    def ids(self, tokens: int) -> bytes | None:
-        """The ids of the cacheable blocks among the first `tokens`; None until they are known."""
-
-
-@dataclass
-class _Request:
-    chain: Chain | None
-    prompt_tokens: int
-    prompt_end: int  # where a load of the same prompt would end
-    saved: list[int]  # for each group, the leading blocks that are stored, on their way, or gone
-    options: RequestOptions
-    reason_not_to_load: str  # for the metrics, if its options say so
-    used_at_ns: int = field(default_factory=time.time_ns)  # the same in all its batches: one use
-
-    search: Search | None = None
-    search_started: float = 0.0
-    hit: Hit | None = None
-    chosen: Hit | None = None  # the part of it to load, at the latest match, as are the next
-    tokens: int = 0
-    local_tokens: int = 0
-    shared: int | None = None  # the tokens that an earlier request had too, once that is known
-    fork: int = 0  # where it parts from that one, until a record ends there
-
-    has_blocks: bool = False
-    has_failed_to_load: bool = False
-    is_counted: bool = False  # in the metrics, which a preempted request does not enter again
-    # Until then the engine counts tokens as computed that are still loading, by us or by others.
-    running: bool = False
-    save_due: int = 0  # the count of computed tokens at which there is more to save
-
-    hand_off_role: HandOffRole | None = (
-        None  # until its chain is known; then it may get one of the next two
-    )
-    sender: HandOffSender | None = None
-    wait: HandOffWait | None = None
-
-    @property
-    def may_load(self) -> bool:
-        """One bad record could otherwise keep it waiting for ever."""
-        return self.options.loads and not self.has_failed_to_load
-
-    def stop_saving(self) -> None:
-        self.options = self.options._replace(saves=False, pin_seconds=None)
-        self.sender = None
 
 
 class Scheduler:
@@ -119,7 +65,7 @@ class Scheduler:
         self._lookup_timeout = options.lookup_timeout_ms / 1000
         self._load_threshold = options.load_tokens_threshold
         self._hit_ratio = options.hit_ratio
-        self._requests: dict[str, _Request] = {}
+        self._requests: dict[str, Request] = {}
         self._loads: dict[str, Load] = {}
         # Those that drop blocks come first: when room is short, the others can wait.
         self._groups_of_pages = sorted(
@@ -142,15 +88,15 @@ class Scheduler:
         self.forget(request_id)
         saved = [0] * len(self._geometry.groups)
         prompt_end = self._geometry.reusable(prompt_tokens)
-        self._requests[request_id] = _Request(
+        self._requests[request_id] = Request(
             chain,
             prompt_tokens,
             prompt_end,
             saved,
             options,
             reason_not_to_load,
-            is_counted=is_own,
-            hand_off_role=hand_off_role,
+            hand_off_role,
+            is_own,
         )
 
     def prefetch(self, request_id: str, tokens: int, local_tokens: int) -> None:
@@ -168,7 +114,8 @@ class Scheduler:
         if request is None:
             return 0
         self.hit_stats.count_load(request_id)
-        request.running = request.has_blocks = False
+        if request.has_blocks:  # it was preempted, or its load failed
+            request.state = State.LOOKING_UP
         request.tokens, request.local_tokens = tokens, local_tokens
         if not request.may_load:
             self._find_fork(request)
@@ -176,7 +123,7 @@ class Scheduler:
         try:
             self._look_up(request)
             self._find_fork(request)
-            if request.wait and not request.wait.is_over:
+            if request.state is State.AWAITING_HAND_OFF:
                 return None
             request.chosen = request.hit
             # A decoder is there not to prefill, even where that would be faster.
@@ -225,7 +172,8 @@ class Scheduler:
             return
         hit, request.hit, request.search, request.search_started = request.hit, None, None, 0.0
         self._check_for_purged_blocks(request, hit, tables)
-        request.has_blocks = True
+        if not request.has_blocks:
+            request.state = State.LOADING
         offered = (
             self._geometry.matched_tokens(request.chosen.tokens, request.tokens)
             if request.chosen
@@ -268,7 +216,7 @@ class Scheduler:
         request = self._requests.get(request_id)
         if request is None:
             return
-        request.running = True
+        request.state = State.RUNNING
         self.hit_stats.note_step(request_id)
         self._admission.remove(request_id)
         if not request.options.saves:
@@ -292,7 +240,7 @@ class Scheduler:
     def save_rest(self, request_id: str, computed: int, tables: Tables) -> None:
         """For a request that ends: its last whole blocks make a short record."""
         request = self._requests.get(request_id)
-        if request and request.running and request.options.saves:
+        if request and request.state is State.RUNNING and request.options.saves:
             self.advance(request_id, computed, tables)
             end = self._geometry.align(computed)
             self._save(request, end, tables)
@@ -322,7 +270,7 @@ class Scheduler:
     def wants_first_state(self, request_id: str, tokens: int) -> bool:
         """Before a step that starts at `tokens`: whether the state there is yet to be saved."""
         request = self._requests.get(request_id)
-        if request and not request.running and 0 < tokens == request.fork:
+        if request and request.state is not State.RUNNING and 0 < tokens == request.fork:
             return True
         return bool(request and request.sender and request.sender.takes_state(tokens))
 
@@ -334,7 +282,7 @@ class Scheduler:
     def pin(self, request_id: str) -> int:
         """For a request that ends. Gives the tokens that are being pinned."""
         request = self._requests.get(request_id)
-        if not request or request.options.pin_seconds is None or not request.running:
+        if not request or request.options.pin_seconds is None or request.state is not State.RUNNING:
             return 0
         chain = self._chain(request, request.prompt_end)
         if not chain or self._geometry.covered(chain) != request.prompt_end:
@@ -344,8 +292,9 @@ class Scheduler:
         return self.pins.add(prompt, request.options.pin_seconds, self.saves.mark())
 
     def forget(self, request_id: str) -> None:
+        """The one way out, from any state."""
         request = self._requests.pop(request_id, None)
-        if request and request.running:
+        if request and request.state is State.RUNNING:
             self.hit_stats.count_load(request_id)
         else:
             self.hit_stats.abandon(request_id)
@@ -353,7 +302,7 @@ class Scheduler:
         self.load_planner.forget(request_id)
 
     def has_running_requests(self) -> bool:
-        return any(request.running for request in self._requests.values())
+        return any(request.state is State.RUNNING for request in self._requests.values())
 
     def take_loads(self) -> dict[str, Load]:
         """Once for each step."""
@@ -383,6 +332,8 @@ class Scheduler:
         self.pins.release_all()
         for request_id, request in self._requests.items():
             request.chain = request.search = request.sender = request.wait = None
+            if request.state is State.AWAITING_HAND_OFF:
+                request.state = State.LOOKING_UP
             request.hit = request.hit and _bound_to_fail(request.hit)
             request.chosen = request.chosen and _bound_to_fail(request.chosen)
             self.load_planner.forget(request_id)
@@ -394,7 +345,7 @@ class Scheduler:
             if request.has_blocks:
                 request.stop_saving()
 
-    def _check_for_purged_blocks(self, request: _Request, hit: Hit | None, tables: Tables) -> None:
+    def _check_for_purged_blocks(self, request: Request, hit: Hit | None, tables: Tables) -> None:
         """At an admission. A request has a second one after its load."""
         if not self.purged_blocks or (request.has_blocks and not request.options.saves):
             return
@@ -404,7 +355,7 @@ class Scheduler:
             request.stop_saving()  # what follows those blocks could not hit without them
             warn_limited(logger, _IS_PURGED)
 
-    def _chain(self, request: _Request, tokens: int) -> Blocks | None:
+    def _chain(self, request: Request, tokens: int) -> Blocks | None:
         try:
             ids = request.chain.ids(tokens) if request.chain else b""
         except StoreError as error:
@@ -422,10 +373,10 @@ class Scheduler:
             self._store, self._layouts, self._geometry, chain, tokens, most_tokens, earlier
         )
 
-    def _look_up(self, request: _Request) -> None:
+    def _look_up(self, request: Request) -> None:
         """Moves the request's search on. An older answer stands until there is a new one."""
         now = time.monotonic()
-        is_waiting = request.wait and not request.wait.is_over
+        is_waiting = request.state is State.AWAITING_HAND_OFF
         lifetime = request.wait.pause if request.wait and is_waiting else _LOOKUP_LIFETIME
         if request.search is None and (not request.hit or now > request.search_started + lifetime):
             chain = self._chain(request, request.tokens)
@@ -438,6 +389,7 @@ class Scheduler:
                 request.hand_off_role = None
                 request.sender = self.hand_offs.sender(hand_off_role, chain)
                 request.wait = self.hand_offs.wait(hand_off_role, chain)
+                request.state = State.AWAITING_HAND_OFF if request.wait else State.LOOKING_UP
             most = request.sender.longest_hit if request.sender else request.tokens
             most = min(most, self._geometry.align(int(self._hit_ratio * request.tokens)))
             request.search = self._search(
@@ -447,16 +399,21 @@ class Scheduler:
             hit := request.search.poll(give_up=now > request.search_started + self._lookup_timeout)
         ):
             request.hit, request.search = hit, None
-            if request.wait:
-                request.wait.note(hit, request.local_tokens, request.search_started)
+            is_waiting = request.state is State.AWAITING_HAND_OFF
+            if (
+                is_waiting
+                and request.wait
+                and request.wait.ends(hit, request.local_tokens, request.search_started)
+            ):
+                request.state = State.LOOKING_UP
 
-    def _shared_tokens(self, request: _Request, chain: Blocks) -> int:
+    def _shared_tokens(self, request: Request, chain: Blocks) -> int:
         """With any earlier request. A request that is not stored leaves no trace of its own."""
         size = self._geometry.id_tokens
         stride = self._geometry.step_tokens // size
         return self._store.shared_blocks(chain, stride, adds=request.options.saves) * size
 
-    def _find_fork(self, request: _Request) -> None:
+    def _find_fork(self, request: Request) -> None:
         if not (request.options.loads or request.options.saves):
             return
         if request.shared is None and (chain := self._chain(request, request.tokens)) is not None:
@@ -466,7 +423,7 @@ class Scheduler:
         request.fork = fork if fork > stored else 0
 
     def _specs_to_load(
-        self, request: _Request, hit: Hit, matched: int, tables: Sequence[list[int]]
+        self, request: Request, hit: Hit, matched: int, tables: Sequence[list[int]]
     ) -> list[TransferSpec]:
         geometry = self._geometry
         if (
@@ -484,7 +441,7 @@ class Scheduler:
         return specs
 
     def _hand_off(
-        self, request: _Request, sender: HandOffSender, computed: int, tables: Tables
+        self, request: Request, sender: HandOffSender, computed: int, tables: Tables
     ) -> None:
         """Whatever a tier has already, and however many blocks are held."""
         due = [(group, sender.take(group, computed)) for group in self._groups_of_pages]
@@ -505,7 +462,7 @@ class Scheduler:
             )
             request.saved[group.number] = max(request.saved[group.number], run.stop)
 
-    def _save_fork(self, request: _Request, tables: Tables) -> None:
+    def _save_fork(self, request: Request, tables: Tables) -> None:
         """Ends a short record there, beside the whole one that goes on with the request."""
         chain, table_of, specs = self._chain(request, request.fork), tables(), []
         if chain is None:
@@ -524,7 +481,7 @@ class Scheduler:
                 self.saves.plan(spec)
 
     def _save(
-        self, request: _Request, tokens: int, tables: Tables, *, whole_records: bool = False
+        self, request: Request, tokens: int, tables: Tables, *, whole_records: bool = False
     ) -> bool:
         """Saves the blocks among the first `tokens`. False if some must wait."""
         geometry = self._geometry
@@ -551,7 +508,7 @@ class Scheduler:
         return all(request.saved[group.number] >= end_of(group, tokens) for group in due)
 
     def _save_group(
-        self, request: _Request, chain: Blocks, group: Group, wanted: int, table: list[int]
+        self, request: Request, chain: Blocks, group: Group, wanted: int, table: list[int]
     ) -> None:
         saved = request.saved[group.number]
         record_blocks = self._geometry.record_blocks[group.number]

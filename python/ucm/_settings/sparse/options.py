@@ -5,8 +5,7 @@ from typing import Any, ClassVar, Self
 
 import pydantic
 
-from ucm._errors import BadInputError
-from ucm._settings.store import unknown_key
+from ucm._errors import BadInputError, unknown_key
 
 
 class MethodOptions(pydantic.BaseModel):

@@ -102,7 +102,6 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             weight_calls.prepare()
         self._hands_off = True
         self._must_wait = False  # the request that was matched last
-        self._loading: set[str] = set()
         # vLLM's default fails the request instead.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self.launch_config = self._config.given
@@ -245,7 +244,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             hands_off=self._hands_off,
         )
         self._methods.bind_scheduler(self._kv_cache_manager, self._side, store)
-        batch_slots.reserve_for(self._loading, self._vllm_config, self._kv_cache_manager)
+        batch_slots.reserve_for(self._side.loading, self._vllm_config, self._kv_cache_manager)
         view = View(store, self._side.layouts[0], "none")
         self.store = UcmPipelineStore._over(view, self.launch_config)
 
@@ -273,7 +272,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._side:
             if num_external_tokens and self._must_wait:
-                self._loading.add(request.request_id)
+                self._side.loading.add(request.request_id)
             is_blend = self._methods.admit(request, blocks, num_external_tokens)
             self._side.admit(request, 0 if is_blend else num_external_tokens, blocks.get_block_ids)
 
@@ -305,8 +304,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
                 self._side.tracker.note_digests(report.weights_digests)
             self._methods.note(metadata.reports)
         for request_id in connector_output.finished_recving or ():
-            self._loading.discard(request_id)
-            self._side.scheduler.load_planner.forget(request_id)
+            self._side.end_load(request_id)
 
     def request_finished(
         self, request: Any, block_ids: list[int]
@@ -318,7 +316,6 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         if not self._side:
             return False, None
-        self._loading.discard(request.request_id)
         params = self._side.finish(request, block_ids)
         self._methods.finish(request.request_id)
         return False, params

@@ -11,7 +11,7 @@ from ucm._core import Blocks, Layout, Store
 from ucm._errors import StoreError
 from ucm._prefix.groups import Geometry, Group, Kind
 from ucm._prefix.scheduler.record_watcher import RecordWatcher, Removed, Run, Stored
-from ucm._prefix.scheduler.scheduler import Chain
+from ucm._prefix.scheduler.request import Chain
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)

@@ -66,6 +66,7 @@ class SchedulerSide:
         self._chains = Chains(vllm_config, options, geometry.id_tokens)
         self._requests: dict[str, Any] = {}
         self._arrivals: dict[str, Any] = {}  # neither admitted nor prefetched yet
+        self.loading: set[str] = set()  # those that vLLM holds back until a load ends
         self._own_hits = HiddenHits()
         # An engine in its caller's process stops with its last request. Blocks that were still held
         # then would fail a reset or a sleep.
@@ -178,21 +179,22 @@ class SchedulerSide:
             plan.adapter_files = self._chains.adapters.files_of(r.lora_request for r in running)
         return plan
 
+    def end_load(self, request_id: str) -> None:
+        self.loading.discard(request_id)
+        self.scheduler.load_planner.forget(request_id)
+
     def finish(self, request: Any, tables: Sequence[list[int]]) -> dict[str, Any] | None:
         """Gives the `kv_transfer_params` of its answer."""
-        self._arrivals.pop(request.request_id, None)
-        self._own_hits.show(request)
+        request_id = request.request_id
         self._notice_purge()
         certain = self._certain(request, request.num_computed_tokens - request.num_in_flight_tokens)
         if self.events:
             self.events.finish(request, certain)
-        if self._requests.pop(request.request_id, None) and self._held:
-            self.scheduler.save_rest(request.request_id, certain, lambda: tables)
+        if request_id in self._requests and self._held:
+            self.scheduler.save_rest(request_id, certain, lambda: tables)
             self._states.save_last(request, certain)
-        self._states.forget(request.request_id)
-        ticket = self.scheduler.ticket(request.request_id)
-        pinned_tokens = self.scheduler.pin(request.request_id)
-        self.scheduler.forget(request.request_id)
+        ticket, pinned_tokens = self.scheduler.ticket(request_id), self.scheduler.pin(request_id)
+        self._forget(request)
         params = transfer_params.of_request(request)
         return transfer_params.answer(params, ticket, pinned_tokens, hands_off=self._hands_off)
 
@@ -206,6 +208,16 @@ class SchedulerSide:
             prefetcher.close()
         if self.events:
             self.events.close()
+
+    def _forget(self, request: Any) -> None:
+        """The one way out, whether the request ended, failed or was aborted."""
+        request_id = request.request_id
+        self._requests.pop(request_id, None)
+        self._arrivals.pop(request_id, None)
+        self.loading.discard(request_id)
+        self._own_hits.show(request)
+        self._states.forget(request_id)
+        self.scheduler.forget(request_id)
 
     def _on_purge(self, used_before_ns: int) -> None:
         """On another thread, because an idle engine runs nothing and the purge waits for pins."""

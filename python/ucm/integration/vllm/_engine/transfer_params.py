@@ -4,18 +4,13 @@ They come straight from HTTP clients. What is not understood asks for nothing, a
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from ucm._prefix.scheduler.hand_off import HandOffRole, HandOffTicket
+from ucm._prefix.scheduler.request import RequestOptions
 
 _LOAD, _SAVE, _PIN, _BLEND = _CHOICES = "ucm_load", "ucm_save", "ucm_pin", "blend"
 _RELAYED = ("do_remote_prefill", "ucm_hand_off")
-
-
-class RequestOptions(NamedTuple):
-    loads: bool
-    saves: bool
-    pin_seconds: float | None  # 0 releases the prompt's pin
 
 
 UNCACHED = RequestOptions(loads=False, saves=False, pin_seconds=None)

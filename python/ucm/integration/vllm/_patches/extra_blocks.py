@@ -72,7 +72,7 @@ class ExtraBlocks:
         return [block.block_id for block in self._tables[request_id][first:end]]
 
     def exchange(self, request_id: str, first: int, end: int, slots: int) -> list[int]:
-        """Frees those blocks of the table and allocates `slots` private ones, if there is room: what
+        """Frees those blocks of the table and gives `slots` private ones, if there is room: what
         others hold too does not become free. Workers' tables go on naming the freed blocks."""
         table = self._tables[request_id]
         leaving = table[first:end]
