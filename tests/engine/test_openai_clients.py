@@ -576,10 +576,31 @@ def test_answers_survive_kill_9_and_a_reset_of_vllms_cache(site, client, tmp_pat
     assert "Traceback" not in site.server.log()
 
 
-def test_no_store_keeps_the_prompts_kv_out_of_the_store_too(site, client):
-    text, hits = "Tell nobody about this. " * 40, []
-    for control in ("no-store", "no-cache", "no-cache"):
-        client.kind(text, control, max_tokens=1)
+@pytest.mark.parametrize(
+    ("route", "field", "more"),
+    [
+        ("chat/completions", "messages", {"max_tokens": 1}),
+        ("chat/completions", "messages", {"max_tokens": 1, "stream": True}),
+        ("chat/completions", "messages", {"max_tokens": 1, "temperature": "0"}),
+        ("chat/completions", "messages", {"max_tokens": 1, "user": "x" * (17 << 20)}),
+        ("responses", "input", {"max_output_tokens": 1}),
+        ("messages", "messages", {"max_tokens": 1, "stream": True}),
+    ],
+    ids=["chat", "stream", "left to vLLM", "large", "responses", "messages"],
+)
+def test_no_store_keeps_the_prompts_kv_out_of_the_store_too(site, client, route, field, more):
+    text, hits = f"{client.tenant[-12:]}: tell nobody about this. " * 40, []
+    body = {"model": "tiny", field: [{"role": "user", "content": text}], **more}
+    sends = [({"Cache-Control": "no-store"}, {}), ({}, {}), ({}, {})]
+    if route.startswith("chat"):
+        sends.insert(0, ({}, {"cache": {"no-store": True}}))
+    for headers, directives in sends:
+        httpx.post(
+            f"{site.server.url}/v1/{route}",
+            json=body | directives,
+            headers={"Authorization": f"Bearer {KEY}", **headers},
+            timeout=60,
+        ).raise_for_status()
         site.server.reset_prefix_cache()
         hits.append(site.server.last_lookup().external > 0)
-    assert hits == [False, False, True]
+    assert hits == [False] * (len(sends) - 1) + [True]

@@ -124,7 +124,7 @@ def test_a_left_over_pool_leaves_vllm_the_room_to_restart(run, size, settings):
     "start",
     [
         "open_store(store_pipeline='Posix').close()",
-        "from ucm.integration.vllm.plugin import _make_way; _make_way({})",
+        "from ucm.integration.vllm.plugin import _reclaim_shared_memory as reclaim; reclaim([])",
     ],
     ids=["a store", "the plug-in"],
 )

@@ -156,10 +156,8 @@ class SchedulerSide:
         if step.num_scheduled_tokens:
             self.tracker.before_work()
         if purged := self.scheduler.purged_blocks:
-            cached = step.scheduled_cached_reqs
-            for request_id, tables in zip(cached.req_ids, cached.new_block_ids, strict=True):
-                if tables and request_id not in cached.resumed_req_ids:
-                    purged.note_allocated(tables)
+            for tables in compat.appended_blocks(step):
+                purged.note_allocated(tables)
         self._notice_purge()
         self._plan_saves(step)
         self._prefetch()

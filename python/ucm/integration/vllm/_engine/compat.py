@@ -97,6 +97,14 @@ def last_decoded_state(manager: Any, index: int, request: Any) -> int | None:
 # Requests. 0.34 replaced a switch with a limit.
 
 
+def appended_blocks(step: Any) -> list[Sequence[list[int]]]:
+    """For each running request that got any, by table. Older runners list resumed requests too."""
+    cached = step.scheduled_cached_reqs
+    resumed = getattr(cached, "resumed_req_ids", ())
+    pairs = zip(cached.req_ids, cached.new_block_ids, strict=True)
+    return [tables for request_id, tables in pairs if tables and request_id not in resumed]
+
+
 def may_load(request: Any) -> bool:
     names = ("skip_reading_prefix_cache", "skip_reading_external_kv")
     return not any(getattr(request, name, False) for name in names)

@@ -33,10 +33,10 @@ _ATTRIBUTES = {
     "vllm.v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads get_block_ids",
     "vllm.v1.core.sched.output:SchedulerOutput": """kv_connector_block_state num_scheduled_tokens
         scheduled_cached_reqs total_num_scheduled_tokens""",
-    "vllm.v1.core.sched.output:CachedRequestData": "new_block_ids req_ids resumed_req_ids",
+    "vllm.v1.core.sched.output:CachedRequestData": "new_block_ids req_ids",
     "vllm.v1.core.sched.scheduler:Scheduler": "kv_cache_manager max_num_active_reqs",
     "vllm.v1.engine.core:EngineCore": "collective_rpc model_executor",
-    "vllm.v1.engine.core_client:AsyncMPClient": "_call_utility_async core_engines",
+    "vllm.v1.engine.core_client:AsyncMPClient": "_call_utility_async add_request_async core_engines",
     "vllm.v1.executor.abstract:Executor": """collective_rpc get_kv_connector_handshake_metadata
         is_sleeping sleep wake_up""",
     "vllm.v1.outputs:KVConnectorOutput": "finished_recving kv_connector_worker_meta",
