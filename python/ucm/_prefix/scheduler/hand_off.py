@@ -167,7 +167,7 @@ class HandOffs:
         self,
         geometry: Geometry,
         tiers: Sequence[str],
-        worker_infos: Sequence[WorkerInfo],
+        workers: Sequence[WorkerInfo],
         timeout: float,
     ) -> None:
         self._geometry = geometry
@@ -178,7 +178,7 @@ class HandOffs:
         # What keeps engines of one namespace from each other's records.
         splits = {
             part[:3] if info.heads_are_runs.get(part) else tuple(part)
-            for info in worker_infos
+            for info in workers
             for part in info.parts
         }
         sizes = [group.block_tokens for group in geometry.groups]

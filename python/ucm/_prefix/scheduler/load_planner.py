@@ -139,10 +139,10 @@ class LoadPlanner:
         return self.cost.geometry.keeps_all or end == start
 
 
-def local_layouts(geometry: Geometry, worker_infos: Sequence[WorkerInfo]) -> list[list[Layout]]:
+def local_layouts(geometry: Geometry, workers: Sequence[WorkerInfo]) -> list[list[Layout]]:
     """For each group, one for each part that a rank on this host loads."""
     local: list[dict[Part, Layout]] = [{} for _ in geometry.groups]
-    for info in worker_infos:
+    for info in workers:
         for part, shards in info.shards.items():
             if info.host == socket.gethostname():  # another host has another Cache
                 local[part.group][part] = Layout(shards, [part], geometry.record_blocks[part.group])
@@ -150,10 +150,10 @@ def local_layouts(geometry: Geometry, worker_infos: Sequence[WorkerInfo]) -> lis
 
 
 def make_load_planner(
-    options: Options, geometry: Geometry, store: Store, worker_infos: Sequence[WorkerInfo]
+    options: Options, geometry: Geometry, store: Store, workers: Sequence[WorkerInfo]
 ) -> LoadPlanner:
     block_bytes = [0] * len(geometry.groups)
-    for info in worker_infos:
+    for info in workers:
         for part, shards in info.shards.items():
             block_bytes[part.group] = max(block_bytes[part.group], sum(map(sum, shards)))
     cost = LoadCost(geometry, store.tiers, block_bytes)
@@ -163,7 +163,7 @@ def make_load_planner(
             record_bytes = max(map(operator.mul, block_bytes, geometry.record_blocks))
             policy = Policy(store.tiers, record_bytes)
         if "Cache" in store.tiers:
-            prefetcher = Prefetcher(store, cost, local_layouts(geometry, worker_infos))
+            prefetcher = Prefetcher(store, cost, local_layouts(geometry, workers))
     return LoadPlanner(cost, policy, prefetcher, options.lookup_timeout_ms / 1000)
 
 

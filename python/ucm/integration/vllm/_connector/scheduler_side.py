@@ -50,7 +50,7 @@ class SchedulerSide:
         config: ConnectorConfig,
         geometry: Geometry,
         store: Store,
-        worker_infos: Sequence[WorkerInfo],
+        workers: Sequence[WorkerInfo],
         methods: Sequence["UcmSparseBase"],
         *,
         hands_off: bool,
@@ -73,16 +73,14 @@ class SchedulerSide:
         can_hold = manager is not None and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
         self._held = internals.HeldBlocks(manager.block_pool) if can_hold else None
 
-        self.layouts = [_layout(worker_infos, *each) for each in enumerate(geometry.record_blocks)]
+        self.layouts = [_layout(workers, *each) for each in enumerate(geometry.record_blocks)]
         pool_blocks = vllm_config.cache_config.num_gpu_blocks - 1  # one is the null block
-        load_planner = make_load_planner(options, geometry, store, worker_infos)
+        load_planner = make_load_planner(options, geometry, store, workers)
         self.scheduler = Scheduler(
             store,
             self.layouts,
             geometry,
-            Saves(
-                self._held, len(worker_infos), max(pool_blocks // 2, 2 * self._blocks_of_a_step())
-            ),
+            Saves(self._held, len(workers), max(pool_blocks // 2, 2 * self._blocks_of_a_step())),
             LoadAdmission(
                 geometry,
                 pool_blocks,
@@ -90,22 +88,22 @@ class SchedulerSide:
                 vllm_config.num_speculative_tokens,
             ),
             load_planner,
-            HandOffs(geometry, store.tiers, worker_infos, options.hand_off_timeout_ms / 1000),
-            Pins(store, load_planner.cost, local_layouts(geometry, worker_infos)),
+            HandOffs(geometry, store.tiers, workers, options.hand_off_timeout_ms / 1000),
+            Pins(store, load_planner.cost, local_layouts(geometry, workers)),
             namespace=secrets.token_bytes(ID_BYTES),  # nothing is stored under it
             options=options,
         )
         self._states = States(vllm_config, manager, geometry, self.scheduler)
-        self._layerwise = self._wrap_steps(store, worker_infos) if options.use_layerwise else None
+        self._layerwise = self._wrap_steps(store, workers) if options.use_layerwise else None
         self.events = kv_events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
         self._is_purged = threading.Event()
         self._purges = PurgeWatch(config.store, self._on_purge)
         self.tracker = NamespaceTracker(
             vllm_config,
             manager,
-            namespaces.engine_namespace(vllm_config, options, worker_infos, variant),
+            namespaces.engine_namespace(vllm_config, options, workers, variant),
             self._change_namespace,
-            hosts=set() if options.weights_id else {each.host for each in worker_infos},
+            hosts=set() if options.weights_id else {each.host for each in workers},
             static_weights=options.static_weights,
         )
         self.tracker.adopt_first()
@@ -315,14 +313,14 @@ class SchedulerSide:
         return policy.prefill.begin_step(chunks, step.total_num_scheduled_tokens)
 
     def _wrap_steps(
-        self, store: Store, worker_infos: Sequence[WorkerInfo]
+        self, store: Store, workers: Sequence[WorkerInfo]
     ) -> layerwise_steps.LayerwiseSteps | None:
         scheduler_class = self._vllm_config.scheduler_config.get_scheduler_cls()
         if not self._geometry.recovers_by_block:
             obstacle = "the model has windows, states or several KV-cache groups"
         elif "Cache" not in store.tiers:
             obstacle = "the store has no Cache"
-        elif any(info.loads_take_turns for info in worker_infos):
+        elif any(info.loads_take_turns for info in workers):
             obstacle = "on the torch path a whole batch would wait for other requests' loads"
         elif not self._held:  # a step's saves must wait until its loads are known to have worked
             obstacle = "blocks cannot be held in a wrapper or with VLLM_ENABLE_V1_MULTIPROCESSING=0"
@@ -351,11 +349,11 @@ class SchedulerSide:
         return int(max(0, min(computed, request.num_tokens - self._geometry.lookahead)))
 
 
-def _layout(worker_infos: Sequence[WorkerInfo], group: int, record_blocks: int) -> Layout:
+def _layout(workers: Sequence[WorkerInfo], group: int, record_blocks: int) -> Layout:
     """For lookups of what all ranks hold of a group."""
     by_head = {
         part: info.heads_are_runs.get(part, False)
-        for info in worker_infos
+        for info in workers
         for part in info.parts
         if part.group == group
     }

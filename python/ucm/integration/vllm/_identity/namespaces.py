@@ -96,34 +96,32 @@ def private_epoch(reason: object) -> bytes:
     return secrets.token_bytes(16)
 
 
-def _groups(worker_infos: list[WorkerInfo]) -> list[set[str]]:
+def _groups(workers: list[WorkerInfo]) -> list[set[str]]:
     """The layers of each group, over all pipeline stages."""
-    by_group = zip(*(info.layer_names for info in worker_infos), strict=True)
+    by_group = zip(*(info.layer_names for info in workers), strict=True)
     return [set().union(*stages) for stages in by_group]
 
 
-def _groups_by_head(worker_infos: list[WorkerInfo]) -> set[tuple[int, bool]]:
+def _groups_by_head(workers: list[WorkerInfo]) -> set[tuple[int, bool]]:
     """Engines split each other's records only if both pack their pages head by head."""
-    shares = (share for info in worker_infos for share in info.heads_are_runs.items())
+    shares = (share for info in workers for share in info.heads_are_runs.items())
     return {(part.group, by_head) for part, by_head in shares}
 
 
 def engine_namespace(
-    vllm_config: Any, options: Options, worker_infos: Iterable[WorkerInfo], variant: bytes = b""
+    vllm_config: Any, options: Options, workers: Iterable[WorkerInfo], variant: bytes = b""
 ) -> Future[bytes]:
     """It is done on return unless much is left to hash, and never holds an error."""
-    worker_infos = list(worker_infos)
+    workers = list(workers)
     fields = {
         "vllm": minor_version().encode(),
         "model": describe_model(vllm_config.model_config),
         "cache": as_json(pick(vllm_config.cache_config, _CACHE_FIELDS)),
         "attention": as_json(pick(vllm_config.attention_config, _ATTENTION_FIELDS)),
-        "pages": as_json({page for info in worker_infos for page in info.page_formats}),
-        "groups": as_json(_groups(worker_infos)),
-        "by head": as_json(_groups_by_head(worker_infos)),
-        "scales": as_json(
-            {repr(scale) for info in worker_infos for scale in info.kv_scales.items()}
-        ),
+        "pages": as_json({page for info in workers for page in info.page_formats}),
+        "groups": as_json(_groups(workers)),
+        "by head": as_json(_groups_by_head(workers)),
+        "scales": as_json({repr(scale) for info in workers for scale in info.kv_scales.items()}),
     }
     if variant:
         fields["variant"] = variant

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ucm._errors import BadInputError
-from ucm.integration.vllm._patches.step_ends import parameters
+from ucm.integration.vllm._patches.hooks import parameters
 
 
 @dataclass

@@ -6,7 +6,6 @@ and its V2 runner does not go back to the failed token. So a request stays out o
 until its step is back, and if its load failed it is preempted, as for a reset of that cache.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from ucm.integration.vllm._patches import step_ends
+from ucm.integration.vllm._patches.hooks import run_around
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,7 @@ class LayerwiseSteps:
         self._on_end = on_end
         self._loads: list[_Load] = []
         step_ends.watch(manager, self._after_step)
-        cache_blocks = manager.coordinator.cache_blocks
-
-        @functools.wraps(cache_blocks)
-        def cache_if_confirmed(request: Any, *arguments: Any, **options: Any) -> Any:
-            if request.request_id != self.offered and not self.is_unconfirmed(request):
-                cache_blocks(request, *arguments, **options)
-
-        manager.coordinator.cache_blocks = cache_if_confirmed
+        run_around(manager.coordinator, "cache_blocks", self._cache_if_confirmed)
 
     def begin(self, step: Any, request: Any, first_block: int, block_ids: list[int]) -> None:
         computed = request.num_computed_tokens + step.num_scheduled_tokens[request.request_id]
@@ -51,6 +44,10 @@ class LayerwiseSteps:
 
     def is_unconfirmed(self, request: Any) -> bool:
         return bool(self._loads) and any(load.request is request for load in self._loads)
+
+    def _cache_if_confirmed(self, cache: Any, request: Any, *more: Any, **options: Any) -> None:
+        if request.request_id != self.offered and not self.is_unconfirmed(request):
+            cache(request, *more, **options)
 
     def _after_step(self, scheduler: Any, step: Any, transfers: Any) -> None:
         ended = [load for load in self._loads if load.step is step]

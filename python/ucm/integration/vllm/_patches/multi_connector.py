@@ -1,6 +1,5 @@
 """Lets UCM run beside other connectors in vLLM's MultiConnector."""
 
-import functools
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
 
 from ucm.integration.vllm._engine import compat
+from ucm.integration.vllm._patches.hooks import run_around
 
 _MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector"
 # They answer `do_remote_decode` too, and vLLM ends the engine if two connectors give the same key.
@@ -22,24 +22,21 @@ class _Handshakes(KVConnectorHandshakeMetadata):
 def wrap() -> None:
     """For a connector that is being made. A process with no MultiConnector is left alone."""
     module = sys.modules.get(_MODULE)
-    if module is None or hasattr(module.MultiConnector, "_ucm_is_wrapped"):
+    if module is None:
         return
     multi = module.MultiConnector
-    multi._ucm_is_wrapped = True
-    bind = multi.bind_kv_cache_manager
-
-    @functools.wraps(bind)
-    def bind_and_assign_hand_offs(self: Any, kv_cache_manager: Any) -> None:
-        bind(self, kv_cache_manager)
-        if other := next(filter(_hands_off, self._connectors), None):
-            for connector in self._connectors:
-                if leave := getattr(connector, "_leave_hand_offs_to", None):
-                    leave(type(other).__name__)
-
-    multi.bind_kv_cache_manager = bind_and_assign_hand_offs
+    run_around(multi, "bind_kv_cache_manager", _assign_hand_offs)
     if not compat.passes_on_each_handshake(module):
         multi.get_handshake_metadata = _collect_handshakes
         multi.set_xfer_handshake_metadata_pp_aware = _deal_handshakes
+
+
+def _assign_hand_offs(bind: Any, multi: Any, kv_cache_manager: Any) -> None:
+    bind(multi, kv_cache_manager)
+    if other := next(filter(_hands_off, multi._connectors), None):
+        for connector in multi._connectors:
+            if leave := getattr(connector, "_leave_hand_offs_to", None):
+                leave(type(other).__name__)
 
 
 def _hands_off(connector: Any) -> bool:

@@ -1,7 +1,5 @@
 """Lets UCM take back a step's output for a request, and keep KV out of vLLM's prefix cache."""
 
-import functools
-import inspect
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +7,10 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from ucm._errors import BadInputError
+from ucm.integration.vllm._patches.hooks import parameters, run_around
 
 # Gets the scheduler, the step and the connector's output, before the scheduler reads that.
 StepCallback = Callable[[Any, Any, Any], None]
-
-
-def parameters(owner: Any, name: str) -> list[str]:
-    method = getattr(owner, name, None)
-    return list(inspect.signature(method).parameters) if method else []
 
 
 def wrap(scheduler_class: Any, manager: Any) -> bool:
@@ -28,18 +22,14 @@ def wrap(scheduler_class: Any, manager: Any) -> bool:
         or parameters(getattr(manager, "coordinator", None), "cache_blocks")[:1] != ["request"]
     ):
         return False
-    update = scheduler_class.update_from_output
-
-    @functools.wraps(update)
-    def call_back_and_update(self: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
-        for callback in getattr(self.kv_cache_manager, "_ucm_step_callbacks", ()):
-            callback(self, scheduler_output, model_runner_output.kv_connector_output)
-        return update(self, scheduler_output, model_runner_output)
-
-    if not hasattr(update, "_ucm_calls_back"):
-        call_back_and_update._ucm_calls_back = True  # type: ignore[attr-defined]
-        scheduler_class.update_from_output = call_back_and_update
+    run_around(scheduler_class, "update_from_output", _call_back)
     return True
+
+
+def _call_back(update: Any, scheduler: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
+    for callback in getattr(scheduler.kv_cache_manager, "_ucm_step_callbacks", ()):
+        callback(scheduler, scheduler_output, model_runner_output.kv_connector_output)
+    return update(scheduler, scheduler_output, model_runner_output)
 
 
 def watch(manager: Any, callback: StepCallback) -> None:
@@ -59,14 +49,12 @@ def discard_output(scheduler: Any, request: Any) -> None:
 
 def limit_caching(manager: Any, most_tokens: Callable[[Any], int]) -> None:
     """`most_tokens` is given a request."""
-    cache_blocks = manager.coordinator.cache_blocks
 
-    @functools.wraps(cache_blocks)
-    def cache_within_limit(request: Any, tokens: int, *arguments: Any, **options: Any) -> None:
+    def within_limit(cache: Any, request: Any, tokens: int, *more: Any, **options: Any) -> None:
         if most := most_tokens(request):
-            cache_blocks(request, min(tokens, most), *arguments, **options)
+            cache(request, min(tokens, most), *more, **options)
 
-    manager.coordinator.cache_blocks = cache_within_limit
+    run_around(manager.coordinator, "cache_blocks", within_limit)
 
 
 def watch_method(

@@ -1,6 +1,5 @@
 """Tells of the calls after which an engine's weights may differ."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from vllm.v1.executor.abstract import Executor
 from ucm._errors import BadInputError
 from ucm._weights import fingerprints
 from ucm._weights.updates import WeightUpdates
-from ucm.integration.vllm._patches.hooks import run_before
+from ucm.integration.vllm._patches.hooks import run_around, run_before
 
 EPOCH_CALL = "ucm_weights_epoch"  # an API server may call any method of the engine core by name
 
@@ -51,15 +50,13 @@ def watch(epoch: Callable[[bool], bytes | None]) -> WeightUpdates:
 
 def watch_resets(manager: Any, on_reset: Callable[[bool], None]) -> None:
     """`on_reset` is told whether vLLM's own prefix cache is empty now."""
-    reset = manager.reset_prefix_cache
 
-    @functools.wraps(reset)
-    def reset_and_notify(*arguments: Any, **options: Any) -> Any:
+    def reset_and_notify(reset: Any, *arguments: Any, **options: Any) -> Any:
         is_empty = reset(*arguments, **options)
         on_reset(bool(is_empty))
         return is_empty
 
-    manager.reset_prefix_cache = reset_and_notify
+    run_around(manager, "reset_prefix_cache", reset_and_notify)
 
 
 def _models_of(worker: Any) -> Iterator[Any]:

@@ -47,7 +47,7 @@ class Planner:
         self._model = model
         self._block_tokens: int = model.block_tokens
         self._workers = workers
-        self._extra_blocks = ExtraBlocks(manager, self._pages_wanted, self._end_sequence)
+        self._extra = ExtraBlocks(manager, self._pages_wanted, self._end_sequence)
         self._numbers = itertools.count()
         self._prompt_tokens: dict[str, int] = {}
         self._requests: dict[str, Any] = {}  # from their first admission on
@@ -95,13 +95,13 @@ class Planner:
         return plan
 
     def note_copies(self, answers: Iterable[OffloadReport]) -> None:
-        sequences = {sequence.number: sequence for sequence in self._sequences.values()}
+        sequences = {seq.number: seq for seq in self._sequences.values()}
         for number, is_pinned in answers:
-            if sequence := sequences.get(number):
-                sequence.reports_due -= 1
-                sequence.all_pinned &= is_pinned
-                if not sequence.reports_due:
-                    self._end_copy(sequence)
+            if seq := sequences.get(number):
+                seq.reports_due -= 1
+                seq.all_pinned &= is_pinned
+                if not seq.reports_due:
+                    self._end_copy(seq)
 
     def note_failures(self, request_ids: Iterable[str]) -> None:
         """They stay resident from now on, or a lasting fault would preempt them for ever."""
@@ -113,9 +113,7 @@ class Planner:
         if not is_decoding:
             return None
         budget = self._settings.budget(request.num_prompt_tokens, tokens, self._block_tokens)
-        if budget and len(self._extra_blocks.pages(request_id)) < summary_pages(
-            self._model, budget.end
-        ):
+        if budget and len(self._extra.pages(request_id)) < summary_pages(self._model, budget.end):
             warn_limited(logger, "a request is dense: the KV cache has no room for its summaries")
             return None
         return budget
@@ -132,11 +130,7 @@ class Planner:
         tokens = max(tokens, prompt_tokens + 1)
         budget = self._settings.budget(prompt_tokens, tokens, self._block_tokens)
         pages = summary_pages(self._model, budget.end) if budget else 0
-        return (
-            pages
-            if pages - (-tokens // self._block_tokens) <= self._extra_blocks.pool_blocks
-            else 0
-        )
+        return pages if pages - (-tokens // self._block_tokens) <= self._extra.pool_blocks else 0
 
     def _decode(self, request: Any, budget: Budget) -> None:
         request_id, position = request.request_id, request.num_computed_tokens
@@ -153,63 +147,59 @@ class Planner:
                 blocks - budget.dropped,
                 blocks,
             )
-        sequence, pages = self._sequences[request_id], self._extra_blocks.pages(request_id)
+        seq, pages = self._sequences[request_id], self._extra.pages(request_id)
         block, offset = divmod(position, self._block_tokens)
-        (block_id,) = self._extra_blocks.block_ids(request_id, block, block + 1)
+        (block_id,) = self._extra.block_ids(request_id, block, block + 1)
         slot = block_id * self._block_tokens + offset
         self._plan.decodes.append(
             Decode(
-                sequence.number,
+                seq.number,
                 request_id,
                 position + 1,
                 slot,
                 budget,
-                pages[sequence.pages_sent :],
+                pages[seq.pages_sent :],
             )
         )
-        sequence.pages_sent = len(pages)
+        seq.pages_sent = len(pages)
         registry.note("sparse_blocks", block + 1 - budget.dropped, "attended")
         registry.note("sparse_blocks", budget.dropped, "skipped")
         if self._settings.offload and request_id not in self._failed:
-            self._offload(request_id, sequence, budget)
-        sequence.steps += 1
+            self._offload(request_id, seq, budget)
+        seq.steps += 1
 
-    def _offload(self, request_id: str, sequence: _Sequence, budget: Budget) -> None:
+    def _offload(self, request_id: str, seq: _Sequence, budget: Budget) -> None:
         spares = self._settings.spare_slots(budget.keep)
         if spares >= budget.dropped:
             return
-        if sequence.stage is _Stage.RESIDENT and sequence.steps >= sequence.copies_at_step:
-            sequence.stage, sequence.reports_due, sequence.all_pinned = (
+        if seq.stage is _Stage.RESIDENT and seq.steps >= seq.copies_at_step:
+            seq.stage, seq.reports_due, seq.all_pinned = (
                 _Stage.COPYING,
                 self._workers,
                 True,
             )
-            self._plan.copies[sequence.number] = self._extra_blocks.block_ids(
-                request_id, *budget[:2]
-            )
-        elif sequence.stage is _Stage.PINNED:
-            block_ids = self._extra_blocks.block_ids(request_id, *budget[:2])
-            if slot_ids := self._extra_blocks.exchange(
-                request_id, *budget[:2], budget.keep + spares
-            ):
-                sequence.stage = _Stage.OFFLOADED
-                self._plan.moves[sequence.number] = Move(block_ids, slot_ids)
+            self._plan.copies[seq.number] = self._extra.block_ids(request_id, *budget[:2])
+        elif seq.stage is _Stage.PINNED:
+            block_ids = self._extra.block_ids(request_id, *budget[:2])
+            if slot_ids := self._extra.exchange(request_id, *budget[:2], budget.keep + spares):
+                seq.stage = _Stage.OFFLOADED
+                self._plan.moves[seq.number] = Move(block_ids, slot_ids)
                 registry.note("sparse_freed_blocks", len(block_ids) - len(slot_ids))
                 logger.info(
                     "request_id: %s, offloaded %d blocks, with %d slots and %d blocks of summaries",
                     printable(request_id),
                     len(block_ids),
                     len(slot_ids),
-                    sequence.pages_sent,
+                    seq.pages_sent,
                 )
 
-    def _end_copy(self, sequence: _Sequence) -> None:
-        sequence.stage = _Stage.PINNED if sequence.all_pinned else _Stage.RESIDENT
-        if not sequence.all_pinned:
-            sequence.copies_at_step = sequence.steps + _STEPS_BETWEEN_COPIES
-            self._plan.releases.append(sequence.number)
+    def _end_copy(self, seq: _Sequence) -> None:
+        seq.stage = _Stage.PINNED if seq.all_pinned else _Stage.RESIDENT
+        if not seq.all_pinned:
+            seq.copies_at_step = seq.steps + _STEPS_BETWEEN_COPIES
+            self._plan.releases.append(seq.number)
 
     def _end_sequence(self, request_id: str, pages: list[int]) -> None:
-        if sequence := self._sequences.pop(request_id, None):
-            self._plan.ended.append(sequence.number)
-            self._dirty_pages += pages[: sequence.pages_sent]
+        if seq := self._sequences.pop(request_id, None):
+            self._plan.ended.append(seq.number)
+            self._dirty_pages += pages[: seq.pages_sent]

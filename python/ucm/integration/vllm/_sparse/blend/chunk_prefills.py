@@ -28,8 +28,8 @@ class _ChunkPrefill:
 
 
 class ChunkPrefills:
-    def __init__(self, chunk_store: ChunkStore, max_model_len: int) -> None:
-        self._chunk_store = chunk_store
+    def __init__(self, cache: ChunkStore, max_model_len: int) -> None:
+        self._cache = cache
         self._max_model_len = max_model_len
         self._wanted: dict[str, tuple[Any, list[Chunk]]] = {}  # by the request that missed them
         self._by_chunk: dict[bytes, _ChunkPrefill] = {}
@@ -62,7 +62,7 @@ class ChunkPrefills:
         """Of any request, once its last saves are planned."""
         self._wanted.pop(request_id, None)
         if prefill := self._unfinished.pop(request_id, None):
-            prefill.is_saved = self._chunk_store.mark_saves()
+            prefill.is_saved = self._cache.mark_saves()
 
     def _start(self, scheduler: Any, parent: Any, chunk: Chunk) -> None:
         if chunk.name in self._by_chunk:

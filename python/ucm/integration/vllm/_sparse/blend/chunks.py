@@ -48,14 +48,14 @@ class Chunk:
 class Prompt:
     def __init__(
         self,
-        chunk_store: ChunkStore,
+        cache: ChunkStore,
         words: "array[int]",
         ends: Sequence[int],
         extras: Sequence[Extra],
     ) -> None:
         self.words = words
-        self.namespace = chunk_store.namespace()
-        self._chunk_store = chunk_store
+        self.namespace = cache.namespace()
+        self._cache = cache
         self._extras = extras
         self._used_at_ns = time.time_ns()
         self._chain: Blocks | None = None
@@ -63,7 +63,7 @@ class Prompt:
         self._deadline = 0.0
         self.chunks = []
         for start, end in itertools.pairwise([0, *ends]):
-            tokens = words[start:end] + _FILLING * ((start - end) % chunk_store.block_tokens)
+            tokens = words[start:end] + _FILLING * ((start - end) % cache.block_tokens)
             self.chunks.append(Chunk(start, end, tokens, self._blocks_of(tokens)))
 
     @property
@@ -73,12 +73,10 @@ class Prompt:
 
     def look_up(self) -> bool:
         """Whether the chunks know by now if they are stored."""
-        chunk_store, seconds = self._chunk_store, 0.0
+        cache, seconds = self._cache, 0.0
         if self._lookups is None:
-            self._lookups = [
-                chunk_store.store.lookup(chunk_store.layout, each.blocks) for each in self.chunks
-            ]
-            self._deadline, seconds = time.monotonic() + chunk_store.lookup_timeout, _WAIT_SECONDS
+            self._lookups = [cache.store.lookup(cache.layout, each.blocks) for each in self.chunks]
+            self._deadline, seconds = time.monotonic() + cache.lookup_timeout, _WAIT_SECONDS
         now = time.monotonic()
         if now > self._deadline:
             for lookup in self._lookups:
@@ -91,12 +89,12 @@ class Prompt:
         return True
 
     def _blocks_of(self, tokens: "array[int]") -> Blocks:
-        chunk_store = self._chunk_store
+        cache = self._cache
         ids = block_ids(
             self.namespace,
             tokens,
-            chunk_store.block_tokens,
+            cache.block_tokens,
             extras=self._extras,
-            hash_name=chunk_store.hash_name,
+            hash_name=cache.hash_name,
         )
         return Blocks(ids, 0, self._used_at_ns, self.namespace)

@@ -52,16 +52,16 @@ class Planner:
         self,
         vllm_config: Any,
         manager: Any,
-        chunk_store: ChunkStore,
+        cache: ChunkStore,
         find_ends: Finder,
         ratio: float,
     ) -> None:
-        self._chunk_store = chunk_store
+        self._cache = cache
         self._find_ends = find_ends
         self._ratio = ratio
         self._workers: int = vllm_config.parallel_config.world_size
-        self._extra_blocks = ExtraBlocks(manager, self._extra_blocks_for, lambda *_: None)
-        self._prefills = ChunkPrefills(chunk_store, vllm_config.model_config.max_model_len)
+        self._extra = ExtraBlocks(manager, self._extra_blocks_for, lambda *_: None)
+        self._prefills = ChunkPrefills(cache, vllm_config.model_config.max_model_len)
         self._prompts: dict[str, Prompt | None] = {}  # of those that wait to be admitted
         self._offers: dict[str, _Blend] = {}
         self._blends: dict[str, _Blend] = {}
@@ -106,7 +106,7 @@ class Planner:
         self._plan.new_blends[request_id] = NewBlend(
             spec,
             prompt.words[spec.start : spec.end],
-            [*blocks.get_block_ids()[0], *self._extra_blocks.pages(request_id)],
+            [*blocks.get_block_ids()[0], *self._extra.pages(request_id)],
         )
         return True
 
@@ -158,13 +158,13 @@ class Planner:
     def _prompt_of(self, request: Any) -> Prompt | None:
         request_id = request.request_id
         prompt = self._prompts.get(request_id)
-        is_stale = prompt and prompt.namespace != self._chunk_store.namespace()
+        is_stale = prompt and prompt.namespace != self._cache.namespace()
         if is_stale or request_id not in self._prompts:
             prompt = self._prompts[request_id] = None
             if _may_blend(request) and not self._prefills.owns(request_id):
                 words = as_words(request.all_token_ids, 0, request.num_prompt_tokens)
                 if ends := self._find_ends(words):
-                    prompt = Prompt(self._chunk_store, words, ends, salt_extras(request))
+                    prompt = Prompt(self._cache, words, ends, salt_extras(request))
                     self._prompts[request_id] = prompt
         return prompt
 
@@ -174,14 +174,13 @@ class Planner:
         if not 0 < chunk.start < prefix_tokens:
             return chunk.end > prefix_tokens
         return (
-            chunk.end - prefix_tokens
-            >= self._chunk_store.layout.record_blocks * self._chunk_store.block_tokens
+            chunk.end - prefix_tokens >= self._cache.layout.record_blocks * self._cache.block_tokens
         )
 
     def _offer(self, request: Any, prompt: Prompt, chunks: list[Chunk], prefix: range) -> _Blend:
         """One with no pieces leaves the request to the prefix cache."""
         size, last = (
-            self._chunk_store.block_tokens,
+            self._cache.block_tokens,
             request.num_tokens - 1,
         )  # vLLM computes the last
         missed = [each for each in chunks if not each.is_stored]
@@ -200,7 +199,7 @@ class Planner:
             first_block = max(-(-start // size), blend.loaded_blocks)
             blend.add(Piece(blocks, first_block, start, min(chunk.end, end), chunk.start), chunk)
         blend.extra_blocks = blend.loaded_blocks - -(-end // size)
-        if -(-request.num_tokens // size) + blend.extra_blocks > self._extra_blocks.pool_blocks:
+        if -(-request.num_tokens // size) + blend.extra_blocks > self._extra.pool_blocks:
             warn_limited(logger, "a request is not blended: the KV cache has no room to spare")
             return nothing
         return blend
@@ -223,7 +222,7 @@ class Planner:
 
     def _end(self, request_id: str) -> None:
         del self._blends[request_id]
-        self._extra_blocks.free(request_id)
+        self._extra.free(request_id)
         self._plan.ends.append(request_id)
 
 
