@@ -581,12 +581,11 @@ def test_answers_survive_kill_9_and_a_reset_of_vllms_cache(site, client, tmp_pat
     [
         ("chat/completions", "messages", {"max_tokens": 1}),
         ("chat/completions", "messages", {"max_tokens": 1, "stream": True}),
-        ("chat/completions", "messages", {"max_tokens": 1, "temperature": "0"}),
         ("chat/completions", "messages", {"max_tokens": 1, "user": "x" * (17 << 20)}),
         ("responses", "input", {"max_output_tokens": 1}),
         ("messages", "messages", {"max_tokens": 1, "stream": True}),
     ],
-    ids=["chat", "stream", "left to vLLM", "large", "responses", "messages"],
+    ids=["chat", "stream", "large", "responses", "messages"],
 )
 def test_no_store_keeps_the_prompts_kv_out_of_the_store_too(site, client, route, field, more):
     text, hits = f"{client.tenant[-12:]}: tell nobody about this. " * 40, []

@@ -13,7 +13,8 @@ from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind
 
-from ucm.integration.vllm._serving.served_model import extra_args_of
+from ucm.integration.vllm._serving.drafts import KEY as DRAFTS_KEY
+from ucm.integration.vllm._serving.served_model import MAY_STORE_KV
 from ucm.serving._coalescing import JobResult
 from ucm.serving._index import Hit
 from ucm.serving._outputs import Step, join
@@ -99,8 +100,9 @@ class Generation:
     async def generate(self, drafts: list[int], emit: Callable[[Step], None]) -> JobResult[Step]:
         params = copy.copy(self.params)
         params.output_kind = RequestOutputKind.DELTA
-        if ours := extra_args_of(drafts, stores_kv=self.policy.may_store_kv):
-            params.extra_args = (params.extra_args or {}) | ours
+        MAY_STORE_KV.set(self.policy.may_store_kv)
+        if drafts:
+            params.extra_args = (params.extra_args or {}) | {DRAFTS_KEY: drafts}
         request_id = uuid.uuid4().hex
         stream = self._engine.generate(
             self.prompt, params, request_id, lora_request=self._lora_request

@@ -4,7 +4,8 @@ import asyncio
 import json
 from collections.abc import Callable, Hashable
 
-from ucm.integration.vllm._serving.served_model import ServedModel, extra_args_of
+from ucm.integration.vllm._serving.drafts import KEY as DRAFTS_KEY
+from ucm.integration.vllm._serving.served_model import MAY_STORE_KV, ServedModel
 from ucm.serving._coalescing import JobResult
 from ucm.serving._http import replies
 from ucm.serving._http.asgi import (
@@ -116,8 +117,11 @@ class Forwarding:
 
     async def generate(self, drafts: list[int], emit: Callable[[Piece], None]) -> JobResult[Piece]:
         changes: Body = {}
-        if self._body and (ours := extra_args_of(drafts, stores_kv=self.policy.may_store_kv)):
-            changes["vllm_xargs"] = (self._body.get("vllm_xargs") or {}) | ours
+        # A body that is left to vLLM may have directives that nobody has read.
+        has_unread = not self._body and b'"cache"' in self._raw
+        MAY_STORE_KV.set(self.policy.may_store_kv and not has_unread)
+        if self._body and drafts:
+            changes["vllm_xargs"] = (self._body.get("vllm_xargs") or {}) | {DRAFTS_KEY: drafts}
         if self.question and self.policy.may_store and self._is_stream and not self._wants_usage:
             changes["stream_options"] = {"include_usage": True}  # a whole reply must have it
         raw = compact(self._body | changes) if changes else self._raw

@@ -36,7 +36,8 @@ _ATTRIBUTES = {
     "vllm.v1.core.sched.output:CachedRequestData": "new_block_ids req_ids",
     "vllm.v1.core.sched.scheduler:Scheduler": "kv_cache_manager max_num_active_reqs",
     "vllm.v1.engine.core:EngineCore": "collective_rpc model_executor",
-    "vllm.v1.engine.core_client:AsyncMPClient": "_call_utility_async add_request_async core_engines",
+    "vllm.v1.engine.core_client:AsyncMPClient": """_call_utility_async add_request_async
+        core_engines""",
     "vllm.v1.executor.abstract:Executor": """collective_rpc get_kv_connector_handshake_metadata
         is_sleeping sleep wake_up""",
     "vllm.v1.outputs:KVConnectorOutput": "finished_recving kv_connector_worker_meta",

@@ -28,6 +28,13 @@ def of_request(request: Any) -> object:
     return merged | {key: False for key in (_LOAD, _SAVE, _BLEND) if not _allows(more, key)}
 
 
+def forbid_saving(request: Any) -> None:
+    if sampling := request.sampling_params:
+        sampling.extra_args = {**(sampling.extra_args or {}), _SAVE: False}
+    elif pooling := request.pooling_params:
+        pooling.extra_kwargs = {**(pooling.extra_kwargs or {}), _SAVE: False}
+
+
 def request_options(params: object, *, hands_off: bool = True) -> RequestOptions:
     """If another connector hands off, it brings a whole prompt, and a hit would displace that."""
     given = params if isinstance(params, dict) else {}

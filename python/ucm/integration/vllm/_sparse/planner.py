@@ -152,14 +152,7 @@ class Planner:
         (block_id,) = self._extra.block_ids(request_id, block, block + 1)
         slot = block_id * self._block_tokens + offset
         self._plan.decodes.append(
-            Decode(
-                seq.number,
-                request_id,
-                position + 1,
-                slot,
-                budget,
-                pages[seq.pages_sent :],
-            )
+            Decode(seq.number, request_id, position + 1, slot, budget, pages[seq.pages_sent :])
         )
         seq.pages_sent = len(pages)
         registry.note("sparse_blocks", block + 1 - budget.dropped, "attended")
@@ -173,11 +166,7 @@ class Planner:
         if spares >= budget.dropped:
             return
         if seq.stage is _Stage.RESIDENT and seq.steps >= seq.copies_at_step:
-            seq.stage, seq.reports_due, seq.all_pinned = (
-                _Stage.COPYING,
-                self._workers,
-                True,
-            )
+            seq.stage, seq.reports_due, seq.all_pinned = (_Stage.COPYING, self._workers, True)
             self._plan.copies[seq.number] = self._extra.block_ids(request_id, *budget[:2])
         elif seq.stage is _Stage.PINNED:
             block_ids = self._extra.block_ids(request_id, *budget[:2])

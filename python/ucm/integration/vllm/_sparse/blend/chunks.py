@@ -47,11 +47,7 @@ class Chunk:
 
 class Prompt:
     def __init__(
-        self,
-        cache: ChunkStore,
-        words: "array[int]",
-        ends: Sequence[int],
-        extras: Sequence[Extra],
+        self, cache: ChunkStore, words: "array[int]", ends: Sequence[int], extras: Sequence[Extra]
     ) -> None:
         self.words = words
         self.namespace = cache.namespace()

@@ -49,12 +49,7 @@ class _Blend:
 
 class Planner:
     def __init__(
-        self,
-        vllm_config: Any,
-        manager: Any,
-        cache: ChunkStore,
-        find_ends: Finder,
-        ratio: float,
+        self, vllm_config: Any, manager: Any, cache: ChunkStore, find_ends: Finder, ratio: float
     ) -> None:
         self._cache = cache
         self._find_ends = find_ends
@@ -179,10 +174,7 @@ class Planner:
 
     def _offer(self, request: Any, prompt: Prompt, chunks: list[Chunk], prefix: range) -> _Blend:
         """One with no pieces leaves the request to the prefix cache."""
-        size, last = (
-            self._cache.block_tokens,
-            request.num_tokens - 1,
-        )  # vLLM computes the last
+        size, last = (self._cache.block_tokens, request.num_tokens - 1)  # vLLM computes the last
         missed = [each for each in chunks if not each.is_stored]
         hits = [each for each in chunks if each.is_stored and max(each.start, prefix.stop) < last]
         nothing = _Blend(request, BlendSpec(prefix.start, prefix.start, [], 0), [], missed)
