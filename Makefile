@@ -81,7 +81,7 @@ format: .venv/ucm-installed test-packages
 	$(BIN)/ruff format
 
 docs: .venv/ucm-installed
-	$(BIN)/python -m harness.manual
+	$(BIN)/python -m scripts.manual
 
 test-c: c-release
 	$(call ctest,release)

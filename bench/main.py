@@ -1,4 +1,4 @@
-"""`make bench`. docs/benchmarks.md gives the method."""
+"""`make bench`. docs/reference/benchmarks.md gives the method."""
 
 import argparse
 import subprocess

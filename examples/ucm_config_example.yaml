@@ -1,4 +1,4 @@
-# Every key is optional. docs/settings.md has them all.
+# Every key is optional. docs/reference/settings.md has them all.
 ucm_connectors:
   - ucm_connector_name: UcmPipelineStore
     ucm_connector_config:

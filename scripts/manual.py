@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pydantic
 
-from harness import manual_rows
-from harness.manual_rows import Row
+from scripts import manual_rows
+from scripts.manual_rows import Row
 from ucm._config import Options
 from ucm._metrics.catalogue import CATALOGUE, MISS_REASONS, Kind
 from ucm._store_settings import STORE_KEYS
@@ -42,7 +42,7 @@ def _settings(
     listed = {key for row in rows for key in row.keys.split()}
     mentioned = {key for row in rows for key in re.findall(r"`(\w+)`", row.meaning)}
     if wrong := (set(keys) - listed - mentioned) | (listed - set(keys)):
-        raise ValueError(f"harness/manual_rows.py and the code disagree on {_quoted(wrong)}")
+        raise ValueError(f"scripts/manual_rows.py and the code disagree on {_quoted(wrong)}")
     cells = []
     for row in rows:
         defaults = (_default(model, key) for key in row.keys.split())
@@ -85,5 +85,5 @@ def refreshed(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for file in DOCS.glob("*.md"):
+    for file in DOCS.rglob("*.md"):
         file.write_text(refreshed(file.read_text()))

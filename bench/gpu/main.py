@@ -1,4 +1,4 @@
-"""The benchmarks of `make gpu-check`. docs/benchmarks.md gives the method."""
+"""The benchmarks of `make gpu-check`. docs/reference/benchmarks.md gives the method."""
 
 import torch
 

@@ -1,4 +1,4 @@
-/* Namespaces and block ids. Any thread may call. docs/formats.md gives the hashed bytes. */
+/* Namespaces and block ids. Any thread may call. docs/internals/formats.md has the hashed bytes. */
 #ifndef UCM_KEY_H
 #define UCM_KEY_H
 

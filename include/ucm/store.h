@@ -13,7 +13,7 @@ typedef struct ucm_task ucm_task;
 
 /* ---- Stores ---- */
 
-/* docs/settings.md lists the keys. A key that names directories is given once for each. */
+/* docs/reference/settings.md lists the keys. One that names directories is given once for each. */
 struct ucm_setting {
     const char *key;
     const char *value;

@@ -53,7 +53,7 @@ _FROM_THE_ENGINE = {
 
 
 class Options(pydantic.BaseModel):
-    """The top-level keys that are ours. docs/settings.md explains each."""
+    """The top-level keys that are ours. docs/reference/settings.md explains each."""
 
     model_config = pydantic.ConfigDict(frozen=True)
 

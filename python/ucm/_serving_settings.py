@@ -1,4 +1,4 @@
-"""The request layer's settings. docs/serving.md explains each."""
+"""The request layer's settings. docs/reference/request-layer.md explains each."""
 
 import os
 from collections.abc import Callable, Mapping

@@ -292,7 +292,7 @@ static int check_key(const struct ucm_pipeline *pipeline, const char *name)
             return 0;
     if (find_key(name))
         return 0;
-    return UCM_FAIL(EINVAL, "unknown setting '%.200s': docs/settings.md lists them", name);
+    return UCM_FAIL(EINVAL, "unknown setting '%.200s': see docs/reference/settings.md", name);
 }
 
 /* An s3:// address among the directories of key is S3's. *url_key follows where it came from. */

@@ -1,4 +1,4 @@
-/* The stored form of a record; docs/formats.md gives it byte by byte.
+/* The stored form of a record; docs/internals/formats.md gives it byte by byte.
  *
  * A cell is one shard of one block. Cells are numbered and stored shard by shard, so that one layer
  * of all the record's blocks is one range of bytes.

@@ -1,4 +1,4 @@
-/* Where Posix keeps its files. docs/formats.md shows the tree. */
+/* Where Posix keeps its files. docs/internals/formats.md shows the tree. */
 #ifndef UCM_TIER_DIRECTORY_H
 #define UCM_TIER_DIRECTORY_H
 

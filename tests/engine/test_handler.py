@@ -19,7 +19,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
-from harness.manual import DOCS
+from scripts.manual import DOCS
 from tests.engine.chatting import make_chat_model
 from tests.engine.models import make_adapter, rewrite_weights
 from ucm.integration.vllm._served_model import ServedModel
@@ -350,7 +350,8 @@ async def test_the_manuals_example(rig, monkeypatch, capsys):
     on_our_engine = functools.partial(NLPEnhancedVLLMHandler, engine=rig.handler.vllm_engine)
     monkeypatch.setattr("ucm.serving.NLPEnhancedVLLMHandler", on_our_engine)
     program = {"__name__": "example"}
-    exec(re.search(r"```python\n(.*?)```", (DOCS / "serving.md").read_text(), re.S)[1], program)
+    page = (DOCS / "reference/request-layer.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], program)
     await program["main"]()
     assert capsys.readouterr().out.strip()
 

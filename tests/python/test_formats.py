@@ -1,4 +1,4 @@
-"""docs/formats.md, written again without the library. A failure here breaks stores in the field."""
+"""docs/internals/formats.md, written again without the library. A failure breaks users' stores."""
 
 import ctypes
 import functools

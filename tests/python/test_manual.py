@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness.manual import refreshed
+from scripts.manual import refreshed
 from ucm._config import read_config
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 MANIFESTS = sorted(ROOT.glob("deploy/*.yaml"))
 
 
@@ -106,9 +106,25 @@ def test_a_pages_links_files_and_targets_exist_and_its_tables_are_fresh(page):
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     for path in re.findall(
-        r"`((?:src|tests|bench|deploy|examples|include|harness)/[\w/.-]*)`", text
+        r"`((?:src|tests|bench|deploy|examples|include|harness|scripts)/[\w/.-]*)`", text
     ):
         assert (ROOT / path).exists(), path
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     assert set(re.findall(r"`make ([\w-]+)", text)) <= set(targets)
     assert refreshed(text) == text, "run `make docs`"
+
+
+def test_each_page_that_the_code_names_exists():
+    folders = ("python", "src", "include", "bench", "deploy", "examples", "harness", "tests")
+    files = [file for each in folders for file in (ROOT / each).rglob("*")]
+    text = "".join(
+        file.read_text() for file in files if file.suffix in (".py", ".c", ".h", ".yaml")
+    )
+    named = set(re.findall(r"docs/[\w/-]+\.md", text))
+    assert len(named) > 5
+    assert {each for each in named if not (ROOT / each).exists()} == set()
+
+
+def test_the_readme_links_to_each_page():
+    linked = re.findall(r"\]\((docs/[^#)]*)", (ROOT / "README.md").read_text())
+    assert set(ROOT.glob("docs/**/*.md")) <= {ROOT / each for each in linked}

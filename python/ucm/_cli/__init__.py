@@ -1,1 +1,1 @@
-"""The `ucm` command. docs/cli.md describes it."""
+"""The `ucm` command. docs/reference/cli.md describes it."""

@@ -1,4 +1,4 @@
-"""Every metric. docs/metrics.md is made from this."""
+"""Every metric. docs/reference/metrics.md is made from this."""
 
 import enum
 from collections.abc import Sequence

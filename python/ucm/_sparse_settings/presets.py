@@ -1,4 +1,4 @@
-"""The presets: each one's keys, and which blocks it keeps. docs/sparse.md explains them."""
+"""Each preset's keys, and which blocks it keeps. See docs/reference/sparse-methods.md."""
 
 import math
 import sys

@@ -1,4 +1,4 @@
-"""A request queue and an answer cache above vLLM. docs/serving.md is the manual."""
+"""A request queue and an answer cache above vLLM. docs/reference/request-layer.md is the manual."""
 
 from ucm._serving_settings import Features
 from ucm.serving._answer_cache import AnswerCache

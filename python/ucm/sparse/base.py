@@ -1,5 +1,5 @@
 """The hooks of a sparse method. One object of its class lives in the scheduler, and one in each
-worker. docs/sparse.md gives the order of the calls."""
+worker. docs/reference/sparse-methods.md gives the order of the calls."""
 # ruff: noqa: B027
 
 import enum

@@ -1,1 +1,1 @@
-"""Blend: a prompt's chunks are reused wherever they stand. docs/blend.md explains it."""
+"""Blend: a prompt's chunks are reused wherever they stand. docs/guides/blend.md explains it."""

@@ -27,7 +27,7 @@ def _layout(config: Mapping[str, Any]) -> Layout:
 
 
 class UcmNfsStore(V0Store):
-    """`Cache|NFS` under the V0 interface. docs/api.md has its config."""
+    """`Cache|NFS` under the V0 interface. docs/reference/api.md has its config."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)

@@ -75,7 +75,7 @@ class UcmPipelineStoreBuilder:
     def register(cls, name: str, builder: Callable[..., None]) -> None:
         raise BadInputError(
             f"the builder of {name!r:.100} cannot be used, because this UCM loads no C++ stages: "
-            "name the tiers in store_pipeline, and write your own as docs/backends.md says"
+            "name the tiers in store_pipeline, and write your own (docs/guides/custom-tier.md)"
         )
 
     @classmethod
@@ -84,7 +84,7 @@ class UcmPipelineStoreBuilder:
 
 
 class UcmPipelineStore(UcmKVStoreBaseV1):
-    """A pipeline of tiers, such as `Cache|Posix`. docs/api.md has its config."""
+    """A pipeline of tiers, such as `Cache|Posix`. docs/reference/api.md has its config."""
 
     _DEFAULT_PIPELINE = "Cache|Posix"
 
