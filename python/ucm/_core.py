@@ -173,10 +173,10 @@ class Store:
 
     def is_whole(self) -> bool:
         """False while a tier is out of service."""
-        return bool(_native.store_is_whole(self.handle))
+        return bool(_native.store_is_healthy(self.handle))
 
     def shared_blocks(self, chain: Blocks, stride: int, *, adds: bool) -> int:
-        """As src/store/forks.h describes."""
+        """As src/python_abi.h describes."""
         return int(_native.store_shared_blocks(self.handle, chain.ids, len(chain), stride, adds))
 
     def lookup(self, layout: Layout, blocks: Blocks) -> Task:
@@ -191,9 +191,9 @@ class Store:
     def dump(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
         return self._start(_native.dump, layout, blocks, memory)
 
-    def park(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
-        """As src/store/park.h describes."""
-        return self._start(_native.park, layout, blocks, memory)
+    def offload(self, layout: Layout, blocks: Blocks, memory: Memory) -> Task:
+        """As src/python_abi.h describes."""
+        return self._start(_native.offload, layout, blocks, memory)
 
     def pin(self, layout: Layout, blocks: Blocks) -> Task:
         return self._start(_native.pin, layout, blocks)
@@ -211,9 +211,9 @@ class Store:
     def survey(
         self, layout: Layout, last_ids: bytes, blocks: int, *, below: bool, may_wait: bool
     ) -> Task:
-        """As src/store/survey.c describes."""
+        """As src/python_abi.h describes."""
         handle, batch = ctypes.c_void_p(), _batch(layout, Blocks(last_ids))
-        _native.check(_native.survey(self.handle, batch, blocks, below, may_wait, handle))
+        _native.check(_native.locate(self.handle, batch, blocks, below, may_wait, handle))
         return Task(handle, batch.count)
 
     def flush(self) -> Task:

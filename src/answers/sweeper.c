@@ -5,17 +5,17 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/sys.h"
-#include "base/workers.h"
+#include "base/thread_pool.h"
 
 #include <stdlib.h>
 
 #define PERIOD UCM_SECOND
-#define REMOVAL_PATIENCE (2 * UCM_SECOND)
+#define REMOVAL_TIMEOUT (2 * UCM_SECOND)
 
 struct ucm_sweeper {
     struct ucm_job job; /* first, so that it is the sweeper */
     struct ucm_entries *entries;
-    struct ucm_workers *thread;
+    struct ucm_thread_pool *thread;
     pthread_mutex_t lock;
     pthread_cond_t stopped;
     bool is_stopped;
@@ -52,13 +52,13 @@ int ucm_sweeper_start(const char *path, uint64_t capacity, struct ucm_sweeper **
     ucm_cond_init(&sweeper->stopped);
     int rc = ucm_entries_open(path, capacity, &sweeper->entries);
     if (rc == 0)
-        rc = ucm_workers_start("ucm-sweeper", 1, &(cpu_set_t){0}, &sweeper->thread);
+        rc = ucm_thread_pool_start("ucm-sweeper", 1, &(cpu_set_t){0}, &sweeper->thread);
     if (rc < 0) {
         ucm_sweeper_stop(sweeper);
         return rc;
     }
     sweeper->job.run = sweep;
-    ucm_workers_post(sweeper->thread, UCM_LANE_NORMAL, &sweeper->job);
+    ucm_thread_pool_post(sweeper->thread, UCM_PRIORITY_NORMAL, &sweeper->job);
     *out = sweeper;
     return 0;
 }
@@ -70,7 +70,7 @@ void ucm_sweeper_stop(struct ucm_sweeper *sweeper)
     pthread_cond_signal(&sweeper->stopped);
     pthread_mutex_unlock(&sweeper->lock);
     if (sweeper->thread)
-        ucm_workers_free(sweeper->thread);
+        ucm_thread_pool_free(sweeper->thread);
     if (sweeper->entries)
         ucm_entries_close(sweeper->entries);
     pthread_cond_destroy(&sweeper->stopped);
@@ -84,6 +84,6 @@ int64_t ucm_sweeper_remove(struct ucm_sweeper *sweeper, const ucm_id *tenant, co
     if (removed < 0)
         return removed;
     /* Also if there was none: it may have expired, or been evicted, within the last period. */
-    int rc = ucm_entries_truncate_log(sweeper->entries, REMOVAL_PATIENCE);
+    int rc = ucm_entries_truncate_log(sweeper->entries, REMOVAL_TIMEOUT);
     return rc < 0 ? rc : removed;
 }

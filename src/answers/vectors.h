@@ -3,7 +3,7 @@
 #ifndef UCM_ANSWERS_VECTORS_H
 #define UCM_ANSWERS_VECTORS_H
 
-#include "answers/answers.h"
+#include "answers/types.h"
 
 #define UCM_PARTITION_BUCKETS 1024
 
@@ -20,7 +20,7 @@ struct ucm_vector_label {
 
 void ucm_vectors_clear(struct ucm_vectors *vectors);
 
-/* The rest work in the question's partition. */
+/* The functions below work in the question's partition. */
 
 /* The highest number that was added, or 0. */
 int64_t ucm_vectors_newest(struct ucm_vectors *vectors, const struct ucm_question *question);
@@ -29,9 +29,9 @@ int ucm_vectors_add(struct ucm_vectors *vectors, const struct ucm_question *ques
 void ucm_vectors_drop(struct ucm_vectors *vectors, const struct ucm_question *question,
                       int64_t number);
 
-/* Writes the numbers of those that may have a cosine of `least` or more, nearest first and
+/* Writes the numbers of those that may have a cosine of `min_similarity` or more, nearest first and
  * UCM_MAX_NEIGHBOURS at most. Returns how many. */
 size_t ucm_vectors_nearest(struct ucm_vectors *vectors, const struct ucm_question *question,
-                           bool within_scope, float least, int64_t *numbers);
+                           bool within_scope, float min_similarity, int64_t *numbers);
 
 #endif

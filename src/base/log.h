@@ -1,29 +1,21 @@
 #ifndef UCM_BASE_LOG_H
 #define UCM_BASE_LOG_H
 
-#include "ucm/base.h"
+#include "python_abi.h"
 
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
-
-enum ucm_log_level { UCM_LOG_DEBUG, UCM_LOG_INFO, UCM_LOG_WARNING, UCM_LOG_ERROR };
 
 void ucm_log(enum ucm_log_level level, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
-/* The Python package's lines come here too. Ask the first before using the second. */
-UCM_API bool ucm_private_log_wants(enum ucm_log_level level);
-UCM_API void ucm_private_log(enum ucm_log_level level, const char *message);
-
 bool ucm_log_is_due(_Atomic int64_t *last);
-/* Lets every place log once more at once, for tests that count lines. */
-void ucm_log_forget_limits(void);
+/* Resets the rate limit of every call site, for tests that count lines. */
+void ucm_log_reset_limits(void);
 
 #define UCM_INFO(...) ucm_log(UCM_LOG_INFO, __VA_ARGS__)
 #define UCM_WARN(...) ucm_log(UCM_LOG_WARNING, __VA_ARGS__)
 
-/* For faults that can strike every record: each place in the code logs once in ten seconds. */
+/* For faults that can hit every record: each call site logs once in ten seconds. */
 #define UCM_WARN_LIMITED(...)         \
     do {                              \
         static _Atomic int64_t last_; \

@@ -1,8 +1,9 @@
-/* The seam that every system call and allocation passes, so that tests can fail or stall each one.
- * Only calls that give something back and cannot fail, such as munmap, go around it. */
+/* Every system call and allocation goes through these macros, so that tests can fail or stall it.
+ * Only calls that release something and cannot fail, such as munmap, are made directly. */
 #ifndef UCM_BASE_SYS_H
 #define UCM_BASE_SYS_H
 
+#include <dirent.h>
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -22,14 +23,14 @@ typedef int (*ucm_sys_hook_fn)(const char *call);
 extern _Atomic(ucm_sys_hook_fn) ucm_sys_hook;
 
 /* True, with errno set, if the hook fails this call. */
-bool ucm_sys_refused(const char *call);
+bool ucm_sys_should_fail(const char *call);
 
 /* Calls a function that reports failure as -1 and errno; yields its result or -errno. */
-#define UCM_SYS(call, ...) ucm_sys_result(ucm_sys_refused(#call) ? -1 : call(__VA_ARGS__))
+#define UCM_SYS(call, ...) ucm_sys_result(ucm_sys_should_fail(#call) ? -1 : call(__VA_ARGS__))
 /* For one that reports it as NULL and errno. */
-#define UCM_SYS_POINTER(call, ...) (ucm_sys_refused(#call) ? NULL : call(__VA_ARGS__))
+#define UCM_SYS_POINTER(call, ...) (ucm_sys_should_fail(#call) ? NULL : call(__VA_ARGS__))
 /* For one that returns the errno; yields 0 or its negative. */
-#define UCM_SYS_CODE(call, ...) (-(ucm_sys_refused(#call) ? errno : call(__VA_ARGS__)))
+#define UCM_SYS_CODE(call, ...) (-(ucm_sys_should_fail(#call) ? errno : call(__VA_ARGS__)))
 
 static inline int ucm_sys_result(int64_t result)
 {
@@ -39,9 +40,9 @@ static inline int ucm_sys_result(int64_t result)
     return code > 0 ? -code : -EIO;
 }
 
-/* Whether an error at start comes of a wrong setting, rather than of a fault that may pass. */
-bool ucm_is_mistake(int rc);
-/* Whether it says that this user may not change a file. */
+/* Whether an error at start comes from a wrong setting, rather than a transient fault. */
+bool ucm_is_config_error(int rc);
+/* Whether the error means that this user may not change a file. */
 bool ucm_is_denial(int rc);
 
 /* The descriptor is closed even if this fails. */
@@ -49,20 +50,21 @@ int ucm_close(int fd);
 /* Readable and writable: of the file, or private if `fd` is -1. It starts where a huge page
  * could. NULL and errno on failure. */
 void *ucm_map(int fd, size_t bytes);
+typedef int (*ucm_entry_fn)(int directory, const char *name, void *state);
 /* Calls `visit` with each name in a directory, until it returns an error. */
-int ucm_list_directory(const char *path, int (*visit)(int directory, const char *name, void *state),
-                       void *state);
+int ucm_list_directory(const char *path, ucm_entry_fn visit, void *state);
+int ucm_list_and_close(DIR *directory, ucm_entry_fn visit, void *state);
 
 /* Locks of one byte that belong to the open file, not to a PID, and end with their process. */
-int ucm_lock_byte(int fd, off_t byte, int64_t patience_ns); /* -EAGAIN: another holds it */
+int ucm_lock_byte(int fd, off_t byte, int64_t timeout_ns); /* -EAGAIN: another holds it */
 void ucm_unlock_byte(int fd, off_t byte);
 /* In doubt, true. Locks held through `fd` itself do not count. */
 bool ucm_bytes_are_locked(int fd, off_t first, off_t count);
 
 /* A child of fork() shares the open file, and would keep its locks alive after our death. */
-void ucm_keep_from_children(int fd);
+void ucm_close_on_fork(int fd);
 /* Ends the file's locks, even if a child still has it open, and closes it. */
-void ucm_close_unshared(int fd);
+void ucm_unlock_and_close(int fd);
 
 /* As mkdir -p. Directories that it makes get exactly `mode`. */
 int ucm_make_directories(const char *path, mode_t mode);

@@ -1,5 +1,4 @@
-/* SHA-256 goes through OpenSSL's older calls: for inputs this short, EVP costs more than the hash.
- */
+/* SHA-256 uses OpenSSL's older calls: for inputs this short, EVP costs more than the hash. */
 #define OPENSSL_SUPPRESS_DEPRECATED
 #include "key/hasher.h"
 
@@ -47,7 +46,7 @@ void ucm_hasher_add(struct ucm_hasher *hasher, enum ucm_tag tag, const void *dat
     update(hasher, data, bytes);
 }
 
-void ucm_hasher_take(struct ucm_hasher *hasher, ucm_id *out)
+void ucm_hasher_digest(struct ucm_hasher *hasher, ucm_id *out)
 {
     uint8_t digest[EVP_MAX_MD_SIZE] = {0};
     if (hasher->md5) /* a NULL type spares OpenSSL 3 a search of its providers */

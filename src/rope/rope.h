@@ -1,19 +1,19 @@
 /* Rotary position embedding over an engine's pages: keys at other positions, and attention that
- * caps distances. For UCM's own Python package, which checks the arguments. */
+ * caps distances. */
 #ifndef UCM_ROPE_ROPE_H
 #define UCM_ROPE_ROPE_H
 
-#include "ucm/base.h"
+#include "python_abi.h"
 
 #define UCM_ROPE_TILE 64 /* keys */
 
-/* An element's place in its page is the sum of one of each. */
+/* An element's offset in its page is heads[h] + tokens[t] + channels[c]. */
 struct ucm_packing {
     const int *heads, *tokens, *channels;
 };
 
-/* A head's channels are taken as head_size / 2 pairs, of which those without RoPE turn by 0. A turn
- * is each pair's cosine and then each pair's sine. */
+/* A head's channels are taken as head_size / 2 pairs; those without RoPE rotate by 0. A turn is the
+ * rotation for one position: each pair's cosine, and then each pair's sine. */
 struct ucm_rope_model {
     char *const *caches; /* for each layer, the page of block 0 */
     struct ucm_packing keys, values;
@@ -36,15 +36,5 @@ struct ucm_rope_batch {
     const int *table;
     int table_stride, requests;
 };
-
-/* `queries` and `output` are [token][query head][channel]. */
-UCM_API int ucm_private_rope_attend(const struct ucm_rope_model *model,
-                                    const struct ucm_rope_batch *batch, int layer,
-                                    const float *queries, float *output);
-
-/* Gives the KV in those slots as [token][KV head][channel], with each key moved on by its shift. */
-UCM_API void ucm_private_rope_read(const struct ucm_rope_model *model, int layer,
-                                   const int64_t *slots, const int *shifts, size_t count,
-                                   float *keys, float *values);
 
 #endif

@@ -1,9 +1,9 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "sparse/openmp.h"
 #include "sparse/request.h"
 #include "sparse/sparse.h"
-#include "sparse/team.h"
 
 #include <stdlib.h>
 
@@ -113,7 +113,7 @@ static void average_queries(const struct scoring *scoring)
                                              &scoring->signs[head * SIGN_WORDS]);
 }
 
-static void score(struct scoring *scoring, size_t voters, bool in_team)
+static void score(struct scoring *scoring, size_t voters, bool use_openmp)
 {
     memset(scoring->scores, 0, scoring->padded_blocks * sizeof(float));
     for (size_t i = 0; i < voters * scoring->padded_blocks; i++) {
@@ -122,7 +122,8 @@ static void score(struct scoring *scoring, size_t voters, bool in_team)
     }
     if (voters == 0)
         average_queries(scoring);
-    ucm_team_for(ucm_divide_up(scoring->padded_blocks, RUN_BLOCKS), in_team, score_run, scoring);
+    ucm_parallel_for(ucm_divide_up(scoring->padded_blocks, RUN_BLOCKS), use_openmp, score_run,
+                     scoring);
     for (size_t voter = 0; voter < voters; voter++)
         scoring->request.kernels->add_shares(masses_at(scoring, voter, 0), scoring->padded_blocks,
                                              scoring->scores);
@@ -134,8 +135,9 @@ static void pick(const struct scoring *scoring, int32_t *ranks, int *chosen)
     const struct ucm_sparse_row *row = scoring->request.row;
     const struct ucm_sparse_kernels *kernels = scoring->request.kernels;
     for (int block = 0; block < (int)scoring->padded_blocks; block++)
-        ranks[block] = block >= row->first && block < row->end ? ucm_rank_of(scoring->scores[block])
-                                                               : INT32_MIN;
+        ranks[block] = block >= row->first && block < row->end
+                           ? ucm_sort_key_of(scoring->scores[block])
+                           : INT32_MIN;
     int64_t least = INT32_MIN;
     for (int64_t bit = INT64_C(1) << 31; bit > 0; bit /= 2)
         if (kernels->count_at_least(ranks, scoring->padded_blocks, (int32_t)(least + bit)) >=
@@ -148,7 +150,7 @@ static void pick(const struct scoring *scoring, int32_t *ranks, int *chosen)
             *chosen++ = block;
 }
 
-static int select_row(struct ucm_sparse_request request, int layer, bool in_team)
+static int select_row(struct ucm_sparse_request request, int layer, bool use_openmp)
 {
     const struct ucm_sparse_model *model = request.model;
     const struct ucm_sparse_row *row = request.row;
@@ -167,7 +169,7 @@ static int select_row(struct ucm_sparse_request request, int layer, bool in_team
     scoring.mean_queries = scoring.masses.weights + voters * blocks;
     scoring.signs = (uint32_t *)(scoring.mean_queries + heads * (size_t)model->head_size);
 
-    score(&scoring, voters, in_team);
+    score(&scoring, voters, use_openmp);
     memcpy(row->scores + (ptrdiff_t)layer * row->end, scoring.scores,
            (size_t)row->end * sizeof(float));
     if (row->picks)
@@ -177,10 +179,10 @@ static int select_row(struct ucm_sparse_request request, int layer, bool in_team
 }
 
 int ucm_private_sparse_select(const struct ucm_sparse_model *model,
-                              const struct ucm_sparse_batch *batch, int layer, bool in_team)
+                              const struct ucm_sparse_batch *batch, int layer, bool use_openmp)
 {
     int rc = 0;
     for (int index = 0; index < batch->count && rc == 0; index++)
-        rc = select_row(ucm_request_of(model, batch, index, layer), layer, in_team);
+        rc = select_row(ucm_request_of(model, batch, index, layer), layer, use_openmp);
     return rc;
 }

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/runs.h"
 #include "base/sys.h"
 #include "base/util.h"
 #include "tier/tier.h"
@@ -114,9 +115,8 @@ static int bridge_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read
     int rc = ask(tier, &call);
     if (rc < 0)
         return rc;
-    uint64_t wanted = 0, filled = call.request.filled_bytes;
-    for (size_t i = 0; i < read->run_count; i++)
-        wanted += read->runs[i].iov_len;
+    uint64_t wanted = ucm_runs_bytes(read->runs, read->run_count),
+             filled = call.request.filled_bytes;
     /* Even a short record is shown: its header tells another shape from damage. */
     rc = read->landed(read, read->offset + ucm_min(filled, wanted));
     return rc == 0 && filled < wanted ? -ENODATA : rc;
@@ -140,7 +140,7 @@ static int bridge_remove(struct ucm_tier *tier, const ucm_id *key)
     return ask(tier, &call);
 }
 
-static void release(struct ucm_bridge *bridge)
+void ucm_private_bridge_free(struct ucm_bridge *bridge)
 {
     if (atomic_fetch_sub(&bridge->references, 1) != 1)
         return;
@@ -150,7 +150,7 @@ static void release(struct ucm_bridge *bridge)
 
 static void bridge_close(struct ucm_tier *tier)
 {
-    release(UCM_CONTAINER(tier, struct ucm_bridge, tier));
+    ucm_private_bridge_free(UCM_CONTAINER(tier, struct ucm_bridge, tier));
 }
 
 static struct ucm_bridge *claim(const char *id, const char *name)
@@ -209,10 +209,10 @@ int ucm_private_bridge_create(const char *id, const char *name, const ucm_id *id
 }
 
 static size_t take_queued(struct ucm_bridge *bridge, uint32_t kinds,
-                          struct ucm_bridge_request **requests, size_t most)
+                          struct ucm_bridge_request **requests, size_t max_count)
 {
     size_t count = 0;
-    for (struct call **link = &bridge->queue; *link && count < most;) {
+    for (struct call **link = &bridge->queue; *link && count < max_count;) {
         struct call *call = *link;
         if (call->request.kind & kinds) {
             kinds = call->request.kind;
@@ -227,7 +227,7 @@ static size_t take_queued(struct ucm_bridge *bridge, uint32_t kinds,
 }
 
 size_t ucm_private_bridge_take(struct ucm_bridge *bridge, uint32_t kinds,
-                               struct ucm_bridge_request **requests, size_t most)
+                               struct ucm_bridge_request **requests, size_t max_count)
 {
     struct taker self = {.kinds = kinds};
     ucm_cond_init(&self.woken);
@@ -235,7 +235,7 @@ size_t ucm_private_bridge_take(struct ucm_bridge *bridge, uint32_t kinds,
     self.next = bridge->takers;
     bridge->takers = &self;
     size_t count = 0;
-    while (!bridge->ended && (count = take_queued(bridge, kinds, requests, most)) == 0)
+    while (!bridge->ended && (count = take_queued(bridge, kinds, requests, max_count)) == 0)
         pthread_cond_wait(&self.woken, &bridge->lock);
     struct taker **link = &bridge->takers;
     while (*link != &self)
@@ -267,9 +267,4 @@ void ucm_private_bridge_end(struct ucm_bridge *bridge)
         pthread_cond_signal(&call->answered);
     wake_takers(bridge, UINT32_MAX);
     pthread_mutex_unlock(&bridge->lock);
-}
-
-void ucm_private_bridge_free(struct ucm_bridge *bridge)
-{
-    release(bridge);
 }

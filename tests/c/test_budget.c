@@ -1,5 +1,5 @@
-#include "mishaps.h"
-#include "tier/ledger.h"
+#include "faults.h"
+#include "tier/file/ledger.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -105,7 +105,7 @@ static void the_pins_of_all_handles_share_that_half_and_a_record_counts_once(voi
     ucm_store_close(other);
 }
 
-static void small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing(void **state)
+static void small_pins_count_in_full_and_a_dump_that_cannot_fit_evicts_nothing(void **state)
 {
     (void)state;
     ucm_store *store = open_within_budget("Cache");
@@ -187,14 +187,14 @@ static void a_ledger_that_is_lost_under_a_store_comes_back_with_its_budget_and_t
     ucm_store *store = open_within_budget("Posix");
     save_chain(store, 0, 70);
     for (unsigned chain = 1; chain <= 2; chain++) {
-        strike("opendir", HANG); /* so that no scan puts the total right */
+        inject_fault("opendir", HANG); /* so that no scan puts the total right */
         assert_int_equal(chain == 1 ? unlink(ledger) : truncate(ledger, 20), 0);
         struct engine *engine = make_engine(chain, 30, 1);
         ucm_task *dump = start(ucm_dump, store, all_of(engine));
         EVENTUALLY(hanging > 0); /* the scan, and maybe the index */
         ucm_task_wait(dump, 200000);
         assert_true(list_files(disk_path)->bytes <= BUDGET * 115 / 100);
-        relent();
+        clear_faults();
         ucm_task_free(dump);
         save_all(store, engine);
         assert_int_equal(prefix_hits(store, engine), 30);
@@ -235,12 +235,12 @@ static void many_small_records_spread_over_bounded_directories_that_no_lookup_li
         assert_true(count_entries(path) <= 16); /* two on average */
     }
 
-    strike("opendir", HANG); /* which holds up only the index */
+    inject_fault("opendir", HANG); /* which holds up only the index */
     store = must_open("Posix", SETTINGS("device", "none"));
     assert_int_equal(hits_of_chain(store, 7, MAX_BLOCKS), MAX_BLOCKS);
     assert_int_equal(hits_of_chain(store, 16, MAX_BLOCKS), 0);
-    assert_in_range(struck, 0, 1);
-    relent();
+    assert_in_range(faults_injected, 0, 1);
+    clear_faults();
     ucm_store_close(store);
 
     watch_warnings();
@@ -255,12 +255,12 @@ static void eviction_spares_files_that_are_not_ours(void **state)
     (void)state;
     ucm_store *store = open_within_budget("Posix");
     save_chain(store, 1, 1);
-    char stranger[PATH_MAX];
-    snprintf(stranger, sizeof stranger, "%s.bak", list_files(disk_path)->paths[0]);
-    assert_int_equal(link(list_files(disk_path)->paths[0], stranger), 0);
+    char foreign[PATH_MAX];
+    snprintf(foreign, sizeof foreign, "%s.bak", list_files(disk_path)->paths[0]);
+    assert_int_equal(link(list_files(disk_path)->paths[0], foreign), 0);
     save_chain(store, 2, 150);
     assert_int_equal(hits_of_chain(store, 1, 1), 0);
-    assert_int_equal(access(stranger, F_OK), 0);
+    assert_int_equal(access(foreign, F_OK), 0);
     ucm_store_close(store);
 }
 
@@ -283,22 +283,22 @@ static void a_write_that_has_found_room_asks_for_no_more(void **state)
 {
     (void)state;
     struct ucm_directory directory;
-    struct ucm_ledger_lock lease; /* the test plays another process that evicts */
+    struct ucm_ledger_lock scan_lock; /* the test plays another process that evicts */
     open_directory(&directory);
-    assert_int_equal(ucm_ledger_take_lease(&directory, &lease), 0);
+    assert_int_equal(ucm_ledger_lock_scan(&directory, &scan_lock), 0);
     ucm_store *store = open_within_budget("Posix");
     set_total(&directory, BUDGET);
 
     struct engine *large = make_engine_with(1, 1, 1, (uint64_t[]){BUDGET / 8 * 5, 0});
-    strike_slowly("pwrite", 0, 1); /* to count its visits to the ledger */
+    inject_slow_fault("pwrite", 0, 1); /* to count its visits to the ledger */
     ucm_task *dump = start(ucm_dump, store, all_of(large));
-    EVENTUALLY(struck >= 2);
-    relent();
+    EVENTUALLY(faults_injected >= 2);
+    clear_faults();
     set_total(&directory, 0);
     assert_int_equal(finish(dump, 1), 0);
 
     set_total(&directory, BUDGET); /* so that the next write starts a scan */
-    ucm_ledger_unlock(&lease);
+    ucm_ledger_unlock(&scan_lock);
     save_chain(store, 2, 1);
     struct ucm_ledger_entry entry;
     EVENTUALLY(ucm_ledger_peek(&directory, &entry) == 0 && entry.used < BUDGET);
@@ -394,7 +394,7 @@ int main(void)
         TEST(the_chain_that_was_looked_up_outlives_a_newer_one),
         TEST(pinned_records_stay_and_take_half_of_cache_at_most),
         TEST(the_pins_of_all_handles_share_that_half_and_a_record_counts_once),
-        TEST(small_pins_count_in_full_and_a_hopeless_dump_evicts_nothing),
+        TEST(small_pins_count_in_full_and_a_dump_that_cannot_fit_evicts_nothing),
         TEST(a_prefix_many_times_cache_streams_through_it),
         TEST(writers_share_the_directorys_budget_and_old_files_count),
         TEST(files_that_are_deleted_behind_its_back_do_not_stop_writes),

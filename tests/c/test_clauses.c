@@ -1,5 +1,5 @@
-#include "guards/clauses.h"
-#include "guards/guard.h"
+#include "answers/guards/guard.h"
+#include "python_abi.h"
 #include "support.h"
 
 struct split {

@@ -1,8 +1,8 @@
 /* Cache across processes, any of which may be killed. Children are forked while this process has no
  * threads, as TSan requires. */
-#include "mishaps.h"
-#include "tier/directory.h"
-#include "tier/pool.h"
+#include "faults.h"
+#include "tier/cache/pool.h"
+#include "tier/file/directory.h"
 
 #include <fcntl.h>
 #include <signal.h>
@@ -12,14 +12,14 @@
 
 static void dump_but_never_write(void)
 {
-    strike("pwritev", HANG);
+    inject_fault("pwritev", HANG);
     struct engine *engine = make_engine(1, 10, 1);
     compute_blocks(engine);
     run(ucm_dump, must_open("Cache|Posix", NULL), all_of(engine));
     free_engine(engine);
 }
 
-static void the_next_start_writes_down_what_a_killed_process_left(void **state)
+static void the_next_start_writes_back_what_a_killed_process_left(void **state)
 {
     (void)state;
     kill_child(spawn(dump_but_never_write));
@@ -28,16 +28,16 @@ static void the_next_start_writes_down_what_a_killed_process_left(void **state)
     ucm_store *disk = must_open("Posix", NULL);
     assert_int_equal(prefix_hits(disk, engine), 0);
 
-    ucm_store *heir = must_open("Cache|Posix", NULL);
-    assert_loads_from(heir, engine, 0);
+    ucm_store *successor = must_open("Cache|Posix", NULL);
+    assert_loads_from(successor, engine, 0);
     EVENTUALLY(prefix_hits(disk, engine) == 10);
     assert_loads_from(disk, engine, 0);
-    ucm_store_close(heir);
+    ucm_store_close(successor);
     ucm_store_close(disk);
     free_engine(engine);
 }
 
-static void a_survivor_writes_down_what_a_killed_process_left(void **state)
+static void a_survivor_writes_back_what_a_killed_process_left(void **state)
 {
     (void)state;
     pid_t child = spawn(dump_but_never_write);
@@ -61,22 +61,22 @@ static void hold_pins_and_a_partial_record(void)
     free_engine(engine);
 }
 
-static int lifeline[2];
+static int parent_pipe[2];
 
 static void hold_pins_and_leave_a_child(void)
 {
     hold_pins_and_a_partial_record();
     if (fork() == 0) {
         char byte;
-        close(lifeline[1]);
-        _exit((int)read(lifeline[0], &byte, 1));
+        close(parent_pipe[1]);
+        _exit((int)read(parent_pipe[0], &byte, 1));
     }
 }
 
-static void a_killed_members_pins_and_drafts_are_taken_back(void **state)
+static void a_killed_members_pins_and_partial_records_are_taken_back(void **state)
 {
     (void)state;
-    assert_int_equal(pipe(lifeline), 0);
+    assert_int_equal(pipe(parent_pipe), 0);
     pid_t child = spawn(hold_pins_and_leave_a_child);
     ucm_store *store = must_open("Cache", NULL);
     struct engine *engine = make_engine(1, 10, 1);
@@ -88,8 +88,8 @@ static void a_killed_members_pins_and_drafts_are_taken_back(void **state)
     save_all(store, half);
     assert_int_equal(run(ucm_pin, store, all_of(half)), 0);
     free_engine(half);
-    close(lifeline[0]);
-    close(lifeline[1]);
+    close(parent_pipe[0]);
+    close(parent_pipe[1]);
     ucm_store_close(store);
     free_engine(engine);
 }
@@ -245,7 +245,7 @@ static void live_until_counted_down(void)
 {
     report_ready();
     ucm_sys_hook = die_when_counted_down;
-    ucm_store *store = must_open("Cache|Posix", small_crews);
+    ucm_store *store = must_open("Cache|Posix", few_threads);
     save_all(store, make_engine(1, 2, 1));
     ucm_store_close(store);
     _exit(0);
@@ -260,14 +260,14 @@ static void after_a_kill_at_each_system_call_the_next_start_works_and_clears_up(
         assert_true(waitpid(spawn(live_until_counted_down), &status, 0) > 0);
         assert_true(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));
 
-        ucm_store *store = must_open("Cache|Posix", small_crews);
+        ucm_store *store = must_open("Cache|Posix", few_threads);
         assert_string_equal(ucm_store_tier_name(store, 0), "Cache");
         save_all(store, engine);
         assert_loads_from(store, engine, 0);
         EVENTUALLY(list_files(disk_path)->count == 2);
         ucm_store_close(store);
         assert_int_equal(list_files(pool_path)->count, 0);
-        store = must_open("Posix", small_crews);
+        store = must_open("Posix", few_threads);
         assert_loads_from(store, engine, 0);
         ucm_store_close(store);
         remove_tree(disk_path);
@@ -282,7 +282,7 @@ static void start_under_a_new_name_and_hang_in_writes(void)
 {
     char name[16];
     snprintf(name, sizeof name, "run %u", restarts);
-    strike("pwritev", HANG);
+    inject_fault("pwritev", HANG);
     ucm_store *store = must_open("Cache|Posix", SETTINGS("unique_id", name));
     struct engine *engine = make_engine(restarts, 2, 1);
     assert_int_equal(run(ucm_dump, store, all_of(engine)), 0);
@@ -290,7 +290,7 @@ static void start_under_a_new_name_and_hang_in_writes(void)
     free_engine(engine);
 }
 
-static void ten_kills_in_mid_write_pile_up_neither_pools_nor_debris(void **state)
+static void ten_kills_in_mid_write_pile_up_neither_pools_nor_orphans(void **state)
 {
     (void)state;
     for (restarts = 0; restarts < 10; restarts++) {
@@ -305,13 +305,13 @@ static void ten_kills_in_mid_write_pile_up_neither_pools_nor_debris(void **state
 static void fill_cache(void)
 {
     struct engine *engine = make_engine(1, 6, 1);
-    save_all(must_open("Cache", small_crews), engine);
+    save_all(must_open("Cache", few_threads), engine);
     free_engine(engine);
 }
 
 static void assert_left_pool_serves_only_right_blocks(size_t *served)
 {
-    ucm_store *store = must_open("Cache", small_crews);
+    ucm_store *store = must_open("Cache", few_threads);
     struct engine *engine = make_engine(1, 6, 1), *other = make_engine(2, 8, 1);
     run(ucm_load, store, all_of(engine));
     for (size_t block = 0; block < 6; block++) {
@@ -334,7 +334,7 @@ static void a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses(void *
 {
     (void)state;
     kill_child(spawn(fill_cache));
-    static uint8_t left[UCM_MIB], spoilt[UCM_MIB];
+    static uint8_t left[UCM_MIB], damaged[UCM_MIB];
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s", list_files(pool_path)->paths[0]);
     int fd = open(path, O_RDONLY);
@@ -354,12 +354,12 @@ static void a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses(void *
         bool cuts = i == UCM_COUNT(sweeps);
         for (size_t at = cuts ? 0 : sweeps[i].first; at < (cuts ? UCM_MIB : sweeps[i].end);
              at += cuts ? 4 * at + 100 : sweeps[i].step, cases++) {
-            memcpy(spoilt, left, sizeof left);
+            memcpy(damaged, left, sizeof left);
             for (size_t byte = 0; !cuts && byte < sweeps[i].width; byte++)
-                spoilt[at + byte] ^= 0x91;
-            size_t length = cuts ? at : sizeof spoilt;
+                damaged[at + byte] ^= 0x91;
+            size_t length = cuts ? at : sizeof damaged;
             fd = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0600);
-            assert_int_equal(write(fd, spoilt, length), length);
+            assert_int_equal(write(fd, damaged, length), length);
             close(fd);
             assert_left_pool_serves_only_right_blocks(&served);
         }
@@ -370,16 +370,16 @@ static void a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses(void *
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST(the_next_start_writes_down_what_a_killed_process_left),
-        TEST(a_survivor_writes_down_what_a_killed_process_left),
-        TEST(a_killed_members_pins_and_drafts_are_taken_back),
+        TEST(the_next_start_writes_back_what_a_killed_process_left),
+        TEST(a_survivor_writes_back_what_a_killed_process_left),
+        TEST(a_killed_members_pins_and_partial_records_are_taken_back),
         TEST(an_abandoned_pool_is_reclaimed_and_the_last_member_removes_its_own),
         TEST(the_creators_budget_wins),
         TEST(the_index_is_rebuilt_after_the_locks_owner_dies),
         TEST(a_stopped_owner_keeps_the_lock_while_the_disk_serves),
         TEST(a_kill_at_any_moment_leaves_only_right_records),
         TEST(after_a_kill_at_each_system_call_the_next_start_works_and_clears_up),
-        TEST(ten_kills_in_mid_write_pile_up_neither_pools_nor_debris),
+        TEST(ten_kills_in_mid_write_pile_up_neither_pools_nor_orphans),
         TEST(a_pool_that_was_damaged_while_it_lay_unused_costs_only_misses),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

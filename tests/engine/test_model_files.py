@@ -26,16 +26,19 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from harness.hub import serving_hub
 from tests.engine.support import eventually
-from ucm._config import Options
 from ucm._core import Part
-from ucm._serving_settings import ServingSettings
-from ucm.integration.vllm import _file_digests, _served_model, _weights
-from ucm.integration.vllm._file_digests import UnknownContentError, digest_files
-from ucm.integration.vllm._messages import Greeting
-from ucm.integration.vllm._model_files import draft_files, model_files
-from ucm.integration.vllm._namespace import engine_namespace
+from ucm._prefix.messages import WorkerInfo
+from ucm._settings.config import Options
+from ucm._settings.serving import ServingSettings
+from ucm._weights import file_digests
+from ucm._weights.file_digests import UnknownContentError, digest_files
+from ucm._weights.model_files import draft_files, model_files
+from ucm.integration.vllm._identity import model_digest
+from ucm.integration.vllm._identity.namespaces import engine_namespace
+from ucm.integration.vllm._identity.sources import source_of
+from ucm.integration.vllm._serving.served_model import ServedModel
 
-GREETING = Greeting([Part(heads=2)], [["a layer"]], ["a format"], {})
+WORKER_INFO = WorkerInfo([Part(heads=2)], [["a layer"]], ["a format"], {})
 LATER = 2**62
 INDEX = "model.safetensors.index.json"
 
@@ -74,12 +77,14 @@ def ranks(tp=1, pp=1):
 
 
 def digest(name, since=LATER, loading=(), parallel=None, **fields):
-    files = model_files(model_of(name, **fields), LoadConfig(**dict(loading)), parallel)
+    files = model_files(source_of(model_of(name, **fields), LoadConfig(**dict(loading)), parallel))
     return digest_files(files, since)
 
 
 def names(folder, loading=(), parallel=None, **fields):
-    files = model_files(model_of(folder, **fields), LoadConfig(**dict(loading)), parallel)
+    files = model_files(
+        source_of(model_of(folder, **fields), LoadConfig(**dict(loading)), parallel)
+    )
     return {str(file.relative_to(folder)) for file in files}
 
 
@@ -217,7 +222,9 @@ def test_every_model_that_chooses_its_own_weight_files_is_known():
 
 def test_a_drafters_mask_counts(tmp_path):
     write(tmp_path, SINGLE | {"mask_embedding.pt": "1"})
-    assert tmp_path / "mask_embedding.pt" in draft_files(model_of(tmp_path), LoadConfig(), None)
+    assert tmp_path / "mask_embedding.pt" in draft_files(
+        source_of(model_of(tmp_path), LoadConfig())
+    )
 
 
 def test_a_quantisation_config_counts_if_vllm_reads_it(tmp_path):
@@ -283,7 +290,7 @@ def test_vllm_imports_the_remote_code_that_counts(model, tmp_path, monkeypatch):
     write(folder, CODE | {"common.py": classes, "config.json": json.dumps(config)})
     config = EngineArgs(model=str(folder), trust_remote_code=True).create_model_config()
     imported = {file.name for file in tmp_path.glob("transformers_modules/**/*.py")}
-    counted = {file.name for file in model_files(config, LoadConfig())}
+    counted = {file.name for file in model_files(source_of(config, LoadConfig()))}
     assert counted - set(SINGLE) == imported - {"__init__.py"} != set()
 
 
@@ -431,7 +438,7 @@ def engine_of(folder, instance_id=str(LATER)):
 
 
 def space(config, options=Options()):  # noqa: B008
-    return engine_namespace(config, options, [GREETING])
+    return engine_namespace(config, options, [WORKER_INFO])
 
 
 @pytest.mark.parametrize(
@@ -458,7 +465,7 @@ def test_a_data_parallel_engine_notices_a_change_too(tmp_path, ucm_log):
 def test_no_error_reaches_the_engine(tmp_path, ucm_log):
     config = engine_of(write(tmp_path, SINGLE | {"processor_config.json": "{"}))
     config.model_config.multimodal_config = config.model_config.trust_remote_code = True
-    _weights.start_hashing(config, Options())
+    model_digest.start_hashing(config, Options())
     assert len(space(config).result(0)) == 16
     assert "private to this run" in ucm_log.text
 
@@ -467,23 +474,23 @@ def test_no_error_reaches_the_engine(tmp_path, ucm_log):
 def large(monkeypatch, ucm_log):
     """Any file counts as large, and its hash ends once `go` is set."""
     ucm_log.set_level(logging.INFO, "ucm")
-    hashing, real_hash = SimpleNamespace(go=threading.Event(), files=[]), _file_digests._hash
+    hashing, real_hash = SimpleNamespace(go=threading.Event(), files=[]), file_digests._hash
 
     def held_hash(file):
         hashing.files.append(file)
         assert hashing.go.wait(60)
         return real_hash(file)
 
-    monkeypatch.setattr(_file_digests, "_hash", held_hash)
-    monkeypatch.setattr(_weights, "_LITTLE_BYTES", 0)
-    monkeypatch.setattr(_weights, "_WAIT_FOR_MORE", 0)
+    monkeypatch.setattr(file_digests, "_hash", held_hash)
+    monkeypatch.setattr(model_digest, "_LITTLE_BYTES", 0)
+    monkeypatch.setattr(model_digest, "_WAIT_FOR_MORE", 0)
     yield hashing
     hashing.go.set()
 
 
 def test_a_large_hash_starts_early_and_goes_on_in_the_background(tmp_path, large, ucm_log):
     config = engine_of(write(tmp_path, SINGLE))
-    _weights.start_hashing(config, Options())
+    model_digest.start_hashing(config, Options())
     eventually(lambda: large.files)
     pending = space(config)
     assert not pending.done()
@@ -510,7 +517,7 @@ def served(folder, tokenizer=None):
     config = EngineArgs(model=str(folder), enforce_eager=True).create_engine_config()
     engine = SimpleNamespace(vllm_config=config, renderer=SimpleNamespace(tokenizer=tokenizer))
     engine.engine_core = SimpleNamespace(_call_utility_async=None)
-    return _served_model.ServedModel(engine, ServingSettings())
+    return ServedModel(engine, ServingSettings())
 
 
 def test_answers_bypass_the_cache_until_a_large_hash_ends(model, tmp_path, large):

@@ -14,7 +14,7 @@ from harness.server import quick_flags, ucm_flags
 from harness.workspace import temporary_workspace
 from tests.engine.chatting import greedy_tokens, make_chat_model
 from tests.engine.support import eventually, serving, settings_of
-from ucm.serving._http.replies import keepsake
+from ucm.serving._http.replies import get_answer
 
 KEY, OTHER_KEY = "first-key", "second-key"
 ASKED, REWORDED = "How do I reset my password?", "How can I reset my password"
@@ -219,8 +219,8 @@ def test_each_choice_of_a_batch_must_be_there(client):
     assert len(list(create(**batch, stream=True).parse())) >= 4
     hit = create(**batch)
     assert hit.headers["X-UCM-Cache"] == "exact"
-    assert keepsake(json.loads(hit.content), 4)
-    assert not keepsake(json.loads(hit.content), 5)
+    assert get_answer(json.loads(hit.content), 4)
+    assert not get_answer(json.loads(hit.content), 5)
 
 
 def test_an_error_reaches_the_client_and_is_not_stored(client):
@@ -564,22 +564,43 @@ def test_the_queue_is_bounded_and_goes_by_priority(client):
     assert waiting[1].result() < waiting[0].result()
 
 
-def test_answers_survive_kill_9_and_follow_the_weights(site, client, tmp_path):
+def test_answers_survive_kill_9_and_a_reset_of_vllms_cache(site, client, tmp_path):
     answer = client.text(ASKED)
     copy = shutil.copytree(site.model, tmp_path / "copy")
     site.server.kill()
     site.start(copy)
     assert [client.kind(text) for text in (ASKED, REWORDED)] == ["exact", "similar"]
     assert client.text(ASKED) == answer
-    site.server.reset_prefix_cache()  # as follows a weight update
-    assert [client.kind(ASKED) for _ in range(2)] == ["miss", "exact"]
+    site.server.reset_prefix_cache()
+    assert client.kind(ASKED) == "exact"
     assert "Traceback" not in site.server.log()
 
 
-def test_no_store_keeps_the_prompts_kv_out_of_the_store_too(site, client):
-    text, hits = "Tell nobody about this. " * 40, []
-    for control in ("no-store", "no-cache", "no-cache"):
-        client.kind(text, control, max_tokens=1)
+@pytest.mark.parametrize(
+    ("route", "field", "more"),
+    [
+        ("chat/completions", "messages", {"max_tokens": 1}),
+        ("chat/completions", "messages", {"max_tokens": 1, "stream": True}),
+        ("chat/completions", "messages", {"max_tokens": 1, "temperature": "0"}),
+        ("chat/completions", "messages", {"max_tokens": 1, "user": "x" * (17 << 20)}),
+        ("responses", "input", {"max_output_tokens": 1}),
+        ("messages", "messages", {"max_tokens": 1, "stream": True}),
+    ],
+    ids=["chat", "stream", "left to vLLM", "large", "responses", "messages"],
+)
+def test_no_store_keeps_the_prompts_kv_out_of_the_store_too(site, client, route, field, more):
+    text, hits = f"{client.tenant[-12:]}: tell nobody about this. " * 40, []
+    body = {"model": "tiny", field: [{"role": "user", "content": text}], **more}
+    sends = [({"Cache-Control": "no-store"}, {}), ({}, {}), ({}, {})]
+    if route.startswith("chat"):
+        sends.insert(0, ({}, {"cache": {"no-store": True}}))
+    for headers, directives in sends:
+        httpx.post(
+            f"{site.server.url}/v1/{route}",
+            json=body | directives,
+            headers={"Authorization": f"Bearer {KEY}", **headers},
+            timeout=60,
+        ).raise_for_status()
         site.server.reset_prefix_cache()
         hits.append(site.server.last_lookup().external > 0)
-    assert hits == [False, False, True]
+    assert hits == [False] * (len(sends) - 1) + [True]

@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
-from ucm._config import read_config
-from ucm._serving_settings import ServingSettings
+from ucm._settings.config import read_config
+from ucm._settings.serving import ServingSettings
 from ucm.serving import (
     CacheOutputProcessor,
     CacheRequestManager,
@@ -20,7 +20,7 @@ from ucm.serving import (
     RequestTimeoutError,
 )
 from ucm.serving._answers import Answers
-from ucm.serving._flight import Ending
+from ucm.serving._coalescing import JobResult
 from ucm.serving._policy import parse_cache_control, policy_of
 from ucm.serving._question import Question
 
@@ -60,7 +60,12 @@ class Job:
         except asyncio.CancelledError:
             self.layer.aborted.append(self.text)
             raise
-        return Ending(["end"], lambda: ("stored", b""))
+        return JobResult(["end"], lambda: ("stored", b""))
+
+
+class UnchangingModel:
+    async def still_has(self, identity):
+        return True
 
 
 class Layer:
@@ -68,7 +73,7 @@ class Layer:
         self.settings, self.started, self.aborted = settings, [], []
         self.processor = CacheOutputProcessor()
         self.manager = CacheRequestManager(settings, self.processor)
-        self.manager._start(Answers(settings, None), 1, lambda: None)
+        self.manager._start(Answers(settings, UnchangingModel()), 1, lambda: None)
 
     async def send(self, text, *orders, priority=Priority.NORMAL, timeout=None, directives=""):
         job = Job(self, text, directives)
@@ -236,7 +241,7 @@ async def test_a_reader_that_never_reads_holds_no_copy_and_no_turn(tmp_path):
         for order in [*pieces, None]:
             idle[0].tell(order)
         await read(await layer.send("next", None))
-        assert idle[0]._flight.pieces is idle[1]._flight.pieces
+        assert idle[0]._shared.pieces is idle[1]._shared.pieces
         assert (await idle[1].get()).pieces[:1000] == pieces
 
 

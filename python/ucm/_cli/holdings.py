@@ -1,4 +1,4 @@
-"""What the commands for a store share: finding it, walking it and naming its models."""
+"""What the commands for a store share: finding it, scanning it and naming its models."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -11,76 +11,84 @@ from ucm._cli.terminal import CommandError, Exit, progress
 from ucm._cli.units import counted
 from ucm._core import Settings
 from ucm._errors import StoreError
-from ucm._inspection import Errand, Findings, Inspection, Medium, Place, State, Tally
-from ucm._model_notes import read_notes
+from ucm._inspection.model_notes import read_notes
+from ucm._inspection.scan import (
+    Inspection,
+    Medium,
+    NamespaceTotals,
+    ScanOptions,
+    ScanResult,
+    State,
+    TierInfo,
+)
 
-_NOTHING = Findings([], 0, 0, [], 0, "")
+_NOTHING = ScanResult([], 0, 0, [], 0, "")
 _DEFAULT_TIMEOUT_MS = "30000"
 
 
 @dataclass(frozen=True)
 class Report:
-    place: Place
-    found: Findings
+    tier: TierInfo
+    found: ScanResult
     failure: str
 
     @property
     def gap(self) -> str:
         """Why some of the tier was not covered, or nothing."""
-        if self.place.state is State.UNLISTED and not self.failure:
-            return f"UCM cannot list {self.place.tier}: use that store's own tools"
+        if self.tier.state is State.UNLISTED and not self.failure:
+            return f"UCM cannot list {self.tier.name}: use that store's own tools"
         return self.failure
 
 
-def _is_unreadable_pool(place: Place) -> bool:
-    return place.medium is Medium.POOL and place.state is State.UNLISTED
+def _is_unreadable_pool(tier: TierInfo) -> bool:
+    return tier.medium is Medium.POOL and tier.state is State.UNLISTED
 
 
 class Holdings:
     def __init__(self, inspection: Inspection) -> None:
         self._inspection = inspection
-        places = inspection.places()
-        self._pools = [place for place in places if place.medium is Medium.POOL]
-        self.places = [place for place in places if not _is_unreadable_pool(place)]
-        self._notes = read_notes(self.places)
+        tiers = inspection.tiers()
+        self._pools = [tier for tier in tiers if tier.medium is Medium.POOL]
+        self.tiers = [tier for tier in tiers if not _is_unreadable_pool(tier)]
+        self._notes = read_notes(self.tiers)
 
-    def walk(self, title: str, errand: Errand) -> list[Report]:
+    def scan(self, title: str, scan_options: ScanOptions) -> list[Report]:
         """Pools first, so that none writes a record to a tier that has been purged."""
-        order = sorted(self.places, key=lambda place: place.medium is not Medium.POOL)
-        return [self._walk(title, place, errand) for place in order]
+        order = sorted(self.tiers, key=lambda tier: tier.medium is not Medium.POOL)
+        return [self._scan(title, tier, scan_options) for tier in order]
 
     def erase_pools(self, removals: list[Report]) -> list[Report]:
         """Adds its failures to the reports."""
-        reports = {each.place.index: each for each in removals}
+        reports = {each.tier.index: each for each in removals}
         for pool in self._pools:
             try:
                 if pool.is_there or _is_unreadable_pool(pool):
-                    with progress(f"Erasing {pool.tier}", None):
+                    with progress(f"Erasing {pool.name}", None):
                         self._inspection.erase(pool)
             except StoreError as error:
                 report = reports.get(pool.index, Report(pool, _NOTHING, ""))
                 reports[pool.index] = replace(report, failure=report.failure or str(error))
         return list(reports.values())
 
-    def _walk(self, title: str, place: Place, errand: Errand) -> Report:
-        if not place.is_there:
-            return Report(place, _NOTHING, place.failure)
+    def _scan(self, title: str, tier: TierInfo, scan_options: ScanOptions) -> Report:
+        if not tier.is_there:
+            return Report(tier, _NOTHING, tier.failure)
         try:
-            with progress(f"{title} {place.tier}", place.steps) as advance:
-                found = self._inspection.walk(place, errand, advance)
+            with progress(f"{title} {tier.name}", tier.steps) as advance:
+                found = self._inspection.scan(tier, scan_options, advance)
         except StoreError as error:
-            return Report(place, _NOTHING, str(error))
+            return Report(tier, _NOTHING, str(error))
         more = f", and {counted(found.failures - 1, 'other')}" if found.failures > 1 else ""
         fix = ": check this user's rights there" if found.failures else ""
         failure = found.first_failure + more + fix
-        if found.newer and (errand.verifies or errand.namespaces is not None):
+        if found.newer and (scan_options.verifies or scan_options.namespaces is not None):
             newer = f"a newer UCM wrote {counted(found.newer, 'record')}: use that version"
-            return Report(place, replace(found, newer=0), failure or newer)
-        return Report(place, found, failure)
+            return Report(tier, replace(found, newer=0), failure or newer)
+        return Report(tier, found, failure)
 
-    def resize(self, place: Place, budget: int) -> None:
-        with progress(f"Resizing {place.tier}", None):
-            self._inspection.resize(place, budget)
+    def resize(self, tier: TierInfo, budget: int) -> None:
+        with progress(f"Resizing {tier.name}", None):
+            self._inspection.resize(tier, budget)
 
     def name_of(self, namespace: bytes) -> str:
         if note := self._notes.get(namespace):
@@ -100,7 +108,7 @@ class Holdings:
             raise CommandError(f"{model!r} may be {' or '.join(candidates)}: give the whole name")
         if endings:
             return {key for key, _ in endings}
-        held = {tally.namespace for report in listing() for tally in report.found.tallies}
+        held = {totals.namespace for report in listing() for totals in report.found.namespaces}
         chosen = {key for key in held if len(model) >= 8 and key.hex().startswith(model.lower())}
         if not chosen:
             known = ", ".join(sorted({self.name_of(key) for key in held})[:20]) or "no records"
@@ -109,36 +117,36 @@ class Holdings:
 
     def other_pools(self) -> list[str]:
         """They belong to other stores, or cannot be read."""
-        known = {Path(place.location) for place in self.places}
+        known = {Path(tier.location) for tier in self.tiers}
         found = (path for pool in self._pools for path in Path(pool.paths[0]).glob("ucm-pool-*"))
         return sorted(map(str, set(found) - known))
 
     def as_json(self, report: Report) -> dict[str, Any]:
-        place, found = report.place, report.found
-        is_counted = place.state not in (State.UNLISTED, State.FAILED)
+        tier, found = report.tier, report.found
+        is_counted = tier.state not in (State.UNLISTED, State.FAILED)
         return {
-            "tier": place.tier,
-            "location": place.location,
-            "state": place.state.name.lower(),
-            "budget_bytes": place.budget,
+            "tier": tier.name,
+            "location": tier.location,
+            "state": tier.state.name.lower(),
+            "budget_bytes": tier.budget,
             "records": found.records if is_counted else None,
             "bytes": found.size if is_counted else None,
             "damaged": found.damaged if is_counted else None,
-            "models": [self._model_as_json(tally) for tally in found.tallies],
+            "models": [self._model_as_json(totals) for totals in found.namespaces],
             "gap": report.gap or None,
         }
 
-    def _model_as_json(self, tally: Tally) -> dict[str, Any]:
-        note = self._notes.get(tally.namespace)
+    def _model_as_json(self, totals: NamespaceTotals) -> dict[str, Any]:
+        note = self._notes.get(totals.namespace)
         return {
-            "namespace": tally.namespace.hex(),
+            "namespace": totals.namespace.hex(),
             "names": note.names if note else [],
             "dtype": note.dtype if note else None,
-            "records": tally.records,
-            "blocks": tally.blocks,
-            "bytes": tally.bytes,
-            "oldest_use": _moment(tally.oldest_ns),
-            "newest_use": _moment(tally.newest_ns),
+            "records": totals.records,
+            "blocks": totals.blocks,
+            "bytes": totals.bytes,
+            "oldest_use": _moment(totals.oldest_ns),
+            "newest_use": _moment(totals.newest_ns),
         }
 
 

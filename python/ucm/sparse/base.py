@@ -39,10 +39,9 @@ class UcmSparseBase(ABC):
     @property
     def options(self) -> dict[str, Any]:
         """Those under the method's name in `ucm_sparse_config`, inline or in a file."""
-        from ucm._config import read_config
+        from ucm._settings.config import config_of
 
-        inline = self._vllm_config.kv_transfer_config.kv_connector_extra_config
-        chosen = read_config(inline).sparse
+        chosen = config_of(self._vllm_config).sparse
         return dict(chosen.options) if chosen else {}
 
     def shutdown(self) -> None:
@@ -138,7 +137,7 @@ class UcmSparseBase(ABC):
         self._sparse_metadata = None
 
     def take_failed_requests(self) -> Collection[str]:
-        """Those whose output of this step is void. They are preempted, and computed again."""
+        """Their output of this step is discarded, and they are preempted and computed again."""
         return ()
 
     def take_report(self) -> object:
@@ -156,7 +155,7 @@ class UcmSparseBase(ABC):
         """Names how its attention differs from the model's, for the namespace."""
         return b""
 
-    def _meet_model(self, model: Any) -> None:
+    def _bind_model(self, model: Any) -> None:
         """Once, before any request."""
 
     def _attend(self, layer_name: str, query: "Tensor", metadata: Any, output: "Tensor") -> bool:

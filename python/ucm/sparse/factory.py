@@ -1,11 +1,10 @@
 import importlib
 from typing import Any, ClassVar
 
-from ucm._config import read_config
-from ucm._errors import BadInputError
-from ucm._sparse_settings.choice import BLEND, REROPE
-from ucm._sparse_settings.presets import PRESETS
-from ucm._store_settings import unknown_key
+from ucm._errors import BadInputError, unknown_key
+from ucm._settings.config import config_of
+from ucm._settings.sparse.choice import BLEND, REROPE
+from ucm._settings.sparse.presets import PRESETS
 from ucm.sparse.base import UcmSparseBase, UcmSparseRole
 
 __all__ = ["UcmSparseFactory"]
@@ -13,9 +12,9 @@ __all__ = ["UcmSparseFactory"]
 
 class UcmSparseFactory:
     _methods: ClassVar[dict[str, tuple[str, str]]] = {
-        **dict.fromkeys(PRESETS, ("ucm.sparse._preset", "Preset")),
-        BLEND: ("ucm.sparse._blend.method", "Blend"),
-        REROPE: ("ucm.sparse._rerope", "ReRoPE"),
+        **dict.fromkeys(PRESETS, ("ucm.integration.vllm._sparse.preset", "Preset")),
+        BLEND: ("ucm.integration.vllm._sparse.blend.method", "Blend"),
+        REROPE: ("ucm.integration.vllm._sparse.rerope", "ReRoPE"),
     }
 
     @classmethod
@@ -28,7 +27,7 @@ class UcmSparseFactory:
     @classmethod
     def create_sparse_method(cls, config: Any, role: UcmSparseRole) -> UcmSparseBase:
         """`config` is vLLM's. Of Blend and another method, it makes the other."""
-        ours = read_config(config.kv_transfer_config.kv_connector_extra_config)
+        ours = config_of(config)
         if not (chosen := ours.sparse or ours.blend):
             raise BadInputError("there is no sparse method to create: set ucm_sparse_config")
         return cls._find(chosen.name)(config, role)

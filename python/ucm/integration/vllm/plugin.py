@@ -2,13 +2,10 @@
 
 import contextlib
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ucm.integration.vllm._transfer_config import CONNECTORS, fields_of, ucm_settings
-from ucm.integration.vllm.patch import _serving
-
-if TYPE_CHECKING:
-    from ucm._serving_settings import ServingSettings
+from ucm.integration.vllm._engine.transfer_config import CONNECTORS, fields_of, ucm_settings
+from ucm.integration.vllm._patches import api_server
 
 
 def register() -> None:
@@ -19,27 +16,14 @@ def register() -> None:
         for name, module in CONNECTORS.items():
             with contextlib.suppress(ValueError):  # vLLM-Ascend registers the name itself
                 KVConnectorFactory.register_connector(name, f"ucm.integration.vllm.{module}", name)
-    _serving.before_configuring(_prepare)
+    api_server.before_configuring(_prepare)
 
 
-def _serving_settings(arguments: Any) -> "ServingSettings | None":
-    if (given := ucm_settings(arguments.kv_transfer_config)) is None:
-        return None
-    from ucm._config import read_config
-    from ucm.integration.vllm._start_up import stopping_start_up
-
-    with stopping_start_up():
-        return read_config(given).serving
-
-
-def _make_way(given: Any) -> None:
+def _reclaim_shared_memory(store_settings: Any) -> None:
     """vLLM's executor asks for shared memory before any store opens."""
-    from ucm._config import read_config
     from ucm._shared_memory import make_way_for_the_engine, pool_directory
-    from ucm.integration.vllm._start_up import stopping_start_up
 
-    with stopping_start_up():
-        make_way_for_the_engine(pool_directory(read_config(given).store))
+    make_way_for_the_engine(pool_directory(store_settings))
 
 
 def _prepare(engine_args: Any) -> None:
@@ -49,23 +33,28 @@ def _prepare(engine_args: Any) -> None:
         return
     # It checks vLLM. Here that happens once, and before any weights are loaded.
     importlib.import_module("ucm.integration.vllm.ucm_connector")
-    _make_way(given)
+    from ucm._settings.config import read_config
+    from ucm.integration.vllm._engine.start_up import stopping_start_up
+
     # vLLM's default fails the request. Inside a MultiConnector, UCM sees only its own config.
     fields_of(transfer)["kv_load_failure_policy"] = "recompute"
-    if settings := _serving_settings(engine_args):
-        from ucm.integration.vllm import _drafts
-        from ucm.integration.vllm._start_up import stopping_start_up
-        from ucm.serving._answers import load_helpers
+    with stopping_start_up():
+        config = read_config(given)
+        _reclaim_shared_memory(config.store)
+        if settings := config.serving:
+            from ucm.integration.vllm._serving import drafts
+            from ucm.serving._answers import load_models
 
-        with stopping_start_up():
-            load_helpers(settings)
+            load_models(settings)
             if settings.features.enable_drafts:
-                _drafts.switch_on(engine_args, settings.draft_tokens)
-            _serving.while_building_app(_add_middleware)
+                drafts.switch_on(engine_args, settings.draft_tokens)
+            api_server.while_building_app(_add_middleware)
 
 
 def _add_middleware(app: Any) -> None:
-    if settings := _serving_settings(app.state.args):
-        from ucm.serving._http.middleware import Middleware
+    from ucm._settings.config import read_config
+    from ucm.serving._http.middleware import Middleware
 
+    given = ucm_settings(app.state.args.kv_transfer_config)
+    if given is not None and (settings := read_config(given).serving):
         app.add_middleware(Middleware, settings=settings)

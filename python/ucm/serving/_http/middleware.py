@@ -8,8 +8,8 @@ from http import HTTPStatus
 from typing import Any
 
 from ucm._errors import BadInputError, StoreError
-from ucm._serving_settings import MAX_SECONDS, ServingSettings
-from ucm.integration.vllm._served_model import ServedModel
+from ucm._settings.serving import MAX_SECONDS, ServingSettings
+from ucm.integration.vllm._serving.served_model import ServedModel
 from ucm.logger import init_logger
 from ucm.serving._answers import Answers
 from ucm.serving._http import requests
@@ -100,7 +100,7 @@ class Middleware:
             entry_id = None if path == _ANSWERS else path.removeprefix(f"{_ANSWERS}/")
             return await self._delete(scope, Responder(send), entry_id)
         if method == "POST" and path in _MAY_ABORT and _is_route(scope, path):
-            self._model.upsets += 1
+            self._model.interruptions += 1
         return await self._app(scope, receive, send)
 
     async def _live(self, scope: Message, receive: Receive, send: Send) -> None:

@@ -1,0 +1,143 @@
+#include "store/ops/cells.h"
+
+#include "base/runs.h"
+#include "base/sys.h"
+#include "base/util.h"
+#include "record/buffer.h"
+
+#include <stdlib.h>
+
+#define MAX_PIECES 512
+
+struct gathering {
+    struct ucm_task *task;
+    struct ucm_runs_cursor cursor;
+    size_t position; /* the cursor's, in the record */
+    const struct iovec *last_run;
+    int rc;
+    size_t count;
+    struct ucm_piece pieces[MAX_PIECES];
+};
+
+static void copy_gathered(struct gathering *gathering)
+{
+    struct ucm_task *task = gathering->task;
+    struct ucm_device *device = task->store->device;
+    enum ucm_direction direction = task->kind == UCM_TASK_DUMP ? UCM_FROM_ENGINE : UCM_TO_ENGINE;
+    if (gathering->count > 0 && gathering->rc == 0)
+        gathering->rc =
+            device->ops->copy(device, direction, gathering->pieces, gathering->count, &task->fence);
+    gathering->count = 0;
+}
+
+static void gather(struct gathering *gathering, size_t offset, uint64_t address, size_t bytes,
+                   uint32_t *checksum)
+{
+    gathering->cursor.offset += offset - gathering->position;
+    gathering->position = offset + bytes;
+    for (size_t done = 0; done < bytes;) {
+        if (gathering->count == MAX_PIECES)
+            copy_gathered(gathering);
+        struct iovec span = ucm_runs_next(&gathering->cursor, bytes - done);
+        struct ucm_piece *piece = &gathering->pieces[gathering->count++];
+        *piece = (struct ucm_piece){
+            .host = span.iov_base, .engine = address + done, .bytes = span.iov_len};
+        piece->checksum = checksum;
+        piece->continues = gathering->count > 1 && gathering->cursor.run == gathering->last_run &&
+                           piece[-1].host + piece[-1].bytes == piece->host;
+        gathering->last_run = gathering->cursor.run;
+        done += span.iov_len;
+    }
+}
+
+/* The heads that a record has in common with the task's part. */
+struct overlap {
+    uint64_t own_heads, heads;
+    uint64_t first_stored, first_own; /* counted from the start of each part */
+    bool is_whole_record;
+};
+
+static struct overlap overlap_of(const struct ucm_span *span)
+{
+    if (!span->split)
+        return (struct overlap){.own_heads = 1, .heads = 1, .is_whole_record = true};
+    const struct ucm_part *own = span->task->layout->parts, *stored = span->part;
+    uint64_t first = ucm_max(own->first_head, stored->first_head);
+    uint64_t end = ucm_min(own->first_head + own->heads, stored->first_head + stored->heads);
+    return (struct overlap){own->heads, end - first, first - stored->first_head,
+                            first - own->first_head, end - first == stored->heads};
+}
+
+int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
+                   struct ucm_cell_range range, uint32_t *checksums)
+{
+    struct ucm_task *task = span->task;
+    const struct ucm_batch *batch = &task->batch;
+    struct ucm_shape shape = ucm_span_shape(span);
+    const struct ucm_layout *layout = shape.layout;
+    struct overlap overlap = overlap_of(span);
+    struct ucm_cell_range wanted = ucm_span_cells(span);
+    size_t row = batch->address_count / batch->count;
+
+    struct gathering gathering; /* its pieces are left unset: this runs for every step of a read */
+    gathering.task = task;
+    gathering.cursor = (struct ucm_runs_cursor){.run = buffer->runs};
+    gathering.position = 0;
+    gathering.last_run = NULL;
+    gathering.rc = 0;
+    gathering.count = 0;
+    size_t offset = ucm_cell_offset(&shape, range.first);
+    for (size_t cell = range.first; cell < range.end && gathering.rc == 0; cell++) {
+        uint32_t shard = (uint32_t)(cell / shape.blocks), block = (uint32_t)(cell % shape.blocks);
+        uint32_t *checksum = checksums ? &checksums[cell] : NULL;
+        if (checksum)
+            *checksum = ucm_cell_seed(&span->refs->key, cell);
+        bool is_wanted =
+            row > 0 && cell >= wanted.first && cell < wanted.end && block >= span->skipped;
+        if (checksum && !(is_wanted && overlap.is_whole_record)) {
+            *checksum =
+                ucm_buffer_checksum(buffer, offset, ucm_shard_bytes(layout, shard), *checksum);
+            checksum = NULL;
+        }
+        if (!is_wanted) {
+            offset += ucm_shard_bytes(layout, shard);
+            continue;
+        }
+        uint32_t segment = layout->first_segment[shard];
+        const uint64_t *address = batch->addresses + (span->first + block - span->skipped) * row +
+                                  (segment - layout->first_segment[batch->first_shard]);
+        for (; segment < layout->first_segment[shard + 1]; segment++) {
+            uint64_t head = task->layout->segment_bytes[segment] / overlap.own_heads;
+            gather(&gathering, offset + overlap.first_stored * head,
+                   *address++ + overlap.first_own * head, overlap.heads * head, checksum);
+            offset += layout->segment_bytes[segment];
+        }
+    }
+    copy_gathered(&gathering);
+    return gathering.rc;
+}
+
+int ucm_copy_span(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
+                  uint32_t *checksums)
+{
+    int rc = ucm_task_enter(span->task);
+    if (rc < 0)
+        return rc;
+    rc = ucm_copy_cells(span, buffer, ucm_span_cells(span), checksums);
+    ucm_task_leave(span->task);
+    return rc;
+}
+
+int ucm_copy_and_seal(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
+                      uint64_t first_block, uint32_t *earlier)
+{
+    struct ucm_shape shape = ucm_span_shape(span);
+    uint32_t *checksums = earlier ? earlier : UCM_SYS_POINTER(calloc, shape.cells, sizeof *earlier);
+    int rc = checksums ? ucm_copy_span(span, buffer, checksums) : -ENOMEM;
+    if (rc == 0)
+        ucm_record_seal(buffer, &shape, &span->refs->key, &span->task->batch.name_space,
+                        first_block, checksums);
+    if (!earlier)
+        free(checksums);
+    return rc;
+}

@@ -1,0 +1,47 @@
+/* What a directory holds, by a scan that also removes orphaned files. */
+#ifndef UCM_TIER_FILE_DIR_SCAN_H
+#define UCM_TIER_FILE_DIR_SCAN_H
+
+#include "tier/evict/evict.h"
+#include "tier/file/directory.h"
+
+#include <sys/stat.h>
+
+#define UCM_MAX_CANDIDATES 262144 /* 13 MiB; a larger excess takes more scans */
+
+struct ucm_candidate {
+    ucm_id key;
+    uint64_t bytes;
+};
+
+/* Needs no initialising, and its pages are touched only as it fills. */
+struct ucm_dir_scan {
+    uint64_t total_bytes;
+    uint32_t count; /* of the lowest-ranked records, which are the candidates for eviction */
+
+    const struct ucm_directory *directory;
+    int64_t now;   /* when it began, by the server's clock */
+    int64_t began; /* the same by ucm_now */
+    unsigned bucket;
+    uint32_t files[UCM_FAN_OUT];
+    uint32_t heap_size;
+    struct ucm_heap heap; /* the highest-ranked candidate is on top */
+    uint32_t items[UCM_MAX_CANDIDATES];
+    struct ucm_heap_node nodes[UCM_MAX_CANDIDATES];
+    struct ucm_candidate candidates[UCM_MAX_CANDIDATES];
+};
+
+/* The rank that a record's file holds. Like `now`, it is by the server's clock. */
+int64_t ucm_file_rank(const struct stat *file, int64_t now);
+/* What it is evicted by: its rank, unless that was given before the clock stepped back. Those come
+ * before all others, in their own order. */
+int64_t ucm_file_order(const struct stat *file, int64_t now);
+
+/* Fails rather than count too little. -ECANCELED once `should_continue` says no. */
+int ucm_dir_scan_run(struct ucm_dir_scan *scan, const struct ucm_directory *directory,
+                     bool (*should_continue)(void *state), void *state);
+/* Removes the candidate that is the nth lowest, and returns the bytes that this freed. On a
+ * shared mount, one that another host has used since it was ranked stays. */
+uint64_t ucm_dir_scan_evict(struct ucm_dir_scan *scan, uint32_t nth);
+
+#endif
