@@ -1,5 +1,5 @@
 /* Where a file tier keeps its records. A bucket is the subdirectory for the keys that start with
- * the same three hex digits. docs/formats.md shows the tree. */
+ * the same three hex digits. docs/internals/formats.md shows the tree. */
 #ifndef UCM_TIER_FILE_DIRECTORY_H
 #define UCM_TIER_FILE_DIRECTORY_H
 
