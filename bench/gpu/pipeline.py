@@ -22,7 +22,7 @@ from harness.workspace import Workspace, temporary_workspace
 _BYTES = 1 << 30
 _SHAPES = ((30, 24 << 10), (48, 512 << 10))
 _ROUNDS = 7
-_UPSTREAMS_LEAST_BLOCKS = 1024  # in its Cache
+_UPSTREAMS_MIN_BLOCKS = 1024  # in its Cache
 
 
 class Pipeline:
@@ -36,7 +36,7 @@ class Pipeline:
         places = random.sample(range(2 * self._count), 2 * self._count)
         self._sources, self._targets = places[: self._count], places[self._count :]
         self._disk.mkdir()
-        least_cache = _UPSTREAMS_LEAST_BLOCKS * layers * page if package else 0
+        least_cache = _UPSTREAMS_MIN_BLOCKS * layers * page if package else 0
         config = {
             "store_pipeline": "Cache|Posix",
             "storage_backends": [str(self._disk)],

@@ -27,7 +27,7 @@ from harness.workspace import temporary_workspace
 from ucm._core import Blocks, Layout, Memory, Store
 from ucm._settings.store import native_settings
 
-_MOST_BYTES = 384 << 20
+_MAX_BYTES = 384 << 20
 _LOOKUP_BLOCKS = 1000
 _ROUND_TRIP_SECONDS = 0.2  # far above the time that the server and the relay compute for
 
@@ -133,7 +133,7 @@ def _lookup(backend: Networked, record_blocks: int, rounds: int) -> Figure:
 
 def _measure_here(name: str, options: Options) -> list[Figure]:
     kind = getattr(importlib.import_module(f"harness.backends.{name.lower()}"), name)
-    shapes = [SHAPES[each].with_size(min(options.size, _MOST_BYTES)) for each in options.shapes]
+    shapes = [SHAPES[each].with_size(min(options.size, _MAX_BYTES)) for each in options.shapes]
     with temporary_workspace() as place, closing(kind(place.root)) as backend:
         os.environ.update(backend.environment())
         figures = [figure for shape in shapes for figure in _transfers(backend, shape, options)]

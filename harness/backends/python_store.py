@@ -10,7 +10,7 @@ from ucm.store.factory_v1 import UcmConnectorFactoryV1
 UcmConnectorFactoryV1.register_connector("Folder", "examples.folder_store", "FolderStore")
 
 _PAGE_BYTES = 4096
-_MOST_PIECES = 1024
+_MAX_PIECES = 1024
 
 
 class PythonStore(Files):
@@ -24,7 +24,7 @@ class PythonStore(Files):
         return [name for name in blocks if bytes.fromhex(name) in self._first_page(name)]
 
     def pieces(self, name: str) -> list[Path]:
-        ids = piece_ids(bytes.fromhex(name), self._first_page(name), _MOST_PIECES)
+        ids = piece_ids(bytes.fromhex(name), self._first_page(name), _MAX_PIECES)
         return [file for each in ids if (file := self.root / each.hex()).exists()]
 
     def get(self, name: str) -> bytes:

@@ -208,7 +208,7 @@ class Store:
         """Runs to its end with no task to hold."""
         _native.check(_native.prefetch(self.handle, _batch(layout, blocks), None))
 
-    def survey(
+    def locate(
         self, layout: Layout, last_ids: bytes, blocks: int, *, below: bool, may_wait: bool
     ) -> Task:
         """As src/python_abi.h describes."""

@@ -14,5 +14,5 @@ def room_for_a_pool(directory: str) -> int:
     return int(_native.cache_room(os.fsencode(directory)))
 
 
-def make_way_for_the_engine(directory: str) -> None:
+def reclaim_pools(directory: str) -> None:
     _native.cache_reclaim(os.fsencode(directory))

@@ -25,11 +25,11 @@ from tests.engine.support import (
     wait_for_records,
 )
 
-MOST_TOKENS = 2048
+MAX_TOKENS = 2048
 FLAGS = [
     *quick_flags(),
     *("--block-size", "32", "--max-num-batched-tokens", "512", "--max-num-seqs", "6"),
-    *("--max-model-len", str(MOST_TOKENS), "--num-gpu-blocks-override", "66"),
+    *("--max-model-len", str(MAX_TOKENS), "--num-gpu-blocks-override", "66"),
 ]
 DEADLINE_MS = 5000
 THREE_RECORDS, WHOLE_POOL = 390, 2040  # tokens
@@ -85,7 +85,7 @@ class Rig:
     def abandoning(self, prompt):
         """Hangs up on a request for as many tokens as fit, and waits until the engine drops it."""
         others, finished = self._requests(), self.server.metric("request_success_total")
-        body = {"prompt": prompt, "max_tokens": MOST_TOKENS - len(prompt), "ignore_eos": True}
+        body = {"prompt": prompt, "max_tokens": MAX_TOKENS - len(prompt), "ignore_eos": True}
         with self.server.abandoning("/v1/completions", body):
             eventually(lambda: self._requests() == others + 1)
             yield

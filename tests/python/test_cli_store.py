@@ -359,7 +359,7 @@ def test_an_unclear_purge_is_refused(rig, flags, message):
 
 
 def test_notes_are_private_merged_and_few_and_a_broken_one_is_ignored(rig, monkeypatch):
-    monkeypatch.setattr(model_notes, "_MOST_NOTES", 2)
+    monkeypatch.setattr(model_notes, "_MAX_NOTES", 2)
     root = rig.workspace.disk / "ucm-v1"
     (oldest := root / f"{NAMELESS.hex()}.model").touch()
     os.utime(oldest, (0, 0))

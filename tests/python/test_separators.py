@@ -9,7 +9,7 @@ import transformers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ucm._ids import as_words
-from ucm.integration.vllm._sparse.blend.separators import MOST_CHUNKS, by_text, by_tokens
+from ucm.integration.vllm._sparse.blend.separators import MAX_CHUNKS, by_text, by_tokens
 
 DOCUMENTS = ["The licence is free.", "2. Grant of (some) rights", "You may copy it", '"Work" means']
 
@@ -83,4 +83,4 @@ def test_a_separator_that_the_tokenizer_loses_is_refused(word_starts):
 def test_tokens_match_only_as_whole_tokens_and_only_so_often():
     assert by_tokens([1, 2])(as_words([1, 1, 2, 5, 1, 2, 1, 2, 1])) == [3, 8]
     assert by_tokens([1])(as_words([256, 0, 1 << 24, 0, 1])) == [5]
-    assert by_tokens([1])(as_words([0, 1] * 1000)) == list(range(2, 2 * MOST_CHUNKS + 1, 2))
+    assert by_tokens([1])(as_words([0, 1] * 1000)) == list(range(2, 2 * MAX_CHUNKS + 1, 2))

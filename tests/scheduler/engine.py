@@ -33,7 +33,7 @@ from ucm.integration.vllm.ucm_connector import UCMDirectConnector
 
 MAX_LENGTH = 160
 CHUNK_TOKENS = 16
-_MOST_STEPS = 2_000
+_MAX_STEPS = 2_000
 
 
 class Extras(NamedTuple):
@@ -272,7 +272,7 @@ class Engine:
                 assert self.answers[name] == self.scripts[name].answer
 
     def step_until(self, condition):
-        for _ in range(_MOST_STEPS):
+        for _ in range(_MAX_STEPS):
             if condition():
                 return
             self.step()

@@ -19,7 +19,7 @@ from tests.scheduler.test_sparse_framework import impl
 from ucm.integration.vllm._sparse.blend import chunk_prefills
 from ucm.integration.vllm.blend_connector import UCMBlendConnector
 
-MOST_OUTPUT = 20
+MAX_OUTPUT = 20
 OFFLOADED = {"Sketch": {"min_tokens": 120, "offload": True}}
 SETUPS = {
     "plain": {},
@@ -54,8 +54,8 @@ def live_one_life(engine, chance):
                 chunks.append(chunk_of(chance.random(), chance.choice(lengths)))
             chosen = chance.choices(chunks, k=chance.randint(1, 5))
             prompt = [*itertools.chain(*chosen), *QUESTION * chance.choice([0, 1, 9])]
-            tokens = chance.choice([1, MOST_OUTPUT])
-            engine.add(prompt[: MAX_LENGTH - MOST_OUTPUT], tokens, chance.randrange(3))
+            tokens = chance.choice([1, MAX_OUTPUT])
+            engine.add(prompt[: MAX_LENGTH - MAX_OUTPUT], tokens, chance.randrange(3))
         elif 0.3 < event < 0.36 and engine.live:
             engine.abort(chance.choice(sorted(engine.live, key=list(engine.scripts).index)))
         elif 0.4 < event < 0.405:
@@ -165,7 +165,7 @@ def test_the_requests_that_compute_chunks_count_as_no_prompts(start):
 
 
 def test_only_so_many_chunks_wait_to_be_computed(start, monkeypatch, ucm_log):
-    monkeypatch.setattr(chunk_prefills, "_MOST_AT_ONCE", 2)
+    monkeypatch.setattr(chunk_prefills, "_MAX_AT_ONCE", 2)
     engine = start()
     engine.run(A + B + C + QUESTION)
     assert engine.counts["prefills"] == 2

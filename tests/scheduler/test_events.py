@@ -214,7 +214,7 @@ def test_a_prompt_in_the_first_step_after_a_reset_is_told(begin, router):
 
 
 def test_the_oldest_blocks_past_the_limit_are_withdrawn(begin, router, monkeypatch):
-    monkeypatch.setattr(record_watcher, "MOST_BLOCKS", len(PROMPT) // BLOCK)
+    monkeypatch.setattr(record_watcher, "MAX_BLOCKS", len(PROMPT) // BLOCK)
     engine, newer = begin(pipeline="Posix"), prompt_of("newer", len(PROMPT))
     for prompt in (PROMPT, newer):
         serve(engine, prompt)

@@ -35,7 +35,7 @@ NEVER = 10**9
 @pytest.fixture
 def host(workspace, monkeypatch):
     """Starts engines that run side by side. By default none gives up a wait."""
-    monkeypatch.setattr(hand_off, "_MOST_PAUSE", hand_off._LEAST_PAUSE)
+    monkeypatch.setattr(hand_off, "_MAX_PAUSE", hand_off._MIN_PAUSE)
     engines = []
 
     def start_engine(*arguments, timeout_ms=600_000, settings=None, store=None, **options):

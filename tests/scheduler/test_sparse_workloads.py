@@ -19,7 +19,7 @@ from tests.scheduler.test_random_workloads import SEEDS
 from ucm._settings.sparse.presets import PRESETS
 
 EVENTS = 80
-MOST_OUTPUT = 36
+MAX_OUTPUT = 36
 SETUPS = {
     "plain": {},
     "asynchronous": {"async_scheduling": True, "tensor_parallel_size": 2},
@@ -35,7 +35,7 @@ def new_prompt(chance, earlier):
         stem = chance.choice([script.prompt, script.prompt + script.answer])
     length = chance.choice([2, 9, 12, 18]) * BLOCK + chance.choice([-1, 0, 0, 1, 7])
     fresh = chance.choices(range(VOCABULARY), k=max(chance.randrange(2), length - len(stem)))
-    return (stem + fresh)[: MAX_LENGTH - MOST_OUTPUT]
+    return (stem + fresh)[: MAX_LENGTH - MAX_OUTPUT]
 
 
 def live_one_life(engine, chance):
@@ -47,7 +47,7 @@ def live_one_life(engine, chance):
     for _ in range(EVENTS):
         event = chance.random()
         if event < 0.25 and len(engine.live) < 5:
-            tokens, priority = chance.choice([1, 20, MOST_OUTPUT]), chance.randrange(3)
+            tokens, priority = chance.choice([1, 20, MAX_OUTPUT]), chance.randrange(3)
             earlier.append(
                 engine.scripts[engine.add(new_prompt(chance, earlier), tokens, priority)]
             )

@@ -105,8 +105,8 @@ class _ConversationBuilder:
     def _text(self, least: int, most: int) -> list[int]:
         return self._random.choices(range(3, VOCABULARY), k=self._random.randint(least, most))
 
-    def _question(self, prompt: list[int], most_tokens: int) -> Question:
-        max_tokens = self._random.randint(1, most_tokens)
+    def _question(self, prompt: list[int], max_tokens: int) -> Question:
+        max_tokens = self._random.randint(1, max_tokens)
         return Question(prompt, ask(self._server, request_body(prompt, max_tokens)))
 
 

@@ -31,7 +31,7 @@ _ERRORS = {
 # TCP takes any memory, and would open what is registered to every peer. The other protocols need
 # it registered, which pins its pages; but the store maps and unmaps its memory as it goes.
 _DIRECT_PROTOCOLS = {"tcp"}
-_MOST_RUNS = 256  # in one call: TCP refuses more than 2,048 at once for one peer
+_MAX_RUNS = 256  # in one call: TCP refuses more than 2,048 at once for one peer
 # Mooncake awaits a transfer in sleeps of 10 us, which take half a core unless they may run late.
 _PR_SET_TIMERSLACK, _SLACK_NS = 29, ctypes.c_ulong(400_000)
 _prctl = ctypes.PyDLL(None).prctl
@@ -63,14 +63,14 @@ def _ranges(transfers: list[Transfer]) -> tuple[list[Any], ...]:
 
 
 def _in_calls(call: _Call, transfers: list[Transfer]) -> list[int]:
-    """In as few as `_MOST_RUNS` allows."""
+    """In as few as `_MAX_RUNS` allows."""
     _prctl(_PR_SET_TIMERSLACK, _SLACK_NS)
     groups: list[list[Transfer]] = []
     room = 0
     for transfer in transfers:
         if len(transfer.sizes) > room:
             groups.append([])
-            room = _MOST_RUNS
+            room = _MAX_RUNS
         groups[-1].append(transfer)
         room -= len(transfer.sizes)
     return [code for group in groups for code in call(group)]
@@ -168,7 +168,7 @@ class Mooncake(Medium):
                 return replace(transfer, addresses=[lease.ptr], sizes=[transfer.size])
 
             yield [
-                each if self._is_direct and len(each.sizes) <= _MOST_RUNS else staged(each)
+                each if self._is_direct and len(each.sizes) <= _MAX_RUNS else staged(each)
                 for each in transfers
             ]
 

@@ -11,7 +11,7 @@ from ucm._errors import BadInputError
 OWN_STORE_KEY = "bridge_tier"
 CHECK_ONLY_KEY = "bridge_check_only"
 
-_LEAST_SIZES = {"global_segment_size": 0, "local_buffer_size": 1 << 20}
+_MIN_SIZES = {"global_segment_size": 0, "local_buffer_size": 1 << 20}
 
 
 class OwnStore(str):
@@ -65,7 +65,7 @@ class MooncakeOptions:
     @classmethod
     def read(cls, settings: Mapping[str, str]) -> "MooncakeOptions":
         given: dict[str, Any] = {key: settings[key] for key in MOONCAKE_KEYS if settings.get(key)}
-        for size, least in _LEAST_SIZES.items():
+        for size, least in _MIN_SIZES.items():
             for key in (size, f"{size}_gb"):
                 if key in given:
                     given[size] = _bytes(key, given.pop(key), least)
@@ -83,7 +83,7 @@ class MooncakeOptions:
 
 
 MOONCAKE_KEYS = frozenset(
-    [*(field.name for field in fields(MooncakeOptions)), *(f"{key}_gb" for key in _LEAST_SIZES)]
+    [*(field.name for field in fields(MooncakeOptions)), *(f"{key}_gb" for key in _MIN_SIZES)]
 )
 
 

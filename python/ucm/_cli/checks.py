@@ -12,9 +12,9 @@ from importlib import metadata
 from pathlib import Path
 
 from ucm._cli import machine
-from ucm._cli.holdings import holdings_of, timeout_of
 from ucm._cli.options import load_config
 from ucm._cli.probe import nearest_directory, run_trials
+from ucm._cli.store_contents import contents_of, timeout_of
 from ucm._cli.terminal import CommandError
 from ucm._cli.units import budget_text, size_text
 from ucm._core import Settings
@@ -156,8 +156,8 @@ def _disk(tier: TierInfo, finding: str) -> Check:
 def _budget(settings: Settings, tier: TierInfo) -> Check:
     name, asked = f"Budget, {tier.name}", tier.budget
     try:
-        with holdings_of(settings) as holdings:
-            found = holdings.tiers[tier.index]
+        with contents_of(settings) as contents:
+            found = contents.tiers[tier.index]
     except (CommandError, StoreError) as error:
         return Check(name, Status.WARNING, "not read", str(error))
     if found.failure:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ucm._cli.terminal import CommandError, remark
 
-_MOST_BYTES = 1 << 28
+_MAX_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class _NoTextError(CommandError):
 
 
 def _decode(name: str, content: bytes, encoding: str) -> Document:
-    if len(content) > _MOST_BYTES:
+    if len(content) > _MAX_BYTES:
         raise _NoTextError(f"{name} is larger than 256 MiB, so it is no prompt: split it")
     if content.startswith(b"%PDF-"):
         raise _NoTextError(f"{name} is not plain text: save it as the text that clients will send")
@@ -50,7 +50,7 @@ def _decode(name: str, content: bytes, encoding: str) -> Document:
 
 def _read(path: Path, encoding: str) -> Document:
     with path.open("rb") as file:
-        return _decode(str(path), file.read(_MOST_BYTES + 1), encoding)
+        return _decode(str(path), file.read(_MAX_BYTES + 1), encoding)
 
 
 def _raise(error: OSError) -> None:
@@ -79,7 +79,7 @@ def read_documents(paths: Sequence[Path], encoding: str) -> list[Document]:
     for path in paths or [Path("-")]:
         try:
             if str(path) == "-":
-                documents.append(_decode("stdin", sys.stdin.buffer.read(_MOST_BYTES + 1), encoding))
+                documents.append(_decode("stdin", sys.stdin.buffer.read(_MAX_BYTES + 1), encoding))
             else:
                 documents += (
                     _in_folder(path, encoding) if path.is_dir() else [_read(path, encoding)]

@@ -15,9 +15,9 @@ from ucm._core import Blocks, Layout, Memory, Store, leading_successes
 from ucm._shared_memory import room_for_a_pool
 
 _BLOCK_BYTES = 64
-_LEAST_BUDGET = 1 << 20
+_MIN_BUDGET = 1 << 20
 _POOL_BYTES_PER_RECORD = 17 << 10
-_MOST_RECORDS = 1 << 16  # 1 GiB of pool
+_MAX_RECORDS = 1 << 16  # 1 GiB of pool
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -88,10 +88,10 @@ def _open_cache(workspace: Workspace, budget: int) -> Store:
 
 def _fit_cache(workspace: Workspace, layout: Layout, records: int) -> tuple[int, int]:
     """A budget for about this many records, and how many it holds. The pool's tables take some."""
-    budget, capacity = _LEAST_BUDGET, 0
+    budget, capacity = _MIN_BUDGET, 0
     for _ in range(6):
         if capacity:
-            budget = max(math.ceil(budget * records / capacity), _LEAST_BUDGET)
+            budget = max(math.ceil(budget * records / capacity), _MIN_BUDGET)
         with closing(_open_cache(workspace, budget)) as store:
             _request(store, layout, [0], 0)
             stats = store.stats()
@@ -124,7 +124,7 @@ def replay(
 def most_records() -> int:
     """That a replay may hold, leaving most of shared memory to the servers beside it."""
     affordable = room_for_a_pool(POOLS) // 4 // _POOL_BYTES_PER_RECORD
-    return max(min(affordable, _MOST_RECORDS), _LEAST_BUDGET // _POOL_BYTES_PER_RECORD)
+    return max(min(affordable, _MAX_RECORDS), _MIN_BUDGET // _POOL_BYTES_PER_RECORD)
 
 
 def estimate(

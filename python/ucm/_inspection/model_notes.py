@@ -19,9 +19,9 @@ from ucm.logger import init_logger
 logger = init_logger(__name__)
 
 _NAME = re.compile(r"[0-9a-f]{32}\.model")
-_MOST_NOTES = 1000  # each run with a private namespace leaves one
-_MOST_NAMES = 16
-_MOST_BYTES = 1 << 17
+_MAX_NOTES = 1000  # each run with a private namespace leaves one
+_MAX_NAMES = 16
+_MAX_BYTES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def home_folder() -> Path:
 
 
 def store_folders(tiers: Sequence[TierInfo]) -> list[Path]:
-    roots = (place.paths[0] for place in tiers if place.medium is Medium.DIRECTORY)
+    roots = (tier.paths[0] for tier in tiers if tier.medium is Medium.DIRECTORY)
     return [Path(root, FORMAT_DIRECTORY) for root in roots]
 
 
@@ -68,7 +68,7 @@ def read_json(path: Path) -> object:
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
-            return json.loads(os.read(descriptor, _MOST_BYTES))
+            return json.loads(os.read(descriptor, _MAX_BYTES))
         finally:
             os.close(descriptor)
     except (OSError, ValueError, RecursionError):
@@ -97,10 +97,10 @@ def read_notes(tiers: Sequence[TierInfo]) -> dict[bytes, Note]:
 def _write(folder: Path, namespace: bytes, note: Note) -> None:
     path = folder / f"{namespace.hex()}.model"
     earlier = _read(path)
-    names = [*dict.fromkeys([*note.names, *(earlier.names if earlier else ())])][:_MOST_NAMES]
+    names = [*dict.fromkeys([*note.names, *(earlier.names if earlier else ())])][:_MAX_NAMES]
     write_json(path, {"names": names, "dtype": note.dtype, "time": int(time.time())})
-    if len(notes := _notes_in(folder)) > _MOST_NOTES:
-        for old in sorted(notes, key=lambda each: each.lstat().st_mtime_ns)[:-_MOST_NOTES]:
+    if len(notes := _notes_in(folder)) > _MAX_NOTES:
+        for old in sorted(notes, key=lambda each: each.lstat().st_mtime_ns)[:-_MAX_NOTES]:
             old.unlink(missing_ok=True)
 
 

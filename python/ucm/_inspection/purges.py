@@ -22,15 +22,15 @@ def _file_name(namespace: bytes | None) -> str:
     return f"{namespace.hex() if namespace else 'all'}.purged"
 
 
-def announce_purge(tiers: Sequence[TierInfo], scan_options: ScanOptions) -> str | None:
+def announce_purge(tiers: Sequence[TierInfo], options: ScanOptions) -> str | None:
     """Returns once engines have had the time to stop saving, or else says why they cannot know."""
     now = time.time_ns()
-    content = {"time": now, "used_before": min(now, scan_options.used_before_ns)}
+    content = {"time": now, "used_before": min(now, options.used_before_ns)}
     errors = []
     # A directory may have been deleted under a running engine, or be read-only.
     for folder in (*store_folders(tiers), None):
         try:
-            for name in map(_file_name, scan_options.namespaces or [b""]):
+            for name in map(_file_name, options.namespaces or [b""]):
                 write_json((folder or make_home_folder()) / name, content)
         except OSError as error:
             errors.append(f"{error.filename} ({error.strerror})")

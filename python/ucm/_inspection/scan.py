@@ -195,18 +195,18 @@ class Inspection:
         return has_ended
 
     def scan(
-        self, tier: TierInfo, scan_options: ScanOptions, advance: Callable[[], None] = lambda: None
+        self, tier: TierInfo, options: ScanOptions, advance: Callable[[], None] = lambda: None
     ) -> ScanResult:
         """Calls `advance` after each of the tier's steps."""
-        namespaces = scan_options.namespaces or ()
+        namespaces = options.namespaces or ()
         self._scan_options = _native.ScanOptions(
             namespaces=b"".join(namespaces),
             namespace_count=len(namespaces),
-            used_before_ns=scan_options.used_before_ns,
-            by_namespace=scan_options.namespaces is not None,
-            verifies=scan_options.verifies,
-            only_damaged=scan_options.only_damaged,
-            removes=scan_options.removes,
+            used_before_ns=options.used_before_ns,
+            by_namespace=options.namespaces is not None,
+            verifies=options.verifies,
+            only_damaged=options.only_damaged,
+            removes=options.removes,
         )
         self._found = _native.ScanResult()
         _native.check(

@@ -28,7 +28,7 @@ def _listed(name: str, label: str) -> int | None:
     return series(CATALOGUE[name].kind, name, label)
 
 
-def note(name: str, value: float, label: str = "") -> None:
+def update(name: str, value: float, label: str = "") -> None:
     """Adds to a counter, sets a gauge, or gives a histogram a sample."""
     _native.metric_update(_listed(name, label), value)
 

@@ -62,9 +62,9 @@ class Geometry:
         self.has_states = Kind.STATE in kinds
         # A state may turn up at any step, and the other groups' records must end there too.
         steps = 1 if self.has_states else chunk_tokens // self.step_tokens
-        most_steps = MAX_RECORD_BLOCKS * min(sizes) // self.step_tokens
+        max_steps = MAX_RECORD_BLOCKS * min(sizes) // self.step_tokens
         # Every group has a record that ends at each multiple of this.
-        self.record_tokens = self.step_tokens * max(1, min(steps, most_steps))
+        self.record_tokens = self.step_tokens * max(1, min(steps, max_steps))
         self.record_blocks = [self._record_blocks(group) for group in groups]
         self.keeps_all = kinds == {Kind.FULL}
         # Whether a load that fails can keep its leading blocks. vLLM allows that for one group, and

@@ -165,7 +165,7 @@ class Answers:
             lookup.hit = await self._readers.run(lambda: index.exact(question, policy.max_age))
         if lookup.hit or not question.is_comparable:
             return
-        if policy.may_read and (least := policy.least_similarity):
+        if policy.may_read and (least := policy.min_similarity):
             hit, lookup.veto = await self._searchers.run(
                 lambda: index.similar(question, least, policy.max_age)
             )

@@ -49,23 +49,23 @@ class RequestCounters:
 
     def note_retry(self) -> None:
         self._retries += 1
-        registry.note("retries", 1)
+        registry.update("retries", 1)
 
     def note_end(self, error: Exception | None, metrics: Mapping[str, Any]) -> None:
         end, source = _ENDS.get(type(error), "failed"), metrics["cache"]
         self._ends[end] += 1
-        registry.note("requests", 1, end)
+        registry.update("requests", 1, end)
         if error:
             return
         self._sources[source] += 1
         self._seconds += metrics["processing_time"]
-        registry.note("answers", 1, source)
+        registry.update("answers", 1, source)
         if source != "bypass":
-            registry.note("answer_lookup_seconds", metrics["nlp_processing_time"])
+            registry.update("answer_lookup_seconds", metrics["nlp_processing_time"])
         if not metrics["cache_hit"]:
-            registry.note("queue_seconds", metrics["queue_time"])
+            registry.update("queue_seconds", metrics["queue_time"])
         if metrics["veto"]:
-            registry.note("vetoes", 1, metrics["veto"])
+            registry.update("vetoes", 1, metrics["veto"])
 
     def stats(self, running: int, queued: int) -> RequestStats:
         ends, sources = self._ends, self._sources

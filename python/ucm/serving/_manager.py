@@ -68,8 +68,8 @@ class CacheRequestManager:
     def _report(self) -> None:
         if self._next_report:
             self._next_report.cancel()
-        registry.note("requests_running", len(self._limiter.running))
-        registry.note("requests_queued", len(self._limiter.waiting))
+        registry.update("requests_running", len(self._limiter.running))
+        registry.update("requests_queued", len(self._limiter.waiting))
         self._publish()
         if self.is_running:
             self._next_report = asyncio.get_running_loop().call_later(_REPORT_PERIOD, self._report)

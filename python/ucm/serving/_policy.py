@@ -20,7 +20,7 @@ class Policy:
     only_if_cached: bool
     max_age: float
     ttl: float
-    least_similarity: float | None  # None for exact hits alone
+    min_similarity: float | None  # None for exact hits alone
 
 
 def parse_cache_control(header: str) -> dict[str, object]:
@@ -77,5 +77,5 @@ def policy_of(
         only_if_cached=_flag(directives, "only-if-cached"),
         max_age=max_age,
         ttl=ttl,
-        least_similarity=least if features.enable_similarity_search and least < 1 else None,
+        min_similarity=least if features.enable_similarity_search and least < 1 else None,
     )

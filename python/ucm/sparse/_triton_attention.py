@@ -13,7 +13,7 @@ from ucm._native import ROPE_TILE
 from ucm.sparse._attention import NO_WINDOW, Attention, Caches, Tokens
 from ucm.sparse._rotation import Rotation
 
-_LEAST_SIDE = 16  # of a product
+_MIN_SIDE = 16  # of a product
 _PREFILL_ROWS = 64
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -144,13 +144,13 @@ class TritonAttention(Attention):
         self._pairs_are_halves = bool((rotation.order == np.arange(size)).all())
 
     def constants(self, rows_needed: int) -> dict[str, Any]:
-        rows = _LEAST_SIDE if rows_needed <= _LEAST_SIDE else _PREFILL_ROWS
+        rows = _MIN_SIDE if rows_needed <= _MIN_SIDE else _PREFILL_ROWS
         return {
             "CACHE_STRIDES": self.caches.layers[0].stride()[:3],
             "BLOCK_TOKENS": self.block_tokens,
             "GROUP": self._group,
             "PAIRS": self.head_size // 2,
-            "PADDED_PAIRS": max(_LEAST_SIDE, triton.next_power_of_2(self.head_size // 2)),
+            "PADDED_PAIRS": max(_MIN_SIDE, triton.next_power_of_2(self.head_size // 2)),
             "PAIRS_ARE_HALVES": self._pairs_are_halves,
             "WINDOW": self._window,
             "HAS_WINDOW": self._window != NO_WINDOW,

@@ -14,7 +14,7 @@ from ucm._cli.terminal import CommandError, Exit, print_json, remark, say
 from ucm._cli.units import counted, parse_seconds, size_text
 
 if TYPE_CHECKING:
-    from ucm._cli.holdings import Holdings, Report
+    from ucm._cli.store_contents import Report, StoreContents
 
 
 _RESET = (
@@ -51,7 +51,7 @@ def _purge_answers(file: Path, used_before_ns: int) -> _Answers:
 
 
 def _lines(
-    holdings: "Holdings", reports: Sequence["Report"], answers: _Answers | None, verb: str
+    contents: "StoreContents", reports: Sequence["Report"], answers: _Answers | None, verb: str
 ) -> list[str]:
     lines = []
     for report in reports:
@@ -60,7 +60,7 @@ def _lines(
             amount = f"{counted(found.records, 'record')} ({size_text(found.size)})"
             lines.append(f"{tier.name}: {verb} {amount} from {tier.location}")
         lines += [
-            f"  {holdings.name_of(each.namespace)}: {each.records:,}" for each in found.namespaces
+            f"  {contents.name_of(each.namespace)}: {each.records:,}" for each in found.namespaces
         ]
         if report.gap:
             lines.append(f"{tier.name}: NOT purged, so its records may remain: {report.gap}")
@@ -69,7 +69,7 @@ def _lines(
     elif answers:
         amount = "the answers" if answers.removed is None else counted(answers.removed, "answer")
         lines.append(f"Answers: {verb} {amount} of every model from {answers.location}")
-    if others := holdings.other_pools():
+    if others := contents.other_pools():
         lines.append(f"Left alone, since other settings made them: {', '.join(others)}")
     return lines
 
@@ -96,7 +96,7 @@ def purge(
     as_json: options.Json = False,
 ) -> None:
     """Remove records and answers by model, by age, by both, or all."""
-    from ucm._cli.holdings import holdings_of
+    from ucm._cli.store_contents import contents_of
     from ucm._inspection.purges import announce_purge
     from ucm._inspection.scan import ScanOptions
     from ucm._settings.serving import ServingSettings
@@ -113,31 +113,31 @@ def purge(
     file = answers_file((given.serving or ServingSettings()).cache_path)
     answers = None if _is_absent(file) else _Answers(str(file))
     untold = None
-    with holdings_of(given.store) as holdings:
+    with contents_of(given.store) as contents:
         if models:
-            listing = functools.cache(lambda: holdings.scan("Listing", ScanOptions()))
-            chosen = [holdings.namespaces_of(model, listing) for model in models]
+            listing = functools.cache(lambda: contents.scan("Listing", ScanOptions()))
+            chosen = [contents.namespaces_of(model, listing) for model in models]
             scan_options = replace(scan_options, namespaces=set().union(*chosen))
-        reports = holdings.scan("Listing", scan_options) if dry_run or not yes else []
+        reports = contents.scan("Listing", scan_options) if dry_run or not yes else []
         if not dry_run:
             if not yes and (answers or any(report.found.records for report in reports)):
-                _confirm(_lines(holdings, reports, answers, "will remove"))
-            announce_purge(holdings.tiers, scan_options)
-            reports = holdings.scan("Purging", replace(scan_options, removes=True))
-            untold = announce_purge(holdings.tiers, scan_options)  # for what was loaded meanwhile
-            reports = holdings.erase_pools(reports)
+                _confirm(_lines(contents, reports, answers, "will remove"))
+            announce_purge(contents.tiers, scan_options)
+            reports = contents.scan("Purging", replace(scan_options, removes=True))
+            untold = announce_purge(contents.tiers, scan_options)  # for what was loaded meanwhile
+            reports = contents.erase_pools(reports)
             answers = answers and _purge_answers(file, scan_options.used_before_ns)
     if as_json:
         print_json(
             {
-                "tiers": [holdings.as_json(report) for report in reports],
+                "tiers": [contents.as_json(report) for report in reports],
                 "answers": answers and asdict(answers),
-                "other_pools": holdings.other_pools(),
+                "other_pools": contents.other_pools(),
                 "dry_run": dry_run,
             }
         )
     else:
-        say("\n".join(_lines(holdings, reports, answers, "would remove" if dry_run else "removed")))
+        say("\n".join(_lines(contents, reports, answers, "would remove" if dry_run else "removed")))
     if not dry_run:
         (remark if as_json else say)(untold or _RESET)
     is_complete = not (untold or (answers and answers.gap) or any(each.gap for each in reports))

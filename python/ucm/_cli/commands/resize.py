@@ -42,13 +42,13 @@ def resize(
     as_json: options.Json = False,
 ) -> None:
     """Set a directory's budget for all its writers, and evict down to it."""
-    from ucm._cli.holdings import holdings_of
+    from ucm._cli.store_contents import contents_of
     from ucm._inspection.scan import tiers_of
 
     budget, settings = _budget(size), options.load_config(config).store
-    with holdings_of(settings) as holdings:
-        directory = _directory(holdings.tiers, tier)
-        holdings.resize(directory, budget)
+    with contents_of(settings) as contents:
+        directory = _directory(contents.tiers, tier)
+        contents.resize(directory, budget)
     if as_json:
         print_json({"tier": directory.name, "location": directory.location, "budget_bytes": budget})
         return

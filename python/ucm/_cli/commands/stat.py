@@ -8,7 +8,7 @@ from ucm._cli.terminal import Exit, print_json, print_table, say
 from ucm._cli.units import age_text, counted, size_text
 
 if TYPE_CHECKING:
-    from ucm._cli.holdings import Holdings, Report
+    from ucm._cli.store_contents import Report, StoreContents
 
 
 def _summary(report: "Report") -> str:
@@ -28,12 +28,12 @@ def _summary(report: "Report") -> str:
     return ", ".join(parts) + (f"; {report.gap}" if report.gap else "")
 
 
-def _print(holdings: "Holdings", report: "Report") -> None:
+def _print(contents: "StoreContents", report: "Report") -> None:
     say(f"{report.tier.name} {report.tier.location}".rstrip(), "bold")
     say(_summary(report))
     rows = [
         (
-            holdings.name_of(totals.namespace),
+            contents.name_of(totals.namespace),
             totals.namespace.hex()[:8],
             f"{totals.records:,}",
             size_text(totals.bytes),
@@ -48,19 +48,19 @@ def _print(holdings: "Holdings", report: "Report") -> None:
 
 def stat(config: options.Config = None, as_json: options.Json = False) -> None:
     """Show what a store holds, by tier and model."""
-    from ucm._cli.holdings import holdings_of
+    from ucm._cli.store_contents import contents_of
     from ucm._inspection.scan import ScanOptions
 
-    with holdings_of(options.load_config(config).store) as holdings:
-        reports = holdings.scan("Listing", ScanOptions())
-    others = holdings.other_pools()
+    with contents_of(options.load_config(config).store) as contents:
+        reports = contents.scan("Listing", ScanOptions())
+    others = contents.other_pools()
     if as_json:
-        print_json({"tiers": [holdings.as_json(each) for each in reports], "other_pools": others})
+        print_json({"tiers": [contents.as_json(each) for each in reports], "other_pools": others})
     else:
         for report in reports:
             if report is not reports[0]:
                 say()
-            _print(holdings, report)
+            _print(contents, report)
         if others:
             say(f"\nNot listed, since other settings made them: {', '.join(others)}")
     raise typer.Exit(Exit.UNREACHED if any(each.failure for each in reports) else Exit.OK)

@@ -7,7 +7,7 @@ from ucm._cli.terminal import Exit, print_json, say
 from ucm._cli.units import counted, size_text
 
 if TYPE_CHECKING:
-    from ucm._cli.holdings import Report
+    from ucm._cli.store_contents import Report
 
 
 def _damaged(report: "Report") -> list[str]:
@@ -36,16 +36,16 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Read every record and check every sum."""
-    from ucm._cli.holdings import holdings_of
+    from ucm._cli.store_contents import contents_of
     from ucm._inspection.scan import ScanOptions
 
-    with holdings_of(options.load_config(config).store) as holdings:
-        reports = holdings.scan(
+    with contents_of(options.load_config(config).store) as contents:
+        reports = contents.scan(
             "Checking", ScanOptions(verifies=True, removes=remove, only_damaged=True)
         )
     is_damaged = any(report.found.damaged for report in reports)
     if as_json:
-        tiers = [holdings.as_json(each) | {"damaged_records": _damaged(each)} for each in reports]
+        tiers = [contents.as_json(each) | {"damaged_records": _damaged(each)} for each in reports]
         print_json({"tiers": tiers, "removed": remove})
     else:
         for report in reports:

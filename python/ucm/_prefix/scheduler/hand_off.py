@@ -17,7 +17,7 @@ from ucm.logger import init_logger
 logger = init_logger(__name__)
 
 # Between a decoder's lookups, as a share of its wait so far and then in seconds.
-_PAUSE_SHARE, _LEAST_PAUSE, _MOST_PAUSE = 1 / 8, 0.002, 0.1
+_PAUSE_SHARE, _MIN_PAUSE, _MAX_PAUSE = 1 / 8, 0.002, 0.1
 _BACKOFF_DEADLINES = 4
 
 
@@ -131,7 +131,7 @@ class HandOffWait:
 
     @property
     def pause(self) -> float:
-        return min(max((self._looked - self._started) * _PAUSE_SHARE, _LEAST_PAUSE), _MOST_PAUSE)
+        return min(max((self._looked - self._started) * _PAUSE_SHARE, _MIN_PAUSE), _MAX_PAUSE)
 
     def ends(self, hit: Hit, local_tokens: int, lookup_started: float) -> bool:
         """Takes the result of a lookup, and says whether the wait is over."""

@@ -60,15 +60,15 @@ class HitStats:
         An earlier request had those up to `shared`."""
         step = self._geometry.step_tokens
         if blocks := tokens // step:
-            registry.note("interval_lookup_hit_rates", -(-len(loaded) // step) / blocks)
-        registry.note("hit_tokens", loaded.start, _OWN_CACHE)
+            registry.update("interval_lookup_hit_rates", -(-len(loaded) // step) / blocks)
+        registry.update("hit_tokens", loaded.start, _OWN_CACHE)
         if loaded:
             self._loading[request_id] = _Loading(found, loaded, loaded.stop, by_layer)
         ends = {"opted_out": offered, **self._ends(tokens, found, shared)}
         self._note_misses(request_id, loaded.stop, ends)
 
     def note_no_lookup(self, request_id: str, tokens: int, local: int, reason: str) -> None:
-        registry.note("hit_tokens", local, _OWN_CACHE)
+        registry.update("hit_tokens", local, _OWN_CACHE)
         self._note_misses(request_id, local, {reason: tokens})
 
     def loading_by_tier(self, request_id: str) -> dict[str, int]:
@@ -95,7 +95,7 @@ class HitStats:
             if load.good_until > load.tokens.start:
                 landed = self._by_tier(load.found, load.tokens.start, load.good_until)
                 for tier, count in landed.items():
-                    registry.note("hit_tokens", count, tier)
+                    registry.update("hit_tokens", count, tier)
             self._note_misses(request_id, load.good_until, {"load_failed": load.tokens.stop})
 
     def _by_tier(self, found: Hit, start: int, end: int) -> dict[str, int]:
@@ -129,7 +129,7 @@ class HitStats:
         for reason, end in ends.items():
             if end > start:
                 missed[reason], start = end - start, end
-                registry.note("missed_tokens", missed[reason], reason)
+                registry.update("missed_tokens", missed[reason], reason)
         if missed.keys() - {"tail"}:
             listed = ", ".join(f"{reason} {count}" for reason, count in missed.items())
             logger.info("request_id: %s, missed tokens: %s", printable(request_id), listed)

@@ -107,4 +107,4 @@ class Pins:
 
     def _grow(self, size: int) -> None:
         self._size += size
-        registry.note("pinned_bytes", self._size)
+        registry.update("pinned_bytes", self._size)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-LEAST_CHUNK_TOKENS = 32  # a shorter run shows a step's fixed cost, or is a draft's
+MIN_CHUNK_TOKENS = 32  # a shorter run shows a step's fixed cost, or is a draft's
 _STEPS_KEPT = 16  # of each size
 _ENOUGH_STEPS = 3  # for a warm-up to be outvoted
 _SLOWEST_TOKEN = 0.01  # seconds; assumed until a step has been timed

@@ -19,7 +19,7 @@ from ucm.logger import init_logger
 
 logger = init_logger(__name__)
 
-MOST_BLOCKS = 1 << 18
+MAX_BLOCKS = 1 << 18
 _FIRST_PAUSE = 0.01
 _URGENT_SECONDS = 1.0  # that an engine with no requests goes on stepping to publish a run
 _AWAITED_SECONDS = 60.0
@@ -156,7 +156,7 @@ class RecordWatcher:
             for each in self._awaited
             if any(each.left.values()) and now < each.since + _AWAITED_SECONDS
         ]
-        while self._blocks > MOST_BLOCKS:
+        while self._blocks > MAX_BLOCKS:
             oldest = next(iter(self._records.values()))
             for medium in oldest.media:
                 self._withdraw(oldest, medium)
@@ -250,7 +250,7 @@ class RecordWatcher:
         for record in records:
             alike[record.group, len(record.handles)].append(record)
         tasks = [
-            self._store.survey(
+            self._store.locate(
                 self._layouts[group],
                 b"".join(record.last_id for record in batch),
                 blocks,

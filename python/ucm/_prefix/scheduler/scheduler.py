@@ -367,10 +367,10 @@ class Scheduler:
         return self._geometry.record_blocks[group.number] * group.block_tokens
 
     def _search(
-        self, chain: Blocks, tokens: int, most_tokens: int, earlier: Hit | None = None
+        self, chain: Blocks, tokens: int, max_tokens: int, earlier: Hit | None = None
     ) -> Search:
         return Search(
-            self._store, self._layouts, self._geometry, chain, tokens, most_tokens, earlier
+            self._store, self._layouts, self._geometry, chain, tokens, max_tokens, earlier
         )
 
     def _look_up(self, request: Request) -> None:

@@ -43,14 +43,14 @@ class Search:
         geometry: Geometry,
         chain: Blocks,
         prompt_tokens: int,
-        most_tokens: int,
+        max_tokens: int,
         earlier: Hit | None = None,
     ) -> None:
         """After an `earlier` hit, it asks only for what that lacked, and never waits for a tier."""
         self._wait_seconds = 0 if earlier else _WAIT_SECONDS
         rounds = _Rounds(store, layouts, geometry, chain, prompt_tokens)
         # The rounds hold no reference to the search, so dropping it cancels their tasks at once.
-        self._rounds = rounds.run(most_tokens, earlier)
+        self._rounds = rounds.run(max_tokens, earlier)
         self._tasks: list[Task] = []
 
     def poll(self, *, give_up: bool) -> Hit | None:
@@ -86,11 +86,11 @@ class _Rounds:
     tiers: dict[Group, Results] = field(default_factory=dict)
     gap: Gap = field(default_factory=Gap)
 
-    def run(self, most_tokens: int, earlier: Hit | None) -> Generator[list[Task], None, Hit]:
+    def run(self, max_tokens: int, earlier: Hit | None) -> Generator[list[Task], None, Hit]:
         geometry = self.geometry
         full = [group for group in geometry.groups if group.kind is Kind.FULL]
         local = [group for group in geometry.groups if group.kind is not Kind.FULL]
-        end = min(geometry.reusable(self.prompt_tokens), geometry.covered(self.chain), most_tokens)
+        end = min(geometry.reusable(self.prompt_tokens), geometry.covered(self.chain), max_tokens)
 
         def known(group: Group) -> int:
             blocks = earlier.saved[group.number] if earlier else 0

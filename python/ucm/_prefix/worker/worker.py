@@ -81,7 +81,7 @@ class Worker:
         self._plan = plan
         self._report.timed_step = plan.timed_step
         if plan.loads:
-            registry.note("load_requests_num", len(plan.loads))
+            registry.update("load_requests_num", len(plan.loads))
         for request_id, load in plan.loads.items():
             if not load.by_layer:
                 self._loads[request_id] = self._begin(load)
@@ -110,7 +110,7 @@ class Worker:
         }
         if started:  # a request's batches all have its time
             requests = {saves[number].blocks.used_at_ns for number in started}
-            registry.note("save_requests_num", len(requests))
+            registry.update("save_requests_num", len(requests))
         if self._plan.blocks_are_held:
             self._saves.update(started)
             self._report.saves += saves.keys() - started.keys()
@@ -210,7 +210,7 @@ class Worker:
                 self._report.failed_loads.append(failure)
         seconds, was_late = time.monotonic() - load.started, load.is_late and bool(error)
         cause = "given up, as computing is faster" if was_late else os.strerror(error)
-        registry.note("failed_loads", bool(error) and not load.is_abandoned)
+        registry.update("failed_loads", bool(error) and not load.is_abandoned)
         if load.deadlines and (was_late or not error):
             timing = Timing(sizes.tolist(), load.ran_for, seconds, was_late)
             self._report.timings[request_id] = timing
@@ -227,7 +227,7 @@ class Worker:
         """The library warns of a lower tier's faults, but not of Cache's lack of room."""
         results = save.transfer.results()
         errors = results[results < 0]
-        registry.note("failed_save_blocks", len(errors))
+        registry.update("failed_save_blocks", len(errors))
         if save.is_hand_off:
             self._report.hand_offs.append(not len(errors))
         if len(errors) and save.is_hand_off:

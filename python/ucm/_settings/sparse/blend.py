@@ -5,7 +5,7 @@ from pydantic import Field
 
 from ucm._settings.sparse.options import MethodOptions
 
-MOST_SEPARATOR_LENGTH = 256
+MAX_SEPARATOR_LENGTH = 256
 _Token = Annotated[int, Field(ge=0, lt=2**31)]
 _Ratio = Annotated[float, Field(ge=0, le=1)]
 
@@ -29,9 +29,9 @@ class BlendSettings(MethodOptions):
         is_tokens = isinstance(value, list | tuple) and all(
             type(token) is int and 0 <= token < 2**31 for token in value
         )
-        if not (is_tokens or isinstance(value, str)) or not 0 < len(value) <= MOST_SEPARATOR_LENGTH:
+        if not (is_tokens or isinstance(value, str)) or not 0 < len(value) <= MAX_SEPARATOR_LENGTH:
             raise ValueError(
-                f"give text or a list of token ids, from 1 to {MOST_SEPARATOR_LENGTH} long"
+                f"give text or a list of token ids, from 1 to {MAX_SEPARATOR_LENGTH} long"
             )
         if isinstance(value, str):
             value.encode()  # which refuses a lone surrogate

@@ -12,7 +12,7 @@ from ucm._settings.sparse.options import MethodOptions
 
 NEVER = sys.maxsize
 Summary = Literal["sketch", "mean", "hash", "pruned"]  # in the order of enum ucm_summary
-_MOST_VOTES = 64
+_MAX_VOTES = 64
 _ROUNDING = 1e-9  # 0.3 * 10 is a little under 3
 
 
@@ -43,7 +43,7 @@ class Settings(MethodOptions):
     local_window_sz: int = Field(2, ge=1)
     offload: bool = False
     wait_for_selection: bool = True
-    retrieval_stride: int = Field(1, ge=1, le=_MOST_VOTES)
+    retrieval_stride: int = Field(1, ge=1, le=_MAX_VOTES)
     summary: Summary = "sketch"
     bits: int = 2
     blk_repre_dim_prune_ratio: float = Field(0.25, gt=0, le=1)
@@ -90,7 +90,7 @@ class Settings(MethodOptions):
     def spare_slots(self, keep: int) -> int:
         return 0
 
-    def least_batch(self) -> int:
+    def min_batch(self) -> int:
         """With fewer long requests in a step, they all stay dense."""
         return 1
 
@@ -129,7 +129,7 @@ class ESA(Settings):
     min_tokens: int = Field(0, ge=0)
     min_blocks: int = Field(4, ge=0)
     wait_for_selection: bool = False
-    retrieval_stride: int = Field(5, ge=1, le=_MOST_VOTES)
+    retrieval_stride: int = Field(5, ge=1, le=_MAX_VOTES)
     summary: Summary = "mean"
 
     def _budget(self, tokens: int, block_tokens: int) -> Budget:
@@ -148,7 +148,7 @@ class GSA(Settings):
     max_kept_tokens: int = Field(6144, ge=1)
     prefetch_blocks: int | None = Field(None, ge=1)
     wait_for_selection: bool = False
-    retrieval_stride: int = Field(3, ge=1, le=_MOST_VOTES)
+    retrieval_stride: int = Field(3, ge=1, le=_MAX_VOTES)
     summary: Summary = "mean"
 
     def _budget(self, tokens: int, block_tokens: int) -> Budget:
@@ -234,7 +234,7 @@ class GSAOnDevice(Settings):
         earlier = self.source_layer(layer - 1) if reuses and layer > 0 else None
         return layer if earlier is None else earlier
 
-    def least_batch(self) -> int:
+    def min_batch(self) -> int:
         return self.gpu_concurrency_threshold
 
 
@@ -244,7 +244,7 @@ class KVStarMultiStep(Settings):
 
     min_tokens: int = Field(0, ge=0)
     wait_for_selection: bool = False
-    retrieval_stride: int = Field(8, ge=1, le=_MOST_VOTES)
+    retrieval_stride: int = Field(8, ge=1, le=_MAX_VOTES)
     summary: Summary = "pruned"
 
     def _budget(self, tokens: int, block_tokens: int) -> Budget:

@@ -21,9 +21,9 @@ def register() -> None:
 
 def _reclaim_shared_memory(store_settings: Any) -> None:
     """vLLM's executor asks for shared memory before any store opens."""
-    from ucm._shared_memory import make_way_for_the_engine, pool_directory
+    from ucm._shared_memory import pool_directory, reclaim_pools
 
-    make_way_for_the_engine(pool_directory(store_settings))
+    reclaim_pools(pool_directory(store_settings))
 
 
 def _prepare(engine_args: Any) -> None:

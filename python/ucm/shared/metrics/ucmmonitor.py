@@ -27,7 +27,7 @@ class StatsMonitor:
 
     def update_stats(self, name: str, params: Mapping[str, float]) -> None:
         for metric in params.keys() & UPSTREAMS.keys() if name == _GROUP else ():
-            registry.note(metric, float(params[metric]))
+            registry.update(metric, float(params[metric]))
 
     def get_stats(self, name: str) -> dict[str, list[float]]:
         return _samples(name, takes=False)

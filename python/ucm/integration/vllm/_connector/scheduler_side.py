@@ -18,7 +18,7 @@ from ucm._prefix.scheduler.hand_off import HandOffs
 from ucm._prefix.scheduler.load_admission import LoadAdmission
 from ucm._prefix.scheduler.load_planner import local_layouts, make_load_planner
 from ucm._prefix.scheduler.pins import Pins
-from ucm._prefix.scheduler.prefill_speed import LEAST_CHUNK_TOKENS
+from ucm._prefix.scheduler.prefill_speed import MIN_CHUNK_TOKENS
 from ucm._prefix.scheduler.saves import Saves
 from ucm._prefix.scheduler.scheduler import Scheduler
 from ucm._settings.config import ConnectorConfig
@@ -303,12 +303,12 @@ class SchedulerSide:
 
     def _time(self, step: Any) -> int | None:
         policy = self.scheduler.load_planner.policy
-        if not policy or step.total_num_scheduled_tokens < LEAST_CHUNK_TOKENS:
+        if not policy or step.total_num_scheduled_tokens < MIN_CHUNK_TOKENS:
             return None
         chunks = [
             range(request.num_computed_tokens, request.num_computed_tokens + tokens)
             for request_id, tokens in step.num_scheduled_tokens.items()
-            if tokens >= LEAST_CHUNK_TOKENS and (request := self._requests.get(request_id))
+            if tokens >= MIN_CHUNK_TOKENS and (request := self._requests.get(request_id))
         ]
         return policy.prefill.begin_step(chunks, step.total_num_scheduled_tokens)
 

@@ -18,7 +18,7 @@ from ucm.logger import init_logger
 
 logger = init_logger(__name__)
 
-_MOST_NAMES = 1 << 16  # more than vLLM's caches hold
+_MAX_NAMES = 1 << 16  # more than vLLM's caches hold
 _LONGEST_NAME = 256  # that is remembered; clients choose theirs
 
 
@@ -51,7 +51,7 @@ class MediaDigests:
         if known and known.digest != digest:
             digest = None
         self._known[name] = _Known(digest, weakref.ref(data) if data is not None else lambda: None)
-        if len(self._known) > _MOST_NAMES:
+        if len(self._known) > _MAX_NAMES:
             self._known.popitem(last=False)
         return digest
 

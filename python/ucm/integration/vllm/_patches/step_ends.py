@@ -47,11 +47,11 @@ def discard_output(scheduler: Any, request: Any) -> None:
     getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
 
 
-def limit_caching(manager: Any, most_tokens: Callable[[Any], int]) -> None:
-    """`most_tokens` is given a request."""
+def limit_caching(manager: Any, max_tokens: Callable[[Any], int]) -> None:
+    """`max_tokens` is given a request."""
 
     def within_limit(cache: Any, request: Any, tokens: int, *more: Any, **options: Any) -> None:
-        if most := most_tokens(request):
+        if most := max_tokens(request):
             cache(request, min(tokens, most), *more, **options)
 
     run_around(manager.coordinator, "cache_blocks", within_limit)

@@ -84,7 +84,7 @@ class Planner:
             self._sparse.append((request, budget))
 
     def take_plan(self, has_pass: bool) -> StepPlan:
-        if len(self._sparse) >= self._settings.least_batch():
+        if len(self._sparse) >= self._settings.min_batch():
             for request, budget in self._sparse:
                 self._decode(request, budget)
         # Any other step may come while the engine sleeps, with its KV memory unmapped.
@@ -155,8 +155,8 @@ class Planner:
             Decode(seq.number, request_id, position + 1, slot, budget, pages[seq.pages_sent :])
         )
         seq.pages_sent = len(pages)
-        registry.note("sparse_blocks", block + 1 - budget.dropped, "attended")
-        registry.note("sparse_blocks", budget.dropped, "skipped")
+        registry.update("sparse_blocks", block + 1 - budget.dropped, "attended")
+        registry.update("sparse_blocks", budget.dropped, "skipped")
         if self._settings.offload and request_id not in self._failed:
             self._offload(request_id, seq, budget)
         seq.steps += 1
@@ -173,7 +173,7 @@ class Planner:
             if slot_ids := self._extra.exchange(request_id, *budget[:2], budget.keep + spares):
                 seq.stage = _Stage.OFFLOADED
                 self._plan.moves[seq.number] = Move(block_ids, slot_ids)
-                registry.note("sparse_freed_blocks", len(block_ids) - len(slot_ids))
+                registry.update("sparse_freed_blocks", len(block_ids) - len(slot_ids))
                 logger.info(
                     "request_id: %s, offloaded %d blocks, with %d slots and %d blocks of summaries",
                     printable(request_id),

@@ -18,7 +18,7 @@ from ucm.logger import init_logger
 
 logger = init_logger(__name__)
 
-_MOST_AT_ONCE = 1024
+_MAX_AT_ONCE = 1024
 
 
 @dataclass
@@ -67,8 +67,8 @@ class ChunkPrefills:
     def _start(self, scheduler: Any, parent: Any, chunk: Chunk) -> None:
         if chunk.name in self._by_chunk:
             return
-        if len(self._unfinished) >= _MOST_AT_ONCE:
-            warn_limited(logger, "a chunk is not stored: %d others are waiting", _MOST_AT_ONCE)
+        if len(self._unfinished) >= _MAX_AT_ONCE:
+            warn_limited(logger, "a chunk is not stored: %d others are waiting", _MAX_AT_ONCE)
             return
         request = OwnRequest(
             f"ucm-chunk-{uuid.uuid4().hex}",

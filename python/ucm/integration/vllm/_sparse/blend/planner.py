@@ -96,7 +96,7 @@ class Planner:
         if not (tokens and spec.pieces):
             return False
         blend.reports_due, self._blends[request_id] = self._workers, blend
-        registry.note("blended_tokens", tokens)
+        registry.update("blended_tokens", tokens)
         self._exact_tokens[request_id] = min(each.start for each in spec.pieces if each.shift)
         self._plan.new_blends[request_id] = NewBlend(
             spec,

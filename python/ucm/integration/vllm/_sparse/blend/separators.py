@@ -10,13 +10,13 @@ from typing import Any
 
 from ucm._errors import BadInputError
 
-MOST_CHUNKS = 256
+MAX_CHUNKS = 256
 
 Finder = Callable[["array[int]"], list[int]]
 
 
 def _limited(ends: Iterable[int]) -> list[int]:
-    return list(itertools.islice((end for end, _ in itertools.groupby(ends)), MOST_CHUNKS))
+    return list(itertools.islice((end for end, _ in itertools.groupby(ends)), MAX_CHUNKS))
 
 
 def by_tokens(separator: list[int]) -> Finder:

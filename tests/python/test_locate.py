@@ -5,7 +5,7 @@ from ucm._core import Layout, Store
 from ucm._settings.store import native_settings
 
 
-def test_a_survey_tells_each_tier_apart_and_saves_no_record_from_eviction(workspace):
+def test_locate_tells_each_tier_apart_and_saves_no_record_from_eviction(workspace):
     store = Store(native_settings(workspace.store_config(cache_buffer_capacity_gb="4MiB")))
     oldest = Prompt(RECORD_BLOCKS)
     oldest.save(store)
@@ -14,7 +14,7 @@ def test_a_survey_tells_each_tier_apart_and_saves_no_record_from_eviction(worksp
 
     def place(*, below):
         last_id = oldest.blocks.ids[-16:]
-        task = store.survey(Layout(), last_id, RECORD_BLOCKS, below=below, may_wait=True)
+        task = store.locate(Layout(), last_id, RECORD_BLOCKS, below=below, may_wait=True)
         return task.results()[0]
 
     assert (place(below=False), place(below=True)) == (0, 1)

@@ -44,7 +44,7 @@ def _is_unreadable_pool(tier: TierInfo) -> bool:
     return tier.medium is Medium.POOL and tier.state is State.UNLISTED
 
 
-class Holdings:
+class StoreContents:
     def __init__(self, inspection: Inspection) -> None:
         self._inspection = inspection
         tiers = inspection.tiers()
@@ -52,10 +52,10 @@ class Holdings:
         self.tiers = [tier for tier in tiers if not _is_unreadable_pool(tier)]
         self._notes = read_notes(self.tiers)
 
-    def scan(self, title: str, scan_options: ScanOptions) -> list[Report]:
+    def scan(self, title: str, options: ScanOptions) -> list[Report]:
         """Pools first, so that none writes a record to a tier that has been purged."""
         order = sorted(self.tiers, key=lambda tier: tier.medium is not Medium.POOL)
-        return [self._scan(title, tier, scan_options) for tier in order]
+        return [self._scan(title, tier, options) for tier in order]
 
     def erase_pools(self, removals: list[Report]) -> list[Report]:
         """Adds its failures to the reports."""
@@ -70,18 +70,18 @@ class Holdings:
                 reports[pool.index] = replace(report, failure=report.failure or str(error))
         return list(reports.values())
 
-    def _scan(self, title: str, tier: TierInfo, scan_options: ScanOptions) -> Report:
+    def _scan(self, title: str, tier: TierInfo, options: ScanOptions) -> Report:
         if not tier.is_there:
             return Report(tier, _NOTHING, tier.failure)
         try:
             with progress(f"{title} {tier.name}", tier.steps) as advance:
-                found = self._inspection.scan(tier, scan_options, advance)
+                found = self._inspection.scan(tier, options, advance)
         except StoreError as error:
             return Report(tier, _NOTHING, str(error))
         more = f", and {counted(found.failures - 1, 'other')}" if found.failures > 1 else ""
         fix = ": check this user's rights there" if found.failures else ""
         failure = found.first_failure + more + fix
-        if found.newer and (scan_options.verifies or scan_options.namespaces is not None):
+        if found.newer and (options.verifies or options.namespaces is not None):
             newer = f"a newer UCM wrote {counted(found.newer, 'record')}: use that version"
             return Report(tier, replace(found, newer=0), failure or newer)
         return Report(tier, found, failure)
@@ -162,7 +162,7 @@ def timeout_of(settings: Settings) -> float:
 
 
 @contextmanager
-def holdings_of(settings: Settings) -> Iterator[Holdings]:
+def contents_of(settings: Settings) -> Iterator[StoreContents]:
     with closing(Inspection(settings)) as inspection:
         seconds = timeout_of(settings)
         if not inspection.reach(seconds):
@@ -170,4 +170,4 @@ def holdings_of(settings: Settings) -> Iterator[Holdings]:
                 f"a tier has not answered in {seconds:g} s: check its mount or its server",
                 Exit.UNREACHED,
             )
-        yield Holdings(inspection)
+        yield StoreContents(inspection)
