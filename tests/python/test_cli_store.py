@@ -230,6 +230,13 @@ def test_a_purged_model_misses_in_a_live_store_and_the_others_hit(rig, name):
     assert (rig.hits(llama), rig.hits(qwen)) == (0, 2)
 
 
+@pytest.mark.parametrize("name", ["meta/Llama", "Llama"])
+def test_a_model_that_was_served_offline_goes_by_its_hub_id(rig, name):
+    llama = rig.save(LLAMA, 3, "/hub/models--meta--Llama/snapshots/12fd25f7")
+    assert rig.ucm("purge", "--model", name, "--yes").code == 0
+    assert rig.hits(llama) == 0
+
+
 def test_purge_by_age_and_model_takes_what_is_both(rig):
     long_ago = time.time_ns() - 3 * DAY_NS
     rig.save(LLAMA, 1, "Llama", used_at_ns=long_ago)

@@ -24,7 +24,7 @@ from tests.scheduler.script import VOCABULARY
 from tests.scheduler.wrappers import ASCEND
 from ucm._prefix.messages import LoadDeadlines
 from ucm._prefix.scheduler.load_cost import LoadCost
-from ucm._prefix.scheduler.policy import Choice, Policy
+from ucm._prefix.scheduler.policy import LoadDecision, Policy
 
 SEEDS = range(int(os.environ.get("UCM_TEST_SEEDS", 1)))
 EVENTS = 250
@@ -150,7 +150,7 @@ def test_the_invariants_hold_wherever_hits_are_cut_and_loads_given_up(model, mon
     chance = random.Random(model)
 
     def choose(_policy, offer, starts_now=True):
-        return Choice(int(chance.choice([*offer.ends[-3:], offer.start, offer.ends[-1]])))
+        return LoadDecision(int(chance.choice([*offer.ends[-3:], offer.start, offer.ends[-1]])))
 
     monkeypatch.setattr(LoadCost, "is_in_cache", lambda *_: False)
     monkeypatch.setattr(Policy, "choose", choose)

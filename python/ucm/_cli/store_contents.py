@@ -1,5 +1,6 @@
 """What the commands for a store share: finding it, scanning it and naming its models."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ from ucm._inspection.scan import (
 )
 
 _NOTHING = ScanResult([], 0, 0, [], 0, "")
+# With HF_HUB_OFFLINE=1, vLLM replaces a hub's id by the path of its snapshot.
+_SNAPSHOT = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/\w+$")
 _DEFAULT_TIMEOUT_MS = "30000"
 
 
@@ -99,7 +102,10 @@ class StoreContents:
         """By a name that it was served with, else by the last part of one, else by namespace."""
         model = model.strip().rstrip("/")
         names = [
-            (key, name.rstrip("/")) for key, note in self._notes.items() for name in note.names
+            (key, spelling)
+            for key, note in self._notes.items()
+            for name in note.names
+            for spelling in (name.rstrip("/"), _SNAPSHOT.sub(r"\1/\2", name.rstrip("/")))
         ]
         if exact := {key for key, name in names if name == model}:
             return exact

@@ -14,6 +14,7 @@ from pathlib import Path
 from ucm._core import Settings
 from ucm._errors import StoreError
 from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, TierInfo, tiers_of
+from ucm._paths import cache_home
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -31,8 +32,7 @@ class Note:
 
 
 def home_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "ucm/models")
+    return cache_home() / "models"
 
 
 def store_folders(tiers: Sequence[TierInfo]) -> list[Path]:

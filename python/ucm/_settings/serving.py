@@ -1,6 +1,5 @@
 """The request layer's settings. docs/reference/request-layer.md explains each."""
 
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +8,7 @@ import pydantic
 from pydantic import Field
 
 from ucm._errors import BadInputError, unknown_key
+from ucm._paths import cache_home
 from ucm._settings.names import check_names
 
 KEY = "ucm_serving"
@@ -27,11 +27,6 @@ def _at_least_a_mib(size: int) -> int:
 
 
 Capacity = Annotated[pydantic.ByteSize, pydantic.AfterValidator(_at_least_a_mib)]
-
-
-def _cache_home() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(home if home.startswith("/") else "~/.cache", "ucm", "answers.sqlite3")
 
 
 class Checked(pydantic.BaseModel):
@@ -75,7 +70,7 @@ class ServingSettings(Checked):
     request_timeout: Seconds | None = None
     max_retry_attempts: int = Field(default=2, ge=0, le=100)
     retry_delay_seconds: float = Field(default=0.5, ge=0, le=3600)
-    cache_path: Path = Field(default_factory=_cache_home)
+    cache_path: Path = Field(default_factory=lambda: cache_home() / "answers.sqlite3")
     cache_capacity: Capacity = pydantic.ByteSize(1 << 30)
     cache_ttl_seconds: Seconds = 3600
     lookup_timeout: Seconds = 1

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PosixPath
 from typing import Protocol, TextIO
 
+from ucm._paths import cache_home
 from ucm._weights.background import in_background
 
 _DIGEST = re.compile("[0-9a-f]{64}")
@@ -54,10 +55,8 @@ def _sample(file: Path) -> str:
 
 
 def _memo_path(file: Path) -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME", "")
     # By host, since a home directory may be shared and device numbers are not.
-    root = Path(cache if cache.startswith("/") else os.path.expanduser("~/.cache"))
-    return root / "ucm" / "digests" / os.uname().nodename / f"{identity(file)}-{_sample(file)}"
+    return cache_home() / "digests" / os.uname().nodename / f"{identity(file)}-{_sample(file)}"
 
 
 def _recall(memo: Path) -> str | None:
