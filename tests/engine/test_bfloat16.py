@@ -17,7 +17,7 @@ def test_a_sketch_with_offload(model, workspace):
     with test_sparse.sparse(model, workspace, method, dtype="bfloat16") as engine:
         (result,) = engine.run(test_sparse.generate_together, [PROMPT], TOKENS)
     error = partial(test_sparse.error_of, masked.Reference(model), result)
-    assert error(result.lives) < ROUNDING < error([]) / 2
+    assert error(result.sequences) < ROUNDING < error([]) / 2
 
 
 def test_rerope(model, workspace):

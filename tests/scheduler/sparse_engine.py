@@ -47,7 +47,7 @@ class SparseEngine(Engine):
 
     def blocks_held(self, name):
         planner = getattr(self.ucm._methods.sparse, "_planner", None)
-        extra = planner and planner._extra_blocks._extra_blocks.get(name)
+        extra = planner and planner._extra._extra.get(name)
         slots = {block.block_id for block in extra.blocks} - set(extra.pages) if extra else set()
         return slots.union(*self.scheduler.kv_cache_manager.get_block_ids(name)) - {0}
 
@@ -60,7 +60,7 @@ class SparseEngine(Engine):
     def preempt_all(self):
         """As a reset of the prefix cache does first."""
         for request in list(self.scheduler.running):
-            step_ends.void(self.scheduler, request)
+            step_ends.discard_output(self.scheduler, request)
 
     def step(self):
         super().step()

@@ -73,7 +73,7 @@ def decode(decoder, prompt, params, beside=None, **sampling):
 
 def full_hit(engine, prompt):
     geometry = engine.ucm._geometry
-    return geometry.claim(geometry.reusable(len(prompt)), len(prompt))
+    return geometry.matched_tokens(geometry.reusable(len(prompt)), len(prompt))
 
 
 def empty_the_last_tier(engine, workspace):
@@ -310,7 +310,7 @@ def test_after_a_failure_no_ticket_is_given_until_a_retry_succeeds(host, ucm_log
     assert not prefill(prefiller, prompt_of(0, 20))["ucm_hand_off"]
     prefiller.drain()
     assert (prefiller.counts["blocks handed off"], prefiller.counts["saved blocks"]) == (0, 5)
-    prefiller.ucm._side.scheduler.hand_offs._deliveries._next = 1e-9
+    prefiller.ucm._side.scheduler.hand_offs._send_backoff._next = 1e-9
     for seed in (1, 2):
         assert prefill(prefiller, prompt_of(seed, 20))["ucm_hand_off"]
         prefiller.drain()
@@ -336,7 +336,7 @@ def test_an_abort_or_a_new_namespace_at_any_step_of_a_hand_off_frees_its_blocks(
         if steps % 2:
             prefiller.abort(name)
         else:
-            prefiller.ucm._side.naming._on_change(bytes([steps]) * 16)
+            prefiller.ucm._side.tracker._on_change(bytes([steps]) * 16)
         prefiller.drain()
     assert prefiller.counts["blocks handed off"]
 

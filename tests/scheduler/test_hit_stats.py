@@ -90,7 +90,7 @@ def test_a_load_by_layer_counts_once_it_has_worked(start):
 def test_a_load_whose_client_leaves_is_neither_a_hit_nor_a_failure(start, monkeypatch):
     start().run(PROMPT)
     engine, counts = start(), Counter()
-    monkeypatch.setattr(registry, "note", lambda name, value, *_: counts.update({name: value}))
+    monkeypatch.setattr(registry, "update", lambda name, value, *_: counts.update({name: value}))
     engine.delays, engine.load_failures = (5, 5), 1
     name = engine.add(PROMPT)
     engine.step_until(lambda: engine.stage(name) == "WAITING_FOR_REMOTE_KVS")
@@ -101,7 +101,7 @@ def test_a_load_whose_client_leaves_is_neither_a_hit_nor_a_failure(start, monkey
 
 def test_a_preempted_request_counts_once(start, monkeypatch):
     engine, counts = start(blocks=10, enable_prefix_caching=False, pipeline="Cache"), Counter()
-    monkeypatch.setattr(registry, "note", lambda name, value, *_: counts.update({name: value}))
+    monkeypatch.setattr(registry, "update", lambda name, value, *_: counts.update({name: value}))
     for seed in range(2):
         engine.add(prompt_of(seed, 35), max_tokens=100)
     engine.drain()
@@ -140,7 +140,7 @@ def test_a_request_can_skip_saving_or_loading(start, workspace, model):
 def pin(engine, prompt, value):
     engine.run(prompt, **asking(ucm_pin=value))
     pins = engine.ucm._side.scheduler.pins
-    eventually(lambda: pins.maintain() or not pins._unsettled)
+    eventually(lambda: pins.maintain() or not pins._pending)
     return engine.transfer_params[str(len(engine.scripts) - 1)]["ucm_pinned_tokens"]
 
 

@@ -226,7 +226,7 @@ def test_a_new_namespace_between_a_match_and_its_load_fails_the_load(start, mode
 
     def admit_after_a_change(request, blocks, tokens):
         if tokens:
-            engine.ucm._side.naming._on_change(bytes(16))
+            engine.ucm._side.tracker._on_change(bytes(16))
         admit(request, blocks, tokens)
 
     monkeypatch.setattr(engine.ucm, "update_state_after_alloc", admit_after_a_change)

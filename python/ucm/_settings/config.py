@@ -199,15 +199,17 @@ def read_config(inline: Mapping[str, Any] | None) -> ConnectorConfig:
     return _interpret(read_config_file(file, FILE_KEY), file, ignored if given else [])
 
 
-_last_read: list[tuple[object, str, ConnectorConfig]] = []
+_last_read: dict[str, ConnectorConfig] = {}
 
 
 def config_of(vllm_config: Any) -> ConnectorConfig:
     """Read once for an engine in each process, so that its parts agree even if the file changes."""
-    transfer, instance = vllm_config.kv_transfer_config, getattr(vllm_config, "instance_id", "")
-    if not (_last_read and _last_read[0][0] is transfer and _last_read[0][1] == instance):
-        _last_read[:] = [(transfer, instance, read_config(transfer.kv_connector_extra_config))]
-    return _last_read[0][2]
+    inline = vllm_config.kv_transfer_config.kv_connector_extra_config
+    engine = repr((id(vllm_config), getattr(vllm_config, "instance_id", None), inline))
+    if engine not in _last_read:
+        _last_read.clear()
+        _last_read[engine] = read_config(inline)
+    return _last_read[engine]
 
 
 class _StoreConfig(NamedTuple):
