@@ -47,7 +47,7 @@ class SparseEngine(Engine):
 
     def blocks_held(self, name):
         planner = getattr(self.ucm._methods.sparse, "_planner", None)
-        extra = planner and planner._extra._extra.get(name)
+        extra = planner and planner._extra._extra_blocks.get(name)
         slots = {block.block_id for block in extra.blocks} - set(extra.pages) if extra else set()
         return slots.union(*self.scheduler.kv_cache_manager.get_block_ids(name)) - {0}
 

@@ -150,9 +150,10 @@ def assert_one_line_names_the_versions(log):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_vllm_that_is_not_recognised_is_refused_on_import(start, change, monkeypatch, ucm_log):
-    for module in ("ucm_connector", "_connector"):
-        monkeypatch.delitem(sys.modules, f"ucm.integration.vllm.{module}")
-        monkeypatch.delattr(importlib.import_module("ucm.integration.vllm"), module)
+    for module in ("ucm_connector", "_connector.connector"):
+        package, _, name = f"ucm.integration.vllm.{module}".rpartition(".")
+        monkeypatch.delitem(sys.modules, f"{package}.{name}")
+        monkeypatch.delattr(importlib.import_module(package), name)
     CHANGES[change](monkeypatch)
     with pytest.raises(ValueError, match="UCM works with vLLM"):
         start()
