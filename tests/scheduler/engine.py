@@ -315,7 +315,7 @@ class Engine:
 
     def slow_down_the_disk(self):
         """In the policy's mind, for which a byte now takes a second."""
-        policy = self.ucm._side.scheduler.load_planner.policy
+        policy = self.ucm._side.scheduler.planner.policy
         Policy.begin_load(policy, "slow", LoadOptions(0, np.array([1]), np.array([[0.0, 1.0]])))
         policy.note_load("slow", Timing([0, 1], 1, 1, was_late=True))
         policy.end_load("slow")

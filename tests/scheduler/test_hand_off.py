@@ -73,7 +73,7 @@ def decode(decoder, prompt, params, beside=None, **sampling):
 
 def full_hit(engine, prompt):
     geometry = engine.ucm._geometry
-    return geometry.matched_tokens(geometry.reusable(len(prompt)), len(prompt))
+    return geometry.matched(geometry.reusable(len(prompt)), len(prompt))
 
 
 def empty_the_last_tier(engine, workspace):

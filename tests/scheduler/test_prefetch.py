@@ -19,7 +19,7 @@ class Queue:
 
     def __init__(self, engine, monkeypatch):
         self.engine, self.fetched = engine, []
-        self.prefetcher = engine.ucm._side.scheduler.load_planner.prefetcher
+        self.prefetcher = engine.ucm._side.scheduler.planner.prefetcher
         start_prefetch = Store.start_prefetch
 
         def watched(store, layout, blocks):

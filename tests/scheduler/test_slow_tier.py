@@ -20,7 +20,7 @@ def restarted(start):
         engine = start(model, settings={"recompute_if_faster": True}, **options)
         for seed in range(3):
             engine.run(prompt_of(seed, 64))
-        assert engine.ucm._side.scheduler.load_planner.policy.prefill.is_known
+        assert engine.ucm._side.scheduler.planner.policy.prefill.is_known
         engine.counts.clear()
         return engine
 
@@ -32,7 +32,7 @@ def test_a_load_that_lags_is_given_up_and_hits_are_computed_until_a_probe_is_qui
 ):
     monkeypatch.setattr(prefetch, "_PROBE_PERIOD", 0)
     engine = restarted(PROMPTS, async_scheduling=True)
-    prefetcher = engine.ucm._side.scheduler.load_planner.prefetcher
+    prefetcher = engine.ucm._side.scheduler.planner.prefetcher
     engine.delays = (10**9, 10**9)
     name = engine.add(PROMPTS[0])
     engine.step_until(lambda: engine.stage(name) == "WAITING_FOR_REMOTE_KVS")
@@ -60,7 +60,7 @@ def test_a_load_that_lags_is_given_up_and_hits_are_computed_until_a_probe_is_qui
 def test_the_head_in_cache_is_loaded_and_the_tail_on_a_slow_disk_computed(restarted, model):
     head = PROMPTS[0][:33]
     engine = restarted([head, PROMPTS[0]], model)
-    engine.ucm._side.scheduler.load_planner.policy.begin_load = lambda *_: None  # no deadline
+    engine.ucm._side.scheduler.planner.policy.begin_load = lambda *_: None  # no deadline
     assert engine.run(head) == 32
     engine.slow_down_the_disk()
     assert engine.run(PROMPTS[0]) == 32
@@ -71,7 +71,7 @@ def test_the_head_in_cache_is_loaded_and_the_tail_on_a_slow_disk_computed(restar
 def test_a_head_in_cache_is_of_no_use_if_its_window_is_on_the_slow_disk(restarted):
     head = PROMPTS[0][:49]
     engine = restarted([head, PROMPTS[0]], "window hybrid")
-    engine.ucm._side.scheduler.load_planner.policy.begin_load = lambda *_: None
+    engine.ucm._side.scheduler.planner.policy.begin_load = lambda *_: None
     assert engine.run(head) == 48
     engine.slow_down_the_disk()
     assert engine.run(PROMPTS[0][:33]) == 0

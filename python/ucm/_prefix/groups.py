@@ -84,7 +84,7 @@ class Geometry:
         """Where the longest load for a prompt of this length ends."""
         return self.align(tokens - max(self.lookahead, 0 if self._rewinds else 1))
 
-    def matched_tokens(self, loaded: int, tokens: int) -> int:
+    def matched(self, loaded: int, tokens: int) -> int:
         """How many of a prompt's `tokens` count as computed. The engine samples from the last one,
         so it must compute that. Where that token is a whole block, vLLM steps back by itself."""
         return min(loaded, tokens - 1) if self.id_tokens > 1 or not self._rewinds else loaded

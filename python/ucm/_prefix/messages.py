@@ -90,9 +90,7 @@ class Report:
     weights_digests: dict[str, bytes] = field(default_factory=dict)  # by host; empty if unknown
     sparse_report: object = None
     blend_report: object = None
-    failed_requests: list[str] = field(
-        default_factory=list
-    )  # whose output a sparse method discards
+    failed_requests: list[str] = field(default_factory=list)  # by a sparse method
 
 
 @dataclass(frozen=True)

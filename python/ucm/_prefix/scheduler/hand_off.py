@@ -113,7 +113,7 @@ class HandOffSender:
         )
 
     def _first_needed(self, group: Group, hit: int) -> int:
-        return group.first_needed(self._geometry.matched_tokens(hit, self._prompt_tokens))
+        return group.first_needed(self._geometry.matched(hit, self._prompt_tokens))
 
     def _misses_blocks(self, hit: int) -> bool:
         return any(self._first_needed(group, hit) > first for group, first in self._next.items())
@@ -216,11 +216,8 @@ class HandOffs:
             if ticket == ours and ours.tokens:
                 return HandOffWait(ours.tokens, self._timeout, None)
         # No ticket for this prompt. Of a request with several, vLLM answers only for the first.
-        return (
-            HandOffWait(end, self._timeout, self._wait_backoff)
-            if self._wait_backoff.admits()
-            else None
-        )
+        backoff = self._wait_backoff
+        return HandOffWait(end, self._timeout, backoff) if backoff.admits() else None
 
     def _has_shared_tier(self) -> bool:
         if not self._can_share:

@@ -111,7 +111,7 @@ class HitStats:
     def _ends(self, tokens: int, found: Hit, shared: int) -> dict[str, int]:
         """Each reason holds from the end of the one before it."""
         geometry, gap = self._geometry, found.gap
-        reusable = geometry.matched_tokens(geometry.reusable(tokens), tokens)
+        reusable = geometry.matched(geometry.reusable(tokens), tokens)
         named = min(geometry.covered(found.chain), reusable)
         has_pages = any(group.kind is not Kind.STATE for group in geometry.groups)
         paged = gap.paged if has_pages else shared

@@ -44,26 +44,24 @@ class LoadPlanner:
         self.policy = policy
         self.prefetcher = prefetcher
         self._lookup_timeout = lookup_timeout
-        self._partial_loads: dict[str, _PartialLoad] = {}
+        self._partial: dict[str, _PartialLoad] = {}
 
     def choose(self, request_id: str, hit: Hit, start: int, search: Searcher) -> Hit | None:
         """The part of the hit to load after `start` tokens; None to be asked again."""
         if not self.policy or self.cost.is_in_cache(hit, start):
-            self._partial_loads.pop(request_id, None)
+            self._partial.pop(request_id, None)
             return hit
         self._learn_from_prefetches()
-        choice = self.policy.choose(self.cost.options(hit, start))
-        if choice.end == hit.tokens:
-            self._partial_loads.pop(request_id, None)
+        decision = self.policy.choose(self.cost.options(hit, start))
+        if decision.end == hit.tokens:
+            self._partial.pop(request_id, None)
             return hit
-        cut = self._partial_loads.setdefault(
-            request_id, _PartialLoad(choice.reason, time.monotonic())
-        )
-        cut.reason = choice.reason
-        if self._can_end_at(choice.end, start):
-            return _ending_at(hit, choice.end)
+        cut = self._partial.setdefault(request_id, _PartialLoad(decision.reason, time.monotonic()))
+        cut.reason = decision.reason
+        if self._can_end_at(decision.end, start):
+            return _ending_at(hit, decision.end)
         if cut.hit is None:
-            cut.search = cut.search or search(choice.end)
+            cut.search = cut.search or search(decision.end)
             give_up = time.monotonic() > cut.started + self._lookup_timeout
             cut.hit = cut.search.poll(give_up=give_up)
         return cut.hit and self._if_worth_loading(cut.hit, start, starts_now=True)
@@ -72,7 +70,7 @@ class LoadPlanner:
         self, request_id: str, found: Hit, loaded: Hit | None, start: int
     ) -> LoadDeadlines | None:
         """The request starts to load that much of what was found, or else to run."""
-        if cut := self._partial_loads.pop(request_id, None):
+        if cut := self._partial.pop(request_id, None):
             end = loaded.tokens if loaded else start
             logger.info(
                 "request_id: %s, computing %d stored tokens: %s",
@@ -117,7 +115,7 @@ class LoadPlanner:
 
     def forget(self, request_id: str) -> None:
         """Its load has ended, or there will be none."""
-        self._partial_loads.pop(request_id, None)
+        self._partial.pop(request_id, None)
         if self.policy:
             self.policy.end_load(request_id)
         if self.prefetcher:

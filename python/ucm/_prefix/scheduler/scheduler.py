@@ -44,7 +44,7 @@ class Scheduler:
         geometry: Geometry,
         saves: Saves,
         admission: LoadAdmission,
-        load_planner: LoadPlanner,
+        planner: LoadPlanner,
         hand_offs: HandOffs,
         pins: Pins,
         *,
@@ -53,7 +53,7 @@ class Scheduler:
     ) -> None:
         self.namespace = namespace
         self.saves = saves
-        self.load_planner = load_planner
+        self.planner = planner
         self.hand_offs = hand_offs
         self.pins = pins
         self.hit_stats = HitStats(geometry, store)
@@ -78,25 +78,19 @@ class Scheduler:
         request_id: str,
         chain: Chain,
         prompt_tokens: int,
-        hand_off_role: HandOffRole | None,
+        role: HandOffRole | None,
         options: RequestOptions,
         *,
         is_own: bool,
-        reason_not_to_load: str,
+        reason: str,
     ) -> None:
-        """A request of UCM's own is nobody's prompt, and so neither hits nor misses."""
+        """A request of UCM's own is nobody's prompt, and so neither hits nor misses. The metrics
+        give `reason` for the miss of one that may not load."""
         self.forget(request_id)
         saved = [0] * len(self._geometry.groups)
         prompt_end = self._geometry.reusable(prompt_tokens)
         self._requests[request_id] = Request(
-            chain,
-            prompt_tokens,
-            prompt_end,
-            saved,
-            options,
-            reason_not_to_load,
-            hand_off_role,
-            is_own,
+            chain, prompt_tokens, prompt_end, saved, options, reason, role, is_own
         )
 
     def prefetch(self, request_id: str, tokens: int, local_tokens: int) -> None:
@@ -106,7 +100,7 @@ class Scheduler:
             return
         if request.may_load and (chain := self._chain(request, tokens)):
             search = partial(self._search, chain, tokens)
-            self.load_planner.prefetch(request_id, local_tokens, tokens, search)
+            self.planner.prefetch(request_id, local_tokens, tokens, search)
 
     def match(self, request_id: str, tokens: int, local_tokens: int) -> int | None:
         """How many tokens can be loaded after those that the engine has; None to be asked again."""
@@ -129,16 +123,14 @@ class Scheduler:
             # A decoder is there not to prefill, even where that would be faster.
             if request.hit and request.hit.matched > local_tokens and not request.wait:
                 search = partial(self._search, request.hit.chain, tokens)
-                request.chosen = self.load_planner.choose(
-                    request_id, request.hit, local_tokens, search
-                )
+                request.chosen = self.planner.choose(request_id, request.hit, local_tokens, search)
         except StoreError as error:
             warn_limited(logger, "look up error, counted as a miss: %s", error)
             self.forget(request_id)
             return 0
         if request.chosen is None:
             return None
-        matched = self._geometry.matched_tokens(request.chosen.tokens, tokens)
+        matched = self._geometry.matched(request.chosen.tokens, tokens)
         is_small = request.chosen.tokens - local_tokens <= self._load_threshold and not request.wait
         if matched <= local_tokens or is_small:
             return 0
@@ -160,9 +152,8 @@ class Scheduler:
         request = self._requests[request_id]
         return bool(
             request.chosen
-            and self._geometry.matched_tokens(request.chosen.tokens, request.tokens)
-            < request.tokens
-            and self.load_planner.cost.is_in_cache(request.chosen, request.local_tokens)
+            and self._geometry.matched(request.chosen.tokens, request.tokens) < request.tokens
+            and self.planner.cost.is_in_cache(request.chosen, request.local_tokens)
         )
 
     def admit(self, request_id: str, load_tokens: int, tables: Tables, *, by_layer: bool) -> None:
@@ -175,9 +166,7 @@ class Scheduler:
         if not request.has_blocks:
             request.state = State.LOADING
         offered = (
-            self._geometry.matched_tokens(request.chosen.tokens, request.tokens)
-            if request.chosen
-            else 0
+            self._geometry.matched(request.chosen.tokens, request.tokens) if request.chosen else 0
         )
         if self._hit_ratio < 1:
             offered = request.tokens  # nobody asked why the rest would miss
@@ -202,7 +191,7 @@ class Scheduler:
             self.hit_stats.note(
                 request_id, request.tokens, loaded, hit, offered, shared, by_layer=by_layer
             )
-        deadlines = self.load_planner.admit(request_id, hit, chosen, request.local_tokens)
+        deadlines = self.planner.admit(request_id, hit, chosen, request.local_tokens)
         if chosen:
             matched = request.local_tokens + load_tokens
             self._admission.add(request_id, self._admission.needs(request.tokens, matched))
@@ -287,7 +276,7 @@ class Scheduler:
         chain = self._chain(request, request.prompt_end)
         if not chain or self._geometry.covered(chain) != request.prompt_end:
             return 0
-        matched = self._geometry.matched_tokens(request.prompt_end, request.prompt_tokens)
+        matched = self._geometry.matched(request.prompt_end, request.prompt_tokens)
         prompt = Hit(chain, request.prompt_end, matched, [], [])
         return self.pins.add(prompt, request.options.pin_seconds, self.saves.mark())
 
@@ -299,7 +288,7 @@ class Scheduler:
         else:
             self.hit_stats.abandon(request_id)
         self._admission.remove(request_id)
-        self.load_planner.forget(request_id)
+        self.planner.forget(request_id)
 
     def has_running_requests(self) -> bool:
         return any(request.state is State.RUNNING for request in self._requests.values())
@@ -323,7 +312,7 @@ class Scheduler:
             self.saves.note_end(number)
         for succeeded in report.hand_offs:
             self.hand_offs.note_end(succeeded=succeeded)
-        self.load_planner.note(report)
+        self.planner.note(report)
         self.pins.maintain()
 
     def change_namespace(self, namespace: bytes) -> None:
@@ -336,7 +325,7 @@ class Scheduler:
                 request.state = State.LOOKING_UP
             request.hit = request.hit and _bound_to_fail(request.hit)
             request.chosen = request.chosen and _bound_to_fail(request.chosen)
-            self.load_planner.forget(request_id)
+            self.planner.forget(request_id)
 
     def note_purge(self, pool_blocks: int) -> None:
         self.purged_blocks = PurgedBlocks(self._geometry, pool_blocks)
@@ -385,10 +374,10 @@ class Scheduler:
                 return
             request.search_started = now
             chain = chain or Blocks(b"", namespace=self.namespace)
-            if hand_off_role := request.hand_off_role:
+            if role := request.hand_off_role:
                 request.hand_off_role = None
-                request.sender = self.hand_offs.sender(hand_off_role, chain)
-                request.wait = self.hand_offs.wait(hand_off_role, chain)
+                request.sender = self.hand_offs.sender(role, chain)
+                request.wait = self.hand_offs.wait(role, chain)
                 request.state = State.AWAITING_HAND_OFF if request.wait else State.LOOKING_UP
             most = request.sender.longest_hit if request.sender else request.tokens
             most = min(most, self._geometry.align(int(self._hit_ratio * request.tokens)))
@@ -399,12 +388,8 @@ class Scheduler:
             hit := request.search.poll(give_up=now > request.search_started + self._lookup_timeout)
         ):
             request.hit, request.search = hit, None
-            is_waiting = request.state is State.AWAITING_HAND_OFF
-            if (
-                is_waiting
-                and request.wait
-                and request.wait.ends(hit, request.local_tokens, request.search_started)
-            ):
+            wait = request.wait if request.state is State.AWAITING_HAND_OFF else None
+            if wait and wait.ends(hit, request.local_tokens, request.search_started):
                 request.state = State.LOOKING_UP
 
     def _shared_tokens(self, request: Request, chain: Blocks) -> int:
@@ -426,10 +411,7 @@ class Scheduler:
         self, request: Request, hit: Hit, matched: int, tables: Sequence[list[int]]
     ) -> list[TransferSpec]:
         geometry = self._geometry
-        if (
-            matched != geometry.matched_tokens(hit.tokens, request.tokens)
-            and not geometry.keeps_all
-        ):
+        if matched != geometry.matched(hit.tokens, request.tokens) and not geometry.keeps_all:
             hit = _bound_to_fail(hit)  # a state is good only at its own place
         specs = []
         for group in geometry.groups:
@@ -457,9 +439,8 @@ class Scheduler:
                 return
             blocks = self._geometry.cut(chain, group, run.start, run.stop)
             self._save_group(request, chain, group, run.start, table)  # those before the window
-            self.saves.plan(
-                _handed_off(TransferSpec(group.number, blocks, table[run.start : run.stop]))
-            )
+            spec = TransferSpec(group.number, blocks, table[run.start : run.stop])
+            self.saves.plan(_handed_off(spec))
             request.saved[group.number] = max(request.saved[group.number], run.stop)
 
     def _save_fork(self, request: Request, tables: Tables) -> None:

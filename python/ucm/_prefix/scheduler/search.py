@@ -110,7 +110,7 @@ class _Rounds:
             end = yield from self._last_end_with(local, end)
         saved = [stored.get(group, end // group.block_tokens) for group in geometry.groups]
         tiers = [self.tiers.get(group, np.empty(0, np.int32)) for group in geometry.groups]
-        matched = geometry.matched_tokens(end, self.prompt_tokens)
+        matched = geometry.matched(end, self.prompt_tokens)
         return Hit(self.chain, end, matched, saved, tiers, self.gap)
 
     def _last_end_with(self, groups: list[Group], end: int) -> Generator[list[Task], None, int]:
@@ -150,7 +150,7 @@ class _Rounds:
         return all(task.results()[0] >= 0 for task in tasks)
 
     def _first_needed(self, group: Group, end: int) -> int:
-        return group.first_needed(self.geometry.matched_tokens(end, self.prompt_tokens))
+        return group.first_needed(self.geometry.matched(end, self.prompt_tokens))
 
     def _ask(
         self,

@@ -85,6 +85,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         _vllm_versions.check_version(compat.minor_version())
         super().__init__(vllm_config, role, kv_cache_config)
+        is_scheduler = role == KVConnectorRole.SCHEDULER
         self._config = config_of(vllm_config)
         if self._use_layerwise is not None:
             chosen = {"use_layerwise": self._use_layerwise}
@@ -94,11 +95,9 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         options = self._config.options
         self._geometry = kv_config.geometry(vllm_config, kv_cache_config, options.chunk_tokens)
         checks.check_states(vllm_config, self._geometry)
-        self._methods = SparseMethods(
-            vllm_config, self._config, self._geometry, role == KVConnectorRole.SCHEDULER
-        )
+        self._methods = SparseMethods(vllm_config, self._config, self._geometry, is_scheduler)
         multi_connector.wrap()
-        if role == KVConnectorRole.SCHEDULER and not options.static_weights:
+        if is_scheduler and not options.static_weights:
             weight_calls.prepare()
         self._hands_off = True
         self._must_wait = False  # the request that was matched last
@@ -114,10 +113,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self._hosts_to_hash = frozenset[str]()
         self._digest: Future[bytes] | None = None
         self._side: SchedulerSide | None = None  # until the workers' handshake, all is a miss
-        self._stats = connector_stats.Source(
-            vllm_config, self._config, role == KVConnectorRole.SCHEDULER
-        )
-        if role == KVConnectorRole.SCHEDULER:
+        self._stats = connector_stats.Source(vllm_config, self._config, is_scheduler)
+        if is_scheduler:
             self._log_settings()
 
     @classmethod

@@ -75,7 +75,7 @@ class SchedulerSide:
 
         self.layouts = [_layout(workers, *each) for each in enumerate(geometry.record_blocks)]
         pool_blocks = vllm_config.cache_config.num_gpu_blocks - 1  # one is the null block
-        load_planner = make_load_planner(options, geometry, store, workers)
+        planner = make_load_planner(options, geometry, store, workers)
         self.scheduler = Scheduler(
             store,
             self.layouts,
@@ -87,9 +87,9 @@ class SchedulerSide:
                 vllm_config.max_in_flight_tokens,
                 vllm_config.num_speculative_tokens,
             ),
-            load_planner,
+            planner,
             HandOffs(geometry, store.tiers, workers, options.hand_off_timeout_ms / 1000),
-            Pins(store, load_planner.cost, local_layouts(geometry, workers)),
+            Pins(store, planner.cost, local_layouts(geometry, workers)),
             namespace=secrets.token_bytes(ID_BYTES),  # nothing is stored under it
             options=options,
         )
@@ -112,7 +112,7 @@ class SchedulerSide:
         """Nothing is done before the next step is planned, which may well admit it."""
         if not self.scheduler.has_running_requests():
             self.tracker.note_pause()
-        if self.scheduler.load_planner.prefetcher and compat.may_load(request):
+        if self.scheduler.planner.prefetcher and compat.may_load(request):
             self._arrivals[request.request_id] = request
 
     def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
@@ -177,7 +177,7 @@ class SchedulerSide:
 
     def end_load(self, request_id: str) -> None:
         self.loading.discard(request_id)
-        self.scheduler.load_planner.forget(request_id)
+        self.scheduler.planner.forget(request_id)
 
     def finish(self, request: Any, tables: Sequence[list[int]]) -> dict[str, Any] | None:
         """Gives the `kv_transfer_params` of its answer."""
@@ -200,7 +200,7 @@ class SchedulerSide:
     def close(self) -> None:
         self._purges.close()
         self.scheduler.pins.release_all()
-        if prefetcher := self.scheduler.load_planner.prefetcher:
+        if prefetcher := self.scheduler.planner.prefetcher:
             prefetcher.close()
         if self.events:
             self.events.close()
@@ -239,27 +239,30 @@ class SchedulerSide:
         if request_id not in self._requests:
             self._requests[request_id] = request
             chain = RequestChain(self._chains, self.scheduler.namespace, request)
-            role, tokens = self._vllm_config.kv_transfer_config.kv_role, request.num_prompt_tokens
-            params = transfer_params.of_request(request)
-            hand_off_role = (
-                transfer_params.hand_off_role(params, role, tokens) if self._hands_off else None
+            kv_role, tokens = (
+                self._vllm_config.kv_transfer_config.kv_role,
+                request.num_prompt_tokens,
             )
-            if hand_off_role and not hand_off_role.hands_off and not compat.may_load(request):
-                hand_off_role = None
-            request_options = transfer_params.request_options(params, hands_off=self._hands_off)
+            params = transfer_params.of_request(request)
+            role = transfer_params.hand_off_role(params, kv_role, tokens)
+            if not self._hands_off or (
+                role and not role.hands_off and not compat.may_load(request)
+            ):
+                role = None
+            options = transfer_params.request_options(params, hands_off=self._hands_off)
             is_own = isinstance(request, internals.OwnRequest)
             is_short = request.num_tokens < self._config.options.persist_token_threshold
             reason = self.tracker.reason_not_to_cache
             if reason or (is_short and not is_own):
-                hand_off_role, request_options = None, transfer_params.UNCACHED
+                role, options = None, transfer_params.UNCACHED
             self.scheduler.add(
                 request_id,
                 chain,
                 tokens,
-                hand_off_role,
-                request_options,
+                role,
+                options,
                 is_own=is_own,
-                reason_not_to_load=reason or "opted_out",
+                reason=reason or "opted_out",
             )
             if self.events:
                 self.events.add(request_id, chain)
@@ -302,7 +305,7 @@ class SchedulerSide:
                 return
 
     def _time(self, step: Any) -> int | None:
-        policy = self.scheduler.load_planner.policy
+        policy = self.scheduler.planner.policy
         if not policy or step.total_num_scheduled_tokens < MIN_CHUNK_TOKENS:
             return None
         chunks = [
@@ -329,7 +332,7 @@ class SchedulerSide:
         else:
             logger.info("Init UCMLayerWiseConnector.")
             return layerwise_steps.LayerwiseSteps(
-                self._manager, self._geometry.step_tokens, self.scheduler.load_planner.forget
+                self._manager, self._geometry.step_tokens, self.scheduler.planner.forget
             )
         logger.warning("use_layerwise has no effect, and blocks load whole: %s", obstacle)
         return None

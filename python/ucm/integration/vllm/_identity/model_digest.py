@@ -8,12 +8,7 @@ from typing import Any
 
 from ucm._settings.config import Options
 from ucm._weights.background import in_background
-from ucm._weights.file_digests import (
-    ModelFile,
-    UnknownContentError,
-    bytes_to_hash,
-    digest_files,
-)
+from ucm._weights.file_digests import ModelFile, UnknownContentError, bytes_to_hash, digest_files
 from ucm._weights.model_files import draft_files, model_files
 from ucm.integration.vllm._identity.sources import source_of
 from ucm.logger import init_logger
@@ -40,9 +35,8 @@ def draft_model(vllm_config: Any) -> Any:
 
 def _files_by_model(vllm_config: Any) -> list[list[ModelFile]]:
     loading = vllm_config.load_config
-    models = [
-        model_files(source_of(vllm_config.model_config, loading, vllm_config.parallel_config))
-    ]
+    target = source_of(vllm_config.model_config, loading, vllm_config.parallel_config)
+    models = [model_files(target)]
     if draft := draft_model(vllm_config):
         drafting = vllm_config.speculative_config
         loading = drafting.draft_load_config or loading
