@@ -64,7 +64,7 @@ UCM_API void ucm_private_reading_free(struct ucm_reading *reading);
 
 /* Keeps a test store's transfers out of the metrics. Call it before the first task. */
 UCM_API void ucm_private_store_hide_transfers(ucm_store *store);
-/* False while a lower tier is out of service. */
+/* False while a lower tier is out of service, or its last lookup failed. */
 UCM_API bool ucm_private_store_is_healthy(ucm_store *store);
 /* The length, in blocks, of the longest prefix of these ids that was added before and is still
  * remembered. Only every `stride`th id counts. With `adds`, they are then added. */

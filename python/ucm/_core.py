@@ -171,7 +171,7 @@ class Store:
         """From the metrics."""
         _native.store_hide_transfers(self.handle)
 
-    def is_whole(self) -> bool:
+    def is_healthy(self) -> bool:
         """False while a tier is out of service."""
         return bool(_native.store_is_healthy(self.handle))
 

@@ -164,6 +164,7 @@ int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs,
     memcpy(found_above, found, count * sizeof *found);
     int rc = lower->tier->ops->lookup(lower->tier, refs, count, found);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
+    atomic_store(&lower->last_lookup_failed, rc < 0);
     if (rc < 0)
         UCM_WARN_LIMITED("look up error in %s (%s): counted as a miss", lower->stage.name,
                          ucm_strerror(rc));

@@ -112,8 +112,8 @@ void ucm_count_dropped(struct ucm_store *store)
 
 bool ucm_private_store_is_healthy(ucm_store *store)
 {
-    for (size_t i = 0; i < store->lower_count; i++)
-        if (ucm_lower_is_bypassed(&store->lowers[i]))
+    for (struct ucm_lower *at = store->lowers; at < store->lowers + store->lower_count; at++)
+        if (ucm_lower_is_bypassed(at) || atomic_load(&at->last_lookup_failed))
             return false;
     return true;
 }

@@ -1,5 +1,6 @@
 /* Disks that are full or fail, and hosts that lack something. */
 #include "faults.h"
+#include "python_abi.h"
 
 #include <sys/stat.h>
 
@@ -69,6 +70,21 @@ static void a_directory_that_cannot_be_made_yet_is_used_once_it_can(void **state
         assert_warned_once("going without Posix");
     }
     free_engine(engine);
+}
+
+static void a_tier_whose_lookups_fail_at_once_is_unhealthy_until_one_succeeds(void **state)
+{
+    (void)state;
+    struct engine *engine = make_engine(1, 2, 1);
+    ucm_store *store = must_open("Posix", NULL);
+    inject_fault("stat lstat fstatat open openat access", EIO);
+    assert_int_equal(prefix_hits(store, engine), 0);
+    assert_false(ucm_private_store_is_healthy(store));
+    clear_faults();
+    assert_int_equal(prefix_hits(store, engine), 0);
+    assert_true(ucm_private_store_is_healthy(store));
+    free_engine(engine);
+    ucm_store_close(store);
 }
 
 static void a_read_only_directory_serves_hits_but_an_empty_one_is_refused(void **state)
@@ -255,6 +271,7 @@ int main(void)
         TEST(a_full_disk_is_reported_once_leaves_no_orphan_and_is_written_once_it_has_room),
         TEST(a_store_starts_on_a_full_disk_serves_hits_and_later_keeps_its_budget),
         TEST(a_directory_that_cannot_be_made_yet_is_used_once_it_can),
+        TEST(a_tier_whose_lookups_fail_at_once_is_unhealthy_until_one_succeeds),
         TEST(a_read_only_directory_serves_hits_but_an_empty_one_is_refused),
         TEST(a_tier_whose_reads_fail_claims_no_hit_until_one_works),
         TEST(a_file_that_could_not_be_read_is_replaced_by_the_next_dump_alone),

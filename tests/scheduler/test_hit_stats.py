@@ -123,7 +123,7 @@ def test_a_slow_tier_and_a_tier_that_is_down(start, monkeypatch):
     engine = start(settings={"recompute_if_faster": True})
     engine.slow_down_the_disk()
     assert outcome(engine, PROMPT) == {"slower_to_load": 72, "tail": 3}
-    monkeypatch.setattr(Store, "is_whole", lambda _: False)
+    monkeypatch.setattr(Store, "is_healthy", lambda _: False)
     assert outcome(engine, prompt_of("other", 75)) == {"tier_down": 72, "tail": 3}
 
 

@@ -60,7 +60,7 @@ def _round_trip(kind: _PathKind, shares: Sequence[Share], settings: Settings) ->
         ("cache_directory", directory),
         ("cache_buffer_capacity_gb", f"{capacity}B"),
     ]
-    logger.info("checking the %s path through a small pool of its own", kind.name)
+    logger.info("testing the %s path through a temporary Cache, on the next line", kind.name)
     path = kind(trials, small_pool)
     path.store.hide_transfers()
     try:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 _RESET = (
-    "A running vLLM still holds these blocks in its own prefix cache, and UCM will not save them "
+    "If a vLLM is running, its own prefix cache still holds these blocks. UCM will not save them "
     "from there. To empty it, restart vLLM, or POST /reset_prefix_cache (which needs "
     "VLLM_SERVER_DEV_MODE=1)."
 )

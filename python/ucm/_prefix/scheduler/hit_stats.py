@@ -118,7 +118,7 @@ class HitStats:
         ends = {"slower_to_load": found.matched, "no_state": min(paged, named)}
         if gap.is_unanswered:
             ends["lookup_timeout"] = named
-        elif found.matched < named and not self._store.is_whole():
+        elif found.matched < named and not self._store.is_healthy():
             ends["tier_down"] = named
         recorded = shared if shared >= named else shared - shared % geometry.record_tokens
         ends |= {"evicted": min(recorded, named), "fork": min(shared, named), "new": named}

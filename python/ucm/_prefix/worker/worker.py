@@ -209,7 +209,8 @@ class Worker:
                 failure = FailedLoad(request_id, spec.group, spec.blocks.position + good)
                 self._report.failed_loads.append(failure)
         seconds, was_late = time.monotonic() - load.started, load.is_late and bool(error)
-        cause = "given up, as computing is faster" if was_late else os.strerror(error)
+        cause = "a record is damaged" if error == errno.EBADMSG else os.strerror(error)
+        cause = "cancelled, as computing is faster" if was_late else cause
         registry.update("failed_loads", bool(error) and not load.is_abandoned)
         if load.deadlines and (was_late or not error):
             timing = Timing(sizes.tolist(), load.ran_for, seconds, was_late)
