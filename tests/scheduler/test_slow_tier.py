@@ -40,7 +40,7 @@ def test_a_load_that_lags_is_given_up_and_hits_are_computed_until_a_probe_is_qui
     engine.delays = (0, 0)
     eventually(lambda: engine.step() or not engine.live)
     assert engine.first_computed[name] < 72
-    assert "then failed (given up" in ucm_log.text
+    assert "then failed (cancelled" in ucm_log.text
 
     engine.drain()
     engine.counts.clear()
