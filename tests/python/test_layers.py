@@ -13,7 +13,7 @@ LAYERS = """
     .  store  _bridge  _core.py  _settings/sparse  _settings  utils.py
     _metrics  observability.py  shared  shared/metrics
     store/_views  store/pipeline  store/nfsstore  store/pcstore  store/mooncakestore
-    _inspection  _weights  _transfer  _prefix  _prefix/scheduler  _prefix/worker  sparse
+    _weights  _inspection  _transfer  _prefix  _prefix/scheduler  _prefix/worker  sparse
     integration  integration/vllm/_engine  integration/vllm/_patches  integration/vllm/_identity
     integration/vllm/_sparse  integration/vllm/_sparse/blend  integration/vllm/_connector
     integration/vllm/_serving  serving  serving/_http  integration/vllm  integration/vllm/patch

@@ -4,13 +4,13 @@ import enum
 import os
 import shutil
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+from ucm import _native
 from ucm._cli import machine
 from ucm._cli.options import load_config
 from ucm._cli.probe import nearest_directory, run_trials
@@ -20,8 +20,10 @@ from ucm._cli.units import budget_text, size_text
 from ucm._core import Settings
 from ucm._errors import BadInputError, StoreError
 from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, Origin, TierInfo, tiers_of
+from ucm._settings.store import is_on
 from ucm._shared_memory import room_for_a_pool
 from ucm._vllm_versions import INSTALL, TESTED_VERSIONS, check_version
+from ucm._weights.background import in_background
 
 _TEST_BYTES = 64 << 10
 _LOW_SPACE_BYTES = 1 << 30
@@ -111,7 +113,7 @@ def _shared_memory(tier: TierInfo) -> Check:
         pools = sum(each.lstat().st_blocks * 512 for each in Path(directory).glob("ucm-pool-*"))
     except OSError as error:
         return _problem(name, error, "set cache_directory to a tmpfs that exists")
-    memory = machine.available_memory()
+    memory = _native.available_memory()
     finding = f"{size_text(free)} free in {directory}, and {size_text(memory)} of memory"
     if pools:
         finding += f"; UCM's pools hold {size_text(pools)}"
@@ -125,7 +127,7 @@ def _shared_memory(tier: TierInfo) -> Check:
 
 def _direct_io(settings: Settings, tier: TierInfo) -> Check:
     name = f"Direct I/O, {tier.name}"
-    is_set = dict(settings).get("io_direct", "").lower() in ("true", "yes", "on", "1")
+    is_set = is_on(dict(settings), "io_direct")
     setting = f"io_direct is {'on' if is_set else 'off'}"
     try:
         is_allowed = all(machine.allows_direct_io(nearest_directory(at)) for at in tier.paths)
@@ -203,12 +205,11 @@ def _tier(settings: Settings, tier: TierInfo) -> Check:
 
 
 def _within(seconds: float, name: str, check: Callable[[], Check]) -> Check:
-    done: list[Check] = []
-    thread = threading.Thread(target=lambda: done.append(check()), daemon=True)
-    thread.start()
-    thread.join(seconds)
-    late = Check(name, Status.PROBLEM, f"no answer in {seconds:g} s", "check its mount or server")
-    return done[0] if done else late
+    try:
+        return in_background(check).result(seconds)
+    except TimeoutError:
+        fix = "check its mount or server"
+        return Check(name, Status.PROBLEM, f"no answer in {seconds:g} s", fix)
 
 
 def run_checks(config_file: Path | None) -> Iterator[Check]:

@@ -86,9 +86,5 @@ def _when_due(requests: Sequence[Request], speed: float) -> Iterator[tuple[Reque
 def send_trace(
     server: UsersServer, requests: Sequence[Request], pace: Pace, advance: Callable[[], None]
 ) -> list[Reply]:
-    def send(timed: tuple[Request, float | None]) -> Reply:
-        reply = _send(server, *timed, pace)
-        advance()
-        return reply
-
-    return send_all(send, _when_due(requests, pace.speed), pace.concurrency)
+    timed = _when_due(requests, pace.speed)
+    return send_all(lambda each: _send(server, *each, pace), timed, pace.concurrency, advance)

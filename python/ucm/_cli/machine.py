@@ -18,11 +18,6 @@ _OTHER_ACCELERATORS = {
 }
 
 
-def available_memory() -> int:
-    """Within the limits of this process's cgroups, as Cache computes it."""
-    return int(_native.available_memory())
-
-
 def cuda_gpus() -> list[str]:
     if not _native.has_cuda_gpu():
         return []

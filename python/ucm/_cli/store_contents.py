@@ -171,9 +171,9 @@ def timeout_of(settings: Settings) -> float:
 def contents_of(settings: Settings) -> Iterator[StoreContents]:
     with closing(Inspection(settings)) as inspection:
         seconds = timeout_of(settings)
-        if not inspection.reach(seconds):
-            raise CommandError(
-                f"a tier has not answered in {seconds:g} s: check its mount or its server",
-                Exit.UNREACHED,
-            )
+        try:
+            inspection.reach(seconds)
+        except TimeoutError:
+            message = f"a tier has not answered in {seconds:g} s: check its mount or its server"
+            raise CommandError(message, Exit.UNREACHED) from None
         yield StoreContents(inspection)

@@ -3,21 +3,22 @@
 import http.client
 import json
 import os
-import queue
 import re
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 from urllib.parse import urlsplit
 
 from ucm._cli.client import Client, RefusalError
 from ucm._cli.terminal import CommandError, Exit
+from ucm._weights.background import in_background
 
 # The last three come of an answer that is not what vLLM would send.
 FAILURES = (RefusalError, OSError, http.client.HTTPException, ValueError, LookupError, TypeError)
 
 _Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
+_Reply = TypeVar("_Reply")
 
 
 def _base(url: str) -> str:
@@ -76,27 +77,21 @@ def _message_in(body: bytes) -> str:
     return " ".join(body.decode(errors="replace").split())
 
 
-def send_all(send: Callable[[_Item], _Result], items: Iterable[_Item], limit: int) -> list[_Result]:
-    """Starts each as `items` gives it, with `limit` at once. Unlike an executor's, these threads do
-    not hold up the exit after Ctrl-C."""
+def send_all(
+    send: Callable[[_Item], _Reply], items: Iterable[_Item], limit: int, advance: Callable[[], None]
+) -> list[_Reply]:
+    """Starts each as `items` gives it, with `limit` at once, and calls `advance` as each ends."""
     slots = threading.Semaphore(limit)
-    done: queue.SimpleQueue[tuple[int, _Result] | BaseException] = queue.SimpleQueue()
 
-    def run(index: int, item: _Item) -> None:
+    def run(item: _Item) -> _Reply:
         try:
-            done.put((index, send(item)))
-        except BaseException as error:
-            done.put(error)
+            return send(item)
         finally:
             slots.release()
+            advance()
 
-    count = 0
-    for count, item in enumerate(items, 1):
+    sent = []
+    for item in items:
         slots.acquire()
-        threading.Thread(target=run, args=(count, item), daemon=True).start()
-    results = {}
-    for outcome in (done.get() for _ in range(count)):
-        if isinstance(outcome, BaseException):
-            raise outcome
-        results[outcome[0]] = outcome[1]
-    return [results[index] for index in sorted(results)]
+        sent.append(in_background(partial(run, item)))  # an executor would hold up Ctrl-C
+    return [each.result() for each in sent]

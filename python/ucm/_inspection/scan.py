@@ -6,13 +6,15 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from ucm import _native
 from ucm._bridge.media import start_bridges
 from ucm._bridge.settings import CHECK_ONLY_KEY, MOONCAKE_KEYS
 from ucm._core import Settings
+from ucm._weights.background import in_background
 
 FORMAT_DIRECTORY = "ucm-v1"
 _UNKNOWN_BUDGET = 2**64 - 1
@@ -135,7 +137,7 @@ class Inspection:
     def __init__(self, settings: Settings, *, bridged: bool = True) -> None:
         """Only one that is `bridged` can `reach`."""
         self._handle = ctypes.c_void_p()
-        self._running: list[threading.Event] = []
+        self._running: list[Future[object]] | None = []  # None while threads are being started
         with ExitStack() as ends:
             if bridged:
                 native = start_bridges([*settings, (CHECK_ONLY_KEY, "true")], ends)
@@ -149,7 +151,7 @@ class Inspection:
 
     def close(self) -> None:
         """Leaves all as it is for a thread that hangs in a mount."""
-        if all(ended.wait(1) for ended in self._running):
+        if self._running is not None and all(wait([each], 1).done for each in self._running):
             self._ends.close()
 
     def tiers(self) -> list[TierInfo]:
@@ -169,30 +171,15 @@ class Inspection:
             for index, tier in enumerate(at.contents for at in itertools.takewhile(bool, pointers))
         ]
 
-    def reach(self, seconds: float) -> bool:
-        """False if a mount still hangs after that long."""
-        return self._call(lambda: _native.inspection_reach(self._handle), seconds)
+    def reach(self, seconds: float) -> None:
+        """Raises TimeoutError if a mount still hangs after that long."""
+        self._run(lambda: _native.check(_native.inspection_reach(self._handle)), seconds=seconds)
 
-    def resize(self, tier: TierInfo, budget: int) -> None:
-        self._call(lambda: _native.inspection_resize(self._handle, tier.index, budget), None)
+    def resize(self, tier: TierInfo, size: int) -> None:
+        self._run(lambda: _native.check(_native.inspection_resize(self._handle, tier.index, size)))
 
     def erase(self, tier: TierInfo) -> None:
-        self._call(lambda: _native.inspection_erase(self._handle, tier.index), None)
-
-    def _call(self, call: Callable[[], int], seconds: float | None) -> bool:
-        errors: list[Exception] = []
-
-        def run() -> None:
-            try:
-                _native.check(call())
-            except Exception as error:
-                errors.append(error)
-
-        (ended,) = self._start(run, 1)
-        has_ended = ended.wait(seconds)
-        if errors:
-            raise errors[0]
-        return has_ended
+        self._run(lambda: _native.check(_native.inspection_erase(self._handle, tier.index)))
 
     def scan(
         self, tier: TierInfo, options: ScanOptions, advance: Callable[[], None] = lambda: None
@@ -214,7 +201,7 @@ class Inspection:
         )
         steps, interrupted = iter(range(tier.steps)), threading.Event()
 
-        def run() -> None:
+        def take_steps() -> None:
             for step in steps:
                 if interrupted.is_set():
                     return
@@ -222,32 +209,22 @@ class Inspection:
                 advance()
 
         try:
-            for ended in self._start(run, _THREADS):
-                ended.wait()
+            self._run(take_steps, _THREADS)
         finally:
             interrupted.set()
         return _scan_result(self._found)
 
-    def _start(self, work: Callable[[], None], count: int) -> list[threading.Event]:
-        """The calling thread only waits, so that Ctrl-C ends even a call that hangs. It waits for
-        events, because a `join` that is interrupted takes its thread for ended."""
-
-        def run(ended: threading.Event) -> None:
-            try:
-                work()
-            finally:
-                ended.set()
-
-        self._running = [threading.Event() for _ in range(count)]
-        for ended in self._running:
-            threading.Thread(target=run, args=(ended,), daemon=True).start()
-        return self._running
+    def _run(
+        self, work: Callable[[], object], threads: int = 1, seconds: float | None = None
+    ) -> None:
+        """The calling thread only waits, so that Ctrl-C ends even a call that hangs."""
+        self._running = None
+        self._running = [in_background(work) for _ in range(threads)]
+        for each in self._running:
+            each.result(seconds)
 
 
 def tiers_of(settings: Settings) -> list[TierInfo]:
     """By the settings alone: it touches no file of the store."""
-    inspection = Inspection(settings, bridged=False)
-    try:
+    with closing(Inspection(settings, bridged=False)) as inspection:
         return inspection.tiers()
-    finally:
-        inspection.close()

@@ -25,7 +25,7 @@ def _running() -> Future[T]:
 def in_background(work: Callable[[], T]) -> Future[T]:
     """Unlike an executor's threads, this one is not joined when the interpreter exits."""
     future: Future[T] = _running()
-    threading.Thread(target=_resolve, args=(future, work), name="ucm-digests", daemon=True).start()
+    threading.Thread(target=_resolve, args=(future, work), name="ucm-work", daemon=True).start()
     return future
 
 

@@ -175,15 +175,12 @@ def bytes_to_hash(files: Iterable[Path]) -> int:
 
 def digest_files(files: Sequence[Path], read_at_ns: int) -> bytes:
     """One digest of the files' contents and roles, as they were at `read_at_ns`."""
-    waiting = sorted(files)
+    waiting = sorted(files, reverse=True)
+    queue = iter(waiting)  # the threads share it
     entries: list[str] = []
 
     def work() -> None:
-        while True:
-            try:
-                file = waiting.pop()
-            except IndexError:
-                return
+        for file in queue:
             try:
                 digest = _digest(file, read_at_ns)
             except Exception:

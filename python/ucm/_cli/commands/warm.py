@@ -140,13 +140,9 @@ def warm(
     documents = read_documents(paths or [], encoding)
     server = UsersServer(url, api_key, model)
     with progress("Sending", len(documents)) as advance:
-
-        def send(document: "Document") -> Outcome:
-            outcome = _send(server, document, role, more)
-            advance()
-            return outcome
-
-        outcomes = send_all(send, documents, concurrency)
+        outcomes = send_all(
+            lambda document: _send(server, document, role, more), documents, concurrency, advance
+        )
     if as_json:
         print_json({"model": server.model, "documents": [asdict(each) for each in outcomes]})
     else:
