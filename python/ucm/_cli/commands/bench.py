@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ucm._cli import options
+from ucm._cli import kv_size, options
 from ucm._cli.terminal import CommandError, Exit, print_json, print_table, progress, say
 from ucm._cli.units import parse_size, size_text
+from ucm._errors import StoreError
 
 if TYPE_CHECKING:
     from ucm._cli.probe import Trial
@@ -63,7 +64,7 @@ def _print(results: Sequence[Result], token_bytes: int, prefill: float) -> None:
 
 
 def _check_memory(size: int) -> None:
-    from ucm._cli.machine import available_memory
+    from ucm._native import available_memory
 
     if 4 * size > (memory := available_memory()):
         raise CommandError(
@@ -91,9 +92,7 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Measure each tier, and say whether it beats recomputing."""
-    from ucm._cli import kv_size
     from ucm._cli.probe import run_trials
-    from ucm._errors import StoreError
     from ucm._inspection.scan import tiers_of
 
     moved = parse_size("--size", size)

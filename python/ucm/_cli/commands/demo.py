@@ -2,16 +2,22 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ucm._cli import options
+from ucm._cli.local_server import (
+    SMALL_MODEL,
+    LocalServer,
+    Lookup,
+    has_gpu,
+    quick_flags,
+    require_vllm,
+    ucm_flags,
+)
 from ucm._cli.terminal import CommandError, Exit, print_json, progress, remark, say
-
-if TYPE_CHECKING:
-    from ucm._cli.local_server import LocalServer, Lookup
-    from ucm._cli.workspace import Workspace
+from ucm._cli.workspace import Workspace, temporary_workspace
 
 _QUESTION = "In one sentence, what is this document about?"
 
@@ -20,7 +26,7 @@ _QUESTION = "In one sentence, what is this document about?"
 class Answer:
     seconds: float
     text: str
-    lookup: "Lookup"
+    lookup: Lookup
     from_disk: int  # blocks
 
 
@@ -42,15 +48,13 @@ def _step(title: str) -> Iterator[None]:
     remark(f"  done in {time.monotonic() - started:.1f} s", "dim")
 
 
-def _chat(server: "LocalServer", message: str, max_tokens: int) -> tuple[float, str]:
+def _chat(server: LocalServer, message: str, max_tokens: int) -> tuple[float, str]:
     messages = [{"role": "user", "content": message}]
     body = {"messages": messages, "temperature": 0, "max_tokens": max_tokens}
     return server.stream("/v1/chat/completions", body)
 
 
-def _start_and_ask(workspace: "Workspace", model: str, document: str, title: str) -> Answer:
-    from ucm._cli.local_server import LocalServer, quick_flags, ucm_flags
-
+def _start_and_ask(workspace: Workspace, model: str, document: str, title: str) -> Answer:
     settings = workspace.settings(cache_buffer_capacity_gb="512MiB")
     # Tokens past the last whole block are computed again, and a CPU's default block holds 128.
     flags = [*quick_flags(), "--block-size", "32", *ucm_flags(settings)]
@@ -96,9 +100,6 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Ask vLLM about a long document, restart it, and ask again."""
-    from ucm._cli.local_server import SMALL_MODEL, has_gpu, require_vllm
-    from ucm._cli.workspace import temporary_workspace
-
     require_vllm()
     model, document = model or SMALL_MODEL, _licence()
     titles = (

@@ -12,6 +12,7 @@ import typer
 from ucm._cli import options
 from ucm._cli.terminal import CommandError, Exit, print_json, remark, say
 from ucm._cli.units import counted, parse_seconds, size_text
+from ucm._errors import StoreError
 
 if TYPE_CHECKING:
     from ucm._cli.store_contents import Report, StoreContents
@@ -41,7 +42,6 @@ def _is_absent(file: Path) -> bool:
 
 
 def _purge_answers(file: Path, used_before_ns: int) -> _Answers:
-    from ucm._errors import StoreError
     from ucm.serving._index import purge_answers
 
     try:

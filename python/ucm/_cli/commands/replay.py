@@ -2,18 +2,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from ucm._cli import options
+from ucm._cli import kv_size, options
+from ucm._cli.live_replay import Pace, prompt_length, send_trace
 from ucm._cli.terminal import CommandError, Exit, print_json, print_table, progress, remark, say
+from ucm._cli.trace import Request, read_trace
 from ucm._cli.units import counted
-
-if TYPE_CHECKING:
-    from ucm._cli.live_replay import Pace
-    from ucm._cli.trace import Request
-    from ucm._cli.users_server import UsersServer
+from ucm._cli.users_server import UsersServer
 
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 _LATE_SECONDS = 1
@@ -29,7 +27,7 @@ def _refuse_unused(context: typer.Context, names: Sequence[str], reason: str) ->
 
 
 def _offline(
-    requests: Sequence["Request"],
+    requests: Sequence[Request],
     capacities: Sequence[str],
     block_tokens: int,
     token_bytes: int | None,
@@ -59,11 +57,7 @@ def _offline(
         plot.write_text(curve.as_svg(rows))
 
 
-def _live(
-    server: "UsersServer", requests: Sequence["Request"], pace: "Pace", as_json: bool
-) -> Exit:
-    from ucm._cli.live_replay import prompt_length, send_trace
-
+def _live(server: UsersServer, requests: Sequence[Request], pace: Pace, as_json: bool) -> Exit:
     limit = server.max_model_len or math.inf
     fitting = [each for each in requests if prompt_length(each, pace.block_tokens) < limit]
     if not fitting:
@@ -149,11 +143,6 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Show a trace's hits by capacity, or time it on a server."""
-    from ucm._cli import kv_size
-    from ucm._cli.live_replay import Pace
-    from ucm._cli.trace import read_trace
-    from ucm._cli.users_server import UsersServer
-
     if url is None:
         _refuse_unused(context, _LIVE_ONLY, "is for a live server: also give --url")
     else:

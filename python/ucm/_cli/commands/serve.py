@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from ucm._cli import options
+from ucm._cli.local_server import VLLM, require_vllm, ucm_flags
 from ucm._cli.terminal import CommandError
 
 _OWN_CONNECTOR = ("kv-transfer-config", "kv-offloading-size")  # each makes vLLM choose one
@@ -73,7 +74,6 @@ def serve(
     UCM's config is --config FILE, else UCM_CONFIG_FILE, else the defaults. All else goes to vLLM
     unchanged, as does a --config that holds vLLM's flags. `ucm serve --help=all` lists them.
     """
-    from ucm._cli.local_server import VLLM, require_vllm, ucm_flags
     from ucm._inspection.scan import tiers_of
     from ucm._settings.config import FILE_KEY
 

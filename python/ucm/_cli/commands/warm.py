@@ -4,18 +4,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from ucm._cli import options
+from ucm._cli.documents import Document, read_documents
 from ucm._cli.terminal import CommandError, Exit, print_json, print_table, progress, say
 from ucm._cli.units import NUMBER, counted, parse_seconds
-
-if TYPE_CHECKING:
-    from ucm._cli.documents import Document
-    from ucm._cli.users_server import UsersServer
+from ucm._cli.users_server import FAILURES, UsersServer, send_all
 
 
 class Role(enum.StrEnum):
@@ -60,9 +58,7 @@ def _request(role: Role, text: str) -> tuple[str, dict[str, Any]]:
     return "/v1/chat/completions", {"messages": [{"role": role.value, "content": text}, *rest]}
 
 
-def _send(server: "UsersServer", document: "Document", role: Role, more: dict[str, Any]) -> Outcome:
-    from ucm._cli.users_server import FAILURES
-
+def _send(server: UsersServer, document: Document, role: Role, more: dict[str, Any]) -> Outcome:
     route, body = _request(role, document.text)
     started = time.perf_counter()
     try:
@@ -131,9 +127,6 @@ def warm(
     as_json: options.Json = False,
 ) -> None:
     """Send documents to a server, so that they are cached."""
-    from ucm._cli.documents import read_documents
-    from ucm._cli.users_server import UsersServer, send_all
-
     more: dict[str, Any] = {"cache_salt": cache_salt} if cache_salt else {}
     if pin is not None:
         more["kv_transfer_params"] = {"ucm_pin": _pin_parameter(pin)}
