@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from functools import partialmethod
 from typing import Any, cast
 
 from ucm import _native
@@ -32,31 +33,20 @@ class _Handler(logging.Handler):
 class _Logger(logging.Logger):
     """With upstream's methods that log a message once, or once in ten seconds."""
 
-    def debug_once(self, message: str, *arguments: object) -> None:
-        self._once(logging.DEBUG, message, arguments)
-
-    def info_once(self, message: str, *arguments: object) -> None:
-        self._once(logging.INFO, message, arguments)
-
-    def warning_once(self, message: str, *arguments: object) -> None:
-        self._once(logging.WARNING, message, arguments)
-
-    def debug_limit(self, message: str, *arguments: object) -> None:
-        self._limited(logging.DEBUG, message, arguments)
-
-    def info_limit(self, message: str, *arguments: object) -> None:
-        self._limited(logging.INFO, message, arguments)
-
-    def warning_limit(self, message: str, *arguments: object) -> None:
-        self._limited(logging.WARNING, message, arguments)
-
-    def _once(self, level: int, message: str, arguments: tuple[object, ...]) -> None:
+    def _once(self, level: int, message: str, *arguments: object) -> None:
         if is_due(f"{message}{arguments}", period=float("inf")):
             self.log(level, message, *arguments)
 
-    def _limited(self, level: int, message: str, arguments: tuple[object, ...]) -> None:
+    def _limited(self, level: int, message: str, *arguments: object) -> None:
         if is_due(message):
             self.log(level, message, *arguments)
+
+    debug_once = partialmethod(_once, logging.DEBUG)
+    info_once = partialmethod(_once, logging.INFO)
+    warning_once = partialmethod(_once, logging.WARNING)
+    debug_limit = partialmethod(_limited, logging.DEBUG)
+    info_limit = partialmethod(_limited, logging.INFO)
+    warning_limit = partialmethod(_limited, logging.WARNING)
 
 
 def init_logger(name: str = "ucm") -> _Logger:

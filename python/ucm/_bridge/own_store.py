@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from ucm._bridge.medium import Kind, Lane, Medium, Transfer
 from ucm._bridge.settings import OwnStore
 from ucm._errors import BadInputError, StoreError
+from ucm._ids import split_ids
 from ucm._native import ID_BYTES
 from ucm.store.factory_v1 import UcmConnectorFactoryV1
 from ucm.store.ucmstore_v1 import UcmKVStoreBaseV1
@@ -34,7 +35,7 @@ Pieces = NDArray[np.uint8]
 
 def piece_ids(key: bytes, first_page: bytes, count: int) -> list[bytes]:
     stream = hashlib.shake_128(key + first_page).digest(ID_BYTES * count)
-    return [key, *(stream[at : at + ID_BYTES] for at in range(ID_BYTES, len(stream), ID_BYTES))]
+    return [key, *split_ids(stream)[1:]]
 
 
 def _ids(key: bytes, pieces: Pieces) -> list[bytes]:

@@ -40,10 +40,6 @@ def store_folders(tiers: Sequence[TierInfo]) -> list[Path]:
     return [Path(root, FORMAT_DIRECTORY) for root in roots]
 
 
-def _folders(tiers: Sequence[TierInfo]) -> list[Path]:
-    return store_folders(tiers) or [home_folder()]
-
-
 def make_home_folder() -> Path:
     folder = home_folder()
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -90,7 +86,8 @@ def _notes_in(folder: Path) -> list[Path]:
 
 
 def read_notes(tiers: Sequence[TierInfo]) -> dict[bytes, Note]:
-    paths = (path for folder in _folders(tiers) for path in _notes_in(folder))
+    folders = store_folders(tiers) or [home_folder()]
+    paths = (path for folder in folders for path in _notes_in(folder))
     return {bytes.fromhex(path.stem): note for path in paths if (note := _read(path))}
 
 

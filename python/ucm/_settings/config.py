@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 
@@ -51,42 +51,36 @@ _FROM_THE_ENGINE = {
 }
 
 
+def _in_any_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+_ANY_CASE = pydantic.BeforeValidator(_in_any_case)
+_Flag = Annotated[bool, _ANY_CASE]
+
+
 class Options(pydantic.BaseModel):
     """The top-level keys that are ours. docs/reference/settings.md explains each."""
 
     model_config = pydantic.ConfigDict(frozen=True)
 
     chunk_tokens: int = pydantic.Field(128, ge=1, le=65536)
-    hash: Literal["sha256", "md5"] = "sha256"
+    hash: Annotated[Literal["sha256", "md5"], _ANY_CASE] = "sha256"
     weights_id: str | None = pydantic.Field(None, min_length=1)
-    static_weights: bool = False
-    trust_media_uuids: bool = False
+    static_weights: _Flag = False
+    trust_media_uuids: _Flag = False
     lookup_timeout_ms: int = pydantic.Field(2000, ge=1, le=86_400_000)
     hand_off_timeout_ms: int = pydantic.Field(5000, ge=1, le=86_400_000)
     persist_token_threshold: int = pydantic.Field(0, ge=0)
     load_tokens_threshold: int = pydantic.Field(0, ge=0)
     hit_ratio: float = pydantic.Field(1, ge=0, le=1)
-    transfer_path: Literal["auto", "torch"] = "auto"
-    recompute_if_faster: bool = True
-    use_layerwise: bool = False
-    enable_metrics: bool = True
+    transfer_path: Annotated[Literal["auto", "torch"], _ANY_CASE] = "auto"
+    recompute_if_faster: _Flag = True
+    use_layerwise: _Flag = False
+    enable_metrics: _Flag = True
     metrics_config_path: str | dict[str, Any] | None = pydantic.Field(
         None, validation_alias=pydantic.AliasChoices("metrics_config", "metrics_config_path")
     )
-
-    @pydantic.field_validator(
-        "hash",
-        "transfer_path",
-        "static_weights",
-        "trust_media_uuids",
-        "recompute_if_faster",
-        "use_layerwise",
-        "enable_metrics",
-        mode="before",
-    )
-    @classmethod
-    def _in_any_case(cls, value: object) -> object:
-        return value.strip().lower() if isinstance(value, str) else value
 
 
 _TOP_KEYS = {

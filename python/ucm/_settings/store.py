@@ -135,8 +135,6 @@ def unneeded_keys(config: Mapping[str, Any]) -> set[str]:
 
 def native_settings(config: Mapping[str, Any], callers_keys: Collection[str] = ()) -> Settings:
     """Leaves out `callers_keys`, those that UCM does not need, and those without a value."""
-    if not isinstance(config, Mapping):
-        raise BadInputError(f"a store's config is a map of settings, not {config!r:.100}")
     for stage in _stages(config):
         if stage.lower() not in _BUILT_IN_TIERS and is_registered(stage):
             return own_store_settings(stage, None, config, callers_keys)

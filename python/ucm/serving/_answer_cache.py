@@ -70,7 +70,6 @@ class AnswerCache:
         embedder = load_embedder(given.embedding_model) if given.semantic else None
         self._index = AnswerIndex(given.path, given.capacity, embedder)
         weakref.finalize(self, self._index.close)
-        self._is_closed = False
 
     def __enter__(self) -> Self:
         return self
@@ -79,7 +78,6 @@ class AnswerCache:
         self.close()
 
     def close(self) -> None:
-        self._is_closed = True
         self._index.close()
 
     def put(self, prompt: str, answer: str, *, tenant: str = "", context: str = "") -> str:
@@ -96,7 +94,7 @@ class AnswerCache:
                 return hit
             hit, _ = self._index.similar(question, self._given.threshold)
         except StoreError as error:
-            if self._is_closed:
+            if self._index.is_closed:
                 raise
             warn_limited(logger, "an answer's lookup failed, and is a miss: %s", error)
             return None

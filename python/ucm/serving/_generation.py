@@ -22,6 +22,7 @@ from ucm.serving._policy import Policy
 from ucm.serving._question import Question
 
 _NO_EFFECT = {"output_kind", "stream_interval", "skip_clone"}
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 _STORED = ("index", "text", "token_ids", "cumulative_logprob", "finish_reason", "stop_reason")
 
 
@@ -40,11 +41,7 @@ def question_of(prompt: Any, params: Any, tenant: str, model: bytes | None) -> Q
     names = (name for name in params.__struct_fields__ if not name.startswith("_"))
     context = {name: getattr(params, name) for name in names if name not in _NO_EFFECT}
     rest = {"prompt": prompt} if isinstance(prompt, str) else prompt
-    if not isinstance(rest, dict) or not rest.keys() <= {
-        "prompt",
-        "prompt_token_ids",
-        "cache_salt",
-    }:
+    if not isinstance(rest, dict) or not rest.keys() <= _PROMPT_KEYS:
         return None
     rest = dict(rest)
     is_text = isinstance(rest.get("prompt"), str) and "prompt_token_ids" not in rest

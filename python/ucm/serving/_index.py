@@ -4,8 +4,6 @@ import ctypes
 import os
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -78,12 +76,12 @@ class AnswerIndex:
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._holders = 1  # each call, and the index itself until it is closed
-        self._is_closed = False
+        self.is_closed = False
 
     def close(self) -> None:
         """Does not wait: the last call that is under way closes the file."""
         with self._lock:
-            was_closed, self._is_closed = self._is_closed, True
+            was_closed, self.is_closed = self.is_closed, True
         if not was_closed and self._process == os.getpid():
             self._release()
 
@@ -147,19 +145,14 @@ class AnswerIndex:
         return native
 
     def _call(self, function: Any, *arguments: object) -> int:
-        with self._held():
-            return _native.check(function(self._handle, *arguments))
-
-    @contextmanager
-    def _held(self) -> Iterator[None]:
         if self._process != os.getpid():
             raise StoreError("an answer cache does not survive a fork: open it in this process")
         with self._lock:
-            if self._is_closed:
+            if self.is_closed:
                 raise StoreError("the answer cache is closed")
             self._holders += 1
         try:
-            yield
+            return _native.check(function(self._handle, *arguments))
         finally:
             self._release()
 

@@ -104,8 +104,7 @@ class Kernels(ABC):
         """By the queries and the table as they are now. A row that does not pick has its scores
         in host memory, which on a GPU is pinned."""
 
-    @abstractmethod
-    def wait_for_scores(self) -> None:
+    def wait_for_scores(self) -> None:  # noqa: B027
         """Those of `select`, to be read on the host."""
 
     def close(self) -> None:  # noqa: B027
@@ -143,9 +142,6 @@ class HostKernels(Kernels):
         rows = [row._replace(queries=row.queries.clone()) for row in batch.rows]
         frozen = replace(batch, rows=rows, table=batch.table.clone())
         return self._retrieval.submit(self._select_alone, frozen, layers)
-
-    def wait_for_scores(self) -> None:
-        pass
 
     def close(self) -> None:
         self._retrieval.shutdown()

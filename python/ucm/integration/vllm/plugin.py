@@ -19,13 +19,6 @@ def register() -> None:
     api_server.before_configuring(_prepare)
 
 
-def _reclaim_shared_memory(store_settings: Any) -> None:
-    """vLLM's executor asks for shared memory before any store opens."""
-    from ucm._shared_memory import pool_directory, reclaim_pools
-
-    reclaim_pools(pool_directory(store_settings))
-
-
 def _prepare(engine_args: Any) -> None:
     """An engine that does not use UCM imports no more of it."""
     transfer = engine_args.kv_transfer_config
@@ -34,13 +27,15 @@ def _prepare(engine_args: Any) -> None:
     # It checks vLLM. Here that happens once, and before any weights are loaded.
     importlib.import_module("ucm.integration.vllm.ucm_connector")
     from ucm._settings.config import read_config
+    from ucm._shared_memory import pool_directory, reclaim_pools
     from ucm.integration.vllm._engine.start_up import stopping_start_up
 
     # vLLM's default fails the request. Inside a MultiConnector, UCM sees only its own config.
     fields_of(transfer)["kv_load_failure_policy"] = "recompute"
     with stopping_start_up():
         config = read_config(given)
-        _reclaim_shared_memory(config.store)
+        # vLLM's executor asks for shared memory before any store opens.
+        reclaim_pools(pool_directory(config.store))
         if settings := config.serving:
             from ucm.integration.vllm._serving import drafts
             from ucm.serving._answers import load_models

@@ -39,12 +39,9 @@ class Responder:
                 metrics = collector.metrics
                 self._more_headers = _cache_headers(metrics)
                 self._own_id = None if metrics["cache"] in ("miss", "bypass") else reply_id
-            await self._pass_on(outputs.pieces, is_last=outputs.finished)
+            await self.send_chunks(outputs.pieces, is_last=outputs.finished)
             if outputs.finished:
                 return
-
-    async def finish(self, pieces: list[Piece]) -> None:
-        await self._pass_on(pieces, is_last=True)
 
     async def json(self, value: object, status: int = 200) -> None:
         headers = [(b"content-type", JSON)]
@@ -59,9 +56,9 @@ class Responder:
         if self._head is None:
             await self.json(error, status.value)
         else:
-            await self.finish([replies.event(error), replies.DONE])
+            await self.send_chunks([replies.event(error), replies.DONE])
 
-    async def _pass_on(self, pieces: list[Piece], is_last: bool) -> None:
+    async def send_chunks(self, pieces: list[Piece], is_last: bool = True) -> None:
         if pieces and isinstance(head := pieces[0], Head):
             self._head = head = Head(head.status, [*head.headers, *self._more_headers])
             if not head.is_stream:
