@@ -3,11 +3,17 @@ from typing import Any
 from ucm.store._registry import Registry
 from ucm.store.ucmstore import UcmKVStoreBase
 
+_BUILT_IN = {
+    "UcmNfsStore": ("ucm.store.nfsstore.nfsstore_connector", "UcmNfsStore"),
+    "UcmPcStore": ("ucm.store.pcstore.pcstore_connector", "UcmPcStore"),
+    "UcmMooncakeStore": ("ucm.store.mooncakestore.mooncake_connector", "UcmMooncakeStore"),
+}
+
 
 class UcmConnectorFactory:
     """Makes V0 stores by name."""
 
-    _registry = Registry[UcmKVStoreBase](UcmKVStoreBase)
+    _registry = Registry[UcmKVStoreBase](UcmKVStoreBase, _BUILT_IN)
 
     @classmethod
     def register_connector(cls, name: str, module_path: str, class_name: str) -> None:
@@ -16,14 +22,3 @@ class UcmConnectorFactory:
     @classmethod
     def create_connector(cls, connector_name: str, config: dict[str, Any]) -> UcmKVStoreBase:
         return cls._registry.create(connector_name, config)
-
-
-UcmConnectorFactory.register_connector(
-    "UcmNfsStore", "ucm.store.nfsstore.nfsstore_connector", "UcmNfsStore"
-)
-UcmConnectorFactory.register_connector(
-    "UcmPcStore", "ucm.store.pcstore.pcstore_connector", "UcmPcStore"
-)
-UcmConnectorFactory.register_connector(
-    "UcmMooncakeStore", "ucm.store.mooncakestore.mooncake_connector", "UcmMooncakeStore"
-)

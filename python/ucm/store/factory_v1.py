@@ -5,11 +5,17 @@ from ucm.store.ucmstore_v1 import UcmKVStoreBaseV1
 
 __all__ = ["UcmConnectorFactoryV1", "UcmKVStoreBaseV1"]
 
+_BUILT_IN = {
+    "UcmPipelineStore": ("ucm.store.pipeline.connector", "UcmPipelineStore"),
+    "UcmNfsStore": ("ucm.store.pcstore.pcstore_connector_v1", "UcmPcStoreV1"),
+    "UcmMooncakeStore": ("ucm.store.mooncakestore.mooncake_connector_v1", "UcmMooncakeStoreV1"),
+}
+
 
 class UcmConnectorFactoryV1:
     """Makes V1 stores by name."""
 
-    _registry = Registry[UcmKVStoreBaseV1](UcmKVStoreBaseV1)
+    _registry = Registry[UcmKVStoreBaseV1](UcmKVStoreBaseV1, _BUILT_IN)
 
     @classmethod
     def register_connector(cls, name: str, module_path: str, class_name: str) -> None:
@@ -21,14 +27,3 @@ class UcmConnectorFactoryV1:
     ) -> UcmKVStoreBaseV1:
         """With `module_path`, the name is that of a class in that module."""
         return cls._registry.create(connector_name, config, module_path)
-
-
-UcmConnectorFactoryV1.register_connector(
-    "UcmPipelineStore", "ucm.store.pipeline.connector", "UcmPipelineStore"
-)
-UcmConnectorFactoryV1.register_connector(
-    "UcmNfsStore", "ucm.store.pcstore.pcstore_connector_v1", "UcmPcStoreV1"
-)
-UcmConnectorFactoryV1.register_connector(
-    "UcmMooncakeStore", "ucm.store.mooncakestore.mooncake_connector_v1", "UcmMooncakeStoreV1"
-)

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm._core import Blocks, Layout, Memory
 from ucm._errors import BadInputError, StoreError
 from ucm._ids import namespace
 from ucm.logger import init_logger
-from ucm.store._views.view import Start, View, as_integers, as_list
+from ucm.store._views.view import Batch, Start, View, as_integers, as_list
 from ucm.store.ucmstore import Task, UcmKVStoreBase
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ logger = init_logger(__name__)
 OWN_KEYS = {"role", "device", "kv_block_size", "io_size"}
 
 
-class Pieces(NamedTuple):
+class Ranges(NamedTuple):
     """The parallel lists of a transfer."""
 
     block_ids: list[str]
@@ -31,16 +30,16 @@ class Pieces(NamedTuple):
     sizes: list[int]
 
 
-def _pieces(
+def _ranges(
     block_ids: Sequence[str], offset: Sequence[int], address: Sequence[int], size: Sequence[int]
-) -> Pieces:
+) -> Ranges:
     block_ids = as_list(block_ids, "block ids")
     addresses = as_integers(as_list(address, "addresses"), "addresses")
     offsets = as_integers(as_list(offset, "offsets"), "offsets")
     sizes = as_integers(as_list(size, "sizes"), "sizes")
     if not (len(block_ids),) == offsets.shape == addresses.shape == sizes.shape:
         raise BadInputError("block ids, offsets, addresses and sizes must be equally many")
-    return Pieces(block_ids, offsets.tolist(), addresses, sizes.tolist())
+    return Ranges(block_ids, offsets.tolist(), addresses, sizes.tolist())
 
 
 def native_ids(block_ids: Sequence[str]) -> list[bytes]:
@@ -80,7 +79,8 @@ class V0Store(UcmKVStoreBase):
         dst_addr: Sequence[int],
         size: Sequence[int],
     ) -> Task:
-        return self._start(self._view.store.load, _pieces(block_ids, offset, dst_addr, size), None)
+        ranges = _ranges(block_ids, offset, dst_addr, size)
+        return self._view.start(self._view.store.load, self._batches(ranges))
 
     def dump_data(
         self,
@@ -89,7 +89,8 @@ class V0Store(UcmKVStoreBase):
         src_addr: Sequence[int],
         size: Sequence[int],
     ) -> Task:
-        return self._start(self._view.store.dump, _pieces(block_ids, offset, src_addr, size), None)
+        ranges = _ranges(block_ids, offset, src_addr, size)
+        return self._view.start(self._view.store.dump, self._batches(ranges))
 
     def wait(self, task: Task) -> int:
         try:
@@ -110,10 +111,7 @@ class V0Store(UcmKVStoreBase):
         self._view.store.close()
 
     @abstractmethod
-    def _batches(self, pieces: Pieces) -> Iterator[tuple[Layout, Blocks, Memory]]: ...
-
-    def _start(self, start: Start, pieces: Pieces, keep: object) -> Task:
-        return self._view.start_each(start, self._batches(pieces), keep)
+    def _batches(self, ranges: Ranges) -> Iterator[Batch]: ...
 
     def _start_with_tensors(
         self,
@@ -124,5 +122,5 @@ class V0Store(UcmKVStoreBase):
     ) -> Task:
         tensors = as_list(tensors, "tensors")
         addresses = [self._view.address_of(tensor) for tensor in tensors]
-        sizes = [tensor.nbytes for tensor in tensors]
-        return self._start(start, _pieces(block_ids, offset, addresses, sizes), tensors)
+        ranges = _ranges(block_ids, offset, addresses, [tensor.nbytes for tensor in tensors])
+        return self._view.start(start, self._batches(ranges), keep=tensors)

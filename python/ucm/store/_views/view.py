@@ -27,6 +27,7 @@ logger = init_logger(__name__)
 _ERRORS = {-errno.ENOENT: StoreNotFoundError, -errno.ETIMEDOUT: StoreUnhealthyError}
 
 Item = TypeVar("Item")
+Batch = tuple[Layout, Blocks, Memory]
 Start = Callable[[Layout, Blocks, Memory], _core.Task]
 
 
@@ -139,14 +140,8 @@ class View:
             return 0
         return int(torch.cuda.current_stream(self._device_id).cuda_stream)
 
-    def start(
-        self, start: Start, batches: Iterable[tuple[Blocks, Memory]], keep: object
-    ) -> ViewTask:
-        return self.start_each(start, ((self.layout, *batch) for batch in batches), keep)
-
-    def start_each(
-        self, start: Start, batches: Iterable[tuple[Layout, Blocks, Memory]], keep: object
-    ) -> ViewTask:
+    def start(self, start: Start, batches: Iterable[Batch], keep: object = None) -> ViewTask:
+        """`keep` stays alive until the task has ended."""
         parts = [
             start(layout, blocks, replace(memory, owner=keep))
             for layout, blocks, memory in list(batches)

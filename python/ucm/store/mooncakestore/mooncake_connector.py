@@ -4,8 +4,8 @@ from typing import Any
 from ucm._core import Blocks, Layout, Memory
 from ucm._errors import BadInputError
 from ucm._ids import namespace
-from ucm.store._views.v0 import OWN_KEYS, Pieces, V0Store, native_ids
-from ucm.store._views.view import View, ViewTask, accelerator_or_host, whole_number
+from ucm.store._views.v0 import OWN_KEYS, Ranges, V0Store, native_ids
+from ucm.store._views.view import Batch, View, ViewTask, accelerator_or_host, whole_number
 
 MooncakeTask = ViewTask
 
@@ -45,16 +45,16 @@ class UcmMooncakeStore(V0Store):
     def shutdown(self) -> None:
         self.close()
 
-    def _batches(self, pieces: Pieces) -> Iterator[tuple[Layout, Blocks, Memory]]:
+    def _batches(self, ranges: Ranges) -> Iterator[Batch]:
         """One for each size."""
         if not self._moves_kv:
             raise BadInputError("this store is for lookups alone: set role to worker")
-        ids = list(map(_piece_id, native_ids(pieces.block_ids), pieces.offsets))
+        ids = list(map(_piece_id, native_ids(ranges.block_ids), ranges.offsets))
         rows_by_size: dict[int, list[int]] = {}
-        for row, size in enumerate(pieces.sizes):
+        for row, size in enumerate(ranges.sizes):
             rows_by_size.setdefault(size, []).append(row)
         for size, rows in rows_by_size.items():
             if size not in self._layouts:
                 self._layouts[size] = Layout([[size]])
-            memory = Memory(pieces.addresses[rows], stream=self._view.stream())
+            memory = Memory(ranges.addresses[rows], stream=self._view.stream())
             yield self._layouts[size], Blocks(b"".join(ids[row] for row in rows)), memory

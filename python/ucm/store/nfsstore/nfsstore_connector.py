@@ -8,8 +8,8 @@ from ucm._core import Blocks, Layout, Memory
 from ucm._errors import BadInputError
 from ucm._native import MAX_SHARDS
 from ucm._settings.store import NFS_STORE_PIPELINE
-from ucm.store._views.v0 import OWN_KEYS, Pieces, V0Store, native_ids
-from ucm.store._views.view import View, ViewTask, accelerator_or_host, whole_number
+from ucm.store._views.v0 import OWN_KEYS, Ranges, V0Store, native_ids
+from ucm.store._views.view import Batch, View, ViewTask, accelerator_or_host, whole_number
 
 NfsTask = ViewTask
 
@@ -63,15 +63,15 @@ class UcmNfsStore(V0Store):
             partial = [block for block, whole in zip(ids, stored, strict=True) if not whole]
             store.remove(layout, Blocks(b"".join(partial))).finish()
 
-    def _batches(self, pieces: Pieces) -> Iterator[tuple[Layout, Blocks, Memory]]:
+    def _batches(self, ranges: Ranges) -> Iterator[Batch]:
         """One for each range of bytes that is named."""
         shards = self._view.layout.shards
         if not shards:
             raise BadInputError("this store is for lookups alone: set role to worker")
-        piece, ids = shards[0][0], native_ids(pieces.block_ids)
+        piece, ids = shards[0][0], native_ids(ranges.block_ids)
         block_bytes = piece * (len(shards) - 1)
         rows_by_range: dict[tuple[int, int], list[int]] = {}
-        for row, (start, length) in enumerate(zip(pieces.offsets, pieces.sizes, strict=True)):
+        for row, (start, length) in enumerate(zip(ranges.offsets, ranges.sizes, strict=True)):
             if start % piece or length % piece or not start < start + length <= block_bytes:
                 raise BadInputError(
                     f"{length} bytes at offset {start} are not whole pieces of io_size ({piece}) "
@@ -79,6 +79,6 @@ class UcmNfsStore(V0Store):
                 )
             rows_by_range.setdefault((start, length), []).append(row)
         for (start, length), rows in rows_by_range.items():
-            addresses = pieces.addresses[rows, None] + np.arange(0, length, piece, np.uint64)
+            addresses = ranges.addresses[rows, None] + np.arange(0, length, piece, np.uint64)
             memory = Memory(addresses, start // piece, length // piece, self._view.stream())
             yield self._view.layout, Blocks(b"".join(ids[row] for row in rows)), memory

@@ -9,6 +9,7 @@ from ucm._errors import BadInputError
 from ucm._native import ID_BYTES, MAX_SEGMENTS, MAX_SHARDS
 from ucm._settings.store import with_our_pipeline
 from ucm.store._views.view import (
+    Batch,
     Start,
     View,
     ViewTask,
@@ -141,7 +142,8 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
     def load_data(
         self, block_ids: Sequence[bytes], shard_index: Sequence[int], dst_addr: _Addresses
     ) -> Task:
-        return self._start(self._view.store.load, block_ids, shard_index, dst_addr)
+        batches = self._batches(block_ids, shard_index, dst_addr)
+        return self._view.start(self._view.store.load, batches)
 
     def dump_data(
         self,
@@ -153,8 +155,8 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
         event = as_integers([prerequisite_handle or 0], "prerequisite_handle")
         if event.ndim != 1:
             raise BadInputError("prerequisite_handle is one event's handle, or 0")
-        start = self._view.store.dump
-        return self._start(start, block_ids, shard_index, src_addr, event=int(event[0]))
+        batches = self._batches(block_ids, shard_index, src_addr, int(event[0]))
+        return self._view.start(self._view.store.dump, batches)
 
     def wait(self, task: Task) -> None:
         self._view.finish(task)
@@ -182,29 +184,18 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
         tensors = [as_list(row, "a row of tensors") for row in as_list(given, "tensors")]
         rows = [[self._view.address_of(tensor) for tensor in row] for row in tensors]
         for row in tensors:
-            for place, tensor in enumerate(row):
-                if tensor.nbytes != (size := sizes[place % len(sizes)]):
+            for index, tensor in enumerate(row):
+                if tensor.nbytes != (size := sizes[index % len(sizes)]):
                     raise BadInputError(
                         f"a tensor has {tensor.nbytes} bytes, not tensor_size's {size}"
                     )
-        return self._start(start, block_ids, shard_index, rows, keep=tensors)
-
-    def _start(
-        self,
-        start: Start,
-        block_ids: Sequence[bytes],
-        shard_index: Sequence[int],
-        rows: _Addresses,
-        event: int = 0,
-        keep: object = None,
-    ) -> Task:
-        return self._view.start(start, self._batches(block_ids, shard_index, rows, event), keep)
+        return self._view.start(start, self._batches(block_ids, shard_index, rows), keep=tensors)
 
     def _batches(
-        self, block_ids: Sequence[bytes], shard_index: Sequence[int], rows: _Addresses, event: int
-    ) -> Iterator[tuple[Blocks, Memory]]:
+        self, given: Sequence[bytes], shard_index: Sequence[int], rows: _Addresses, event: int = 0
+    ) -> Iterator[Batch]:
         """One for each shard that is named; or just one, if the rows cover whole blocks."""
-        shards, ids, stream = self._shards(), _joined(block_ids), self._view.stream()
+        shards, ids, stream = self._shards(), _joined(given), self._view.stream()
         addresses = as_integers(rows, "addresses")
         if not ids and not addresses.size:
             return
@@ -212,7 +203,7 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
         if addresses.ndim != 2 or len(addresses) != count:
             raise BadInputError(f"{count} block ids need as many rows of addresses")
         if addresses.shape[1] == sum(map(len, shards)):
-            yield Blocks(ids), Memory(addresses, stream=stream, event=event)
+            yield self._view.layout, Blocks(ids), Memory(addresses, stream=stream, event=event)
             return
         indexes = as_integers(shard_index, "shard_index")
         if indexes.shape != (count,) or indexes.max() >= len(shards):
@@ -221,4 +212,4 @@ class UcmPipelineStore(UcmKVStoreBaseV1):
         for shard in np.unique(indexes):
             chosen = indexes == shard
             memory = Memory(addresses[chosen], int(shard), 1, stream, event)
-            yield Blocks(id_rows[chosen].tobytes()), memory
+            yield self._view.layout, Blocks(id_rows[chosen].tobytes()), memory
