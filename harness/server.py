@@ -4,15 +4,16 @@ import contextlib
 import re
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from ucm._cli.local_server import ENVIRONMENT as ENVIRONMENT
+from ucm._cli.local_server import LOAD_LINE, LocalServer, served_by_tier
 from ucm._cli.local_server import SMALL_MODEL as SMALL_MODEL
 from ucm._cli.local_server import VLLM as VLLM
-from ucm._cli.local_server import LocalServer
 from ucm._cli.local_server import Lookup as Lookup
 from ucm._cli.local_server import Service as Service
 from ucm._cli.local_server import StartError as StartError
@@ -22,7 +23,20 @@ from ucm._cli.local_server import quick_flags as quick_flags
 from ucm._cli.local_server import ucm_flags as ucm_flags
 
 
+@dataclass(frozen=True)
+class Load:
+    """One rank's load."""
+
+    request_id: str
+    served: dict[str, int]  # blocks, by tier
+    failed: bool
+
+
 class Server(LocalServer):
+    def loads(self) -> list[Load]:
+        lines = re.findall(LOAD_LINE, self.log())
+        return [Load(name, served_by_tier(tiers), "then failed" in tiers) for name, tiers in lines]
+
     @contextlib.contextmanager
     def abandoning(self, route: str, body: Mapping[str, Any]) -> Iterator[None]:
         """Sends a request, and hangs up on leaving the `with`."""

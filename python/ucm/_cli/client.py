@@ -21,13 +21,10 @@ class RefusalError(RuntimeError):
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self._address = urlsplit(url)
+        self.url = self._address.geturl()
         self._headers = {"Content-Type": "application/json", "Connection": "close"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
-
-    @property
-    def url(self) -> str:
-        return self._address.geturl()
 
     def get(self, route: str) -> Any:
         with self._request("GET", route, None) as response:
@@ -45,17 +42,13 @@ class Client:
             raise RuntimeError(f"{route} sent no token")
         return pieces[0][0] - started, "".join(text for _, text in pieces)
 
-    def pieces(
-        self, route: str, body: Mapping[str, Any]
-    ) -> Generator[tuple[float, str], None, None]:
+    def pieces(self, route: str, body: Mapping[str, Any]) -> Generator[tuple[float, str]]:
         """Each piece of a streamed answer, and the `time.perf_counter` at which it came."""
         for came, event in self.events(route, body):
             choice = event["choices"][0]
             yield came, choice.get("text") or choice.get("delta", {}).get("content") or ""
 
-    def events(
-        self, route: str, body: Mapping[str, Any]
-    ) -> Generator[tuple[float, Any], None, None]:
+    def events(self, route: str, body: Mapping[str, Any]) -> Generator[tuple[float, Any]]:
         with self._request("POST", route, {**body, "stream": True}) as response:
             for line in response:
                 if line.startswith(b"data: {"):

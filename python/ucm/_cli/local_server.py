@@ -24,7 +24,7 @@ _BESIDE_PYTHON = Path(sys.executable).with_name("vllm")  # which is sure to have
 VLLM = _BESIDE_PYTHON if _BESIDE_PYTHON.exists() else Path(shutil.which("vllm") or _BESIDE_PYTHON)
 _START_SECONDS = 900
 _LOOKUP_LINE = r"request_id: (\S+), total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
-_LOAD_LINE = r"request_id: (\S+), loaded blocks in [\d.]+ ms: (.*)"
+LOAD_LINE = r"request_id: (\S+), loaded blocks in [\d.]+ ms: (.*)"
 _EXCEPTION_LINE = r"(?m)^(?:\(.*?\) )?(?:ERROR .*?\] )?([\w.]*(?:Error|Exception): .*)"
 
 ENVIRONMENT = {
@@ -84,17 +84,9 @@ class Lookup:
     external: int
 
 
-@dataclass(frozen=True)
-class Load:
-    """One rank's load."""
-
-    request_id: str
-    served: dict[str, int]  # blocks, by tier
-    failed: bool
-
-
-def _served(tiers: str) -> dict[str, int]:
-    return {tier: int(count) for tier, count in re.findall(r"(\w+) ([1-9]\d*)", tiers)}
+def served_by_tier(line: str) -> dict[str, int]:
+    """The blocks that each tier served, leaving out those that served none."""
+    return {tier: int(count) for tier, count in re.findall(r"(\w+) ([1-9]\d*)", line)}
 
 
 def free_port() -> int:
@@ -110,32 +102,26 @@ class Service(Client):
         self, name: str, command: Sequence[str | Path], log: Path, environment: Mapping[str, str]
     ) -> None:
         self._name = name
-        self._port = free_port()
+        self.port = free_port()
         self._log = log
-        super().__init__(f"http://127.0.0.1:{self._port}")
+        super().__init__(f"http://127.0.0.1:{self.port}")
         with log.open("wb") as output:
             self._process = subprocess.Popen(
-                [*command, "--host", "127.0.0.1", "--port", str(self._port)],
+                [*command, "--host", "127.0.0.1", "--port", str(self.port)],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self.pid = self._process.pid
+        self._is_killed = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    @property
-    def port(self) -> int:
-        return self._port
 
     def stop(self) -> None:
         self._process.terminate()
@@ -144,10 +130,10 @@ class Service(Client):
         self.kill()
 
     def kill(self) -> None:
-        if self._port:
-            self._port = 0  # once: the group's number may be another's later
+        if not self._is_killed:
+            self._is_killed = True  # once: the group's number may be another's later
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
 
     def log(self) -> str:
@@ -183,10 +169,6 @@ class LocalServer(Service):
     def last_lookup(self) -> Lookup:
         return self.lookups()[-1]
 
-    def loads(self) -> list[Load]:
-        lines = re.findall(_LOAD_LINE, self.log())
-        return [Load(name, _served(tiers), "then failed" in tiers) for name, tiers in lines]
-
     def last_load(self) -> dict[str, int]:
-        """The blocks that each tier served, leaving out those that served none."""
-        return self.loads()[-1].served
+        _, tiers = re.findall(LOAD_LINE, self.log())[-1]
+        return served_by_tier(tiers)

@@ -1,10 +1,9 @@
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 POOLS = "/dev/shm"
@@ -31,15 +30,6 @@ class Workspace:
         }
         return {"ucm_connectors": [entry]}
 
-    def files(self) -> list[Path]:
-        """Records and temporary files. Unlike a glob, a walk survives a bucket's removal."""
-        root = self.disk / "ucm-v1"
-        buckets = (each for each in os.walk(root) if Path(each[0]).parent == root)
-        return sorted(Path(bucket, name) for bucket, _, names in buckets for name in names)
-
-    def records(self) -> list[Path]:
-        return [file for file in self.files() if not file.suffix]
-
     def remove_pool(self) -> None:
         """A pool can outlive its server, and would hide a disk tier that does not work."""
         for pool in self.pools.iterdir():
@@ -48,10 +38,7 @@ class Workspace:
 
 @contextmanager
 def temporary_workspace() -> Iterator[Workspace]:
+    folder_in = partial(TemporaryDirectory, prefix="ucm-", ignore_cleanup_errors=True)
     # /var/tmp, because /tmp is often memory too.
-    made = [Path(tempfile.mkdtemp(prefix="ucm-", dir=place)) for place in ("/var/tmp", POOLS)]
-    try:
-        yield Workspace(*made)
-    finally:
-        for directory in made:
-            shutil.rmtree(directory, ignore_errors=True)
+    with folder_in(dir="/var/tmp") as root, folder_in(dir=POOLS) as pools:
+        yield Workspace(Path(root), Path(pools))
