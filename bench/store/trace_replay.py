@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from bench.common.figures import Figure, markdown_table
@@ -21,11 +22,13 @@ def measure(
     trace: Path, percents: Sequence[int] = _PERCENTS, *, wall_clock: bool = False
 ) -> list[Figure]:
     requests = read_trace(trace)
+    if wall_clock:
+        requests = [replace(each, milliseconds=None) for each in requests]
     references = sum(len(request.blocks) for request in requests)
     distinct = distinct_blocks(requests)
     figures = []
     for percent in percents:
-        point = replay(requests, max(distinct * percent // 100, 1), wall_clock=wall_clock)
+        point = replay(requests, max(distinct * percent // 100, 1))
         hits, lru = point.hits, point.lru_hits
         points = 100 * (hits - lru) / references
         name = f"Hits against LRU, {trace.stem} at {percent}% capacity"

@@ -15,8 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ucm import _native
-from ucm._bridge.bridge import LaneThread
-from ucm._bridge.media import start_bridges
+from ucm._bridge.bridge import LaneThread, start_bridges
 from ucm._errors import BadInputError, StoreError
 from ucm._native import ID_BYTES
 

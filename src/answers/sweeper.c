@@ -69,8 +69,7 @@ void ucm_sweeper_stop(struct ucm_sweeper *sweeper)
     sweeper->is_stopped = true;
     pthread_cond_signal(&sweeper->stopped);
     pthread_mutex_unlock(&sweeper->lock);
-    if (sweeper->thread)
-        ucm_thread_pool_free(sweeper->thread);
+    ucm_thread_pool_free(sweeper->thread);
     if (sweeper->entries)
         ucm_entries_close(sweeper->entries);
     pthread_cond_destroy(&sweeper->stopped);

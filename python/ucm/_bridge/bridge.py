@@ -1,14 +1,26 @@
-"""The threads that take a bridge's requests to its medium."""
+"""The bridges that a store's settings ask for, and the threads that serve their requests."""
 
 import ctypes
 import errno
 import os
 import threading
+import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 
 from ucm import _native
 from ucm._bridge.medium import Kind, Lane, Medium, Transfer
+from ucm._bridge.mooncake import Mooncake
+from ucm._bridge.own_store import PiecesInStore
+from ucm._bridge.settings import (
+    CHECK_ONLY_KEY,
+    MOONCAKE_KEYS,
+    OWN_STORE_KEY,
+    MooncakeOptions,
+    OwnStore,
+)
 from ucm._errors import BadInputError
 from ucm._ids import namespace, split_ids
 from ucm._native import BridgeRequest
@@ -100,3 +112,24 @@ class Bridge:
                 _fail(medium, requests, error)
             finally:
                 _native.bridge_answer(self._handle, taken, count)
+
+
+def _media(settings: dict[str, str]) -> Iterable[Medium]:
+    stages = [stage.strip().lower() for stage in settings.get("store_pipeline", "").split("|")]
+    moves_kv = settings.get("device", "").strip().lower() != "none"
+    connects = CHECK_ONLY_KEY not in settings
+    if "mooncake" in stages:
+        options = MooncakeOptions.read(settings)
+        yield Mooncake(options if moves_kv else replace(options, global_segment_size=0), connects)
+    own = settings.get(OWN_STORE_KEY)
+    if isinstance(own, OwnStore) and own.lower() in stages:
+        yield PiecesInStore(own, moves_kv, settings.get("device_id", "0"), connects)
+
+
+def start_bridges(given: Iterable[tuple[str, str]], ends: ExitStack) -> list[tuple[str, str]]:
+    """Returns the settings for the C library."""
+    settings, bridge_id = list(given), uuid.uuid4().hex
+    for medium in _media(dict(settings)):
+        ends.callback(Bridge(bridge_id, medium).end)
+    ours = {*MOONCAKE_KEYS, CHECK_ONLY_KEY}
+    return [*(each for each in settings if each[0] not in ours), ("bridge_id", bridge_id)]

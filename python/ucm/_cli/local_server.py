@@ -163,11 +163,9 @@ class LocalServer(Service):
         program: Sequence[str | Path] = [vllm] if isinstance(vllm, Path) else vllm
         super().__init__("vLLM", [*program, "serve", model, *flags], log, environment)
 
-    def lookups(self) -> list[Lookup]:
-        return [Lookup(*map(int, line[1:])) for line in re.findall(_LOOKUP_LINE, self.log())]
-
     def last_lookup(self) -> Lookup:
-        return self.lookups()[-1]
+        _, *blocks = re.findall(_LOOKUP_LINE, self.log())[-1]
+        return Lookup(*map(int, blocks))
 
     def last_load(self) -> dict[str, int]:
         _, tiers = re.findall(LOAD_LINE, self.log())[-1]

@@ -102,20 +102,15 @@ def _fit_cache(workspace: Workspace, layout: Layout, records: int) -> tuple[int,
 
 
 def replay(
-    requests: Sequence[Request],
-    records: int,
-    *,
-    wall_clock: bool = False,
-    advance: Callable[[], None] = lambda: None,
+    requests: Sequence[Request], records: int, advance: Callable[[], None] = lambda: None
 ) -> Point:
     """Through a Cache of about this many records. LRU gets exactly as many as that has."""
     layout = Layout([[_BLOCK_BYTES]])
-    times = [0] * len(requests) if wall_clock else _times(requests)
     hits = 0
     with temporary_workspace() as workspace:
         budget, capacity = _fit_cache(workspace, layout, records)
         with closing(_open_cache(workspace, budget)) as store:
-            for request, used_at_ns in zip(requests, times, strict=True):
+            for request, used_at_ns in zip(requests, _times(requests), strict=True):
                 hits += _request(store, layout, request.blocks, used_at_ns) if request.blocks else 0
                 advance()
     return Point(capacity, hits, lru_hits(requests, capacity))

@@ -29,6 +29,11 @@ def _in_words(view: torch.Tensor) -> torch.Tensor:
     return view if any(size % _WORD.itemsize for size in sizes) else view.view(_WORD)
 
 
+def _one_behind(rounds: Iterator[Any]) -> Iterator[Any]:
+    """Gives each only once the next has started, so that the two overlap."""
+    return (earlier for earlier, _ in itertools.pairwise(itertools.chain(rounds, [None])))
+
+
 class _Packing:
     """How a round of a share's blocks lies in a buffer: by segment, a row for each block."""
 
@@ -137,7 +142,11 @@ class _Lane:
         self._thread.shutdown()
 
     def load(self, store: Store, job: _Job) -> None:
-        def scatter(task: Task, span: slice, host: torch.Tensor) -> None:
+        started = (
+            (job.start(store.load, blocks, memory), span, host)
+            for span, blocks, host, memory in self._rounds(job)
+        )
+        for task, span, host in _one_behind(started):
             results = task.results()
             loaded = np.flatnonzero(results >= 0)
             index = self._index(job.block_ids[span][loaded])
@@ -148,22 +157,13 @@ class _Lane:
             self._drain()
             job.outcome[span] = results
 
-        previous = None
-        for span, blocks, host, memory in self._rounds(job):
-            current = (job.start(store.load, blocks, memory), span, host)
-            if previous:
-                scatter(*previous)
-            previous = current
-        if previous:
-            scatter(*previous)
-
     def dump(self, store: Store, job: _Job) -> None:
-        def conclude(span: slice, task: Task) -> None:
+        for span, task in _one_behind(self._start_dumps(store, job)):
             job.outcome[span] = task.results()
             if job.blocks.hand_off and -errno.ETIMEDOUT in job.outcome[span]:
                 self._hand_off_timed_out = time.monotonic()
 
-        previous = None
+    def _start_dumps(self, store: Store, job: _Job) -> Iterator[tuple[slice, Task]]:
         for span, blocks, host, memory in self._rounds(job):
             if job.submitted < self._hand_off_timed_out:
                 break  # or each round in the queue would hold its blocks for a deadline of its own
@@ -172,12 +172,7 @@ class _Lane:
                 torch.index_select(pages, 0, index, out=staged)
             host.copy_(self._staging[: len(host)], non_blocking=True)
             self._drain()
-            current = (span, job.start(store.dump, blocks, memory))
-            if previous:
-                conclude(*previous)
-            previous = current
-        if previous:
-            conclude(*previous)
+            yield span, job.start(store.dump, blocks, memory)
 
     def _run(self, work: Callable[[Store, _Job], None], store: Store, job: _Job) -> None:
         try:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-import threading
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -68,22 +68,26 @@ def purge_answers(file: Path, used_before_ns: int) -> int:
     return _native.check(_native.answers_purge(os.fsencode(file), used_before_ns))
 
 
+def _close(address: int | None, opener: int) -> None:
+    if os.getpid() == opener:
+        _native.answers_close(address)
+
+
 class AnswerIndex:
     def __init__(self, path: Path, capacity: int, embedder: Embedder | None) -> None:
-        self._embedder = embedder
-        self._handle = ctypes.c_void_p()
-        _native.check(_native.answers_open(os.fsencode(answers_file(path)), capacity, self._handle))
-        self._process = os.getpid()
-        self._lock = threading.Lock()
-        self._holders = 1  # each call, and the index itself until it is closed
-        self.is_closed = False
+        self._embedder, self._process = embedder, os.getpid()
+        handle = ctypes.c_void_p()
+        _native.check(_native.answers_open(os.fsencode(answers_file(path)), capacity, handle))
+        weakref.finalize(handle, _close, handle.value, self._process).atexit = False
+        self._handle: ctypes.c_void_p | None = handle
+
+    @property
+    def is_closed(self) -> bool:
+        return self._handle is None
 
     def close(self) -> None:
-        """Does not wait: the last call that is under way closes the file."""
-        with self._lock:
-            was_closed, self.is_closed = self.is_closed, True
-        if not was_closed and self._process == os.getpid():
-            self._release()
+        """Does not wait: the file closes once no call that is under way holds its handle."""
+        self._handle = None
 
     def embed(self, question: Question) -> bool:
         """Whether the question has a vector now. Without one it can still hit exactly."""
@@ -147,18 +151,9 @@ class AnswerIndex:
     def _call(self, function: Any, *arguments: object) -> int:
         if self._process != os.getpid():
             raise StoreError("an answer cache does not survive a fork: open it in this process")
-        with self._lock:
-            if self.is_closed:
-                raise StoreError("the answer cache is closed")
-            self._holders += 1
+        if (handle := self._handle) is None:
+            raise StoreError("the answer cache is closed")
         try:
-            return _native.check(function(self._handle, *arguments))
+            return _native.check(function(handle, *arguments))
         finally:
-            self._release()
-
-    def _release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            is_last = self._holders == 0
-        if is_last:
-            _native.answers_close(self._handle)
+            del handle  # or an error's traceback would keep the file open

@@ -169,17 +169,9 @@ void ucm_lockfile_path(const struct ucm_directory *directory, const char *name,
              name);
 }
 
-static uint32_t read_hex(const char *text, size_t length)
-{
-    uint32_t value = 0;
-    for (size_t i = 0; i < length; i++)
-        value = value << 4 | (uint32_t)(text[i] <= '9' ? text[i] - '0' : text[i] - 'a' + 10);
-    return value;
-}
-
 int ucm_parse_bucket_name(const char *name)
 {
-    return strspn(name, digits) == 3 && name[3] == '\0' ? (int)read_hex(name, 3) : -1;
+    return strspn(name, digits) == 3 && name[3] == '\0' ? (int)strtoull(name, NULL, 16) : -1;
 }
 
 struct bucket_search {
@@ -223,7 +215,7 @@ struct ucm_file_name ucm_parse_file_name(const char *name)
     } else if (*name++ == '.' && strspn(name, digits) == WRITER_DIGITS &&
                strcmp(name + WRITER_DIGITS, TEMPORARY_SUFFIX) == 0) {
         file.kind = UCM_FILE_TEMPORARY;
-        file.host = read_hex(name, WRITER_DIGITS / 2);
+        file.host = (uint32_t)(strtoull(name, NULL, 16) >> 32);
     }
     return file;
 }

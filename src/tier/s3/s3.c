@@ -207,11 +207,6 @@ static int s3_remove(struct ucm_tier *tier, const ucm_id *key)
     return tier->read_only ? rc : logged(rc);
 }
 
-static int identify(const struct s3 *s3, ucm_id *identity)
-{
-    return ucm_s3_identify(s3->address, s3->tier.read_only, identity);
-}
-
 /* A GET, because the response to a HEAD gives no reason. */
 static int probe_absence(struct s3 *s3, int64_t deadline)
 {
@@ -256,7 +251,7 @@ static int s3_connect(struct ucm_tier *tier, ucm_id *identity)
     ucm_log(tier->read_only ? UCM_LOG_WARNING : s3->start_up_level, "S3: s3://%s/%s at %s://%s%s",
             address->bucket, address->prefix, address->scheme, address->server,
             tier->read_only ? " is read-only: it serves hits and stores nothing" : "");
-    return identify(s3, identity);
+    return ucm_s3_identify(address, tier->read_only, identity);
 }
 
 static void s3_close(struct ucm_tier *tier)
@@ -288,7 +283,7 @@ int ucm_s3_open(const struct ucm_config *config, struct ucm_tier **out)
         return rc;
     }
     s3->address = ucm_s3_client_address(s3->client);
-    if ((rc = identify(s3, &s3->tier.identity)) < 0) {
+    if ((rc = ucm_s3_identify(s3->address, s3->tier.read_only, &s3->tier.identity)) < 0) {
         s3_close(&s3->tier);
         return rc;
     }

@@ -28,9 +28,7 @@ class MethodOptions(pydantic.BaseModel):
         for key in options.keys() - known:
             raise unknown_key(key, known, f"ucm_sparse_config's {name}")
         try:
-            return cls.model_validate(
-                {key: value for key, value in options.items() if value is not None}
-            )
+            return cls.model_validate(options)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             place = problem["loc"]

@@ -58,20 +58,17 @@ def _obstacles_in_engine(vllm_config: Any, geometry: Geometry) -> Iterator[str]:
         yield "micro-batches, as of --enable-dbo"
 
 
-def _obstacles_in_graphs(compilation: Any) -> Iterator[str]:
-    graphs = compilation.cudagraph_mode.name
-    if graphs == "PIECEWISE" and not compilation.splitting_ops_contain_attention():
-        yield "CUDA graphs that are breakable, or not split at attention (use --enforce-eager)"
-    elif graphs not in ("NONE", "PIECEWISE"):
-        yield "full CUDA graphs (use cudagraph_mode PIECEWISE, or --enforce-eager)"
-
-
 def check_engine(vllm_config: Any, geometry: Geometry) -> None:
     refuse(_obstacles_in_engine(vllm_config, geometry))
 
 
 def check_graphs(vllm_config: Any) -> None:
-    refuse(_obstacles_in_graphs(vllm_config.compilation_config))
+    compilation = vllm_config.compilation_config
+    graphs = compilation.cudagraph_mode.name
+    if graphs == "PIECEWISE" and not compilation.splitting_ops_contain_attention():
+        refuse(["CUDA graphs that are breakable, or not split at attention (use --enforce-eager)"])
+    if graphs not in ("NONE", "PIECEWISE"):
+        refuse(["full CUDA graphs (use cudagraph_mode PIECEWISE, or --enforce-eager)"])
 
 
 def _obstacles_in_layer(layer: Any) -> Iterator[str]:

@@ -128,11 +128,9 @@ class SparseWorker:
     def take_report(self) -> Report | None:
         failed = list(self.method.take_failed_requests())
         reported = self.method.take_report()
-        return (
-            Report(sparse_report=reported, failed_requests=failed)
-            if failed or reported is not None
-            else None
-        )
+        if not failed and reported is None:
+            return None
+        return Report(sparse_report=reported, failed_requests=failed)
 
     def before_sleep(self) -> None:
         self.method.before_sleep()

@@ -216,9 +216,8 @@ class Selector:
             for each in self._rounds:
                 self._land(each.loads.pop(layer, None))
         for request in self._batch:
-            if (
-                request.has_failed and request.current
-            ):  # its output is discarded: any own block will do
+            if request.has_failed and request.current:
+                # Its output is discarded, so any block of its own will do.
                 request.current.chosen[layer] = request.token.budget.end
 
     def _assign(self, selections: Selections, layer: int) -> Load | None:

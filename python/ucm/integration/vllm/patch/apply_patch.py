@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from ucm._vllm_versions import TESTED_VERSIONS
 from ucm.integration.vllm import plugin
 from ucm.integration.vllm._patches import worker_steps
 
@@ -29,8 +30,6 @@ def get_vllm_version() -> str | None:
 
 
 def get_supported_versions() -> list[str]:
-    from ucm._vllm_versions import TESTED_VERSIONS
-
     return list(TESTED_VERSIONS)
 
 
