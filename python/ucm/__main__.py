@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ucm._cli.commands import bench, demo, doctor, purge, replay, resize, serve, stat, verify, warm
-from ucm._cli.terminal import CommandError, Exit, complain
+from ucm._cli.terminal import CommandError, Exit, remark
 from ucm._errors import BadInputError, StoreError
 
 app = typer.Typer(
@@ -54,10 +54,10 @@ def run(arguments: list[str]) -> None:
     try:
         app(arguments, prog_name="ucm")
     except CommandError as error:
-        complain(str(error))
+        remark(f"ucm: {error}", "red")
         sys.exit(error.code)
     except (StoreError, OSError) as error:
-        complain(str(error))
+        remark(f"ucm: {error}", "red")
         sys.exit(Exit.BAD_INPUT if isinstance(error, BadInputError) else Exit.UNREACHED)
 
 

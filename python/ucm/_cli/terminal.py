@@ -52,10 +52,6 @@ def remark(text: str, style: str = "") -> None:
     _console(sys.stderr).print(_printable(text, sys.stderr), style=style, soft_wrap=True)
 
 
-def complain(text: str) -> None:
-    remark(f"ucm: {text}", "red")
-
-
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 

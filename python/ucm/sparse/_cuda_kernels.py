@@ -72,9 +72,7 @@ class CudaKernels(Kernels):
         self, model: _native.SparseModel, caches: Sequence[torch.Tensor], layout: Packing
     ) -> None:
         super().__init__(model, caches, layout)
-        self._module = Module(self.device, constants_of(model))
-        for name in _THREADS:
-            self._module.load(name)
+        self._module = Module(self.device, constants_of(model), list(_THREADS))
         # Torch reuses a GPU's memory in the stream's order, but pinned memory at once.
         self._in_flight: deque[_Ticket] = deque()
 
@@ -103,9 +101,6 @@ class CudaKernels(Kernels):
     def wait_for_scores(self) -> None:
         while self._in_flight:
             self._in_flight.popleft().result()
-
-    def close(self) -> None:
-        self.wait_for_scores()
 
     def _blocks(self, batch: Batch) -> int:
         longest = max((row.length for row in batch.rows), default=0)

@@ -107,8 +107,8 @@ class Kernels(ABC):
     def wait_for_scores(self) -> None:  # noqa: B027
         """Those of `select`, to be read on the host."""
 
-    def close(self) -> None:  # noqa: B027
-        pass
+    def close(self) -> None:
+        self.wait_for_scores()
 
 
 def _leave_the_engines_core() -> None:

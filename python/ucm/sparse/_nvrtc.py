@@ -61,15 +61,14 @@ def compile_for(capability: tuple[int, int], constants: Mapping[str, int]) -> by
 class Module:
     """For a thread whose current device is `device`, as a worker's is."""
 
-    def __init__(self, device: torch.device, constants: Mapping[str, int]) -> None:
-        image = compile_for(torch.cuda.get_device_capability(device), constants)
+    def __init__(self, device: torch.device, macros: Mapping[str, int], kernels: list[str]) -> None:
+        image = compile_for(torch.cuda.get_device_capability(device), macros)
+        module = _checked("load its kernels", driver.cuModuleLoadData(image))
         self._device = device
-        self._module = _checked("load its kernels", driver.cuModuleLoadData(image))
         self._functions: dict[str, Any] = {}
-
-    def load(self, name: str) -> None:
-        found = driver.cuModuleGetFunction(self._module, name.encode())
-        self._functions[name] = _checked(f"load its kernel {name}", found)
+        for name in kernels:
+            found = driver.cuModuleGetFunction(module, name.encode())
+            self._functions[name] = _checked(f"load its kernel {name}", found)
 
     def launch(
         self, name: str, grid: tuple[int, int, int], threads: int, *arguments: ctypes.Structure

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ class UcmMooncakeStore(V0Store):
         device_id = whole_number(config, "device", -1)
         device = accelerator_or_host() if device_id >= 0 else "host"
         self._moves_kv = config.get("role") != "scheduler"
-        self._layouts: dict[int, Layout] = {}
+        self._layout_of = functools.cache(lambda size: Layout([[size]]))
         config = {"store_pipeline": "Mooncake", **config}
         self._view = View.open(
             config, OWN_KEYS, Layout(), device if self._moves_kv else "none", device_id
@@ -54,7 +55,5 @@ class UcmMooncakeStore(V0Store):
         for row, size in enumerate(ranges.sizes):
             rows_by_size.setdefault(size, []).append(row)
         for size, rows in rows_by_size.items():
-            if size not in self._layouts:
-                self._layouts[size] = Layout([[size]])
             memory = Memory(ranges.addresses[rows], stream=self._view.stream())
-            yield self._layouts[size], Blocks(b"".join(ids[row] for row in rows)), memory
+            yield self._layout_of(size), Blocks(b"".join(ids[row] for row in rows)), memory

@@ -47,16 +47,6 @@ def discard_output(scheduler: Any, request: Any) -> None:
     getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
 
 
-def limit_caching(manager: Any, max_tokens: Callable[[Any], int]) -> None:
-    """`max_tokens` is given a request."""
-
-    def within_limit(cache: Any, request: Any, tokens: int, *more: Any, **options: Any) -> None:
-        if most := max_tokens(request):
-            cache(request, min(tokens, most), *more, **options)
-
-    run_around(manager.coordinator, "cache_blocks", within_limit)
-
-
 def watch_method(
     vllm_config: Any, manager: Any, exact_tokens: Callable[[Any], int], callback: StepCallback
 ) -> None:
@@ -66,5 +56,10 @@ def watch_method(
             "sparse methods need vLLM's own scheduler, and UCM outside any wrapper such as "
             "vLLM-Ascend's: change that, or remove ucm_sparse_config"
         )
+
+    def cache_exact(cache: Any, request: Any, tokens: int, *more: Any, **options: Any) -> None:
+        if limit := exact_tokens(request):
+            cache(request, min(tokens, limit), *more, **options)
+
     watch(manager, callback)
-    limit_caching(manager, exact_tokens)
+    run_around(manager.coordinator, "cache_blocks", cache_exact)

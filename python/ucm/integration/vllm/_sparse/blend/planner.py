@@ -109,7 +109,6 @@ class Planner:
         return self._exact_tokens.get(request_id, NEVER)
 
     def after_step(self, scheduler: Any) -> None:
-        """After each step."""
         if not self._scheduler:
             self._scheduler, self._step_tokens = scheduler, scheduler.max_num_scheduled_tokens
         self._prefills.start_due(scheduler)
