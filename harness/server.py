@@ -1,6 +1,8 @@
 """The package's own local server, with what only tests and benchmarks ask of it."""
 
 import contextlib
+import http.client
+import json
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -40,7 +42,8 @@ class Server(LocalServer):
     @contextlib.contextmanager
     def abandoning(self, route: str, body: Mapping[str, Any]) -> Iterator[None]:
         """Sends a request, and hangs up on leaving the `with`."""
-        with contextlib.closing(self._send("POST", route, body)):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("POST", route, json.dumps(body), self._headers)
             yield
 
     def processes(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ struct ucm_bridge;
 struct ucm_bridge_request;
 struct ucm_scan_options;
 struct ucm_scan_result;
-struct ucm_guess;
+struct ucm_draft;
 struct ucm_inspection;
 struct ucm_metric;
 struct ucm_tier_info;
@@ -154,7 +154,7 @@ UCM_API int64_t ucm_private_answers_remove(struct ucm_answers *answers, const uc
 UCM_API int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns);
 /* Takes the longest match that is followed by a token, and the earliest of equals. A match of fewer
  * than `shortest` tokens guesses nothing; a longer one guesses further, up to `max_count`. */
-UCM_API struct ucm_guess ucm_private_guess(const int32_t *source, size_t source_count,
+UCM_API struct ucm_draft ucm_private_draft(const int32_t *source, size_t source_count,
                                            const int32_t *context, size_t context_count,
                                            size_t shortest, size_t max_count);
 #define UCM_MAX_CLAUSES 4

@@ -102,10 +102,10 @@ def _steps_around_a_load(server: Server, long: list[int], seed: str) -> tuple[fl
     """A running request's seconds a token: in two quiet periods, and then from the long prompt's
     arrival until the step that computes its first token. That step is the engine's cost."""
     before = Sources.so_far(server)
-    stream = server.pieces(COMPLETIONS, completion(prompt(seed, 15), 100))
+    stream = server.events(COMPLETIONS, completion(prompt(seed, 15), 100))
     times = [came for came, _ in itertools.islice(stream, 2 * _QUIET_STEPS + 3)][2:]
     with ThreadPoolExecutor(1) as other:
-        answered = other.submit(list, server.pieces(COMPLETIONS, completion(long, 1)))
+        answered = other.submit(list, server.events(COMPLETIONS, completion(long, 1)))
         for came, _ in stream:
             times.append(came)
             if answered.done():

@@ -90,15 +90,15 @@ class DecodeBatch:
             )
             for place in range(requests)
         ]
-        places = torch.tensor([[n, n] for n in range(requests)], dtype=torch.int32, device=device)
-        self._batch = Batch(rows, places, self.table)
+        inputs = torch.tensor([[n, n] for n in range(requests)], dtype=torch.int32, device=device)
+        self._batch = Batch(rows, inputs, self.table)
         for layer in range(shape.layers):
             self.choose(layer)
         for short, whole in zip(self.short_table.tolist(), self.table.tolist(), strict=True):
             if len(set(short[:kept]) & set(whole)) != kept:
                 raise RuntimeError("selection did not give a quarter of the request's blocks")
         rows = [row._replace(summarised=end, step=1) for row in rows]  # as in 31 steps of 32
-        self._batch = Batch(rows, places, self.table)
+        self._batch = Batch(rows, inputs, self.table)
 
     def choose(self, layer: int) -> None:
         self.kernels.observe(self._batch, layer, self.queries)

@@ -68,7 +68,7 @@ def _watch_recall(recall: Recall) -> None:
         for request in selector._batch:
             if request.step % _WATCHED_STEPS < _WATCHED_STEPS - 1:
                 continue
-            row, token = selector._pass.observed.places[request.place].tolist()
+            row, token = selector._pass.observed.inputs[request.input].tolist()
             masses = _masses(selector, layer, request, queries[token], table[row])
             (first, end, keep), chosen = request.current.budget, request.current.chosen[layer]
             totals = masses.sum(0)

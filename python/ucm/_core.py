@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ucm import _native
-from ucm._bridge.bridge import LaneThread, start_bridges
+from ucm._bridge.bridge import BridgeThread, start_bridges
 from ucm._errors import BadInputError, StoreError
 from ucm._native import ID_BYTES
 
@@ -133,7 +133,7 @@ def leading_successes(results: Results) -> int:
 
 
 def _close_store(handle: ctypes.c_void_p, bridges: ExitStack) -> None:
-    if isinstance(threading.current_thread(), LaneThread):  # the garbage collector runs anywhere
+    if isinstance(threading.current_thread(), BridgeThread):  # the garbage collector runs anywhere
         threading.Thread(target=_close_store, args=(handle, bridges), daemon=True).start()
         return
     with bridges:

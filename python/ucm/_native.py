@@ -168,14 +168,14 @@ class SparseModel(ctypes.Structure):
 class SparseRow(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("pages", "queries", "scores", "chosen")),
-        *((name, c_int) for name in ("place", "length", "first", "end", "keep", "summarised")),
+        *((name, c_int) for name in ("input", "length", "first", "end", "keep", "summarised")),
         *((name, c_int) for name in ("step", "picks")),
     )
 
 
 class SparseBatch(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("rows", "places", "table")),
+        *((name, c_void_p) for name in ("rows", "inputs", "table")),
         *((name, c_int) for name in ("table_stride", "count")),
     )
 
@@ -198,7 +198,7 @@ class RopeModel(ctypes.Structure):
         ("page_stride", c_int64),
         *((name, c_int) for name in ("dtype", "block_tokens", "head_size", "kv_heads")),
         *((name, c_int) for name in ("query_heads", "key_tokens_adjoin", "value_channels_adjoin")),
-        *((name, c_int) for name in ("window", "most_lanes")),
+        *((name, c_int) for name in ("window", "max_lanes")),
     )
 
 
@@ -248,7 +248,7 @@ class Answer(ctypes.Structure):
     )
 
 
-class Guess(ctypes.Structure):
+class Draft(ctypes.Structure):
     _fields_ = tuple((name, c_size_t) for name in ("first", "count", "matched"))
 
 
@@ -419,7 +419,7 @@ answers_remove = _bind(
 answers_purge = _bind(_blocking, "ucm_private_answers_purge", c_int64, [c_char_p, c_int64])
 answer_free = _bind(_instant, "ucm_private_answer_free", None, [POINTER(Answer)])
 clauses = _bind(_instant, "ucm_private_clauses", c_int, [*_TEXT, *_TEXT])
-guess = _bind(_instant, "ucm_private_guess", Guess, [*[c_void_p, c_size_t] * 2, c_size_t, c_size_t])
+draft = _bind(_instant, "ucm_private_draft", Draft, [*[c_void_p, c_size_t] * 2, c_size_t, c_size_t])
 
 available_memory = _bind(_blocking, "ucm_private_available_memory", c_uint64, [])
 cache_room = _bind(_blocking, "ucm_private_cache_room", c_uint64, [c_char_p])

@@ -39,7 +39,7 @@ struct ucm_answer {
 #define UCM_DRAFT_START (-1)
 #define UCM_DRAFT_CONTEXT 32 /* how many of a request's last tokens are compared, at most */
 
-struct ucm_guess {
+struct ucm_draft {
     size_t first, count; /* of the source's tokens */
     size_t matched;
 };

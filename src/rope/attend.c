@@ -37,7 +37,7 @@ struct attention {
 
 static void choose_kernel(struct attention *attention)
 {
-    int lanes = attention->model->most_lanes;
+    int lanes = attention->model->max_lanes;
 #ifdef __x86_64__
     if (lanes >= 16 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
         attention->attend_span = ucm_attend_span_wide;

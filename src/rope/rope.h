@@ -24,8 +24,8 @@ struct ucm_rope_model {
     int dtype;                 /* an enum ucm_dtype, of the pages */
     int block_tokens, head_size, kv_heads, query_heads;
     int key_tokens_adjoin, value_channels_adjoin;
-    int window;     /* a key that is further back counts as this far */
-    int most_lanes; /* of the kernels' vectors */
+    int window;    /* a key that is further back counts as this far */
+    int max_lanes; /* floats in a SIMD vector of the kernels */
 };
 
 /* Each token attends to its request's keys up to its own position, which are in the pages. */

@@ -50,7 +50,7 @@ void ucm_private_sparse_observe(const struct ucm_sparse_model *model,
         const struct ucm_sparse_row *row = request.row;
         float *noted =
             request.queries + (size_t)(row->step % model->votes) * ucm_query_floats(model);
-        int64_t start = batch->places[row->place].token * token_stride;
+        int64_t start = batch->inputs[row->input].token * token_stride;
         for (int head = 0; head < model->query_heads; head++, start += head_stride)
             for (int channel = 0; channel < model->head_size; channel++)
                 *noted++ = model->scale * ucm_element(model->dtype, queries, start + channel);

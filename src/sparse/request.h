@@ -31,7 +31,7 @@ static inline struct ucm_sparse_request ucm_request_of(const struct ucm_sparse_m
         .row = row,
         .cache = model->caches[layer],
         .blocks =
-            batch->table + (ptrdiff_t)batch->places[row->place].table_row * batch->table_stride,
+            batch->table + (ptrdiff_t)batch->inputs[row->input].table_row * batch->table_stride,
         .queries = row->queries + (size_t)layer * (size_t)model->votes * ucm_query_floats(model)};
 }
 

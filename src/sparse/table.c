@@ -8,7 +8,7 @@ void ucm_private_sparse_write_table(const struct ucm_sparse_model *model,
     for (int index = 0; index < batch->count; index++) {
         struct ucm_sparse_request request = ucm_request_of(model, batch, index, layer);
         const struct ucm_sparse_row *row = request.row;
-        int *entry = table + (ptrdiff_t)batch->places[row->place].table_row * table_stride;
+        int *entry = table + (ptrdiff_t)batch->inputs[row->input].table_row * table_stride;
         const int *chosen = row->chosen + (ptrdiff_t)layer * row->keep;
         for (int block = 0; block < row->first; block++)
             *entry++ = request.blocks[block];

@@ -53,7 +53,7 @@ struct ucm_sparse_row {
     float *queries;   /* [layer][votes][query_heads][head_size], scaled */
     float *scores;    /* [layer][end] */
     int *chosen;      /* [layer][keep]: a block of its own, or ~ the engine's block that has it */
-    int place;        /* in the batch's `places` */
+    int input;        /* an index in the batch's `inputs` */
     int length;       /* in tokens, with the new one */
     int first, end, keep;
     int summarised; /* the blocks that earlier steps have summarised */
@@ -61,13 +61,14 @@ struct ucm_sparse_row {
     int picks;      /* whether selection fills `chosen`, or only `scores` */
 };
 
-struct ucm_sparse_place {
+/* Where the engine's batch has a request's block table and its new token. */
+struct ucm_sparse_input {
     int table_row, token;
 };
 
 struct ucm_sparse_batch {
     const struct ucm_sparse_row *rows;
-    const struct ucm_sparse_place *places;
+    const struct ucm_sparse_input *inputs;
     const int *table; /* the engine's block table */
     int table_stride, count;
 };

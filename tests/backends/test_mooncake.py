@@ -11,7 +11,7 @@ from tests.backends import conformance
 from tests.backends.conformance import SHORT_DEADLINE, assert_service_resumes
 from tests.backends.support import Prompt, eventually, run_store_program
 from ucm._bridge import mooncake, mooncake_client
-from ucm._bridge.medium import Transfer
+from ucm._bridge.backend import Transfer
 from ucm._bridge.settings import MooncakeOptions
 from ucm._core import Store
 from ucm._errors import BadInputError, StoreError
@@ -180,8 +180,8 @@ def test_records_move_in_batches_and_straight_into_cache(fleet, tap, workspace):
 
 @pytest.mark.parametrize("runs", [250, 3000], ids=["in several calls", "by the local buffer"])
 def test_records_in_many_runs_come_back_whole(backend, runs):
-    medium = mooncake.Mooncake(options_of(backend), connects=True)
-    medium.connect()
+    client = mooncake.Mooncake(options_of(backend), connects=True)
+    client.connect()
     source = np.random.default_rng().integers(1, 256, (12, runs, 2, 64), np.uint8)
     target = np.zeros_like(source)
 
@@ -191,8 +191,8 @@ def test_records_in_many_runs_come_back_whole(backend, runs):
             for key, record in enumerate(records)
         ]
 
-    assert medium.write(transfers(source)) == [0] * 12
-    assert medium.read(transfers(target)) == [64 * runs] * 12
+    assert client.write(transfers(source)) == [0] * 12
+    assert client.read(transfers(target)) == [64 * runs] * 12
     assert (target[:, :, 0] == source[:, :, 0]).all()
     assert not target[:, :, 1].any()
 

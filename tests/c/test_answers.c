@@ -377,8 +377,8 @@ static void a_guess_follows_the_longest_match_within_one_answer(void **state)
         {{0, 1, 6}, 3, 0, 0},  {{5, 6, 7}, 1, 0, 0}, {{2, 3, 4}, 1, 0, 0},
     };
     for (size_t i = 0; i < UCM_COUNT(cases); i++) {
-        struct ucm_guess guess =
-            ucm_private_guess(source, UCM_COUNT(source), cases[i].context, 3, cases[i].shortest, 8);
+        struct ucm_draft guess =
+            ucm_private_draft(source, UCM_COUNT(source), cases[i].context, 3, cases[i].shortest, 8);
         assert_int_equal(guess.first, cases[i].first);
         assert_int_equal(guess.count, cases[i].count);
     }

@@ -102,7 +102,7 @@ static float *attend(struct rig *rig, int tokens, int lanes)
         positions[i] = LENGTH - tokens + i;
     }
     struct ucm_rope_batch batch = {(int[]){0, tokens}, positions, scales, (int[]){1, 0, 2}, 0, 1};
-    rig->model.most_lanes = lanes;
+    rig->model.max_lanes = lanes;
     assert_int_equal(ucm_private_rope_attend(&rig->model, &batch, 0, queries, output), 0);
     free(queries);
     return output;

@@ -89,7 +89,7 @@ static struct outcome decode(struct ucm_sparse_model model, bool is_wild)
     float scores[END], *noted = malloc((size_t)model.votes * query_floats * sizeof *noted);
     struct ucm_sparse_row row = {blocks + BLOCKS, noted, scores, chosen, 0, BLOCKS * tokens - 3,
                                  FIRST,           END,   KEEP,   0,      0, 1};
-    struct ucm_sparse_batch batch = {&row, &(struct ucm_sparse_place){0, 0}, blocks, BLOCKS, 1};
+    struct ucm_sparse_batch batch = {&row, &(struct ucm_sparse_input){0, 0}, blocks, BLOCKS, 1};
     for (; row.step < 3; row.step++, row.summarised = END) {
         ucm_private_sparse_observe(&model, &batch, 0, query, 0, size);
         assert_int_equal(ucm_private_sparse_select(&model, &batch, 0, true), 0);

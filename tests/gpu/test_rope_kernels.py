@@ -102,7 +102,7 @@ class Rig:
         kind = TritonAttention if backend == "triton" else HostAttention
         self.attention = kind(caches, self.rotation, LENGTH, window)
         if backend in LANES:
-            self.attention.model.most_lanes = LANES[backend]
+            self.attention.model.max_lanes = LANES[backend]
 
     def vectors(self, tokens, heads):
         shape = (tokens, heads, self.case.size)

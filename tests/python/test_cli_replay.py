@@ -7,7 +7,7 @@ import pytest
 
 from harness.cli import ucm
 from ucm._cli.live_replay import Pace, prompt_of
-from ucm._cli.simulation import estimate, lru_hits, most_hits, replay
+from ucm._cli.simulation import estimate, lru_hits, max_hits, replay
 from ucm._cli.trace import Request, TraceError, read_trace
 
 ENTRIES = [{"hash_ids": [7, 9], "input_length": 600}, {"hash_ids": [7.0], "timestamp": 5}]
@@ -115,7 +115,7 @@ def test_a_sample_estimates_a_capacity_that_is_too_large_to_replay():
     ]
     exact, sampled = replay(requests, 2000), estimate(requests, 2000, 500)
     assert sampled.sampling == 4
-    assert exact.hits < 0.8 * most_hits(requests)
+    assert exact.hits < 0.8 * max_hits(requests)
     assert (sampled.hits, sampled.lru_hits) == pytest.approx((exact.hits, exact.lru_hits), rel=0.05)
 
 

@@ -98,8 +98,8 @@ async def read(collector):
     pieces = []
     with contextlib.closing(collector):
         while not (news := await collector.get()).finished:
-            pieces += news.pieces
-    return pieces + news.pieces
+            pieces += news.chunks
+    return pieces + news.chunks
 
 
 @asynchronous
@@ -157,7 +157,7 @@ async def test_a_full_queue_refuses_but_still_serves_hits_and_duplicates(tmp_pat
 async def test_duplicates_share_one_generation_until_the_last_leaves(tmp_path):
     async with running(tmp_path) as layer:
         leader = await layer.send("same", "a")
-        assert (await leader.get()).pieces == ["a"]
+        assert (await leader.get()).chunks == ["a"]
         follower, hasty = await layer.send("same"), await layer.send("same", timeout=0.01)
         with pytest.raises(RequestTimeoutError, match="still running"):
             await read(hasty)
@@ -228,7 +228,7 @@ async def test_an_error_reaches_every_sharer_after_its_pieces(tmp_path):
         sharers[0].tell("a")
         sharers[0].tell(ValueError("broken"))
         for collector in sharers:
-            assert (await collector.get()).pieces == ["a"]
+            assert (await collector.get()).chunks == ["a"]
             with pytest.raises(ValueError, match="broken"):
                 await collector.get()
 
@@ -241,8 +241,8 @@ async def test_a_reader_that_never_reads_holds_no_copy_and_no_turn(tmp_path):
         for order in [*pieces, None]:
             idle[0].tell(order)
         await read(await layer.send("next", None))
-        assert idle[0]._shared.pieces is idle[1]._shared.pieces
-        assert (await idle[1].get()).pieces[:1000] == pieces
+        assert idle[0]._shared.chunks is idle[1]._shared.chunks
+        assert (await idle[1].get()).chunks[:1000] == pieces
 
 
 @asynchronous

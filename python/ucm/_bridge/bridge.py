@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from ucm import _native
-from ucm._bridge.medium import Kind, Lane, Medium, Transfer
+from ucm._bridge.backend import Backend, Kind, ThreadSpec, Transfer
 from ucm._bridge.mooncake import Mooncake
 from ucm._bridge.own_store import PiecesInStore
 from ucm._bridge.settings import (
@@ -30,7 +30,7 @@ from ucm.logger import init_logger
 logger = init_logger(__name__)
 
 
-class LaneThread(threading.Thread):
+class BridgeThread(threading.Thread):
     """Must never wait for a store, which may be waiting for it."""
 
 
@@ -44,9 +44,9 @@ def _transfer(request: BridgeRequest) -> Transfer:
     return Transfer(key, words[::2], words[1::2], request.offset, bool(request.replace))
 
 
-def _look_up(medium: Medium, requests: Sequence[BridgeRequest]) -> None:
+def _look_up(backend: Backend, requests: Sequence[BridgeRequest]) -> None:
     keys = [key for request in requests for key in _keys(request)]
-    found = bytes(map(bool, medium.lookup(keys)))
+    found = bytes(map(bool, backend.lookup(keys)))
     if len(found) != len(keys):
         raise ValueError(f"a lookup of {len(keys)} ids gave {len(found)} answers")
     for request in requests:
@@ -54,22 +54,22 @@ def _look_up(medium: Medium, requests: Sequence[BridgeRequest]) -> None:
         found = found[request.key_count :]
 
 
-def _serve(medium: Medium, requests: Sequence[BridgeRequest]) -> None:
+def _serve(backend: Backend, requests: Sequence[BridgeRequest]) -> None:
     kind, results = requests[0].kind, [0] * len(requests)
     if kind == Kind.CONNECT:
-        medium.connect()
+        backend.connect()
     elif kind == Kind.LOOKUP:
-        _look_up(medium, requests)
+        _look_up(backend, requests)
     elif kind == Kind.REMOVE:
-        results = medium.remove([_keys(request)[0] for request in requests])
+        results = backend.remove([_keys(request)[0] for request in requests])
     else:
-        move = medium.read if kind == Kind.READ else medium.write
+        move = backend.read if kind == Kind.READ else backend.write
         results = move([_transfer(request) for request in requests])
     for request, result in zip(requests, results, strict=True):
         request.result, request.filled_bytes = min(result, 0), max(result, 0)
 
 
-def _fail(medium: Medium, requests: Sequence[BridgeRequest], error: BaseException) -> None:
+def _fail(backend: Backend, requests: Sequence[BridgeRequest], error: BaseException) -> None:
     at_start = requests[0].kind == Kind.CONNECT
     is_mistake = at_start and isinstance(error, BadInputError)
     for request in requests:
@@ -78,22 +78,22 @@ def _fail(medium: Medium, requests: Sequence[BridgeRequest], error: BaseExceptio
         reason = str(error).encode(errors="replace")
         requests[0].reason = reason[: BridgeRequest.reason.size - 1]
     else:
-        warn_limited(logger, "%s failed, which counts as a miss: %r", medium.name, error)
+        warn_limited(logger, "%s failed, which counts as a miss: %r", backend.name, error)
 
 
 class Bridge:
-    """Serves the medium to the store that opens with this `bridge_id`, until `end`."""
+    """Serves the backend to the store that opens with this `bridge_id`, until `end`."""
 
-    def __init__(self, bridge_id: str, medium: Medium) -> None:
+    def __init__(self, bridge_id: str, backend: Backend) -> None:
         self._process = os.getpid()
         self._handle = ctypes.c_void_p()
-        identity = namespace({"bridge": medium.identity.encode(errors="backslashreplace")})
-        name = medium.name.encode()
+        identity = namespace({"bridge": backend.identity.encode(errors="backslashreplace")})
+        name = backend.name.encode()
         _native.check(_native.bridge_create(bridge_id.encode(), name, identity, self._handle))
         weakref.finalize(self, _native.bridge_free, self._handle).atexit = False
         try:
-            for lane in medium.lanes:  # daemons, or a medium that hangs would hold up the exit
-                LaneThread(None, self._run, "ucm-bridge", (medium, lane), daemon=True).start()
+            for spec in backend.threads:  # daemons, or a backend that hangs would hold up the exit
+                BridgeThread(None, self._run, "ucm-bridge", (backend, spec), daemon=True).start()
         except BaseException:
             self.end()
             raise
@@ -102,19 +102,19 @@ class Bridge:
         if os.getpid() == self._process:
             _native.bridge_end(self._handle)
 
-    def _run(self, medium: Medium, lane: Lane) -> None:
-        taken = (ctypes.POINTER(BridgeRequest) * lane.batch)()
-        while count := _native.bridge_take(self._handle, lane.kinds, taken, lane.batch):
+    def _run(self, backend: Backend, spec: ThreadSpec) -> None:
+        taken = (ctypes.POINTER(BridgeRequest) * spec.batch)()
+        while count := _native.bridge_take(self._handle, spec.kinds, taken, spec.batch):
             requests = [pointer.contents for pointer in taken[:count]]
             try:
-                _serve(medium, requests)
-            except BaseException as error:  # even a user's sys.exit() must not end the lane
-                _fail(medium, requests, error)
+                _serve(backend, requests)
+            except BaseException as error:  # even a user's sys.exit() must not end the thread
+                _fail(backend, requests, error)
             finally:
                 _native.bridge_answer(self._handle, taken, count)
 
 
-def _media(settings: dict[str, str]) -> Iterable[Medium]:
+def _backends(settings: dict[str, str]) -> Iterable[Backend]:
     stages = [stage.strip().lower() for stage in settings.get("store_pipeline", "").split("|")]
     moves_kv = settings.get("device", "").strip().lower() != "none"
     connects = CHECK_ONLY_KEY not in settings
@@ -126,10 +126,10 @@ def _media(settings: dict[str, str]) -> Iterable[Medium]:
         yield PiecesInStore(own, moves_kv, settings.get("device_id", "0"), connects)
 
 
-def start_bridges(given: Iterable[tuple[str, str]], ends: ExitStack) -> list[tuple[str, str]]:
+def start_bridges(given: Iterable[tuple[str, str]], cleanup: ExitStack) -> list[tuple[str, str]]:
     """Returns the settings for the C library."""
     settings, bridge_id = list(given), uuid.uuid4().hex
-    for medium in _media(dict(settings)):
-        ends.callback(Bridge(bridge_id, medium).end)
+    for backend in _backends(dict(settings)):
+        cleanup.callback(Bridge(bridge_id, backend).end)
     ours = {*MOONCAKE_KEYS, CHECK_ONLY_KEY}
     return [*(each for each in settings if each[0] not in ours), ("bridge_id", bridge_id)]

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ucm._bridge.medium import Kind, Lane, Medium, Transfer
+from ucm._bridge.backend import Backend, Kind, ThreadSpec, Transfer
 from ucm._bridge.mooncake_client import INSTALL, client_for
 from ucm._bridge.settings import MooncakeOptions
 from ucm._errors import BadInputError
@@ -98,12 +98,12 @@ class _Batch:
             self.step(call, code)
 
 
-class Mooncake(Medium):
+class Mooncake(Backend):
     name = "Mooncake"
-    lanes = (
-        Lane(Kind.CONNECT | Kind.LOOKUP | Kind.REMOVE, 32),
-        *[Lane(Kind.READ, 8)] * 2,
-        *[Lane(Kind.WRITE, 8)] * 2,
+    threads = (
+        ThreadSpec(Kind.CONNECT | Kind.LOOKUP | Kind.REMOVE, 32),
+        *[ThreadSpec(Kind.READ, 8)] * 2,
+        *[ThreadSpec(Kind.WRITE, 8)] * 2,
     )
 
     def __init__(self, options: MooncakeOptions, connects: bool) -> None:

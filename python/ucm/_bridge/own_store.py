@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm._bridge.medium import Kind, Lane, Medium, Transfer
+from ucm._bridge.backend import Backend, Kind, ThreadSpec, Transfer
 from ucm._bridge.settings import OwnStore
 from ucm._errors import BadInputError, StoreError
 from ucm._ids import split_ids
@@ -130,7 +130,7 @@ class _Mover:
             self.store.wait(self.store.dump_data(ids, [0] * len(ids), rows, *self._no_event))
 
 
-class PiecesInStore(Medium):
+class PiecesInStore(Backend):
     """As under upstream's connector, one thread alone calls each instance of the store. The
     scheduler's cannot move KV, so a worker's is made beside it if that is ever needed."""
 
@@ -142,9 +142,10 @@ class PiecesInStore(Medium):
                 f"cannot import the store {own} ({error}): put its module on PYTHONPATH"
             ) from error
         self.name, self._config = str(own), own.config
-        self.identity = f"{self._class.__module__}.{self._class.__qualname__} {own.place}"
+        self.identity = f"{self._class.__module__}.{self._class.__qualname__} {own.location}"
         asking, moving = Kind.CONNECT | Kind.LOOKUP, Kind.READ | Kind.WRITE | Kind.REMOVE
-        self.lanes = [Lane(asking | moving, 1)] if moves_kv else [Lane(asking, 8), Lane(moving, 1)]
+        specs = [(asking | moving, 1)] if moves_kv else [(asking, 8), (moving, 1)]
+        self.threads = [ThreadSpec(kinds, batch) for kinds, batch in specs]
         self._moves_kv, self._device_id, self._connects = moves_kv, device_id, connects
         self._asked: UcmKVStoreBaseV1
         self._mover: _Mover | None = None

@@ -1,4 +1,4 @@
-"""How a store's settings name the media that it needs bridges to."""
+"""How a store's settings name the backends that it needs bridges to."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -19,7 +19,7 @@ class OwnStore(str):
 
     module_path: str | None
     config: dict[str, Any]
-    place: str  # those of its settings that may say where its blocks are
+    location: str  # those of its settings that may say where its blocks are
 
     @classmethod
     def of(
@@ -27,7 +27,7 @@ class OwnStore(str):
         name: str,
         module_path: str | None,
         config: Mapping[str, Any],
-        placeless: Collection[str],
+        not_locating: Collection[str],
     ) -> "OwnStore":
         if not re.fullmatch(r"\w{1,63}", name, re.ASCII):
             raise BadInputError(
@@ -35,7 +35,8 @@ class OwnStore(str):
             )
         made = cls(name)
         made.module_path, made.config = module_path, dict(config)
-        made.place = str(sorted(repr(each) for each in config.items() if each[0] not in placeless))
+        locating = (each for each in config.items() if each[0] not in not_locating)
+        made.location = str(sorted(map(repr, locating)))
         return made
 
 
@@ -89,6 +90,6 @@ MOONCAKE_KEYS = frozenset(
 
 def endpoints(address: str) -> Sequence[tuple[str, int]]:
     """Those in `host:port`, or in a URL that lists some, as `etcd://a:2379;b:2379` does."""
-    places = re.split("[;,]", address.rpartition("://")[2].partition("/")[0])
-    found = (re.fullmatch(r"(?:.*@)?\[?([\w.:%-]+?)\]?:(\d{1,5})", each) for each in places)
+    hosts = re.split("[;,]", address.rpartition("://")[2].partition("/")[0])
+    found = (re.fullmatch(r"(?:.*@)?\[?([\w.:%-]+?)\]?:(\d{1,5})", each) for each in hosts)
     return [(match[1], int(match[2])) for match in found if match and 0 < int(match[2]) < 65536]

@@ -37,38 +37,29 @@ class Client:
     def stream(self, route: str, body: Mapping[str, Any]) -> tuple[float, str]:
         """The seconds until the first token, and the whole text."""
         started = time.perf_counter()
-        pieces = list(self.pieces(route, body))
-        if not pieces:
+        if not (events := list(self.events(route, body))):
             raise RuntimeError(f"{route} sent no token")
-        return pieces[0][0] - started, "".join(text for _, text in pieces)
-
-    def pieces(self, route: str, body: Mapping[str, Any]) -> Generator[tuple[float, str]]:
-        """Each piece of a streamed answer, and the `time.perf_counter` at which it came."""
-        for came, event in self.events(route, body):
-            choice = event["choices"][0]
-            yield came, choice.get("text") or choice.get("delta", {}).get("content") or ""
+        choices = (event["choices"][0] for _, event in events)
+        texts = (each.get("text") or each.get("delta", {}).get("content") for each in choices)
+        return events[0][0] - started, "".join(filter(None, texts))
 
     def events(self, route: str, body: Mapping[str, Any]) -> Generator[tuple[float, Any]]:
+        """Each event of a streamed answer, and the `time.perf_counter` at which it came."""
         with self._request("POST", route, {**body, "stream": True}) as response:
             for line in response:
                 if line.startswith(b"data: {"):
                     yield time.perf_counter(), json.loads(line.removeprefix(b"data: "))
 
-    def _send(
+    def _request(
         self, method: str, route: str, body: Mapping[str, Any] | None
-    ) -> http.client.HTTPConnection:
+    ) -> http.client.HTTPResponse:
         address = self._address
         is_secure = address.scheme == "https"
         kind = http.client.HTTPSConnection if is_secure else http.client.HTTPConnection
         connection = kind(address.netloc, timeout=_TIMEOUT_SECONDS)
         content = None if body is None else json.dumps(body)
         connection.request(method, address.path + route, content, self._headers)
-        return connection
-
-    def _request(
-        self, method: str, route: str, body: Mapping[str, Any] | None
-    ) -> http.client.HTTPResponse:
-        response = self._send(method, route, body).getresponse()
+        response = connection.getresponse()
         if response.status != 200:
             with response:
                 raise RefusalError(route, response.status, response.read())

@@ -56,10 +56,10 @@ def measure_curve(
     distinct = simulation.distinct_blocks(requests)
     block_bytes = token_bytes and token_bytes * block_tokens
     wanted = sorted({_blocks(each, distinct, block_bytes) for each in capacities})
-    wanted, most = [each for each in wanted if each < distinct], simulation.most_records()
+    wanted, cap = [each for each in wanted if each < distinct], simulation.max_records()
     with progress("Replaying", len(wanted) * len(requests)) as advance:
-        points = [simulation.estimate(requests, each, most, advance) for each in wanted]
-    ceiling = simulation.most_hits(requests)
+        points = [simulation.estimate(requests, each, cap, advance) for each in wanted]
+    ceiling = simulation.max_hits(requests)
     by_capacity = {each.capacity: each for each in points if each.capacity < distinct}
     by_capacity[distinct] = simulation.Point(distinct, ceiling, ceiling)
     references = sum(len(request.blocks) for request in requests)

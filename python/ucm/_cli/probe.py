@@ -45,7 +45,7 @@ def nearest_directory(path: str) -> Path:
     return next(each for each in (absolute, *absolute.parents) if os.path.lexists(each))
 
 
-def _scratch_folders(tier: TierInfo, ends: ExitStack) -> list[str]:
+def _scratch_folders(tier: TierInfo, cleanup: ExitStack) -> list[str]:
     if tier.medium is Medium.POOL:
         key, parents = "cache_directory", [Path(tier.paths[0])]
     elif tier.medium is Medium.DIRECTORY:
@@ -61,7 +61,7 @@ def _scratch_folders(tier: TierInfo, ends: ExitStack) -> list[str]:
                 f"cannot write to {parent} ({error.strerror}): set {key} to a directory that "
                 "this user can write"
             ) from None
-        folders.append(ends.enter_context(scratch))
+        folders.append(cleanup.enter_context(scratch))
     return folders
 
 
@@ -129,9 +129,9 @@ def run_trials(
     records = max(size // (shard_bytes * _SHARDS), 1)
     # Each record also takes a header, and in a pool the rest of its last extent.
     footprint = records * (shard_bytes * _SHARDS + min(max(size >> 15, 20 << 10), 1 << 20))
-    with ExitStack() as ends:
-        folders = _scratch_folders(tier, ends)
-        store = ends.enter_context(closing(Store(_alone(settings, tier, folders, footprint))))
+    with ExitStack() as cleanup:
+        folders = _scratch_folders(tier, cleanup)
+        store = cleanup.enter_context(closing(Store(_alone(settings, tier, folders, footprint))))
         _wait_until_grown(store)
         trials = []
         for _ in range(rounds):

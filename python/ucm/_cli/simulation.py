@@ -33,7 +33,7 @@ def distinct_blocks(requests: Sequence[Request]) -> int:
     return len({block for request in requests for block in request.blocks})
 
 
-def most_hits(requests: Sequence[Request]) -> int:
+def max_hits(requests: Sequence[Request]) -> int:
     """With no eviction."""
     return lru_hits(requests, distinct_blocks(requests))
 
@@ -116,19 +116,19 @@ def replay(
     return Point(capacity, hits, lru_hits(requests, capacity))
 
 
-def most_records() -> int:
+def max_records() -> int:
     """That a replay may hold, leaving most of shared memory to the servers beside it."""
     affordable = room_for_a_pool(POOLS) // 4 // _POOL_BYTES_PER_RECORD
     return max(min(affordable, _MAX_RECORDS), _MIN_BUDGET // _POOL_BYTES_PER_RECORD)
 
 
 def estimate(
-    requests: Sequence[Request], records: int, most: int, advance: Callable[[], None] = lambda: None
+    requests: Sequence[Request], records: int, cap: int, advance: Callable[[], None] = lambda: None
 ) -> Point:
-    """Past `most` records, replays a fixed share of the blocks through that share of the capacity.
+    """Past `cap` records, replays a fixed share of the blocks through that share of the capacity.
     Only the hits that eviction loses are scaled up: a block that all requests have is never lost,
     so it cannot skew the result by falling in or out of the sample."""
-    sampling = math.ceil(records / most)
+    sampling = math.ceil(records / cap)
     if sampling == 1:
         return replay(requests, records, advance=advance)
     share = 2**64 // sampling
@@ -137,7 +137,7 @@ def estimate(
         for each in requests
     ]
     point = replay(sample, records // sampling, advance=advance)
-    ceiling, sampled_ceiling = most_hits(requests), most_hits(sample)
+    ceiling, sampled_ceiling = max_hits(requests), max_hits(sample)
     hits, lru = (
         max(ceiling - (sampled_ceiling - found) * sampling, 0)
         for found in (point.hits, point.lru_hits)

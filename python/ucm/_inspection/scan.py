@@ -138,21 +138,21 @@ class Inspection:
         """Only one that is `bridged` can `reach`."""
         self._handle = ctypes.c_void_p()
         self._running: list[Future[object]] | None = []  # None while threads are being started
-        with ExitStack() as ends:
+        with ExitStack() as cleanup:
             if bridged:
-                native = start_bridges([*settings, (CHECK_ONLY_KEY, "true")], ends)
+                native = start_bridges([*settings, (CHECK_ONLY_KEY, "true")], cleanup)
             else:
                 native = [each for each in settings if each[0] not in MOONCAKE_KEYS]
             entries = [_native.Setting(key.encode(), os.fsencode(value)) for key, value in native]
             self._settings = (_native.Setting * len(entries))(*entries)
             _native.check(_native.inspection_open(self._settings, len(entries), self._handle))
-            ends.callback(_native.inspection_close, self._handle)
-            self._ends = ends.pop_all()
+            cleanup.callback(_native.inspection_close, self._handle)
+            self._cleanup = cleanup.pop_all()
 
     def close(self) -> None:
         """Leaves all as it is for a thread that hangs in a mount."""
         if self._running is not None and all(wait([each], 1).done for each in self._running):
-            self._ends.close()
+            self._cleanup.close()
 
     def tiers(self) -> list[TierInfo]:
         pointers = (_native.inspection_tier(self._handle, index) for index in itertools.count())

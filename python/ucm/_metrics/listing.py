@@ -26,12 +26,12 @@ class Listing:
     prefix: str = PREFIX
     metrics: Mapping[str, Metric] = field(default_factory=lambda: CATALOGUE)
     interval: float = 10
-    most_samples: int | None = None
+    max_samples: int | None = None
 
     def declare(self) -> None:
         """Lets `update_stats` count the user's own."""
-        if self.most_samples:
-            _native.metrics_limit(self.most_samples)
+        if self.max_samples:
+            _native.metrics_limit(self.max_samples)
         for name in self.metrics.keys() - CATALOGUE.keys():
             declare(name, self.metrics[name].kind)
 
@@ -67,11 +67,11 @@ def _interpret(content: Mapping[str, Any]) -> Listing:
     inner = content.get("prometheus") or content  # as upstream's first releases had it
     prefix = inner.get("vllm_connector_prefix", inner.get("metric_prefix", PREFIX))
     interval = float(content.get("log_interval", 10))
-    most_samples = int(inner.get("histogram_max_length", 0))
+    max_samples = int(inner.get("histogram_max_length", 0))
     is_prefix = isinstance(prefix, str) and _NAME.fullmatch(f"{prefix}a")
-    if not (is_prefix and 0 < interval < 86400 and most_samples >= 0):
+    if not (is_prefix and 0 < interval < 86400 and max_samples >= 0):
         raise ValueError("its metric_prefix, log_interval or histogram_max_length is not valid")
-    return Listing(prefix, CATALOGUE | dict(_entries(inner)), interval, most_samples)
+    return Listing(prefix, CATALOGUE | dict(_entries(inner)), interval, max_samples)
 
 
 def read_listing(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> Listing:

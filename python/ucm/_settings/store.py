@@ -154,10 +154,10 @@ def own_store_settings(
     ours = {key: config[key] for key in config if key in known or str(key).startswith(others)}
     withheld = {*callers_keys, *(["store_pipeline"] if is_placed else [])}
     theirs = {key: config[key] for key in config if key not in withheld}
-    placeless = _CACHE_KEYS | ({"device", "device_id"} if is_placed else set())
+    not_locating = _CACHE_KEYS | ({"device", "device_id"} if is_placed else set())
     return [
         *_translated({"store_pipeline": f"Cache|{name}", **ours}, callers_keys),
-        (OWN_STORE_KEY, OwnStore.of(name, module_path, theirs, placeless)),
+        (OWN_STORE_KEY, OwnStore.of(name, module_path, theirs, not_locating)),
     ]
 
 

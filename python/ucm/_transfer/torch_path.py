@@ -97,7 +97,7 @@ class _Job:
         return self.outcome
 
 
-class _Lane:
+class _Copier:
     """A thread, a stream and buffers for one direction. While the store works on one host buffer,
     the device works on the other."""
 
@@ -108,11 +108,11 @@ class _Lane:
             for shard in (None, *range(len(share.pages.shards)))
         }
         size = max(packing.round_bytes for packing in self._packings.values())
-        self._place = shares[0].pages.device
-        self._device = torch.get_device_module(self._place)
-        self._stream = self._device.Stream()
-        self._staging = torch.empty(size, dtype=torch.uint8, device=self._place)
-        pinned = self._place.type != "cpu"
+        self._device = shares[0].pages.device
+        self._module = torch.get_device_module(self._device)
+        self._stream = self._module.Stream()
+        self._staging = torch.empty(size, dtype=torch.uint8, device=self._device)
+        pinned = self._device.type != "cpu"
         self._hosts = [
             torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in range(2)
         ]
@@ -131,7 +131,7 @@ class _Lane:
     ) -> _Job:
         if len(blocks) != len(block_ids):
             raise BadInputError(f"{len(blocks)} ids need as many blocks, not {len(block_ids)}")
-        fence = self._device.Event()
+        fence = self._module.Event()
         fence.record()
         job = _Job(self._packings[share, shard], blocks, share.pages.checked(block_ids), fence)
         self._thread.submit(self._run, work, store, job)
@@ -176,10 +176,10 @@ class _Lane:
 
     def _run(self, work: Callable[[Store, _Job], None], store: Store, job: _Job) -> None:
         try:
-            if self._place.index is not None:
-                self._device.set_device(self._place)
+            if self._device.index is not None:
+                self._module.set_device(self._device)
             # The engine may have made its tensors in inference mode, which is per thread.
-            with torch.inference_mode(), self._device.stream(self._stream):
+            with torch.inference_mode(), self._module.stream(self._stream):
                 job.fence.wait(self._stream)
                 try:
                     work(store, job)
@@ -210,10 +210,10 @@ class _Lane:
             first = end
 
     def _index(self, numbers: np.ndarray[Any, Any]) -> torch.Tensor:
-        return torch.from_numpy(numbers).to(self._place)
+        return torch.from_numpy(numbers).to(self._device)
 
     def _drain(self) -> None:
-        drained = self._device.Event()
+        drained = self._module.Event()
         drained.record(self._stream)
         drained.synchronize()
 
@@ -223,9 +223,9 @@ class TorchPath(Path):
     loads_take_turns = True
 
     def __init__(self, shares: Sequence[Share], settings: Settings) -> None:
-        self._loads = _Lane(shares, "ucm-torch-load")
-        self._dumps = _Lane(shares, "ucm-torch-dump")
-        self._hand_offs = _Lane(shares, "ucm-torch-hand-off")  # these wait for the last tier
+        self._loads = _Copier(shares, "ucm-torch-load")
+        self._dumps = _Copier(shares, "ucm-torch-dump")
+        self._hand_offs = _Copier(shares, "ucm-torch-hand-off")  # these wait for the last tier
         super().__init__(shares, settings, "host")
 
     def load(
@@ -234,11 +234,10 @@ class TorchPath(Path):
         return self._loads.submit(self._loads.load, self.store, share, blocks, block_ids, shard)
 
     def dump(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
-        lane = self._hand_offs if blocks.hand_off else self._dumps
-        return lane.submit(lane.dump, self.store, share, blocks, block_ids)
+        copier = self._hand_offs if blocks.hand_off else self._dumps
+        return copier.submit(copier.dump, self.store, share, blocks, block_ids)
 
     def close(self) -> None:
-        self._loads.close()
-        self._dumps.close()
-        self._hand_offs.close()
+        for copier in (self._loads, self._dumps, self._hand_offs):
+            copier.close()
         super().close()

@@ -165,9 +165,9 @@ class Answers:
             lookup.hit = await self._readers.run(lambda: index.exact(question, policy.max_age))
         if lookup.hit or not question.is_comparable:
             return
-        if policy.may_read and (least := policy.min_similarity):
+        if policy.may_read and (threshold := policy.min_similarity):
             hit, lookup.veto = await self._searchers.run(
-                lambda: index.similar(question, least, policy.max_age)
+                lambda: index.similar(question, threshold, policy.max_age)
             )
             if hit and await self._is_verified(question, hit):
                 lookup.hit, lookup.similar_answers = hit, 1
@@ -187,9 +187,9 @@ class Answers:
     def _drafts(
         self, index: AnswerIndex, question: Question, clauses: list[Question]
     ) -> tuple[list[int], int]:
-        least = self._settings.draft_threshold
-        near = index.near(question, least)[:_NEAR_ANSWERS]
+        threshold = self._settings.draft_threshold
+        near = index.near(question, threshold)[:_NEAR_ANSWERS]
         for clause in clauses:
-            near += index.near(clause, least)[:1]
+            near += index.near(clause, threshold)[:1]
         answers = list(dict.fromkeys(hit.answer for hit in near if hit.answer))
         return self._model.drafts_of(answers), len(answers)

@@ -6,21 +6,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from ucm.serving._coalescing import CoalescedRequest, Piece
+from ucm.serving._coalescing import Chunk, CoalescedRequest
 from ucm.serving._requests import RequestContext, RequestState
 
 
 @dataclass
-class ProcessedOutputs(Generic[Piece]):
-    pieces: list[Piece]
+class ProcessedOutputs(Generic[Chunk]):
+    chunks: list[Chunk]
     finished: bool
 
 
-class CacheRequestOutputCollector(Generic[Piece]):
+class CacheRequestOutputCollector(Generic[Chunk]):
     """Made by the request manager, for one reader."""
 
     def __init__(
-        self, context: RequestContext, shared: CoalescedRequest[Piece], close: Callable[[], None]
+        self, context: RequestContext, shared: CoalescedRequest[Chunk], close: Callable[[], None]
     ) -> None:
         self._context, self._shared, self._close = context, shared, close
         self._taken = 0
@@ -59,25 +59,25 @@ class CacheRequestOutputCollector(Generic[Piece]):
             "similar_answers_count": lookup.similar_answers,
         }
 
-    async def get(self) -> ProcessedOutputs[Piece]:
+    async def get(self) -> ProcessedOutputs[Chunk]:
         """All that has come since the last call. After those, raises the request's error."""
-        while self._taken == len(self._shared.pieces) and not self._context.outcome:
+        while self._taken == len(self._shared.chunks) and not self._context.outcome:
             await self._wait()
         has_left = self.request_id not in self._shared.readers and self._context.error
-        pieces = [] if has_left else self._shared.pieces[self._taken :]
-        self._taken += len(pieces)
-        if self._context.error and not pieces:
+        chunks = [] if has_left else self._shared.chunks[self._taken :]
+        self._taken += len(chunks)
+        if self._context.error and not chunks:
             raise self._context.error
-        return ProcessedOutputs(pieces, self._context.outcome is RequestState.COMPLETED)
+        return ProcessedOutputs(chunks, self._context.outcome is RequestState.COMPLETED)
 
     def close(self) -> None:
         """Cancels the request if it has not ended."""
         self._close()
 
     async def _wait_until_accepted(self) -> None:
-        while not (self._shared.place or self._context.outcome):
+        while not (self._shared.queue_entry or self._context.outcome):
             await self._wait()
-        if self._context.error and not self._shared.place:
+        if self._context.error and not self._shared.queue_entry:
             raise self._context.error
 
     async def _wait(self) -> None:
@@ -85,6 +85,6 @@ class CacheRequestOutputCollector(Generic[Piece]):
         await self._changed.wait()
 
     def _wake(self) -> None:
-        if self._shared.pieces and self._context.first_output_at is None:
+        if self._shared.chunks and self._context.first_output_at is None:
             self._context.first_output_at = time.monotonic()
         self._changed.set()

@@ -42,7 +42,7 @@ async def _read(collector: _Collector, prompt: Any, kind: str) -> AsyncIterator[
     finished = False
     while not finished:
         outputs = await collector.get()
-        steps += outputs.pieces
+        steps += outputs.chunks
         finished = outputs.finished
         if finished:
             collector.close()  # a caller that breaks out of its loop now never resumes this one
@@ -73,7 +73,7 @@ class NLPEnhancedVLLMHandler:
         self.output_processor = CacheOutputProcessor()
         self.request_manager_v2 = CacheRequestManager(self.config, self.output_processor)
         self._owns_engine = engine is None
-        self._turning = asyncio.Lock()
+        self._start_stop_lock = asyncio.Lock()
         self._unclaimed: dict[str, tuple[_Collector, Any]] = {}
 
     async def __aenter__(self) -> Self:
@@ -86,7 +86,7 @@ class NLPEnhancedVLLMHandler:
     async def start(self) -> None:
         from ucm.integration.vllm._serving import served_model
 
-        async with self._turning:
+        async with self._start_stop_lock:
             if self.request_manager_v2.is_running:
                 return
             await asyncio.to_thread(load_models, self.config)
@@ -107,7 +107,7 @@ class NLPEnhancedVLLMHandler:
 
     async def stop(self) -> None:
         """Requests that have not ended raise RequestCancelledError."""
-        async with self._turning:
+        async with self._start_stop_lock:
             await self.request_manager_v2._stop()
             self._stop_engine()
 

@@ -110,21 +110,22 @@ class AnswerIndex:
         return _take_hit(found[0], "exact", question.text) if count else None
 
     def similar(
-        self, question: Question, least: float, max_age: float | None = None
+        self, question: Question, threshold: float, max_age: float | None = None
     ) -> tuple[Hit | None, str | None]:
         """A hit, or else the guard that vetoed the nearest answer."""
         if not self.embed(question):
             return None, None
         found, veto = _Found(), ctypes.c_char_p()
-        if self._call(_native.answers_similar, self._for_c(question, max_age), least, found, veto):
+        native = self._for_c(question, max_age)
+        if self._call(_native.answers_similar, native, threshold, found, veto):
             return _take_hit(found[0], "similar"), None
         return None, veto.value.decode() if veto.value else None
 
-    def near(self, question: Question, least: float) -> list[Hit]:
+    def near(self, question: Question, threshold: float) -> list[Hit]:
         if not self.embed(question):
             return []
         found = _Found()
-        count = self._call(_native.answers_near, self._for_c(question), least, found)
+        count = self._call(_native.answers_near, self._for_c(question), threshold, found)
         return [_take_hit(each, "similar") for each in found[:count]]
 
     def delete(self, tenant: str, entry_id: str | None) -> int:

@@ -12,7 +12,7 @@ from ucm._rate_limit import warn_limited
 from ucm._settings.serving import ServingSettings
 from ucm.logger import init_logger
 from ucm.serving._answers import Answers, LookupResult
-from ucm.serving._coalescing import CoalescedRequest, Job, JobResult, Piece
+from ucm.serving._coalescing import Chunk, CoalescedRequest, Job, JobResult
 from ucm.serving._collector import CacheRequestOutputCollector
 from ucm.serving._counters import RequestCounters, RequestStats
 from ucm.serving._limiter import ConcurrencyLimiter
@@ -84,8 +84,8 @@ class CacheRequestManager:
             await self._answers.close()
 
     async def _submit(
-        self, job: Job[Piece], priority: Priority, timeout: float | None
-    ) -> CacheRequestOutputCollector[Piece]:
+        self, job: Job[Chunk], priority: Priority, timeout: float | None
+    ) -> CacheRequestOutputCollector[Chunk]:
         """Returns once the request has hit or has a place. The caller closes the collector."""
         if not self.is_running:
             raise RequestCancelledError("the request layer is not running: await start() first")
@@ -109,7 +109,7 @@ class CacheRequestManager:
             raise
         return collector
 
-    def _coalesce(self, job: Job[Piece], context: RequestContext) -> CoalescedRequest[Piece]:
+    def _coalesce(self, job: Job[Chunk], context: RequestContext) -> CoalescedRequest[Chunk]:
         # A step of priority is a head start in time, so whoever waits long enough goes first.
         rank = context.arrived_at - context.priority * self._settings.ageing_seconds
         key = None
@@ -118,8 +118,8 @@ class CacheRequestManager:
         if shared := self._joinable.get(key):
             context.is_follower = True
             shared.rank = min(shared.rank, rank)
-            if shared.place:
-                self._limiter.promote(shared.place, rank)
+            if shared.queue_entry:
+                self._limiter.promote(shared.queue_entry, rank)
             return shared
         shared = CoalescedRequest(job, rank, key)
         if key:
@@ -129,7 +129,7 @@ class CacheRequestManager:
         shared.task.add_done_callback(self._tasks.discard)
         return shared
 
-    async def _run(self, shared: CoalescedRequest[Piece]) -> None:
+    async def _run(self, shared: CoalescedRequest[Chunk]) -> None:
         error = None
         try:
             self._processor._process(shared, await self._answer(shared))
@@ -141,8 +141,8 @@ class CacheRequestManager:
         for request_id in shared.readers:
             self._finish(self._processor._collectors[request_id], error)
 
-    async def _answer(self, shared: CoalescedRequest[Piece]) -> list[Piece]:
-        """Returns the last pieces."""
+    async def _answer(self, shared: CoalescedRequest[Chunk]) -> list[Chunk]:
+        """Returns the last chunks."""
         job, answers = shared.job, self._answers
         assert answers
         if job.question:
@@ -155,27 +155,27 @@ class CacheRequestManager:
                 shared.lookup = LookupResult()
         if job.policy.only_if_cached:
             raise NotCachedError("no answer is cached, and the request says only-if-cached")
-        shared.place = self._limiter.enter(shared.rank)
+        shared.queue_entry = self._limiter.enter(shared.rank)
         try:
             self._processor._process(shared, [])
-            await shared.place.turn
+            await shared.queue_entry.turn
             shared.started_at = time.monotonic()
             result = await self._generate(shared)
         finally:
-            self._limiter.leave(shared.place)
+            self._limiter.leave(shared.queue_entry)
         if job.question and job.policy.may_store:
             await answers.keep(job.question, job.policy, result.get_answer)
-        return result.pieces
+        return result.chunks
 
-    async def _generate(self, shared: CoalescedRequest[Piece]) -> JobResult[Piece]:
+    async def _generate(self, shared: CoalescedRequest[Chunk]) -> JobResult[Chunk]:
         while True:
             try:
                 return await shared.job.generate(
-                    shared.lookup.drafts, lambda piece: self._processor._process(shared, [piece])
+                    shared.lookup.drafts, lambda chunk: self._processor._process(shared, [chunk])
                 )
             except Exception as error:
                 is_last = shared.retries >= self._settings.max_retry_attempts
-                if shared.pieces or is_last or not shared.job.may_retry(error):
+                if shared.chunks or is_last or not shared.job.may_retry(error):
                     raise
             shared.retries += 1
             self._counters.note_retry()

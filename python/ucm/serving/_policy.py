@@ -60,7 +60,7 @@ def policy_of(
         longest, *(_number(directives, name, longest) for name in ("max-age", "s-maxage"))
     )
     ttl = min(longest, _number(directives, "ttl", longest))
-    least = max(settings.similarity_threshold, _number(directives, "similarity", 0))
+    threshold = max(settings.similarity_threshold, _number(directives, "similarity", 0))
     wants_fresh = _flag(directives, "no-cache") or max_age == 0
     may_reuse = _flag(directives, "use-cache") or is_greedy or is_seeded
     may_reuse = may_reuse or features.enable_sampled_reuse
@@ -77,5 +77,5 @@ def policy_of(
         only_if_cached=_flag(directives, "only-if-cached"),
         max_age=max_age,
         ttl=ttl,
-        min_similarity=least if features.enable_similarity_search and least < 1 else None,
+        min_similarity=threshold if features.enable_similarity_search and threshold < 1 else None,
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ucm.serving._coalescing import CoalescedRequest, Piece
+from ucm.serving._coalescing import Chunk, CoalescedRequest
 from ucm.serving._collector import CacheRequestOutputCollector
 
 
@@ -22,8 +22,8 @@ class CacheOutputProcessor:
     def get_stats(self) -> CacheIterationStats:
         return CacheIterationStats(self._outputs, len(self._collectors))
 
-    def _process(self, shared: CoalescedRequest[Piece], pieces: list[Piece]) -> None:
-        shared.pieces += pieces
-        self._outputs += len(pieces)
+    def _process(self, shared: CoalescedRequest[Chunk], chunks: list[Chunk]) -> None:
+        shared.chunks += chunks
+        self._outputs += len(chunks)
         for request_id in shared.readers:
             self._collectors[request_id]._wake()

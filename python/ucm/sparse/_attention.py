@@ -29,7 +29,7 @@ class Tokens(NamedTuple):
     positions: torch.Tensor
     scales: torch.Tensor
     table: torch.Tensor
-    most_in_a_request: int
+    max_query_len: int
 
 
 class Attention(ABC):
@@ -85,7 +85,7 @@ class HostAttention(Attention):
             key_tokens_adjoin=_adjoin(caches.keys.tokens),
             value_channels_adjoin=_adjoin(caches.values.channels),
             window=window,
-            most_lanes=16,
+            max_lanes=16,
         )
 
     def attend(

@@ -53,7 +53,7 @@ class Decoding:
     slots: Slots | None
     page_ids: list[int] = field(default_factory=list)
     pages: torch.Tensor = field(init=False)
-    place: int = 0
+    input: int = 0
     step: int = 0
     summarised: int = 0
     due_at: int = 0  # the step of its next selection
@@ -62,8 +62,8 @@ class Decoding:
     is_awaited: bool = False  # a round has it, or its loads are under way
     has_failed: bool = False
 
-    def take(self, token: Decode, place: int) -> None:
-        self.token, self.place = token, place
+    def take(self, token: Decode, index: int) -> None:
+        self.token, self.input = token, index
         if token.new_pages:
             self.page_ids += token.new_pages
             self.pages = upload(self.page_ids, self.queries.device)
@@ -85,7 +85,7 @@ class Decoding:
             self.queries,
             selection.scores,
             selection.chosen,
-            self.place,
+            self.input,
             self.token.length,
             *(budget or selection.budget),
             self.summarised,

@@ -32,7 +32,7 @@ class Row(NamedTuple):
     queries: torch.Tensor
     scores: torch.Tensor
     chosen: torch.Tensor
-    place: int
+    input: int
     length: int
     first: int
     end: int
@@ -53,7 +53,7 @@ class Batch:
     """It keeps alive all that its struct points to."""
 
     rows: Sequence[Row]
-    places: torch.Tensor  # int32 [place][table row, token]
+    inputs: torch.Tensor  # int32 [input][table row, token]
     table: torch.Tensor
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class Batch:
         self._rows = upload(np.array(packed, _ROW).view(np.uint8), self.table.device)
         self.struct = _native.SparseBatch(
             rows=self._rows.data_ptr(),
-            places=self.places.data_ptr(),
+            inputs=self.inputs.data_ptr(),
             table=self.table.data_ptr(),
             table_stride=self.table.stride(0),
             count=len(self.rows),

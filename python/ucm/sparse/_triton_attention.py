@@ -161,8 +161,8 @@ class TritonAttention(Attention):
     def attend(
         self, layer: int, tokens: Tokens, queries: torch.Tensor, output: torch.Tensor
     ) -> None:
-        constants = self.constants(tokens.most_in_a_request * self._group)
-        runs = triton.cdiv(tokens.most_in_a_request, constants["ROWS"] // self._group)
+        constants = self.constants(tokens.max_query_len * self._group)
+        runs = triton.cdiv(tokens.max_query_len, constants["ROWS"] // self._group)
         _attend[runs, len(tokens.starts) - 1, self.kv_heads](
             *(output, queries, self.caches.layers[layer], *tokens[:4], self._order, self._turns),
             tokens.table.stride(0),

@@ -90,16 +90,16 @@ struct Keys {
 struct Request {
     const ucm_sparse_model &model;
     const ucm_sparse_row row;
-    const ucm_sparse_place place;
+    const ucm_sparse_input input;
     char *cache;
     const int *table;
     float *queries;
     int blocks, votes;
 
     INLINE Request(const ucm_sparse_model &model, const ucm_sparse_batch &batch, int layer)
-        : model(model), row(batch.rows[blockIdx.z]), place(batch.places[row.place]),
+        : model(model), row(batch.rows[blockIdx.z]), input(batch.inputs[row.input]),
           cache(model.caches[layer]),
-          table(batch.table + (long long)place.table_row * batch.table_stride),
+          table(batch.table + (long long)input.table_row * batch.table_stride),
           queries(row.queries + (long long)layer * VOTES * QUERY_FLOATS),
           blocks((row.length + BLOCK_TOKENS - 1) / BLOCK_TOKENS), votes(min(row.step + 1, VOTES))
     {
@@ -166,7 +166,7 @@ KERNEL(note_queries, FEW_THREADS)
 {
     Request request(model, batch, call.layer);
     float *noted = request.queries + request.row.step % VOTES * QUERY_FLOATS;
-    long long start = request.place.token * call.token_stride + blockIdx.x * call.head_stride;
+    long long start = request.input.token * call.token_stride + blockIdx.x * call.head_stride;
     for (int channel = threadIdx.x; channel < HEAD_SIZE; channel += FEW_THREADS)
         noted[blockIdx.x * HEAD_SIZE + channel] =
             model.scale * element(call.queries, start + channel);
@@ -596,6 +596,6 @@ KERNEL(write_table, FEW_THREADS)
     else if (entry >= row.first)
         block = row.chosen[(long long)call.layer * row.keep + entry - row.first];
     if (block < request.blocks)
-        call.table[(long long)request.place.table_row * call.table_stride + entry] =
+        call.table[(long long)request.input.table_row * call.table_stride + entry] =
             block < 0 ? ~block : request.table[block];
 }

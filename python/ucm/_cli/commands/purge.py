@@ -112,7 +112,7 @@ def purge(
     given = options.load_config(config)
     file = answers_file((given.serving or ServingSettings()).cache_path)
     answers = None if _is_absent(file) else _Answers(str(file))
-    untold = None
+    failure = None
     with contents_of(given.store) as contents:
         if models:
             listing = functools.cache(lambda: contents.scan("Listing", ScanOptions()))
@@ -124,7 +124,7 @@ def purge(
                 _confirm(_lines(contents, reports, answers, "will remove"))
             announce_purge(contents.tiers, scan_options)
             reports = contents.scan("Purging", replace(scan_options, removes=True))
-            untold = announce_purge(contents.tiers, scan_options)  # for what was loaded meanwhile
+            failure = announce_purge(contents.tiers, scan_options)  # for what was loaded meanwhile
             reports = contents.erase_pools(reports)
             answers = answers and _purge_answers(file, scan_options.used_before_ns)
     if as_json:
@@ -139,6 +139,6 @@ def purge(
     else:
         say("\n".join(_lines(contents, reports, answers, "would remove" if dry_run else "removed")))
     if not dry_run:
-        (remark if as_json else say)(untold or _RESET)
-    is_complete = not (untold or (answers and answers.gap) or any(each.gap for each in reports))
+        (remark if as_json else say)(failure or _RESET)
+    is_complete = not (failure or (answers and answers.gap) or any(each.gap for each in reports))
     raise typer.Exit(Exit.OK if is_complete else Exit.UNREACHED)

@@ -24,7 +24,7 @@ class Head:
         return dict(self.headers).get(b"content-type", b"").startswith(EVENTS)
 
 
-Piece = Head | bytes  # one head, and then a whole body or single events
+Chunk = Head | bytes  # one head, and then a whole body or single events
 
 
 def header_values(scope: Message, name: str) -> list[str]:

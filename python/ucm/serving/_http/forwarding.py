@@ -12,9 +12,9 @@ from ucm.serving._http.asgi import (
     EVENTS,
     JSON,
     App,
+    Chunk,
     Head,
     Message,
-    Piece,
     compact,
     with_length,
 )
@@ -29,22 +29,22 @@ _SECONDS_TO_ABORT = 5
 class RefusalError(Exception):
     """vLLM's own error reply, or the rest of a stream that failed. Callers get it as it is."""
 
-    def __init__(self, code: int, pieces: list[Piece]) -> None:
+    def __init__(self, code: int, chunks: list[Chunk]) -> None:
         super().__init__(f"vLLM answered {code}")
-        self.code, self.pieces = code, pieces
+        self.code, self.chunks = code, chunks
 
 
 class _Exchange:
     """One call of vLLM's routes. It passes on a stream's events, but holds the end and errors."""
 
-    def __init__(self, body: bytes, emit: Callable[[Piece], None], hides_usage: bool) -> None:
+    def __init__(self, body: bytes, emit: Callable[[Chunk], None], hides_usage: bool) -> None:
         self._unread: bytes | None = body
         self._emit, self._hides_usage = emit, hides_usage
         self.hang_up = asyncio.Event()
         self.head = Head(500, [])
         self.code = 500
         self.parts: list[bytes] = []
-        self.held: list[Piece] = []
+        self.held: list[Chunk] = []
 
     async def receive(self) -> Message:
         if self._unread is not None:
@@ -73,8 +73,8 @@ class _Exchange:
             return
         may_be_last = part == replies.DONE or (self._hides_usage and replies.ends_a_choice(part))
         if self.code == 200 and not may_be_last:
-            for piece in self.held:
-                self._emit(piece)
+            for chunk in self.held:
+                self._emit(chunk)
             self.held.clear()
 
 
@@ -106,7 +106,7 @@ class Forwarding:
             body.get("priority"),
         )
 
-    def replay(self, hit: Hit) -> list[Piece]:
+    def replay(self, hit: Hit) -> list[Chunk]:
         reply = replies.revive(hit._reply)
         if not self._is_stream:
             return [Head(200, [(b"content-type", JSON)]), compact(reply)]
@@ -115,7 +115,7 @@ class Forwarding:
         )
         return [Head(200, [(b"content-type", EVENTS + b"; charset=utf-8")]), *events]
 
-    async def generate(self, drafts: list[int], emit: Callable[[Piece], None]) -> JobResult[Piece]:
+    async def generate(self, drafts: list[int], emit: Callable[[Chunk], None]) -> JobResult[Chunk]:
         changes: Body = {}
         # A body that is left to vLLM may have directives that nobody has read.
         has_unread = not self._body and b'"cache"' in self._raw

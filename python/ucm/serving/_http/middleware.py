@@ -173,7 +173,7 @@ class Middleware:
             with contextlib.closing(collector):
                 await responder.relay(collector, reply_id)
         except RefusalError as error:
-            await responder.send_chunks(error.pieces)
+            await responder.send_chunks(error.chunks)
         except tuple(_STATUS_OF) as error:
             await responder.fail(_STATUS_OF[type(error)], str(error))
 

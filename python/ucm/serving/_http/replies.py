@@ -24,32 +24,32 @@ def event(value: object) -> bytes:
     return _DATA + compact(value) + b"\n\n"
 
 
-def with_id(piece: bytes, reply_id: str) -> bytes:
-    return _ID.sub(lambda found: found[1] + compact(reply_id), piece)
+def with_id(chunk: bytes, reply_id: str) -> bytes:
+    return _ID.sub(lambda found: found[1] + compact(reply_id), chunk)
 
 
-def is_error(piece: bytes) -> bool:
-    return piece.startswith(_DATA + b'{"error"')
+def is_error(chunk: bytes) -> bool:
+    return chunk.startswith(_DATA + b'{"error"')
 
 
-def is_usage(piece: bytes) -> bool:
-    return b'"choices":[]' in piece  # within a string, the quotes would be escaped
+def is_usage(chunk: bytes) -> bool:
+    return b'"choices":[]' in chunk  # within a string, the quotes would be escaped
 
 
-def ends_a_choice(piece: bytes) -> bool:
-    return b'"finish_reason":"' in piece
+def ends_a_choice(chunk: bytes) -> bool:
+    return b'"finish_reason":"' in chunk
 
 
-def with_fingerprint(piece: bytes, usage: bytes) -> bytes:
+def with_fingerprint(chunk: bytes, usage: bytes) -> bytes:
     """vLLM puts it in its last event, which is another once it is asked for usage."""
     fingerprint = json.loads(usage.removeprefix(_DATA)).get("system_fingerprint")
     if fingerprint is None:
-        return piece
-    return event(json.loads(piece.removeprefix(_DATA)) | {"system_fingerprint": fingerprint})
+        return chunk
+    return event(json.loads(chunk.removeprefix(_DATA)) | {"system_fingerprint": fingerprint})
 
 
-def error_code(piece: bytes) -> int:
-    return int(json.loads(piece.removeprefix(_DATA))["error"]["code"])
+def error_code(chunk: bytes) -> int:
+    return int(json.loads(chunk.removeprefix(_DATA))["error"]["code"])
 
 
 def _add(whole: Reply, part: Reply) -> None:

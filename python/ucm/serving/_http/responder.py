@@ -6,7 +6,7 @@ from typing import Any
 
 from ucm.serving._collector import CacheRequestOutputCollector
 from ucm.serving._http import replies
-from ucm.serving._http.asgi import JSON, Head, Headers, Piece, Send, compact, send_whole
+from ucm.serving._http.asgi import JSON, Chunk, Head, Headers, Send, compact, send_whole
 
 
 def _cache_headers(metrics: Mapping[str, Any]) -> Headers:
@@ -31,7 +31,7 @@ class Responder:
         self._more_headers: Headers = []
         self._own_id: str | None = None
 
-    async def relay(self, collector: CacheRequestOutputCollector[Piece], reply_id: str) -> None:
+    async def relay(self, collector: CacheRequestOutputCollector[Chunk], reply_id: str) -> None:
         """`reply_id` replaces that of a reply which was made for another request."""
         while True:
             outputs = await collector.get()
@@ -39,7 +39,7 @@ class Responder:
                 metrics = collector.metrics
                 self._more_headers = _cache_headers(metrics)
                 self._own_id = None if metrics["cache"] in ("miss", "bypass") else reply_id
-            await self.send_chunks(outputs.pieces, is_last=outputs.finished)
+            await self.send_chunks(outputs.chunks, is_last=outputs.finished)
             if outputs.finished:
                 return
 
@@ -58,16 +58,16 @@ class Responder:
         else:
             await self.send_chunks([replies.event(error), replies.DONE])
 
-    async def send_chunks(self, pieces: list[Piece], is_last: bool = True) -> None:
-        if pieces and isinstance(head := pieces[0], Head):
+    async def send_chunks(self, chunks: list[Chunk], is_last: bool = True) -> None:
+        if chunks and isinstance(head := chunks[0], Head):
             self._head = head = Head(head.status, [*head.headers, *self._more_headers])
             if not head.is_stream:
-                return await send_whole(self._send, head, self._body(pieces))
+                return await send_whole(self._send, head, self._body(chunks))
             start = {"status": head.status, "headers": head.headers}
             await self._send({"type": "http.response.start", **start})
-        body = {"body": self._body(pieces), "more_body": not is_last}
+        body = {"body": self._body(chunks), "more_body": not is_last}
         return await self._send({"type": "http.response.body", **body})
 
-    def _body(self, pieces: list[Piece]) -> bytes:
-        body = b"".join(piece for piece in pieces if isinstance(piece, bytes))
+    def _body(self, chunks: list[Chunk]) -> bytes:
+        body = b"".join(chunk for chunk in chunks if isinstance(chunk, bytes))
         return replies.with_id(body, self._own_id) if self._own_id else body

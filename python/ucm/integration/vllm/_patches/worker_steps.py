@@ -18,7 +18,7 @@ class _Step:
 
 
 current = _Step()
-sleepers: weakref.WeakSet[Any] = weakref.WeakSet()  # each has `before_sleep`
+sleep_listeners: weakref.WeakSet[Any] = weakref.WeakSet()  # each has `before_sleep`
 
 
 def wrap() -> None:
@@ -31,7 +31,7 @@ def wrap() -> None:
     run_around(worker, "execute_model", _during_step)
     for name in ("sleep", "discard"):
         if hasattr(worker, name):
-            run_before(worker, name, _notify_sleepers)
+            run_before(worker, name, _notify_of_sleep)
 
 
 def _during_step(execute: Any, worker: Any, scheduler_output: Any, *more: Any, **named: Any) -> Any:
@@ -42,6 +42,6 @@ def _during_step(execute: Any, worker: Any, scheduler_output: Any, *more: Any, *
         current.scheduler_output = current.runner = None
 
 
-def _notify_sleepers(_: Any) -> None:
-    for sleeper in sleepers:
-        sleeper.before_sleep()
+def _notify_of_sleep(_: Any) -> None:
+    for listener in sleep_listeners:
+        listener.before_sleep()

@@ -19,19 +19,19 @@ Tokens = NDArray[np.int32]
 _SURE_MATCH = 3  # fewer tokens recur by chance
 
 
-def _guess(source: Tokens, context: Tokens, shortest: int, most: int) -> tuple[list[int], int]:
+def _draft(source: Tokens, context: Tokens, shortest: int, limit: int) -> tuple[list[int], int]:
     """The tokens, and how many matched."""
-    guess = _native.guess(
-        source.ctypes.data, source.size, context.ctypes.data, context.size, shortest, most
+    draft = _native.draft(
+        source.ctypes.data, source.size, context.ctypes.data, context.size, shortest, limit
     )
-    return source[guess.first : guess.first + guess.count].tolist(), guess.matched
+    return source[draft.first : draft.first + draft.count].tolist(), draft.matched
 
 
 class OwnTokensProposer:
     """Guesses that a request repeats its prompt or itself."""
 
     def __init__(self, vllm_config: Any) -> None:
-        self._most = vllm_config.speculative_config.num_speculative_tokens
+        self._max_tokens = vllm_config.speculative_config.num_speculative_tokens
 
     def load_model(self, *arguments: Any, **options: Any) -> None:
         """There is none."""
@@ -43,7 +43,7 @@ class OwnTokensProposer:
         for row, is_decoding in enumerate(sampled):
             if is_decoding:
                 tokens = np.ascontiguousarray(table[row, : lengths[row]], np.int32)
-                drafts[row] = _guess(tokens, tokens, _SURE_MATCH, self._most)[0]
+                drafts[row] = _draft(tokens, tokens, _SURE_MATCH, self._max_tokens)[0]
         return drafts
 
 
@@ -69,7 +69,7 @@ class DraftingScheduler(Scheduler):
                 continue
             latest = request.output_token_ids[-_native.DRAFT_CONTEXT :]
             context = np.array([_native.DRAFT_START, *latest], np.int32)
-            tokens, matched = _guess(self._answers[request], context, 1, self.num_spec_tokens)
+            tokens, matched = _draft(self._answers[request], context, 1, self.num_spec_tokens)
             if tokens and (matched >= _SURE_MATCH or not drafts[row]):
                 drafts[row] = tokens
         super().update_draft_token_ids(draft_token_ids)

@@ -143,12 +143,12 @@ def learn_packing(
         found += (page.cpu().long() - 1) * unit
         unit *= _MARKS
     page.zero_()
-    marks, places = found.sort()
-    places = places[count:].view(tokens, heads, -1)
-    by_head = places[0, :, 0]
-    by_token, by_channel = places[:, 0, 0] - by_head[0], places[0, 0] - by_head[0]
+    marks, offsets = found.sort()
+    offsets = offsets[count:].view(tokens, heads, -1)
+    by_head = offsets[0, :, 0]
+    by_token, by_channel = offsets[:, 0, 0] - by_head[0], offsets[0, 0] - by_head[0]
     sums = by_token[:, None, None] + by_head[:, None] + by_channel
-    if not torch.equal(marks[count:], numbers.flatten()) or not torch.equal(places, sums):
+    if not torch.equal(marks[count:], numbers.flatten()) or not torch.equal(offsets, sums):
         refuse([f"the way in which {type(layer.impl).__name__} packs KV on this machine"])
     return Packing(by_head.tolist(), by_token.tolist(), by_channel.tolist())
 

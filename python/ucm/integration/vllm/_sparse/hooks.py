@@ -100,7 +100,7 @@ class SparseWorker:
         for name, layer in layers.items():
             replan = backends.Replanner(vllm_config, layer)
             layer.impl.forward = self._hooked(name, layer.impl.forward, replan)
-        worker_steps.sleepers.add(self)
+        worker_steps.sleep_listeners.add(self)
 
     def begin_step(self, step: SparseStep) -> None:
         self._is_in_step = True
@@ -136,7 +136,7 @@ class SparseWorker:
         self.method.before_sleep()
 
     def close(self) -> None:
-        worker_steps.sleepers.discard(self)
+        worker_steps.sleep_listeners.discard(self)
 
     def _begin_pass(self, attn_metadata: Any) -> None:
         self._is_in_pass = True

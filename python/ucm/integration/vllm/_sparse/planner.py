@@ -123,9 +123,8 @@ class Planner:
         earlier, a resumed request could take blocks that its later tokens need, for ever."""
         prompt_tokens = self._prompt_tokens.get(request_id, NEVER)
         request = self._requests.get(request_id)
-        if tokens < prompt_tokens or (
-            request and (tokens < request.num_tokens or request.resumable)
-        ):
+        has_more_prompt = request and (tokens < request.num_tokens or request.resumable)
+        if tokens < prompt_tokens or has_more_prompt:
             return 0
         tokens = max(tokens, prompt_tokens + 1)
         budget = self._settings.budget(prompt_tokens, tokens, self._block_tokens)

@@ -123,7 +123,7 @@ class Layers:
         words = self._vllm_config.model_config.get_vocab_size() // np.array(_PROBE_TOKENS)
         device = self._caches.layers[0].device
         tokens = upload(np.tile(words, len(positions)).astype(np.int32), device)
-        places = upload(np.repeat(positions, len(words)), device)
+        repeated = upload(np.repeat(positions, len(words)), device)
         noted: list[list[Tensor]] = [[] for _ in self.modules]
 
         def note(layer: int, _: Tensor, keys: Tensor, __: Tensor, output: Tensor | None) -> None:
@@ -133,6 +133,6 @@ class Layers:
 
         step = self._vllm_config.scheduler_config.max_num_batched_tokens
         for at in range(0, len(tokens), step):
-            passes.run(tokens[at : at + step], places[at : at + step], note, len(noted) - 1)
+            passes.run(tokens[at : at + step], repeated[at : at + step], note, len(noted) - 1)
         keys = (torch.cat(each).numpy() for each in noted)
         return [each.reshape(len(positions), -1, each.shape[-1]) for each in keys]

@@ -67,7 +67,7 @@ class Selector:
                 pages.index_fill_(0, index, 0)
         if self._settings.never_waits:
             self._retire(each for each in self._rounds if self._has_landed(each))
-        self._batch = [self._take(token, place) for place, token in enumerate(plan.decodes)]
+        self._batch = [self._take(token, index) for index, token in enumerate(plan.decodes)]
         if plan.moves:
             self._move(plan.moves)
         if self.offload:
@@ -121,7 +121,7 @@ class Selector:
             self._end(sequence)
         self._kernels.close()
 
-    def _take(self, token: Decode, place: int) -> Decoding:
+    def _take(self, token: Decode, index: int) -> Decoding:
         if token.sequence not in self._sequences:
             model, layers, keep = self._kernels.model, len(self._sources), token.budget.keep
             shape = (layers, model.votes, model.query_heads, model.head_size)
@@ -130,7 +130,7 @@ class Selector:
             slots = Slots(layers, token.budget, count) if self.offload else None
             self._sequences[token.sequence] = Decoding(token, queries, slots)
         request = self._sequences[token.sequence]
-        request.take(token, place)
+        request.take(token, index)
         if request.coming and not (self._settings.never_waits and request.is_awaited):
             request.current, request.coming = request.coming, None
         return request
@@ -191,18 +191,18 @@ class Selector:
             [[each.slot for each in tokens], [each.length for each in tokens], lengths]
         )
         slots, full_lengths, short_lengths = upload(facts, self._pages.device)
-        places = backends.find_tokens(metadata, slots, full_lengths)
+        inputs = backends.find_tokens(metadata, slots, full_lengths)
 
         def batch_of(pairs: Selections) -> Batch:
-            return Batch([each.row(chosen) for each, chosen in pairs], places, metadata.block_table)
+            return Batch([each.row(chosen) for each, chosen in pairs], inputs, metadata.block_table)
 
         observed = [each.row(chosen, each.token.budget) for each, chosen in attended]
         return _Pass(
-            Batch(observed, places, metadata.block_table),
+            Batch(observed, inputs, metadata.block_table),
             selections,
             batch_of(selections) if selections else None,
             batch_of(attended),
-            *backends.own_table(metadata, block_tokens, places[:, 0], short_lengths),
+            *backends.own_table(metadata, block_tokens, inputs[:, 0], short_lengths),
         )
 
     def _is_due(self, request: Decoding) -> bool:
@@ -243,7 +243,7 @@ class Selector:
             request.due_at = request.step + self._settings.retrieval_stride
             request.is_awaited = self._settings.never_waits
         rows = [request.row(selection) for request, selection in selections]
-        batch = Batch(rows, this.observed.places, this.observed.table)
+        batch = Batch(rows, this.observed.inputs, this.observed.table)
         ticket = self._kernels.start_selecting(batch, self._selecting_layers)
         self._rounds.append(_Round(selections, ticket))
 

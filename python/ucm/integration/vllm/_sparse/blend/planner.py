@@ -167,9 +167,8 @@ class Planner:
         chunk is computed, so that a prompt that was seen before stays exact."""
         if not 0 < chunk.start < prefix_tokens:
             return chunk.end > prefix_tokens
-        return (
-            chunk.end - prefix_tokens >= self._cache.layout.record_blocks * self._cache.block_tokens
-        )
+        record_tokens = self._cache.layout.record_blocks * self._cache.block_tokens
+        return chunk.end - prefix_tokens >= record_tokens
 
     def _offer(self, request: Any, prompt: Prompt, chunks: list[Chunk], prefix: range) -> _Blend:
         """One with no pieces leaves the request to the prefix cache."""

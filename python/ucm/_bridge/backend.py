@@ -16,7 +16,7 @@ class Kind(enum.IntFlag):
     REMOVE = 16
 
 
-class Lane(NamedTuple):
+class ThreadSpec(NamedTuple):
     """A thread, the requests that it takes, and how many at once."""
 
     kinds: Kind
@@ -52,13 +52,13 @@ class Transfer:
         return filled
 
 
-class Medium(ABC):
+class Backend(ABC):
     """Calls may block, but not with the GIL. Each gives a result for each of its items, where
     a negative one is an errno. One that raises has failed them all."""
 
     name: str
-    identity: str  # equal for media that hold the same records
-    lanes: Sequence[Lane]
+    identity: str  # equal for backends that hold the same records
+    threads: Sequence[ThreadSpec]
 
     @abstractmethod
     def connect(self) -> None:
