@@ -75,11 +75,11 @@ class DecodeBatch:
         end, keep = blocks - _LAST_BLOCKS, kept - _FIRST_BLOCKS - _LAST_BLOCKS
         rows = [
             Row(
-                pages=order[place, blocks:],
+                pages=order[request, blocks:],
                 queries=torch.zeros((shape.layers, *query), device=device),
                 scores=torch.zeros((shape.layers, end), device=device),
                 chosen=torch.zeros((shape.layers, keep), dtype=torch.int32, device=device),
-                place=place,
+                input=request,
                 length=shape.tokens,
                 first=_FIRST_BLOCKS,
                 end=end,
@@ -88,7 +88,7 @@ class DecodeBatch:
                 step=0,
                 picks=True,
             )
-            for place in range(requests)
+            for request in range(requests)
         ]
         inputs = torch.tensor([[n, n] for n in range(requests)], dtype=torch.int32, device=device)
         self._batch = Batch(rows, inputs, self.table)

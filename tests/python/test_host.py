@@ -124,7 +124,7 @@ def test_a_left_over_pool_leaves_vllm_the_room_to_restart(run, size, settings):
     "start",
     [
         "open_store(store_pipeline='Posix').close()",
-        "from ucm.integration.vllm.plugin import _reclaim_shared_memory as reclaim; reclaim([])",
+        "from ucm._shared_memory import *; reclaim_pools(pool_directory([]))",
     ],
     ids=["a store", "the plug-in"],
 )

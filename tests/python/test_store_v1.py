@@ -62,7 +62,7 @@ def test_a_load_of_an_absent_block_raises_not_found(open_store):
 
 def test_a_load_from_a_tier_that_hangs_raises_unhealthy(open_store, workspace, monkeypatch):
     place = ("examples.folder_store", "FolderStore")
-    monkeypatch.setitem(UcmConnectorFactoryV1._registry._places, "Folder", place)
+    monkeypatch.setitem(UcmConnectorFactoryV1._registry._classes, "Folder", place)
     store = open_store(store_pipeline="Folder", folder=str(workspace.disk), timeout_ms=300)
     answers = threading.Event()
     monkeypatch.setattr(FolderStore, "lookup", lambda _, ids: [answers.wait()] * len(ids))
