@@ -1,18 +1,21 @@
 """The package's own local server, with what only tests and benchmarks ask of it."""
 
 import contextlib
+import http.client
+import json
 import re
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from ucm._cli.local_server import ENVIRONMENT as ENVIRONMENT
+from ucm._cli.local_server import LOAD_LINE, LocalServer, served_by_tier
 from ucm._cli.local_server import SMALL_MODEL as SMALL_MODEL
 from ucm._cli.local_server import VLLM as VLLM
-from ucm._cli.local_server import LocalServer
 from ucm._cli.local_server import Lookup as Lookup
 from ucm._cli.local_server import Service as Service
 from ucm._cli.local_server import StartError as StartError
@@ -22,11 +25,25 @@ from ucm._cli.local_server import quick_flags as quick_flags
 from ucm._cli.local_server import ucm_flags as ucm_flags
 
 
+@dataclass(frozen=True)
+class Load:
+    """One rank's load."""
+
+    request_id: str
+    served: dict[str, int]  # blocks, by tier
+    failed: bool
+
+
 class Server(LocalServer):
+    def loads(self) -> list[Load]:
+        lines = re.findall(LOAD_LINE, self.log())
+        return [Load(name, served_by_tier(tiers), "then failed" in tiers) for name, tiers in lines]
+
     @contextlib.contextmanager
     def abandoning(self, route: str, body: Mapping[str, Any]) -> Iterator[None]:
         """Sends a request, and hangs up on leaving the `with`."""
-        with contextlib.closing(self._send("POST", route, body)):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("POST", route, json.dumps(body), self._headers)
             yield
 
     def processes(self) -> dict[str, Any]:

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm._bridge.medium import Kind, Lane, Medium, Transfer
+from ucm._bridge.backend import Backend, Kind, ThreadSpec, Transfer
 from ucm._bridge.settings import OwnStore
 from ucm._errors import BadInputError, StoreError
+from ucm._ids import split_ids
 from ucm._native import ID_BYTES
 from ucm.store.factory_v1 import UcmConnectorFactoryV1
 from ucm.store.ucmstore_v1 import UcmKVStoreBaseV1
@@ -34,7 +35,7 @@ Pieces = NDArray[np.uint8]
 
 def piece_ids(key: bytes, first_page: bytes, count: int) -> list[bytes]:
     stream = hashlib.shake_128(key + first_page).digest(ID_BYTES * count)
-    return [key, *(stream[at : at + ID_BYTES] for at in range(ID_BYTES, len(stream), ID_BYTES))]
+    return [key, *split_ids(stream)[1:]]
 
 
 def _ids(key: bytes, pieces: Pieces) -> list[bytes]:
@@ -129,7 +130,7 @@ class _Mover:
             self.store.wait(self.store.dump_data(ids, [0] * len(ids), rows, *self._no_event))
 
 
-class PiecesInStore(Medium):
+class PiecesInStore(Backend):
     """As under upstream's connector, one thread alone calls each instance of the store. The
     scheduler's cannot move KV, so a worker's is made beside it if that is ever needed."""
 
@@ -141,9 +142,10 @@ class PiecesInStore(Medium):
                 f"cannot import the store {own} ({error}): put its module on PYTHONPATH"
             ) from error
         self.name, self._config = str(own), own.config
-        self.identity = f"{self._class.__module__}.{self._class.__qualname__} {own.place}"
+        self.identity = f"{self._class.__module__}.{self._class.__qualname__} {own.location}"
         asking, moving = Kind.CONNECT | Kind.LOOKUP, Kind.READ | Kind.WRITE | Kind.REMOVE
-        self.lanes = [Lane(asking | moving, 1)] if moves_kv else [Lane(asking, 8), Lane(moving, 1)]
+        specs = [(asking | moving, 1)] if moves_kv else [(asking, 8), (moving, 1)]
+        self.threads = [ThreadSpec(kinds, batch) for kinds, batch in specs]
         self._moves_kv, self._device_id, self._connects = moves_kv, device_id, connects
         self._asked: UcmKVStoreBaseV1
         self._mover: _Mover | None = None

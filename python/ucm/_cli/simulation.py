@@ -33,7 +33,7 @@ def distinct_blocks(requests: Sequence[Request]) -> int:
     return len({block for request in requests for block in request.blocks})
 
 
-def most_hits(requests: Sequence[Request]) -> int:
+def max_hits(requests: Sequence[Request]) -> int:
     """With no eviction."""
     return lru_hits(requests, distinct_blocks(requests))
 
@@ -102,38 +102,33 @@ def _fit_cache(workspace: Workspace, layout: Layout, records: int) -> tuple[int,
 
 
 def replay(
-    requests: Sequence[Request],
-    records: int,
-    *,
-    wall_clock: bool = False,
-    advance: Callable[[], None] = lambda: None,
+    requests: Sequence[Request], records: int, advance: Callable[[], None] = lambda: None
 ) -> Point:
     """Through a Cache of about this many records. LRU gets exactly as many as that has."""
     layout = Layout([[_BLOCK_BYTES]])
-    times = [0] * len(requests) if wall_clock else _times(requests)
     hits = 0
     with temporary_workspace() as workspace:
         budget, capacity = _fit_cache(workspace, layout, records)
         with closing(_open_cache(workspace, budget)) as store:
-            for request, used_at_ns in zip(requests, times, strict=True):
+            for request, used_at_ns in zip(requests, _times(requests), strict=True):
                 hits += _request(store, layout, request.blocks, used_at_ns) if request.blocks else 0
                 advance()
     return Point(capacity, hits, lru_hits(requests, capacity))
 
 
-def most_records() -> int:
+def max_records() -> int:
     """That a replay may hold, leaving most of shared memory to the servers beside it."""
     affordable = room_for_a_pool(POOLS) // 4 // _POOL_BYTES_PER_RECORD
     return max(min(affordable, _MAX_RECORDS), _MIN_BUDGET // _POOL_BYTES_PER_RECORD)
 
 
 def estimate(
-    requests: Sequence[Request], records: int, most: int, advance: Callable[[], None] = lambda: None
+    requests: Sequence[Request], records: int, cap: int, advance: Callable[[], None] = lambda: None
 ) -> Point:
-    """Past `most` records, replays a fixed share of the blocks through that share of the capacity.
+    """Past `cap` records, replays a fixed share of the blocks through that share of the capacity.
     Only the hits that eviction loses are scaled up: a block that all requests have is never lost,
     so it cannot skew the result by falling in or out of the sample."""
-    sampling = math.ceil(records / most)
+    sampling = math.ceil(records / cap)
     if sampling == 1:
         return replay(requests, records, advance=advance)
     share = 2**64 // sampling
@@ -142,7 +137,7 @@ def estimate(
         for each in requests
     ]
     point = replay(sample, records // sampling, advance=advance)
-    ceiling, sampled_ceiling = most_hits(requests), most_hits(sample)
+    ceiling, sampled_ceiling = max_hits(requests), max_hits(sample)
     hits, lru = (
         max(ceiling - (sampled_ceiling - found) * sampling, 0)
         for found in (point.hits, point.lru_hits)

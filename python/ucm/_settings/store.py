@@ -135,8 +135,6 @@ def unneeded_keys(config: Mapping[str, Any]) -> set[str]:
 
 def native_settings(config: Mapping[str, Any], callers_keys: Collection[str] = ()) -> Settings:
     """Leaves out `callers_keys`, those that UCM does not need, and those without a value."""
-    if not isinstance(config, Mapping):
-        raise BadInputError(f"a store's config is a map of settings, not {config!r:.100}")
     for stage in _stages(config):
         if stage.lower() not in _BUILT_IN_TIERS and is_registered(stage):
             return own_store_settings(stage, None, config, callers_keys)
@@ -156,10 +154,10 @@ def own_store_settings(
     ours = {key: config[key] for key in config if key in known or str(key).startswith(others)}
     withheld = {*callers_keys, *(["store_pipeline"] if is_placed else [])}
     theirs = {key: config[key] for key in config if key not in withheld}
-    placeless = _CACHE_KEYS | ({"device", "device_id"} if is_placed else set())
+    not_locating = _CACHE_KEYS | ({"device", "device_id"} if is_placed else set())
     return [
         *_translated({"store_pipeline": f"Cache|{name}", **ours}, callers_keys),
-        (OWN_STORE_KEY, OwnStore.of(name, module_path, theirs, placeless)),
+        (OWN_STORE_KEY, OwnStore.of(name, module_path, theirs, not_locating)),
     ]
 
 

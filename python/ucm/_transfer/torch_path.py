@@ -29,6 +29,11 @@ def _in_words(view: torch.Tensor) -> torch.Tensor:
     return view if any(size % _WORD.itemsize for size in sizes) else view.view(_WORD)
 
 
+def _one_behind(rounds: Iterator[Any]) -> Iterator[Any]:
+    """Gives each only once the next has started, so that the two overlap."""
+    return (earlier for earlier, _ in itertools.pairwise(itertools.chain(rounds, [None])))
+
+
 class _Packing:
     """How a round of a share's blocks lies in a buffer: by segment, a row for each block."""
 
@@ -92,7 +97,7 @@ class _Job:
         return self.outcome
 
 
-class _Lane:
+class _Copier:
     """A thread, a stream and buffers for one direction. While the store works on one host buffer,
     the device works on the other."""
 
@@ -103,11 +108,11 @@ class _Lane:
             for shard in (None, *range(len(share.pages.shards)))
         }
         size = max(packing.round_bytes for packing in self._packings.values())
-        self._place = shares[0].pages.device
-        self._device = torch.get_device_module(self._place)
-        self._stream = self._device.Stream()
-        self._staging = torch.empty(size, dtype=torch.uint8, device=self._place)
-        pinned = self._place.type != "cpu"
+        self._device = shares[0].pages.device
+        self._module = torch.get_device_module(self._device)
+        self._stream = self._module.Stream()
+        self._staging = torch.empty(size, dtype=torch.uint8, device=self._device)
+        pinned = self._device.type != "cpu"
         self._hosts = [
             torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in range(2)
         ]
@@ -126,7 +131,7 @@ class _Lane:
     ) -> _Job:
         if len(blocks) != len(block_ids):
             raise BadInputError(f"{len(blocks)} ids need as many blocks, not {len(block_ids)}")
-        fence = self._device.Event()
+        fence = self._module.Event()
         fence.record()
         job = _Job(self._packings[share, shard], blocks, share.pages.checked(block_ids), fence)
         self._thread.submit(self._run, work, store, job)
@@ -137,7 +142,11 @@ class _Lane:
         self._thread.shutdown()
 
     def load(self, store: Store, job: _Job) -> None:
-        def scatter(task: Task, span: slice, host: torch.Tensor) -> None:
+        started = (
+            (job.start(store.load, blocks, memory), span, host)
+            for span, blocks, host, memory in self._rounds(job)
+        )
+        for task, span, host in _one_behind(started):
             results = task.results()
             loaded = np.flatnonzero(results >= 0)
             index = self._index(job.block_ids[span][loaded])
@@ -148,22 +157,13 @@ class _Lane:
             self._drain()
             job.outcome[span] = results
 
-        previous = None
-        for span, blocks, host, memory in self._rounds(job):
-            current = (job.start(store.load, blocks, memory), span, host)
-            if previous:
-                scatter(*previous)
-            previous = current
-        if previous:
-            scatter(*previous)
-
     def dump(self, store: Store, job: _Job) -> None:
-        def conclude(span: slice, task: Task) -> None:
+        for span, task in _one_behind(self._start_dumps(store, job)):
             job.outcome[span] = task.results()
             if job.blocks.hand_off and -errno.ETIMEDOUT in job.outcome[span]:
                 self._hand_off_timed_out = time.monotonic()
 
-        previous = None
+    def _start_dumps(self, store: Store, job: _Job) -> Iterator[tuple[slice, Task]]:
         for span, blocks, host, memory in self._rounds(job):
             if job.submitted < self._hand_off_timed_out:
                 break  # or each round in the queue would hold its blocks for a deadline of its own
@@ -172,19 +172,14 @@ class _Lane:
                 torch.index_select(pages, 0, index, out=staged)
             host.copy_(self._staging[: len(host)], non_blocking=True)
             self._drain()
-            current = (span, job.start(store.dump, blocks, memory))
-            if previous:
-                conclude(*previous)
-            previous = current
-        if previous:
-            conclude(*previous)
+            yield span, job.start(store.dump, blocks, memory)
 
     def _run(self, work: Callable[[Store, _Job], None], store: Store, job: _Job) -> None:
         try:
-            if self._place.index is not None:
-                self._device.set_device(self._place)
+            if self._device.index is not None:
+                self._module.set_device(self._device)
             # The engine may have made its tensors in inference mode, which is per thread.
-            with torch.inference_mode(), self._device.stream(self._stream):
+            with torch.inference_mode(), self._module.stream(self._stream):
                 job.fence.wait(self._stream)
                 try:
                     work(store, job)
@@ -215,10 +210,10 @@ class _Lane:
             first = end
 
     def _index(self, numbers: np.ndarray[Any, Any]) -> torch.Tensor:
-        return torch.from_numpy(numbers).to(self._place)
+        return torch.from_numpy(numbers).to(self._device)
 
     def _drain(self) -> None:
-        drained = self._device.Event()
+        drained = self._module.Event()
         drained.record(self._stream)
         drained.synchronize()
 
@@ -228,9 +223,9 @@ class TorchPath(Path):
     loads_take_turns = True
 
     def __init__(self, shares: Sequence[Share], settings: Settings) -> None:
-        self._loads = _Lane(shares, "ucm-torch-load")
-        self._dumps = _Lane(shares, "ucm-torch-dump")
-        self._hand_offs = _Lane(shares, "ucm-torch-hand-off")  # these wait for the last tier
+        self._loads = _Copier(shares, "ucm-torch-load")
+        self._dumps = _Copier(shares, "ucm-torch-dump")
+        self._hand_offs = _Copier(shares, "ucm-torch-hand-off")  # these wait for the last tier
         super().__init__(shares, settings, "host")
 
     def load(
@@ -239,11 +234,10 @@ class TorchPath(Path):
         return self._loads.submit(self._loads.load, self.store, share, blocks, block_ids, shard)
 
     def dump(self, share: Share, blocks: Blocks, block_ids: Sequence[int]) -> Transfer:
-        lane = self._hand_offs if blocks.hand_off else self._dumps
-        return lane.submit(lane.dump, self.store, share, blocks, block_ids)
+        copier = self._hand_offs if blocks.hand_off else self._dumps
+        return copier.submit(copier.dump, self.store, share, blocks, block_ids)
 
     def close(self) -> None:
-        self._loads.close()
-        self._dumps.close()
-        self._hand_offs.close()
+        for copier in (self._loads, self._dumps, self._hand_offs):
+            copier.close()
         super().close()

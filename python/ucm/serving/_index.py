@@ -3,9 +3,7 @@
 import ctypes
 import os
 import re
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -70,22 +68,26 @@ def purge_answers(file: Path, used_before_ns: int) -> int:
     return _native.check(_native.answers_purge(os.fsencode(file), used_before_ns))
 
 
+def _close(address: int | None, opener: int) -> None:
+    if os.getpid() == opener:
+        _native.answers_close(address)
+
+
 class AnswerIndex:
     def __init__(self, path: Path, capacity: int, embedder: Embedder | None) -> None:
-        self._embedder = embedder
-        self._handle = ctypes.c_void_p()
-        _native.check(_native.answers_open(os.fsencode(answers_file(path)), capacity, self._handle))
-        self._process = os.getpid()
-        self._lock = threading.Lock()
-        self._holders = 1  # each call, and the index itself until it is closed
-        self._is_closed = False
+        self._embedder, self._process = embedder, os.getpid()
+        handle = ctypes.c_void_p()
+        _native.check(_native.answers_open(os.fsencode(answers_file(path)), capacity, handle))
+        weakref.finalize(handle, _close, handle.value, self._process).atexit = False
+        self._handle: ctypes.c_void_p | None = handle
+
+    @property
+    def is_closed(self) -> bool:
+        return self._handle is None
 
     def close(self) -> None:
-        """Does not wait: the last call that is under way closes the file."""
-        with self._lock:
-            was_closed, self._is_closed = self._is_closed, True
-        if not was_closed and self._process == os.getpid():
-            self._release()
+        """Does not wait: the file closes once no call that is under way holds its handle."""
+        self._handle = None
 
     def embed(self, question: Question) -> bool:
         """Whether the question has a vector now. Without one it can still hit exactly."""
@@ -108,21 +110,22 @@ class AnswerIndex:
         return _take_hit(found[0], "exact", question.text) if count else None
 
     def similar(
-        self, question: Question, least: float, max_age: float | None = None
+        self, question: Question, threshold: float, max_age: float | None = None
     ) -> tuple[Hit | None, str | None]:
         """A hit, or else the guard that vetoed the nearest answer."""
         if not self.embed(question):
             return None, None
         found, veto = _Found(), ctypes.c_char_p()
-        if self._call(_native.answers_similar, self._for_c(question, max_age), least, found, veto):
+        native = self._for_c(question, max_age)
+        if self._call(_native.answers_similar, native, threshold, found, veto):
             return _take_hit(found[0], "similar"), None
         return None, veto.value.decode() if veto.value else None
 
-    def near(self, question: Question, least: float) -> list[Hit]:
+    def near(self, question: Question, threshold: float) -> list[Hit]:
         if not self.embed(question):
             return []
         found = _Found()
-        count = self._call(_native.answers_near, self._for_c(question), least, found)
+        count = self._call(_native.answers_near, self._for_c(question), threshold, found)
         return [_take_hit(each, "similar") for each in found[:count]]
 
     def delete(self, tenant: str, entry_id: str | None) -> int:
@@ -147,25 +150,11 @@ class AnswerIndex:
         return native
 
     def _call(self, function: Any, *arguments: object) -> int:
-        with self._held():
-            return _native.check(function(self._handle, *arguments))
-
-    @contextmanager
-    def _held(self) -> Iterator[None]:
         if self._process != os.getpid():
             raise StoreError("an answer cache does not survive a fork: open it in this process")
-        with self._lock:
-            if self._is_closed:
-                raise StoreError("the answer cache is closed")
-            self._holders += 1
+        if (handle := self._handle) is None:
+            raise StoreError("the answer cache is closed")
         try:
-            yield
+            return _native.check(function(handle, *arguments))
         finally:
-            self._release()
-
-    def _release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            is_last = self._holders == 0
-        if is_last:
-            _native.answers_close(self._handle)
+            del handle  # or an error's traceback would keep the file open

@@ -32,7 +32,7 @@ class Row(NamedTuple):
     queries: torch.Tensor
     scores: torch.Tensor
     chosen: torch.Tensor
-    place: int
+    input: int
     length: int
     first: int
     end: int
@@ -53,7 +53,7 @@ class Batch:
     """It keeps alive all that its struct points to."""
 
     rows: Sequence[Row]
-    places: torch.Tensor  # int32 [place][table row, token]
+    inputs: torch.Tensor  # int32 [input][table row, token]
     table: torch.Tensor
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class Batch:
         self._rows = upload(np.array(packed, _ROW).view(np.uint8), self.table.device)
         self.struct = _native.SparseBatch(
             rows=self._rows.data_ptr(),
-            places=self.places.data_ptr(),
+            inputs=self.inputs.data_ptr(),
             table=self.table.data_ptr(),
             table_stride=self.table.stride(0),
             count=len(self.rows),
@@ -104,12 +104,11 @@ class Kernels(ABC):
         """By the queries and the table as they are now. A row that does not pick has its scores
         in host memory, which on a GPU is pinned."""
 
-    @abstractmethod
-    def wait_for_scores(self) -> None:
+    def wait_for_scores(self) -> None:  # noqa: B027
         """Those of `select`, to be read on the host."""
 
-    def close(self) -> None:  # noqa: B027
-        pass
+    def close(self) -> None:
+        self.wait_for_scores()
 
 
 def _leave_the_engines_core() -> None:
@@ -143,9 +142,6 @@ class HostKernels(Kernels):
         rows = [row._replace(queries=row.queries.clone()) for row in batch.rows]
         frozen = replace(batch, rows=rows, table=batch.table.clone())
         return self._retrieval.submit(self._select_alone, frozen, layers)
-
-    def wait_for_scores(self) -> None:
-        pass
 
     def close(self) -> None:
         self._retrieval.shutdown()

@@ -58,20 +58,17 @@ def _obstacles_in_engine(vllm_config: Any, geometry: Geometry) -> Iterator[str]:
         yield "micro-batches, as of --enable-dbo"
 
 
-def _obstacles_in_graphs(compilation: Any) -> Iterator[str]:
-    graphs = compilation.cudagraph_mode.name
-    if graphs == "PIECEWISE" and not compilation.splitting_ops_contain_attention():
-        yield "CUDA graphs that are breakable, or not split at attention (use --enforce-eager)"
-    elif graphs not in ("NONE", "PIECEWISE"):
-        yield "full CUDA graphs (use cudagraph_mode PIECEWISE, or --enforce-eager)"
-
-
 def check_engine(vllm_config: Any, geometry: Geometry) -> None:
     refuse(_obstacles_in_engine(vllm_config, geometry))
 
 
 def check_graphs(vllm_config: Any) -> None:
-    refuse(_obstacles_in_graphs(vllm_config.compilation_config))
+    compilation = vllm_config.compilation_config
+    graphs = compilation.cudagraph_mode.name
+    if graphs == "PIECEWISE" and not compilation.splitting_ops_contain_attention():
+        refuse(["CUDA graphs that are breakable, or not split at attention (use --enforce-eager)"])
+    if graphs not in ("NONE", "PIECEWISE"):
+        refuse(["full CUDA graphs (use cudagraph_mode PIECEWISE, or --enforce-eager)"])
 
 
 def _obstacles_in_layer(layer: Any) -> Iterator[str]:
@@ -146,12 +143,12 @@ def learn_packing(
         found += (page.cpu().long() - 1) * unit
         unit *= _MARKS
     page.zero_()
-    marks, places = found.sort()
-    places = places[count:].view(tokens, heads, -1)
-    by_head = places[0, :, 0]
-    by_token, by_channel = places[:, 0, 0] - by_head[0], places[0, 0] - by_head[0]
+    marks, offsets = found.sort()
+    offsets = offsets[count:].view(tokens, heads, -1)
+    by_head = offsets[0, :, 0]
+    by_token, by_channel = offsets[:, 0, 0] - by_head[0], offsets[0, 0] - by_head[0]
     sums = by_token[:, None, None] + by_head[:, None] + by_channel
-    if not torch.equal(marks[count:], numbers.flatten()) or not torch.equal(places, sums):
+    if not torch.equal(marks[count:], numbers.flatten()) or not torch.equal(offsets, sums):
         refuse([f"the way in which {type(layer.impl).__name__} packs KV on this machine"])
     return Packing(by_head.tolist(), by_token.tolist(), by_channel.tolist())
 

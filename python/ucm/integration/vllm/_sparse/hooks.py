@@ -100,7 +100,7 @@ class SparseWorker:
         for name, layer in layers.items():
             replan = backends.Replanner(vllm_config, layer)
             layer.impl.forward = self._hooked(name, layer.impl.forward, replan)
-        worker_steps.sleepers.add(self)
+        worker_steps.sleep_listeners.add(self)
 
     def begin_step(self, step: SparseStep) -> None:
         self._is_in_step = True
@@ -128,14 +128,15 @@ class SparseWorker:
     def take_report(self) -> Report | None:
         failed = list(self.method.take_failed_requests())
         reported = self.method.take_report()
-        is_empty = not failed and reported is None
-        return None if is_empty else Report(sparse_report=reported, failed_requests=failed)
+        if not failed and reported is None:
+            return None
+        return Report(sparse_report=reported, failed_requests=failed)
 
     def before_sleep(self) -> None:
         self.method.before_sleep()
 
     def close(self) -> None:
-        worker_steps.sleepers.discard(self)
+        worker_steps.sleep_listeners.discard(self)
 
     def _begin_pass(self, attn_metadata: Any) -> None:
         self._is_in_pass = True
