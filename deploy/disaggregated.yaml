@@ -13,7 +13,6 @@ data:
           s3_url: s3://kv-cache/qwen
           s3_endpoint: https://minio.storage.svc:9000
           cache_buffer_capacity_gb: 48
-    static_weights: true
 ---
 apiVersion: apps/v1
 kind: Deployment

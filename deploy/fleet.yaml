@@ -13,7 +13,6 @@ data:
           storage_backends: /mnt/kv
           cache_buffer_capacity_gb: 48
           nfs_capacity_gb: 13700
-    static_weights: true
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -11,7 +11,6 @@ data:
           storage_backends: /mnt/kv
           cache_buffer_capacity_gb: 48
           posix_capacity_gb: 1000
-    static_weights: true
 ---
 apiVersion: apps/v1
 kind: Deployment

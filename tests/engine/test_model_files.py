@@ -516,7 +516,7 @@ def served(folder, tokenizer=None):
     now()
     config = EngineArgs(model=str(folder), enforce_eager=True).create_engine_config()
     engine = SimpleNamespace(vllm_config=config, renderer=SimpleNamespace(tokenizer=tokenizer))
-    engine.engine_core = SimpleNamespace(_call_utility_async=None, add_request_async=print)
+    engine.engine_core = SimpleNamespace(_call_utility_async=None)
     return ServedModel(engine, ServingSettings())
 
 

@@ -564,6 +564,11 @@ def test_the_queue_is_bounded_and_goes_by_priority(client):
     assert waiting[1].result() < waiting[0].result()
 
 
+def test_a_request_that_refuses_to_save_kv_stores_no_answer_either(client):
+    refusal = {"vllm_xargs": {"ucm_save": 0}}
+    assert [client.kind(ASKED, extra_body=refusal) for _ in range(2)] == ["miss", "miss"]
+
+
 def test_answers_survive_kill_9_and_a_reset_of_vllms_cache(site, client, tmp_path):
     answer = client.text(ASKED)
     copy = shutil.copytree(site.model, tmp_path / "copy")
@@ -591,8 +596,7 @@ def test_no_store_keeps_the_prompts_kv_out_of_the_store_too(site, client, route,
     text, hits = f"{client.tenant[-12:]}: tell nobody about this. " * 40, []
     body = {"model": "tiny", field: [{"role": "user", "content": text}], **more}
     sends = [({"Cache-Control": "no-store"}, {}), ({}, {}), ({}, {})]
-    if route.startswith("chat"):
-        sends.insert(0, ({}, {"cache": {"no-store": True}}))
+    sends[:0] = [({}, {"cache": {"no-store": True}}), ({}, {"vllm_xargs": {"ucm_save": 0}})]
     for headers, directives in sends:
         httpx.post(
             f"{site.server.url}/v1/{route}",

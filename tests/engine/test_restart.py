@@ -126,6 +126,15 @@ class TestAfterARestart:
         assert len(choice["prompt_logprobs"]) == 321
         assert server.last_lookup().external == 0
 
+    def test_a_beam_search_that_opts_out_stores_nothing(self, server):
+        fresh = prompt_of("beams", 200)
+        beams = {"n": 2, "use_beam_search": True, "vllm_xargs": {"ucm_save": 0}}
+        server.post("/v1/completions", {"prompt": fresh, "max_tokens": 2, **beams})
+        for hits in (0, 6):
+            server.reset_prefix_cache()
+            complete(server, fresh)
+            assert server.last_lookup().external == hits
+
     def test_requests_that_preempt_each_other_get_the_cold_answers(self, server, cold):
         prompts = [prompt_of(seed, 200) for seed in range(6)]
         expected = [cold(each, max_tokens=150) for each in prompts]

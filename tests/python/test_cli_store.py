@@ -261,7 +261,8 @@ def test_a_record_whose_file_is_purged_leaves_cache_too(rig):
 def test_purge_keeps_the_rest_of_a_left_over_pool_and_frees_an_empty_one(workspace):
     rig = Rig(workspace, store_pipeline="Cache")
     pool = rig.be_killed_after_saving()
-    leave_note(rig.settings, LLAMA, Note(["Llama"], "float16")).join()
+    for namespace, name in ((LLAMA, "Llama"), (QWEN, "Qwen")):
+        leave_note(rig.settings, namespace, Note([name], "float16")).join()
     assert rig.ucm("purge", "--model", "Llama", "--yes").code == 0
     assert rig.held() == {"Cache": {QWEN: 1}}
     assert rig.ucm("purge", "--all", "--yes").code == 0

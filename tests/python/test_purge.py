@@ -1,6 +1,7 @@
 """After `ucm purge` exits with 0, no file or pool has a byte of what it was asked to remove."""
 
 import json
+import os
 import shutil
 import sqlite3
 from contextlib import closing
@@ -8,10 +9,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tests.python.test_cli_store import LAYOUT, LLAMA, QWEN, Rig
+from tests.python.test_cli_store import LAYOUT, LLAMA, NAMELESS, QWEN, Rig
 from ucm._core import Blocks, Layout, Memory, Store
 from ucm._inspection.model_notes import Note, leave_note
 from ucm.serving import AnswerCache
+from ucm.serving._index import AnswerIndex
+from ucm.serving._question import Question
 
 SECRET = b"SECRET-KV-BYTES."
 EVERY_PURGE = pytest.mark.parametrize(
@@ -30,8 +33,8 @@ def save(rig, namespace, content, size, count=1):
     blocks = Blocks(np.random.bytes(16 * count), namespace=namespace)
     rig.store.dump(layout, blocks, Memory(np.full(count, page.ctypes.data, np.uint64))).finish()
     rig.store.flush().finish()
-    if namespace == LLAMA:
-        leave_note(rig.settings, LLAMA, Note(["Llama"], "float16")).join()
+    name = "Llama" if namespace == LLAMA else "Qwen"
+    leave_note(rig.settings, namespace, Note([name], "float16")).join()
     return layout, blocks
 
 
@@ -154,3 +157,44 @@ def test_a_damaged_answer_file_is_not_said_to_be_purged(workspace):
     file.write_bytes(SECRET * 100)
     outcome = Rig(workspace).ucm("purge", "--all", "--yes")
     assert (outcome.code, "Answers: NOT purged" in outcome.out) == (3, True)
+
+
+@pytest.mark.parametrize("deleted", ["pool", "answers"])
+def test_a_deleted_file_that_a_server_still_uses_is_not_said_to_be_purged(workspace, deleted):
+    rig, file = Rig(workspace), workspace.root / "home/ucm/answers.sqlite3"
+    with rig.open(), AnswerCache(file):
+        save(rig, LLAMA, SECRET, 1 << 16)
+        workspace.remove_pool() if deleted == "pool" else shutil.rmtree(file.parent)
+        outcome = rig.ucm("purge", "--all", "--yes")
+        assert outcome.code == 3
+        assert f"process {os.getpid()} still uses" in outcome.out
+    assert rig.ucm("purge", "--all", "--yes").code == 0
+
+
+def test_a_log_that_outlived_its_answer_file_goes_too(workspace):
+    (log := workspace.root / "home/ucm/answers.sqlite3-wal").parent.mkdir(parents=True)
+    log.write_bytes(SECRET)
+    assert Rig(workspace).ucm("purge", "--all", "--yes").code == 0
+    assert not holders(workspace)
+
+
+def test_records_that_have_lost_their_models_name_are_not_passed_over(workspace):
+    rig = Rig(workspace)
+    with rig.open():
+        save(rig, LLAMA, b"l", 1 << 12)
+        rig.save(bytes(16), 1)  # as a program saves them, with no model
+        assert rig.ucm("purge", "--model", "Llama", "--yes").code == 0
+        rig.save(NAMELESS, 1)
+        outcome = rig.ucm("purge", "--model", "Llama", "--yes")
+        assert (outcome.code, NAMELESS.hex() in outcome.out) == (3, True)
+        assert rig.ucm("purge", "--model", "Llama", "--model", NAMELESS.hex(), "--yes").code == 0
+
+
+def test_an_answer_that_was_asked_for_before_a_purge_is_not_stored_after_it(workspace):
+    index = AnswerIndex(workspace.root / "home/ucm/answers.sqlite3", 1 << 20, None)
+    earlier = Question("", bytes(16), b"", "earlier")
+    assert Rig(workspace).ucm("purge", "--all", "--yes").code == 0
+    later = Question("", bytes(16), b"", "later")
+    for question in (earlier, later):
+        index.put(question, "an answer", b"", None)
+    assert [bool(index.exact(question)) for question in (earlier, later)] == [False, True]

@@ -1,7 +1,9 @@
 """What the commands for a store share: finding it, scanning it and naming its models."""
 
+import glob
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -120,6 +122,15 @@ class StoreContents:
             known = ", ".join(sorted({self.name_of(key) for key in held})[:20]) or "no records"
             raise CommandError(f"no model here is named {model!r:.200}: the store has {known}")
         return chosen
+
+    def unnamed(self, reports: Iterable[Report]) -> set[bytes]:
+        """Namespaces whose note is gone. Programs that open a store save under the zero one."""
+        held = {totals.namespace for report in reports for totals in report.found.namespaces}
+        return {key for key in held - self._notes.keys() if any(key)}
+
+    def pool_patterns(self) -> list[str]:
+        folders = {os.path.realpath(pool.paths[0]) for pool in self._pools}
+        return [f"{glob.escape(folder)}/ucm-pool-*" for folder in folders]
 
     def other_pools(self) -> list[str]:
         """They belong to other stores, or cannot be read."""

@@ -1,8 +1,12 @@
 """Tells running engines of a purge, by a file beside the store's notes on its models."""
 
+import contextlib
+import glob
+import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ucm._core import Settings
@@ -73,3 +77,14 @@ class PurgeWatch:
                     seen[name] = content
             if self._closed.wait(_POLL_SECONDS):
                 return
+
+
+def deleted_but_open(patterns: Iterable[str]) -> list[str]:
+    """A server goes on serving from such a file, and no path leads a purge to it."""
+    wanted, found = [f"{pattern} (deleted)" for pattern in patterns], set()
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            target = os.readlink(link)
+            if any(fnmatchcase(target, each) for each in wanted):
+                found.add(f"process {link.split('/')[2]} still uses {target}")
+    return [f"NOT purged: {each}. Restart it, and purge again." for each in sorted(found)]

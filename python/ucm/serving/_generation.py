@@ -14,7 +14,7 @@ from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind
 
 from ucm.integration.vllm._serving.drafts import KEY as DRAFTS_KEY
-from ucm.integration.vllm._serving.served_model import MAY_STORE_KV
+from ucm.integration.vllm._serving.opt_outs import opt_out
 from ucm.serving._coalescing import JobResult
 from ucm.serving._index import Hit
 from ucm.serving._outputs import Step, join
@@ -97,7 +97,8 @@ class Generation:
     async def generate(self, drafts: list[int], emit: Callable[[Step], None]) -> JobResult[Step]:
         params = copy.copy(self.params)
         params.output_kind = RequestOutputKind.DELTA
-        MAY_STORE_KV.set(self.policy.may_store_kv)
+        if not self.policy.may_store_kv:
+            opt_out(self._engine)
         if drafts:
             params.extra_args = (params.extra_args or {}) | {DRAFTS_KEY: drafts}
         request_id = uuid.uuid4().hex

@@ -195,14 +195,18 @@ class NLPEnhancedVLLMHandler:
         _check_request(priority, timeout)
         from vllm import SamplingParams
 
+        from ucm.integration.vllm._engine.transfer_params import forbids_saving
         from ucm.serving._generation import Generation, question_of
 
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise BadInputError(f"sampling_params is {params!r:.60}: give vLLM's SamplingParams")
+        directives = parse_cache_control(cache_control)
+        if forbids_saving(params.extra_args):
+            directives["no-store"] = True
         policy = policy_of(
             self.config,
-            parse_cache_control(cache_control),
+            directives,
             is_greedy=params.temperature == 0,
             is_seeded=params.seed is not None,
         )

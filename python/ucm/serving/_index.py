@@ -1,8 +1,10 @@
 """The answer cache of src/python_abi.h. Its calls block, and any thread may make them."""
 
+import contextlib
 import ctypes
 import os
 import re
+import time
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,6 +67,15 @@ def answers_file(path: Path) -> Path:
 
 
 def purge_answers(file: Path, used_before_ns: int) -> int:
+    """The time of the file `.purged` beside it stops the answers that are being generated."""
+    try:
+        Path(f"{file}.purged").touch(0o600)
+        os.utime(f"{file}.purged", ns=(time.time_ns(),) * 2)  # the kernel's own clock is coarse
+        if not file.exists():
+            Path(f"{file}-wal").unlink(missing_ok=True)
+            return 0
+    except OSError as error:
+        raise StoreError(f"cannot change {error.filename}: run this as the server's user") from None
     return _native.check(_native.answers_purge(os.fsencode(file), used_before_ns))
 
 
@@ -77,7 +88,8 @@ class AnswerIndex:
     def __init__(self, path: Path, capacity: int, embedder: Embedder | None) -> None:
         self._embedder, self._process = embedder, os.getpid()
         handle = ctypes.c_void_p()
-        _native.check(_native.answers_open(os.fsencode(answers_file(path)), capacity, handle))
+        self._file = answers_file(path)
+        _native.check(_native.answers_open(os.fsencode(self._file), capacity, handle))
         weakref.finalize(handle, _close, handle.value, self._process).atexit = False
         self._handle: ctypes.c_void_p | None = handle
 
@@ -100,6 +112,9 @@ class AnswerIndex:
 
     def put(self, question: Question, answer: str, reply: bytes, ttl: float | None) -> None:
         self.embed(question)
+        with contextlib.suppress(OSError):
+            if question.asked_at_ns < os.stat(f"{self._file}.purged").st_mtime_ns <= time.time_ns():
+                return
         text = utf8(answer)
         stored = (text, len(text), reply, len(reply), _nanoseconds(ttl))
         self._call(_native.answers_put, self._for_c(question), *stored)

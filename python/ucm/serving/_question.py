@@ -1,7 +1,8 @@
 """What an answer is stored under."""
 
 import ctypes
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ucm import _native
@@ -31,6 +32,7 @@ class Question:
     context: bytes  # all else that shapes the answer
     text: str | None  # None if the context holds it all, and so only an exact hit will do
     vector: Vector | None = None
+    asked_at_ns: int = field(default_factory=time.time_ns, compare=False)
 
     @cached_property
     def scope(self) -> bytes:

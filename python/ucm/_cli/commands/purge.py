@@ -1,4 +1,5 @@
 import functools
+import glob
 import os
 import sys
 import time
@@ -22,6 +23,10 @@ _RESET = (
     "If a vLLM is running, its own prefix cache still holds these blocks. UCM will not save them "
     "from there. To empty it, restart vLLM, or POST /reset_prefix_cache (which needs "
     "VLLM_SERVER_DEV_MODE=1)."
+)
+_UNNAMED = (
+    "NOT purged: the namespace {0} has lost its model's name, and may be this model's. To remove "
+    "it too, give --model {0}"
 )
 
 
@@ -97,7 +102,7 @@ def purge(
 ) -> None:
     """Remove records and answers by model, by age, by both, or all."""
     from ucm._cli.store_contents import contents_of
-    from ucm._inspection.purges import announce_purge
+    from ucm._inspection.purges import announce_purge, deleted_but_open
     from ucm._inspection.scan import ScanOptions
     from ucm._settings.serving import ServingSettings
     from ucm.serving._index import answers_file
@@ -111,22 +116,30 @@ def purge(
 
     given = options.load_config(config)
     file = answers_file((given.serving or ServingSettings()).cache_path)
-    answers = None if _is_absent(file) else _Answers(str(file))
-    failure = None
+    answers = None if _is_absent(file) and _is_absent(Path(f"{file}-wal")) else _Answers(str(file))
+    failures: list[str] = []
     with contents_of(given.store) as contents:
         if models:
             listing = functools.cache(lambda: contents.scan("Listing", ScanOptions()))
             chosen = [contents.namespaces_of(model, listing) for model in models]
             scan_options = replace(scan_options, namespaces=set().union(*chosen))
+            pairs = zip(models, chosen, strict=True)
+            if any(not key.hex().startswith(name.lower()) for name, keys in pairs for key in keys):
+                unnamed = contents.unnamed(listing()).difference(*chosen)
+                failures += [_UNNAMED.format(key.hex()) for key in sorted(unnamed)]
         reports = contents.scan("Listing", scan_options) if dry_run or not yes else []
         if not dry_run:
             if not yes and (answers or any(report.found.records for report in reports)):
                 _confirm(_lines(contents, reports, answers, "will remove"))
             announce_purge(contents.tiers, scan_options)
             reports = contents.scan("Purging", replace(scan_options, removes=True))
-            failure = announce_purge(contents.tiers, scan_options)  # for what was loaded meanwhile
+            # Again, for what was loaded meanwhile.
+            failures += filter(None, [announce_purge(contents.tiers, scan_options)])
             reports = contents.erase_pools(reports)
             answers = answers and _purge_answers(file, scan_options.used_before_ns)
+            name = glob.escape(os.path.realpath(file))  # or a folder that has been deleted
+            patterns = [name, f"{name}/answers.sqlite3", *contents.pool_patterns()]
+            failures += deleted_but_open(patterns)
     if as_json:
         print_json(
             {
@@ -138,7 +151,7 @@ def purge(
         )
     else:
         say("\n".join(_lines(contents, reports, answers, "would remove" if dry_run else "removed")))
-    if not dry_run:
-        (remark if as_json else say)(failure or _RESET)
-    is_complete = not (failure or (answers and answers.gap) or any(each.gap for each in reports))
+    for line in failures if dry_run else [*failures, _RESET]:
+        (remark if as_json else say)(line)
+    is_complete = not (failures or (answers and answers.gap) or any(each.gap for each in reports))
     raise typer.Exit(Exit.OK if is_complete else Exit.UNREACHED)

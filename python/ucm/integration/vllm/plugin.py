@@ -1,4 +1,4 @@
-"""vLLM's general plug-in. It names the connectors, and adds the request layer if asked to."""
+"""vLLM's general plug-in. It names the connectors, and adds UCM's middleware to a server."""
 
 import contextlib
 import importlib
@@ -43,13 +43,18 @@ def _prepare(engine_args: Any) -> None:
             load_models(settings)
             if settings.features.enable_drafts:
                 drafts.switch_on(engine_args, settings.draft_tokens)
+        if settings or api_server.may_build_app():
             api_server.while_building_app(_add_middleware)
 
 
 def _add_middleware(app: Any) -> None:
     from ucm._settings.config import read_config
-    from ucm.serving._http.middleware import Middleware
+    from ucm.integration.vllm._serving.opt_outs import OptOuts
 
-    given = ucm_settings(app.state.args.kv_transfer_config)
-    if given is not None and (settings := read_config(given).serving):
+    if (given := ucm_settings(getattr(app.state.args, "kv_transfer_config", None))) is None:
+        return
+    if settings := read_config(given).serving:
+        from ucm.serving._http.middleware import Middleware
+
         app.add_middleware(Middleware, settings=settings)
+    app.add_middleware(OptOuts, has_request_layer=bool(settings))  # the last one runs first

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Hashable
 
 from ucm.integration.vllm._serving.drafts import KEY as DRAFTS_KEY
-from ucm.integration.vllm._serving.served_model import MAY_STORE_KV, ServedModel
+from ucm.integration.vllm._serving.served_model import ServedModel
 from ucm.serving._coalescing import JobResult
 from ucm.serving._http import replies
 from ucm.serving._http.asgi import (
@@ -117,9 +117,6 @@ class Forwarding:
 
     async def generate(self, drafts: list[int], emit: Callable[[Chunk], None]) -> JobResult[Chunk]:
         changes: Body = {}
-        # A body that is left to vLLM may have directives that nobody has read.
-        has_unread = not self._body and b'"cache"' in self._raw
-        MAY_STORE_KV.set(self.policy.may_store_kv and not has_unread)
         if self._body and drafts:
             changes["vllm_xargs"] = (self._body.get("vllm_xargs") or {}) | {DRAFTS_KEY: drafts}
         if self.question and self.policy.may_store and self._is_stream and not self._wants_usage:

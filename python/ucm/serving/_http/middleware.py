@@ -9,7 +9,8 @@ from typing import Any
 
 from ucm._errors import BadInputError, StoreError
 from ucm._settings.serving import MAX_SECONDS, ServingSettings
-from ucm.integration.vllm._serving.served_model import MAY_STORE_KV, ServedModel
+from ucm.integration.vllm._serving.opt_outs import is_opted_out
+from ucm.integration.vllm._serving.served_model import ServedModel
 from ucm.logger import init_logger
 from ucm.serving._answers import Answers
 from ucm.serving._http import requests
@@ -63,16 +64,13 @@ def _timeout(scope: Message) -> float | None:
     return seconds
 
 
-def _header_directives(scope: Message) -> dict[str, object]:
-    return parse_cache_control(",".join(header_values(scope, "Cache-Control")))
-
-
 def _directives(scope: Message, body: requests.Body) -> dict[str, object]:
     """The body's `cache` is what LiteLLM's clients send."""
     in_body = body.get("cache")
     if not isinstance(in_body, dict):
         in_body = dict.fromkeys(("no-cache", "no-store"), in_body is False)
-    return in_body | _header_directives(scope)
+    in_header = parse_cache_control(",".join(header_values(scope, "Cache-Control")))
+    return in_body | in_header | ({"no-store": True} if is_opted_out.get() else {})
 
 
 def _is_route(scope: Message, path: str) -> bool:
@@ -105,7 +103,6 @@ class Middleware:
             return await self._delete(scope, Responder(send), entry_id)
         if method == "POST" and path in _MAY_ABORT and _is_route(scope, path):
             self._model.interruptions += 1
-        MAY_STORE_KV.set("no-store" not in _header_directives(scope))
         return await self._app(scope, receive, send)
 
     async def _live(self, scope: Message, receive: Receive, send: Send) -> None:

@@ -28,6 +28,10 @@ def of_request(request: Any) -> object:
     return merged | {key: False for key in (_LOAD, _SAVE, _BLEND) if not _allows(more, key)}
 
 
+def forbids_saving(params: object) -> bool:
+    return not _allows(params, _SAVE)
+
+
 def forbid_saving(request: Any) -> None:
     if sampling := request.sampling_params:
         sampling.extra_args = {**(sampling.extra_args or {}), _SAVE: False}

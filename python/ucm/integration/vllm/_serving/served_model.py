@@ -1,7 +1,6 @@
 """What the request layer knows of the engine that answers it."""
 
 import asyncio
-import contextvars
 import copy
 import dataclasses
 import json
@@ -29,10 +28,8 @@ from ucm._weights.remote_code import with_imports
 from ucm.integration.vllm._connector import connector_stats
 from ucm.integration.vllm._engine import compat
 from ucm.integration.vllm._engine.transfer_config import ucm_settings
-from ucm.integration.vllm._engine.transfer_params import forbid_saving
 from ucm.integration.vllm._identity import model_digest, namespaces
 from ucm.integration.vllm._identity.namespaces import as_json, pick
-from ucm.integration.vllm._patches.hooks import run_around
 from ucm.integration.vllm._serving import drafts
 from ucm.integration.vllm._serving.served_adapters import ServedAdapters
 from ucm.integration.vllm._serving.served_requests import ParsedRequest, parse_request
@@ -42,8 +39,6 @@ from ucm.logger import init_logger
 logger = init_logger(__name__)
 
 _MODEL_FIELDS = ("max_model_len", "logprobs_mode", "logits_processors", "tokenizer_mode")
-# Follows a request from the middleware to the engine's client, whichever route it takes.
-MAY_STORE_KV = contextvars.ContextVar("ucm_may_store_kv", default=True)
 _ENGINE_FIELDS = ("structured_outputs_config", "reasoning_config", "watermark_config")
 _TOKENIZER_FIELDS = ("chat_template", "bos_token_id", "eos_token_id", "truncation_side")
 _FLAGS_WITHOUT_EFFECT = {"lora_modules", "max_log_len", "enable_log_outputs", "enable_log_deltas"}
@@ -66,12 +61,6 @@ def start_engine(model: str | None, arguments: Mapping[str, Any], settings: Serv
     if settings.features.enable_drafts:
         drafts.switch_on(engine_args, settings.draft_tokens)
     return AsyncLLM.from_engine_args(engine_args)
-
-
-def _add_request(add: Any, request: Any) -> Any:
-    if not MAY_STORE_KV.get():
-        forbid_saving(request)
-    return add(request)
 
 
 def _server_flags(arguments: Any) -> dict[str, Any]:
@@ -111,7 +100,6 @@ class ServedModel:
         if settings.features.enable_drafts:
             drafts.check_on(config)
         self._engine, self._state, self._settings = engine, state, settings
-        run_around(engine.engine_core, "add_request_async", _add_request)
         given = ucm_settings(config.kv_transfer_config)
         self._ucm = read_config({FILE_KEY: None} if given is None else given)
         self._exporter = connector_stats.exporter_for(config, self._ucm)
