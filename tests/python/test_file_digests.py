@@ -113,7 +113,7 @@ def test_a_hash_that_never_ends_does_not_hold_the_process(weights, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     script = f"""
 import pathlib
-from ucm._weights.background import in_background
+from ucm._background import in_background
 from ucm._weights.file_digests import digest_files
 pipe = pathlib.Path("{tmp_path}/pipe")
 in_background(lambda: digest_files([pipe], {LATER}))

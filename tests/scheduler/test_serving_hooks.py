@@ -94,3 +94,10 @@ def test_drafts_are_refused_where_they_cannot_work():
     has_seam = find_spec("vllm.v1.spec_decode.custom_class_proposer")
     with pytest.raises(ValueError, match="speculative_config" if has_seam else "needs a vLLM"):
         drafts.switch_on(AsyncEngineArgs(speculative_config={"method": "ngram"}), 8)
+
+
+def test_left_over_pools_are_reclaimed_before_the_engine_starts(monkeypatch, tmp_path):
+    reclaimed = []
+    monkeypatch.setattr("ucm._shared_memory.reclaim_pools", reclaimed.append)
+    plugin._prepare(parse({"cache_directory": str(tmp_path)}))
+    assert [*map(str, reclaimed)] == [str(tmp_path)]

@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ucm import _native
+from ucm._background import in_background
 from ucm._cli import machine
 from ucm._cli.options import load_config
 from ucm._cli.probe import nearest_directory, run_trials
@@ -23,7 +24,6 @@ from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, Origin, TierInfo, tie
 from ucm._settings.store import is_on
 from ucm._shared_memory import room_for_a_pool
 from ucm._vllm_versions import INSTALL, TESTED_VERSIONS, check_version
-from ucm._weights.background import in_background
 
 _TEST_BYTES = 64 << 10
 _LOW_SPACE_BYTES = 1 << 30

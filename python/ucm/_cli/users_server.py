@@ -10,9 +10,9 @@ from functools import partial
 from typing import TypeVar
 from urllib.parse import urlsplit
 
+from ucm._background import in_background
 from ucm._cli.client import Client, RefusalError
 from ucm._cli.terminal import CommandError, Exit
-from ucm._weights.background import in_background
 
 # The last three come of an answer that is not what vLLM would send.
 FAILURES = (RefusalError, OSError, http.client.HTTPException, ValueError, LookupError, TypeError)

@@ -11,10 +11,10 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from ucm import _native
+from ucm._background import in_background
 from ucm._bridge.bridge import start_bridges
 from ucm._bridge.settings import CHECK_ONLY_KEY, MOONCAKE_KEYS
 from ucm._core import Settings
-from ucm._weights.background import in_background
 
 FORMAT_DIRECTORY = "ucm-v1"
 _UNKNOWN_BUDGET = 2**64 - 1

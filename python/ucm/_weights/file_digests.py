@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PosixPath
 from typing import Protocol, TextIO
 
+from ucm._background import in_background
 from ucm._paths import cache_home
-from ucm._weights.background import in_background
 
 _DIGEST = re.compile("[0-9a-f]{64}")
 _GIT_ID = re.compile("[0-9a-f]{40}")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ucm._weights.background import in_background
+from ucm._background import in_background
 from ucm._weights.file_digests import UnknownContentError, digest_files, identity
 from ucm.integration.vllm._engine.compat import is_tensorized
 from ucm.integration.vllm._identity.sources import adapter_files, is_fetched_on_use

@@ -6,8 +6,8 @@ import time
 from concurrent.futures import Future, wait
 from typing import Any
 
+from ucm._background import in_background
 from ucm._settings.config import Options
-from ucm._weights.background import in_background
 from ucm._weights.file_digests import ModelFile, UnknownContentError, bytes_to_hash, digest_files
 from ucm._weights.model_files import draft_files, model_files
 from ucm.integration.vllm._identity.sources import source_of

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from ucm._background import after
 from ucm._ids import namespace
 from ucm._prefix.messages import WorkerInfo
 from ucm._settings.config import Options
 from ucm._transfer.pages import KVCaches, tensors_of
-from ucm._weights.background import after
 from ucm.integration.vllm._engine.compat import minor_version
 from ucm.integration.vllm._identity.model_digest import draft_model, weights_digest
 from ucm.logger import init_logger

@@ -16,6 +16,7 @@ from typing import Any, Self
 import vllm
 
 from ucm import _native
+from ucm._background import after
 from ucm._errors import BadInputError
 from ucm._ids import namespace
 from ucm._metrics import registry
@@ -23,7 +24,6 @@ from ucm._rate_limit import warn_limited
 from ucm._settings.config import FILE_KEY, read_config
 from ucm._settings.serving import ServingSettings
 from ucm._settings.sparse.choice import KEY as SPARSE_KEY
-from ucm._weights.background import after
 from ucm._weights.remote_code import with_imports
 from ucm.integration.vllm._connector import connector_stats
 from ucm.integration.vllm._engine import compat
