@@ -60,7 +60,7 @@ def test_every_panel_and_alert_has_data(model, workspace):
 
         def ask(seed, length, **more):
             server.reset_prefix_cache()
-            return complete(server, prompt_of(seed, length), **more)
+            return complete(server, prompt_of(seed, length), cache={"no-cache": True}, **more)
 
         def total(selector):
             return sum(query(f"ucm:{selector}"))
