@@ -264,10 +264,10 @@ class TestTwoHosts(CachingMounts):
 
     def test_what_dead_hosts_leave_counts_and_goes_once_it_is_old(self, fleet, backend):
         names = [f"abc/abc{'0' * 29}.{'1' * 16}.tmp", "abc/.nfs000000000012d68700000001"]
-        debris, stranger = [plant(backend, name) for name in names], plant(backend, "abc/.nfsrc")
+        orphans, stranger = [plant(backend, name) for name in names], plant(backend, "abc/.nfsrc")
         fleet.open()
         eventually(lambda: scan_has_counted(backend, 3 * 4096))
-        assert all(file.exists() for file in debris)
+        assert all(file.exists() for file in orphans)
         with backend.switch("files_are_an_hour_old"):
             fleet.open(host=1)
             eventually(lambda: files(backend) == [stranger])
