@@ -16,7 +16,7 @@ struct ucm_lower {
     const struct ucm_bonus *bonus; /* may be NULL */
 
     atomic_bool connected;
-    atomic_bool last_lookup_failed; /* which the breaker ignores if it was quick */
+    atomic_bool last_lookup_failed;    /* which the breaker ignores if it was quick */
     struct ucm_thread_pool *connector; /* NULL if the tier was reached at start */
     struct ucm_job connection;
     /* Of the latest attempt, to be read while the connector is idle. */

@@ -1,1 +1,1 @@
-"""Run-time wraps of vLLM. Each is applied only when its feature is on, and checks what it wraps."""
+"""Run-time wrappers of vLLM, where it offers no hook. Each is applied only when it is needed."""
