@@ -246,3 +246,16 @@ def test_nothing_is_stored_below_the_floor_until_there_is_room_again(run):
         report([refused, hits(store, save(store, 2))])
     """
     assert run(ON_A_SMALL_DISK, program) == [0, 2]
+
+
+def test_the_queues_that_killed_engines_left_do_not_take_all_the_room(run):
+    program = """
+        from ucm._shared_memory import room_for_a_pool
+
+        mount_tmpfs("/dev/shm", 6144)
+        for number in range(40):
+            with open(f"/dev/shm/psm_{number}", "w") as queue:
+                queue.truncate(160 * MIB)
+        report(room_for_a_pool("/dev/shm"))
+    """
+    assert run(program) > 1024 * MIB

@@ -69,10 +69,11 @@ struct ucm_available ucm_measure_available(const char *directory)
     /* Again, so that a pool that grows meanwhile counts twice rather than not at all. */
     ucm_measure_space(directory, &space);
 
-    /* The queues of many workers may add up to more than there is, and are never all touched. */
-    uint64_t taken = untouched.of_pools;
+    /* The queues of many workers, and those that killed engines left, may add up to more than
+     * there is. They are never all touched. */
+    uint64_t taken = untouched.of_pools, queues = ucm_min(untouched.of_others, LARGEST_HEADROOM);
     if (sharing != OTHER_MOUNT)
-        taken += ucm_max(headroom_in(space.size), ucm_min(untouched.of_others, space.size / 8 * 7));
+        taken += ucm_max(headroom_in(space.size), ucm_min(queues, space.size / 8 * 7));
     /* The pools may be charged to other cgroups, and then take nothing from this one. */
     uint64_t memory = ucm_private_available_memory();
     struct ucm_available available = {.memory =
