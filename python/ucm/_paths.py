@@ -1,6 +1,8 @@
 import os
 from pathlib import Path
 
+ANSWERS_FILE = "answers.sqlite3"
+
 
 def cache_home() -> Path:
     """UCM's folder under `$XDG_CACHE_HOME`, which counts only if it is absolute."""

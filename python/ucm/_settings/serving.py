@@ -8,7 +8,7 @@ import pydantic
 from pydantic import Field
 
 from ucm._errors import BadInputError, unknown_key
-from ucm._paths import cache_home
+from ucm._paths import ANSWERS_FILE, cache_home
 from ucm._settings.names import check_names
 
 KEY = "ucm_serving"
@@ -70,7 +70,7 @@ class ServingSettings(Checked):
     request_timeout: Seconds | None = None
     max_retry_attempts: int = Field(default=2, ge=0, le=100)
     retry_delay_seconds: float = Field(default=0.5, ge=0, le=3600)
-    cache_path: Path = Field(default_factory=lambda: cache_home() / "answers.sqlite3")
+    cache_path: Path = Field(default_factory=lambda: cache_home() / ANSWERS_FILE)
     cache_capacity: Capacity = pydantic.ByteSize(1 << 30)
     cache_ttl_seconds: Seconds = 3600
     lookup_timeout: Seconds = 1

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from ucm import _native
 from ucm._errors import BadInputError, StoreError
+from ucm._paths import ANSWERS_FILE
 from ucm._rate_limit import warn_limited
 from ucm.logger import init_logger
 from ucm.serving._embedder import Embedder
@@ -63,7 +64,7 @@ def answers_file(path: Path) -> Path:
     if "\0" in str(path):
         raise BadInputError("the answer cache's path holds a NUL: correct it")
     path = Path(os.path.expanduser(path)).absolute()
-    return path / "answers.sqlite3" if os.path.isdir(path) else path
+    return path / ANSWERS_FILE if os.path.isdir(path) else path
 
 
 def purge_answers(file: Path, used_before_ns: int) -> int:

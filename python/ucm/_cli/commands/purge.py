@@ -14,6 +14,7 @@ from ucm._cli import options
 from ucm._cli.terminal import CommandError, Exit, print_json, remark, say
 from ucm._cli.units import counted, parse_seconds, size_text
 from ucm._errors import StoreError
+from ucm._paths import ANSWERS_FILE
 
 if TYPE_CHECKING:
     from ucm._cli.store_contents import Report, StoreContents
@@ -138,7 +139,7 @@ def purge(
             reports = contents.erase_pools(reports)
             answers = answers and _purge_answers(file, scan_options.used_before_ns)
             name = glob.escape(os.path.realpath(file))  # or a folder that has been deleted
-            patterns = [name, f"{name}/answers.sqlite3", *contents.pool_patterns()]
+            patterns = [name, f"{name}/{ANSWERS_FILE}", *contents.pool_patterns()]
             failures += deleted_but_open(patterns)
     if as_json:
         print_json(

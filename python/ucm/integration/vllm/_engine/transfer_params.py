@@ -32,7 +32,7 @@ def forbids_saving(params: object) -> bool:
     return not _allows(params, _SAVE)
 
 
-def forbid_saving(request: Any) -> None:
+def add_opt_out(request: Any) -> None:
     if sampling := request.sampling_params:
         sampling.extra_args = {**(sampling.extra_args or {}), _SAVE: False}
     elif pooling := request.pooling_params:

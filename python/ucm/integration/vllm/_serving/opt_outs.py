@@ -9,7 +9,7 @@ import json
 from contextvars import ContextVar
 from typing import Any
 
-from ucm.integration.vllm._engine.transfer_params import forbid_saving, forbids_saving
+from ucm.integration.vllm._engine.transfer_params import add_opt_out, forbids_saving
 from ucm.integration.vllm._patches.hooks import run_around
 
 is_opted_out = ContextVar("ucm_is_opted_out", default=False)
@@ -24,7 +24,7 @@ def opt_out(engine: Any) -> None:
 
 def _add_request(add: Any, client: Any, request: Any) -> Any:
     if is_opted_out.get():
-        forbid_saving(request)
+        add_opt_out(request)
     return add(client, request)
 
 

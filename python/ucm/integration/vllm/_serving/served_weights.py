@@ -5,6 +5,7 @@ import secrets
 from typing import Any
 
 from ucm._rate_limit import warn_limited
+from ucm.integration.vllm._patches.hooks import run_around
 from ucm.integration.vllm._patches.weight_calls import EPOCH_CALL
 from ucm.logger import init_logger
 
@@ -27,15 +28,14 @@ class ServedWeights:
         self._must_ask = has_connector and not is_static
         if not is_static:
             self._client = engine.engine_core
-            self._call = self._client._call_utility_async
-            self._client._call_utility_async = self._note_call
+            run_around(self._client, "_call_utility_async", self._note_call)
 
     async def epoch(self) -> bytes | None:
         """Empty for those weights, and new after each change. None while in doubt."""
         if not self._must_ask:
             return self._epoch
-        calls = self._calls
-        asks = [self._call(EPOCH_CALL, engine=each) for each in self._client.core_engines]
+        calls, call = self._calls, self._client._call_utility_async
+        asks = [call(EPOCH_CALL, engine=each) for each in self._client.core_engines]
         try:
             # vLLM's client fails on the reply to a call that was cancelled.
             replies = await asyncio.wait_for(asyncio.shield(asyncio.gather(*asks)), self._timeout)
@@ -50,10 +50,10 @@ class ServedWeights:
         self._must_ask = self._has_peers or any(may_change)
         return self._epoch
 
-    async def _note_call(self, method: str, *arguments: Any, **options: Any) -> Any:
+    async def _note_call(self, call: Any, method: str, *arguments: Any, **options: Any) -> Any:
         if method in _CALLS_THAT_REACH_WEIGHTS and self._has_connector:
             self._must_ask = True
             self._calls += 1
         elif method == "collective_rpc":  # and nothing in the engine checks the weights
             self._epoch = secrets.token_bytes(16)
-        return await self._call(method, *arguments, **options)
+        return await call(method, *arguments, **options)
