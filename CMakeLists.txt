@@ -89,6 +89,13 @@ if(UCM_DEVELOPER OR UCM_FUZZ)
 endif()
 
 if(UCM_DEVELOPER)
+  # Named as the driver is, so that the library's dlopen finds it once a program has linked it.
+  add_library(stand_in_driver SHARED harness/stand_in_driver.c)
+  set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                                   C_VISIBILITY_PRESET default)
+  target_include_directories(stand_in_driver PUBLIC . include src)
+  target_link_libraries(stand_in_driver PRIVATE Threads::Threads)
+
   add_subdirectory(tests/c)
 
   add_executable(round_trip examples/round_trip.c)
@@ -103,4 +110,6 @@ if(UCM_DEVELOPER)
 
   add_executable(cache_load bench/store/cache_load.c)
   target_link_libraries(cache_load PRIVATE ucmkv Threads::Threads)
+  add_executable(device_calls bench/store/device_calls.c)
+  target_link_libraries(device_calls PRIVATE ucmkv stand_in_driver)
 endif()

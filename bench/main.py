@@ -15,7 +15,7 @@ from bench.common.options import Options
 from bench.common.trials import say
 from bench.engine import chat, first_token, hashing, serving, slow_tier
 from bench.sparse import attention, blend, methods, rerope
-from bench.store import cache_load, files, remote_tiers, scale, trace_replay
+from bench.store import cache_load, device_calls, files, remote_tiers, scale, trace_replay
 from bench.store.kv_buffer import SHAPES
 
 
@@ -27,6 +27,7 @@ def _replay(options: Options) -> list[Figure]:
 
 SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "cache": cache_load.measure,
+    "device": lambda _: device_calls.measure(),
     "save": files.measure_saves,
     "load": files.measure_loads,
     "direct": files.measure_direct_loads,

@@ -35,7 +35,7 @@ struct ucm_stats {
     uint64_t damaged_records;      /* that this handle read, found wrong and dropped */
     uint64_t dropped_records;      /* that this handle could not write to the last tier */
     uint64_t cache_capacity_bytes; /* room for records, once the pool has grown */
-    uint64_t cache_ready_bytes;    /* of those, mapped into this process so far */
+    uint64_t cache_ready_bytes;    /* of those, mapped and pinned for this process so far */
     uint64_t cache_used_bytes;
     uint64_t cache_pinned_records; /* that any process holds now: in a task, a pin or a write */
     uint64_t cache_pinned_bytes;
@@ -106,7 +106,7 @@ struct ucm_batch {
     const uint64_t *addresses; /* for each block, for each segment of those shards */
     size_t address_count;
     uint64_t stream;   /* CUDA: the copy follows all that is on this stream now, */
-    uint64_t event;    /* or, if not 0, this event, which must outlive the task */
+    uint64_t event;    /* or, if not 0, this event; and what earlier tasks follow */
     ucm_id name_space; /* dumps: noted in each record, to tell one model's records from another's */
     uint64_t flags;
 };

@@ -11,6 +11,8 @@
 /* The driver cuts it to its range. Without it, our kernel waits for all of the model's that is
  * queued. */
 #define HIGHEST_PRIORITY (-100)
+#define SLEEPING_EVENT (UCM_CU_EVENT_BLOCKING_SYNC | UCM_CU_EVENT_DISABLE_TIMING)
+#define STEP_BYTES (4 * UCM_MIB)
 
 static struct ucm_cuda *as_cuda(struct ucm_device *device)
 {
@@ -71,14 +73,14 @@ static void extend_checksums(const struct ucm_piece *pieces, size_t count)
 }
 
 static int cuda_copy(struct ucm_device *device, enum ucm_direction direction,
-                     const struct ucm_piece *pieces, size_t count, const struct ucm_fence *fence)
+                     const struct ucm_piece *pieces, size_t count)
 {
     struct ucm_cuda *cuda = as_cuda(device);
     unsigned mode;
     cu_result result = enter(cuda, &mode);
     if (result == 0) {
         struct ucm_cuda_channel *channel = take_channel(cuda, direction);
-        result = ucm_cuda_copy(cuda, channel, direction, pieces, count, fence->event);
+        result = ucm_cuda_copy(cuda, channel, direction, pieces, count);
         return_channel(cuda, channel);
         leave(cuda, mode);
     }
@@ -89,83 +91,76 @@ static int cuda_copy(struct ucm_device *device, enum ucm_direction direction,
     return result == 0 ? 0 : -EIO;
 }
 
+static cu_result record_fence(const struct ucm_cuda *cuda, cu_stream stream, cu_event given,
+                              cu_event *out)
+{
+    const struct ucm_cuda_driver *driver = &cuda->driver;
+    cu_result result = given ? driver->cuStreamWaitEvent(cuda->fence_stream, given, 0) : 0;
+    if (result != 0 || (result = driver->cuEventCreate(out, SLEEPING_EVENT)) != 0)
+        return result;
+    result = driver->cuEventRecord(*out, given ? cuda->fence_stream : stream);
+    if (result != 0)
+        driver->cuEventDestroy_v2(*out);
+    return result;
+}
+
 static int cuda_make_fence(struct ucm_device *device, uint64_t stream, uint64_t event,
-                           struct ucm_fence *fence)
+                           struct ucm_fence **out)
 {
     struct ucm_cuda *cuda = as_cuda(device);
-    if (event) {
-        *fence = (struct ucm_fence){.event = (void *)(uintptr_t)event};
-        return 0;
-    }
+    cu_event ours = NULL;
     unsigned mode;
     cu_result result = enter(cuda, &mode);
     if (result == 0) {
-        cu_event ours = NULL;
-        result = cuda->driver.cuEventCreate(&ours, UCM_CU_EVENT_DISABLE_TIMING);
-        if (result == 0) {
-            *fence = (struct ucm_fence){.event = ours, .owned = true};
-            result = cuda->driver.cuEventRecord(ours, (cu_stream)(uintptr_t)stream);
-        }
+        result =
+            record_fence(cuda, (cu_stream)(uintptr_t)stream, (cu_event)(uintptr_t)event, &ours);
         leave(cuda, mode);
     }
     if (result != 0)
         return UCM_FAIL(EIO, "cannot record an event on the engine's stream: %s",
                         error_name(cuda, result));
+    *out = (struct ucm_fence *)ours;
     return 0;
 }
 
-/* True after an error too, which the copy then reports. */
-static bool cuda_has_passed(struct ucm_device *device, const struct ucm_fence *fence)
+static int cuda_await_fence(struct ucm_device *device, struct ucm_fence *fence)
 {
     struct ucm_cuda *cuda = as_cuda(device);
     unsigned mode;
-    if (enter(cuda, &mode) != 0)
-        return true;
-    cu_result result = cuda->driver.cuEventQuery(fence->event);
-    leave(cuda, mode);
-    return result != UCM_CUDA_ERROR_NOT_READY;
-}
-
-static void cuda_drop_fence(struct ucm_device *device, struct ucm_fence *fence)
-{
-    struct ucm_cuda *cuda = as_cuda(device);
-    unsigned mode;
-    if (fence->owned && enter(cuda, &mode) == 0) {
-        cuda->driver.cuEventDestroy_v2(fence->event);
+    cu_result result = enter(cuda, &mode);
+    if (result == 0) {
+        result = cuda->driver.cuEventSynchronize((cu_event)fence);
+        cuda->driver.cuEventDestroy_v2((cu_event)fence);
         leave(cuda, mode);
     }
+    if (result != 0)
+        UCM_WARN_LIMITED("waiting for the engine's stream failed: %s", error_name(cuda, result));
+    return result == 0 ? 0 : -EIO;
 }
 
-static void cuda_register_memory(struct ucm_device *device, void *memory, size_t bytes)
+static int cuda_pin(struct ucm_device *device, void *memory, size_t bytes)
 {
     struct ucm_cuda *cuda = as_cuda(device);
-    void **registered =
-        UCM_SYS_POINTER(realloc, cuda->registered, (cuda->registered_count + 1) * sizeof(void *));
-    if (!registered)
-        return;
-    cuda->registered = registered;
     unsigned mode;
     cu_result result = enter(cuda, &mode);
     if (result == 0) {
         result = cuda->driver.cuMemHostRegister_v2(memory, bytes, UCM_CU_MEMHOSTREGISTER_PORTABLE);
         leave(cuda, mode);
     }
-    if (result == 0)
-        registered[cuda->registered_count++] = memory;
-    else
-        UCM_WARN_LIMITED("cannot pin Cache's memory for the GPU (%s), so copies will be slower",
+    if (result != 0)
+        UCM_WARN_LIMITED("cannot pin host memory for the GPU (%s), so copies will be slower",
                          error_name(cuda, result));
+    return result == 0 ? 0 : -EIO;
 }
 
-static void cuda_unregister_memory(struct ucm_device *device)
+static void cuda_unpin(struct ucm_device *device, void *memory)
 {
     struct ucm_cuda *cuda = as_cuda(device);
     unsigned mode;
-    if (enter(cuda, &mode) != 0)
-        return;
-    while (cuda->registered_count > 0)
-        cuda->driver.cuMemHostUnregister(cuda->registered[--cuda->registered_count]);
-    leave(cuda, mode);
+    if (enter(cuda, &mode) == 0) {
+        cuda->driver.cuMemHostUnregister(memory);
+        leave(cuda, mode);
+    }
 }
 
 static void close_channel(const struct ucm_cuda_driver *driver, struct ucm_cuda_channel *channel)
@@ -189,6 +184,8 @@ static void cuda_close(struct ucm_device *device)
             close_channel(&cuda->driver, &cuda->channels[UCM_TO_ENGINE][i]);
             close_channel(&cuda->driver, &cuda->channels[UCM_FROM_ENGINE][i]);
         }
+        if (cuda->fence_stream)
+            cuda->driver.cuStreamDestroy_v2(cuda->fence_stream);
         if (cuda->module)
             cuda->driver.cuModuleUnload(cuda->module);
         leave(cuda, mode);
@@ -197,7 +194,6 @@ static void cuda_close(struct ucm_device *device)
         cuda->driver.cuDevicePrimaryCtxRelease_v2(cuda->handle);
     pthread_cond_destroy(&cuda->channel_freed);
     pthread_mutex_destroy(&cuda->lock);
-    free(cuda->registered);
     free(cuda);
 }
 
@@ -229,18 +225,19 @@ static cu_result open_channels(struct ucm_cuda *cuda)
         cu_result result = driver->cuStreamCreateWithPriority(
             &channel->stream, UCM_CU_STREAM_NON_BLOCKING, HIGHEST_PRIORITY);
         if (result == 0)
-            result = driver->cuEventCreate(&channel->drained, UCM_CU_EVENT_BLOCKING_SYNC |
-                                                                  UCM_CU_EVENT_DISABLE_TIMING);
+            result = driver->cuEventCreate(&channel->drained, SLEEPING_EVENT);
         if (result != 0)
             return result;
-        if (staging == 0)
+        /* No request waits for a save, so it need not be quicker than a batch of DMAs. */
+        if (staging == 0 && (i / UCM_CUDA_CHANNELS == UCM_TO_ENGINE || !driver->cuMemcpyBatchAsync))
             staging = add_staging(driver, channel);
     }
     if (staging != 0)
         UCM_WARN("no scatter kernel or staging buffer on the GPU (%s): pages will "
                  "move one DMA each, which is slower",
                  error_name(cuda, staging));
-    return 0;
+    return driver->cuStreamCreateWithPriority(&cuda->fence_stream, UCM_CU_STREAM_NON_BLOCKING,
+                                              HIGHEST_PRIORITY);
 }
 
 static cu_result attach(struct ucm_cuda *cuda, unsigned ordinal)
@@ -266,19 +263,20 @@ int ucm_cuda_device_open(unsigned ordinal, struct ucm_device **out)
         .copy = cuda_copy,
         .close = cuda_close,
         .make_fence = cuda_make_fence,
-        .has_passed = cuda_has_passed,
-        .drop_fence = cuda_drop_fence,
-        .register_memory = cuda_register_memory,
-        .unregister_memory = cuda_unregister_memory,
+        .await_fence = cuda_await_fence,
+        .pin = cuda_pin,
+        .unpin = cuda_unpin,
     };
     struct ucm_cuda *cuda = UCM_SYS_POINTER(calloc, 1, sizeof *cuda);
     if (!cuda)
         return UCM_OUT_OF_MEMORY();
-    cuda->device = (struct ucm_device){.ops = &ops, .step_bytes = UCM_CUDA_STAGING_BYTES};
+    cuda->device = (struct ucm_device){
+        .ops = &ops, .step_bytes = STEP_BYTES, .group_bytes = UCM_CUDA_STAGING_BYTES};
     pthread_mutex_init(&cuda->lock, NULL);
     pthread_cond_init(&cuda->channel_freed, NULL);
 
     int rc = ucm_cuda_driver_open(&cuda->driver);
+    atomic_init(&cuda->has_batches, cuda->driver.cuMemcpyBatchAsync != NULL);
     cu_result result = rc == 0 ? attach(cuda, ordinal) : 0;
     if (result != 0)
         rc = UCM_FAIL(ENODEV, "cannot use CUDA device %u (%s): check device_id and nvidia-smi",

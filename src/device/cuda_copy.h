@@ -8,11 +8,14 @@
 #include "device/device.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 /* Each direction has its own channels, so that loads never queue behind saves. */
 #define UCM_CUDA_CHANNELS 4
-#define UCM_CUDA_STAGING_BYTES (4 * UCM_MIB)
-#define UCM_CUDA_MAX_MOVES 1024
+#define UCM_CUDA_STAGING_BYTES                                        \
+    (16 * UCM_MIB) /* a kernel may wait a millisecond for the model's \
+                    */
+#define UCM_CUDA_MAX_MOVES 16384
 
 /* A stream and its buffers, used by one thread at a time. */
 struct ucm_cuda_channel {
@@ -30,17 +33,16 @@ struct ucm_cuda {
     cu_context context;
     cu_module module;
     cu_function kernel;
+    cu_stream fence_stream; /* follows callers' events, which may not sleep or outlive their task */
+    atomic_bool has_batches;
 
     pthread_mutex_t lock;
     pthread_cond_t channel_freed;
     struct ucm_cuda_channel channels[2][UCM_CUDA_CHANNELS];
-    void **registered;
-    size_t registered_count;
 };
 
 /* With the context current. Returns when the channel's stream has drained. */
-cu_result ucm_cuda_copy(const struct ucm_cuda *cuda, const struct ucm_cuda_channel *channel,
-                        enum ucm_direction direction, const struct ucm_piece *pieces, size_t count,
-                        cu_event fence);
+cu_result ucm_cuda_copy(struct ucm_cuda *cuda, const struct ucm_cuda_channel *channel,
+                        enum ucm_direction direction, const struct ucm_piece *pieces, size_t count);
 
 #endif

@@ -1,6 +1,7 @@
 #include "device/cuda_driver.h"
 
 #include "base/error.h"
+#include "base/sys.h"
 #include "base/util.h"
 
 #include <dlfcn.h>
@@ -10,17 +11,19 @@ int ucm_cuda_driver_open(struct ucm_cuda_driver *driver)
     static const struct {
         const char *name;
         size_t offset;
+        bool is_optional;
     } symbols[] = {
-#define SYMBOL(name, parameters) {#name, offsetof(struct ucm_cuda_driver, name)},
-        UCM_CUDA_CALLS(SYMBOL)};
+#define NEEDED(name, parameters) {#name, offsetof(struct ucm_cuda_driver, name), false},
+#define OPTIONAL(name, parameters) {#name, offsetof(struct ucm_cuda_driver, name), true},
+        UCM_CUDA_CALLS(NEEDED) UCM_CUDA_OPTIONAL_CALLS(OPTIONAL)};
 
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return UCM_FAIL(ENODEV, "cannot open the CUDA driver (%s): install it, or use host memory",
                         dlerror());
     for (size_t i = 0; i < UCM_COUNT(symbols); i++) {
-        void *symbol = dlsym(library, symbols[i].name);
-        if (!symbol)
+        void *symbol = UCM_SYS_POINTER(dlsym, library, symbols[i].name);
+        if (!symbol && !symbols[i].is_optional)
             return UCM_FAIL(ENODEV, "the CUDA driver lacks %s: it must be for CUDA 11 or later",
                             symbols[i].name);
         memcpy((char *)driver + symbols[i].offset, &symbol, sizeof symbol);

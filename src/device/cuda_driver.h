@@ -19,7 +19,18 @@ enum {
     UCM_CU_EVENT_DISABLE_TIMING = 2,
     UCM_CU_MEMHOSTREGISTER_PORTABLE = 1,
     UCM_CU_STREAM_CAPTURE_MODE_RELAXED = 2,
-    UCM_CUDA_ERROR_NOT_READY = 600,
+    UCM_CU_MEMCPY_SRC_ACCESS_ORDER_STREAM = 1,
+    UCM_CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE = 1,
+    UCM_CUDA_ERROR_OUT_OF_MEMORY = 2,
+    UCM_CUDA_ERROR_NOT_SUPPORTED = 801,
+};
+
+/* The driver's CUmemcpyAttributes. */
+struct CUmemcpyAttributes_st;
+struct cu_copy_attributes {
+    unsigned source_order;
+    int location_hints[4];
+    unsigned flags;
 };
 
 /* Symbols are named with their version: the bare names keep 32-bit signatures. */
@@ -39,7 +50,6 @@ enum {
     X(cuEventCreate, (cu_event *, unsigned))                                                    \
     X(cuEventDestroy_v2, (cu_event))                                                            \
     X(cuEventRecord, (cu_event, cu_stream))                                                     \
-    X(cuEventQuery, (cu_event))                                                                 \
     X(cuEventSynchronize, (cu_event))                                                           \
     X(cuMemAlloc_v2, (cu_address *, size_t))                                                    \
     X(cuMemFree_v2, (cu_address))                                                               \
@@ -55,10 +65,16 @@ enum {
     X(cuLaunchKernel, (cu_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
                        unsigned, cu_stream, void **, void **))
 
+/* From CUDA 12.8, in the version that CUDA 13's drivers have too. NULL in an older driver. */
+#define UCM_CUDA_OPTIONAL_CALLS(X)                                       \
+    X(cuMemcpyBatchAsync, (cu_address *, cu_address *, size_t *, size_t, \
+                           struct CUmemcpyAttributes_st *, size_t *, size_t, size_t *, cu_stream))
+
 struct ucm_cuda_driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a declarator
 #define UCM_CUDA_SLOT(name, parameters) cu_result(*name) parameters;
     UCM_CUDA_CALLS(UCM_CUDA_SLOT)
+    UCM_CUDA_OPTIONAL_CALLS(UCM_CUDA_SLOT)
 };
 
 /* The driver stays loaded for the life of the process. */

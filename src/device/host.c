@@ -7,10 +7,9 @@
 #include <unistd.h>
 
 static int host_copy(struct ucm_device *device, enum ucm_direction direction,
-                     const struct ucm_piece *pieces, size_t count, const struct ucm_fence *fence)
+                     const struct ucm_piece *pieces, size_t count)
 {
     (void)device;
-    (void)fence;
     const struct ucm_kernels *kernels = ucm_kernels();
     for (const struct ucm_piece *piece = pieces; piece < pieces + count; piece++) {
         uint8_t *engine = (uint8_t *)(uintptr_t)piece->engine;

@@ -134,6 +134,7 @@ static int start_thread_pools(struct ucm_store *store, const struct ucm_config *
         const char *name;
         unsigned threads;
     } plan[UCM_THREAD_POOLS] = {
+        [UCM_THREADS_FENCE] = {"ucm-fence", copiers && store->device->ops->make_fence},
         [UCM_THREADS_LOAD] = {"ucm-load", store->cache ? copiers : 0},
         /* Without Cache a dump is also the write. */
         [UCM_THREADS_DUMP] = {"ucm-dump", store->cache || !copiers ? copiers : config->io_threads},
@@ -163,9 +164,9 @@ static void destroy(struct ucm_store *store)
         store->cache->ops->close(store->cache);
     for (size_t i = 0; i < store->lower_count; i++)
         ucm_lower_close(&store->lowers[i]);
+    ucm_scratch_destroy(&store->scratch);
     if (store->device)
         store->device->ops->close(store->device);
-    ucm_scratch_destroy(&store->scratch);
     pthread_mutex_destroy(&store->partials.lock);
     pthread_cond_destroy(&store->closing_begun);
     pthread_mutex_destroy(&store->lock);
@@ -203,6 +204,8 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
     rc = open_device(store, &config);
     if (rc == 0)
         rc = open_tiers(store, &config);
+    if (rc == 0 && store->device && ucm_has_lower_storage(store))
+        ucm_scratch_pin(&store->scratch, store->device);
     if (rc == 0)
         rc = start_thread_pools(store, &config);
     if (rc < 0) {
@@ -219,7 +222,7 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
 
 static bool drain_tasks(struct ucm_store *store, int64_t deadline)
 {
-    /* In this order, because each thread pool posts work only to those after it. */
+    /* In this order, because a task that has stopped posts work only to later thread pools. */
     bool idle = true;
     for (size_t i = 0; i < UCM_THREADS_WRITE; i++)
         idle &= ucm_thread_pool_drain(store->thread_pools[i], deadline);

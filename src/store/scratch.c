@@ -2,67 +2,19 @@
 
 #include "base/clock.h"
 #include "base/sys.h"
-#include "base/util.h"
 
-#include <errno.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
-#define TRANSIENT_LIMIT (64 * UCM_MIB) /* spare ones included; a single record may be larger */
+#define ARENA_BYTES (UCM_SCRATCH_UNITS * UCM_SCRATCH_UNIT_BYTES)
 #define PARTIAL_LIMIT (4 * UCM_GIB)
 #define TIMEOUT (20 * UCM_MILLISECOND)
-/* A direct read into small pages can be several times slower, even if only its end lies in them. */
-#define MIN_HUGE_BYTES (128 * UCM_KIB)
 
-struct ucm_scratch_mapping {
+/* A record that is larger than the arena takes all its units, and memory from the heap. */
+struct allocation {
     struct iovec run;
-    size_t mapped_bytes;
-    struct ucm_scratch_mapping *next;
-    bool is_partial;
+    size_t first_unit, units; /* none for a partial record */
+    void *heap;
 };
-
-static void free_mapping(struct ucm_scratch_mapping *mapping)
-{
-    munmap(mapping->run.iov_base, mapping->mapped_bytes);
-    free(mapping);
-}
-
-static struct ucm_scratch_mapping *make_mapping(size_t bytes)
-{
-    struct ucm_scratch_mapping *mapping = UCM_SYS_POINTER(malloc, sizeof *mapping);
-    if (!mapping)
-        return NULL;
-    void *memory = ucm_map(-1, bytes);
-    if (!memory) {
-        free(mapping);
-        return NULL;
-    }
-    UCM_SYS(madvise, memory, bytes, MADV_HUGEPAGE);
-    mapping->run.iov_base = memory;
-    mapping->mapped_bytes = bytes;
-    return mapping;
-}
-
-static struct ucm_scratch_mapping *unlink_spare(struct ucm_scratch *scratch,
-                                                struct ucm_scratch_mapping **link)
-{
-    struct ucm_scratch_mapping *mapping = *link;
-    *link = mapping->next;
-    scratch->spare_bytes -= mapping->mapped_bytes;
-    return mapping;
-}
-
-/* New memory is slow at its first touch, so buffers are kept; records mostly have one size. */
-static struct ucm_scratch_mapping *reuse_or_make(struct ucm_scratch *scratch, size_t bytes)
-{
-    for (struct ucm_scratch_mapping **link = &scratch->spare; *link; link = &(*link)->next)
-        if ((*link)->mapped_bytes == bytes)
-            return unlink_spare(scratch, link);
-    while (scratch->spare &&
-           scratch->spare_bytes + scratch->transient_bytes + bytes > TRANSIENT_LIMIT)
-        free_mapping(unlink_spare(scratch, &scratch->spare));
-    return make_mapping(bytes);
-}
 
 void ucm_scratch_init(struct ucm_scratch *scratch)
 {
@@ -71,61 +23,101 @@ void ucm_scratch_init(struct ucm_scratch *scratch)
     ucm_cond_init(&scratch->room);
 }
 
+static bool map_arena(struct ucm_scratch *scratch)
+{
+    /* A direct read into small pages can be several times slower. */
+    if (!scratch->arena && (scratch->arena = ucm_map(-1, ARENA_BYTES)))
+        UCM_SYS(madvise, scratch->arena, ARENA_BYTES, MADV_HUGEPAGE);
+    return scratch->arena != NULL;
+}
+
+void ucm_scratch_pin(struct ucm_scratch *scratch, struct ucm_device *device)
+{
+    if (device->ops->pin && map_arena(scratch) &&
+        device->ops->pin(device, scratch->arena, ARENA_BYTES) == 0)
+        scratch->pinned_for = device;
+}
+
 void ucm_scratch_destroy(struct ucm_scratch *scratch)
 {
-    while (scratch->spare)
-        free_mapping(unlink_spare(scratch, &scratch->spare));
+    if (scratch->pinned_for)
+        scratch->pinned_for->ops->unpin(scratch->pinned_for, scratch->arena);
+    if (scratch->arena)
+        munmap(scratch->arena, ARENA_BYTES);
     pthread_cond_destroy(&scratch->room);
     pthread_mutex_destroy(&scratch->lock);
 }
 
-static bool exceeds(size_t taken, size_t more, size_t limit)
+/* The first that fit, so that few pages are ever touched. */
+static bool take_units(struct ucm_scratch *scratch, struct allocation *allocation)
 {
-    return taken > 0 && taken + more > limit;
+    for (size_t unit = 0, vacant = 0; unit < UCM_SCRATCH_UNITS; unit++) {
+        vacant = scratch->is_taken[unit] ? 0 : vacant + 1;
+        if (vacant == allocation->units) {
+            allocation->first_unit = unit + 1 - vacant;
+            memset(scratch->is_taken + allocation->first_unit, true, vacant);
+            return true;
+        }
+    }
+    return false;
+}
+
+static int take_room(struct ucm_scratch *scratch, struct allocation *allocation)
+{
+    size_t bytes = allocation->run.iov_len;
+    int rc = 0;
+    pthread_mutex_lock(&scratch->lock);
+    if (allocation->units > 0) {
+        rc = map_arena(scratch) ? 0 : -ENOMEM;
+        for (int64_t deadline = ucm_now() + TIMEOUT; rc == 0 && !take_units(scratch, allocation);)
+            rc = ucm_cond_wait_until(&scratch->room, &scratch->lock, deadline) ? 0 : -EAGAIN;
+    } else if (scratch->partial_bytes + bytes > PARTIAL_LIMIT) {
+        rc = -ENOSPC;
+    } else {
+        scratch->partial_bytes += bytes;
+    }
+    pthread_mutex_unlock(&scratch->lock);
+    return rc;
+}
+
+static void release(struct ucm_scratch *scratch, struct allocation *allocation)
+{
+    free(allocation->heap);
+    pthread_mutex_lock(&scratch->lock);
+    memset(scratch->is_taken + allocation->first_unit, false, allocation->units);
+    scratch->partial_bytes -= allocation->units == 0 ? allocation->run.iov_len : 0;
+    pthread_cond_broadcast(&scratch->room);
+    pthread_mutex_unlock(&scratch->lock);
+    free(allocation);
 }
 
 int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool is_partial,
                      struct ucm_record_buffer *out)
 {
-    size_t *taken = is_partial ? &scratch->partial_bytes : &scratch->transient_bytes;
-    bool is_huge = !is_partial && bytes >= MIN_HUGE_BYTES;
-    size_t mapped = is_huge ? ucm_round_up(bytes, UCM_HUGE_PAGE_BYTES) : bytes;
-    struct ucm_scratch_mapping *mapping = NULL;
-    int rc = -ENOMEM;
-    pthread_mutex_lock(&scratch->lock);
-    if (!is_partial && exceeds(*taken, mapped, TRANSIENT_LIMIT))
-        ucm_cond_wait_until(&scratch->room, &scratch->lock, ucm_now() + TIMEOUT);
-    if (exceeds(*taken, mapped, is_partial ? PARTIAL_LIMIT : TRANSIENT_LIMIT))
-        rc = is_partial ? -ENOSPC : -EAGAIN;
-    else if ((mapping = reuse_or_make(scratch, mapped)))
-        *taken += mapped;
-    if (mapping && !is_partial && !exceeds(*taken, mapped, TRANSIENT_LIMIT))
-        pthread_cond_signal(&scratch->room); /* one large mapping may have made room for many */
-    pthread_mutex_unlock(&scratch->lock);
-    if (!mapping)
+    struct allocation *allocation = UCM_SYS_POINTER(malloc, sizeof *allocation);
+    if (!allocation)
+        return -ENOMEM;
+    size_t units = ucm_min(ucm_divide_up(bytes, UCM_SCRATCH_UNIT_BYTES), UCM_SCRATCH_UNITS);
+    *allocation = (struct allocation){.run.iov_len = bytes, .units = is_partial ? 0 : units};
+    int rc = take_room(scratch, allocation);
+    if (rc < 0) {
+        free(allocation);
         return rc;
-    mapping->is_partial = is_partial;
-    mapping->run.iov_len = bytes;
-    *out = (struct ucm_record_buffer){.runs = &mapping->run, .run_count = 1, .bytes = bytes};
+    }
+    if (is_partial || bytes > ARENA_BYTES)
+        allocation->run.iov_base = allocation->heap =
+            UCM_SYS_POINTER(aligned_alloc, UCM_IO_ALIGNMENT, bytes);
+    else
+        allocation->run.iov_base = scratch->arena + allocation->first_unit * UCM_SCRATCH_UNIT_BYTES;
+    if (!allocation->run.iov_base) {
+        release(scratch, allocation);
+        return -ENOMEM;
+    }
+    *out = (struct ucm_record_buffer){.runs = &allocation->run, .run_count = 1, .bytes = bytes};
     return 0;
 }
 
 void ucm_scratch_return(struct ucm_scratch *scratch, struct ucm_record_buffer *buffer)
 {
-    struct ucm_scratch_mapping *mapping =
-        UCM_CONTAINER(buffer->runs, struct ucm_scratch_mapping, run);
-    pthread_mutex_lock(&scratch->lock);
-    *(mapping->is_partial ? &scratch->partial_bytes : &scratch->transient_bytes) -=
-        mapping->mapped_bytes;
-    size_t held = scratch->spare_bytes + scratch->transient_bytes;
-    bool keep = held == 0 || held + mapping->mapped_bytes <= TRANSIENT_LIMIT;
-    if (keep) {
-        mapping->next = scratch->spare;
-        scratch->spare = mapping;
-        scratch->spare_bytes += mapping->mapped_bytes;
-    }
-    pthread_cond_signal(&scratch->room);
-    pthread_mutex_unlock(&scratch->lock);
-    if (!keep)
-        free_mapping(mapping);
+    release(scratch, UCM_CONTAINER(buffer->runs, struct allocation, run));
 }

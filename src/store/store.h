@@ -18,6 +18,7 @@
 
 /* Each kind of work has its own threads, so that none can queue behind another that hangs. */
 enum ucm_threads {
+    UCM_THREADS_FENCE, /* sleeps until the engine's earlier work is done */
     UCM_THREADS_LOAD,  /* Cache to the engine */
     UCM_THREADS_DUMP,  /* the engine to Cache */
     UCM_THREADS_READ,  /* lookups, reads and removals in lower tiers */

@@ -10,15 +10,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define FENCE_POLL_PERIOD (100 * UCM_MICROSECOND)
-
 static void release(struct ucm_task *task)
 {
     if (atomic_fetch_sub(&task->references, 1) != 1)
         return;
     struct ucm_store *store = task->store;
-    if (task->fence.event)
-        store->device->ops->drop_fence(store->device, &task->fence);
     ucm_layout_release(task->layout);
     free((void *)task->batch.ids);
     free((void *)task->batch.addresses);
@@ -148,6 +144,36 @@ static int take_batch(struct ucm_task *task, const struct ucm_batch *given)
     return 0;
 }
 
+static void await_fence(struct ucm_job *job)
+{
+    struct ucm_task *task = UCM_CONTAINER(job, struct ucm_task, fence_job);
+    struct ucm_device *device = task->store->device;
+    int rc = device->ops->await_fence(device, task->fence);
+    pthread_mutex_lock(&task->lock);
+    if (rc < 0 && !task->stopped)
+        task->stopped = rc;
+    atomic_store(&task->fence_has_passed, true);
+    if (task->behind_fence)
+        ucm_store_post(task->store, task->threads_after_fence, task->behind_fence);
+    pthread_mutex_unlock(&task->lock);
+    ucm_task_end_job(task);
+}
+
+void ucm_task_post_after_fence(struct ucm_task *task, enum ucm_threads threads,
+                               struct ucm_job *jobs)
+{
+    pthread_mutex_lock(&task->lock);
+    bool waits = !atomic_load(&task->fence_has_passed);
+    if (waits) {
+        task->threads_after_fence = threads;
+        for (*task->behind_fence_end = jobs; *task->behind_fence_end;)
+            task->behind_fence_end = &(*task->behind_fence_end)->next;
+    }
+    pthread_mutex_unlock(&task->lock);
+    if (!waits)
+        ucm_store_post(task->store, threads, jobs);
+}
+
 int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
                     struct ucm_task **out)
 {
@@ -175,9 +201,26 @@ int ucm_task_create(struct ucm_store *store, enum ucm_task_kind kind, const stru
     atomic_fetch_add(&task->references, 1); /* its jobs' */
     if (kind == UCM_TASK_LOAD)
         ucm_write_throttle_begin_load(&store->write_throttle);
+    atomic_init(&task->fence_has_passed, !task->fence);
+    task->jobs += task->fence != NULL;
+    task->behind_fence_end = &task->behind_fence;
+    task->fence_job.run = await_fence;
     enlist(task);
+    if (task->fence)
+        ucm_store_post(store, UCM_THREADS_FENCE, &task->fence_job);
     *out = task;
     return 0;
+}
+
+struct ucm_job *ucm_task_make_jobs(struct ucm_task *task, void (*run)(struct ucm_job *))
+{
+    pthread_mutex_lock(&task->lock);
+    task->jobs += task->span_count;
+    pthread_mutex_unlock(&task->lock);
+    for (size_t i = 0; i < task->span_count; i++)
+        task->spans[i].job = (struct ucm_job){
+            .next = i + 1 < task->span_count ? &task->spans[i + 1].job : NULL, .run = run};
+    return task->span_count > 0 ? &task->spans[0].job : NULL;
 }
 
 int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struct ucm_batch *batch,
@@ -193,16 +236,11 @@ int ucm_task_start(struct ucm_store *store, enum ucm_task_kind kind, const struc
     else
         atomic_fetch_sub(&task->references, 1);
 
-    pthread_mutex_lock(&task->lock);
-    task->jobs += task->span_count;
-    pthread_mutex_unlock(&task->lock);
-    for (size_t i = 0; i < task->span_count; i++)
-        task->spans[i].job = (struct ucm_job){
-            .next = i + 1 < task->span_count ? &task->spans[i + 1].job : NULL, .run = run};
-    if (task->span_count > 0)
-        ucm_thread_pool_post(store->thread_pools[threads],
-                             kind == UCM_TASK_PREFETCH ? UCM_PRIORITY_IDLE : UCM_PRIORITY_NORMAL,
-                             &task->spans[0].job);
+    struct ucm_job *jobs = ucm_task_make_jobs(task, run);
+    if (jobs && kind == UCM_TASK_PREFETCH)
+        ucm_thread_pool_post(store->thread_pools[threads], UCM_PRIORITY_IDLE, jobs);
+    else if (jobs)
+        ucm_task_post_after_fence(task, threads, jobs);
     ucm_task_end_job(task);
     return 0;
 }
@@ -292,20 +330,9 @@ int ucm_task_pause(struct ucm_task *task)
     return ucm_task_check(task);
 }
 
-/* A copy that is queued behind the fence cannot be called back, so none is until it has passed. */
 int ucm_task_enter(struct ucm_task *task)
 {
-    struct ucm_device *device = task->store->device;
-    for (;; ucm_sleep(FENCE_POLL_PERIOD)) {
-        int rc = check_and_enter(task, true);
-        if (rc < 0 || !task->fence.event || atomic_load(&task->fence_has_passed))
-            return rc;
-        if (device->ops->has_passed(device, &task->fence)) {
-            atomic_store(&task->fence_has_passed, true);
-            return 0;
-        }
-        ucm_task_leave(task);
-    }
+    return check_and_enter(task, true);
 }
 
 void ucm_task_leave(struct ucm_task *task)

@@ -3,13 +3,6 @@ find_library(CMOCKA cmocka REQUIRED)
 add_library(test_support OBJECT support.c faults.c)
 target_link_libraries(test_support PUBLIC ucm_objects ${CMOCKA})
 
-# Named as the driver is, so that the library's dlopen finds it once a test has linked it.
-add_library(stand_in_driver SHARED stand_in_driver.c)
-set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
-                                                 C_VISIBILITY_PRESET default)
-target_include_directories(stand_in_driver PRIVATE ../../include ../../src)
-target_link_libraries(stand_in_driver PRIVATE Threads::Threads)
-
 set(suites answers concurrent_writers hangs pool damaged_files budget eviction file_index store
            data_path hand_off faults cuda arguments head_splits config key kernels sparse rope
            offload guard clauses)

@@ -2,6 +2,7 @@
 memory, and the store's host device from there. Its records are byte for byte the native path's."""
 
 import errno
+import inspect
 import itertools
 import threading
 import time
@@ -111,6 +112,8 @@ class _Copier:
         self._device = shares[0].pages.device
         self._module = torch.get_device_module(self._device)
         self._stream = self._module.Stream()
+        can_sleep = "blocking" in inspect.signature(self._module.Event).parameters
+        self._drained = self._module.Event(blocking=True) if can_sleep else self._module.Event()
         self._staging = torch.empty(size, dtype=torch.uint8, device=self._device)
         pinned = self._device.type != "cpu"
         self._hosts = [
@@ -213,9 +216,8 @@ class _Copier:
         return torch.from_numpy(numbers).to(self._device)
 
     def _drain(self) -> None:
-        drained = self._module.Event()
-        drained.record(self._stream)
-        drained.synchronize()
+        self._drained.record(self._stream)
+        self._drained.synchronize()
 
 
 class TorchPath(Path):

@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-#define MAX_PIECES 512
+#define STACK_PIECES 512
 
 struct gathering {
     struct ucm_task *task;
@@ -15,9 +15,20 @@ struct gathering {
     size_t position; /* the cursor's, in the record */
     const struct iovec *last_run;
     int rc;
-    size_t count;
-    struct ucm_piece pieces[MAX_PIECES];
+    size_t count, room;
+    struct ucm_piece *pieces;
+    struct ucm_piece on_stack[STACK_PIECES];
 };
+
+/* The pieces are left unset: this runs for every step of a read. */
+static void begin_gathering(struct gathering *gathering, struct ucm_task *task)
+{
+    gathering->task = task;
+    gathering->rc = 0;
+    gathering->count = 0;
+    gathering->room = STACK_PIECES;
+    gathering->pieces = gathering->on_stack;
+}
 
 static void copy_gathered(struct gathering *gathering)
 {
@@ -25,9 +36,36 @@ static void copy_gathered(struct gathering *gathering)
     struct ucm_device *device = task->store->device;
     enum ucm_direction direction = task->kind == UCM_TASK_DUMP ? UCM_FROM_ENGINE : UCM_TO_ENGINE;
     if (gathering->count > 0 && gathering->rc == 0)
-        gathering->rc =
-            device->ops->copy(device, direction, gathering->pieces, gathering->count, &task->fence);
+        gathering->rc = device->ops->copy(device, direction, gathering->pieces, gathering->count);
     gathering->count = 0;
+}
+
+static void free_pieces(struct gathering *gathering)
+{
+    if (gathering->pieces != gathering->on_stack)
+        free(gathering->pieces);
+}
+
+static int end_gathering(struct gathering *gathering)
+{
+    copy_gathered(gathering);
+    free_pieces(gathering);
+    return gathering->rc;
+}
+
+static void make_room(struct gathering *gathering)
+{
+    size_t bytes = gathering->room * sizeof *gathering->pieces;
+    bool copies_are_dear = gathering->task->store->device->group_bytes > 0;
+    struct ucm_piece *more = copies_are_dear ? UCM_SYS_POINTER(malloc, 2 * bytes) : NULL;
+    if (!more) {
+        copy_gathered(gathering);
+        return;
+    }
+    memcpy(more, gathering->pieces, bytes);
+    free_pieces(gathering);
+    gathering->pieces = more;
+    gathering->room *= 2;
 }
 
 static void gather(struct gathering *gathering, size_t offset, uint64_t address, size_t bytes,
@@ -36,8 +74,8 @@ static void gather(struct gathering *gathering, size_t offset, uint64_t address,
     gathering->cursor.offset += offset - gathering->position;
     gathering->position = offset + bytes;
     for (size_t done = 0; done < bytes;) {
-        if (gathering->count == MAX_PIECES)
-            copy_gathered(gathering);
+        if (gathering->count == gathering->room)
+            make_room(gathering);
         struct iovec span = ucm_runs_next(&gathering->cursor, bytes - done);
         struct ucm_piece *piece = &gathering->pieces[gathering->count++];
         *piece = (struct ucm_piece){
@@ -68,8 +106,9 @@ static struct overlap overlap_of(const struct ucm_span *span)
                             first - own->first_head, end - first == stored->heads};
 }
 
-int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
-                   struct ucm_cell_range range, uint32_t *checksums)
+static void gather_cells(struct gathering *gathering, const struct ucm_span *span,
+                         const struct ucm_record_buffer *buffer, struct ucm_cell_range range,
+                         uint32_t *checksums)
 {
     struct ucm_task *task = span->task;
     const struct ucm_batch *batch = &task->batch;
@@ -77,17 +116,13 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *
     const struct ucm_layout *layout = shape.layout;
     struct overlap overlap = overlap_of(span);
     struct ucm_cell_range wanted = ucm_span_cells(span);
-    size_t row = batch->address_count / batch->count;
+    size_t row = span->reads_ahead ? 0 : batch->address_count / batch->count;
 
-    struct gathering gathering; /* its pieces are left unset: this runs for every step of a read */
-    gathering.task = task;
-    gathering.cursor = (struct ucm_runs_cursor){.run = buffer->runs};
-    gathering.position = 0;
-    gathering.last_run = NULL;
-    gathering.rc = 0;
-    gathering.count = 0;
+    gathering->cursor = (struct ucm_runs_cursor){.run = buffer->runs};
+    gathering->position = 0;
+    gathering->last_run = NULL;
     size_t offset = ucm_cell_offset(&shape, range.first);
-    for (size_t cell = range.first; cell < range.end && gathering.rc == 0; cell++) {
+    for (size_t cell = range.first; cell < range.end && gathering->rc == 0; cell++) {
         uint32_t shard = (uint32_t)(cell / shape.blocks), block = (uint32_t)(cell % shape.blocks);
         uint32_t *checksum = checksums ? &checksums[cell] : NULL;
         if (checksum)
@@ -108,13 +143,35 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *
                                   (segment - layout->first_segment[batch->first_shard]);
         for (; segment < layout->first_segment[shard + 1]; segment++) {
             uint64_t head = task->layout->segment_bytes[segment] / overlap.own_heads;
-            gather(&gathering, offset + overlap.first_stored * head,
+            gather(gathering, offset + overlap.first_stored * head,
                    *address++ + overlap.first_own * head, overlap.heads * head, checksum);
             offset += layout->segment_bytes[segment];
         }
     }
-    copy_gathered(&gathering);
-    return gathering.rc;
+}
+
+int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
+                   struct ucm_cell_range range, uint32_t *checksums)
+{
+    struct gathering gathering;
+    begin_gathering(&gathering, span->task);
+    gather_cells(&gathering, span, buffer, range, checksums);
+    return end_gathering(&gathering);
+}
+
+int ucm_copy_spans(const struct ucm_span_buffer *spans, size_t count)
+{
+    struct ucm_task *task = spans->span->task;
+    int rc = ucm_task_enter(task);
+    if (rc < 0)
+        return rc;
+    struct gathering gathering;
+    begin_gathering(&gathering, task);
+    for (const struct ucm_span_buffer *each = spans; each < spans + count; each++)
+        gather_cells(&gathering, each->span, &each->buffer, ucm_span_cells(each->span), NULL);
+    rc = end_gathering(&gathering);
+    ucm_task_leave(task);
+    return rc;
 }
 
 int ucm_copy_span(const struct ucm_span *span, const struct ucm_record_buffer *buffer,

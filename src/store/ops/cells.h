@@ -25,8 +25,16 @@ int ucm_copy_cells(const struct ucm_span *span, const struct ucm_record_buffer *
 /* Enters the task and copies all its cells of this record. Fails if the task has stopped. */
 int ucm_copy_span(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
                   uint32_t *checksums);
-/* The same for a record's last shards, and then writes its header. `earlier` has the checksums of
- * the others, or is NULL if the task has all. */
+
+struct ucm_span_buffer {
+    struct ucm_span *span;
+    struct ucm_record_buffer buffer;
+};
+
+/* As ucm_copy_span without checksums, for several spans of one task in one copy. */
+int ucm_copy_spans(const struct ucm_span_buffer *spans, size_t count);
+/* As ucm_copy_span for a record's last shards, and then writes its header. `earlier` has the
+ * checksums of the others, or is NULL if the task has all. */
 int ucm_copy_and_seal(const struct ucm_span *span, const struct ucm_record_buffer *buffer,
                       uint64_t first_block, uint32_t *earlier);
 

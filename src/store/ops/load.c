@@ -6,6 +6,7 @@
 #include "base/util.h"
 #include "store/ops/cells.h"
 #include "store/ops/fetch.h"
+#include "store/ops/load_group.h"
 #include "store/ops/query.h"
 #include "store/ops/read_ring.h"
 #include "store/writeback.h"
@@ -21,7 +22,7 @@ static int serve_from_cache(struct ucm_span *span, struct ucm_record_buffer *buf
     struct ucm_shape shape = ucm_span_shape(span);
     if (!ucm_record_has_shape(buffer, &shape))
         return -EMEDIUMTYPE;
-    if (span->task->kind == UCM_TASK_LOAD)
+    if (span->task->kind == UCM_TASK_LOAD && !span->reads_ahead)
         return ucm_copy_span(span, buffer, NULL);
     return span->task->kind == UCM_TASK_PIN ? ucm_span_hold(span, buffer) : 0;
 }
@@ -89,6 +90,8 @@ static int serve(struct ucm_span *span, struct ucm_record_buffer *buffer)
     if (rc > 0)
         return serve_from_cache(span, buffer);
     if (rc < 0 && task->kind == UCM_TASK_LOAD && store->lower_count > 0) {
+        if (span->reads_ahead) /* with no room in Cache, the read must wait for the fence */
+            return 0;
         if (store->lower_count == 1 && !store->lowers->tier->ops->reads_in_any_order)
             return serve_through_ring(span);
         rc = ucm_task_take_scratch(task, ucm_span_shape(span).bytes, false, buffer);
@@ -160,9 +163,32 @@ static int serve_any_split(struct ucm_span *span)
     return serve_split(span, variant.split, serve);
 }
 
-static void run_on_reader(struct ucm_job *job)
+static void run_on_loader(struct ucm_job *job);
+
+/* A record that was read ahead of the fence is loaded again after it, now from Cache. */
+static void finish(struct ucm_span *span, int result)
+{
+    if (result >= 0 && result < span->read_from_tier)
+        result = span->read_from_tier;
+    if (result < 0 || !span->reads_ahead) {
+        ucm_span_finish(span, result);
+        return;
+    }
+    span->read_from_tier = result;
+    span->job.run = run_on_loader;
+    ucm_task_post_after_fence(span->task, UCM_THREADS_LOAD, &span->job);
+}
+
+static struct ucm_span *begin(struct ucm_job *job)
 {
     struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
+    span->reads_ahead = !atomic_load(&span->task->fence_has_passed);
+    return span;
+}
+
+static void run_on_reader(struct ucm_job *job)
+{
+    struct ucm_span *span = begin(job);
     struct ucm_task *task = span->task;
     bool has_choice = task->layout->next_split && task->kind != UCM_TASK_PIN;
     int result = ucm_task_check(task);
@@ -171,16 +197,16 @@ static void run_on_reader(struct ucm_job *job)
     if (result == -ENOENT && task->kind == UCM_TASK_LOAD)
         UCM_WARN_LIMITED("record %s is in no tier: it was evicted, deleted or never stored",
                          ucm_id_hex(&span->refs->key).text);
-    ucm_span_finish(span, result);
+    finish(span, result);
 }
 
 /* Hits in Cache are served here, where no thread ever waits for a disk. */
 static void run_on_loader(struct ucm_job *job)
 {
-    struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
+    struct ucm_span *span = begin(job);
     int result = serve_any_split_in_cache(span);
     if (result != -ENOENT) {
-        ucm_span_finish(span, result);
+        finish(span, result);
         return;
     }
     job->run = run_on_reader;
@@ -189,9 +215,20 @@ static void run_on_loader(struct ucm_job *job)
 
 int ucm_load(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
 {
-    if (ucm_is_handle(store, UCM_HANDLE_STORE) && store->cache)
-        return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_THREADS_LOAD, run_on_loader, task);
-    return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_THREADS_READ, run_on_reader, task);
+    if (!ucm_is_handle(store, UCM_HANDLE_STORE) || !store->cache)
+        return ucm_task_start(store, UCM_TASK_LOAD, batch, UCM_THREADS_READ, run_on_reader, task);
+    int rc = ucm_task_create(store, UCM_TASK_LOAD, batch, task);
+    if (rc < 0)
+        return rc;
+    struct ucm_job *jobs = ucm_task_make_jobs(*task, run_on_loader);
+    if (store->device->group_bytes > 0) {
+        ucm_load_in_groups(*task);
+        return 0;
+    }
+    if (jobs)
+        ucm_store_post(store, UCM_THREADS_LOAD, jobs);
+    ucm_task_end_job(*task);
+    return 0;
 }
 
 int ucm_prefetch(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)

@@ -1,10 +1,9 @@
 /* Cache: the tier that keeps records in the host's shared-memory pool. */
 #include "tier/cache/cache.h"
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/sys.h"
-#include "base/thread_pool.h"
+#include "tier/cache/grower.h"
 #include "tier/cache/pool.h"
 #include "ucm/key.h"
 
@@ -13,11 +12,8 @@
 struct cache {
     struct ucm_tier tier;
     struct ucm_pool pool;
-    struct ucm_device *device;
-    struct ucm_thread_pool *grower;
-    struct ucm_job growth;
-    _Atomic uint64_t ready_bytes;
-    atomic_bool closing, has_mapped_tables;
+    struct ucm_grower grower;
+    atomic_bool has_mapped_tables;
 };
 
 static struct cache *as_cache(struct ucm_tier *tier)
@@ -378,7 +374,7 @@ int ucm_cache_state(struct ucm_tier *tier, struct ucm_cache_state *state)
     uint64_t unclaimed = oldest_in(pool, UCM_QUEUE_UNCLAIMED);
     *state = (struct ucm_cache_state){
         .capacity_bytes = header->usable * pool->extent_bytes,
-        .ready_bytes = atomic_load(&cache->ready_bytes),
+        .ready_bytes = atomic_load(&cache->grower.ready_bytes),
         .used_bytes = (header->fresh - header->free_count) * pool->extent_bytes,
         .newest_write = header->newest_write,
         .oldest_dirty = ucm_min(unclaimed, oldest_in(pool, UCM_QUEUE_CLAIMED)),
@@ -406,34 +402,10 @@ int ucm_cache_count_pinned(struct ucm_tier *tier, uint64_t *bytes)
     return count;
 }
 
-/* The first touch of shared memory is some twenty times slower than a copy, so it is done ahead. */
-static void grow(struct ucm_job *job)
-{
-    struct cache *cache = UCM_CONTAINER(job, struct cache, growth);
-    struct ucm_pool *pool = &cache->pool;
-    for (uint32_t first = 0; !atomic_load(&cache->closing);) {
-        size_t bytes = ucm_pool_grow(pool, first, true);
-        if (bytes == 0 && atomic_load(&pool->lock_is_stuck)) {
-            ucm_sleep(100 * UCM_MILLISECOND);
-            continue;
-        }
-        if (bytes == 0)
-            return;
-        if (cache->device->ops->register_memory)
-            cache->device->ops->register_memory(cache->device,
-                                                pool->data + first * pool->extent_bytes, bytes);
-        atomic_fetch_add(&cache->ready_bytes, bytes);
-        first += ucm_pool_segment_extents(pool);
-    }
-}
-
 static void cache_close(struct ucm_tier *tier)
 {
     struct cache *cache = as_cache(tier);
-    atomic_store(&cache->closing, true);
-    ucm_thread_pool_free(cache->grower);
-    if (cache->device && cache->device->ops->unregister_memory)
-        cache->device->ops->unregister_memory(cache->device);
+    ucm_grower_stop(&cache->grower);
     ucm_pool_leave(&cache->pool);
     free(cache);
 }
@@ -465,8 +437,6 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
     if (!cache)
         return UCM_OUT_OF_MEMORY();
     cache->tier = (struct ucm_tier){.ops = &ops, .identity = *name};
-    cache->device = device;
-    cache->growth.run = grow;
     int rc = ucm_pool_join(&cache->pool, config, name);
     if (rc < 0) {
         free(cache);
@@ -476,12 +446,11 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
         memcpy(cache->pool.header->locations, locations, sizeof cache->pool.header->locations);
         ucm_pool_unlock(&cache->pool);
     }
-    if (device && (rc = ucm_thread_pool_start("ucm-grow", 1, &config->cores, &cache->grower)) < 0) {
+    if (device &&
+        (rc = ucm_grower_start(&cache->grower, &cache->pool, device, &config->cores)) < 0) {
         cache_close(&cache->tier);
         return rc;
     }
-    if (device)
-        ucm_thread_pool_post(cache->grower, UCM_PRIORITY_NORMAL, &cache->growth);
     ucm_log(ucm_start_up_level(config), "Cache: %.2f GiB for this host in %s",
             ucm_gib(cache->pool.header->budget), cache->pool.path);
     *out = &cache->tier;

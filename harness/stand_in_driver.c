@@ -28,6 +28,7 @@ struct work {
     const void *from;
     size_t count;
     struct CUstream_st *awaited;
+    bool is_prompt;
 };
 
 /* Never freed, since events refer to them. */
@@ -37,11 +38,13 @@ struct CUstream_st {
     struct work *head, *tail;
     size_t submitted, finished;
     bool destroyed;
+    atomic_bool has_copied;
 };
 
 struct CUevent_st {
     struct CUstream_st *stream;
     size_t mark;
+    unsigned flags;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -98,7 +101,8 @@ static void *run_stream(void *argument)
         }
         stream->head = work->next;
         pthread_mutex_unlock(&lock);
-        ucm_sleep(rand_r(&seed) % 300 * UCM_MICROSECOND);
+        if (!work->is_prompt)
+            ucm_sleep(rand_r(&seed) % 300 * UCM_MICROSECOND);
         work->run(work);
         free(work);
         stand_in.queued--;
@@ -189,6 +193,7 @@ cu_result cuDevicePrimaryCtxRelease_v2(int device)
 cu_result cuCtxPushCurrent_v2(cu_context context)
 {
     context_depth++;
+    stand_in.calls++;
     return 0;
 }
 
@@ -244,7 +249,7 @@ cu_result cuStreamWaitEvent(cu_stream stream, cu_event event, unsigned flags)
 
 cu_result cuStreamSynchronize(cu_stream stream)
 {
-    struct CUevent_st end;
+    struct CUevent_st end = {0};
     cuEventRecord(&end, stream);
     wait_for(end.stream, end.mark);
     return 0;
@@ -254,6 +259,9 @@ cu_result cuEventCreate(cu_event *event, unsigned flags)
 {
     NEED_CONTEXT();
     *event = calloc(1, sizeof **event);
+    if (!*event)
+        return OUT_OF_MEMORY;
+    (*event)->flags = flags;
     stand_in.live_objects++;
     return 0;
 }
@@ -268,23 +276,19 @@ cu_result cuEventDestroy_v2(cu_event event)
 cu_result cuEventRecord(cu_event event, cu_stream stream)
 {
     pthread_mutex_lock(&lock);
-    *event = (struct CUevent_st){stream, stream ? stream->submitted : 0};
+    *event = (struct CUevent_st){stream, stream ? stream->submitted : 0, event->flags};
     pthread_mutex_unlock(&lock);
     return 0;
-}
-
-cu_result cuEventQuery(cu_event event)
-{
-    NEED_RELAXED_MODE();
-    pthread_mutex_lock(&lock);
-    bool pending = event->stream && event->stream->finished < event->mark;
-    pthread_mutex_unlock(&lock);
-    return pending ? UCM_CUDA_ERROR_NOT_READY : 0;
 }
 
 cu_result cuEventSynchronize(cu_event event)
 {
     NEED_RELAXED_MODE();
+    if (!(event->flags & UCM_CU_EVENT_BLOCKING_SYNC))
+        broken("a wait that spins on a core");
+    if (stand_in.fails_waits)
+        return FAILED;
+    stand_in.waits_for_copies += event->stream && event->stream->has_copied;
     wait_for(event->stream, event->mark);
     return 0;
 }
@@ -326,6 +330,7 @@ static cu_result set_region(const void *start, const char *memory, size_t bytes)
 cu_result cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags)
 {
     NEED_RELAXED_MODE();
+    stand_in.registrations++;
     return stand_in.no_pinning ? OUT_OF_MEMORY : set_region(NULL, memory, bytes);
 }
 
@@ -364,7 +369,8 @@ static enum place place_of(const char *host, size_t bytes)
     return astride ? ASTRIDE : inside ? PINNED : PAGEABLE;
 }
 
-static cu_result copy(cu_stream stream, void *to, const void *from, const char *host, size_t bytes)
+static cu_result copy(cu_stream stream, void *to, const void *from, const char *host, size_t bytes,
+                      bool in_batch)
 {
     NEED_CONTEXT();
     enum place place = place_of(host, bytes);
@@ -374,17 +380,44 @@ static cu_result copy(cu_stream stream, void *to, const void *from, const char *
         return FAILED;
     stand_in.copies++;
     stand_in.pageable_copies += place == PAGEABLE;
-    return submit(stream, (struct work){.run = run_copy, .to = to, .from = from, .count = bytes});
+    stream->has_copied = true;
+    return submit(
+        stream,
+        (struct work){
+            .run = run_copy, .to = to, .from = from, .count = bytes, .is_prompt = in_batch});
 }
 
 cu_result cuMemcpyHtoDAsync_v2(cu_address to, const void *from, size_t bytes, cu_stream stream)
 {
-    return copy(stream, on_host(to), from, from, bytes);
+    return copy(stream, on_host(to), from, from, bytes, false);
 }
 
 cu_result cuMemcpyDtoHAsync_v2(void *to, cu_address from, size_t bytes, cu_stream stream)
 {
-    return copy(stream, to, on_host(from), to, bytes);
+    return copy(stream, to, on_host(from), to, bytes, false);
+}
+
+/* Backwards, since a batch promises no order. */
+// NOLINTBEGIN(readability-non-const-parameter)
+cu_result cuMemcpyBatchAsync(cu_address *to, cu_address *from, size_t *sizes, size_t count,
+                             struct CUmemcpyAttributes_st *attributes, size_t *firsts,
+                             size_t attribute_count, size_t *failed, cu_stream stream)
+// NOLINTEND(readability-non-const-parameter)
+{
+    if (stand_in.no_batches)
+        return UCM_CUDA_ERROR_NOT_SUPPORTED;
+    if (attribute_count != 1 || firsts[0] != 0 || !failed ||
+        ((struct cu_copy_attributes *)attributes)->source_order == 0)
+        return broken("a batch with a copy that has no attributes");
+    stand_in.batches++;
+    cu_result result = 0;
+    for (size_t i = count; i-- > 0 && result == 0;) {
+        bool loads = to[i] & STAND_IN_DEVICE_BIAS;
+        void *host = (void *)(uintptr_t)(loads ? from[i] : to[i]);
+        result = loads ? copy(stream, on_host(to[i]), host, host, sizes[i], i + 1 < count)
+                       : copy(stream, host, on_host(from[i]), host, sizes[i], i + 1 < count);
+    }
+    return result;
 }
 
 cu_result cuModuleLoadData(cu_module *module, const void *image)
