@@ -48,6 +48,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 set_source_files_properties(src/sparse/kernels_simd.c src/rope/attend_simd.c
                             PROPERTIES COMPILE_OPTIONS "${simd};-ffp-contract=fast")
+set_source_files_properties(src/codec/kernels_simd.c
+                            PROPERTIES COMPILE_OPTIONS "${simd};-O3;-fno-trapping-math")
+set_source_files_properties(src/codec/kernels_plain.c PROPERTIES COMPILE_OPTIONS -fno-tree-vectorize)
 set_source_files_properties(src/rope/attend_wide.c
                             PROPERTIES COMPILE_OPTIONS "${simd};${wide_simd};-ffp-contract=fast")
 

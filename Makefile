@@ -93,7 +93,7 @@ test-sanitizers: c-sanitizers
 	$(NO_ASLR) $(call ctest,tsan)
 
 # The others are about the kernel and the disk, and take minutes under qemu.
-ARM64_SUITES ?= kernels|key|sparse|rope|answers|guard|clauses|store|head_splits|offload|config|arguments|example
+ARM64_SUITES ?= kernels|codec|compression|key|sparse|rope|answers|guard|clauses|store|head_splits|offload|config|arguments|example
 test-arm64: c-arm64
 	$(call ctest,arm64) --tests-regex '$(ARM64_SUITES)'
 

@@ -58,6 +58,12 @@ STORE = (
         default="The loader's search path",
     ),
     Row(
+        "compression",
+        "How KV is [compressed](../guides/compression.md) below Cache: `lossless`, `none`, or the "
+        "lossy `int8` and `k6v4`",
+        default="`lossless`",
+    ),
+    Row(
         "io_direct",
         "Bypasses the page cache, where the file system allows it. `use_direct` is another name"
         " for this key",

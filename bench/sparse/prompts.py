@@ -39,7 +39,11 @@ def load_tokenizer(model: str = SMALL_MODEL) -> Any:
 
 
 def texts_of(options: Options) -> list[str]:
-    return [path.read_text() for path in options.texts] or [
+    return [path.read_text() for path in options.texts] or default_texts()
+
+
+def default_texts() -> list[str]:
+    return [
         (_LICENCES / "GPL-3").read_text(),
         (_LICENCES / "MPL-1.1").read_text(),
         "\n".join(topics.values())[:60_000],

@@ -94,7 +94,8 @@ static ucm_layout *make_layout(void)
                                    (uint32_t)layers,
                                    ones,
                                    sizes,
-                                   0};
+                                   0,
+                                   NULL};
     ucm_layout *layout = NULL;
     require(ucm_layout_create(&spec, &layout) == 0, "ucm_layout_create");
     return layout;

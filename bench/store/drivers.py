@@ -98,9 +98,7 @@ class Ucm(Driver):
         from ucm import _core
 
         shape = self.setup.shape
-        self._layout = _core.Layout(
-            [[shape.page_bytes]] * shape.layers, record_blocks=shape.record_blocks
-        )
+        self._layout = shape.layout()
         self._blocks = _core.Blocks(b"".join(keys(shape.blocks, 16)))
         self._source, self._target = (
             _core.Memory(shape.pages() + np.uint64(half.ctypes.data))

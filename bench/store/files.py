@@ -73,6 +73,7 @@ def _describe(settings: Settings) -> str:
 def _compare(
     row: _Row, shape: Shape, runners: Mapping[str, StoreRunner], options: Options, rounds: int
 ) -> Figure:
+    runners[UCM].fill(shape)
     say(f"{row.name}: finding each peer's best settings")
     small = shape.with_size(min(shape.size, _SWEEP_BYTES))
     best = {
@@ -115,16 +116,16 @@ def _transfers(rows: Sequence[_Row], peers: Sequence[str], options: Options) -> 
 
 
 def measure_saves(options: Options) -> list[Figure]:
-    return _transfers([_Row("Save to the page cache", StoreRunner.save, 0.9)], _PEERS, options)
+    return _transfers([_Row("Save to the page cache", StoreRunner.save, 0.95)], _PEERS, options)
 
 
 def measure_loads(options: Options) -> list[Figure]:
-    row = _Row("Load from the page cache", StoreRunner.load_from_page_cache, 0.9)
+    row = _Row("Load from the page cache", StoreRunner.load_from_page_cache, 0.95)
     return _transfers([row], _PEERS, options)
 
 
 def measure_direct_loads(options: Options) -> list[Figure]:
-    row = _Row("Direct load", StoreRunner.load_from_disk, 0.95, direct=True)
+    row = _Row("Direct load", StoreRunner.load_from_disk, 1.1, direct=True)
     return _transfers([row], (*_PEERS, FIO), options)
 
 

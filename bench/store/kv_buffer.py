@@ -4,11 +4,13 @@ import ctypes
 import hashlib
 import mmap
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+CHANNELS = 128  # 64 of keys, and then 64 of values
 _WORDS_IN_PAGE = mmap.PAGESIZE // 8
 _WORDS_IN_PIECE = 1 << 16
 _HUGE_PAGE = 2 << 20
@@ -21,6 +23,7 @@ class Shape:
     page_bytes: int
     record_blocks: int
     blocks: int
+    heads: int = 0  # of bf16 KV with CHANNELS channels; 0 for random bytes
 
     def __str__(self) -> str:
         return f"{self.layers} x {self.page_bytes >> 10} KiB"
@@ -35,7 +38,17 @@ class Shape:
 
     def with_size(self, size: int) -> "Shape":
         records = max(2, size // (self.block_bytes * self.record_blocks))
-        return Shape(self.layers, self.page_bytes, self.record_blocks, records * self.record_blocks)
+        return replace(self, blocks=records * self.record_blocks)
+
+    def layout(self) -> Any:
+        from ucm._core import Element, Layout, ShardShape
+
+        shape = ShardShape(Element.BF16, self.heads, CHANNELS, CHANNELS // 2)
+        return Layout(
+            [[self.page_bytes]] * self.layers,
+            record_blocks=self.record_blocks,
+            shapes=[shape] * self.layers if self.heads else (),
+        )
 
     def pages(self) -> NDArray[np.uint64]:
         """Offsets by block and layer: a pool for each layer, and the blocks anywhere in it."""
@@ -48,7 +61,7 @@ class Shape:
 
 
 # Blocks of 16 tokens go eight to a record, as the connector stores them.
-SHAPES = {"small": Shape(30, 24 << 10, 8, 0), "large": Shape(48, 512 << 10, 1, 0)}
+SHAPES = {"small": Shape(30, 24 << 10, 8, 0, 6), "large": Shape(48, 512 << 10, 1, 0, 8)}
 
 
 def _shuffled(count: int) -> NDArray[np.uint64]:
@@ -89,6 +102,16 @@ class KvBuffer:
             piece = words[at : at + _WORDS_IN_PIECE]
             piece[:] = generator.random_raw(len(piece))
         return buffer
+
+    def fill(self, shape: Shape, kv: NDArray[np.uint16]) -> None:
+        """Puts KV, by head, token and channel, into the source's pages, as often as it takes."""
+        tokens = shape.page_bytes // (2 * shape.heads * CHANNELS)
+        by_block = kv.reshape(len(kv), -1, tokens, CHANNELS)
+        for layer, offsets in enumerate(shape.pages().T):
+            heads = by_block[(layer * shape.heads + np.arange(shape.heads)) % len(kv)]
+            for block, offset in enumerate(offsets.tolist()):
+                page = self.source[offset : offset + shape.page_bytes].view(np.uint16)
+                page[:] = heads[:, block % heads.shape[1]].ravel()
 
     def close(self) -> None:
         os.close(self.descriptor)

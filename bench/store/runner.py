@@ -13,7 +13,7 @@ from typing import Any
 from bench.common.environments import OURS, PEERS, UPSTREAM, Remote
 from bench.common.figures import UCM, UCM_AGAIN
 from bench.common.page_cache import drop_from_page_cache, read_into_page_cache
-from bench.store import drivers
+from bench.store import drivers, real_kv
 from bench.store.drivers import Setup, data_files
 from bench.store.kv_buffer import KvBuffer, Shape
 from harness.workspace import Workspace, temporary_workspace
@@ -76,11 +76,16 @@ class StoreRunner:
 
         return min(candidates, key=seconds) if len(candidates) > 1 else candidates[0]
 
+    def fill(self, shape: Shape) -> None:
+        """The buffer, which all runners share."""
+        if shape.heads:
+            self._buffer.fill(shape, real_kv.sample())
+
     def save(self) -> float:
         """The files are gone before their write-back could disturb the next store."""
         _touch_free_memory(self._size * 5 // 4)
         seconds = self._time("save")
-        if sum(file.stat().st_size for file in data_files(self._directory)) < self._size:
+        if sum(file.stat().st_size for file in data_files(self._directory)) < self._size // 4:
             raise RuntimeError(f"{self.name} did not write all its blocks")
         self._remote.call("clear")
         return seconds

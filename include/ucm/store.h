@@ -59,6 +59,17 @@ struct ucm_part {
 #define UCM_MAX_RECORD_BYTES (UINT64_C(1) << 31)
 #define UCM_MAX_BATCH_BLOCKS (1 << 22)
 
+enum ucm_element { UCM_ELEMENT_UNKNOWN, UCM_ELEMENT_BF16, UCM_ELEMENT_FP16, UCM_ELEMENT_OTHER };
+
+/* What one block's shard holds, for compression: `heads` equal matrices, one after another. Any
+ * field may be 0. A wrong shape costs only bytes, unless `compression` is lossy. */
+struct ucm_shard_shape {
+    uint16_t element;
+    uint16_t heads;
+    uint16_t channels;     /* in a row, which is best one token's */
+    uint16_t key_channels; /* how many of those, from the first on, are a token's keys */
+};
+
 /* A block is a list of shards, and a shard a list of segments: runs of the engine's memory. */
 struct ucm_layout_spec {
     size_t size;
@@ -73,6 +84,7 @@ struct ucm_layout_spec {
     /* Not 0 if each segment is its part's heads in order, in equal runs. Lookups, loads, prefetches
      * and removals then also reach records whose writers split `total_heads` evenly another way. */
     uint32_t heads_are_runs;
+    const struct ucm_shard_shape *shard_shapes; /* for each shard; may be NULL */
 };
 
 /* Copies the spec. A layout serves any number of stores, and may be freed while tasks use it. */

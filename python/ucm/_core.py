@@ -1,6 +1,7 @@
 """Stores, layouts and tasks (include/ucm/store.h, which has their contracts)."""
 
 import ctypes
+import enum
 import errno
 import itertools
 import os
@@ -30,6 +31,24 @@ class Part(NamedTuple):
     first_head: int = 0
     heads: int = 0
     total_heads: int = 0
+
+
+class Element(enum.IntEnum):
+    UNKNOWN = 0
+    BF16 = 1
+    FP16 = 2
+    OTHER = 3
+
+
+class ShardShape(NamedTuple):
+    element: Element = Element.UNKNOWN
+    heads: int = 0
+    channels: int = 0
+    key_channels: int = 0
+
+    @classmethod
+    def within_limits(cls, element: Element, *sizes: int) -> "ShardShape":
+        return cls(element, *sizes) if max(sizes) < 1 << 16 else cls(element)
 
 
 @dataclass(frozen=True)
@@ -69,12 +88,14 @@ class Layout:
         parts: Sequence[Part] = (Part(),),
         record_blocks: int = 1,
         heads_are_runs: bool = False,
+        shapes: Sequence[ShardShape] = (),
     ) -> None:
         """`shards` has the bytes of each shard's segments."""
         self.shards = shards
         self.parts = parts
         self.record_blocks = record_blocks
         self.heads_are_runs = heads_are_runs
+        self.shapes = shapes
         segments = list(itertools.chain.from_iterable(shards))
         spec = _native.LayoutSpec(
             size=ctypes.sizeof(_native.LayoutSpec),
@@ -85,10 +106,14 @@ class Layout:
             shard_segments=(ctypes.c_uint32 * len(shards))(*map(len, shards)),
             segment_bytes=(ctypes.c_uint64 * len(segments))(*segments),
             heads_are_runs=heads_are_runs,
+            shard_shapes=(_native.ShardShape * len(shards))(*map(tuple, shapes)),
         )
         self.handle = ctypes.c_void_p()
         _native.check(_native.layout_create(spec, self.handle))
         weakref.finalize(self, _native.layout_free, self.handle).atexit = False
+
+    def can_be_quantised(self) -> bool:
+        return any(shape.element in (Element.BF16, Element.FP16) for shape in self.shapes)
 
 
 def _free_task(handle: ctypes.c_void_p, _memory: Memory | None) -> None:

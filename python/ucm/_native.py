@@ -101,6 +101,15 @@ class Part(ctypes.Structure):
     )
 
 
+class ShardShape(ctypes.Structure):
+    _fields_ = (
+        ("element", ctypes.c_uint16),
+        ("heads", ctypes.c_uint16),
+        ("channels", ctypes.c_uint16),
+        ("key_channels", ctypes.c_uint16),
+    )
+
+
 class LayoutSpec(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
@@ -111,6 +120,7 @@ class LayoutSpec(ctypes.Structure):
         ("shard_segments", POINTER(c_uint32)),
         ("segment_bytes", POINTER(c_uint64)),
         ("heads_are_runs", c_uint32),
+        ("shard_shapes", POINTER(ShardShape)),
     )
 
 

@@ -38,6 +38,17 @@ static inline void ucm_runs_read(struct ucm_runs_cursor *cursor, char *out, size
     }
 }
 
+/* The next bytes where they lie, or else copied into `spare`. */
+static inline const void *ucm_runs_view(struct ucm_runs_cursor *cursor, size_t bytes, void *spare)
+{
+    struct iovec piece = ucm_runs_next(cursor, bytes);
+    if (piece.iov_len == bytes)
+        return piece.iov_base;
+    cursor->offset -= piece.iov_len;
+    ucm_runs_read(cursor, spare, bytes);
+    return spare;
+}
+
 static inline void ucm_runs_write(struct ucm_runs_cursor *cursor, const char *data, size_t bytes)
 {
     for (struct iovec piece; bytes > 0; data += piece.iov_len, bytes -= piece.iov_len) {

@@ -212,6 +212,19 @@ static const char *parse_addressing(const char *text, void *field)
     return NULL;
 }
 
+static const char *parse_compression(const char *text, void *field)
+{
+    static const char *const words[UCM_CODECS] = {"none", "lossless", "int8", "k6v4"};
+    int word = find_word(words, UCM_COUNT(words), text, strlen(text));
+    bool is_on = false;
+    if (word < 0 && parse_flag(text, &is_on)) /* YAML reads `off` as false */
+        return "lossless, none, int8 or k6v4";
+    *(enum ucm_codec *)field = word >= 0 ? (enum ucm_codec)word
+                               : is_on   ? UCM_CODEC_LOSSLESS
+                                         : UCM_CODEC_RAW;
+    return NULL;
+}
+
 static const char *parse_text(const char *text, void *field)
 {
     *(const char **)field = text;
@@ -245,6 +258,7 @@ static const struct key {
     {"s3_region", parse_text, FIELD(s3.region)},
     {"s3_addressing", parse_addressing, FIELD(s3.addressing)},
     {"tier_directory", parse_text, FIELD(tier_directory)},
+    {"compression", parse_compression, FIELD(compression)},
     {"io_direct", parse_flag, FIELD(io_direct)},
     {"posix_data_trans_concurrency", parse_threads, FIELD(io_threads)},
     {"cache_buffer_capacity_gb", parse_size, FIELD(cache_capacity)},
@@ -407,6 +421,7 @@ int ucm_config_parse(const struct ucm_setting *settings, size_t count, struct uc
         .tier_directory = "",
         .bridge_tier = "",
         .bridge_id = "",
+        .compression = UCM_CODEC_LOSSLESS,
         .timeout_ms = 30000,
     };
     int rc = 0;

@@ -3,7 +3,7 @@
 #define UCM_CONFIG_CONFIG_H
 
 #include "base/log.h"
-#include "ucm/store.h"
+#include "codec/tile.h"
 
 #include <sched.h>
 #include <stdbool.h>
@@ -65,6 +65,7 @@ struct ucm_config {
     const char *cache_directory, *unique_id, *tier_directory;
     const char *bridge_tier, *bridge_id; /* the Python package's own */
     uint64_t cache_capacity;
+    enum ucm_codec compression;
     enum ucm_device_kind device;
     unsigned device_id, timeout_ms, copy_threads, io_threads;
     bool io_direct, share_with_group;

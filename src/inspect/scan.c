@@ -16,7 +16,7 @@ static bool is_wanted(const struct ucm_scan *scan, const struct ucm_record_sourc
     const struct ucm_scan_options *options = scan->options;
     bool is_named = !options->by_namespace || !header->is_known;
     for (size_t i = 0; i < options->namespace_count; i++)
-        is_named |= ucm_id_equal(&options->namespaces[i], &header->name_space);
+        is_named |= ucm_id_equal(&options->namespaces[i], &header->label.name_space);
     return is_named && source->used_at_ns < options->used_before_ns;
 }
 
@@ -46,7 +46,8 @@ static void count(struct ucm_scan *scan, const struct ucm_record_source *source,
 {
     struct ucm_scan_result *result = scan->result;
     pthread_mutex_lock(&scan->lock);
-    struct ucm_namespace_totals *totals = is_damaged ? NULL : totals_of(scan, &header->name_space);
+    struct ucm_namespace_totals *totals =
+        is_damaged ? NULL : totals_of(scan, &header->label.name_space);
     if (is_damaged) {
         if (result->damaged < UCM_LISTED_DAMAGE)
             result->damaged_keys[result->damaged] = source->key;

@@ -3,7 +3,7 @@
 #define UCM_INSPECT_SCAN_H
 
 #include "inspect/types.h"
-#include "record/record.h"
+#include "record/audit.h"
 #include "tier/cache/pool.h"
 #include "tier/file/directory.h"
 

@@ -16,7 +16,10 @@ enum ucm_tag {
     UCM_TAG_LOOKAHEAD = 5,
     UCM_TAG_EXTRA_PLACE = 6,
     UCM_TAG_EXTRA_DATA = 7,
-    UCM_TAG_RECORD = 8,
+    UCM_TAG_RECORD_1 = 8,
+    UCM_TAG_EXACT_RECORD = 9,
+    UCM_TAG_INT8_RECORD = 10,
+    UCM_TAG_K6V4_RECORD = 11,
 };
 
 struct ucm_hasher {

@@ -4,15 +4,12 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "codec/codec.h"
 
 #include <stdlib.h>
 
 static int check_spec(const struct ucm_layout_spec *spec, size_t *segments)
 {
-    if (!UCM_VALID_PTR(spec) || spec->size < sizeof *spec)
-        return UCM_FAIL(
-            EINVAL,
-            "the spec is NULL or misaligned, or its size is not sizeof(struct ucm_layout_spec)");
     if (!UCM_VALID_PTR(spec->parts) || spec->part_count < 1 || spec->part_count > UCM_MAX_PARTS)
         return UCM_FAIL(EINVAL, "a layout needs an aligned array of 1 to %d parts", UCM_MAX_PARTS);
     if (spec->record_blocks < 1 || spec->record_blocks > UCM_MAX_RECORD_BLOCKS)
@@ -24,6 +21,11 @@ static int check_spec(const struct ucm_layout_spec *spec, size_t *segments)
     if (spec->shard_count > 0 &&
         (!UCM_VALID_PTR(spec->shard_segments) || !UCM_VALID_PTR(spec->segment_bytes)))
         return UCM_FAIL(EINVAL, "shard_segments or segment_bytes is NULL or misaligned");
+    if (spec->shard_shapes && !UCM_VALID_PTR(spec->shard_shapes))
+        return UCM_FAIL(EINVAL, "shard_shapes is misaligned");
+    for (uint32_t shard = 0; shard < spec->shard_count && spec->shard_shapes; shard++)
+        if (spec->shard_shapes[shard].element > UCM_ELEMENT_OTHER)
+            return UCM_FAIL(EINVAL, "the element of shard %u is not an enum ucm_element", shard);
 
     *segments = 0;
     for (uint32_t shard = 0; shard < spec->shard_count; shard++)
@@ -69,11 +71,13 @@ static int make_layout(const struct ucm_layout_spec *spec, size_t segments, uint
     ucm_layout *layout =
         UCM_SYS_POINTER(calloc, 1,
                         sizeof *layout + (segments + edges) * sizeof(uint64_t) +
-                            edges * sizeof(uint32_t) + spec->part_count * sizeof(struct ucm_part));
+                            edges * (sizeof(uint32_t) + sizeof(struct ucm_shard_shape)) +
+                            spec->part_count * sizeof(struct ucm_part));
     if (!layout)
         return UCM_OUT_OF_MEMORY();
     atomic_init(&layout->handle_kind, UCM_HANDLE_LAYOUT);
     atomic_init(&layout->references, 1);
+    layout->format = UCM_RECORD_FORMAT;
     layout->part_count = spec->part_count;
     layout->record_blocks = spec->record_blocks;
     layout->shard_count = spec->shard_count;
@@ -81,6 +85,7 @@ static int make_layout(const struct ucm_layout_spec *spec, size_t segments, uint
     layout->shard_offset = layout->segment_bytes + segments;
     layout->first_segment = (uint32_t *)(layout->shard_offset + edges);
     layout->parts = (struct ucm_part *)(layout->first_segment + edges);
+    layout->shapes = (struct ucm_shard_shape *)(layout->parts + spec->part_count);
     memcpy(layout->parts, spec->parts, spec->part_count * sizeof(struct ucm_part));
 
     uint32_t segment = 0;
@@ -117,43 +122,81 @@ static uint32_t list_overlaps(const struct ucm_layout_spec *spec, uint32_t heads
     return count;
 }
 
-static int add_splits(const struct ucm_layout_spec *spec, size_t segments, ucm_layout *layout)
+static int add_split(const struct ucm_layout_spec *spec, size_t segments, uint32_t times,
+                     uint32_t over, uint32_t format, ucm_layout **last)
+{
+    int rc = make_layout(spec, segments, times, over, &(*last)->next_split);
+    if (rc == 0) {
+        *last = (*last)->next_split;
+        (*last)->format = format;
+    }
+    return rc;
+}
+
+static int add_head_splits(const struct ucm_layout_spec *spec, size_t segments, uint32_t format,
+                           const ucm_layout *layout, ucm_layout **last)
 {
     const struct ucm_part *own = spec->parts;
     uint64_t head_bytes = layout->shard_offset[layout->shard_count] / own->heads;
     struct ucm_part parts[UCM_MAX_PARTS];
     struct ucm_layout_spec split = *spec;
     split.parts = parts;
-    for (uint32_t heads = own->total_heads; heads > 0; heads--) {
-        if (heads == own->heads || own->total_heads % heads != 0 ||
-            head_bytes * heads > UCM_MAX_RECORD_BYTES / spec->record_blocks ||
-            (split.part_count = list_overlaps(spec, heads, parts)) == 0)
-            continue;
-        int rc = make_layout(&split, segments, heads, own->heads, &layout->next_split);
-        if (rc < 0)
-            return rc;
-        layout = layout->next_split;
-    }
-    return 0;
+    int rc = 0;
+    for (uint32_t heads = own->total_heads; heads > 0 && rc == 0; heads--)
+        if (heads != own->heads && own->total_heads % heads == 0 &&
+            head_bytes * heads <= UCM_MAX_RECORD_BYTES / spec->record_blocks &&
+            (split.part_count = list_overlaps(spec, heads, parts)) > 0)
+            rc = add_split(&split, segments, heads, own->heads, format, last);
+    return rc;
 }
 
-int ucm_layout_create(const struct ucm_layout_spec *spec, ucm_layout **out)
+static int add_splits(const struct ucm_layout_spec *spec, size_t segments, ucm_layout *layout)
 {
+    ucm_layout *last = layout;
+    int rc = 0;
+    for (uint32_t format = UCM_RECORD_FORMAT; format > 0 && rc == 0; format--) {
+        if (format < UCM_RECORD_FORMAT)
+            rc = add_split(spec, segments, 1, 1, format, &last);
+        if (rc == 0 && spec->heads_are_runs)
+            rc = add_head_splits(spec, segments, format, layout, &last);
+    }
+    return rc;
+}
+
+static void set_shapes(const struct ucm_layout_spec *spec, ucm_layout *layout)
+{
+    for (uint32_t shard = 0; shard < spec->shard_count; shard++)
+        layout->shapes[shard] = ucm_codec_shape(
+            spec->shard_shapes ? spec->shard_shapes[shard] : (struct ucm_shard_shape){0},
+            spec->shard_segments[shard], ucm_shard_bytes(layout, shard));
+}
+
+int ucm_layout_create(const struct ucm_layout_spec *given, ucm_layout **out)
+{
+    if (!UCM_VALID_PTR(out))
+        return UCM_FAIL(EINVAL, "out is NULL or misaligned");
+    if (!UCM_VALID_PTR(given) || given->size < offsetof(struct ucm_layout_spec, shard_shapes))
+        return UCM_FAIL(
+            EINVAL,
+            "the spec is NULL or misaligned, or its size is not sizeof(struct ucm_layout_spec)");
+    struct ucm_layout_spec spec = {0};
+    memcpy(&spec, given, ucm_min(given->size, sizeof spec));
     size_t segments = 0;
-    int rc = UCM_VALID_PTR(out) ? check_spec(spec, &segments)
-                                : UCM_FAIL(EINVAL, "out is NULL or misaligned");
-    if (rc == 0 && spec->heads_are_runs)
-        rc = check_heads(spec, segments);
+    int rc = check_spec(&spec, &segments);
+    if (rc == 0 && spec.heads_are_runs)
+        rc = check_heads(&spec, segments);
     ucm_layout *layout = NULL;
     if (rc == 0)
-        rc = make_layout(spec, segments, 1, 1, &layout);
-    if (rc == 0 && spec->heads_are_runs)
-        rc = add_splits(spec, segments, layout);
+        rc = make_layout(&spec, segments, 1, 1, &layout);
     if (rc == 0)
-        *out = layout;
-    else
+        rc = add_splits(&spec, segments, layout);
+    if (rc < 0) {
         ucm_layout_release(layout);
-    return rc;
+        return rc;
+    }
+    set_shapes(&spec, layout);
+    *out = layout;
+    return 0;
 }
 
 struct ucm_layout *ucm_layout_retain(const struct ucm_layout *layout)

@@ -1,4 +1,4 @@
-/* The stored form of a record; docs/internals/formats.md gives it byte by byte.
+/* A raw record, as Cache holds it; docs/internals/formats.md gives it byte by byte.
  *
  * A cell is one shard of one block. Cells are numbered and stored shard by shard, so that one layer
  * of all the record's blocks is one range of bytes. */
@@ -6,8 +6,7 @@
 #define UCM_RECORD_RECORD_H
 
 #include "key/hasher.h"
-#include "record/buffer.h"
-#include "record/layout.h"
+#include "record/header.h"
 
 struct ucm_shape {
     const struct ucm_layout *layout;
@@ -30,45 +29,28 @@ struct ucm_record_name {
 };
 _Static_assert(sizeof(struct ucm_record_name) == 44, "stored keys depend on these bytes");
 
-/* Gives each ref the key of its name. For UCM_MAX_SHORT_FIELDS at most. */
-void ucm_record_keys(const struct ucm_record_name *names, size_t count,
+/* Gives each ref the key of its name. For UCM_MAX_SHORT_FIELDS at most. Each format has keys of its
+ * own, as has each lossy codec, so that no reader meets a record that is not for it. */
+void ucm_record_keys(const struct ucm_layout *layout, enum ucm_codec compression,
+                     const struct ucm_record_name *names, size_t count,
                      struct ucm_record_ref *refs);
 
 /* Writes the header, and zeroes the padding so that no other record's bytes leave in it. */
-void ucm_record_seal(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
-                     const ucm_id *key, const ucm_id *name_space, uint64_t first_block,
-                     const uint32_t *checksums);
+void ucm_record_finish(const struct ucm_record_buffer *buffer, const struct ucm_header *header);
+/* The same for a new record. */
+int ucm_record_seal(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
+                    const struct ucm_record_label *label, const uint32_t *checksums);
 
-/* Checks a header that came from a lower tier, and gives its cells' checksums. -EBADMSG if it is
- * damaged; -EMEDIUMTYPE if it is intact but of another shape or format. */
+/* Reads a header that came from a lower tier. -EBADMSG if it is damaged; -EMEDIUMTYPE if it is
+ * intact but of another shape or format. */
 int ucm_record_open(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
-                    const ucm_id *key, uint32_t *checksums);
+                    const ucm_id *key, struct ucm_header *header);
 
-/* The same for a whole record and all its cells. One of another length counts as damaged. */
+/* The same checks for a raw record, and all its cells. One of another length counts as damaged. */
 int ucm_record_verify(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape,
                       const ucm_id *key);
 
 /* Checks only the shape, which is enough for a record that never left memory. */
 bool ucm_record_has_shape(const struct ucm_record_buffer *buffer, const struct ucm_shape *shape);
-
-struct ucm_record_source {
-    ucm_id key;
-    uint64_t bytes;
-    int64_t used_at_ns;
-    /* Reads all of the range or fails. Offsets never go back. */
-    int (*read)(struct ucm_record_source *source, void *to, size_t bytes, uint64_t offset);
-    int (*remove)(struct ucm_record_source *source);
-};
-
-/* What a header says. All zeros unless it is intact, and of a format that we know. */
-struct ucm_record_info {
-    bool is_known;
-    ucm_id name_space;
-    uint32_t blocks;
-};
-
-/* Checks a record by its own header, with no layout: the header and the length, and with `cells`
- * every checksum. -EBADMSG if it is damaged; -EMEDIUMTYPE if a newer format wrote it. */
-int ucm_record_audit(struct ucm_record_source *source, bool cells, struct ucm_record_info *info);
 
 #endif

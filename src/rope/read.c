@@ -1,6 +1,6 @@
 #include "base/util.h"
 #include "rope/turn.h"
-#include "sparse/half.h"
+#include "sparse/element.h"
 #include "sparse/openmp.h"
 
 #define RUN_TOKENS 32

@@ -3,7 +3,7 @@
 #ifndef UCM_SPARSE_KERNELS_H
 #define UCM_SPARSE_KERNELS_H
 
-#include "sparse/half.h"
+#include "sparse/element.h"
 #include "sparse/types.h"
 
 #include <stdbool.h>

@@ -6,7 +6,10 @@
 #include "base/metrics.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "record/compress.h"
 #include "tier/tier.h"
+
+#include <stdlib.h>
 
 #define MIN_CONNECT_TIMEOUT (2 * UCM_SECOND) /* at start, so that a config error shows */
 
@@ -183,16 +186,15 @@ static struct ucm_record_ref with_bonus(const struct ucm_lower *lower, struct uc
     return ref;
 }
 
-int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
-                    const struct ucm_record_buffer *record)
+static int write_stored(struct ucm_lower *lower, const struct ucm_record_ref *ref,
+                        const struct ucm_record *record)
 {
     struct ucm_call call;
     if (!begin(lower, UCM_CALL_WRITE, &call))
         return -ETIMEDOUT;
     bool replace = ucm_negative_cache_get(&lower->negative_cache, &ref->key) != UCM_FAULT_NONE;
     struct ucm_record_ref ranked = with_bonus(lower, *ref);
-    struct ucm_record bytes = {record->runs, record->run_count, record->bytes};
-    int rc = lower->tier->ops->write(lower->tier, &ranked, &bytes, replace);
+    int rc = lower->tier->ops->write(lower->tier, &ranked, record, replace);
     ucm_breaker_end(&lower->breaker, &call, rc < 0);
     if (rc == 0 && lower->stage.kind != UCM_TIER_EMPTY)
         ucm_update_metric(UCM_COUNTER, "saved_bytes", lower->stage.name, (double)record->bytes);
@@ -202,6 +204,26 @@ int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
     if (rc < 0 && !lower->tier->read_only) /* which it said at start */
         UCM_WARN_LIMITED("dump kv cache failed in %s (%s): the record is not kept there",
                          lower->stage.name, ucm_strerror(rc));
+    return rc;
+}
+
+int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
+                    const struct ucm_record_buffer *raw)
+{
+    struct iovec compressed = {0};
+    bool may_keep =
+        lower->stage.kind != UCM_TIER_EMPTY && ucm_lower_is_up(lower) && !lower->tier->read_only;
+    int rc = may_keep ? ucm_record_compress(raw, &ref->key, &compressed) : 0;
+    if (rc < 0) {
+        UCM_WARN_LIMITED("record %s cannot be compressed (%s): it is not kept in %s",
+                         ucm_id_hex(&ref->key).text, ucm_strerror(rc), lower->stage.name);
+        return rc;
+    }
+    struct ucm_record record = {raw->runs, raw->run_count, raw->bytes};
+    if (compressed.iov_base)
+        record = (struct ucm_record){&compressed, 1, compressed.iov_len};
+    rc = write_stored(lower, ref, &record);
+    free(compressed.iov_base);
     return rc;
 }
 

@@ -46,8 +46,9 @@ void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs
 int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
                      bool *found);
 int ucm_lower_read(struct ucm_lower *lower, const ucm_id *key, struct ucm_read *read);
+/* Compresses it first. */
 int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
-                    const struct ucm_record_buffer *record);
+                    const struct ucm_record_buffer *raw);
 int ucm_lower_touch(struct ucm_lower *lower, const struct ucm_record_ref *ref);
 /* A record that cannot be removed is hidden from lookups instead. */
 int ucm_lower_remove(struct ucm_lower *lower, const ucm_id *key);

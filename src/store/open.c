@@ -78,6 +78,7 @@ static int open_device(struct ucm_store *store, const struct ucm_config *config)
     if (config->device == UCM_DEVICE_HOST)
         store->device = ucm_host_device();
     const struct ucm_device *copier = store->device ? store->device : ucm_host_device();
+    store->decode_step_bytes = copier->step_bytes;
     store->read_step_bytes =
         ucm_max(copier->step_bytes, config->io_direct ? MIN_DIRECT_STEP_BYTES : 0);
     return rc;
@@ -195,6 +196,7 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
     store->destroy = destroy;
     store->process = getpid();
     store->timeout_ns = config.timeout_ms * UCM_MILLISECOND;
+    store->compression = config.compression;
     store->maintenance.run = maintain;
     pthread_mutex_init(&store->lock, NULL);
     pthread_mutex_init(&store->partials.lock, NULL);

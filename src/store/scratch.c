@@ -12,7 +12,7 @@
 /* A record that is larger than the arena takes all its units, and memory from the heap. */
 struct allocation {
     struct iovec run;
-    size_t first_unit, units; /* none for a partial record */
+    size_t first_unit, units, partial_bytes;
     void *heap;
 };
 
@@ -62,19 +62,18 @@ static bool take_units(struct ucm_scratch *scratch, struct allocation *allocatio
     return false;
 }
 
-static int take_room(struct ucm_scratch *scratch, struct allocation *allocation)
+static int take_room(struct ucm_scratch *scratch, struct allocation *allocation, int64_t timeout)
 {
-    size_t bytes = allocation->run.iov_len;
     int rc = 0;
     pthread_mutex_lock(&scratch->lock);
     if (allocation->units > 0) {
         rc = map_arena(scratch) ? 0 : -ENOMEM;
-        for (int64_t deadline = ucm_now() + TIMEOUT; rc == 0 && !take_units(scratch, allocation);)
+        for (int64_t deadline = ucm_now() + timeout; rc == 0 && !take_units(scratch, allocation);)
             rc = ucm_cond_wait_until(&scratch->room, &scratch->lock, deadline) ? 0 : -EAGAIN;
-    } else if (scratch->partial_bytes + bytes > PARTIAL_LIMIT) {
+    } else if (scratch->partial_bytes + allocation->partial_bytes > PARTIAL_LIMIT) {
         rc = -ENOSPC;
     } else {
-        scratch->partial_bytes += bytes;
+        scratch->partial_bytes += allocation->partial_bytes;
     }
     pthread_mutex_unlock(&scratch->lock);
     return rc;
@@ -85,26 +84,26 @@ static void release(struct ucm_scratch *scratch, struct allocation *allocation)
     free(allocation->heap);
     pthread_mutex_lock(&scratch->lock);
     memset(scratch->is_taken + allocation->first_unit, false, allocation->units);
-    scratch->partial_bytes -= allocation->units == 0 ? allocation->run.iov_len : 0;
+    scratch->partial_bytes -= allocation->partial_bytes;
     pthread_cond_broadcast(&scratch->room);
     pthread_mutex_unlock(&scratch->lock);
     free(allocation);
 }
 
-int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool is_partial,
-                     struct ucm_record_buffer *out)
+static int take(struct ucm_scratch *scratch, struct allocation wanted, int64_t timeout,
+                struct ucm_record_buffer *out)
 {
     struct allocation *allocation = UCM_SYS_POINTER(malloc, sizeof *allocation);
     if (!allocation)
         return -ENOMEM;
-    size_t units = ucm_min(ucm_divide_up(bytes, UCM_SCRATCH_UNIT_BYTES), UCM_SCRATCH_UNITS);
-    *allocation = (struct allocation){.run.iov_len = bytes, .units = is_partial ? 0 : units};
-    int rc = take_room(scratch, allocation);
+    *allocation = wanted;
+    int rc = take_room(scratch, allocation, timeout);
     if (rc < 0) {
         free(allocation);
         return rc;
     }
-    if (is_partial || bytes > ARENA_BYTES)
+    size_t bytes = wanted.run.iov_len;
+    if (bytes > wanted.units * UCM_SCRATCH_UNIT_BYTES)
         allocation->run.iov_base = allocation->heap =
             UCM_SYS_POINTER(aligned_alloc, UCM_IO_ALIGNMENT, bytes);
     else
@@ -115,6 +114,26 @@ int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool is_partial,
     }
     *out = (struct ucm_record_buffer){.runs = &allocation->run, .run_count = 1, .bytes = bytes};
     return 0;
+}
+
+static struct allocation in_arena(size_t bytes)
+{
+    size_t units = ucm_divide_up(bytes, UCM_SCRATCH_UNIT_BYTES);
+    return (struct allocation){.run.iov_len = bytes, .units = ucm_min(units, UCM_SCRATCH_UNITS)};
+}
+
+int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool is_partial,
+                     struct ucm_record_buffer *out)
+{
+    struct allocation partial = {.run.iov_len = bytes, .partial_bytes = bytes};
+    return take(scratch, is_partial ? partial : in_arena(bytes), TIMEOUT, out);
+}
+
+int ucm_scratch_take_now(struct ucm_scratch *scratch, size_t bytes, struct ucm_record_buffer *out)
+{
+    if (bytes <= ARENA_BYTES / 8 && take(scratch, in_arena(bytes), 0, out) == 0)
+        return 0;
+    return take(scratch, (struct allocation){.run.iov_len = bytes}, 0, out);
 }
 
 void ucm_scratch_return(struct ucm_scratch *scratch, struct ucm_record_buffer *buffer)

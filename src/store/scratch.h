@@ -30,6 +30,8 @@ void ucm_scratch_destroy(struct ucm_scratch *scratch);
  * beyond their limit, while the others wait a moment for room and then get -EAGAIN. */
 int ucm_scratch_take(struct ucm_scratch *scratch, size_t bytes, bool is_partial,
                      struct ucm_record_buffer *out);
+/* From the heap, unless it is small and the arena has room. */
+int ucm_scratch_take_now(struct ucm_scratch *scratch, size_t bytes, struct ucm_record_buffer *out);
 void ucm_scratch_return(struct ucm_scratch *scratch, struct ucm_record_buffer *buffer);
 
 #endif

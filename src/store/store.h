@@ -62,7 +62,8 @@ struct ucm_store {
     void (*destroy)(struct ucm_store *store);
     pid_t process;
     int64_t timeout_ns;
-    size_t read_step_bytes;
+    size_t read_step_bytes, decode_step_bytes;
+    enum ucm_codec compression;
     struct ucm_device *device; /* NULL: lookups and removals alone */
     struct ucm_tier *cache;    /* NULL if the pipeline has none */
     struct ucm_lower lowers[UCM_MAX_TIERS];

@@ -78,7 +78,7 @@ static void cut_into_spans(struct ucm_task *task)
             names[named++] = (struct ucm_record_name){batch->ids[first + count - 1],
                                                       layout->parts[part], skipped + count};
             if (named == UCM_COUNT(names)) {
-                ucm_record_keys(names, named, ref + 1 - named);
+                ucm_record_keys(layout, task->store->compression, names, named, ref + 1 - named);
                 named = 0;
             }
         }
@@ -86,7 +86,7 @@ static void cut_into_spans(struct ucm_task *task)
         skipped = 0;
     }
     if (named > 0)
-        ucm_record_keys(names, named, ref - named);
+        ucm_record_keys(layout, task->store->compression, names, named, ref - named);
 }
 
 static bool is_lookup(const struct ucm_task *task)

@@ -40,10 +40,17 @@ class AnyTier:
         assert prompt.served_by(reader) == {backend.tier}
         assert prompt.served_by(reader) == {reader.tiers[0]}
 
+    def test_records_are_compressed(self, fleet, backend):
+        prompt = Prompt(4, [[1 << 20]])
+        prompt.save(fleet.open())
+        (name,) = backend.names()
+        assert len(backend.get(name)) < 0.8 * prompt.source.size
+
     @ABOVE
     def test_records_of_many_mib_and_of_one_byte_come_back_whole(self, fleet, backend, above):
         writer, reader = fleet.open(above), fleet.open(above, host=1)
-        for prompt in (Prompt(3, [[5 << 20, 77], [6 << 20]], 2), Prompt(1, [[1]])):
+        large = [[1 << 20, 77], [10 << 20]]
+        for prompt in (Prompt(3, large, 2), Prompt(3, large, 2, False), Prompt(1, [[1]])):
             prompt.save(writer)
             assert prompt.served_by(reader) == {backend.tier}
 

@@ -10,7 +10,7 @@ import numpy as np
 from ucm._core import Blocks, Layout, Memory, Store, leading_successes
 from ucm._settings.store import native_settings
 
-SHARDS = [[40_000, 20_001], [70_003], [1]]
+SHARDS = [[40_000, 20_001], [70_016], [1]]
 RECORD_BLOCKS = 4
 
 
@@ -22,9 +22,9 @@ def eventually(condition, seconds=90):
 
 
 class Prompt:
-    """A chain of random blocks, and memory to load them into."""
+    """A chain of random blocks, and memory to load them into. Segments of whole rows compress."""
 
-    def __init__(self, count, shards=SHARDS, record_blocks=RECORD_BLOCKS):
+    def __init__(self, count, shards=SHARDS, record_blocks=RECORD_BLOCKS, compresses=True):
         random = np.random.default_rng()
         self.layout = Layout(shards, record_blocks=record_blocks)
         self.blocks = Blocks(random.bytes(16 * count))
@@ -32,6 +32,10 @@ class Prompt:
         sizes = list(itertools.chain.from_iterable(shards))
         self._starts = np.cumsum([0, *sizes[:-1]], dtype=np.uint64)
         self.source = random.integers(1, 256, (count, sum(sizes)), np.uint8)
+        for start, size in zip(self._starts.tolist(), sizes, strict=True):
+            if compresses and size % 128 == 0:
+                self.source[:, start + 1 : start + size : 2] &= 0x81
+                self.source[:, start + 1 : start + size : 2] |= 0x3E
         self.target = np.zeros_like(self.source)
 
     def addresses(self, pages):

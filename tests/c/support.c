@@ -1,5 +1,6 @@
 #include "support.h"
 
+#include "base/half.h"
 #include "faults.h"
 
 #include <ftw.h>
@@ -63,9 +64,13 @@ static struct engine *complete(struct engine *engine, unsigned chain, size_t blo
         memcpy(&engine->ids[block], (uint32_t[]){chain, block}, 2 * sizeof(uint32_t));
     engine->memory = calloc(blocks * engine->block_bytes + 1, 1);
     assert_non_null(engine->memory);
-    engine->spec = (struct ucm_layout_spec){
-        sizeof engine->spec,    &engine->part,         1, record_blocks, shards,
-        engine->shard_segments, engine->segment_bytes, 0};
+    engine->spec = (struct ucm_layout_spec){.size = sizeof engine->spec,
+                                            .parts = &engine->part,
+                                            .part_count = 1,
+                                            .record_blocks = record_blocks,
+                                            .shard_count = shards,
+                                            .shard_segments = engine->shard_segments,
+                                            .segment_bytes = engine->segment_bytes};
     assert_int_equal(ucm_layout_create(&engine->spec, &engine->layout), 0);
     return engine;
 }
@@ -108,8 +113,17 @@ static uint8_t *page_of(const struct engine *engine, size_t block, size_t segmen
     return pool + (engine->blocks - 1 - block) * engine->segment_bytes[segment];
 }
 
+float bell_shaped(void)
+{
+    static _Thread_local uint64_t state;
+    state = state * 6364136223846793005 + 1442695040888963407;
+    uint64_t sum = (state >> 52) + (state >> 40 & 4095) + (state >> 28 & 4095);
+    return ((float)sum - 6142.5F) / 2048;
+}
+
 /* A page's true bytes are a window on this noise, chosen by its block's id and its segment. */
 static uint8_t noise[2 * UCM_MIB];
+static uint16_t bf16_noise[2 * UCM_MIB];
 
 __attribute__((constructor)) static void make_noise(void)
 {
@@ -117,6 +131,7 @@ __attribute__((constructor)) static void make_noise(void)
     for (size_t i = 0; i < sizeof noise; i++) {
         state = state * 6364136223846793005 + 1442695040888963407;
         noise[i] = (uint8_t)(state >> 56) | 1;
+        bf16_noise[i] = (uint16_t)(ucm_bits_of_float(bell_shaped()) >> 16);
     }
 }
 
@@ -124,7 +139,8 @@ static const uint8_t *true_page(const struct engine *engine, size_t block, size_
 {
     uint32_t name[2];
     memcpy(name, &engine->ids[block], sizeof name);
-    return noise + (((size_t)name[0] * MAX_BLOCKS + name[1]) * MAX_SEGMENTS + segment) % UCM_MIB;
+    size_t at = (((size_t)name[0] * MAX_BLOCKS + name[1]) * MAX_SEGMENTS + segment) % UCM_MIB;
+    return engine->bf16_segments >> segment & 1 ? (uint8_t *)(bf16_noise + at) : noise + at;
 }
 
 void compute_blocks(struct engine *engine)

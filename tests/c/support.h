@@ -43,6 +43,7 @@ struct engine {
     uint64_t segment_bytes[MAX_SEGMENTS];
     size_t blocks, segments, block_bytes;
     ucm_id ids[MAX_BLOCKS];
+    unsigned bf16_segments; /* a bit for each whose pages compress */
     uint8_t *memory;
     uint64_t address_bias; /* from a host address to the one that the store is given */
     uint64_t addresses[MAX_BLOCKS * MAX_SEGMENTS];
@@ -55,6 +56,7 @@ struct engine *make_engine_with(unsigned chain, size_t blocks, uint32_t record_b
                                 const uint64_t *shard_bytes);
 void free_engine(struct engine *engine);
 
+float bell_shaped(void);
 void compute_blocks(struct engine *engine);
 void clear_blocks(struct engine *engine);
 bool block_is_right(const struct engine *engine, size_t block);

@@ -11,8 +11,8 @@
 #define SEGMENTS 3
 
 static const uint32_t shard_segments[] = {2, 1};
-static const uint64_t head_bytes[SEGMENTS] = {9001, 64, 30000};
-#define HEAD_BYTES (9001 + 64 + 30000)
+static const uint64_t head_bytes[SEGMENTS] = {9001, 64, 30080}; /* the last compresses */
+#define HEAD_BYTES (9001 + 64 + 30080)
 
 static ucm_id ids[BLOCKS] = {{{1}}, {{2}}, {{3}}, {{4}}, {{5}}, {{6}}, {{7}}, {{8}}, {{9}}, {{10}}};
 
@@ -40,11 +40,13 @@ static struct rank *make_rank(uint32_t number, uint32_t ranks)
         rank->addresses[i] = (uintptr_t)&rank->memory[at];
         for (uint64_t byte = 0; byte < sizes[i % SEGMENTS]; byte++) {
             uint64_t place = (i << 24) + rank->part.first_head * head + byte;
-            rank->expected[at++] = (uint8_t)(place * 0x9e3779b97f4a7c15 >> 56) | 1;
+            uint8_t noise = (uint8_t)(place * 0x9e3779b97f4a7c15 >> 56);
+            rank->expected[at++] =
+                i % SEGMENTS == 2 && byte % 2 ? (noise & 0x81) | 0x3E : noise | 1;
         }
     }
-    struct ucm_layout_spec spec = {sizeof spec, &rank->part,    1,     RECORD_BLOCKS,
-                                   2,           shard_segments, sizes, true};
+    struct ucm_layout_spec spec = {sizeof spec,    &rank->part, 1,    RECORD_BLOCKS, 2,
+                                   shard_segments, sizes,       true, NULL};
     assert_int_equal(ucm_layout_create(&spec, &rank->layout), 0);
     return rank;
 }
@@ -224,8 +226,8 @@ static void heads_that_do_not_split_evenly_are_refused(void **state)
                                      {0, 0, 1, 0, 3, 6},
                                      {0, 0, 1, 0, 2, 2048}};
     for (size_t i = 0; i < UCM_COUNT(parts); i++) {
-        struct ucm_layout_spec spec = {sizeof spec,    &parts[i],       1,   1, 1,
-                                       &(uint32_t){1}, &(uint64_t){64}, true};
+        struct ucm_layout_spec spec = {sizeof spec,    &parts[i],       1,    1,   1,
+                                       &(uint32_t){1}, &(uint64_t){64}, true, NULL};
         ucm_layout *layout = NULL;
         assert_int_equal(ucm_layout_create(&spec, &layout), -EINVAL);
         assert_non_null(strstr(ucm_last_error(), "heads_are_runs"));

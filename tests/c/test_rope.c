@@ -1,6 +1,6 @@
 /* Every array has its exact size, for the sanitizers. tests/gpu has the reference. */
 #include "rope/rope.h"
-#include "sparse/half.h"
+#include "sparse/element.h"
 #include "support.h"
 
 #include <stdlib.h>

@@ -74,16 +74,27 @@ def test_a_load_from_a_tier_that_hangs_raises_unhealthy(open_store, workspace, m
         answers.set()
 
 
-def test_upstreams_compressing_pipeline_stores_exact_bytes_and_says_so(open_store, ucm_log):
-    store = open_store(store_pipeline="Cache|Compress|Posix", compress_ratio=16, data_type=0)
-    source, target = blocks(), blocks()
-    dump_all(store, source)
+@pytest.mark.parametrize(
+    ("given", "codec", "is_exact"),
+    [
+        ({"compress_ratio": 16, "data_type": 0}, "int8", False),
+        ({"compress_ratio": 32, "data_type": 0}, "lossless", True),
+        ({"compress_ratio": 16}, "int8", True),
+    ],
+)
+def test_upstreams_compressing_pipeline_quantises_bf16(open_store, ucm_log, given, codec, is_exact):
+    source = torch.randn(len(IDS), 1, 32768).bfloat16()
+    sizes = dict.fromkeys(("tensor_size", "shard_size", "block_size"), source[0].nbytes)
+    store = open_store(store_pipeline="Cache|Compress|Posix", **sizes, **given)
+    store.wait(store.dump(IDS, [], rows(source)))
     store.flush()
-    reader = open_store(store_pipeline="Posix")
-    reader.wait(reader.load(IDS, [], rows(target.flatten(1, 2))))
-    assert torch.equal(source, target)
-    assert "runs as Cache|Posix: KV is stored uncompressed" in ucm_log.text
-    assert "no effect in this UCM: compress_ratio, data_type" in ucm_log.text
+    target = torch.zeros_like(source)
+    reader = open_store(store_pipeline="Posix", compression=codec, **sizes)
+    reader.wait(reader.load(IDS, [], rows(target)))
+    assert torch.equal(source, target) == is_exact
+    assert (source - target).abs().max() < 0.04
+    assert any(open_store(store_pipeline="Posix", **sizes).lookup(IDS)) == (codec == "lossless")
+    assert f"chooses the codec, and is {codec} here" in ucm_log.text
 
 
 def test_a_builder_of_upstreams_stages_is_refused_with_the_fix():

@@ -62,9 +62,9 @@ def test_a_mistake_in_one_of_upstreams_keys_is_refused(given, words):
     ],
 )
 def test_a_pipeline_that_runs_another_way_says_so(theirs, ours, workspace):
-    read = config({"store_pipeline": theirs, "compress_ratio": 16, "yuanrong_host": "a"})
+    read = config({"store_pipeline": theirs, "data_type": 0, "yuanrong_host": "a"})
     assert tiers_of(read, workspace) == ours
-    assert read.unneeded == ["compress_ratio", "yuanrong_host"]
+    assert read.unneeded == ["data_type", "yuanrong_host"]
     (warning,) = read.warnings
     assert f"runs as {ours}: " in warning
 

@@ -113,8 +113,18 @@ def with_our_pipeline(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], lis
             "memory that hosts share, Cache|NFS or Cache|S3 for storage, or Cache for one host"
         )
     ours, difference = SUBSTITUTES[name]
-    warning = f"store_pipeline {name} runs as {ours}: {difference}"
-    return {**config, "store_pipeline": ours}, [warning]
+    replaced = {**config, "store_pipeline": ours}
+    if "Compress" in name:
+        is_exact = str(replaced.pop("compress_ratio", None)) == "32"  # upstream's for none
+        if replaced.get("compression") is None:
+            replaced["compression"] = "lossless" if is_exact else "int8"
+        difference = difference.format(compression=replaced["compression"])
+    return replaced, [f"store_pipeline {name} runs as {ours}: {difference}"]
+
+
+def lossy_codec(settings: Settings) -> str | None:
+    codec = str(dict(settings).get("compression")).lower()
+    return codec if codec in ("int8", "k6v4") else None
 
 
 def third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:

@@ -59,7 +59,7 @@ class Substitute(NamedTuple):
 _NO_FAKE_HITS = "a block hits only if its KV was kept"
 SUBSTITUTES = {
     "Cache|Compress|Posix": Substitute(
-        "Cache|Posix", "KV is stored uncompressed, so it is exact and takes its full size on disk"
+        "Cache|Posix", "the key compression chooses the codec, and is {compression} here"
     ),
     "Cache|Fake": Substitute("Cache|Empty", _NO_FAKE_HITS),
     "Fake": Substitute("Empty", f"{_NO_FAKE_HITS}, and none is"),

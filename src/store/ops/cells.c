@@ -1,5 +1,6 @@
 #include "store/ops/cells.h"
 
+#include "base/clock.h"
 #include "base/runs.h"
 #include "base/sys.h"
 #include "base/util.h"
@@ -97,7 +98,7 @@ struct overlap {
 
 static struct overlap overlap_of(const struct ucm_span *span)
 {
-    if (!span->split)
+    if (!span->split || span->part->heads == span->task->layout->parts->heads)
         return (struct overlap){.own_heads = 1, .heads = 1, .is_whole_record = true};
     const struct ucm_part *own = span->task->layout->parts, *stored = span->part;
     uint64_t first = ucm_max(own->first_head, stored->first_head);
@@ -191,9 +192,13 @@ int ucm_copy_and_seal(const struct ucm_span *span, const struct ucm_record_buffe
     struct ucm_shape shape = ucm_span_shape(span);
     uint32_t *checksums = earlier ? earlier : UCM_SYS_POINTER(calloc, shape.cells, sizeof *earlier);
     int rc = checksums ? ucm_copy_span(span, buffer, checksums) : -ENOMEM;
+    struct ucm_record_label label = {.key = span->refs->key,
+                                     .name_space = span->task->batch.name_space,
+                                     .first_block = (uint32_t)first_block,
+                                     .compression = span->task->store->compression,
+                                     .created_at_ns = ucm_wall_time()};
     if (rc == 0)
-        ucm_record_seal(buffer, &shape, &span->refs->key, &span->task->batch.name_space,
-                        first_block, checksums);
+        rc = ucm_record_seal(buffer, &shape, &label, checksums);
     if (!earlier)
         free(checksums);
     return rc;

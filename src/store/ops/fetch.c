@@ -1,24 +1,46 @@
+/* A raw record is read straight into its buffer. A compressed one is read into a ring, and decoded
+ * from there into its buffer a step at a time. Only its header tells which it is, and how long. */
 #include "store/ops/fetch.h"
 
 #include "base/log.h"
 #include "base/runs.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "record/buffer.h"
+#include "record/decoder.h"
 #include "store/metrics.h"
 #include "store/ops/cells.h"
+#include "store/ops/read_ring.h"
 
 #include <stdlib.h>
+
+#define STOP_READING (-EALREADY)
 
 struct fetch {
     struct ucm_read read;
     const struct ucm_span *span;
     const struct ucm_record_buffer *buffer;
     struct ucm_shape shape;
-    bool has_header;
+    uint32_t *found; /* checksums, by cell */
+
+    /* Of the tier that is being read. */
+    struct ucm_lower *lower;
+    uint64_t read_end;
+    uint32_t first_shard, end_shard;
     struct ucm_cell_range left;
-    uint32_t *expected, *found; /* checksums, by cell */
+    struct ucm_header header; /* with no shards until it has landed */
+    struct ucm_read_ring ring;
+    struct ucm_decoder decoder;
 };
+
+static bool is_decoding(const struct fetch *fetch)
+{
+    return fetch->ring.record.runs != NULL;
+}
+
+static const struct ucm_record_buffer *landing_buffer(const struct fetch *fetch)
+{
+    return is_decoding(fetch) ? &fetch->ring.record : fetch->buffer;
+}
 
 /* The check shares its pass with the copy, so a bad cell is already with the engine. Some attention
  * kernels multiply unused slots by zero, where a stray NaN would spread: leave zeros instead. */
@@ -30,17 +52,9 @@ static int zero_cells(const struct fetch *fetch, struct ucm_cell_range range)
     return -EBADMSG;
 }
 
+/* The cells that end by this offset in the raw record. */
 static int verify_and_copy(struct fetch *fetch, uint64_t end)
 {
-    if (!fetch->has_header) {
-        if (end < fetch->shape.header_bytes)
-            return 0;
-        int rc =
-            ucm_record_open(fetch->buffer, &fetch->shape, &fetch->span->refs->key, fetch->expected);
-        if (rc < 0)
-            return rc;
-        fetch->has_header = true;
-    }
     struct ucm_cell_range whole = {fetch->left.first, fetch->left.first};
     while (whole.end < fetch->left.end && ucm_cell_offset(&fetch->shape, whole.end + 1) <= end)
         whole.end++;
@@ -51,51 +65,127 @@ static int verify_and_copy(struct fetch *fetch, uint64_t end)
     if (rc < 0)
         return rc;
     rc = ucm_copy_cells(fetch->span, fetch->buffer, whole, fetch->found);
-    if (rc == 0 && memcmp(fetch->found + whole.first, fetch->expected + whole.first,
+    if (rc == 0 && memcmp(fetch->found + whole.first, fetch->header.checksums + whole.first,
                           (whole.end - whole.first) * sizeof(uint32_t)) != 0)
         rc = zero_cells(fetch, whole);
     ucm_task_leave(fetch->span->task);
     return rc;
 }
 
+static int begin_decoding(struct fetch *fetch)
+{
+    struct ucm_decoder *decoder = &fetch->decoder;
+    int rc = ucm_decoder_open(decoder, &fetch->header, fetch->first_shard, fetch->end_shard);
+    decoder->stored = (struct ucm_runs_cursor){fetch->ring.record.runs, decoder->stored_at};
+    decoder->raw = (struct ucm_runs_cursor){fetch->buffer->runs, decoder->raw_at};
+    return rc;
+}
+
+static int decode(struct fetch *fetch, uint64_t end)
+{
+    struct ucm_decoder *decoder = &fetch->decoder;
+    size_t step = fetch->span->task->store->decode_step_bytes;
+    for (int bytes = 1; bytes > 0;) {
+        for (uint64_t until = decoder->raw_at + step; bytes > 0 && decoder->raw_at < until;)
+            bytes = ucm_decode_tile(decoder, end);
+        int rc = bytes < 0 ? bytes : verify_and_copy(fetch, decoder->raw_at);
+        if (rc < 0)
+            return rc;
+    }
+    /* That saves a file a read, but would cost a remote tier its connection. */
+    bool stops = ucm_decoder_is_done(decoder) && !fetch->lower->tier->ops->reads_in_any_order;
+    return stops ? STOP_READING : 0;
+}
+
+static int open_header(struct fetch *fetch)
+{
+    const struct ucm_span *span = fetch->span;
+    int rc =
+        ucm_record_open(landing_buffer(fetch), &fetch->shape, &span->refs->key, &fetch->header);
+    if (rc < 0)
+        return rc;
+    enum ucm_codec wanted = fetch->header.label.compression;
+    if (ucm_codec_is_lossy(wanted) && wanted != span->task->store->compression)
+        return -EBADMSG; /* it cannot have been written under this key */
+    bool is_raw = ucm_header_is_raw(&fetch->header);
+    if (fetch->header.format > 1)
+        atomic_store(&span->task->layout->latest_was_raw, is_raw);
+    if (is_decoding(fetch))
+        return begin_decoding(fetch);
+    return is_raw || fetch->read_end == fetch->header.bytes ? 0 : STOP_READING;
+}
+
 static int landed(struct ucm_read *read, uint64_t end)
 {
-    int rc = verify_and_copy(UCM_CONTAINER(read, struct fetch, read), end);
+    struct fetch *fetch = UCM_CONTAINER(read, struct fetch, read);
+    int rc = !fetch->header.shards && end >= fetch->shape.header_bytes ? open_header(fetch) : 0;
+    if (rc == 0 && fetch->header.shards)
+        rc = is_decoding(fetch) ? decode(fetch, end) : verify_and_copy(fetch, end);
     read->refused = rc < 0;
     return rc;
 }
 
-static int read_range(struct ucm_lower *lower, struct fetch *fetch, size_t start, size_t end)
+static int read_range(struct fetch *fetch, size_t start, size_t end)
 {
-    struct iovec *runs = UCM_SYS_POINTER(calloc, fetch->buffer->run_count, sizeof *runs);
+    const struct ucm_record_buffer *buffer = landing_buffer(fetch);
+    struct iovec *runs = UCM_SYS_POINTER(calloc, buffer->run_count, sizeof *runs);
     if (!runs)
         return -ENOMEM;
-    struct ucm_runs_cursor cursor = {fetch->buffer->runs, start};
+    struct ucm_runs_cursor cursor = {buffer->runs, start};
     size_t count = 0;
     for (size_t at = start; at < end; at += runs[count++].iov_len)
         runs[count] = ucm_runs_next(&cursor, end - at);
     fetch->read.runs = runs;
     fetch->read.run_count = count;
     fetch->read.offset = start;
-    int rc = ucm_lower_read(lower, &fetch->span->refs->key, &fetch->read);
+    fetch->read_end = end;
+    int rc = ucm_lower_read(fetch->lower, &fetch->span->refs->key, &fetch->read);
     free(runs);
-    return rc;
+    bool is_whole = fetch->decoder.header && ucm_decoder_is_done(&fetch->decoder);
+    return rc == STOP_READING || (rc == -ENODATA && is_whole) ? 0 : rc;
 }
 
-static int read_shards(struct ucm_lower *lower, struct fetch *fetch)
+static int open_ring(struct fetch *fetch)
 {
-    fetch->left = ucm_span_cells(fetch->span);
-    size_t start = ucm_cell_offset(&fetch->shape, fetch->left.first);
-    size_t end = ucm_round_up(ucm_cell_offset(&fetch->shape, fetch->left.end), UCM_IO_ALIGNMENT);
+    return ucm_read_ring_open_for_stored(fetch->span, fetch->read.step_bytes, &fetch->ring);
+}
+
+static int read_shards(struct fetch *fetch)
+{
+    int rc = ucm_header_is_raw(&fetch->header) ? 0 : open_ring(fetch);
+    if (rc < 0 || (is_decoding(fetch) && (rc = begin_decoding(fetch)) < 0))
+        return rc;
+    size_t start = ucm_stored_offset(&fetch->header, fetch->first_shard);
+    size_t end =
+        ucm_round_up(ucm_stored_offset(&fetch->header, fetch->end_shard), UCM_IO_ALIGNMENT);
     start -= start % UCM_IO_ALIGNMENT;
-    int rc = read_range(lower, fetch, 0, fetch->shape.header_bytes);
-    return rc < 0 || start == end ? rc : read_range(lower, fetch, start, end);
+    return start == end ? 0 : read_range(fetch, start, end);
 }
 
-static int read_whole(struct ucm_lower *lower, struct fetch *fetch)
+/* Users' tiers and Mooncake need not pass on a record that is shorter than the read. */
+static bool can_ask_for_too_much(const struct ucm_lower *lower)
 {
-    fetch->left = (struct ucm_cell_range){0, fetch->shape.cells};
-    return read_range(lower, fetch, 0, fetch->shape.bytes);
+    return lower->stage.kind != UCM_TIER_MODULE && lower->stage.kind != UCM_TIER_BRIDGE;
+}
+
+/* One read saves a round trip. It asks for the raw length, and guesses where the bytes belong. */
+static int read_record(struct fetch *fetch, bool is_whole)
+{
+    bool is_raw = fetch->shape.layout->format == 1;
+    bool at_once = is_whole && (is_raw || can_ask_for_too_much(fetch->lower));
+    is_raw |= atomic_load(&fetch->span->task->layout->latest_was_raw);
+    int rc = at_once && !is_raw ? open_ring(fetch) : 0;
+    if (rc == 0)
+        rc = read_range(fetch, 0, at_once ? fetch->shape.bytes : fetch->shape.header_bytes);
+    if (rc == 0 && !is_decoding(fetch) && !(at_once && ucm_header_is_raw(&fetch->header)))
+        rc = read_shards(fetch);
+    if (rc == 0 && fetch->left.first < fetch->left.end)
+        rc = -EBADMSG;
+    if (rc == 0 && is_whole && is_decoding(fetch)) {
+        ucm_header_make_raw(&fetch->header);
+        ucm_record_finish(fetch->buffer, &fetch->header);
+    }
+    return rc;
 }
 
 static int count_damage(struct ucm_store *store, const char *tier_name, const ucm_id *key)
@@ -108,13 +198,22 @@ static int count_damage(struct ucm_store *store, const char *tier_name, const uc
 
 static int read_from(struct ucm_store *store, size_t index, struct fetch *fetch)
 {
-    struct ucm_lower *lower = &store->lowers[index];
+    struct ucm_lower *lower = fetch->lower = &store->lowers[index];
+    const struct ucm_batch *batch = &fetch->span->task->batch;
     const ucm_id *key = &fetch->span->refs->key;
-    fetch->has_header = false;
     fetch->read.step_bytes =
         lower->tier->ops->reads_in_any_order ? fetch->shape.bytes : store->read_step_bytes;
     bool whole = fetch->buffer->cache || index > 0 || ucm_task_has_all_shards(fetch->span->task);
-    int rc = whole ? read_whole(lower, fetch) : read_shards(lower, fetch);
+    fetch->first_shard = whole ? 0 : batch->first_shard;
+    fetch->end_shard =
+        whole ? fetch->shape.layout->shard_count : batch->first_shard + batch->shard_count;
+    fetch->left = (struct ucm_cell_range){(size_t)fetch->first_shard * fetch->shape.blocks,
+                                          (size_t)fetch->end_shard * fetch->shape.blocks};
+    fetch->decoder = (struct ucm_decoder){0};
+    int rc = read_record(fetch, whole);
+    ucm_decoder_close(&fetch->decoder);
+    ucm_header_free(&fetch->header);
+    ucm_read_ring_close(store, &fetch->ring);
 
     if (rc == -EBADMSG || rc == -ENODATA) {
         ucm_lower_remove(lower, key);
@@ -148,10 +247,9 @@ int ucm_fetch(const struct ucm_span *span, const struct ucm_record_buffer *buffe
         .buffer = buffer,
         .shape = ucm_span_shape(span),
     };
-    fetch.expected = UCM_SYS_POINTER(calloc, 2 * fetch.shape.cells, sizeof(uint32_t));
-    if (!fetch.expected)
+    fetch.found = UCM_SYS_POINTER(calloc, fetch.shape.cells, sizeof(uint32_t));
+    if (!fetch.found)
         return -ENOMEM;
-    fetch.found = fetch.expected + fetch.shape.cells;
 
     int result = -ENOENT;
     for (size_t index = 0; index < store->lower_count && result < 0; index++) {
@@ -159,6 +257,6 @@ int ucm_fetch(const struct ucm_span *span, const struct ucm_record_buffer *buffe
         if (rc != -ENOENT)
             result = rc < 0 ? rc : (int)index;
     }
-    free(fetch.expected);
+    free(fetch.found);
     return result;
 }

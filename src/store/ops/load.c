@@ -121,6 +121,8 @@ static int serve_split(struct ucm_span *span, const struct ucm_layout *split, se
 {
     if (split == span->task->layout)
         return serve_record(span, serve_one);
+    if (span->task->kind == UCM_TASK_PIN && split->part_count > 1) /* a span holds one record */
+        return -ENOENT;
     int lowest = 0;
     for (uint32_t part = 0; part < split->part_count && lowest >= 0; part++) {
         struct ucm_record_ref ref =
@@ -130,6 +132,8 @@ static int serve_split(struct ucm_span *span, const struct ucm_layout *split, se
         piece.split = split;
         piece.part = &split->parts[part];
         int tier = serve_record(&piece, serve_one);
+        if (piece.pin.runs)
+            span->pin = piece.pin;
         lowest = tier < 0 || tier > lowest ? tier : lowest;
     }
     return lowest;
@@ -190,10 +194,9 @@ static void run_on_reader(struct ucm_job *job)
 {
     struct ucm_span *span = begin(job);
     struct ucm_task *task = span->task;
-    bool has_choice = task->layout->next_split && task->kind != UCM_TASK_PIN;
     int result = ucm_task_check(task);
     if (result == 0)
-        result = has_choice ? serve_any_split(span) : serve_record(span, serve);
+        result = serve_any_split(span);
     if (result == -ENOENT && task->kind == UCM_TASK_LOAD)
         UCM_WARN_LIMITED("record %s is in no tier: it was evicted, deleted or never stored",
                          ucm_id_hex(&span->refs->key).text);

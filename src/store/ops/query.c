@@ -13,7 +13,7 @@ struct ucm_record_ref ucm_variant_ref(const struct ucm_variant *variant, uint32_
     struct ucm_record_ref ref = span->refs[0];
     struct ucm_record_name name = {span->task->batch.ids[span->first + variant->blocks - 1],
                                    variant->split->parts[part], span->skipped + variant->blocks};
-    ucm_record_keys(&name, 1, &ref);
+    ucm_record_keys(variant->split, span->task->store->compression, &name, 1, &ref);
     return ref;
 }
 

@@ -15,7 +15,13 @@ from numpy.typing import NDArray
 from ucm import _core, _native
 from ucm._core import Blocks, Layout, Memory, Store
 from ucm._errors import BadInputError, StoreError, StoreNotFoundError, StoreUnhealthyError
-from ucm._settings.store import log_unneeded, native_settings, unneeded_keys, with_our_pipeline
+from ucm._settings.store import (
+    log_unneeded,
+    lossy_codec,
+    native_settings,
+    unneeded_keys,
+    with_our_pipeline,
+)
 from ucm.logger import init_logger
 from ucm.store import ucmstore, ucmstore_v1
 
@@ -101,7 +107,9 @@ class View:
     ) -> "View":
         config, warnings = with_our_pipeline(config)
         settings = native_settings(config, own_keys)
-        log_unneeded(unneeded_keys(config))
+        log_unneeded(unneeded_keys(config) - {*own_keys})
+        if lossy_codec(settings) and layout.shards and not layout.can_be_quantised():
+            warnings.append("compression is lossy, but KV stays exact unless data_type is 0 (bf16)")
         for warning in warnings:
             logger.warning("%s", warning)
         store = Store([*settings, ("device", device), ("device_id", str(max(device_id, 0)))])

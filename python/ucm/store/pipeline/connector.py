@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ucm._core import Blocks, Layout, Memory, leading_successes
+from ucm._core import Blocks, Element, Layout, Memory, ShardShape, leading_successes
 from ucm._errors import BadInputError
 from ucm._native import ID_BYTES, MAX_SEGMENTS, MAX_SHARDS
 from ucm._settings.store import with_our_pipeline
@@ -34,7 +34,15 @@ __all__ = [
 
 UcmPipelineStoreTransTask = ViewTask
 
-_OWN_KEYS = {"device", "device_id", "tensor_size", "tensor_size_list", "shard_size", "block_size"}
+_OWN_KEYS = {
+    "data_type",
+    "device",
+    "device_id",
+    "tensor_size",
+    "tensor_size_list",
+    "shard_size",
+    "block_size",
+}
 _Tensors = Sequence[Sequence["torch.Tensor"]]
 
 
@@ -56,7 +64,9 @@ def _layout(config: Mapping[str, Any], needed: bool) -> Layout:
     segments = [tensor] * (shard // tensor) if tensor else listed
     if sum(segments) != shard:
         raise BadInputError(f"tensor_size_list adds up to {sum(segments)}, not to shard_size")
-    return Layout([segments] * (block // shard))
+    is_bf16 = whole_number(config, "data_type", -1) == 0  # the only type that upstream has
+    shape = ShardShape(Element.BF16 if is_bf16 else Element.UNKNOWN)
+    return Layout([segments] * (block // shard), shapes=[shape] * (block // shard))
 
 
 def _joined(block_ids: Sequence[bytes]) -> bytes:

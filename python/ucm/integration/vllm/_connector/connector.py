@@ -20,12 +20,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from ucm import _ids, _vllm_versions
 from ucm._core import Part, Settings, Store
-from ucm._errors import StoreError
+from ucm._errors import BadInputError, StoreError
 from ucm._prefix.messages import Plan, Report, WorkerInfo
 from ucm._prefix.worker.worker import Worker
 from ucm._rate_limit import warn_limited
 from ucm._settings.config import config_of, read_config
-from ucm._settings.store import log_unneeded, without_cache
+from ucm._settings.store import log_unneeded, lossy_codec, without_cache
 from ucm._transfer.choice import open_path
 from ucm._transfer.pages import KVCaches
 from ucm.integration.vllm._connector import connector_stats
@@ -97,6 +97,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         checks.check_states(vllm_config, self._geometry)
         self._methods = SparseMethods(vllm_config, self._config, self._geometry, is_scheduler)
         multi_connector.wrap()
+        self._is_lossy = lossy_codec(self._config.store) is not None
         if is_scheduler and not options.static_weights:
             weight_calls.prepare()
         self._hands_off = True
@@ -135,9 +136,9 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     @stopping_start_up()
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
-        """A load gives whole pages as vLLM wrote them, or zeros. Sparse methods write their own."""
+        """A load gives whole pages as vLLM wrote them, or zeros, but for these features."""
         config = read_config(kv_transfer_config.kv_connector_extra_config)
-        return not (config.sparse or config.blend)
+        return not (config.sparse or config.blend or lossy_codec(config.store))
 
     @classmethod
     def requests_sliding_window_replay(cls, kv_transfer_config: Any) -> bool:
@@ -217,6 +218,14 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def _leave_hand_offs_to(self, connector: str) -> None:
         logger.info("%s moves KV from prefill to decode, so UCM only caches", connector)
         self._hands_off = False
+
+    @stopping_start_up()
+    def _join_other_connectors(self) -> None:
+        if self._is_lossy:
+            raise BadInputError(
+                "compression is lossy, and another connector would share that KV with engines "
+                "that expect it exact: use UCM alone, or set compression to lossless"
+            )
 
     @stopping_start_up()
     def _take_handshakes(self, handshakes: Collection[Any]) -> None:
@@ -362,6 +371,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             _with_room_to_copy(self._config.store),
             torch_only=self._config.options.transfer_path == "torch",
         )
+        if self._is_lossy and not any(each.layout.can_be_quantised() for each in shares.values()):
+            logger.warning("compression is lossy, but only bf16 and fp16 attention KV is quantised")
         to_save = {part.group for part, is_first in self._parts.items() if is_first}
         options = self._config.options
         self._worker = Worker(

@@ -22,6 +22,7 @@ from ucm._prefix.scheduler.prefill_speed import MIN_CHUNK_TOKENS
 from ucm._prefix.scheduler.saves import Saves
 from ucm._prefix.scheduler.scheduler import Scheduler
 from ucm._settings.config import ConnectorConfig
+from ucm._settings.store import lossy_codec
 from ucm.integration.vllm._connector import kv_events
 from ucm.integration.vllm._connector.hidden_hits import HiddenHits
 from ucm.integration.vllm._connector.states import States
@@ -60,6 +61,7 @@ class SchedulerSide:
         self._config, options = config, config.options
         self._methods = methods
         variant = b"".join(method._kv_variant() for method in methods)
+        variant += (lossy_codec(config.store) or "").encode()
         self._vllm_config = vllm_config
         self._manager = manager
         self._geometry = geometry

@@ -10,6 +10,7 @@ from ucm._prefix.groups import Geometry, Group, Kind
 from ucm._transfer.pages import KVCaches, Pages, tensors_of
 from ucm._transfer.path import Share
 from ucm.integration.vllm._engine import compat
+from ucm.integration.vllm._engine.shard_shapes import shard_shape
 
 # vLLM's cache managers, by exact name: a subclass has rules of its own for which blocks mean what.
 SERVED = {
@@ -147,10 +148,14 @@ def caches_by_group(kv_caches: KVCaches, kv_cache_config: Any) -> list[KVCaches]
     return [{name: kv_caches[name] for name in group.layer_names} for group in stored]
 
 
+def _backend(vllm_config: Any, name: str) -> str:
+    layer = vllm_config.compilation_config.static_forward_context.get(name)
+    return str(getattr(layer, "attn_backend", type).__name__)
+
+
 def _heads_are_runs(caches: KVCaches, vllm_config: Any, num_blocks: int, part: Part) -> bool:
     """Whether each page is the rank's heads in order, packed as any other TP size would."""
-    layers = vllm_config.compilation_config.static_forward_context
-    backends = {getattr(layers.get(name), "attn_backend", type).__name__ for name in caches}
+    backends = {_backend(vllm_config, name) for name in caches}
     tensors = [tensor for name, cache in caches.items() for tensor in tensors_of(name, cache)]
     return (
         backends <= _BACKENDS_BY_HEAD
@@ -179,4 +184,13 @@ def share(
                 f"a page's {spec.real_page_size_bytes} bytes"
             )
     by_head = _heads_are_runs(caches, vllm_config, pages.num_blocks, part)
-    return Share(pages, Layout(pages.shards, [part], record_blocks, by_head))
+    shapes = [
+        shard_shape(
+            tensors_of(name, caches[name]),
+            pages.num_blocks,
+            specs.get(name),
+            _backend(vllm_config, name),
+        )
+        for name in pages.shard_of
+    ]
+    return Share(pages, Layout(pages.shards, [part], record_blocks, by_head, shapes))

@@ -25,14 +25,17 @@ def wrap() -> None:
     if module is None:
         return
     multi = module.MultiConnector
-    run_around(multi, "bind_kv_cache_manager", _assign_hand_offs)
+    run_around(multi, "bind_kv_cache_manager", _introduce_connectors)
     if not compat.passes_on_each_handshake(module):
         multi.get_handshake_metadata = _collect_handshakes
         multi.set_xfer_handshake_metadata_pp_aware = _deal_handshakes
 
 
-def _assign_hand_offs(bind: Any, multi: Any, kv_cache_manager: Any) -> None:
+def _introduce_connectors(bind: Any, multi: Any, kv_cache_manager: Any) -> None:
     bind(multi, kv_cache_manager)
+    for connector in multi._connectors if len(multi._connectors) > 1 else ():
+        if join := getattr(connector, "_join_other_connectors", None):
+            join()
     if other := next(filter(_hands_off, multi._connectors), None):
         for connector in multi._connectors:
             if leave := getattr(connector, "_leave_hand_offs_to", None):

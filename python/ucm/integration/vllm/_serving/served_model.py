@@ -24,6 +24,7 @@ from ucm._rate_limit import warn_limited
 from ucm._settings.config import FILE_KEY, read_config
 from ucm._settings.serving import ServingSettings
 from ucm._settings.sparse.choice import KEY as SPARSE_KEY
+from ucm._settings.store import lossy_codec
 from ucm._weights.remote_code import with_imports
 from ucm.integration.vllm._connector import connector_stats
 from ucm.integration.vllm._engine import compat
@@ -227,6 +228,8 @@ class ServedModel:
             "kv": config.cache_config.cache_dtype,
             "sparse": self._ucm.given.get(SPARSE_KEY),
         }
+        if codec := lossy_codec(self._ucm.store):
+            facts["compression"] = codec
         fields = {
             "model": namespaces.describe_model(config.model_config),
             "tokenizer": _rules_of(self._tokenizer),

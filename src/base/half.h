@@ -1,8 +1,6 @@
 /* 16-bit floats, in any CPU's instructions. */
-#ifndef UCM_SPARSE_HALF_H
-#define UCM_SPARSE_HALF_H
-
-#include "sparse/types.h"
+#ifndef UCM_BASE_HALF_H
+#define UCM_BASE_HALF_H
 
 #include <stdint.h>
 #include <string.h>
@@ -42,14 +40,6 @@ static inline uint16_t ucm_half_of_float(float value)
     if (bits < ucm_bits_of_float(0x1p-14F)) /* a float near one half has steps of 2^-24 */
         return (uint16_t)(sign | (ucm_bits_of_float(ucm_float_of_bits(bits) + 0.5F) & 0x7ff));
     return (uint16_t)(sign | (bits - (112U << 23) + 0xfff + (bits >> 13 & 1)) >> 13);
-}
-
-static inline float ucm_element(int dtype, const void *array, int64_t index)
-{
-    if (dtype == UCM_FLOAT32)
-        return ((const float *)array)[index];
-    uint16_t bits = ((const uint16_t *)array)[index];
-    return dtype == UCM_FLOAT16 ? ucm_float_of_half(bits) : ucm_float_of_bits((uint32_t)bits << 16);
 }
 
 #endif
