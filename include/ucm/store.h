@@ -121,6 +121,8 @@ struct ucm_batch {
     uint64_t event;    /* or, if not 0, this event; and what earlier tasks follow */
     ucm_id name_space; /* dumps: noted in each record, to tell one model's records from another's */
     uint64_t flags;
+    ucm_id
+        tenant; /* noted in the same way, to count, cap and erase one's records; zeros for none */
 };
 
 /* Each starts a task and returns at once; the batch and its arrays are copied. On an error nothing

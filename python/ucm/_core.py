@@ -60,6 +60,7 @@ class Blocks:
     used_at_ns: int = 0
     namespace: bytes = bytes(ID_BYTES)
     hand_off: bool = False  # for dumps
+    tenant: bytes = bytes(ID_BYTES)
 
     def __len__(self) -> int:
         return len(self.ids) // ID_BYTES
@@ -263,6 +264,7 @@ def _batch(layout: Layout, blocks: Blocks, memory: Memory | None = None) -> _nat
         used_at_ns=blocks.used_at_ns,
         name_space=_native.as_id(blocks.namespace),
         flags=_native.HAND_OFF if blocks.hand_off else 0,
+        tenant=_native.as_id(blocks.tenant),
     )
     if memory is not None:
         if memory.addresses.dtype != np.uint64 or not memory.addresses.flags.c_contiguous:

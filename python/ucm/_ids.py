@@ -44,6 +44,13 @@ def namespace(fields: Mapping[str, bytes], hash_name: str = "sha256") -> bytes:
     return digest.raw
 
 
+def tenant_tag(cache_salt: str | None) -> bytes:
+    """What a tenant's records carry in place of its salt. Zeros stand for no tenant."""
+    if not cache_salt:
+        return bytes(_native.ID_BYTES)
+    return namespace({"cache salt": cache_salt.encode(errors="surrogatepass")})
+
+
 def _native_extra(extra: Extra) -> _native.Extra:
     if isinstance(extra.data, bytes):
         data, row_bytes = np.frombuffer(extra.data, np.uint8), 0

@@ -140,6 +140,7 @@ class Batch(ctypes.Structure):
         ("event", c_uint64),
         ("name_space", Id),
         ("flags", c_uint64),
+        ("tenant", Id),
     )
 
 

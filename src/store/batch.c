@@ -1,6 +1,5 @@
 #include "store/batch.h"
 
-#include "base/arguments.h"
 #include "base/error.h"
 #include "record/layout.h"
 
@@ -53,12 +52,9 @@ static int check_addresses(struct ucm_device *device, const struct ucm_batch *ba
     return check_extremes(device, batch, row);
 }
 
-int ucm_batch_check(const struct ucm_store *store, enum ucm_task_kind kind,
-                    const struct ucm_batch *batch)
+static int check(const struct ucm_store *store, enum ucm_task_kind kind,
+                 const struct ucm_batch *batch)
 {
-    if (!UCM_VALID_PTR(batch) || batch->size < sizeof *batch)
-        return UCM_FAIL(
-            EINVAL, "the batch is NULL or misaligned, or its size is not sizeof(struct ucm_batch)");
     if (!ucm_is_handle(batch->layout, UCM_HANDLE_LAYOUT))
         return UCM_FAIL(EINVAL, "the batch's layout is NULL, freed, or not from ucm_layout_create");
     if (!batch->ids && batch->count > 0)
@@ -89,4 +85,18 @@ int ucm_batch_check(const struct ucm_store *store, enum ucm_task_kind kind,
     if (kind == UCM_TASK_DUMP && (batch->flags & UCM_HAND_OFF) && !is_whole)
         return UCM_FAIL(EINVAL, "a hand-off needs all the shards of its blocks in one batch");
     return check_addresses(store->device, batch);
+}
+
+int ucm_batch_read(const struct ucm_store *store, enum ucm_task_kind kind,
+                   const struct ucm_batch *given, struct ucm_batch *out)
+{
+    if (!ucm_batch_is_readable(given))
+        return UCM_FAIL(
+            EINVAL, "the batch is NULL or misaligned, or its size is not sizeof(struct ucm_batch)");
+    struct ucm_batch batch = {0};
+    memcpy(&batch, given, ucm_min(given->size, sizeof batch));
+    int rc = check(store, kind, &batch);
+    if (rc == 0)
+        *out = batch;
+    return rc;
 }

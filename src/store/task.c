@@ -105,11 +105,10 @@ static enum ucm_counting counting_for(const struct ucm_task *task)
 
 static int take_batch(struct ucm_task *task, const struct ucm_batch *given)
 {
-    int rc = ucm_batch_check(task->store, task->kind, given);
+    struct ucm_batch *batch = &task->batch;
+    int rc = ucm_batch_read(task->store, task->kind, given, batch);
     if (rc < 0)
         return rc;
-    struct ucm_batch *batch = &task->batch;
-    *batch = *given;
     task->layout = ucm_layout_retain(given->layout);
     if (!ucm_moves_bytes(task->kind)) {
         batch->first_shard = batch->shard_count = 0;

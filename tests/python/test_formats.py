@@ -56,7 +56,9 @@ def documented_record(first, end, created):
     ]
     sums = [crc32c(key + words(number) + cell) for number, cell in enumerate(cells)]
     fields = words(2) + key + NAMESPACE + words(4096, end - first, 2, first)
-    fields += bytes(16) + created + bytes([1]) + bytes(39)
+    fields += (
+        digest_by("sha256", (1, b"cache salt"), (2, b"acme")) + created + bytes([1]) + bytes(39)
+    )
     for size in (100, 32):
         fields += struct.pack("<IIBBHHH", size, size * (end - first), 0, 0, 1, 64, 0)
     summed = padded(bytes(12) + fields + words(*sums))[12:]
@@ -70,7 +72,10 @@ def open_store(workspace, **settings):
     return closing(Store(native_settings(config)))
 
 
-LAYOUT, BLOCKS = Layout(SHARDS, [PART], 2), Blocks(b"".join(IDS), namespace=NAMESPACE)
+LAYOUT, BLOCKS = (
+    Layout(SHARDS, [PART], 2),
+    Blocks(b"".join(IDS), namespace=NAMESPACE, tenant=_ids.tenant_tag("acme")),
+)
 
 
 def memory_of(pages, starts=(0, 100, 124)):

@@ -196,6 +196,7 @@ int ucm_copy_and_seal(const struct ucm_span *span, const struct ucm_record_buffe
                                      .name_space = span->task->batch.name_space,
                                      .first_block = (uint32_t)first_block,
                                      .compression = span->task->store->compression,
+                                     .tenant = span->task->batch.tenant,
                                      .created_at_ns = ucm_wall_time()};
     if (rc == 0)
         rc = ucm_record_seal(buffer, &shape, &label, checksums);

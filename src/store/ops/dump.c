@@ -94,7 +94,7 @@ static void run_dump(struct ucm_job *job)
 static bool is_hand_off(const struct ucm_store *store, const struct ucm_batch *batch)
 {
     return ucm_is_handle(store, UCM_HANDLE_STORE) && ucm_has_lower_storage(store) &&
-           UCM_VALID_PTR(batch) && batch->size >= sizeof *batch && (batch->flags & UCM_HAND_OFF);
+           ucm_batch_is_readable(batch) && (batch->flags & UCM_HAND_OFF);
 }
 
 int ucm_dump(ucm_store *store, const struct ucm_batch *batch, ucm_task **task)
