@@ -64,6 +64,18 @@ STORE = (
         default="`lossless`",
     ),
     Row(
+        "encryption_key_file",
+        "A file of one or two keys, with which KV is [encrypted](../guides/encryption.md) below "
+        "Cache",
+        default="No encryption",
+    ),
+    Row(
+        "max_age",
+        "KV is never served once it is older than this, counted from when it was computed. Give "
+        "seconds, or a time such as `12h` or `30d`",
+        default="No limit",
+    ),
+    Row(
         "io_direct",
         "Bypasses the page cache, where the file system allows it. `use_direct` is another name"
         " for this key",

@@ -12,6 +12,7 @@
 #define MAX_VALUE_BYTES 3072 /* leaves room for our own names within PATH_MAX */
 #define MAX_THREADS 512
 #define MAX_TIMEOUT_MS 86400000
+#define MAX_AGE_SECONDS (3650 * 86400)
 
 static const char *const tier_names[] = {"Posix", "NFS",   "DS3FS",   "Cache",
                                          "S3",    "Empty", "Mooncake"};
@@ -133,6 +134,25 @@ static const char *parse_size(const char *text, void *field)
     if (bytes > 0x1p60 || (bytes > 0 && bytes < 0x1p20))
         return "a size from 1MiB to 1024PiB";
     *(uint64_t *)field = (uint64_t)bytes;
+    return NULL;
+}
+
+static double parse_seconds(const char *text)
+{
+    static const char *const units[] = {"", "s", "m", "min", "h", "d", "w"};
+    const double scales[] = {1, 1, 60, 60, 3600, 86400, 604800};
+    double number;
+    const char *rest = read_decimal(skip_spaces(text), &number);
+    int unit = rest ? find_word(units, UCM_COUNT(units), rest, strlen(rest)) : -1;
+    return unit < 0 ? -1 : number * scales[unit];
+}
+
+static const char *parse_age(const char *text, void *field)
+{
+    double seconds = parse_seconds(text);
+    if (seconds < 1 || seconds > MAX_AGE_SECONDS)
+        return "a time from 1s to 3650d, such as 90m, 12h or 30d";
+    *(int64_t *)field = (int64_t)(seconds * 1e9);
     return NULL;
 }
 
@@ -259,6 +279,8 @@ static const struct key {
     {"s3_addressing", parse_addressing, FIELD(s3.addressing)},
     {"tier_directory", parse_text, FIELD(tier_directory)},
     {"compression", parse_compression, FIELD(compression)},
+    {"encryption_key_file", parse_text, FIELD(encryption_key_file)},
+    {"max_age", parse_age, FIELD(max_age_ns)},
     {"io_direct", parse_flag, FIELD(io_direct)},
     {"posix_data_trans_concurrency", parse_threads, FIELD(io_threads)},
     {"cache_buffer_capacity_gb", parse_size, FIELD(cache_capacity)},
@@ -419,6 +441,7 @@ int ucm_config_parse(const struct ucm_setting *settings, size_t count, struct uc
         .cache_directory = "/dev/shm",
         .unique_id = "",
         .tier_directory = "",
+        .encryption_key_file = "",
         .bridge_tier = "",
         .bridge_id = "",
         .compression = UCM_CODEC_LOSSLESS,

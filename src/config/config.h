@@ -62,10 +62,11 @@ struct ucm_config {
     size_t setting_count;
     struct ucm_disk_config disks[UCM_DISK_KINDS];
     struct ucm_s3_config s3;
-    const char *cache_directory, *unique_id, *tier_directory;
+    const char *cache_directory, *unique_id, *tier_directory, *encryption_key_file;
     const char *bridge_tier, *bridge_id; /* the Python package's own */
     uint64_t cache_capacity;
     enum ucm_codec compression;
+    int64_t max_age_ns; /* 0: no limit */
     enum ucm_device_kind device;
     unsigned device_id, timeout_ms, copy_threads, io_threads;
     bool io_direct, share_with_group;

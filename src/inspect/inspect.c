@@ -275,6 +275,10 @@ int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index
     if (index >= inspection->count || inspection->tiers[index].state < UCM_TIER_STATE_PRESENT)
         return UCM_FAIL(EINVAL, "tier %zu has not been found, so it cannot be scanned", index);
     struct ucm_scan *scan = &inspection->scan;
+    int rc = ucm_keyring_read(options->verifies ? inspection->config.encryption_key_file : "",
+                              &scan->keyring);
+    if (rc < 0)
+        return rc;
     inspection->current = index;
     scan->options = options;
     scan->result = result;
@@ -330,6 +334,7 @@ void ucm_private_inspection_close(struct ucm_inspection *inspection)
         inspection->objects.tier->ops->close(inspection->objects.tier);
     if (inspection->objects.client)
         ucm_s3_client_close(inspection->objects.client);
+    ucm_keyring_erase(&inspection->scan.keyring);
     pthread_mutex_destroy(&inspection->scan.lock);
     free(inspection->scan.namespaces);
     free(inspection);

@@ -11,8 +11,9 @@
 
 struct ucm_scan {
     const struct ucm_scan_options *options;
-    struct ucm_pool *pool; /* NULL if there is none */
-    pthread_mutex_t lock;  /* for the rest */
+    struct ucm_keyring keyring; /* empty unless it verifies */
+    struct ucm_pool *pool;      /* NULL if there is none */
+    pthread_mutex_t lock;       /* for the rest */
     struct ucm_scan_result *result;
     struct ucm_namespace_totals *namespaces;
     size_t namespace_room;

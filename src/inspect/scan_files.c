@@ -47,7 +47,7 @@ static int audit_file(const struct bucket *bucket, const char *name, struct file
     bool verifies = bucket->scan->options->verifies;
     (void)UCM_SYS_CODE(posix_fadvise, file->fd, 0, 0,
                        verifies ? POSIX_FADV_SEQUENTIAL : POSIX_FADV_RANDOM);
-    rc = ucm_record_audit(&file->source, verifies, header);
+    rc = ucm_record_audit(&file->source, verifies, &bucket->scan->keyring, header);
     ucm_close(file->fd);
     return rc;
 }

@@ -56,7 +56,8 @@ static int take_object(const struct ucm_s3_object *listed, void *state)
     if (listed->written_at_ns >= object->scan->options->used_before_ns)
         return 0;
     struct ucm_record_info header = {0};
-    int outcome = ucm_record_audit(&object->source, object->scan->options->verifies, &header);
+    int outcome = ucm_record_audit(&object->source, object->scan->options->verifies,
+                                   &object->scan->keyring, &header);
     ucm_scan_record(object->scan, &object->source, &header, outcome, object->objects->url);
     return 0;
 }

@@ -62,7 +62,8 @@ static int audit_slot(const struct ucm_scan *scan, uint32_t index, struct chain 
             return -EBADMSG;
         *chain = (struct chain){
             {slot.key, slot.bytes, slot.rank, read_chain, remove_chain}, scan, index, 0};
-        if ((rc = ucm_record_audit(&chain->source, scan->options->verifies, header)) != -EBADMSG)
+        if ((rc = ucm_record_audit(&chain->source, scan->options->verifies, &scan->keyring,
+                                   header)) != -EBADMSG)
             return rc;
     }
 }

@@ -3,6 +3,7 @@
 #include "base/kernels.h"
 #include "base/sys.h"
 #include "record/decoder.h"
+#include "record/encryption.h"
 #include "record/record.h"
 
 #include <stdlib.h>
@@ -12,10 +13,24 @@
 struct check {
     struct ucm_record_source *source;
     struct ucm_decoder decoder;
-    uint64_t read_to;
+    struct ucm_cipher cipher;
+    uint64_t next_chunk;
+    uint64_t read_to; /* as the decoder counts */
     struct iovec stored_run, tile_run;
     uint8_t stored[STEP_BYTES], tile[UCM_TILE_BYTES];
 };
+
+static int read_chunk(struct check *check, uint8_t *to)
+{
+    uint64_t chunk = check->next_chunk++;
+    if (chunk * UCM_CHUNK_DATA_BYTES >= check->cipher.data_bytes)
+        return -EBADMSG;
+    size_t bytes = ucm_chunk_data_bytes(&check->cipher, chunk);
+    check->read_to += bytes;
+    int rc = check->source->read(check->source, to, bytes + UCM_TAG_BYTES,
+                                 check->decoder.header->bytes + chunk * UCM_CHUNK_BYTES);
+    return rc < 0 ? rc : ucm_decrypt_chunk(&check->cipher, chunk, to);
+}
 
 /* Keeps the start of a tile that the last read cut off. */
 static int read_more(struct check *check)
@@ -23,10 +38,12 @@ static int read_more(struct check *check)
     struct ucm_decoder *decoder = &check->decoder;
     size_t kept = check->read_to - decoder->stored_at;
     memmove(check->stored, check->stored + decoder->stored.offset, kept);
+    decoder->stored.offset = 0;
+    if (decoder->header->is_encrypted)
+        return read_chunk(check, check->stored + kept);
     size_t bytes = ucm_min(STEP_BYTES - kept, check->source->bytes - check->read_to);
     if (bytes == 0)
         return -EBADMSG;
-    decoder->stored.offset = 0;
     check->read_to += bytes;
     return check->source->read(check->source, check->stored + kept, bytes, check->read_to - bytes);
 }
@@ -46,19 +63,25 @@ static int check_cell(struct check *check, const struct ucm_header *header, size
     return checksum == header->checksums[cell] ? 0 : -EBADMSG;
 }
 
-static int check_cells(struct ucm_record_source *source, const struct ucm_header *header)
+static int check_cells(struct ucm_record_source *source, const struct ucm_keyring *keyring,
+                       struct ucm_header *header)
 {
     struct check *check = UCM_SYS_POINTER(malloc, sizeof *check);
     if (!check)
         return -ENOMEM;
     check->source = source;
+    check->cipher = (struct ucm_cipher){0};
+    check->next_chunk = 0;
     check->read_to = header->bytes;
     check->stored_run = (struct iovec){check->stored, sizeof check->stored};
     check->tile_run = (struct iovec){check->tile, sizeof check->tile};
     int rc = ucm_decoder_open(&check->decoder, header, 0, header->shard_count);
+    if (rc == 0 && header->is_encrypted)
+        rc = ucm_cipher_open(&check->cipher, keyring, header);
     check->decoder.stored = (struct ucm_runs_cursor){&check->stored_run, 0};
     for (size_t cell = 0; cell < (size_t)header->shard_count * header->blocks && rc == 0; cell++)
         rc = check_cell(check, header, cell);
+    ucm_cipher_close(&check->cipher);
     ucm_decoder_close(&check->decoder);
     free(check);
     return rc;
@@ -82,7 +105,8 @@ static int read_header(struct ucm_record_source *source, struct ucm_header *head
     return rc == -EMSGSIZE ? -EBADMSG : rc;
 }
 
-int ucm_record_audit(struct ucm_record_source *source, bool cells, struct ucm_record_info *info)
+int ucm_record_audit(struct ucm_record_source *source, bool cells,
+                     const struct ucm_keyring *keyring, struct ucm_record_info *info)
 {
     *info = (struct ucm_record_info){0};
     struct ucm_header header = {0};
@@ -90,11 +114,10 @@ int ucm_record_audit(struct ucm_record_source *source, bool cells, struct ucm_re
     if (rc < 0)
         return rc;
     *info = (struct ucm_record_info){true, header.format, header.blocks, header.label};
-    if (ucm_round_up(ucm_stored_offset(&header, header.shard_count), UCM_IO_ALIGNMENT) !=
-        source->bytes)
+    if (ucm_record_length(&header) != source->bytes)
         rc = -EBADMSG;
     else if (cells)
-        rc = check_cells(source, &header);
+        rc = check_cells(source, keyring, &header);
     ucm_header_free(&header);
     return rc;
 }

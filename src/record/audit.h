@@ -21,7 +21,8 @@ struct ucm_record_info {
 };
 
 /* Checks the header and the length, and with `cells` every checksum. -EBADMSG if it is damaged;
- * -EMEDIUMTYPE if a newer format wrote it. */
-int ucm_record_audit(struct ucm_record_source *source, bool cells, struct ucm_record_info *info);
+ * -EMEDIUMTYPE if a newer format wrote it; -ENOKEY if its cells need a secret that is not there. */
+int ucm_record_audit(struct ucm_record_source *source, bool cells,
+                     const struct ucm_keyring *keyring, struct ucm_record_info *info);
 
 #endif

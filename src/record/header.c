@@ -22,7 +22,10 @@ struct extension {
     ucm_id tenant;
     int64_t created_at_ns;
     uint8_t compression;
-    uint8_t encryption[39]; /* zeros */
+    uint8_t cipher; /* 0 for none, 1 for AES-256-GCM */
+    struct ucm_secret_id secret;
+    ucm_id salt;
+    uint8_t tag[UCM_TAG_BYTES];
 };
 _Static_assert(sizeof(struct extension) == 64, "layout changed: raise UCM_RECORD_FORMAT");
 
@@ -144,9 +147,16 @@ int ucm_header_read(const struct ucm_record_buffer *buffer, size_t bytes, const 
         return rc;
     struct extension extension = {0};
     ucm_buffer_get(buffer, sizeof start, &extension, shards_at(start.format) - sizeof start);
-    header->label = (struct ucm_record_label){start.key,         start.name_space,
-                                              start.first_block, extension.compression,
-                                              extension.tenant,  extension.created_at_ns};
+    header->label = (struct ucm_record_label){.key = start.key,
+                                              .name_space = start.name_space,
+                                              .first_block = start.first_block,
+                                              .compression = extension.compression,
+                                              .secret = extension.secret,
+                                              .tenant = extension.tenant,
+                                              .created_at_ns = extension.created_at_ns};
+    header->is_encrypted = extension.cipher != 0;
+    header->salt = extension.salt;
+    memcpy(header->tag, extension.tag, sizeof header->tag);
     size_t entry = shard_entry_bytes(start.format);
     for (uint32_t i = 0; i < start.shards; i++)
         ucm_buffer_get(buffer, shards_at(start.format) + i * entry, &header->shards[i], entry);
@@ -155,10 +165,7 @@ int ucm_header_read(const struct ucm_record_buffer *buffer, size_t bytes, const 
     if (start.format == 1)
         ucm_header_make_raw(header);
 
-    static const uint8_t zeros[sizeof extension.encryption];
-    rc = memcmp(extension.encryption, zeros, sizeof zeros) != 0 ? -EMEDIUMTYPE
-         : are_shards_sound(header)                             ? 0
-                                                                : -EBADMSG;
+    rc = extension.cipher > 1 ? -EMEDIUMTYPE : are_shards_sound(header) ? 0 : -EBADMSG;
     if (rc < 0)
         ucm_header_free(header);
     return rc;
@@ -190,7 +197,11 @@ void ucm_header_write(const struct ucm_header *header, const struct ucm_record_b
                           .first_block = label->first_block};
     struct extension extension = {.tenant = label->tenant,
                                   .created_at_ns = label->created_at_ns,
-                                  .compression = (uint8_t)label->compression};
+                                  .compression = (uint8_t)label->compression,
+                                  .cipher = header->is_encrypted,
+                                  .secret = label->secret,
+                                  .salt = header->salt};
+    memcpy(extension.tag, header->tag, sizeof extension.tag);
     ucm_buffer_zero(buffer, 0, header->bytes);
     ucm_buffer_put(buffer, 0, &start, sizeof start);
     ucm_buffer_put(buffer, sizeof start, &extension, sizeof extension);
@@ -220,16 +231,29 @@ bool ucm_header_has_layout(const struct ucm_record_buffer *buffer, const struct 
     return true;
 }
 
+int64_t ucm_header_created_at(const void *page)
+{
+    struct {
+        struct start start;
+        struct extension extension;
+    } both;
+    memcpy(&both, page, sizeof both);
+    return both.start.format > 1 ? both.extension.created_at_ns : 0;
+}
+
 bool ucm_header_is_raw(const struct ucm_header *header)
 {
     for (uint32_t i = 0; i < header->shard_count; i++)
         if (header->shards[i].codec != UCM_CODEC_RAW)
             return false;
-    return true;
+    return !header->is_encrypted;
 }
 
 void ucm_header_make_raw(struct ucm_header *header)
 {
+    header->is_encrypted = false;
+    header->salt = (ucm_id){{0}};
+    memset(header->tag, 0, sizeof header->tag);
     for (uint32_t i = 0; i < header->shard_count; i++) {
         header->shards[i].codec = UCM_CODEC_RAW;
         header->shards[i].stored_bytes = header->shards[i].cell_bytes * header->blocks;

@@ -122,19 +122,24 @@ static uint32_t list_overlaps(const struct ucm_layout_spec *spec, uint32_t heads
     return count;
 }
 
+struct origin {
+    uint32_t format, secret;
+};
+
 static int add_split(const struct ucm_layout_spec *spec, size_t segments, uint32_t times,
-                     uint32_t over, uint32_t format, ucm_layout **last)
+                     uint32_t over, struct origin origin, ucm_layout **last)
 {
     int rc = make_layout(spec, segments, times, over, &(*last)->next_split);
     if (rc == 0) {
         *last = (*last)->next_split;
-        (*last)->format = format;
+        (*last)->format = origin.format;
+        (*last)->secret = origin.secret;
     }
     return rc;
 }
 
-static int add_head_splits(const struct ucm_layout_spec *spec, size_t segments, uint32_t format,
-                           const ucm_layout *layout, ucm_layout **last)
+static int add_head_splits(const struct ucm_layout_spec *spec, size_t segments,
+                           struct origin origin, const ucm_layout *layout, ucm_layout **last)
 {
     const struct ucm_part *own = spec->parts;
     uint64_t head_bytes = layout->shard_offset[layout->shard_count] / own->heads;
@@ -146,7 +151,7 @@ static int add_head_splits(const struct ucm_layout_spec *spec, size_t segments, 
         if (heads != own->heads && own->total_heads % heads == 0 &&
             head_bytes * heads <= UCM_MAX_RECORD_BYTES / spec->record_blocks &&
             (split.part_count = list_overlaps(spec, heads, parts)) > 0)
-            rc = add_split(&split, segments, heads, own->heads, format, last);
+            rc = add_split(&split, segments, heads, own->heads, origin, last);
     return rc;
 }
 
@@ -154,11 +159,12 @@ static int add_splits(const struct ucm_layout_spec *spec, size_t segments, ucm_l
 {
     ucm_layout *last = layout;
     int rc = 0;
-    for (uint32_t format = UCM_RECORD_FORMAT; format > 0 && rc == 0; format--) {
-        if (format < UCM_RECORD_FORMAT)
-            rc = add_split(spec, segments, 1, 1, format, &last);
+    static const struct origin origins[] = {{UCM_RECORD_FORMAT, 0}, {UCM_RECORD_FORMAT, 1}, {1, 0}};
+    for (size_t i = 0; i < UCM_COUNT(origins) && rc == 0; i++) {
+        if (i > 0)
+            rc = add_split(spec, segments, 1, 1, origins[i], &last);
         if (rc == 0 && spec->heads_are_runs)
-            rc = add_head_splits(spec, segments, format, layout, &last);
+            rc = add_head_splits(spec, segments, origins[i], layout, &last);
     }
     return rc;
 }

@@ -11,6 +11,7 @@ struct ucm_layout {
     atomic_uint handle_kind;
     atomic_uint references;
     uint32_t format;
+    uint32_t secret; /* its place in a store's keyring */
     uint32_t part_count, record_blocks, shard_count;
     struct ucm_part *parts;
     uint64_t *segment_bytes;
@@ -19,8 +20,9 @@ struct ucm_layout {
     uint64_t *shard_offset; /* the bytes of one block's earlier shards */
     struct ucm_shard_shape *shapes;
 
-    /* The same blocks as other writers store them: with another number of heads a rank, in format
-     * 1, or both. Such a layout has the parts that overlap ours, and no shapes. */
+    /* The same blocks as other writers store them: with another number of heads a rank, with the
+     * second secret, or in format 1. Such a layout has the parts that overlap ours, and no shapes.
+     */
     struct ucm_layout *next_split;
     _Atomic(const struct ucm_layout *) latest_split; /* that a load found below Cache */
     atomic_bool latest_was_raw;

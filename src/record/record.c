@@ -26,13 +26,16 @@ uint32_t ucm_cell_seed(const ucm_id *key, size_t cell)
     return ucm_crc32c(ucm_crc32c(0, key, sizeof *key), &index, sizeof index);
 }
 
-void ucm_record_keys(const struct ucm_layout *layout, enum ucm_codec compression,
-                     const struct ucm_record_name *names, size_t count, struct ucm_record_ref *refs)
+void ucm_record_keys(struct ucm_naming naming, struct ucm_record_name *names, size_t count,
+                     struct ucm_record_ref *refs)
 {
     static const enum ucm_tag tags[UCM_CODECS] = {UCM_TAG_EXACT_RECORD, UCM_TAG_EXACT_RECORD,
                                                   UCM_TAG_INT8_RECORD, UCM_TAG_K6V4_RECORD};
+    for (size_t i = 0; i < count && naming.format > 1; i++)
+        for (size_t byte = 0; byte < sizeof naming.mask; byte++)
+            names[i].last_id.bytes[byte] ^= naming.mask.bytes[byte];
     ucm_id keys[UCM_MAX_SHORT_FIELDS];
-    ucm_digest_short_fields(layout->format == 1 ? UCM_TAG_RECORD_1 : tags[compression], names,
+    ucm_digest_short_fields(naming.format == 1 ? UCM_TAG_RECORD_1 : tags[naming.compression], names,
                             sizeof *names, count, keys);
     for (size_t i = 0; i < count; i++)
         refs[i].key = keys[i];
@@ -72,7 +75,7 @@ int ucm_record_open(const struct ucm_record_buffer *buffer, const struct ucm_sha
     /* Only part of it was read, so its checksum cannot be verified. Its own counts agree. */
     if (rc == -EMSGSIZE)
         return -EMEDIUMTYPE;
-    if (rc < 0 || ucm_record_has_shape(buffer, shape))
+    if (rc < 0 || ucm_header_has_layout(buffer, shape->layout, shape->blocks))
         return rc;
     ucm_header_free(header);
     return -EMEDIUMTYPE;

@@ -29,10 +29,16 @@ struct ucm_record_name {
 };
 _Static_assert(sizeof(struct ucm_record_name) == 44, "stored keys depend on these bytes");
 
-/* Gives each ref the key of its name. For UCM_MAX_SHORT_FIELDS at most. Each format has keys of its
- * own, as has each lossy codec, so that no reader meets a record that is not for it. */
-void ucm_record_keys(const struct ucm_layout *layout, enum ucm_codec compression,
-                     const struct ucm_record_name *names, size_t count,
+/* Each format has keys of its own, as has each lossy codec and each secret, so that no reader meets
+ * a record that is not for it. */
+struct ucm_naming {
+    uint32_t format;
+    enum ucm_codec compression;
+    ucm_id mask;
+};
+
+/* Gives each ref the key of its name, and spoils the names. For UCM_MAX_SHORT_FIELDS at most. */
+void ucm_record_keys(struct ucm_naming naming, struct ucm_record_name *names, size_t count,
                      struct ucm_record_ref *refs);
 
 /* Writes the header, and zeroes the padding so that no other record's bytes leave in it. */

@@ -7,6 +7,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 #include "record/compress.h"
+#include "record/encryption.h"
 #include "tier/tier.h"
 
 #include <stdlib.h>
@@ -207,23 +208,38 @@ static int write_stored(struct ucm_lower *lower, const struct ucm_record_ref *re
     return rc;
 }
 
+/* The last step that gives any bytes has those to store. */
+static int pack(const struct ucm_lower *lower, const ucm_id *key, struct ucm_record_buffer *record,
+                struct iovec steps[2])
+{
+    int rc = ucm_record_compress(record, key, &steps[0]);
+    if (steps[0].iov_base)
+        *record =
+            (struct ucm_record_buffer){.runs = steps, .run_count = 1, .bytes = steps->iov_len};
+    if (rc < 0 || lower->keyring->count == 0)
+        return rc;
+    rc = ucm_record_encrypt(record, key, lower->keyring, &steps[1]);
+    *record =
+        (struct ucm_record_buffer){.runs = &steps[1], .run_count = 1, .bytes = steps[1].iov_len};
+    return rc;
+}
+
 int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
                     const struct ucm_record_buffer *raw)
 {
-    struct iovec compressed = {0};
-    bool may_keep =
-        lower->stage.kind != UCM_TIER_EMPTY && ucm_lower_is_up(lower) && !lower->tier->read_only;
-    int rc = may_keep ? ucm_record_compress(raw, &ref->key, &compressed) : 0;
-    if (rc < 0) {
-        UCM_WARN_LIMITED("record %s cannot be compressed (%s): it is not kept in %s",
+    if (!ucm_lower_is_up(lower))
+        return -ETIMEDOUT;
+    struct iovec steps[2] = {0};
+    struct ucm_record_buffer record = *raw;
+    int rc = lower->stage.kind == UCM_TIER_EMPTY ? 0 : pack(lower, &ref->key, &record, steps);
+    if (rc == 0)
+        rc = write_stored(lower, ref,
+                          &(struct ucm_record){record.runs, record.run_count, record.bytes});
+    else
+        UCM_WARN_LIMITED("record %s cannot be compressed or encrypted (%s): it is not kept in %s",
                          ucm_id_hex(&ref->key).text, ucm_strerror(rc), lower->stage.name);
-        return rc;
-    }
-    struct ucm_record record = {raw->runs, raw->run_count, raw->bytes};
-    if (compressed.iov_base)
-        record = (struct ucm_record){&compressed, 1, compressed.iov_len};
-    rc = write_stored(lower, ref, &record);
-    free(compressed.iov_base);
+    free(steps[0].iov_base);
+    free(steps[1].iov_base);
     return rc;
 }
 

@@ -3,6 +3,7 @@
 #define UCM_STORE_LOWER_H
 
 #include "base/thread_pool.h"
+#include "record/keyring.h"
 #include "store/breaker.h"
 #include "store/negative_cache.h"
 #include "tier/evict/bonus.h"
@@ -14,6 +15,7 @@ struct ucm_lower {
     /* For the store to set, before the first call. */
     struct ucm_negative_cache negative_cache;
     const struct ucm_bonus *bonus; /* may be NULL */
+    const struct ucm_keyring *keyring;
 
     atomic_bool connected;
     atomic_bool last_lookup_failed;    /* which the breaker ignores if it was quick */
@@ -46,7 +48,7 @@ void ucm_lower_recall(struct ucm_lower *lower, const struct ucm_record_ref *refs
 int ucm_lower_lookup(struct ucm_lower *lower, const struct ucm_record_ref *refs, size_t count,
                      bool *found);
 int ucm_lower_read(struct ucm_lower *lower, const ucm_id *key, struct ucm_read *read);
-/* Compresses it first. */
+/* Compresses and encrypts it first. */
 int ucm_lower_write(struct ucm_lower *lower, const struct ucm_record_ref *ref,
                     const struct ucm_record_buffer *raw);
 int ucm_lower_touch(struct ucm_lower *lower, const struct ucm_record_ref *ref);

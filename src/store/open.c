@@ -118,9 +118,11 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
         return rc;
     if (rc < 0)
         UCM_WARN("going without Cache: %s", ucm_last_error());
-    for (size_t i = 0; i < store->lower_count; i++)
+    for (size_t i = 0; i < store->lower_count; i++) {
         store->lowers[i].negative_cache =
             ucm_negative_cache_of(store->lowers[i].tier, store->cache);
+        store->lowers[i].keyring = &store->keyring;
+    }
     ucm_use_counts_open(store);
     ucm_store_metrics_open(store);
     return 0;
@@ -168,6 +170,7 @@ static void destroy(struct ucm_store *store)
     ucm_scratch_destroy(&store->scratch);
     if (store->device)
         store->device->ops->close(store->device);
+    ucm_keyring_erase(&store->keyring);
     pthread_mutex_destroy(&store->partials.lock);
     pthread_cond_destroy(&store->closing_begun);
     pthread_mutex_destroy(&store->lock);
@@ -197,13 +200,16 @@ int ucm_store_open(const struct ucm_setting *settings, size_t count, ucm_store *
     store->process = getpid();
     store->timeout_ns = config.timeout_ms * UCM_MILLISECOND;
     store->compression = config.compression;
+    store->max_age_ns = config.max_age_ns;
     store->maintenance.run = maintain;
     pthread_mutex_init(&store->lock, NULL);
     pthread_mutex_init(&store->partials.lock, NULL);
     ucm_cond_init(&store->closing_begun);
     ucm_scratch_init(&store->scratch);
 
-    rc = open_device(store, &config);
+    rc = ucm_keyring_read(config.encryption_key_file, &store->keyring);
+    if (rc == 0)
+        rc = open_device(store, &config);
     if (rc == 0)
         rc = open_tiers(store, &config);
     if (rc == 0 && store->device && ucm_has_lower_storage(store))

@@ -64,6 +64,8 @@ struct ucm_store {
     int64_t timeout_ns;
     size_t read_step_bytes, decode_step_bytes;
     enum ucm_codec compression;
+    struct ucm_keyring keyring;
+    int64_t max_age_ns;        /* 0: no limit */
     struct ucm_device *device; /* NULL: lookups and removals alone */
     struct ucm_tier *cache;    /* NULL if the pipeline has none */
     struct ucm_lower lowers[UCM_MAX_TIERS];

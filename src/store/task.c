@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "store/splits.h"
 #include "store/use_counts.h"
 
 #include <stdlib.h>
@@ -78,7 +79,7 @@ static void cut_into_spans(struct ucm_task *task)
             names[named++] = (struct ucm_record_name){batch->ids[first + count - 1],
                                                       layout->parts[part], skipped + count};
             if (named == UCM_COUNT(names)) {
-                ucm_record_keys(layout, task->store->compression, names, named, ref + 1 - named);
+                ucm_record_keys(ucm_naming_of(task->store, layout), names, named, ref + 1 - named);
                 named = 0;
             }
         }
@@ -86,7 +87,7 @@ static void cut_into_spans(struct ucm_task *task)
         skipped = 0;
     }
     if (named > 0)
-        ucm_record_keys(layout, task->store->compression, names, named, ref - named);
+        ucm_record_keys(ucm_naming_of(task->store, layout), names, named, ref - named);
 }
 
 static bool is_lookup(const struct ucm_task *task)

@@ -17,6 +17,7 @@ struct ucm_span {
     uint32_t count;
     uint32_t skipped; /* the record's blocks that come before the batch */
     struct ucm_record_buffer pin;
+    bool is_offload;
     bool reads_ahead;   /* of a load's fence: for now it only brings the record into Cache */
     int read_from_tier; /* in doing so */
     /* In a copy that stands for a record of another split; else NULL. */

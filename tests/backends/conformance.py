@@ -40,6 +40,16 @@ class AnyTier:
         assert prompt.served_by(reader) == {backend.tier}
         assert prompt.served_by(reader) == {reader.tiers[0]}
 
+    def test_encrypted_records_load_and_show_none_of_their_kv(self, fleet, backend, tmp_path):
+        (keys := tmp_path / "keys").write_text("5a" * 32)
+        writer, reader = (fleet.open(host=host, encryption_key_file=keys) for host in (0, 1))
+        for prompt in (Prompt(3), Prompt(1, [[9 << 20]], compresses=False)):
+            prompt.save(writer)
+            assert prompt.served_by(reader) == {backend.tier}
+            assert not any(
+                prompt.source[0, :32].tobytes() in backend.get(each) for each in backend.names()
+            )
+
     def test_records_are_compressed(self, fleet, backend):
         prompt = Prompt(4, [[1 << 20]])
         prompt.save(fleet.open())

@@ -90,7 +90,7 @@ static int audit(struct iovec record)
     struct in_memory memory = {{.key = key, .bytes = record.iov_len, .read = read_memory},
                                record.iov_base};
     struct ucm_record_info info;
-    return ucm_record_audit(&memory.source, true, &info);
+    return ucm_record_audit(&memory.source, true, &(struct ucm_keyring){0}, &info);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -110,7 +110,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     memcpy(intact, stored.iov_base, sizeof intact);
     edit(&input, stored);
     int audited = audit(stored);
-    REQUIRE(audited == 0 || audited == -EBADMSG || audited == -EMEDIUMTYPE);
+    REQUIRE(audited == 0 || audited == -EBADMSG || audited == -EMEDIUMTYPE || audited == -ENOKEY);
     struct ucm_header header;
     buffer.runs = &stored;
     int opened = ucm_record_open(&buffer, &shape, &key, &header);

@@ -2,16 +2,19 @@
 
 import functools
 import hashlib
+import hmac
 import io
 import itertools
 import shutil
 import struct
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from ucm import _ids
 from ucm._core import Blocks, Element, Layout, Memory, Part, ShardShape, Store
@@ -19,6 +22,7 @@ from ucm._settings.store import native_settings
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests/fixtures/format-1"
+KEY_FILE = FIXTURE.with_name("format-2") / "test.key"
 
 PART = Part(group=1, first_layer=2, layers=2, first_head=4, heads=4, total_heads=8)
 SHARDS = [[100], [24, 8]]
@@ -165,6 +169,15 @@ def test_records_of_format_1_hit_pin_and_go_like_any_other(workspace):
     assert workspace.records() == []
 
 
+@pytest.mark.parametrize("key", ["max_age", "encryption_key_file"])
+def test_format_1_misses_where_its_age_or_secrecy_would_matter(workspace, key):
+    shutil.copytree(FIXTURE, workspace.disk)
+    with open_store(workspace, **{key: "3650d" if key == "max_age" else KEY_FILE}) as store:
+        assert (store.lookup(LAYOUT, BLOCKS).results() < 0).all()
+        assert (store.load(LAYOUT, BLOCKS, memory_of(np.zeros_like(PAGES))).results() < 0).all()
+    assert len(workspace.records()) == 2
+
+
 def test_a_chain_goes_on_in_format_2_where_format_1_ends(workspace):
     shutil.copytree(FIXTURE, workspace.disk)
     (last,) = (file for file in workspace.records() if file.read_bytes()[60] == 2)
@@ -290,6 +303,37 @@ def test_compressed_records_decode_as_documented(workspace, compression, source)
     assert (np.hstack(cells) == loaded).all()
     errors = as_floats(loaded[:, : KV_SIZES[0] // 2]) - as_floats(kv[:, : KV_SIZES[0] // 2])
     assert np.abs(errors).max() <= [0, 0.025, 0.25][number]
+
+
+@pytest.mark.parametrize("source", ["written now", "fixture"])
+def test_an_encrypted_record_opens_as_documented(workspace, source):
+    kv, starts = make_kv(), (0, KV_SIZES[0])
+    loaded, blocks = np.zeros_like(kv), replace(KV_BLOCKS, tenant=_ids.tenant_tag("acme"))
+    if source == "fixture":
+        shutil.copytree(KEY_FILE.parent, workspace.disk)
+    with open_store(workspace, compression="none", encryption_key_file=KEY_FILE) as store:
+        if source != "fixture":
+            store.dump(KV_LAYOUT, blocks, memory_of(kv, starts)).finish()
+        store.load(KV_LAYOUT, blocks, memory_of(loaded, starts)).finish()
+    assert (loaded == kv).all()
+
+    secret, derive = (
+        bytes.fromhex(KEY_FILE.read_text()),
+        functools.partial(hmac.digest, digest="sha256"),
+    )
+    masked = bytes(a ^ b for a, b in zip(IDS[1], derive(secret, b"mask"), strict=False))
+    key = digest_by("sha256", (9, masked + words(*Part(), 2)))
+    data = (workspace.disk / "ucm-v1" / key.hex()[:3] / key.hex()).read_bytes()
+    assert data[89:96] == b"\1" + derive(secret, b"id")[:6]
+    cipher = AESGCM(derive(derive(secret, blocks.tenant), data[96:112]))
+    blanked = padded(data[:112] + bytes(16) + data[128:160])[12:]
+    header = data[:8] + words(crc32c(blanked)) + blanked
+    sums = cipher.decrypt(bytes(12), data[160:176] + data[112:128], header)
+    cells = [each.tobytes() for part in np.hsplit(kv, [KV_SIZES[0] // 2]) for each in part]
+    assert sums == words(*(crc32c(key + words(n) + cell) for n, cell in enumerate(cells)))
+    chunks = [data[4096 : 4096 + 65536], data[4096 + 65536 : 4096 + kv.nbytes + 2 * 16]]
+    plain = [cipher.decrypt(struct.pack("<Q4x", 1 + n), each, b"") for n, each in enumerate(chunks)]
+    assert b"".join(plain) == b"".join(cells)
 
 
 def test_a_budget_of_unrecorded_origin_counts_as_set_by_an_operator(workspace):

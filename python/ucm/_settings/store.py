@@ -31,12 +31,16 @@ _NATIVE_KEYS = frozenset(
     key.decode() for key in itertools.takewhile(bool, map(_native.setting_key, itertools.count()))
 )
 _CACHE_KEYS = {key for key in _NATIVE_KEYS if key.startswith("cache_")} | {
+    "encryption_key_file",
+    "max_age",
     "unique_id",
     "share_with_group",
     "timeout_ms",
     "cpu_affinity_cores",
 }
 _DIRECTORY_LISTS = {"storage_backends", "nfs_storage_backends", "ds3fs_storage_backends"}
+_PATHS = {"cache_directory", "tier_directory", "encryption_key_file"}
+_CODECS = ("none", "lossless", "int8", "k6v4")
 _BUILT_IN_TIERS = {"cache", "posix", "nfs", "ds3fs", "s3", "mooncake", "empty"}
 _OLDER_NAMES = {
     "use_direct": "io_direct",
@@ -88,7 +92,7 @@ def _values(key: str, value: object) -> list[str]:
     if key == "cpu_affinity_cores":
         return [",".join(texts)] if texts else []
     text = _text(key, value)
-    return [_path(key, text) if key in ("cache_directory", "tier_directory") else text]
+    return [_path(key, text) if key in _PATHS else text]
 
 
 def _stages(config: Mapping[str, Any]) -> list[str]:
@@ -124,7 +128,7 @@ def with_our_pipeline(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], lis
 
 def lossy_codec(settings: Settings) -> str | None:
     codec = str(dict(settings).get("compression")).lower()
-    return codec if codec in ("int8", "k6v4") else None
+    return codec if codec in _CODECS[2:] else None
 
 
 def third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -162,6 +166,8 @@ def own_store_settings(
     known = STORE_KEYS if is_placed else _CACHE_KEYS
     others = tuple({*third_party_prefixes(config)} - {f"{name.lower()}_"}) if is_placed else ()
     ours = {key: config[key] for key in config if key in known or str(key).startswith(others)}
+    if config.get("compression") in _CODECS:  # or else it is the store's own key
+        ours["compression"] = config["compression"]
     withheld = {*callers_keys, *(["store_pipeline"] if is_placed else [])}
     theirs = {key: config[key] for key in config if key not in withheld}
     not_locating = _CACHE_KEYS | ({"device", "device_id"} if is_placed else set())
@@ -187,6 +193,8 @@ def _translated(config: Mapping[str, Any], callers_keys: Collection[str]) -> Set
         if key not in STORE_KEYS and key not in callers_keys and not str(key).startswith(prefixes):
             raise unknown_key(key, STORE_KEYS | set(callers_keys), "the store's config")
         name = _OLDER_NAMES.get(key, key)
+        if key == "encryption_key_file" and value is None:
+            raise BadInputError(f"{key} is empty: give a path, or remove the key to store in plain")
         outranked = name != key and config.get(name) is not None
         if not (value is None or outranked or key in left_out):
             settings += [(name, text) for text in _values(name, value)]

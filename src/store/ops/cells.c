@@ -197,7 +197,9 @@ int ucm_copy_and_seal(const struct ucm_span *span, const struct ucm_record_buffe
                                      .first_block = (uint32_t)first_block,
                                      .compression = span->task->store->compression,
                                      .tenant = span->task->batch.tenant,
-                                     .created_at_ns = ucm_wall_time()};
+                                     .secret = span->task->store->keyring.secrets->id,
+                                     .created_at_ns =
+                                         span->is_offload ? UCM_NEVER_EXPIRES : ucm_wall_time()};
     if (rc == 0)
         rc = ucm_record_seal(buffer, &shape, &label, checksums);
     if (!earlier)

@@ -1,19 +1,20 @@
-/* A raw record is read straight into its buffer. A compressed one is read into a ring, and decoded
- * from there into its buffer a step at a time. Only its header tells which it is, and how long. */
+/* A raw record is read straight into its buffer. Any other is read into a ring, and unpacked from
+ * there a step at a time. Only its header tells which it is, and how long. */
 #include "store/ops/fetch.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/runs.h"
 #include "base/sys.h"
 #include "base/util.h"
-#include "record/decoder.h"
 #include "store/metrics.h"
 #include "store/ops/cells.h"
-#include "store/ops/read_ring.h"
+#include "store/ops/unpacker.h"
 
 #include <stdlib.h>
 
 #define STOP_READING (-EALREADY)
+#define EXPIRED (-EKEYEXPIRED)
 
 struct fetch {
     struct ucm_read read;
@@ -28,18 +29,17 @@ struct fetch {
     uint32_t first_shard, end_shard;
     struct ucm_cell_range left;
     struct ucm_header header; /* with no shards until it has landed */
-    struct ucm_read_ring ring;
-    struct ucm_decoder decoder;
+    struct ucm_unpacker unpacker;
 };
 
-static bool is_decoding(const struct fetch *fetch)
+static bool is_unpacking(const struct fetch *fetch)
 {
-    return fetch->ring.record.runs != NULL;
+    return fetch->unpacker.ring.record.runs != NULL;
 }
 
 static const struct ucm_record_buffer *landing_buffer(const struct fetch *fetch)
 {
-    return is_decoding(fetch) ? &fetch->ring.record : fetch->buffer;
+    return is_unpacking(fetch) ? &fetch->unpacker.ring.record : fetch->buffer;
 }
 
 /* The check shares its pass with the copy, so a bad cell is already with the engine. Some attention
@@ -72,29 +72,43 @@ static int verify_and_copy(struct fetch *fetch, uint64_t end)
     return rc;
 }
 
-static int begin_decoding(struct fetch *fetch)
+static int begin_unpacking(struct fetch *fetch)
 {
-    struct ucm_decoder *decoder = &fetch->decoder;
-    int rc = ucm_decoder_open(decoder, &fetch->header, fetch->first_shard, fetch->end_shard);
-    decoder->stored = (struct ucm_runs_cursor){fetch->ring.record.runs, decoder->stored_at};
-    decoder->raw = (struct ucm_runs_cursor){fetch->buffer->runs, decoder->raw_at};
-    return rc;
+    return ucm_unpacker_begin(&fetch->unpacker, &fetch->header, fetch->first_shard,
+                              fetch->end_shard, fetch->buffer);
 }
 
-static int decode(struct fetch *fetch, uint64_t end)
+static int unpack(struct fetch *fetch, uint64_t end)
 {
-    struct ucm_decoder *decoder = &fetch->decoder;
-    size_t step = fetch->span->task->store->decode_step_bytes;
-    for (int bytes = 1; bytes > 0;) {
-        for (uint64_t until = decoder->raw_at + step; bytes > 0 && decoder->raw_at < until;)
-            bytes = ucm_decode_tile(decoder, end);
-        int rc = bytes < 0 ? bytes : verify_and_copy(fetch, decoder->raw_at);
+    for (int more = 1; more > 0;) {
+        more = ucm_unpack(&fetch->unpacker, end, fetch->span->task->store->decode_step_bytes);
+        int rc = more < 0 ? more : verify_and_copy(fetch, fetch->unpacker.decoder.raw_at);
         if (rc < 0)
             return rc;
     }
     /* That saves a file a read, but would cost a remote tier its connection. */
-    bool stops = ucm_decoder_is_done(decoder) && !fetch->lower->tier->ops->reads_in_any_order;
+    bool stops =
+        ucm_unpacker_is_done(&fetch->unpacker) && !fetch->lower->tier->ops->reads_in_any_order;
     return stops ? STOP_READING : 0;
+}
+
+/* Its key depends on the codec and the secret, so a record that has others is not what it claims.
+ */
+static int check_label(struct fetch *fetch)
+{
+    const struct ucm_store *store = fetch->span->task->store;
+    struct ucm_header *header = &fetch->header;
+    enum ucm_codec codec = header->label.compression;
+    if ((ucm_codec_is_lossy(codec) && codec != store->compression) ||
+        header->is_encrypted != (store->keyring.count > 0))
+        return -EBADMSG;
+    int rc = header->is_encrypted
+                 ? ucm_cipher_open(&fetch->unpacker.cipher, &store->keyring, header)
+                 : 0;
+    if (rc < 0)
+        return rc == -ENOKEY ? -EBADMSG : rc;
+    return ucm_is_expired(header->label.created_at_ns, ucm_wall_time(), store->max_age_ns) ? EXPIRED
+                                                                                           : 0;
 }
 
 static int open_header(struct fetch *fetch)
@@ -102,16 +116,15 @@ static int open_header(struct fetch *fetch)
     const struct ucm_span *span = fetch->span;
     int rc =
         ucm_record_open(landing_buffer(fetch), &fetch->shape, &span->refs->key, &fetch->header);
-    if (rc < 0)
+    if (rc < 0 || (rc = check_label(fetch)) < 0) {
+        ucm_header_free(&fetch->header);
         return rc;
-    enum ucm_codec wanted = fetch->header.label.compression;
-    if (ucm_codec_is_lossy(wanted) && wanted != span->task->store->compression)
-        return -EBADMSG; /* it cannot have been written under this key */
+    }
     bool is_raw = ucm_header_is_raw(&fetch->header);
     if (fetch->header.format > 1)
         atomic_store(&span->task->layout->latest_was_raw, is_raw);
-    if (is_decoding(fetch))
-        return begin_decoding(fetch);
+    if (is_unpacking(fetch))
+        return begin_unpacking(fetch);
     return is_raw || fetch->read_end == fetch->header.bytes ? 0 : STOP_READING;
 }
 
@@ -120,7 +133,7 @@ static int landed(struct ucm_read *read, uint64_t end)
     struct fetch *fetch = UCM_CONTAINER(read, struct fetch, read);
     int rc = !fetch->header.shards && end >= fetch->shape.header_bytes ? open_header(fetch) : 0;
     if (rc == 0 && fetch->header.shards)
-        rc = is_decoding(fetch) ? decode(fetch, end) : verify_and_copy(fetch, end);
+        rc = is_unpacking(fetch) ? unpack(fetch, end) : verify_and_copy(fetch, end);
     read->refused = rc < 0;
     return rc;
 }
@@ -141,25 +154,29 @@ static int read_range(struct fetch *fetch, size_t start, size_t end)
     fetch->read_end = end;
     int rc = ucm_lower_read(fetch->lower, &fetch->span->refs->key, &fetch->read);
     free(runs);
-    bool is_whole = fetch->decoder.header && ucm_decoder_is_done(&fetch->decoder);
+    bool is_whole = ucm_unpacker_is_done(&fetch->unpacker);
     return rc == STOP_READING || (rc == -ENODATA && is_whole) ? 0 : rc;
 }
 
-static int open_ring(struct fetch *fetch)
+static int open_unpacker(struct fetch *fetch)
 {
-    return ucm_read_ring_open_for_stored(fetch->span, fetch->read.step_bytes, &fetch->ring);
+    return ucm_unpacker_open(&fetch->unpacker, fetch->span, fetch->read.step_bytes);
 }
 
 static int read_shards(struct fetch *fetch)
 {
-    int rc = ucm_header_is_raw(&fetch->header) ? 0 : open_ring(fetch);
-    if (rc < 0 || (is_decoding(fetch) && (rc = begin_decoding(fetch)) < 0))
-        return rc;
     size_t start = ucm_stored_offset(&fetch->header, fetch->first_shard);
-    size_t end =
-        ucm_round_up(ucm_stored_offset(&fetch->header, fetch->end_shard), UCM_IO_ALIGNMENT);
+    size_t end = ucm_stored_offset(&fetch->header, fetch->end_shard);
+    if (!ucm_header_is_raw(&fetch->header)) {
+        int rc = open_unpacker(fetch);
+        if (rc < 0 || (rc = begin_unpacking(fetch)) < 0)
+            return rc;
+        start = fetch->unpacker.first_byte;
+        end = fetch->unpacker.end_byte;
+    }
     start -= start % UCM_IO_ALIGNMENT;
-    return start == end ? 0 : read_range(fetch, start, end);
+    end = ucm_round_up(end, UCM_IO_ALIGNMENT);
+    return start == end ? verify_and_copy(fetch, end) : read_range(fetch, start, end);
 }
 
 /* Users' tiers and Mooncake need not pass on a record that is shorter than the read. */
@@ -168,20 +185,23 @@ static bool can_ask_for_too_much(const struct ucm_lower *lower)
     return lower->stage.kind != UCM_TIER_MODULE && lower->stage.kind != UCM_TIER_BRIDGE;
 }
 
-/* One read saves a round trip. It asks for the raw length, and guesses where the bytes belong. */
+/* One read saves a round trip. It asks for the most, and guesses where the bytes belong. */
 static int read_record(struct fetch *fetch, bool is_whole)
 {
     bool is_raw = fetch->shape.layout->format == 1;
     bool at_once = is_whole && (is_raw || can_ask_for_too_much(fetch->lower));
     is_raw |= atomic_load(&fetch->span->task->layout->latest_was_raw);
-    int rc = at_once && !is_raw ? open_ring(fetch) : 0;
+    int rc = at_once && !is_raw ? open_unpacker(fetch) : 0;
+    size_t end = at_once ? fetch->shape.bytes : fetch->shape.header_bytes;
     if (rc == 0)
-        rc = read_range(fetch, 0, at_once ? fetch->shape.bytes : fetch->shape.header_bytes);
-    if (rc == 0 && !is_decoding(fetch) && !(at_once && ucm_header_is_raw(&fetch->header)))
+        rc = read_range(fetch, 0, is_unpacking(fetch) ? ucm_most_stored_bytes(fetch->span) : end);
+    if (rc == 0 && !fetch->header.shards) /* the tier never said that it had landed */
+        rc = -EIO;
+    if (rc == 0 && !is_unpacking(fetch) && !(at_once && ucm_header_is_raw(&fetch->header)))
         rc = read_shards(fetch);
     if (rc == 0 && fetch->left.first < fetch->left.end)
         rc = -EBADMSG;
-    if (rc == 0 && is_whole && is_decoding(fetch)) {
+    if (rc == 0 && is_whole && is_unpacking(fetch)) {
         ucm_header_make_raw(&fetch->header);
         ucm_record_finish(fetch->buffer, &fetch->header);
     }
@@ -201,20 +221,23 @@ static int read_from(struct ucm_store *store, size_t index, struct fetch *fetch)
     struct ucm_lower *lower = fetch->lower = &store->lowers[index];
     const struct ucm_batch *batch = &fetch->span->task->batch;
     const ucm_id *key = &fetch->span->refs->key;
-    fetch->read.step_bytes =
-        lower->tier->ops->reads_in_any_order ? fetch->shape.bytes : store->read_step_bytes;
+    fetch->read.step_bytes = lower->tier->ops->reads_in_any_order
+                                 ? ucm_most_stored_bytes(fetch->span)
+                                 : store->read_step_bytes;
     bool whole = fetch->buffer->cache || index > 0 || ucm_task_has_all_shards(fetch->span->task);
     fetch->first_shard = whole ? 0 : batch->first_shard;
     fetch->end_shard =
         whole ? fetch->shape.layout->shard_count : batch->first_shard + batch->shard_count;
     fetch->left = (struct ucm_cell_range){(size_t)fetch->first_shard * fetch->shape.blocks,
                                           (size_t)fetch->end_shard * fetch->shape.blocks};
-    fetch->decoder = (struct ucm_decoder){0};
     int rc = read_record(fetch, whole);
-    ucm_decoder_close(&fetch->decoder);
+    ucm_unpacker_close(store, &fetch->unpacker);
     ucm_header_free(&fetch->header);
-    ucm_read_ring_close(store, &fetch->ring);
 
+    if (rc == EXPIRED) {
+        ucm_lower_remove(lower, key);
+        return -ENOENT;
+    }
     if (rc == -EBADMSG || rc == -ENODATA) {
         ucm_lower_remove(lower, key);
         return count_damage(store, lower->stage.name, key);

@@ -9,6 +9,7 @@
 #include "store/ops/load_group.h"
 #include "store/ops/query.h"
 #include "store/ops/read_ring.h"
+#include "store/splits.h"
 #include "store/writeback.h"
 
 /* For another's fetch of the same record, after which we read a copy of our own. */
@@ -143,7 +144,7 @@ static int serve_any_split_in_cache(struct ucm_span *span)
 {
     int result = -ENOENT;
     for (const struct ucm_layout *split = span->task->layout; split && result == -ENOENT;
-         split = split->next_split)
+         split = ucm_next_split(span->task->store, split))
         result = serve_split(span, split, serve_if_in_cache);
     return result;
 }
@@ -156,7 +157,9 @@ static int serve_any_split(struct ucm_span *span)
     if (result >= 0)
         return result;
     const struct ucm_layout *latest = atomic_load(&task->layout->latest_split);
-    struct ucm_variant variant = {.span = span, .split = latest ? latest : task->layout};
+    struct ucm_variant variant = {
+        .span = span,
+        .split = latest && ucm_store_reads(task->store, latest) ? latest : task->layout};
     if ((result = serve_split(span, variant.split, serve)) != -ENOENT)
         return result;
     ucm_find_other_variants(&(struct ucm_search){.task = task, .may_wait = true}, &variant, 1,

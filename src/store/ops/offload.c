@@ -18,6 +18,7 @@ static void run_offload(struct ucm_job *job)
 {
     struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
     struct ucm_task *task = span->task;
+    span->is_offload = true;
     int rc = task->store->cache && ucm_task_has_all_shards(task) ? ucm_task_check(task) : -EINVAL;
     if (rc == 0) {
         struct ucm_record_buffer buffer = {0};

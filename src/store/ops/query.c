@@ -1,6 +1,7 @@
 #include "store/ops/query.h"
 
 #include "base/util.h"
+#include "store/splits.h"
 
 #include <errno.h>
 
@@ -13,7 +14,7 @@ struct ucm_record_ref ucm_variant_ref(const struct ucm_variant *variant, uint32_
     struct ucm_record_ref ref = span->refs[0];
     struct ucm_record_name name = {span->task->batch.ids[span->first + variant->blocks - 1],
                                    variant->split->parts[part], span->skipped + variant->blocks};
-    ucm_record_keys(variant->split, span->task->store->compression, &name, 1, &ref);
+    ucm_record_keys(ucm_naming_of(span->task->store, variant->split), &name, 1, &ref);
     return ref;
 }
 
@@ -120,7 +121,7 @@ void ucm_find_other_variants(const struct ucm_search *search, struct ucm_variant
         variant->tier = -ENOENT;
         for (uint32_t blocks = whole; blocks >= (allow_shorter ? 1 : whole); blocks--) {
             for (const struct ucm_layout *split = search->task->layout; split;
-                 split = split->next_split) {
+                 split = ucm_next_split(search->task->store, split)) {
                 if (split == tried && blocks == whole)
                     continue;
                 if (guesses.count == MAX_REFS)

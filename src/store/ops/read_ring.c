@@ -45,12 +45,13 @@ int ucm_read_ring_open(const struct ucm_span *span, struct ucm_read_ring *ring)
     return rc < 0 ? rc : list_runs(&shape, ring);
 }
 
-int ucm_read_ring_open_for_stored(const struct ucm_span *span, size_t step_bytes,
-                                  struct ucm_read_ring *ring)
+int ucm_read_ring_open_now(const struct ucm_span *span, size_t record_bytes, size_t kept_bytes,
+                           struct ucm_read_ring *ring)
 {
     *ring = (struct ucm_read_ring){0};
     struct ucm_shape shape = ucm_span_shape(span);
-    size_t bytes = memory_for(&shape, step_bytes + UCM_MAX_STORED_TILE_BYTES);
+    shape.bytes = record_bytes;
+    size_t bytes = memory_for(&shape, kept_bytes);
     int rc = ucm_scratch_take_now(&span->task->store->scratch, bytes, &ring->scratch);
     return rc < 0 ? rc : list_runs(&shape, ring);
 }

@@ -11,11 +11,11 @@ struct ucm_read_ring {
     struct ucm_record_buffer record;
 };
 
-/* Both need ucm_read_ring_close, even if they fail. The second never waits for memory, since its
- * caller may hold some. */
+/* Both need ucm_read_ring_close, even if they fail. The first is for the raw record. The second
+ * never waits for memory, since its caller may hold some. */
 int ucm_read_ring_open(const struct ucm_span *span, struct ucm_read_ring *ring);
-int ucm_read_ring_open_for_stored(const struct ucm_span *span, size_t step_bytes,
-                                  struct ucm_read_ring *ring);
+int ucm_read_ring_open_now(const struct ucm_span *span, size_t record_bytes, size_t kept_bytes,
+                           struct ucm_read_ring *ring);
 void ucm_read_ring_close(struct ucm_store *store, struct ucm_read_ring *ring);
 
 #endif

@@ -2,6 +2,7 @@
 #include "base/util.h"
 #include "store/ops/query.h"
 #include "store/partial_record.h"
+#include "store/splits.h"
 
 static int remove_from_cache(struct ucm_task *task, const ucm_id *key)
 {
@@ -32,6 +33,8 @@ static void run_removal(struct ucm_job *job)
     struct ucm_span *span = UCM_CONTAINER(job, struct ucm_span, job);
     int rc = ucm_task_check(span->task);
     for (const struct ucm_layout *split = span->task->layout; split; split = split->next_split) {
+        if (split->format > 1 && !ucm_store_reads(span->task->store, split))
+            continue;
         struct ucm_variant variant = {span, split, span->count, 0};
         for (uint32_t part = 0; part < split->part_count && rc == 0; part++) {
             struct ucm_record_ref ref = ucm_variant_ref(&variant, part);

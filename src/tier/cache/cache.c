@@ -1,8 +1,10 @@
 /* Cache: the tier that keeps records in the host's shared-memory pool. */
 #include "tier/cache/cache.h"
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/sys.h"
+#include "record/header.h"
 #include "tier/cache/grower.h"
 #include "tier/cache/pool.h"
 #include "ucm/key.h"
@@ -13,6 +15,7 @@ struct cache {
     struct ucm_tier tier;
     struct ucm_pool pool;
     struct ucm_grower grower;
+    int64_t max_age_ns;
     atomic_bool has_mapped_tables;
 };
 
@@ -21,9 +24,29 @@ static struct cache *as_cache(struct ucm_tier *tier)
     return UCM_CONTAINER(tier, struct cache, tier);
 }
 
-static uint32_t find_ready(const struct ucm_pool *pool, const ucm_id *key)
+static void remove_slot(struct ucm_pool *pool, uint32_t slot)
 {
+    ucm_pool_set_state(pool, slot, UCM_SLOT_REMOVED);
+    ucm_pool_requeue(pool, slot);
+}
+
+/* As ucm_pool_find, but removes a record that is too old instead of finding it. */
+static uint32_t find_unexpired(struct ucm_pool *pool, const ucm_id *key)
+{
+    int64_t max_age = UCM_CONTAINER(pool, struct cache, pool)->max_age_ns;
     uint32_t slot = ucm_pool_find(pool, key);
+    if (max_age == 0 || slot == UCM_NO_SLOT || pool->slots[slot].state != UCM_SLOT_READY)
+        return slot;
+    int64_t created = ucm_header_created_at(pool->data + slot * pool->extent_bytes);
+    if (created == UCM_NEVER_EXPIRES || !ucm_is_expired(created, ucm_wall_time(), max_age))
+        return slot;
+    remove_slot(pool, slot);
+    return UCM_NO_SLOT;
+}
+
+static uint32_t find_ready(struct ucm_pool *pool, const ucm_id *key)
+{
+    uint32_t slot = find_unexpired(pool, key);
     return slot != UCM_NO_SLOT && pool->slots[slot].state == UCM_SLOT_READY ? slot : UCM_NO_SLOT;
 }
 
@@ -136,7 +159,7 @@ int ucm_cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref,
     int rc = lock_for_ranking(pool);
     if (rc < 0)
         return rc;
-    uint32_t slot = ucm_pool_find(pool, &ref->key);
+    uint32_t slot = find_unexpired(pool, &ref->key);
     if (slot == UCM_NO_SLOT) {
         rc = -ENOENT;
     } else if (pool->slots[slot].state != UCM_SLOT_READY) {
@@ -148,12 +171,6 @@ int ucm_cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref,
     bool unchecked = rc == 0 && pool->slots[slot].unchecked;
     ucm_pool_unlock(pool);
     return rc < 0 ? rc : make_buffer(tier, slot, unchecked, out);
-}
-
-static void remove_slot(struct ucm_pool *pool, uint32_t slot)
-{
-    ucm_pool_set_state(pool, slot, UCM_SLOT_REMOVED);
-    ucm_pool_requeue(pool, slot);
 }
 
 /* -EINPROGRESS: the pool has yet to grow. */
@@ -175,7 +192,7 @@ static int make_room(struct ucm_pool *pool, uint32_t extents)
 static int64_t reserve_slot(struct ucm_pool *pool, const struct ucm_record_ref *ref, size_t bytes,
                             enum ucm_purpose purpose)
 {
-    uint32_t slot = ucm_pool_find(pool, &ref->key);
+    uint32_t slot = find_unexpired(pool, &ref->key);
     if (slot != UCM_NO_SLOT && pool->slots[slot].state == UCM_SLOT_READY) {
         raise_rank(pool, slot, ref);
         return -EEXIST;
@@ -410,17 +427,19 @@ static void cache_close(struct ucm_tier *tier)
     free(cache);
 }
 
-/* Members write back each other's records, so they must agree on the tiers below. A pool that
- * outlived a power cut, on a disk, is not adopted. */
+/* Members write back each other's records, so they must agree on the tiers below and on
+ * encryption. A pool that outlived a power cut, on a disk, is not adopted. */
 int ucm_cache_name(const struct ucm_config *config, const ucm_id *below, size_t count, ucm_id *name)
 {
     char boot[64];
     ucm_boot_id(boot, sizeof boot);
-    struct ucm_field fields[2 + UCM_MAX_TIERS] = {
+    struct ucm_field fields[3 + UCM_MAX_TIERS] = {
         {"unique_id", config->unique_id, strlen(config->unique_id)}, {"boot", boot, strlen(boot)}};
     for (size_t i = 0; i < count; i++)
         fields[2 + i] = (struct ucm_field){"below", &below[i], sizeof(ucm_id)};
-    return ucm_namespace(UCM_HASH_SHA256, fields, 2 + count, name);
+    const char *keys = config->encryption_key_file;
+    fields[2 + count] = (struct ucm_field){"encryption", keys, strlen(keys)};
+    return ucm_namespace(UCM_HASH_SHA256, fields, 2 + count + (*keys != '\0'), name);
 }
 
 int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
@@ -437,6 +456,7 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
     if (!cache)
         return UCM_OUT_OF_MEMORY();
     cache->tier = (struct ucm_tier){.ops = &ops, .identity = *name};
+    cache->max_age_ns = config->max_age_ns;
     int rc = ucm_pool_join(&cache->pool, config, name);
     if (rc < 0) {
         free(cache);
