@@ -36,7 +36,7 @@ class TestConformance(conformance.AnyTier, conformance.UnderADisk, conformance.W
 
 @pytest.mark.parametrize("call", ["save", "load"])
 def test_a_record_has_several_requests_in_flight_on_rings_that_are_kept(fleet, library, call):
-    prompt, store = Prompt(1, *LARGE), fleet.open()
+    prompt, store = Prompt(1, *LARGE, compresses=False), fleet.open()
     for _ in range(3):
         store.remove(prompt.layout, prompt.blocks).finish()
         prompt.save(store)

@@ -164,13 +164,13 @@ def test_a_thousand_blocks_are_looked_up_in_two_calls(fleet, tap):
     assert [name for name, _ in tap.calls] in (["batch_is_exist"], ["batch_is_exist"] * 2)
 
 
-def test_records_move_in_batches_and_straight_into_cache(fleet, tap, workspace):
-    prompt, reader = Prompt(64), fleet.open("Cache|", host=1)
+def test_raw_records_move_in_batches_and_straight_into_cache(fleet, tap, workspace):
+    prompt, reader = Prompt(64, compresses=False), fleet.open("Cache|", host=1)
     prompt.save(fleet.open())
     tap.before["batch_get_session_start"] = lambda: time.sleep(0.1)
     assert prompt.served_by(reader) == {"Mooncake"}
     gets = [given for name, given in tap.calls if name == "batch_get_into_multi_buffer_ranges"]
-    assert len(gets) < sum(len(names) for names, *_ in gets) == prompt.records
+    assert len(gets) < sum(len(names) for names, *_ in gets) == 2 * prompt.records  # header first
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(workspace.pools) in line]
     pool = [range(int(start, 16), int(end, 16)) for start, end in spans]

@@ -180,7 +180,12 @@ def cut_after(count):
 def test_a_read_that_is_cut_again_and_again_resumes_where_it_stopped(fleet, store, relay):
     prompt, relay.answer = stored(fleet, 4), cut_after(50_001)
     assert prompt.served_by(store) == {"S3"}
-    assert [request.first_byte for request in relay.requests] == [*range(0, 520_000, 50_001)]
+    assert [request.first_byte for request in relay.requests] == [*range(0, 440_000, 50_001)]
+
+
+def test_a_compressed_record_is_one_request(fleet, store, relay):
+    assert stored(fleet, 4).served_by(store) == {"S3"}
+    assert [request.first_byte for request in relay.requests] == [0]
 
 
 def test_an_object_that_is_replaced_during_a_read_is_a_miss_and_is_kept(

@@ -242,9 +242,12 @@ static int read_from(struct ucm_store *store, size_t index, struct fetch *fetch)
         ucm_lower_remove(lower, key);
         return count_damage(store, lower->stage.name, key);
     }
-    if (rc == -EMEDIUMTYPE)
+    if (rc == -EMEDIUMTYPE) {
+        ucm_negative_cache_put(&lower->negative_cache, key,
+                               UCM_FAULT_READ_FAILED); /* a dump replaces it */
         UCM_WARN_LIMITED("load kv cache failed: record %s in %s (stored with other shard sizes)",
                          ucm_id_hex(key).text, lower->stage.name);
+    }
     return rc;
 }
 

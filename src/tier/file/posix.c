@@ -199,14 +199,13 @@ static int write_file(struct posix *posix, const struct ucm_record_ref *ref,
     return rc;
 }
 
-/* False unless the record is there. */
-static bool keep_if_stored(struct posix *posix, const struct ucm_path *path, size_t bytes,
-                           int64_t rank)
+/* False unless the record is there. Another writer's may have compressed to another length. */
+static bool keep_if_stored(struct posix *posix, const struct ucm_path *path, int64_t rank)
 {
     struct stat file = {0};
     if ((posix->directory.is_shared && ucm_mount_refresh(path->text) < 0) ||
-        UCM_SYS(stat, path->text, &file) < 0 || !S_ISREG(file.st_mode) ||
-        (size_t)file.st_size != bytes)
+        UCM_SYS(stat, path->text, &file) < 0 || !S_ISREG(file.st_mode) || file.st_size == 0 ||
+        file.st_size % UCM_IO_ALIGNMENT != 0)
         return false;
     raise_rank(posix, path, &file, rank);
     return true;
@@ -223,7 +222,7 @@ static int posix_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
      * NFS has to send a rename twice, the second may report that the first took the file away. */
     int rc = -ENOENT;
     for (int attempt = 0; attempt < WRITE_ATTEMPTS && ucm_is_gone(rc); attempt++) {
-        if (!replace && keep_if_stored(posix, &path, record->bytes, ref->rank))
+        if (!replace && keep_if_stored(posix, &path, ref->rank))
             return 0;
         rc = tier->read_only ? -EROFS : write_file(posix, ref, &path, record);
     }
