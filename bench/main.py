@@ -15,7 +15,16 @@ from bench.common.options import Options
 from bench.common.trials import say
 from bench.engine import chat, first_token, hashing, serving, slow_tier
 from bench.sparse import attention, blend, methods, rerope
-from bench.store import cache_load, device_calls, files, remote_tiers, scale, trace_replay
+from bench.store import (
+    cache_load,
+    compression,
+    device_calls,
+    files,
+    lossy_error,
+    remote_tiers,
+    scale,
+    trace_replay,
+)
 from bench.store.kv_buffer import SHAPES
 
 
@@ -32,6 +41,8 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "load": files.measure_loads,
     "direct": files.measure_direct_loads,
     "pipeline": files.measure_pipeline,
+    "compression": compression.measure,
+    "lossy": lossy_error.measure,
     "lookup": files.measure_lookups,
     "hash": hashing.measure,
     "s3": lambda options: remote_tiers.measure("S3", options),

@@ -208,9 +208,10 @@ async def test_the_key_covers_an_adapters_contents(rig, tmp_path):
 async def test_the_key_covers_the_weights_and_the_template(rig, tmp_path):
     engine = rig.handler.vllm_engine
 
-    async def identity(folder, template=None):
+    async def identity(folder, template=None, **settings):
         time.sleep(0.02)  # files from the engine's own instant are in doubt
         config = copy.deepcopy(engine.vllm_config)
+        config.kv_transfer_config.kv_connector_extra_config.update(settings)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         config.model_config.model, config.instance_id = str(folder), str(time.time_ns())
         tokenizer.chat_template = template or tokenizer.chat_template
@@ -221,6 +222,11 @@ async def test_the_key_covers_the_weights_and_the_template(rig, tmp_path):
     folder = make_chat_model(tmp_path)
     ours = await identity(rig.folder / "model")
     assert await identity(folder) == ours != await identity(folder, "{{ messages }}")
+    assert (
+        await identity(folder, compression="none")
+        == ours
+        != await identity(folder, compression="int8")
+    )
     rewrite_weights(folder, lambda old: old | {"model.norm.weight": -old["model.norm.weight"]})
     seen = [ours, await identity(folder)]
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 198]}')

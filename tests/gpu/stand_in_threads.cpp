@@ -3,7 +3,7 @@
  * that a missing barrier shows. */
 #include <ucontext.h>
 
-#include "sparse/half.h"
+#include "base/half.h"
 #include "stand_in_cuda.h"
 
 enum { WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 513 * 64 /* to spread over the cache */ };

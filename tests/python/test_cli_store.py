@@ -427,3 +427,21 @@ def test_doctor_shows_the_budget_and_where_it_came_from(workspace):
         "warning",
         "3.0 GiB, set by `ucm resize`; that holds, and not this config's 2.0 GiB",
     )
+
+
+def test_encrypted_records_are_listed_without_their_key_and_verified_only_with_it(workspace):
+    (keys := workspace.root / "keys").write_text("11" * 32)
+    rig = Rig(workspace, encryption_key_file=str(keys))
+    with rig.open():
+        rig.save(LLAMA, 2)
+    assert rig.ucm("verify").code == 0
+    keys.write_text("22" * 32)
+    outcome = rig.ucm("verify", "--remove")
+    assert outcome.code != 0
+    assert "Required key not available" in outcome.out + outcome.err
+    keys.unlink()
+    assert rig.held()["Posix"] == {LLAMA: 2}
+    assert "cannot read encryption_key_file" in rig.ucm("verify").out
+    keys.write_text("11" * 32)
+    damage.flip(workspace.records()[0])
+    assert "1 damaged and removed" in rig.ucm("verify", "--remove").out

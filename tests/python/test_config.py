@@ -274,3 +274,15 @@ def test_a_store_of_ones_own_may_expand_variables_itself():
     entry = {"ucm_connector_name": "Own", "ucm_connector_module_path": "own"}
     settings = dict(read_config(entry | {"storage_backends": "/kv/$POD"}).store)
     assert settings["bridge_tier"].config == {"storage_backends": "/kv/$POD"}
+
+
+def test_an_empty_key_file_setting_does_not_turn_encryption_off():
+    with pytest.raises(ValueError, match="encryption_key_file is empty"):
+        read_config({"encryption_key_file": None})
+
+
+def test_a_users_own_store_gets_encrypted_and_compressed_records_too():
+    module = {"ucm_connector_name": "Own", "ucm_connector_module_path": "own"}
+    given = {"encryption_key_file": "/keys", "max_age": "1d", "compression": "none"}
+    assert given.items() <= dict(read_config(module | given).store).items()
+    assert "compression" not in dict(read_config(module | {"compression": "zstd"}).store)

@@ -72,3 +72,8 @@ def test_a_decoders_own_hit_does_not_displace_the_prompt_that_the_other_brings(s
     engine = start(multi=order)
     engine.run(PROMPT[:33])
     assert engine.run(PROMPT, extra_args={"kv_transfer_params": dict(ITS_PARAMS)}) == 0
+
+
+def test_lossy_compression_is_refused(start, order):
+    with pytest.raises(BaseException, match="use UCM alone, or set compression to lossless"):
+        start(multi=order, store={"compression": "int8"})
