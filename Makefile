@@ -60,13 +60,14 @@ bench: .venv/ucm-installed .venv/peers-installed .venv/servers-installed c-relea
 soak: .venv/ucm-installed
 	$(BIN)/python -m tests.soak.main $(SOAK_FLAGS)
 
-# For a machine with a GPU, torch, pytest and the CUDA toolkit. It downloads nothing.
+# It builds and downloads nothing: UCM is installed in $(PYTHON), or UCM_LIBRARY names its library.
+gpu-check: DEVICE = cuda
+gpu-check: RESULTS = build/gpu-check
+gpu-check: ENGINE_FLAGS = {}
+gpu-check: SOURCES = $(if $(UCM_LIBRARY),PYTHONPATH="$(CURDIR)/python:$$PYTHONPATH")
 gpu-check:
-	cmake -S . -B build/gpu --log-level=WARNING
-	cmake --build build/gpu --parallel $(JOBS)
-	nvcc -Isrc -c $(DRIVER_ABI) -o build/gpu/driver_abi.o
-	export PYTHONPATH=python UCM_LIBRARY=$(CURDIR)/build/gpu/libucmkv.so UCM_TEST_DEVICE=cuda && \
-	    $(PYTHON) -m pytest tests/gpu && $(PYTHON) -m bench.gpu.main
+	$(SOURCES) $(PYTHON) -m bench.gpu.main --device $(DEVICE) --results '$(RESULTS)' \
+	    --engine-flags '$(ENGINE_FLAGS)' $(PARTS)
 
 lint: .venv/ucm-installed backend-packages c-release
 	clang-format --dry-run --Werror $(C_FILES)

@@ -1,84 +1,47 @@
-"""What the GPU benchmarks share: a 14B model's KV pool, a grown Cache, and a clock."""
+"""What the GPU benchmarks share."""
 
-import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
-from harness.workspace import temporary_workspace
-from ucm._core import Blocks, Layout
-from ucm._settings.store import native_settings
-from ucm._transfer.pages import Pages
-from ucm._transfer.path import NativePath, Path, Share, Transfer
-from ucm._transfer.torch_path import TorchPath
+from bench.sparse.decode_batch import Shape
+from ucm._transfer.path import Path, Transfer
 
-LAYERS, HEAD_SIZE = 48, 128
-_RECORD_TOKENS = 128
+_READY_SECONDS = 30
+TINY_ATTENTION = Shape("a tiny model at 2k tokens", 2048, 4, 2, 64, torch.float32, 2)
 
 
 class Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self._synchronize = torch.get_device_module(device).synchronize
         self._seconds: dict[str, list[float]] = defaultdict(list)
 
-    def time(self, name: str, work: Callable[[], object], *, this_stream: bool = False) -> None:
-        wait = torch.cuda.current_stream().synchronize if this_stream else torch.cuda.synchronize
-        wait()
+    def time(self, name: str, work: Callable[[], object]) -> None:
+        self._synchronize()
         started = time.perf_counter()
         work()
-        wait()
+        self._synchronize()
         self._seconds[name].append(time.perf_counter() - started)
 
     def after_warm_up(self) -> dict[str, list[float]]:
         return {name: series[1:] for name, series in self._seconds.items()}
 
 
-def new_stream() -> Any:
-    return torch.get_device_module("cuda").Stream()
-
-
-def _succeed(transfer: Transfer) -> None:
+def succeed(transfer: Transfer) -> None:
     if (error := transfer.results().min()) < 0:
         raise RuntimeError(f"a transfer failed with error {error}")
 
 
-class GpuPrefix:
-    """A prefix lies in the `sources` blocks and is loaded into `targets`, both in random order."""
-
-    def __init__(self, tokens: int, block_tokens: int, kv_heads: int) -> None:
-        count = tokens // block_tokens
-        shape = (LAYERS, 2 * count, kv_heads, block_tokens, 2 * HEAD_SIZE)
-        self.pool = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-        pages = Pages({f"layer.{n}": layer for n, layer in enumerate(self.pool)}, 2 * count)
-        self.share = Share(
-            pages, Layout(pages.shards, record_blocks=_RECORD_TOKENS // block_tokens)
-        )
-        self.bytes = pages.block_bytes * count
-        places = random.sample(range(2 * count), 2 * count)
-        self.sources, self.targets = places[:count], places[count:]
-
-    @contextmanager
-    def opened(self, kind: type[NativePath] | type[TorchPath]) -> Iterator[Path]:
-        with temporary_workspace() as workspace:
-            config = workspace.store_config(
-                store_pipeline="Cache", cache_buffer_capacity_gb=f"{self.bytes * 5 // 4}B"
+def wait_for_cache(path: Path) -> str:
+    """It is allocated and pinned in the background. Returns how far that came."""
+    started = time.monotonic()
+    while True:
+        stats, waited = path.store.stats(), time.monotonic() - started
+        if stats.cache_ready_bytes >= stats.cache_capacity_bytes or waited > _READY_SECONDS:
+            return (
+                f"The {path.name} path has {stats.cache_ready_bytes >> 20} of Cache's "
+                f"{stats.cache_capacity_bytes >> 20} MiB ready, after a wait of {waited:.1f} s"
             )
-            with closing(kind([self.share], native_settings(config))) as path:
-                while (stats := path.store.stats()).cache_ready_bytes < stats.cache_capacity_bytes:
-                    time.sleep(0.05)
-                yield path
-
-    def save(self, path: Path, blocks: Blocks) -> None:
-        _succeed(path.dump(self.share, blocks, self.sources))
-
-    def load(self, path: Path, blocks: Blocks) -> None:
-        _succeed(path.load(self.share, blocks, self.targets))
-
-    def check_and_clear(self, who: str) -> None:
-        bits = self.pool.view(torch.int16)
-        if not torch.equal(bits[:, self.sources], bits[:, self.targets]):
-            raise RuntimeError(f"{who} gave back other bytes")
-        bits[:, self.targets] = 0
+        time.sleep(0.05)

@@ -8,16 +8,18 @@ import time
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
 
-from bench.common.environments import OURS, UPSTREAM, Remote
+from bench.common.environments import OURS, Remote
 from bench.common.figures import UCM, UCM_AGAIN, Figure, speed_figure
 from bench.common.trials import interleave
+from bench.gpu.setups import Setup
 from bench.store.drivers import data_files
-from harness.workspace import Workspace, temporary_workspace
+from harness.workspace import Workspace
 
 _BYTES = 1 << 30
 _SHAPES = ((30, 24 << 10), (48, 512 << 10))
@@ -78,11 +80,13 @@ class Pipeline:
         ]
 
 
-def _measure(upstream: Path, layers: int, page: int) -> list[Figure]:
+def _measure(setup: Setup, upstream: Path, layers: int, page: int) -> list[Figure]:
     with ExitStack() as stack:
         trials = {}
         for name, package in {UCM: None, UCM_AGAIN: None, "upstream UCM": str(upstream)}.items():
-            workspace = stack.enter_context(temporary_workspace())
+            folders = (setup.workspace.root, setup.workspace.pools)
+            made = (stack.enter_context(TemporaryDirectory(dir=each)) for each in folders)
+            workspace = Workspace(*map(Path, made))
             remote = stack.enter_context(closing(Remote(OURS, Pipeline)))
             remote.call("open", package, workspace, layers, page)
             trials[name] = partial(remote.call, "save_and_load")
@@ -98,9 +102,8 @@ def _measure(upstream: Path, layers: int, page: int) -> list[Figure]:
     ]
 
 
-def measure() -> list[Figure]:
-    upstream = Path(os.environ.get("UCM_UPSTREAM", UPSTREAM / "lib/python3.12/site-packages"))
-    if not (upstream / "ucm").is_dir() or sys.version_info[:2] != (3, 12):
-        reason = "it needs Python 3.12, and upstream's package in the folder UCM_UPSTREAM"
-        return [Figure("Cache|Posix over upstream's", "not measured", detail=reason)]
-    return [figure for shape in _SHAPES for figure in _measure(upstream.resolve(), *shape)]
+def measure(setup: Setup) -> None:
+    for shape in _SHAPES:
+        setup.report.add_figures(
+            _measure(setup, Path(os.environ["UCM_UPSTREAM"]).resolve(), *shape)
+        )

@@ -136,12 +136,12 @@ def test_every_call_that_can_fail_passes_the_seam(library):
     ] == []
 
 
-def test_gpu_check_needs_none_of_the_engines_packages():
+def test_gpu_checks_other_parts_need_none_of_the_engines_packages():
     program = """
 import importlib, pathlib, sys
 sys.modules.update(dict.fromkeys(["vllm", "pydantic", "yaml", "transformers", "matplotlib"]))
 for test in pathlib.Path("tests/gpu").glob("test_*.py"):
     importlib.import_module(f"tests.gpu.{test.stem}")
-import bench.gpu.main
+from bench.gpu import copies, main, part, pipeline, rerope, sparse
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
