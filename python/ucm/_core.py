@@ -107,7 +107,9 @@ class Layout:
             shard_segments=(ctypes.c_uint32 * len(shards))(*map(len, shards)),
             segment_bytes=(ctypes.c_uint64 * len(segments))(*segments),
             heads_are_runs=heads_are_runs,
-            shard_shapes=(_native.ShardShape * len(shards))(*map(tuple, shapes)),
+            shard_shapes=(_native.ShardShape * len(shards))(
+                *(_native.ShardShape(*each) for each in shapes)
+            ),
         )
         self.handle = ctypes.c_void_p()
         _native.check(_native.layout_create(spec, self.handle))
