@@ -34,14 +34,20 @@ STORE = (
         default="The budget recorded in the directory; at first, half of its free space",
     ),
     Row(
-        "nfs_storage_backends nfs_capacity_gb",
-        "The directory and budget of `NFS`. The directory is required if the pipeline also has "
-        "`Posix`",
-        default="The two keys above",
+        "posix_daily_write_gb",
+        "The directory's [write budget](../guides/sizing.md#limit-the-writes): how much all its "
+        "writers together may write in a day. 0 is unlimited",
+        default="Unlimited",
     ),
     Row(
-        "ds3fs_storage_backends ds3fs_capacity_gb",
-        "The directory and budget of `DS3FS`",
+        "nfs_storage_backends nfs_capacity_gb nfs_daily_write_gb",
+        "The directory and budgets of `NFS`. The directory is required if the pipeline also has "
+        "`Posix`",
+        default="The three keys above",
+    ),
+    Row(
+        "ds3fs_storage_backends ds3fs_capacity_gb ds3fs_daily_write_gb",
+        "The directory and budgets of `DS3FS`",
         default="As for `NFS`",
     ),
     Row("s3_url s3_endpoint s3_region s3_addressing", "See [S3](tiers.md#s3)", default=""),

@@ -96,7 +96,8 @@ UCM_API void ucm_layout_free(ucm_layout *layout);
 /* For a dump that another host waits for. It needs all shards, and ends only once its records are
  * in the last tier. They go there before the other lower tiers, whether or not those or Cache have
  * them, and wait neither for loads nor for room in Cache. A write that fails is tried again until
- * the task's deadline, unless it was denied. With no tier below Cache, it is an ordinary dump. */
+ * the task's deadline, unless it was denied. No tier declines them. With no tier below Cache, it is
+ * otherwise an ordinary dump. */
 #define UCM_HAND_OFF 1
 
 /* A run of a chain's blocks, head first. The chain is cut into records at each multiple of
@@ -137,17 +138,17 @@ UCM_API int ucm_lookup_prefix(ucm_store *store, const struct ucm_batch *batch, u
 UCM_API int ucm_load(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
 /* Ends when the source is free. A record appears once this handle has dumped all its shards, in
  * any order; one that gets no shard for twice `timeout_ms` is forgotten. A stored record is kept.
- */
+ * A tier may decline a record, for better ones or for its write budget, and the dump succeeds. */
 UCM_API int ucm_dump(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
-/* Brings blocks into Cache. `task` may be NULL. */
+/* Brings blocks into Cache, unless it is full of better ones. `task` may be NULL. */
 UCM_API int ucm_prefetch(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
 /* Brings blocks into Cache and keeps them there until the task is freed. The pins of all its
  * handles, in any process, take half of Cache at most. */
 UCM_API int ucm_pin(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
 /* Removes blocks from every tier, and this handle's partial records of them. */
 UCM_API int ucm_remove(ucm_store *store, const struct ucm_batch *batch, ucm_task **task);
-/* Ends when all earlier dumps are in the last tier. Fails with -EIO if the pool lost a write since
- * this handle's previous flush. */
+/* Ends when all earlier dumps are in the last tier, or declined. Fails with -EIO if the pool lost a
+ * write since this handle's previous flush. */
 UCM_API int ucm_flush(ucm_store *store, ucm_task **task);
 
 /* -EINPROGRESS until the task ends. Then 0, or the error of the first block that failed; a miss

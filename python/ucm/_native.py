@@ -270,7 +270,7 @@ class TierInfo(ctypes.Structure):
         ("name", c_char_p),
         ("paths", c_char_p * 64),
         *((name, c_uint32) for name in ("path_count", "medium", "state", "steps")),
-        ("budget", c_uint64),
+        *((name, c_uint64) for name in ("budget", "daily_writes", "daily_write_budget")),
         ("origin", c_uint32),
         ("failure", c_char * 1024),
     )

@@ -269,10 +269,13 @@ static const struct key {
     {"store_pipeline", parse_pipeline, FIELD(pipeline)},
     {"storage_backends", parse_directory, FIELD(disks[UCM_TIER_POSIX].directories)},
     {"posix_capacity_gb", parse_size, FIELD(disks[UCM_TIER_POSIX].capacity)},
+    {"posix_daily_write_gb", parse_size, FIELD(disks[UCM_TIER_POSIX].daily_writes)},
     {"nfs_storage_backends", parse_directory, FIELD(disks[UCM_TIER_NFS].directories)},
     {"nfs_capacity_gb", parse_size, FIELD(disks[UCM_TIER_NFS].capacity)},
+    {"nfs_daily_write_gb", parse_size, FIELD(disks[UCM_TIER_NFS].daily_writes)},
     {"ds3fs_storage_backends", parse_directory, FIELD(disks[UCM_TIER_DS3FS].directories)},
     {"ds3fs_capacity_gb", parse_size, FIELD(disks[UCM_TIER_DS3FS].capacity)},
+    {"ds3fs_daily_write_gb", parse_size, FIELD(disks[UCM_TIER_DS3FS].daily_writes)},
     {"s3_url", parse_text, FIELD(s3.url)},
     {"s3_endpoint", parse_text, FIELD(s3.endpoint)},
     {"s3_region", parse_text, FIELD(s3.region)},
@@ -402,6 +405,8 @@ static int assign_directories(struct ucm_config *config)
             disk->directories = shared->directories;
         if (!is_taken && disk->capacity == UCM_DERIVED)
             disk->capacity = shared->capacity;
+        if (!is_taken && disk->daily_writes == 0)
+            disk->daily_writes = shared->daily_writes;
         is_taken = true;
     }
     return 0;

@@ -46,7 +46,7 @@ struct ucm_directories {
 
 struct ucm_disk_config {
     struct ucm_directories directories;
-    uint64_t capacity; /* 0 is unlimited */
+    uint64_t capacity, daily_writes; /* 0 is unlimited */
 };
 
 /* Text that was not given is empty. */

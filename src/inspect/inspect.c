@@ -51,6 +51,7 @@ static int describe(struct ucm_inspection *inspection, size_t index)
     int rc = ucm_directory_init(directory, &disk->directories, config->share_with_group);
     info->medium = UCM_MEDIUM_DIRECTORY;
     info->budget = disk->capacity;
+    info->daily_write_budget = disk->daily_writes;
     for (; info->path_count < directory->root_count; info->path_count++)
         info->paths[info->path_count] = directory->given[info->path_count];
     return rc < 0 ? rc
@@ -92,8 +93,10 @@ static int reach_directory(struct ucm_tier_info *info, struct ucm_directory *dir
                            ucm_id *for_writers, ucm_id *for_readers)
 {
     struct ucm_ledger_entry entry = {0};
+    struct ucm_ledger_writes writes = {0};
     int found = ucm_directory_find(directory);
-    int rc = found < 0 ? found : ucm_ledger_peek(directory, &entry);
+    int rc = found < 0 ? found : ucm_ledger_peek(directory, &entry, &writes);
+    info->daily_writes = ucm_daily_writes(writes);
     if (rc == 0) {
         info->budget = entry.budget;
         info->origin = entry.origin;

@@ -27,6 +27,7 @@ struct ucm_tier_info {
     const char *paths[UCM_MAX_DIRECTORIES];
     uint32_t path_count, medium, state, steps;
     uint64_t budget; /* as set; once reached, as recorded. 0 is unlimited, UCM_DERIVED unknown */
+    uint64_t daily_writes, daily_write_budget; /* a directory's rate, and its limit as set */
     uint32_t origin; /* of a directory's budget, once it is reached: enum ucm_budget_origin */
     char failure[1024];
 };

@@ -39,6 +39,7 @@ void ucm_store_metrics_open(struct ucm_store *store)
         const char *name = ucm_tier_name_at(store, tier);
         metrics->loaded_bytes[tier] = ucm_private_metric(UCM_COUNTER, "loaded_bytes", name);
         ucm_private_metric(UCM_COUNTER, "saved_bytes", name);
+        ucm_private_metric(UCM_COUNTER, "declined_records", name);
     }
 }
 
@@ -70,15 +71,17 @@ static void estimate_hits(struct ucm_store *store, size_t index)
     static const struct {
         const char *name;
         double factor;
-    } sizes[] = {{"0.5", 0.5}, {"1", 1}, {"2", 2}, {"4", 4}};
+    } sizes[UCM_LEASE_SIZES] = {{"0.5", 0.5}, {"1", 1}, {"2", 2}, {"4", 4}};
     struct ucm_tier *tier = ucm_tier_at(store, index);
     uint64_t room = tier->ops->room ? tier->ops->room(tier) : 0;
     for (size_t i = 0; i < UCM_COUNT(sizes) && room > 0; i++) {
         char labels[UCM_METRIC_TEXT_BYTES];
         snprintf(labels, sizeof labels, "%s,%s", ucm_tier_name_at(store, index), sizes[i].name);
         const struct ucm_bonus *bonus = &store->history.memory->bonuses[index];
+        double by_bonus = ucm_bonus_hit_ratio(bonus, (double)room * sizes[i].factor);
+        double by_lease = ucm_lease_hit_ratio(&store->history.memory->leases[index], (unsigned)i);
         ucm_update_metric(UCM_GAUGE, "estimated_hit_ratio", labels,
-                          ucm_bonus_hit_ratio(bonus, (double)room * sizes[i].factor));
+                          by_bonus > by_lease ? by_bonus : by_lease);
     }
 }
 
@@ -102,6 +105,11 @@ void ucm_count_damaged(struct ucm_store *store, const char *tier_name)
 {
     atomic_fetch_add(&store->damaged_records, 1);
     ucm_update_metric(UCM_COUNTER, "damaged_records", tier_name, 1);
+}
+
+void ucm_count_declined(const char *tier_name)
+{
+    ucm_update_metric(UCM_COUNTER, "declined_records", tier_name, 1);
 }
 
 void ucm_count_dropped(struct ucm_store *store)

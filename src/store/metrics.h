@@ -11,6 +11,7 @@ void ucm_store_metrics_close(struct ucm_store *store);
 void ucm_store_metrics_maintain(struct ucm_store *store);
 
 void ucm_count_damaged(struct ucm_store *store, const char *tier_name);
+void ucm_count_declined(const char *tier_name);
 void ucm_count_dropped(struct ucm_store *store);
 
 #endif

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "store/metrics.h"
 
 #include <stdlib.h>
 
@@ -89,6 +90,20 @@ void ucm_partial_record_delist(struct ucm_store *store, struct ucm_partial_recor
     if (*link)
         unlink_partial(store, link);
     pthread_mutex_unlock(&store->partials.lock);
+}
+
+void ucm_partial_record_decline(struct ucm_store *store, struct ucm_partial_record *partial,
+                                uint32_t first_shard, uint32_t shard_count)
+{
+    if (!partial->declined)
+        ucm_count_declined(ucm_tier_name_at(store, 0));
+    partial->declined = true;
+    for (uint32_t shard = first_shard; shard < first_shard + shard_count; shard++) {
+        partial->missing -= !partial->has_shard[shard];
+        partial->has_shard[shard] = true;
+    }
+    if (partial->missing == 0)
+        ucm_partial_record_delist(store, partial);
 }
 
 void ucm_partial_records_discard(struct ucm_store *store, const ucm_id *key)

@@ -18,7 +18,7 @@ struct ucm_partial_record {
 
     pthread_mutex_t lock;            /* held while a shard is copied */
     struct ucm_record_buffer buffer; /* from the first shard until it is published */
-    bool finished;
+    bool finished, declined;
     uint32_t missing;
     bool *has_shard;
     uint32_t checksums[];
@@ -30,6 +30,10 @@ struct ucm_partial_record *ucm_partial_record_get(struct ucm_store *store, const
 void ucm_partial_record_put(struct ucm_store *store, struct ucm_partial_record *partial);
 /* Later shards for its key start a new one. */
 void ucm_partial_record_delist(struct ucm_store *store, struct ucm_partial_record *partial);
+/* With its lock, for shards of a record that Cache declined. Its other shards are to be dropped
+ * too: they could never make a whole record, and would hold its room until they expire. */
+void ucm_partial_record_decline(struct ucm_store *store, struct ucm_partial_record *partial,
+                                uint32_t first_shard, uint32_t shard_count);
 
 void ucm_partial_records_discard(struct ucm_store *store, const ucm_id *key);
 /* Discards those that were last used before `time`. */

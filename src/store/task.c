@@ -96,10 +96,11 @@ static bool is_lookup(const struct ucm_task *task)
 }
 
 /* A request is one lookup, or several with one time, whatever it goes on to load and dump. Only
- * the blocks of its answer are new to a dump. */
-static enum ucm_counting counting_for(const struct ucm_task *task)
+ * the blocks of its answer are new to a dump. Without Cache, a worker's history sees no lookups,
+ * and has to tell requests apart by the times of their loads and dumps. */
+static enum ucm_counting counting_for(const struct ucm_task *task, bool has_time)
 {
-    if (is_lookup(task))
+    if (is_lookup(task) || (!task->store->cache && has_time && ucm_moves_bytes(task->kind)))
         return UCM_COUNT_ALL;
     return task->kind == UCM_TASK_DUMP ? UCM_COUNT_NEW : UCM_COUNT_NONE;
 }
@@ -140,7 +141,7 @@ static int take_batch(struct ucm_task *task, const struct ucm_batch *given)
     cut_into_spans(task);
     struct ucm_chain chain = {task->refs, task->span_count, task->layout->part_count,
                               (int64_t)batch->used_at_ns};
-    ucm_count_uses(task->store, &chain, counting_for(task));
+    ucm_count_uses(task->store, &chain, counting_for(task, batch->used_at_ns == given->used_at_ns));
     return 0;
 }
 

@@ -37,6 +37,6 @@ void ucm_count_uses(struct ucm_store *store, const struct ucm_chain *chain,
         struct ucm_tier *tier = ucm_tier_at(store, i);
         struct ucm_bonus *bonus = &store->history.memory->bonuses[i];
         if (tier->ops->room && ucm_bonus_is_due(bonus, tick))
-            ucm_bonus_tune(bonus, tick, chain->used_at_ns, tier->ops->room(tier));
+            ucm_history_tune(&store->history, i, tick, chain->used_at_ns, tier->ops->room(tier));
     }
 }

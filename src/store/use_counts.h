@@ -1,4 +1,4 @@
-/* Records each task's uses in the history, and retunes each tier's eviction bonus. */
+/* Records each task's uses in the history, and retunes each tier's bonus and lease. */
 #ifndef UCM_STORE_USE_COUNTS_H
 #define UCM_STORE_USE_COUNTS_H
 

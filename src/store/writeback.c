@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/util.h"
+#include "store/admission.h"
 #include "store/metrics.h"
 #include "store/touch_queue.h"
 
@@ -13,7 +14,7 @@ int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
         ucm_touch_queue_post(store); /* a write may start an eviction, which should know of them */
     int rc = 0;
     for (size_t i = 0; i < count; i++)
-        rc = ucm_lower_write(&store->lowers[i], ref, record);
+        rc = ucm_offer_lower(store, i, ref, record);
     if (rc < 0 && count == store->lower_count)
         ucm_count_dropped(store);
     return rc;
@@ -99,12 +100,13 @@ int ucm_writeback_wait(struct ucm_store *store, struct ucm_task *task, int64_t d
     return rc;
 }
 
-int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buffer *buffer)
+int ucm_span_reserve_in_cache(const struct ucm_span *span, unsigned purpose,
+                              struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
     for (;;) {
-        int rc = ucm_cache_reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
-                                   UCM_FOR_DUMP, buffer);
+        int rc = ucm_cache_reserve(store->cache, span->refs, ucm_span_shape(span).bytes, purpose,
+                                   buffer);
         if (rc != -EAGAIN || (rc = ucm_task_check(span->task)) < 0)
             return rc;
         make_room(store);

@@ -7,7 +7,8 @@
 
 void ucm_writeback_init(struct ucm_store *store);
 /* Waits while records are written back to make room. -EEXIST if Cache has the record. */
-int ucm_span_reserve_in_cache(const struct ucm_span *span, struct ucm_record_buffer *buffer);
+int ucm_span_reserve_in_cache(const struct ucm_span *span, unsigned purpose,
+                              struct ucm_record_buffer *buffer);
 /* Writes to the first `count` lower tiers. Returns how the last of them did. */
 int ucm_write_lower(struct ucm_store *store, const struct ucm_record_ref *ref,
                     const struct ucm_record_buffer *record, size_t count);

@@ -301,7 +301,7 @@ static void a_write_that_has_found_room_asks_for_no_more(void **state)
     ucm_ledger_unlock(&scan_lock);
     save_chain(store, 2, 1);
     struct ucm_ledger_entry entry;
-    EVENTUALLY(ucm_ledger_peek(&directory, &entry) == 0 && entry.used < BUDGET);
+    EVENTUALLY(ucm_ledger_peek(&directory, &entry, NULL) == 0 && entry.used < BUDGET);
     ucm_store_close(store);
     assert_int_equal(list_files(disk_path)->count, 2);
     free_engine(large);
@@ -314,7 +314,7 @@ static uint64_t recorded_budget(const char *const *settings)
     struct ucm_directory directory;
     struct ucm_ledger_entry entry;
     open_directory(&directory);
-    assert_int_equal(ucm_ledger_peek(&directory, &entry), 0);
+    assert_int_equal(ucm_ledger_peek(&directory, &entry, NULL), 0);
     ucm_directory_close(&directory);
     return entry.budget;
 }

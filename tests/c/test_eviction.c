@@ -201,7 +201,7 @@ static void a_full_history_forgets_the_key_that_was_unused_for_longest(void **st
     free(history.memory);
 }
 
-static void any_bytes_in_the_history_give_a_bonus_of_less_than_a_day(void **state)
+static void any_bytes_in_the_history_give_a_bonus_and_lease_of_less_than_a_day(void **state)
 {
     (void)state;
     for (int filling = 1; filling < 256; filling++) {
@@ -212,7 +212,8 @@ static void any_bytes_in_the_history_give_a_bonus_of_less_than_a_day(void **stat
             assert_true(level < UCM_LEVELS);
             assert_in_range(ucm_bonus_add(bonus, 0, level), 0, 86400 * UCM_SECOND);
             assert_int_equal(ucm_bonus_add(bonus, INT64_MAX, level), INT64_MAX);
-            ucm_bonus_tune(bonus, round, INT64_MAX, UINT64_C(1) << filling % 64);
+            assert_in_range(ucm_lease_ns(history.memory->leases, false), 0, 86400 * UCM_SECOND);
+            ucm_history_tune(&history, 0, round, INT64_MAX, UINT64_C(1) << filling % 64);
         }
         free(history.memory);
     }
@@ -228,7 +229,7 @@ int main(void)
         TEST(a_request_is_one_use_however_often_it_asks),
         TEST(uses_count_again_after_the_clock_has_stepped_back),
         TEST(a_full_history_forgets_the_key_that_was_unused_for_longest),
-        TEST(any_bytes_in_the_history_give_a_bonus_of_less_than_a_day),
+        TEST(any_bytes_in_the_history_give_a_bonus_and_lease_of_less_than_a_day),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

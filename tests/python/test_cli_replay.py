@@ -96,6 +96,22 @@ def test_cache_hits_the_regulars_that_lru_loses_among_strangers(tmp_path):
     assert "19.33%" in ucm("replay", "-", "--capacity", "100%", stdin=trace.read_bytes()).out
 
 
+def test_a_write_budget_is_replayed_through_a_directory(tmp_path):
+    chains = [1000 + turn if turn % 5 else turn // 5 % 4 for turn in range(600)]
+    lines = [
+        json.dumps({"timestamp": turn * 60_000, "hash_ids": [chain * 8 + i for i in range(8)]})
+        for turn, chain in enumerate(chains)
+    ]
+    flags = [trace_of(tmp_path, "\n".join(lines).encode()), "--capacity", "100%", "--daily-writes"]
+    (ample,) = ucm("replay", *flags, "1000%", "--json").json["capacities"]
+    assert (ample["written_blocks"], ample["hit_ratio"]) == (484 * 8, 116 / 600)
+    (scarce,) = ucm("replay", *flags, "25%", "--json").json["capacities"]
+    assert scarce["written_blocks"] == pytest.approx(484 * 2, rel=0.06)
+    assert scarce["hit_ratio"] > 0.9 * ample["hit_ratio"]
+    assert "Written" in ucm("replay", *flags, "200blocks").out
+    assert "give from 128" in ucm("replay", *flags, "5blocks").err
+
+
 def test_a_block_hits_only_after_the_same_prefix(tmp_path):
     quoting = [[1, 7, 8], [2, 7, 8], [1, 9, 8], [2, 9, 8], [2, 7, 7]]
     trace = trace_of(tmp_path, json.dumps([{"hash_ids": ids} for ids in quoting]).encode())
@@ -127,6 +143,7 @@ def test_a_sample_estimates_a_capacity_that_is_too_large_to_replay():
         (["--capacity", "0%"], "holds no block"),
         (["--model", "/absent"], "cannot read /absent"),
         (["--plot", "curve.png"], "ends in .svg"),
+        (["--daily-writes", "25%"], "needs times"),
         (["--speed", "2"], "also give --url"),
     ],
 )

@@ -94,6 +94,17 @@ def snapshot(workspace):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in paths}
 
 
+def test_stat_shows_the_rate_of_writes_and_their_budget(workspace):
+    rig = Rig(workspace, posix_daily_write_gb="2TiB")
+    with rig.open():
+        rig.save(LLAMA, 3)
+    tiers = rig.ucm("stat", "--json").tiers
+    assert tiers["Posix"]["daily_write_bytes"] == pytest.approx(24 * 3 * RECORD_BYTES, rel=0.02)
+    assert tiers["Posix"]["daily_write_budget_bytes"] == 2 << 40
+    assert tiers["Cache"]["daily_write_bytes"] is None
+    assert "MiB a day, of 2.0 TiB allowed" in rig.ucm("stat").out
+
+
 def test_stat_counts_a_live_store_by_tier_and_model(rig):
     rig.save(LLAMA, 3, "meta/[bold]Llama\x1b[2J", "chat")
     rig.save(NAMELESS, 1)

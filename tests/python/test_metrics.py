@@ -79,6 +79,17 @@ def test_a_record_that_finds_no_room_counts_as_dropped(workspace):
     assert counts.now("dropped_records") == counts["failed_calls{Posix}"] == 1
 
 
+def test_a_record_past_the_write_budget_counts_as_declined_and_not_as_dropped(workspace):
+    counts, stored = Counts(), BLOCK + 4096
+    with opened(workspace, store_pipeline="Posix", posix_daily_write_gb="1MiB") as store:
+        for block in range(3):
+            store.dump(LAYOUT, *chain(block)).finish()
+        counts.wait_for("daily_write_bytes{Posix}", lambda rate: 23 < rate / stored <= 24)
+    assert counts["daily_write_budget_bytes{Posix}"] == 1 << 20
+    assert (counts["declined_records{Posix}"], counts["saved_bytes{Posix}"]) == (2, stored)
+    assert counts["dropped_records"] == counts["failed_calls{Posix}"] == 0
+
+
 def test_the_estimate_foretells_the_hits_of_other_capacities(workspace):
     def hit_ratio(store):
         draw, hits = random.Random(0), 0

@@ -23,26 +23,41 @@ class Row:
     lru_hit_ratio: float
     sampling: int
     holds_all: bool
+    written_blocks: int | None = None  # with a write budget
 
     @property
     def label(self) -> str:
         return f"{self.blocks:,}" if self.bytes is None else size_text(self.bytes)
 
 
-def _blocks(capacity: str, distinct: int, block_bytes: int | None) -> int:
-    text = capacity.strip()
+def _blocks(option: str, amount: str, distinct: float, block_bytes: int | None) -> int:
+    text = amount.strip()
     if share := re.fullmatch(rf"{NUMBER}\s*%", text):
         blocks = math.ceil(distinct * float(share[1]) / 100)
     elif count := re.fullmatch(r"(\d{1,18})\s*blocks?", text):
         blocks = int(count[1])
     elif not re.fullmatch(rf"{NUMBER}\s*[a-zA-Z]*[bB]", text):
-        raise CommandError(f"--capacity is {text!r:.60}: give one such as 5%, 64GiB or 2000blocks")
+        raise CommandError(f"{option} is {text!r:.60}: give one such as 5%, 64GiB or 2000blocks")
     elif block_bytes is None:
-        raise CommandError(f"--capacity {text} is in bytes: also give --model or --bytes-per-token")
+        raise CommandError(f"{option} {text} is in bytes: also give --model or --bytes-per-token")
     else:
-        blocks = parse_size("--capacity", text) // block_bytes
+        blocks = parse_size(option, text) // block_bytes
     if blocks < 1:
-        raise CommandError(f"--capacity {text} holds no block: give more")
+        raise CommandError(f"{option} {text} holds no block: give more")
+    return blocks
+
+
+def _daily_writes(amount: str, requests: Sequence[Request], block_bytes: int | None) -> int:
+    """In blocks. A share is of the rate at which the trace brings new ones."""
+    days = simulation.duration_days(requests)
+    if not days:
+        raise CommandError("--daily-writes needs times: give each request its own timestamp")
+    new_blocks = simulation.distinct_blocks(requests) / days
+    blocks = _blocks("--daily-writes", amount, new_blocks, block_bytes)
+    if not simulation.MIN_DAILY_WRITES <= blocks <= 10**12:
+        raise CommandError(
+            f"--daily-writes is {blocks:,} blocks: give from {simulation.MIN_DAILY_WRITES} to 10^12"
+        )
     return blocks
 
 
@@ -51,17 +66,26 @@ def measure_curve(
     capacities: Sequence[str],
     block_tokens: int,
     token_bytes: int | None,
+    daily_writes: str | None = None,
 ) -> list[Row]:
     """The last row is for a capacity that holds the whole trace."""
     distinct = simulation.distinct_blocks(requests)
     block_bytes = token_bytes and token_bytes * block_tokens
-    wanted = sorted({_blocks(each, distinct, block_bytes) for each in capacities})
+    wanted = sorted({_blocks("--capacity", each, distinct, block_bytes) for each in capacities})
     wanted, cap = [each for each in wanted if each < distinct], simulation.max_records()
-    with progress("Replaying", len(wanted) * len(requests)) as advance:
-        points = [simulation.estimate(requests, each, cap, advance) for each in wanted]
-    ceiling = simulation.max_hits(requests)
+    writes = 0 if daily_writes is None else _daily_writes(daily_writes, requests, block_bytes)
+    with progress("Replaying", (len(wanted) + bool(writes)) * len(requests)) as advance:
+        if writes:
+            *points, whole = (
+                simulation.estimate_directory(requests, each, writes, advance)
+                for each in (*wanted, distinct)
+            )
+        else:
+            points = [simulation.estimate(requests, each, cap, advance) for each in wanted]
+            ceiling = simulation.max_hits(requests)
+            whole = simulation.Point(distinct, ceiling, ceiling)
     by_capacity = {each.capacity: each for each in points if each.capacity < distinct}
-    by_capacity[distinct] = simulation.Point(distinct, ceiling, ceiling)
+    by_capacity[distinct] = whole
     references = sum(len(request.blocks) for request in requests)
     return [
         Row(
@@ -72,6 +96,7 @@ def measure_curve(
             lru_hit_ratio=point.lru_hits / references,
             sampling=point.sampling,
             holds_all=blocks == distinct,
+            written_blocks=point.writes,
         )
         for blocks, point in sorted(by_capacity.items())
     ]
@@ -79,13 +104,16 @@ def measure_curve(
 
 def print_curve(rows: Sequence[Row]) -> None:
     best, has_sizes = rows[-1], rows[-1].bytes is not None
+    has_writes = best.written_blocks is not None
+    most = max(row.hit_ratio for row in rows) or 1
     cells = [
         [
             "all" if row.holds_all else f"{row.blocks / best.blocks:.1%}",
             f"{row.blocks:,}",
             *[row.label] * has_sizes,
             *(f"{'~' * (row.sampling > 1)}{at:.2%}" for at in (row.hit_ratio, row.lru_hit_ratio)),
-            "#" * round(_BAR_COLUMNS * row.hit_ratio / (best.hit_ratio or 1)),
+            *[f"{row.written_blocks or 0:,}"] * has_writes,
+            "#" * round(_BAR_COLUMNS * row.hit_ratio / most),
         ]
         for row in rows
     ]
@@ -95,9 +123,12 @@ def print_curve(rows: Sequence[Row]) -> None:
         *["Size"] * has_sizes,
         "UCM hits",
         "LRU hits",
+        *["Written"] * has_writes,
         "UCM, of the most",
     ]
     print_table(headers, cells, [len(headers) - 1])
+    if has_writes:
+        say("LRU has no write budget.")
     if any(row.sampling > 1 for row in rows):
         say("~ is estimated from a sample of the blocks.")
 
@@ -105,7 +136,7 @@ def print_curve(rows: Sequence[Row]) -> None:
 def as_svg(rows: Sequence[Row]) -> str:
     left, right, top, bottom = 60, 600, 40, 310
     low, high = math.log(rows[0].blocks), math.log(rows[-1].blocks)
-    step = max(math.ceil(rows[-1].hit_ratio * 20), 1) / 100  # a whole percent, five to the top
+    step = max(math.ceil(rows[-1].lru_hit_ratio * 20), 1) / 100  # a whole percent, five to the top
 
     def x(row: Row) -> float:
         return left + (right - left) * (

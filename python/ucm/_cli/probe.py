@@ -70,7 +70,9 @@ def _alone(settings: Settings, tier: TierInfo, folders: Sequence[str], size: int
     kept = [
         (key, value)
         for key, value in settings
-        if key not in _PLACING_KEYS and (key.lower().startswith(own) or not is_third_party_key(key))
+        if key not in _PLACING_KEYS
+        and not key.endswith("_daily_write_gb")
+        and (key.lower().startswith(own) or not is_third_party_key(key))
     ]
     kept.append(("store_pipeline", tier.name))
     if tier.medium is Medium.POOL:

@@ -1,4 +1,4 @@
-"""A trace's hits through a real Cache of tiny records, and through LRU at the same capacity."""
+"""A trace's hits through a real tier of tiny records, and through LRU at the same capacity."""
 
 import math
 import time
@@ -12,12 +12,18 @@ import numpy as np
 from ucm._cli.trace import Request
 from ucm._cli.workspace import POOLS, Workspace, temporary_workspace
 from ucm._core import Blocks, Layout, Memory, Store, leading_successes
+from ucm._metrics import registry
+from ucm._metrics.catalogue import Kind
 from ucm._shared_memory import room_for_a_pool
 
 _BLOCK_BYTES = 64
 _MIN_BUDGET = 1 << 20
 _POOL_BYTES_PER_RECORD = 17 << 10
 _MAX_RECORDS = 1 << 16  # 1 GiB of pool
+_MAX_FILES = 1 << 18  # 2 GiB
+_FILE_BYTES = 8192
+_BUCKETS, _BUCKET_BYTES = 4096, 4096
+MIN_DAILY_WRITES = _MIN_BUDGET // _FILE_BYTES
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -27,10 +33,17 @@ class Point:
     hits: int
     lru_hits: int
     sampling: int = 1  # one block in this many was replayed
+    writes: int | None = None  # of blocks, to a directory
 
 
 def distinct_blocks(requests: Sequence[Request]) -> int:
     return len({block for request in requests for block in request.blocks})
+
+
+def duration_days(requests: Sequence[Request]) -> float:
+    """0 unless every request has a time."""
+    stamps = [request.milliseconds for request in requests if request.milliseconds is not None]
+    return (max(stamps) - min(stamps)) / 86_400_000 if len(stamps) == len(requests) else 0
 
 
 def max_hits(requests: Sequence[Request]) -> int:
@@ -101,19 +114,68 @@ def _fit_cache(workspace: Workspace, layout: Layout, records: int) -> tuple[int,
     return budget, capacity
 
 
+def _hits(store: Store, requests: Sequence[Request], advance: Callable[[], None]) -> int:
+    layout, hits = Layout([[_BLOCK_BYTES]]), 0
+    for request, used_at_ns in zip(requests, _times(requests), strict=True):
+        hits += _request(store, layout, request.blocks, used_at_ns) if request.blocks else 0
+        advance()
+    return hits
+
+
 def replay(
     requests: Sequence[Request], records: int, advance: Callable[[], None] = lambda: None
 ) -> Point:
     """Through a Cache of about this many records. LRU gets exactly as many as that has."""
-    layout = Layout([[_BLOCK_BYTES]])
-    hits = 0
     with temporary_workspace() as workspace:
-        budget, capacity = _fit_cache(workspace, layout, records)
+        budget, capacity = _fit_cache(workspace, Layout([[_BLOCK_BYTES]]), records)
         with closing(_open_cache(workspace, budget)) as store:
-            for request, used_at_ns in zip(requests, _times(requests), strict=True):
-                hits += _request(store, layout, request.blocks, used_at_ns) if request.blocks else 0
-                advance()
+            hits = _hits(store, requests, advance)
     return Point(capacity, hits, lru_hits(requests, capacity))
+
+
+def _saved_files() -> int:
+    counter = registry.series(Kind.COUNTER, "saved_bytes", "Posix")
+    assert counter is not None
+    return round(registry.read(counter, takes=False).values[0] / _FILE_BYTES)
+
+
+def replay_directory(
+    requests: Sequence[Request],
+    records: int,
+    daily_writes: float = 0,
+    advance: Callable[[], None] = lambda: None,
+) -> Point:
+    """Through a directory of about this many records, which may write `daily_writes` a day."""
+    buckets = _BUCKETS * -math.expm1(-records / _BUCKETS)  # that have a record
+    budget = max(round(records * _FILE_BYTES + buckets * _BUCKET_BYTES), _MIN_BUDGET)
+    holds_all = records >= distinct_blocks(requests)
+    with temporary_workspace() as workspace:
+        config = workspace.store_config(
+            store_pipeline="Posix",
+            storage_backends=str(workspace.pools),  # a disk would take ten times as long
+            posix_capacity_gb="0" if holds_all else f"{budget}B",
+            posix_daily_write_gb=f"{math.ceil(daily_writes * _FILE_BYTES)}B",
+            posix_data_trans_concurrency="1",
+        )
+        with closing(Store(config.items())) as store:
+            before = _saved_files()
+            hits = _hits(store, requests, advance)
+            writes = _saved_files() - before
+    return Point(records, hits, lru_hits(requests, records), writes=writes)
+
+
+def estimate_directory(
+    requests: Sequence[Request], records: int, daily_writes: float, advance: Callable[[], None]
+) -> Point:
+    """As `estimate` does for Cache."""
+    affordable = room_for_a_pool(POOLS) // 4 // (_FILE_BYTES + _BUCKET_BYTES)
+    sampling = math.ceil(records / max(min(affordable, _MAX_FILES), MIN_DAILY_WRITES))
+    writes = max(daily_writes / sampling, MIN_DAILY_WRITES) if daily_writes else 0
+    return _sampled(
+        requests,
+        sampling,
+        lambda sample: replay_directory(sample, math.ceil(records / sampling), writes, advance),
+    )
 
 
 def max_records() -> int:
@@ -125,21 +187,31 @@ def max_records() -> int:
 def estimate(
     requests: Sequence[Request], records: int, cap: int, advance: Callable[[], None] = lambda: None
 ) -> Point:
-    """Past `cap` records, replays a fixed share of the blocks through that share of the capacity.
-    Only the hits that eviction loses are scaled up: a block that all requests have is never lost,
-    so it cannot skew the result by falling in or out of the sample."""
+    """Past `cap` records, replays a share of the blocks through that share of the capacity."""
     sampling = math.ceil(records / cap)
+    return _sampled(
+        requests, sampling, lambda sample: replay(sample, records // sampling, advance=advance)
+    )
+
+
+def _sampled(
+    requests: Sequence[Request], sampling: int, run: Callable[[Sequence[Request]], Point]
+) -> Point:
+    """Only the hits that eviction loses are scaled up: a block that all requests have is never
+    lost, so it cannot skew the result by falling in or out of the sample."""
     if sampling == 1:
-        return replay(requests, records, advance=advance)
+        return run(requests)
     share = 2**64 // sampling
     sample = [
         replace(each, blocks=[block for block in each.blocks if block * _GOLDEN % 2**64 < share])
         for each in requests
     ]
-    point = replay(sample, records // sampling, advance=advance)
+    point = run(sample)
     ceiling, sampled_ceiling = max_hits(requests), max_hits(sample)
     hits, lru = (
         max(ceiling - (sampled_ceiling - found) * sampling, 0)
         for found in (point.hits, point.lru_hits)
     )
-    return Point(point.capacity * sampling, hits, lru, sampling)
+    return Point(
+        point.capacity * sampling, hits, lru, sampling, point.writes and point.writes * sampling
+    )

@@ -141,11 +141,14 @@ class StoreContents:
     def as_json(self, report: Report) -> dict[str, Any]:
         tier, found = report.tier, report.found
         is_counted = tier.state not in (State.UNLISTED, State.FAILED)
+        is_directory = tier.medium is Medium.DIRECTORY
         return {
             "tier": tier.name,
             "location": tier.location,
             "state": tier.state.name.lower(),
             "budget_bytes": tier.budget,
+            "daily_write_bytes": tier.daily_writes if is_directory and is_counted else None,
+            "daily_write_budget_bytes": tier.daily_write_budget if is_directory else None,
             "records": found.records if is_counted else None,
             "bytes": found.size if is_counted else None,
             "damaged": found.damaged if is_counted else None,

@@ -55,6 +55,8 @@ class TierInfo:
     budget: int | None  # 0 is unlimited
     failure: str
     origin: int  # of a directory's budget: an Origin, unless a newer UCM recorded it
+    daily_writes: int  # to a directory, at the last hour's rate
+    daily_write_budget: int  # 0 is unlimited
 
     @property
     def is_there(self) -> bool:
@@ -167,6 +169,8 @@ class Inspection:
                 None if tier.budget == _UNKNOWN_BUDGET else tier.budget,
                 os.fsdecode(tier.failure),
                 tier.origin,
+                tier.daily_writes,
+                tier.daily_write_budget,
             )
             for index, tier in enumerate(at.contents for at in itertools.takewhile(bool, pointers))
         ]

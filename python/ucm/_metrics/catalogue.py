@@ -96,10 +96,18 @@ CATALOGUE = {
         "Bytes used in Cache or a directory, by all engines that share it", "tier"
     ),
     "budget_bytes": _gauge("The tier's budget. 0 is unlimited", "tier"),
+    "daily_write_bytes": _gauge(
+        "Bytes a day that all its writers write to a directory, at the last hour's rate", "tier"
+    ),
+    "daily_write_budget_bytes": _gauge("The directory's write budget. 0 is unlimited", "tier"),
     "pinned_bytes": _gauge("Bytes of pinned prompts in Cache", is_schedulers=True),
     "failed_loads": _counter("Loads that failed or were cancelled, and so were recomputed"),
     "failed_save_blocks": _counter("Blocks that found no room, or whose save failed"),
     "dropped_records": _counter("Records that did not reach the last tier"),
+    "declined_records": _counter(
+        "Saves that a tier declined, to keep better records or its write budget. Not a fault",
+        "tier",
+    ),
     "damaged_records": _counter("Records that failed their checksum", "tier"),
     "failed_calls": _counter("Calls to a lower tier that failed", "tier"),
     "breaker_open": _gauge("Above 0 while the tier is out of service", "tier"),

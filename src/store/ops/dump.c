@@ -1,6 +1,7 @@
 #include "base/arguments.h"
 #include "base/error.h"
 #include "base/util.h"
+#include "store/admission.h"
 #include "store/ops/cells.h"
 #include "store/ops/hand_off.h"
 #include "store/partial_record.h"
@@ -12,7 +13,7 @@ static int reserve(const struct ucm_span *span, struct ucm_record_buffer *buffer
     struct ucm_task *task = span->task;
     struct ucm_store *store = task->store;
     if (store->cache) {
-        int rc = ucm_span_reserve_in_cache(span, buffer);
+        int rc = ucm_span_reserve_in_cache(span, ucm_dump_purpose(task), buffer);
         if (rc == 0 || rc == -EEXIST || !ucm_has_lower_storage(store))
             return rc;
     }
@@ -40,7 +41,11 @@ static int add_shards(const struct ucm_span *span, struct ucm_partial_record *pa
     const struct ucm_batch *batch = &span->task->batch;
     if (partial->finished)
         return 0;
-    int rc = partial->buffer.runs ? 0 : reserve(span, &partial->buffer);
+    int rc = partial->buffer.runs || partial->declined ? 0 : reserve(span, &partial->buffer);
+    if (rc == UCM_DECLINED || partial->declined) {
+        ucm_partial_record_decline(store, partial, batch->first_shard, batch->shard_count);
+        return 0;
+    }
     if (rc == -EEXIST) {
         partial->finished = true;
         ucm_partial_record_delist(store, partial);

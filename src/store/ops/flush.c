@@ -1,4 +1,5 @@
 #include "base/util.h"
+#include "store/touch_queue.h"
 #include "store/writeback.h"
 
 static bool has_earlier_dumps(const struct ucm_task *flush)
@@ -15,6 +16,7 @@ static bool has_earlier_dumps(const struct ucm_task *flush)
 static void run_flush(struct ucm_job *job)
 {
     struct ucm_task *task = UCM_CONTAINER(job, struct ucm_task, job);
+    ucm_touch_queue_post(task->store);
     int rc = ucm_task_check(task);
     while (rc == 0 && has_earlier_dumps(task))
         rc = ucm_task_pause(task);

@@ -68,13 +68,14 @@ static int find_or_reserve(struct ucm_span *span, struct ucm_record_buffer *buff
 {
     struct ucm_store *store = span->task->store;
     bool can_do_without = span->task->kind == UCM_TASK_LOAD;
+    bool is_pin = span->task->kind == UCM_TASK_PIN;
     for (int64_t deadline = ucm_now() + FETCH_TIMEOUT;;) {
         int rc = ucm_cache_acquire(store->cache, span->refs, buffer);
         if (rc == 0)
             return 1;
         if (rc == -ENOENT && store->lower_count > 0)
             rc = ucm_cache_reserve(store->cache, span->refs, ucm_span_shape(span).bytes,
-                                   UCM_FOR_FETCH, buffer);
+                                   UCM_FOR_FETCH | (is_pin ? 0 : UCM_MAY_DECLINE), buffer);
         bool worth_waiting = rc == -EEXIST || rc == -EBUSY || (rc == -EAGAIN && !can_do_without);
         if (!worth_waiting || (can_do_without && ucm_now() > deadline))
             return rc;

@@ -7,7 +7,7 @@
 static int offload(struct ucm_span *span, struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
-    int rc = ucm_span_reserve_in_cache(span, buffer);
+    int rc = ucm_span_reserve_in_cache(span, UCM_FOR_DUMP, buffer);
     if (rc < 0 || (rc = ucm_copy_and_seal(span, buffer, 0, NULL)) < 0)
         return rc;
     rc = ucm_cache_publish(store->cache, buffer, false);

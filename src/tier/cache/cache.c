@@ -63,6 +63,7 @@ static void raise_rank(struct ucm_pool *pool, uint32_t index, const struct ucm_r
     struct ucm_slot *slot = &pool->slots[index];
     if (ref->rank <= slot->rank && ref->level <= slot->level)
         return;
+    slot->is_passing = false;
     slot->rank = ref->rank > slot->rank ? ref->rank : slot->rank;
     slot->level = (uint8_t)ucm_max(ref->level, slot->level);
     ucm_pool_requeue(pool, index);
@@ -173,9 +174,12 @@ int ucm_cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref,
     return rc < 0 ? rc : make_buffer(tier, slot, unchecked, out);
 }
 
-/* -EINPROGRESS: the pool has yet to grow. */
-static int make_room(struct ucm_pool *pool, uint32_t extents)
+/* -EINPROGRESS: the pool has yet to grow. 1: it took a record that had a lease. */
+static int make_room(struct ucm_pool *pool, uint32_t extents, const struct ucm_record_ref *ref,
+                     bool may_decline)
 {
+    int64_t lease_ns = ucm_history_lease_ns(&pool->history, 0, &ref->key);
+    bool is_leased = false;
     const struct ucm_pool_header *header = pool->header;
     if (extents > header->usable)
         return -ENOSPC;
@@ -184,33 +188,38 @@ static int make_room(struct ucm_pool *pool, uint32_t extents)
             return -EINPROGRESS;
         if (ucm_pool_free_extents(pool) + header->evictable < extents)
             return ucm_pool_has_dirty(header) ? -EAGAIN : -ENOSPC;
-        remove_slot(pool, ucm_pool_next_victim(pool));
+        uint32_t victim = ucm_pool_next_victim(pool);
+        is_leased = ucm_lease_protects(lease_ns, pool->slots[victim].rank, ref->rank);
+        if (is_leased && may_decline)
+            return UCM_DECLINED;
+        remove_slot(pool, victim);
     }
-    return 0;
+    return is_leased;
 }
 
 static int64_t reserve_slot(struct ucm_pool *pool, const struct ucm_record_ref *ref, size_t bytes,
-                            enum ucm_purpose purpose)
+                            unsigned purpose)
 {
     uint32_t slot = find_unexpired(pool, &ref->key);
     if (slot != UCM_NO_SLOT && pool->slots[slot].state == UCM_SLOT_READY) {
         raise_rank(pool, slot, ref);
         return -EEXIST;
     }
-    if (slot != UCM_NO_SLOT && purpose == UCM_FOR_FETCH)
+    if (slot != UCM_NO_SLOT && purpose & UCM_FOR_FETCH)
         return -EBUSY;
-    int rc = make_room(pool, ucm_pool_extents_for(pool, bytes));
+    int rc = make_room(pool, ucm_pool_extents_for(pool, bytes), ref, purpose & UCM_MAY_DECLINE);
     if (rc < 0)
-        return rc;
+        return rc == UCM_DECLINED && purpose & UCM_FOR_FETCH ? -ENOSPC : rc;
     slot = ucm_pool_allocate(pool, ref, bytes);
+    pool->slots[slot].is_passing = rc > 0 && purpose & UCM_MAY_PASS;
     pin(pool, slot);
-    if (purpose == UCM_FOR_FETCH)
+    if (purpose & UCM_FOR_FETCH)
         ucm_pool_set_state(pool, slot, UCM_SLOT_FETCHING);
     return slot;
 }
 
 int ucm_cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
-                      enum ucm_purpose purpose, struct ucm_record_buffer *out)
+                      unsigned purpose, struct ucm_record_buffer *out)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
     for (;;) {
@@ -305,6 +314,16 @@ int ucm_cache_claim_dirty(struct ucm_tier *tier, struct ucm_record_ref *ref,
     return slot == UCM_NO_SLOT ? -ENOENT : make_buffer(tier, slot, false, out);
 }
 
+/* With a rank just below the lowest, it is evicted first but frees no room for a new lease. */
+static void end_passing(struct ucm_pool *pool, struct ucm_slot *slot)
+{
+    if (slot->is_passing && pool->header->evictable > 0) {
+        int64_t lowest = pool->slots[ucm_pool_next_victim(pool)].rank;
+        slot->rank = lowest > 0 && lowest <= slot->rank ? lowest - 1 : slot->rank;
+    }
+    slot->is_passing = false;
+}
+
 void ucm_cache_mark_clean(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool lost)
 {
     struct ucm_pool *pool = &as_cache(tier)->pool;
@@ -313,6 +332,7 @@ void ucm_cache_mark_clean(struct ucm_tier *tier, const struct ucm_record_buffer 
     pool->header->lost_writes += lost;
     pool->slots[buffer->slot].dirty = 0;
     pool->slots[buffer->slot].writer = 0;
+    end_passing(pool, &pool->slots[buffer->slot]);
     ucm_pool_requeue(pool, buffer->slot);
     ucm_pool_unlock(pool);
 }

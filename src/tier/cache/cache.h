@@ -10,7 +10,12 @@
 enum ucm_purpose {
     UCM_FOR_DUMP,  /* private until published, since it may stay partial for long */
     UCM_FOR_FETCH, /* announced, so that others wait instead of reading it too */
+    /* Either may be added, for when every record that could make room has a lease. */
+    UCM_MAY_DECLINE = 2,
+    UCM_MAY_PASS = 4, /* taken in for its writeback, and then the next to be evicted */
 };
+
+#define UCM_DECLINED (-EDQUOT)
 
 struct ucm_cache_state {
     uint64_t capacity_bytes, ready_bytes, used_bytes;
@@ -34,9 +39,10 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
 int ucm_cache_acquire(struct ucm_tier *tier, const struct ucm_record_ref *ref,
                       struct ucm_record_buffer *out);
 /* -EEXIST if it is there; -EBUSY if another fetches it; -EAGAIN if there will be room once
- * records are written back; -ENOSPC if not. */
+ * records are written back; -ENOSPC if not. A dump that is declined gets UCM_DECLINED, and a
+ * fetch -ENOSPC. */
 int ucm_cache_reserve(struct ucm_tier *tier, const struct ucm_record_ref *ref, size_t bytes,
-                      enum ucm_purpose purpose, struct ucm_record_buffer *out);
+                      unsigned purpose, struct ucm_record_buffer *out);
 /* Makes a reserved record visible. The buffer stays valid. -EEXIST if another copy came first. */
 int ucm_cache_publish(struct ucm_tier *tier, const struct ucm_record_buffer *buffer, bool dirty);
 /* Lets a buffer stay pinned after its transfer. -ENOSPC if held ones would pass half the pool. */
@@ -53,7 +59,7 @@ int ucm_cache_mark_dirty(struct ucm_tier *tier, const ucm_id *key);
 void ucm_cache_mark_checked(struct ucm_tier *tier, const struct ucm_record_buffer *buffer);
 /* Words that all its users share, zero at first, for the store's negative cache. */
 _Atomic uint64_t *ucm_cache_negative_cache(struct ucm_tier *tier, uint32_t *count);
-/* The history that all its users share. It evicts by the first bonus there. */
+/* The history that all its users share. It evicts by the first bonus and lease there. */
 const struct ucm_history *ucm_cache_history(struct ucm_tier *tier);
 
 /* Releases what dead processes held. Called a few times a second. */

@@ -14,7 +14,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#define UCM_POOL_LAYOUT 4 /* in the pool's name: raise it with any change to these structs */
+#define UCM_POOL_LAYOUT 5 /* in the pool's name: raise it with any change to these structs */
 #define UCM_POOL_MEMBERS 128
 #define UCM_POOL_MEMBER_WORDS (UCM_POOL_MEMBERS / 64)
 #define UCM_POOL_SEGMENT_BYTES (32 * UCM_MIB)
@@ -45,7 +45,8 @@ struct ucm_slot {
     uint8_t writer; /* the member that claimed it, plus one */
     uint8_t unchecked;
     uint8_t level;
-    uint8_t is_held; /* for a caller, and not only for a transfer; until its last pin ends */
+    uint8_t is_held;    /* for a caller, and not only for a transfer; until its last pin ends */
+    uint8_t is_passing; /* declined, and here only until it is written back */
 };
 _Static_assert(sizeof(struct ucm_slot) == 64, "layout changed: raise UCM_POOL_LAYOUT");
 

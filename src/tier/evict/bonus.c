@@ -25,11 +25,6 @@ struct model {
     double uses;
 };
 
-static double bin_start(unsigned bin)
-{
-    return bin < 4 ? bin : (double)((uint64_t)(4 + bin % 4) << (bin / 4 - 1) % 32);
-}
-
 static void build_model(const struct ucm_bonus *bonus, struct model *model)
 {
     model->uses = 0;
@@ -41,8 +36,8 @@ static void build_model(const struct ucm_bonus *bonus, struct model *model)
         for (unsigned bin = 0; bin < UCM_GAP_BINS; bin++) {
             hits[bin + 1] = hits[bin] + atomic_load(&bonus->returns[level][bin]);
             double waiting = uses - (hits[bin] + hits[bin + 1]) / 2;
-            held[bin + 1] =
-                held[bin] + (waiting > 0 ? waiting : 0) * (bin_start(bin + 1) - bin_start(bin));
+            held[bin + 1] = held[bin] + (waiting > 0 ? waiting : 0) *
+                                            (ucm_gap_bin_start(bin + 1) - ucm_gap_bin_start(bin));
         }
     }
 }
@@ -56,7 +51,8 @@ static double sum_at(double (*curves)[UCM_GAP_BINS + 1], double life, double uni
         if (age <= 0)
             continue;
         unsigned bin = ucm_gap_bin(age < UINT32_MAX ? (uint32_t)age : UINT32_MAX);
-        double within = (age - bin_start(bin)) / (bin_start(bin + 1) - bin_start(bin));
+        double within =
+            (age - ucm_gap_bin_start(bin)) / (ucm_gap_bin_start(bin + 1) - ucm_gap_bin_start(bin));
         sum += curves[level][bin] + within * (curves[level][bin + 1] - curves[level][bin]);
     }
     return sum;
@@ -86,15 +82,20 @@ static double best_unit_in_ticks(struct model *model, double room)
     return best;
 }
 
+static double hit_ratio(struct model *model, double room, double unit)
+{
+    double hits = expected_hits(model, room, unit);
+    return hits < model->uses ? hits / model->uses : model->uses > 0;
+}
+
 double ucm_bonus_hit_ratio(const struct ucm_bonus *bonus, double room)
 {
     struct model model;
     build_model(bonus, &model);
-    double hits = expected_hits(&model, room, best_unit_in_ticks(&model, room));
-    return hits < model.uses ? hits / model.uses : model.uses > 0;
+    return hit_ratio(&model, room, best_unit_in_ticks(&model, room));
 }
 
-static void fade(_Atomic uint32_t *counts, size_t count)
+void ucm_fade(_Atomic uint32_t *counts, size_t count)
 {
     for (_Atomic uint32_t *each = counts; each < counts + count; each++)
         atomic_store_explicit(each, (uint32_t)((uint64_t)atomic_load(each) * 3 / 4),
@@ -104,6 +105,11 @@ static void fade(_Atomic uint32_t *counts, size_t count)
 static uint64_t period_for(uint64_t ticks)
 {
     return ucm_min(ucm_max(ticks, SHORTEST_PERIOD), LONGEST_PERIOD);
+}
+
+uint64_t ucm_bonus_memory(const struct ucm_bonus *bonus)
+{
+    return MEMORY_IN_PERIODS * period_for(atomic_load(&bonus->period));
 }
 
 bool ucm_bonus_is_due(struct ucm_bonus *bonus, uint32_t tick)
@@ -124,20 +130,22 @@ static uint64_t measure_tick(struct ucm_bonus *bonus, uint32_t ticks, uint64_t n
     return known;
 }
 
-void ucm_bonus_tune(struct ucm_bonus *bonus, uint32_t tick, int64_t now_ns, uint64_t room)
+double ucm_bonus_tune(struct ucm_bonus *bonus, uint32_t tick, int64_t now_ns, uint64_t room)
 {
     uint32_t ticks = tick - atomic_exchange(&bonus->tuned_tick, tick);
-    uint64_t tick_ns = measure_tick(bonus, ticks, (uint64_t)now_ns), period = period_for(room / 4);
-    atomic_store(&bonus->period, (uint32_t)period);
+    uint64_t tick_ns = measure_tick(bonus, ticks, (uint64_t)now_ns);
+    atomic_store(&bonus->period, (uint32_t)period_for(room / 4));
 
     struct model model;
     build_model(bonus, &model);
-    double unit_ns = room ? best_unit_in_ticks(&model, (double)room) * (double)tick_ns : 0;
+    double unit = room ? best_unit_in_ticks(&model, (double)room) : 0;
+    double unit_ns = unit * (double)tick_ns;
     atomic_store(&bonus->unit_ns, unit_ns < LARGEST_UNIT ? (uint64_t)unit_ns : LARGEST_UNIT);
 
-    if (model.uses > (double)(MEMORY_IN_PERIODS * period)) {
-        fade(bonus->uses, UCM_LEVELS);
+    if (model.uses > (double)ucm_bonus_memory(bonus)) {
+        ucm_fade(bonus->uses, UCM_LEVELS);
         for (unsigned level = 0; level < UCM_LEVELS; level++)
-            fade(bonus->returns[level], UCM_GAP_BINS);
+            ucm_fade(bonus->returns[level], UCM_GAP_BINS);
     }
+    return room ? hit_ratio(&model, (double)room, unit) : 0;
 }

@@ -13,6 +13,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 
 #define UCM_GAP_BINS 124 /* four for each doubling of a 32-bit gap */
 
@@ -41,11 +42,22 @@ static inline unsigned ucm_gap_bin(uint32_t ticks)
     return 4 * shift + (ticks >> shift);
 }
 
+static inline double ucm_gap_bin_start(unsigned bin)
+{
+    return bin < 4 ? bin : (double)((uint64_t)(4 + bin % 4) << (bin / 4 - 1) % 32);
+}
+
+/* Takes a quarter off each, so that recent uses weigh more. */
+void ucm_fade(_Atomic uint32_t *counts, size_t count);
+/* The number of uses past which counts fade. */
+uint64_t ucm_bonus_memory(const struct ucm_bonus *bonus);
+
 /* The share of recent uses that would have hit with room for this many records. */
 double ucm_bonus_hit_ratio(const struct ucm_bonus *bonus, double room);
 
 bool ucm_bonus_is_due(struct ucm_bonus *bonus, uint32_t tick);
-/* `room` is the number of records that the tier can hold; 0 if there is no telling, or no limit. */
-void ucm_bonus_tune(struct ucm_bonus *bonus, uint32_t tick, int64_t now_ns, uint64_t room);
+/* `room` is the number of records that the tier can hold; 0 if there is no telling, or no limit.
+ * Returns the hit ratio that it expects. */
+double ucm_bonus_tune(struct ucm_bonus *bonus, uint32_t tick, int64_t now_ns, uint64_t room);
 
 #endif

@@ -8,15 +8,17 @@
 
 #include "base/util.h"
 #include "config/config.h"
-#include "tier/evict/bonus.h"
+#include "tier/evict/lease.h"
+#include "tier/evict/reuse.h"
 #include "ucm/tier.h"
 
 #define UCM_HISTORY_WAYS 4
-#define UCM_HISTORY_MAX_SETS 262144 /* 24 MiB */
+#define UCM_HISTORY_MAX_SETS 262144 /* 28 MiB */
 
 struct ucm_history_set {
     _Atomic uint64_t entries[UCM_HISTORY_WAYS];
     _Atomic int64_t used_at_ns[UCM_HISTORY_WAYS];
+    _Atomic uint32_t marks[UCM_HISTORY_WAYS];
 };
 
 /* An entry is 32 bits of a block's id and the 32 of its last use's tick. */
@@ -26,7 +28,9 @@ struct ucm_block_set {
 
 struct ucm_history_memory {
     _Atomic uint32_t tick, block_tick;
-    struct ucm_bonus bonuses[UCM_MAX_TIERS];    /* by place in the pipeline */
+    struct ucm_bonus bonuses[UCM_MAX_TIERS]; /* by place in the pipeline */
+    struct ucm_lease leases[UCM_MAX_TIERS];
+    struct ucm_reuse reuse;
     _Alignas(64) struct ucm_history_set sets[]; /* and after them, as many sets of blocks */
 };
 
@@ -55,9 +59,16 @@ struct ucm_chain {
     int64_t used_at_ns;
 };
 
-/* Counts a use for the first `tiers` bonuses, and gives each ref its level: never a lower one than
+/* Counts a use for the first `tiers` tiers, and gives each ref its level: never a lower one than
  * a record behind it has. Returns the tick. */
 uint32_t ucm_history_use(const struct ucm_history *history, const struct ucm_chain *chain,
                          enum ucm_counting counting, size_t tiers);
+/* The chance in 255ths that a record is used again, as of its last use. */
+uint8_t ucm_history_chance(const struct ucm_history *history, const ucm_id *key);
+/* The lease in a tier that this record has to respect, if it is new there. */
+int64_t ucm_history_lease_ns(const struct ucm_history *history, size_t tier, const ucm_id *key);
+/* Chooses a tier's bonus or lease. `room` is as for ucm_bonus_tune. */
+void ucm_history_tune(const struct ucm_history *history, size_t tier, uint32_t tick, int64_t now_ns,
+                      uint64_t room);
 
 #endif

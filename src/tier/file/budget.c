@@ -1,6 +1,9 @@
 /* Writers charge the ledger ahead of their writes. Past the budget, one of them scans the directory
  * and evicts down to 0.9 of it; past 1.1, writes wait briefly and are then dropped. The same
- * happens near the floor of free space, and at it. */
+ * happens near the floor of free space, and at it.
+ *
+ * A scan spares the records that have a lease, unless the budget forces them out. Once it has
+ * spared any, a full directory declines new records until some of those leases have run out. */
 #include "tier/file/budget.h"
 
 #include "base/clock.h"
@@ -9,6 +12,7 @@
 #include "base/sys.h"
 #include "base/thread_pool.h"
 #include "base/util.h"
+#include "tier/evict/lease.h"
 #include "tier/file/dir_scan.h"
 
 #include <stdlib.h>
@@ -16,6 +20,7 @@
 
 #define MAX_CREDIT (64 * UCM_MIB)
 #define REMOVALS_PER_REPORT 64
+#define LEAST_SCAN_SHARE 50 /* of the budget, whose leases run out before another scan */
 #define SCAN_PERIOD (600 * UCM_SECOND)
 #define TIMEOUT (2 * UCM_SECOND)
 #define HIGHEST_FLOOR (8 * UCM_GIB)
@@ -31,6 +36,9 @@ struct ucm_budget {
     _Atomic uint64_t credit;  /* charged but not yet written: most writes skip the ledger */
     _Atomic uint64_t wanted;  /* by the write that last found no room, until it does */
     _Atomic int64_t last_scan, next_watch;
+    _Atomic int64_t offered_rank, lease_ns; /* of the latest offer */
+    _Atomic int64_t leased_rank;            /* as last seen in the ledger */
+    struct ucm_write_budget writes;
     atomic_bool scan_posted, closing;
     struct ucm_thread_pool *scanner;
     struct ucm_job scan, watch;
@@ -130,8 +138,10 @@ static int begin(struct ucm_budget *budget, struct ucm_ledger *ledger)
 
 static int commit(struct ucm_budget *budget, struct ucm_ledger *ledger)
 {
+    ucm_write_budget_report(&budget->writes, &ledger->writes);
     int rc = ucm_ledger_commit(ledger);
     if (rc == 0) {
+        atomic_store(&budget->leased_rank, ledger->writes.leased_rank);
         atomic_store(&budget->limit_is_new, false);
         atomic_store(&budget->limit, ledger->entry.budget);
         atomic_store(&budget->origin, ledger->entry.origin);
@@ -171,6 +181,40 @@ static bool evict(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan, uint
     return adjust(budget, removed - reported, 0, used) == 0 && removed > 0;
 }
 
+/* Lowers `excess` to what has no lease, but not below `least`. If that spares any record, returns
+ * the rank whose lease must run out before another scan is worth its cost; or else 0. */
+static int64_t spare_leased(struct ucm_budget *budget, const struct ucm_dir_scan *dir_scan,
+                            uint64_t least, uint64_t *excess)
+{
+    int64_t now = atomic_load(&budget->offered_rank), lease_ns = atomic_load(&budget->lease_ns);
+    uint64_t bytes = 0;
+    uint32_t nth = 0;
+    for (; nth < dir_scan->count && bytes < *excess; nth++) {
+        int64_t rank = ucm_dir_scan_order(dir_scan, nth);
+        bool has_old_bonus = rank > dir_scan->now + UCM_CLOCK_TOLERANCE;
+        if (bytes >= least && !has_old_bonus && ucm_lease_protects(lease_ns, rank, now))
+            break;
+        bytes += ucm_dir_scan_bytes(dir_scan, nth);
+    }
+    if (nth == dir_scan->count || bytes >= *excess)
+        return 0;
+    *excess = bytes;
+    uint64_t enough = bytes + atomic_load(&budget->limit) / LEAST_SCAN_SHARE;
+    while ((bytes += ucm_dir_scan_bytes(dir_scan, nth)) < enough && nth + 1 < dir_scan->count &&
+           ucm_dir_scan_order(dir_scan, nth + 1) <= now)
+        nth++;
+    return ucm_dir_scan_order(dir_scan, nth);
+}
+
+static void record_leased_rank(struct ucm_budget *budget, int64_t rank)
+{
+    struct ucm_ledger ledger;
+    if (rank != atomic_load(&budget->leased_rank) && begin(budget, &ledger) == 0) {
+        ledger.writes.leased_rank = rank;
+        commit(budget, &ledger);
+    }
+}
+
 /* True if there is still more to evict. */
 static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
 {
@@ -190,6 +234,8 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
     uint64_t total = dir_scan->total_bytes, excess = 0;
     if (limit > 0 && used + wanted > limit / 20 * 19)
         excess = total - ucm_min(total, target);
+    uint64_t over = used + wanted - ucm_min(used + wanted, limit);
+    record_leased_rank(budget, spare_leased(budget, dir_scan, over, &excess));
     if (excess > limit && atomic_load(&budget->origin) == UCM_ORIGIN_SETTING)
         UCM_WARN_LIMITED(
             "%s holds %.2f GiB, but a config has set its budget to %.2f GiB: evicting. "
@@ -224,7 +270,9 @@ static void run_scan(struct ucm_job *job)
 {
     struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, scan);
     atomic_store(&budget->scan_posted, false);
-    scan(budget);
+    uint64_t used;
+    if (scan(budget) == -EAGAIN && atomic_load(&budget->leased_rank) != 0)
+        adjust(budget, 0, 0, &used); /* a writer that declines has no other way to hear of room */
 }
 
 static void run_watch(struct ucm_job *job)
@@ -236,14 +284,22 @@ static void run_watch(struct ucm_job *job)
         if (shortfall(measure_margin(budget->directory), 0) > 0)
             period = BACKOFF_WATCH_PERIOD;
     }
+    uint64_t used;
+    if (atomic_load(&budget->writes.unreported) > 0)
+        adjust(budget, 0, 0, &used);
     atomic_store(&budget->next_watch, ucm_now() + period);
+}
+
+static void watch_if_due(struct ucm_budget *budget, int64_t now)
+{
+    int64_t due = atomic_load(&budget->next_watch);
+    if (now >= due && atomic_compare_exchange_strong(&budget->next_watch, &due, INT64_MAX))
+        ucm_thread_pool_post(budget->scanner, UCM_PRIORITY_NORMAL, &budget->watch);
 }
 
 void ucm_budget_maintain(struct ucm_budget *budget)
 {
-    int64_t due = atomic_load(&budget->next_watch);
-    if (ucm_now() >= due && atomic_compare_exchange_strong(&budget->next_watch, &due, INT64_MAX))
-        ucm_thread_pool_post(budget->scanner, UCM_PRIORITY_NORMAL, &budget->watch);
+    watch_if_due(budget, ucm_now());
 }
 
 void ucm_budget_scan_soon(struct ucm_budget *budget)
@@ -261,6 +317,35 @@ uint64_t ucm_budget_limit(const struct ucm_budget *budget)
 uint64_t ucm_budget_used(const struct ucm_budget *budget)
 {
     return atomic_load(&budget->used);
+}
+
+const struct ucm_write_budget *ucm_budget_writes(const struct ucm_budget *budget)
+{
+    return &budget->writes;
+}
+
+static bool is_full_of_leases(const struct ucm_budget *budget, uint64_t bytes)
+{
+    uint64_t limit = ucm_budget_limit(budget);
+    return atomic_load(&budget->leased_rank) != 0 && limit > 0 &&
+           atomic_load(&budget->used) + bytes + UCM_BUCKET_BYTES > limit;
+}
+
+bool ucm_budget_admits(struct ucm_budget *budget, struct ucm_offer offer)
+{
+    atomic_store(&budget->offered_rank, offer.rank);
+    atomic_store(&budget->lease_ns, offer.lease_ns);
+    if (!ucm_write_budget_admits(&budget->writes, offer.rank, offer.chance))
+        return false;
+    if (offer.lease_ns == 0 || !is_full_of_leases(budget, offer.bytes))
+        return true;
+    int64_t leased_rank = atomic_load(&budget->leased_rank);
+    bool has_clock_stepped_back = leased_rank > offer.rank + offer.lease_ns + UCM_CLOCK_TOLERANCE;
+    if (ucm_lease_protects(offer.lease_ns, leased_rank, offer.rank) && !has_clock_stepped_back)
+        return false;
+    ucm_budget_scan_soon(budget);
+    ucm_thread_pool_drain(budget->scanner, ucm_now() + TIMEOUT);
+    return !is_full_of_leases(budget, offer.bytes);
 }
 
 static bool spend_credit(struct ucm_budget *budget, uint64_t bytes)
@@ -283,6 +368,7 @@ static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
     uint64_t limit = ledger.entry.budget ? ledger.entry.budget : UINT64_MAX / 2;
     uint64_t cost = bytes + UCM_BUCKET_BYTES,
              credit = ucm_min(ucm_min(limit / 1024, margin.floor / 64), MAX_CREDIT);
+    credit = ucm_min(credit, ucm_write_budget_credit(&budget->writes));
     uint64_t used = ledger.entry.used + cost + credit;
     bool fits = cost <= limit && used <= limit + limit / 10 &&
                 margin.floor + cost + credit <= margin.free_bytes;
@@ -290,6 +376,7 @@ static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
     int sized = fits ? UCM_SYS(ftruncate, fd, (off_t)bytes) : 0;
     if (fits && sized == 0) {
         ledger.entry.used = used;
+        atomic_fetch_add(&budget->writes.unreported, bytes);
         /* With the lock too, or a scan that finds the file could make room for it a second time. */
         atomic_compare_exchange_strong(&budget->wanted, &(uint64_t){cost}, 0);
     }
@@ -315,9 +402,11 @@ static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
 int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes)
 {
     for (int64_t deadline = ucm_now() + TIMEOUT;; ucm_sleep(2 * UCM_MILLISECOND)) {
-        int rc = spend_credit(budget, bytes + UCM_BUCKET_BYTES)
-                     ? UCM_SYS(ftruncate, fd, (off_t)bytes)
-                     : charge_ledger(budget, fd, bytes);
+        if (spend_credit(budget, bytes + UCM_BUCKET_BYTES)) {
+            atomic_fetch_add(&budget->writes.unreported, bytes);
+            return UCM_SYS(ftruncate, fd, (off_t)bytes);
+        }
+        int rc = charge_ledger(budget, fd, bytes);
         if (rc != -EAGAIN)
             return rc;
         if (ucm_now() > deadline)
@@ -335,13 +424,15 @@ int ucm_budget_record(struct ucm_budget *budget, struct ucm_ledger_entry *entry)
     return commit(budget, &ledger);
 }
 
-int ucm_budget_open(const struct ucm_directory *directory, uint64_t capacity,
+int ucm_budget_open(const struct ucm_directory *directory, const struct ucm_disk_config *disk,
                     const cpu_set_t *cores, struct ucm_budget **out)
 {
+    uint64_t capacity = disk->capacity;
     struct ucm_budget *budget = UCM_SYS_POINTER(calloc, 1, sizeof *budget);
     if (!budget)
         return UCM_OUT_OF_MEMORY();
     budget->directory = directory;
+    budget->writes.daily_bytes = disk->daily_writes;
     budget->scan.run = run_scan;
     budget->watch.run = run_watch;
     atomic_store(&budget->limit, capacity);
@@ -371,6 +462,8 @@ int ucm_budget_resize(const struct ucm_directory *directory, uint64_t capacity)
 
 bool ucm_budget_close(struct ucm_budget *budget)
 {
+    if (atomic_load(&budget->writes.unreported) > 0)
+        watch_if_due(budget, INT64_MAX - 1);
     /* A scan that is nearly done may finish, so that a short run leaves the directory in budget. */
     ucm_thread_pool_drain(budget->scanner, ucm_now() + TIMEOUT / 4);
     atomic_store(&budget->closing, true);

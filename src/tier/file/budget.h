@@ -2,12 +2,20 @@
 #ifndef UCM_TIER_FILE_BUDGET_H
 #define UCM_TIER_FILE_BUDGET_H
 
-#include "tier/file/ledger.h"
+#include "tier/file/write_budget.h"
 
 struct ucm_budget;
 
+/* A record that the directory may decline. */
+struct ucm_offer {
+    int64_t rank; /* with no bonus */
+    int64_t lease_ns;
+    uint64_t bytes;
+    uint8_t chance; /* of another use, in 255ths */
+};
+
 /* Touches no file. `directory` must outlive the budget. */
-int ucm_budget_open(const struct ucm_directory *directory, uint64_t capacity,
+int ucm_budget_open(const struct ucm_directory *directory, const struct ucm_disk_config *disk,
                     const cpu_set_t *cores, struct ucm_budget **out);
 /* Records the capacity in the directory, unless it is UCM_DERIVED and one is there already, or it
  * would lower or lift one that an operator set. Gives the ledger's entry. If this fails, the first
@@ -24,10 +32,17 @@ uint64_t ucm_budget_limit(const struct ucm_budget *budget);
 /* The same for the bytes in use. */
 uint64_t ucm_budget_used(const struct ucm_budget *budget);
 
+const struct ucm_write_budget *ucm_budget_writes(const struct ucm_budget *budget);
+
+/* Whether to write a record, whose rank is by the server's clock. It may wait briefly for a scan.
+ */
+bool ucm_budget_admits(struct ucm_budget *budget, struct ucm_offer offer);
+
 /* Counts, evicts and clears orphaned files in the background. */
 void ucm_budget_scan_soon(struct ucm_budget *budget);
 
-/* Watches the disk's free space in the background. Call it a few times a second. */
+/* Watches the disk's free space, and reports writes, in the background. Call it a few times a
+ * second. */
 void ucm_budget_maintain(struct ucm_budget *budget);
 
 /* Charges for an empty file and gives it its full size, so that a scan counts all of it. -EDQUOT if

@@ -40,7 +40,19 @@ int64_t ucm_file_order(const struct stat *file, int64_t now);
 /* Fails rather than count too little. -ECANCELED once `should_continue` says no. */
 int ucm_dir_scan_run(struct ucm_dir_scan *scan, const struct ucm_directory *directory,
                      bool (*should_continue)(void *state), void *state);
-/* Removes the candidate that is the nth lowest, and returns the bytes that this freed. On a
+
+/* Of the candidate that is the nth lowest. */
+static inline int64_t ucm_dir_scan_order(const struct ucm_dir_scan *scan, uint32_t nth)
+{
+    return -scan->nodes[scan->items[nth]].order;
+}
+
+static inline uint64_t ucm_dir_scan_bytes(const struct ucm_dir_scan *scan, uint32_t nth)
+{
+    return scan->candidates[scan->items[nth]].bytes;
+}
+
+/* Removes that candidate, and returns the bytes that this freed. On a
  * shared mount, one that another host has used since it was ranked stays. */
 uint64_t ucm_dir_scan_evict(struct ucm_dir_scan *scan, uint32_t nth);
 

@@ -90,11 +90,29 @@ int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *e
     return intact && in_range ? 0 : -EBADMSG;
 }
 
-static int read_entry(int fd, struct ucm_ledger_entry *entry)
+struct contents {
+    struct ucm_ledger_entry entry;
+    struct ucm_ledger_writes writes;
+};
+
+static uint32_t checksum_of_writes(const struct ucm_ledger_writes *writes)
 {
-    uint8_t bytes[sizeof *entry];
-    int got = UCM_SYS(pread, fd, bytes, sizeof bytes, 0);
-    return got < 0 ? got : ucm_ledger_parse(bytes, (size_t)got, entry);
+    return ucm_crc32c(0, writes, offsetof(struct ucm_ledger_writes, checksum));
+}
+
+static bool are_intact(const struct ucm_ledger_writes *writes)
+{
+    return writes->checksum == checksum_of_writes(writes) &&
+           (uint64_t)writes->paid_until <= 2 * MAX_BYTES;
+}
+
+static int read_entry(int fd, struct ucm_ledger_entry *entry, struct ucm_ledger_writes *writes)
+{
+    struct contents found = {0};
+    int got = UCM_SYS(pread, fd, &found, sizeof found, 0);
+    if (writes)
+        *writes = are_intact(&found.writes) ? found.writes : (struct ucm_ledger_writes){0};
+    return got < 0 ? got : ucm_ledger_parse(&found, (size_t)got, entry);
 }
 
 int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger)
@@ -104,7 +122,7 @@ int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *l
         return rc;
     if (directory->is_shared) /* some mounts keep a file's pages from one open to the next */
         (void)UCM_SYS_CODE(posix_fadvise, ledger->lock.fd, 0, 0, POSIX_FADV_DONTNEED);
-    rc = read_entry(ledger->lock.fd, &ledger->entry);
+    rc = read_entry(ledger->lock.fd, &ledger->entry, &ledger->writes);
     if (rc == -EBADMSG) {
         ledger->entry = (struct ucm_ledger_entry){.magic = MAGIC, .budget = UCM_DERIVED};
         rc = ucm_random(&ledger->entry.store_id, sizeof(ucm_id));
@@ -117,21 +135,24 @@ int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *l
 int ucm_ledger_commit(struct ucm_ledger *ledger)
 {
     ledger->entry.checksum = checksum_of(&ledger->entry);
-    int rc = UCM_SYS(pwrite, ledger->lock.fd, &ledger->entry, sizeof ledger->entry, 0);
+    ledger->writes.checksum = checksum_of_writes(&ledger->writes);
+    struct contents contents = {ledger->entry, ledger->writes};
+    int rc = UCM_SYS(pwrite, ledger->lock.fd, &contents, sizeof contents, 0);
     ucm_ledger_unlock(&ledger->lock);
     if (rc < 0)
         return rc;
-    return rc == sizeof ledger->entry ? 0 : -ENOSPC;
+    return rc == sizeof contents ? 0 : -ENOSPC;
 }
 
-int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry)
+int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry,
+                    struct ucm_ledger_writes *writes)
 {
     struct ucm_path path;
     ledger_path(directory, &path);
     int fd = UCM_SYS(open, path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
         return fd;
-    int rc = read_entry(fd, entry);
+    int rc = read_entry(fd, entry, writes);
     ucm_close(fd);
     return rc;
 }

@@ -22,6 +22,16 @@ struct ucm_ledger_entry {
 };
 _Static_assert(sizeof(struct ucm_ledger_entry) == 48, "a stored format");
 
+/* Follows the entry, where a writer that does not know of it leaves it alone. Zeros will do. */
+struct ucm_ledger_writes {
+    int64_t paid_until;  /* write_budget.h */
+    int64_t leased_rank; /* about the lowest, if the last scan spared records for their leases */
+    int64_t hour;        /* since 1970 */
+    uint64_t this_hour, last_hour; /* bytes written */
+    uint32_t unused, checksum;
+};
+_Static_assert(sizeof(struct ucm_ledger_writes) == 48, "a stored format");
+
 /* One process at a time has the ledger's entry, and one the right to scan and evict. */
 struct ucm_ledger_lock {
     int fd;
@@ -31,6 +41,7 @@ struct ucm_ledger_lock {
 struct ucm_ledger {
     struct ucm_ledger_lock lock;
     struct ucm_ledger_entry entry;
+    struct ucm_ledger_writes writes;
 };
 
 /* -EBADMSG unless the bytes begin with an intact entry. */
@@ -40,8 +51,9 @@ int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *e
 int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger);
 /* Writes it back and unlocks it. */
 int ucm_ledger_commit(struct ucm_ledger *ledger);
-/* For a directory that cannot be written. */
-int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry);
+/* For a directory that cannot be written. `writes` may be NULL. */
+int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry,
+                    struct ucm_ledger_writes *writes);
 
 /* The lock for scanning and evicting; -EAGAIN if another has it. Its lockfile needs renewing. */
 int ucm_ledger_lock_scan(const struct ucm_directory *directory, struct ucm_ledger_lock *scan_lock);

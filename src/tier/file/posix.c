@@ -69,6 +69,18 @@ static void posix_maintain(struct ucm_tier *tier)
     const char *name = ucm_tier_kind_name(posix->kind);
     ucm_update_metric(UCM_GAUGE, "used_bytes", name, (double)ucm_budget_used(posix->budget));
     ucm_update_metric(UCM_GAUGE, "budget_bytes", name, (double)ucm_budget_limit(posix->budget));
+    const struct ucm_write_budget *writes = ucm_budget_writes(posix->budget);
+    ucm_update_metric(UCM_GAUGE, "daily_write_bytes", name, (double)ucm_write_budget_rate(writes));
+    ucm_update_metric(UCM_GAUGE, "daily_write_budget_bytes", name, (double)writes->daily_bytes);
+}
+
+bool ucm_posix_admits(struct ucm_tier *tier, struct ucm_offer offer)
+{
+    struct posix *posix = as_posix(tier);
+    if (tier->read_only)
+        return true;
+    offer.rank += atomic_load(&posix->clock.offset); /* to ask for it could hang */
+    return ucm_budget_admits(posix->budget, offer);
 }
 
 /* Without O_NONBLOCK, a FIFO in a record's place would hold the thread for ever. */
@@ -254,7 +266,7 @@ static void posix_close(struct ucm_tier *tier)
 static int do_without_ledger(struct posix *posix, int cause, struct ucm_ledger_entry *entry)
 {
     const char *name = ucm_tier_kind_name(posix->kind), *root = posix->directory.roots[0];
-    bool buckets[UCM_FAN_OUT], has_ledger = ucm_ledger_peek(&posix->directory, entry) == 0;
+    bool buckets[UCM_FAN_OUT], has_ledger = ucm_ledger_peek(&posix->directory, entry, NULL) == 0;
     if (!has_ledger)
         entry->store_id = (ucm_id){{0}};
     if (!ucm_is_config_error(cause)) {
@@ -354,7 +366,7 @@ int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, str
         rc = ucm_usrbio_open(&posix->usrbio, &posix->directory,
                              config->timeout_ms * UCM_MILLISECOND);
     if (rc == 0)
-        rc = ucm_budget_open(&posix->directory, disk->capacity, &config->cores, &posix->budget);
+        rc = ucm_budget_open(&posix->directory, disk, &config->cores, &posix->budget);
     if (rc == 0)
         rc = ucm_index_open(&posix->directory, &config->cores, &posix->index);
     if (rc == 0)

@@ -15,7 +15,7 @@ from ucm._cli.users_server import UsersServer
 
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 _LATE_SECONDS = 1
-_OFFLINE_ONLY = ("capacities", "bytes_per_token", "plot")
+_OFFLINE_ONLY = ("capacities", "daily_writes", "bytes_per_token", "plot")
 _LIVE_ONLY = ("speed", "concurrency", "max_output", "seed", "api_key")
 
 
@@ -31,6 +31,7 @@ def _offline(
     capacities: Sequence[str],
     block_tokens: int,
     token_bytes: int | None,
+    daily_writes: str | None,
     plot: Path | None,
     as_json: bool,
 ) -> None:
@@ -41,7 +42,7 @@ def _offline(
             f"--plot is {plot}: give a name that ends in .svg, in a folder that exists"
         )
     rows = curve.measure_curve(
-        requests, capacities or curve.DEFAULT_CAPACITIES, block_tokens, token_bytes
+        requests, capacities or curve.DEFAULT_CAPACITIES, block_tokens, token_bytes, daily_writes
     )
     references = sum(len(request.blocks) for request in requests)
     if as_json:
@@ -110,6 +111,10 @@ def replay(
             "--capacity", metavar="AMOUNT", help="Such as 5%, 64GiB or 2000blocks. May be repeated."
         ),
     ] = None,
+    daily_writes: Annotated[
+        str | None,
+        typer.Option(metavar="AMOUNT", help="A directory's write budget, such as 25% or 20TB."),
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="A folder or hub id, for sizes; with --url, as served."),
@@ -152,7 +157,7 @@ def replay(
     requests = read_trace(trace)[:limit]
     if url is None:
         token_bytes = kv_size.bytes_per_token(model, bytes_per_token)
-        _offline(requests, capacities or (), block_tokens, token_bytes, plot, as_json)
+        _offline(requests, capacities or (), block_tokens, token_bytes, daily_writes, plot, as_json)
     else:
         pace = Pace(block_tokens, speed, concurrency, max_output, seed)
         raise typer.Exit(_live(UsersServer(url, api_key, model), requests, pace, as_json))

@@ -31,6 +31,10 @@ def _summary(report: "Report") -> str:
 def _print(contents: "StoreContents", report: "Report") -> None:
     say(f"{report.tier.name} {report.tier.location}".rstrip(), "bold")
     say(_summary(report))
+    rate, limit = report.tier.daily_writes, report.tier.daily_write_budget
+    if rate or limit:
+        allowed = f", of {size_text(limit)} allowed" if limit else ""
+        say(f"Writes in the last hour come to {size_text(rate)} a day{allowed}")
     rows = [
         (
             contents.name_of(totals.namespace),
