@@ -29,9 +29,9 @@ from bench.store.kv_buffer import SHAPES
 
 
 def _replay(options: Options) -> list[Figure]:
-    if options.trace is None:
+    if not options.traces:
         return [Figure("Hits against LRU", "not run", detail="name a trace with --trace")]
-    return trace_replay.measure(options.trace) + trace_replay.measure_estimate(options.trace)
+    return [figure for trace in options.traces for figure in trace_replay.measure_all(trace)]
 
 
 SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
@@ -108,7 +108,13 @@ def _parse() -> argparse.Namespace:
         help="for the first token",
     )
     add("--repeats", type=_count, default=1, help="of an engine's restarts, rounds and turns")
-    add("--trace", type=Path, help="requests to replay, as `ucm replay` takes them")
+    add(
+        "--trace",
+        type=Path,
+        action="append",
+        default=[],
+        help="requests to replay, as `ucm replay` takes them",
+    )
     add(
         "--text",
         type=Path,
@@ -146,7 +152,7 @@ def _measure(section: str, arguments: argparse.Namespace) -> bool:
         settings=arguments.set,
         prompts=arguments.prompts,
         repeats=arguments.repeats,
-        trace=arguments.trace,
+        traces=arguments.trace,
         texts=arguments.text,
         pairs=arguments.pairs,
     )

@@ -13,6 +13,6 @@ class Options:
     settings: Sequence[tuple[str, str]]
     prompts: int
     repeats: int
-    trace: Path | None
+    traces: list[Path]
     texts: Sequence[Path]
     pairs: Sequence[Path]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench.common.figures import Figure, markdown_table
-from ucm._cli.simulation import distinct_blocks, replay
+from ucm._cli.simulation import distinct_blocks, duration_days, max_hits, replay, replay_directory
 from ucm._cli.trace import TraceError, read_trace
 from ucm._metrics import registry
 from ucm._metrics.catalogue import Kind
@@ -16,6 +16,33 @@ from ucm._metrics.catalogue import Kind
 _PERCENTS = (1, 2, 5, 10, 25, 50, 100)
 _ESTIMATED_AT_PERCENT = 4
 _FACTORS = ("0.5", "1", "2", "4")
+_DIRECTORY_AT_PERCENT = 2
+_SHARE_OF_WRITES = 0.25
+# Percentages of hits for the two public traces, by the start of the file's name. All but the first
+# three for agents are half a point under those of 0.2.0.
+_LEAST_HITS = {
+    "agent_trace": {1: 14, 2: 26, 5: 53, 10: 74.04, 25: 92.95, 50: 94.43, 100: 95.06},
+    "conversation_trace": {
+        1: 10.15,
+        2: 13.79,
+        5: 20.91,
+        10: 28.47,
+        25: 34.85,
+        50: 35.81,
+        100: 35.52,
+    },
+}
+_LEAST_HITS_ON_BUDGET = {"conversation_trace": 21}
+
+
+def _name(trace: Path) -> str:
+    return trace.name.partition(".")[0]
+
+
+def _hits_figure(name: str, percent: float, least: float | None, detail: str = "") -> Figure:
+    if least is None:
+        return Figure(name, f"{percent:.2f}%", detail=detail)
+    return Figure(name, f"{percent:.2f}%", "", f">= {least}", percent >= least, detail)
 
 
 def measure(
@@ -31,18 +58,44 @@ def measure(
         point = replay(requests, max(distinct * percent // 100, 1))
         hits, lru = point.hits, point.lru_hits
         points = 100 * (hits - lru) / references
-        name = f"Hits against LRU, {trace.stem} at {percent}% capacity"
+        name = f"Hits against LRU, {_name(trace)} at {percent}% capacity"
         detail = f"{hits / references:.2%} / {lru / references:.2%}"
         figures.append(Figure(name, f"{points:+.2f} points", "", ">= -0.5", points >= -0.5, detail))
         if percent == 2 and lru:
             figures.append(
                 Figure(name, f"{hits / lru:.2f}", "", ">= 1.7", hits >= 1.7 * lru, detail)
             )
+        if not wall_clock and (least := _LEAST_HITS.get(_name(trace), {}).get(percent)):
+            name = f"Hits, {_name(trace)} at {percent}% capacity"
+            figures.append(_hits_figure(name, 100 * hits / references, least))
     return figures
 
 
+def measure_directory(trace: Path) -> list[Figure]:
+    """A small directory, and then an unlimited one that gets a share of the writes."""
+    requests = read_trace(trace)
+    references = sum(len(request.blocks) for request in requests)
+    distinct, days = distinct_blocks(requests), duration_days(requests)
+    point = replay_directory(requests, max(distinct * _DIRECTORY_AT_PERCENT // 100, 1))
+    name = f"Hits in a directory, {_name(trace)} at {_DIRECTORY_AT_PERCENT}% capacity"
+    figures = [_hits_figure(name, 100 * point.hits / references, None)]
+    if not days:
+        return figures
+    # A budget lends up to half an hour's writes, so it is lowered until the trace keeps to them.
+    allowed = distinct * _SHARE_OF_WRITES
+    daily = allowed / days
+    while (writes := (point := replay_directory(requests, distinct, daily)).writes or 0) > allowed:
+        daily *= 0.995 * allowed / writes
+    name = f"Hits with {_SHARE_OF_WRITES:.0%} of the writes and no limit of size, {_name(trace)}"
+    detail = f"{writes / distinct:.1%} written; {max_hits(requests) / references:.2%} with all"
+    least = _LEAST_HITS_ON_BUDGET.get(_name(trace))
+    return [*figures, _hits_figure(name, 100 * point.hits / references, least, detail)]
+
+
 def measure_estimate(trace: Path) -> list[Figure]:
-    """Cache's estimated hit ratio at the trace's end, minus the second half's actual one."""
+    """Cache's estimated hit ratio at the trace's end, minus the second half's actual one.
+
+    The two can only agree for a trace whose load holds up until its end."""
     requests = read_trace(trace)
     first, second = requests[: len(requests) // 2], requests[len(requests) // 2 :]
     references = sum(len(request.blocks) for request in second)
@@ -53,9 +106,11 @@ def measure_estimate(trace: Path) -> list[Figure]:
     for factor, estimate in estimates.items():
         capacity = round(records * float(factor))
         actual = (replay(requests, capacity).hits - replay(first, capacity).hits) / references
-        name = f"Estimated hits at {factor} times a capacity of {_ESTIMATED_AT_PERCENT}%, less true"
-        error = f"{100 * (estimate - actual):+.1f} points"
-        figures.append(Figure(name, error, detail=f"{estimate:.1%} - {actual:.1%}"))
+        name = f"Estimated less true hits, {_name(trace)} at {factor} x {_ESTIMATED_AT_PERCENT}%"
+        error, detail = 100 * (estimate - actual), f"{estimate:.1%} - {actual:.1%}"
+        figures.append(
+            Figure(name, f"{error:+.1f} points", "", "within 2", abs(error) <= 2, detail)
+        )
     return figures
 
 
@@ -63,6 +118,10 @@ def _estimate(factor: str) -> float:
     gauge = registry.series(Kind.GAUGE, "estimated_hit_ratio", f"Cache,{factor}")
     assert gauge is not None
     return registry.read(gauge, takes=False).values[0]
+
+
+def measure_all(trace: Path) -> list[Figure]:
+    return measure(trace) + measure_estimate(trace) + measure_directory(trace)
 
 
 def main() -> None:
