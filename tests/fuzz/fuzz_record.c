@@ -29,7 +29,7 @@ static ucm_layout *take_layout(struct input *input)
     for (uint32_t shard = 0; shard < spec.shard_count; shard++) {
         uint64_t bits = take(input, 2);
         shapes[shard] = (struct ucm_shard_shape){(bits + 1) % 4, bits & 4 ? 2 : 1,
-                                                 16 * (2 + bits / 8 % 4), 16 * (bits / 32 % 2)};
+                                                 (uint16_t)(32 + (bits & 48)), bits & 8 ? 16 : 0};
         segments[shard] = 1;
         bytes[shard] = (40 - bits / 64 % 32) * 2 * shapes[shard].heads * shapes[shard].channels +
                        (bits >> 13 == 7);
