@@ -1,40 +1,12 @@
 """These tests drive vLLM's real engine core and scheduler, with scripted workers under them.
 
-They need a process of their own, because they give vLLM a platform of their own. It has none of the
-CPU platform's limits, such as no asynchronous scheduling, and it suits any build of vLLM.
+They need a process of their own, because they give vLLM a platform of their own.
 """
 
-import os
+import harness.scripted_platform  # noqa: F401  # isort: skip
 
 import pytest
-
-os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")
-
-import vllm.platforms
-
-
-class ScriptedPlatform(vllm.platforms.Platform):
-    _enum = vllm.platforms.PlatformEnum.OOT
-    device_name = device_type = "cpu"
-
-    @classmethod
-    def import_kernels(cls):
-        """There are none."""
-
-    @classmethod
-    def support_hybrid_kv_cache(cls):
-        return True
-
-    @classmethod
-    def get_device_name(cls, device_id=0):
-        return "scripted"
-
-    @classmethod
-    def get_device_total_memory(cls, device_id=0):
-        return 1 << 30
-
-
-vllm.platforms._current_platform = ScriptedPlatform()
+import vllm
 
 
 def pytest_report_header():

@@ -1,16 +1,14 @@
 """Each kind of model as vLLM's planner sees it: a spec for each layer's cache."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import MappingProxyType
 
 import torch
-from vllm import ModelRegistry
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from harness.scripted_platform import write_model
 from tests.scheduler.script import VOCABULARY
 
 BLOCK, HEADS = 4, 2
@@ -122,39 +120,6 @@ def _state_spec(layer, vllm_config):
     return kv.MambaSpec(**page, mamba_cache_mode=cache.mamba_cache_mode, **drafts)
 
 
-class ScriptedForCausalLM(torch.nn.Module):
-    """Never built: vLLM only inspects its signatures."""
-
-    supports_pp = supports_lora = True
-    packed_modules_mapping = embedding_modules = MappingProxyType({})
-
-    def __init__(self, vllm_config, prefix=""): ...
-
-    def embed_input_ids(self, input_ids): ...
-
-    def make_empty_intermediate_tensors(self, batch_size, dtype, device): ...
-
-    def forward(self, input_ids, positions, intermediate_tensors=None): ...
-
-    def compute_logits(self, hidden_states): ...
-
-
-for _name in ("ScriptedForCausalLM", "EagleScriptedForCausalLM"):
-    ModelRegistry.register_model(_name, ScriptedForCausalLM)
-
-
 def model_folder(root, layers):
     folder = root / f"model-{layers}"
-    folder.mkdir(exist_ok=True)
-    config = {
-        "architectures": ["ScriptedForCausalLM"],
-        "model_type": "llama",
-        "num_hidden_layers": layers,
-        "num_attention_heads": 4,
-        "num_key_value_heads": HEADS,
-        "hidden_size": 16,
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": 512,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    return str(folder)
+    return write_model(folder, layers=layers, heads=HEADS, vocabulary=VOCABULARY, positions=512)
