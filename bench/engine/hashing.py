@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from bench.common.environments import OURS, PEERS, UPSTREAM, Remote
-from bench.common.figures import UCM, UCM_AGAIN, Figure, speed_figure
+from bench.common.figures import UCM, UCM_AGAIN, Figure, ratio_figure, speed_figure
 from bench.common.options import Options
 from bench.common.trials import interleave
 
@@ -124,3 +124,22 @@ def _figure(ours: Remote, peers: Remote, block_tokens: int, rounds: int) -> Figu
 def measure(options: Options) -> list[Figure]:
     with closing(Remote(OURS, Hashers)) as ours, closing(Remote(PEERS, Hashers)) as peers:
         return [_figure(ours, peers, tokens, 5 * options.rounds) for tokens in _BLOCK_TOKENS]
+
+
+def _hash_media(items: int) -> float:
+    """The seconds for each thousand items. An item has two blocks."""
+    from ucm._ids import Extra, ExtraKind, as_words, block_ids
+
+    tokens = as_words([0] * 32 * items)
+    extras = [Extra(ExtraKind.MEDIA, b"%100d" % n, 32 * n) for n in range(items)]
+    started = time.thread_time()
+    block_ids(bytes(16), tokens, 16, extras=extras)
+    return (time.thread_time() - started) * 1000 / items
+
+
+def measure_media(options: Options) -> list[Figure]:
+    sizes = {"many": 10_000, "few": 1000, "few again": 1000}
+    trials = {name: functools.partial(_hash_media, items) for name, items in sizes.items()}
+    many, few, again = interleave(trials, options.rounds).values()
+    name = "Hash a media item among 10,000, over one among 1,000"
+    return [ratio_figure(name, many, few, control=(again, few), most=1.2)]

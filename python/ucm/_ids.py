@@ -87,13 +87,15 @@ def block_ids(
     if not 0 < block_tokens < 2**32:
         raise BadInputError(f"a block cannot hold {block_tokens} tokens")
     words = tokens if isinstance(tokens, array) and tokens.typecode == "I" else as_words(tokens)
+    here = range(first_token, first_token + len(words))
+    extras = [each for each in extras if each.token in here or not isinstance(each.data, bytes)]
     prompt = _native.Prompt(
         size=ctypes.sizeof(_native.Prompt),
         parent=_native.as_id(parent),
         first_token=first_token,
         tokens=words.buffer_info()[0],
         token_count=len(words),
-        extras=(_native.Extra * len(extras))(*map(_native_extra, extras)),
+        extras=(_native.Extra * len(extras))(*map(_native_extra, extras)) if extras else None,
         extra_count=len(extras),
         block_tokens=block_tokens,
         lookahead=lookahead,

@@ -66,6 +66,22 @@ static void extras_differ_by_kind_place_and_row(void **state)
     assert_int_equal(shared_blocks(prompt_with(&rows), prompt_with(&late)), 3);
 }
 
+static void extras_count_in_their_order_within_a_block_and_in_any_across_blocks(void **state)
+{
+    (void)state;
+    struct ucm_extra rows = {UCM_EXTRA_EMBEDDINGS, 1, 3, "abcdef", 6};
+    struct ucm_extra early = {UCM_EXTRA_MEDIA, 0, 9, "x", 1};
+    struct ucm_extra late = {UCM_EXTRA_MEDIA, 0, 13, "y", 1};
+    struct ucm_extra beyond = {UCM_EXTRA_MEDIA, 0, UINT64_MAX, "z", 1};
+    struct ucm_prompt a = prompt_with((struct ucm_extra[]){rows, early, late});
+    struct ucm_prompt b = prompt_with((struct ucm_extra[]){late, beyond, rows, early});
+    struct ucm_prompt c = prompt_with((struct ucm_extra[]){early, rows, late});
+    a.extra_count = c.extra_count = 3;
+    b.extra_count = 4;
+    assert_int_equal(shared_blocks(a, b), BLOCKS);
+    assert_int_equal(shared_blocks(a, c), 2);
+}
+
 static void a_chain_can_be_continued(void **state)
 {
     (void)state;
@@ -111,6 +127,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_token_changes_its_block_and_all_after_it),
         cmocka_unit_test(extras_differ_by_kind_place_and_row),
+        cmocka_unit_test(extras_count_in_their_order_within_a_block_and_in_any_across_blocks),
         cmocka_unit_test(a_chain_can_be_continued),
         cmocka_unit_test(fields_cannot_run_into_each_other),
         cmocka_unit_test(bad_arguments_are_errors),
