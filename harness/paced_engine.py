@@ -133,6 +133,15 @@ class PacedEngine:
         self.core.post_step(executed)
         return time.thread_time() - started
 
+    def run(self, steps: int) -> None:
+        for _ in range(steps):
+            self.step()
+
+    def empty_own_cache(self) -> None:
+        """vLLM's own call for that wants no request running."""
+        pool = self.core.scheduler.kv_cache_manager.block_pool
+        pool.evict_blocks({block.block_id for block in pool.blocks if not block.ref_cnt})
+
     def drain(self) -> None:
         while self.core.scheduler.has_requests() or self.core.batch_queue:
             self.step()

@@ -66,7 +66,7 @@ class _OnStream:
         return self._transfer.results()
 
 
-class _Output(Future[Any]):
+class LazyOutput(Future[Any]):
     """As vLLM's own for one GPU, it does its work on the thread that asks for it."""
 
     def __init__(self, get: Callable[[], Any]) -> None:
@@ -141,7 +141,7 @@ class PacedWorker:
             calls.handle_preemptions(step)
         if not step.total_num_scheduled_tokens:
             empty = calls.no_forward(step)
-            return _Output(lambda: empty)
+            return LazyOutput(lambda: empty)
         calls.pre_forward(step)
         number, output = self.stream.launch(), self._sample(step)
         calls.finish_forward()
@@ -154,7 +154,7 @@ class PacedWorker:
                 take_results(output)
             return output
 
-        return _Output(get_output)
+        return LazyOutput(get_output)
 
     def _sample(self, step: Any) -> Any:
         left = self._to_prefill

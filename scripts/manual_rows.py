@@ -178,7 +178,7 @@ CONNECTOR = (
     Row(
         "recompute_if_faster",
         "[Computes the part of a hit](../internals/request.md#load-or-recompute) that would "
-        "take longer to load from a lower tier. With `false`, UCM always loads",
+        "take longer to load. With `false`, UCM always loads",
     ),
     Row(
         "persist_token_threshold",

@@ -17,13 +17,12 @@ class Rig:
     def __init__(self, tiers=("Cache", "Posix")):
         self.now = 1000.0
         self.tiers = tiers
-        self.policy = Policy(tiers, RECORD, lambda: self.now)
+        self.policy = Policy(tiers, RECORD, 2, lambda: self.now)
 
     def step(self, chunk, seconds, decodes=0):
-        number = self.policy.prefill.begin_step([chunk], len(chunk) + decodes)
+        self.policy.steps.begin([chunk], len(chunk) + decodes)
         self.now += seconds
-        if number is not None:
-            self.policy.prefill.end_step(number)
+        self.policy.steps.end()
 
     def warm(self):
         """TOKENS then take about four seconds."""
@@ -75,12 +74,25 @@ def test_prefill_is_predicted_far_along_despite_a_warm_up_noise_and_small_steps(
 
 def test_a_step_that_was_planned_while_another_ran_is_timed_from_that_ones_end():
     rig = Rig()
-    numbers = [rig.policy.prefill.begin_step([range(1000)], 1000) for _ in range(5)]
-    for number in numbers:
+    rig.policy.steps.begin([range(1000)], 1000)
+    for _ in range(5):
+        rig.policy.steps.begin([range(1000)], 1000)
         rig.now += 1
-        rig.policy.prefill.end_step(number)
-        rig.policy.prefill.end_step(number)  # another rank's report
+        rig.policy.steps.end()
     assert rig.prefill(0, 1000) == pytest.approx(1)
+
+
+def test_a_hit_in_cache_is_computed_only_if_long_steps_would_cost_more_than_all_then_lose():
+    def loaded(rig, tokens, requests):
+        wait = rig.policy.wait_for_steps(requests)
+        return rig.policy.choose(rig.offer(tokens, cached=tokens), wait=wait).end
+
+    rig = Rig().warm()  # two steps take as long as 2,048 tokens
+    assert [loaded(rig, tokens, 2) for tokens in (512, 2048)] == [0, 2048]
+    assert loaded(rig, 512, 8) == 512
+    rig.step(range(0), 0.008, decodes=2)
+    rig.step(range(1024), 1024 * TOKEN_SECONDS)
+    assert loaded(rig, RECORD, 2) == RECORD
 
 
 def test_an_untried_tier_is_loaded_from_but_must_keep_pace_with_the_engine():

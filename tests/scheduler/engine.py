@@ -6,7 +6,6 @@ import pickle
 import random
 import time
 from collections import Counter, defaultdict, deque
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.request import Request
 from vllm.v1.serial_utils import run_method
 
+from harness.paced_worker import LazyOutput
 from tests.scheduler import models
 from tests.scheduler.late_path import LatePath
 from tests.scheduler.script import Script
@@ -49,6 +49,7 @@ NO_EXTRAS = Extras({}, {})
 def _executor_class(engine):
     class ScriptedExecutor(Executor):
         supports_pp = True
+        _unread = ()  # the latest step's outputs
 
         def _init_executor(self):
             ranks = range(self.parallel_config.world_size)
@@ -63,9 +64,15 @@ def _executor_class(engine):
             # A wrong token is the larger, and one rank's wrong KV is enough for it.
             sampled = zip(*(output.sampled_token_ids for output in outputs), strict=True)
             outputs[0].sampled_token_ids = list(map(max, sampled))
-            self._output = Future()
-            self._output.set_result(self.kv_output_aggregator.aggregate(outputs))
+            if self._unread and not scheduler_output.has_sync_kv_loads:
+                for worker, *pair in zip(engine.workers, self._unread, outputs, strict=True):
+                    worker.report_early(*pair)
+            self._unread, self._output = outputs, LazyOutput(lambda: self._read(outputs))
             return self._output
+
+        def _read(self, outputs):
+            self._unread = () if outputs is self._unread else self._unread
+            return self.kv_output_aggregator.aggregate(outputs)
 
         def sample_tokens(self, grammar_output, non_block=False):
             return self._output
@@ -140,6 +147,7 @@ class Engine:
         self.registered = registered
         self.chance = random.Random(seed)
         self.delays, self.load_failures, self.save_failures = (0, 0), 0, 0
+        self.instant_loads = 0  # the share that lands as it starts
         self.drops_ordinary_saves = False
         self.before_load, self.after_save = lambda: None, lambda group: None
         self.graph_mode, self.unhooked, self.may_read_early = CUDAGraphMode.FULL, set(), False

@@ -73,7 +73,10 @@ class LatePath:
 
         _spoil(caches, block_ids)
         self._engine.before_load()
-        return self._late(work)
+        transfer, share_instant = self._late(work), self._engine.instant_loads
+        if share_instant and self._engine.chance.random() < share_instant:
+            transfer.wait()
+        return transfer
 
     def dump(self, share, blocks, block_ids):
         def work(cancelled):

@@ -47,7 +47,6 @@ LEFT_AT_DEFAULT = {
     "supports_checkpoint": "a restored process would hold a dead member's place in the pool",
     "supports_divergent_local_hybrid_hits": "a load starts where every group's own hit ends",
     "supports_lookahead_block_hashes": "ids cover the lookahead too",
-    "supports_transfer_polling": "asking for results also ends a layerwise pass",
     "update_state_after_alloc_for_range": NO_RANGES,
 }
 

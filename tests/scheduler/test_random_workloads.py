@@ -49,6 +49,12 @@ CASES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _short_prompts_count_as_long(monkeypatch):
+    monkeypatch.setattr("ucm._prefix.scheduler.scheduler._LONG_TOKENS", 16)
+    monkeypatch.setattr("ucm._prefix.scheduler.scheduler._HEAD_TOKENS", 8)
+
+
 def new_prompt(chance, engine, earlier):
     """Whole repeats, next turns, shared prefixes and fresh prompts."""
     stem = []
@@ -73,6 +79,7 @@ def damage(chance, workspace):
 def live_one_life(engine, chance, workspace, earlier):
     engine.delays = (0, chance.choice([0, 2, 12]))
     engine.load_failures = engine.save_failures = 0.06
+    engine.instant_loads = 0.2
     for _ in range(EVENTS):
         event = chance.random()
         if event < 0.25 and len(engine.live) < 6:
@@ -149,7 +156,7 @@ def test_the_invariants_hold_with_loads_by_layer(setup):
 def test_the_invariants_hold_wherever_hits_are_cut_and_loads_given_up(model, monkeypatch, ucm_log):
     chance = random.Random(model)
 
-    def choose(_policy, offer, starts_now=True):
+    def choose(_policy, offer, **_):
         return LoadDecision(int(chance.choice([*offer.ends[-3:], offer.start, offer.ends[-1]])))
 
     monkeypatch.setattr(LoadCost, "is_in_cache", lambda *_: False)

@@ -74,7 +74,7 @@ def test_layers_are_dense_or_reuse_a_selection_across_a_pipeline(start):
 def test_an_offloaded_request_holds_only_windows_slots_and_summaries_until_its_end(start, end):
     engine = start(OFFLOADED)
     name = offload(engine)
-    engine.step_until(lambda: not engine.ucm.has_pending_push_work())
+    engine.step_until(lambda: not engine.ucm._side.scheduler.saves.are_under_way())
     assert engine.blocks_in_use() == 6 + 1 + 2  # with the newest block, and the summaries
     assert engine.ucm._side.scheduler._store.stats().cache_pinned_records >= 13
     if end == "abort":
@@ -177,7 +177,7 @@ def test_blocks_are_not_offloaded_in_the_step_that_fills_them(start, by_layer):
     name = engine.add(LONG, 40, priority=1)
     engine.step()
     engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
-    engine.step_until(lambda: not engine.ucm.has_pending_push_work())
+    engine.step_until(lambda: not engine.ucm._side.scheduler.saves.are_under_way())
     assert engine.core.reset_prefix_cache(reset_running_requests=True)
     engine.scheduler.set_pause_state(PauseState.UNPAUSED)
     engine.workers[0].sleep()

@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 from vllm.model_executor.layers import attention
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.worker.gpu import kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.scheduler import models
@@ -208,15 +209,8 @@ class ScriptedWorker:
         saves_late = self.config.speculative_config and step.num_scheduled_tokens
         if not saves_late:
             connector.wait_for_save()
-        results = connector.get_transfer_results(step.finished_req_ids)
-        transfers = KVConnectorOutput(
-            finished_sending=results.finished_sending,
-            finished_recving=results.finished_recving,
-            failed_recving=results.failed_recving,
-            invalid_block_ids=connector.get_block_ids_with_load_errors(),
-            kv_connector_stats=connector.get_kv_connector_stats(),
-            kv_connector_worker_meta=connector.build_connector_worker_meta(),
-        )
+        transfers = self._poll(step.finished_req_ids)
+        transfers.kv_connector_stats = connector.get_kv_connector_stats()
         if saves_late and self._is_last_stage:
             connector.wait_for_save()
         connector.clear_connector_metadata()
@@ -227,6 +221,29 @@ class ScriptedWorker:
             sampled_token_ids=sampled,
             kv_connector_output=transfers,
             **(rows if rows.keys() <= ModelRunnerOutput.__annotations__.keys() else {}),
+        )
+
+    def report_early(self, earlier, output):
+        """From 0.35 on, an unread output takes a later step's results, and a poll's."""
+        polls = hasattr(KVConnectorBase_V1, "supports_transfer_polling")
+        if (
+            polls
+            and self.connector.supports_transfer_polling
+            and self.config.parallel_config.pipeline_parallel_size == 1
+        ):
+            for results in (output.kv_connector_output, self._poll(set())):
+                kv_connector._merge_transfer_results(earlier.kv_connector_output, results)
+            stats = output.kv_connector_output.kv_connector_stats
+            output.kv_connector_output = KVConnectorOutput(kv_connector_stats=stats)
+
+    def _poll(self, finished_requests):
+        results = self.connector.get_transfer_results(finished_requests)
+        return KVConnectorOutput(
+            finished_sending=results.finished_sending,
+            finished_recving=results.finished_recving,
+            failed_recving=results.failed_recving,
+            invalid_block_ids=self.connector.get_block_ids_with_load_errors(),
+            kv_connector_worker_meta=self.connector.build_connector_worker_meta(),
         )
 
     def _first_head(self, layer):

@@ -29,7 +29,7 @@ MISS_REASONS = {
     "evicted": "An earlier request had these tokens, but their KV is evicted or not yet saved",
     "fork": "An earlier request had them, but no record ended where the two part. Now one does",
     "tail": "They do not fill a block, or are the last token, which is always computed",
-    "slower_to_load": "They are stored, but their tier is slower than computing",
+    "slower_to_load": "They are stored, but loading them would take longer than computing",
     "no_state": "No window or recurrent state is stored at their end. One is saved now",
     "tier_down": "A tier was out of service",
     "lookup_timeout": "A tier did not answer within `lookup_timeout_ms`",

@@ -59,7 +59,7 @@ class Geometry:
         # Saves and hits end at its multiples.
         self.step_tokens = math.lcm(*sizes, *(group.block_tokens for group in unstored))
         kinds = {group.kind for group in groups}
-        self.has_states = Kind.STATE in kinds
+        self.has_full, self.has_states = Kind.FULL in kinds, Kind.STATE in kinds
         # A state may turn up at any step, and the other groups' records must end there too.
         steps = 1 if self.has_states else chunk_tokens // self.step_tokens
         max_steps = MAX_RECORD_BLOCKS * min(sizes) // self.step_tokens
@@ -95,8 +95,10 @@ class Geometry:
     def cut(self, chain: Blocks, group: Group, first: int, end: int) -> Blocks:
         """A run of the group's blocks, each named by the last id within it."""
         stride = group.block_tokens // self.id_tokens
-        ids = np.frombuffer(chain.ids, f"V{ID_BYTES}")[(first + 1) * stride - 1 : end * stride]
-        return Blocks(ids[::stride].tobytes(), first, chain.used_at_ns, chain.namespace)
+        ids = chain.ids[((first + 1) * stride - 1) * ID_BYTES : end * stride * ID_BYTES]
+        if stride > 1:
+            ids = np.frombuffer(ids, f"V{ID_BYTES}")[::stride].tobytes()
+        return Blocks(ids, first, chain.used_at_ns, chain.namespace)
 
     def useful_runs(self, group: Group, first: int, end: int) -> list[range]:
         """The records among these blocks that a hit could need. A window that is shorter than

@@ -55,7 +55,7 @@ class Plan:
     # Unless the scheduler holds their blocks, saves must end within the step, and are not reported.
     blocks_are_held: bool = True
     engine_is_idle: bool = False
-    timed_step: int | None = None  # comes back in the step's report
+    takes_metrics: bool = True
     # Files that a worker may read in this step. The saves count if none has changed since its time.
     adapter_files: dict[Path, int] = field(default_factory=dict)
     hosts_to_hash: frozenset[str] = frozenset()  # whose workers report their weights' digest
@@ -86,7 +86,6 @@ class Report:
     hand_offs: list[bool] = field(default_factory=list)  # whether each reached the last tier
     failed_loads: list[FailedLoad] = field(default_factory=list)
     timings: dict[str, Timing] = field(default_factory=dict)  # by request
-    timed_step: int | None = None
     weights_digests: dict[str, bytes] = field(default_factory=dict)  # by host; empty if unknown
     sparse_report: object = None
     blend_report: object = None

@@ -89,19 +89,18 @@ class Pages:
         self._strides = np.array([segment.stride(0) for segment in self.segments], np.uint64)
 
     def checked(self, block_ids: Sequence[int]) -> NDArray[np.int64]:
-        ids = np.asarray(block_ids, np.int64)
-        if ids.size and not 0 <= ids.min() <= ids.max() < self.num_blocks:
+        if len(block_ids) and not 0 <= min(block_ids) <= max(block_ids) < self.num_blocks:
             raise BadInputError(
                 f"a block number lies outside the engine's {self.num_blocks} blocks"
             )
-        return ids
+        return np.asarray(block_ids, np.int64)
 
     def segments_of(self, shard: int | None) -> slice:
         """None stands for all shards."""
         return slice(None) if shard is None else slice(*self._first_segments[shard : shard + 2])
 
     def addresses(self, block_ids: Sequence[int], shard: int | None = None) -> NDArray[np.uint64]:
-        ids, span = self.checked(block_ids).astype(np.uint64), self.segments_of(shard)
+        ids, span = self.checked(block_ids).view(np.uint64), self.segments_of(shard)
         return self._bases[span] + ids[:, None] * self._strides[span]
 
 

@@ -112,7 +112,7 @@ class HitStats:
         """Each reason holds from the end of the one before it."""
         geometry, gap = self._geometry, found.gap
         reusable = geometry.matched(geometry.reusable(tokens), tokens)
-        named = min(geometry.covered(found.chain), reusable)
+        named = reusable if gap.is_all_new else min(geometry.covered(found.chain), reusable)
         has_pages = any(group.kind is not Kind.STATE for group in geometry.groups)
         paged = gap.paged if has_pages else shared
         ends = {"slower_to_load": found.matched, "no_state": min(paged, named)}

@@ -46,13 +46,17 @@ class LoadPlanner:
         self._lookup_timeout = lookup_timeout
         self._partial: dict[str, _PartialLoad] = {}
 
-    def choose(self, request_id: str, hit: Hit, start: int, search: Searcher) -> Hit | None:
-        """The part of the hit to load after `start` tokens; None to be asked again."""
-        if not self.policy or self.cost.is_in_cache(hit, start):
+    def choose(
+        self, request_id: str, hit: Hit, start: int, search: Searcher, busy_with: int
+    ) -> Hit | None:
+        """The part of the hit to load after `start` tokens; None to be asked again. The engine is
+        `busy_with` that many requests, or 0 if a load would wait for no step."""
+        wait = self.policy.wait_for_steps(busy_with) if self.policy and busy_with else 0.0
+        if not self.policy or (not wait and self.cost.is_in_cache(hit, start)):
             self._partial.pop(request_id, None)
             return hit
         self._learn_from_prefetches()
-        decision = self.policy.choose(self.cost.options(hit, start))
+        decision = self.policy.choose(self.cost.options(hit, start), wait=wait)
         if decision.end == hit.tokens:
             self._partial.pop(request_id, None)
             return hit
@@ -110,8 +114,6 @@ class LoadPlanner:
         if self.policy:
             for request_id, timing in report.timings.items():
                 self.policy.note_load(request_id, timing)
-            if report.timed_step is not None:
-                self.policy.prefill.end_step(report.timed_step)
 
     def forget(self, request_id: str) -> None:
         """Its load has ended, or there will be none."""
@@ -148,7 +150,11 @@ def local_layouts(geometry: Geometry, workers: Sequence[WorkerInfo]) -> list[lis
 
 
 def make_load_planner(
-    options: Options, geometry: Geometry, store: Store, workers: Sequence[WorkerInfo]
+    options: Options,
+    geometry: Geometry,
+    store: Store,
+    workers: Sequence[WorkerInfo],
+    steps_in_flight: int,
 ) -> LoadPlanner:
     block_bytes = [0] * len(geometry.groups)
     for info in workers:
@@ -156,12 +162,11 @@ def make_load_planner(
             block_bytes[part.group] = max(block_bytes[part.group], sum(map(sum, shards)))
     cost = LoadCost(geometry, store.tiers, block_bytes)
     policy = prefetcher = None
-    if not {*store.tiers} <= {"Cache", "Empty"}:
-        if options.recompute_if_faster:
-            record_bytes = max(map(operator.mul, block_bytes, geometry.record_blocks))
-            policy = Policy(store.tiers, record_bytes)
-        if "Cache" in store.tiers:
-            prefetcher = Prefetcher(store, cost, local_layouts(geometry, workers))
+    if options.recompute_if_faster:
+        record_bytes = max(map(operator.mul, block_bytes, geometry.record_blocks))
+        policy = Policy(store.tiers, record_bytes, steps_in_flight)
+    if "Cache" in store.tiers and not {*store.tiers} <= {"Cache", "Empty"}:
+        prefetcher = Prefetcher(store, cost, local_layouts(geometry, workers))
     return LoadPlanner(cost, policy, prefetcher, options.lookup_timeout_ms / 1000)
 
 

@@ -49,8 +49,9 @@ class Pins:
             return self._add(prompt, seconds, is_saved)
 
     def maintain(self) -> None:
-        with self._lock:
-            self._maintain()
+        if self._pins:
+            with self._lock:
+                self._maintain()
 
     def release_all(self, made_before_ns: float = math.inf) -> None:
         """Any thread may call this."""

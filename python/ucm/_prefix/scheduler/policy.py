@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ucm._prefix.messages import LoadDeadlines, Timing
 from ucm._prefix.scheduler.prefill_speed import PrefillSpeed
+from ucm._prefix.scheduler.step_times import StepTimes
 
 _BRIEF = 0.1  # seconds; a load that is no longer is never declined
 _NOISE = 0.05  # nor does a shorter one show that a tier is slow
@@ -49,9 +50,14 @@ class _Load:
 
 class Policy:
     def __init__(
-        self, tiers: Sequence[str], record_bytes: int, clock: Callable[[], float] = time.monotonic
+        self,
+        tiers: Sequence[str],
+        record_bytes: int,
+        steps_in_flight: int,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.prefill = PrefillSpeed(clock)
+        self.prefill = PrefillSpeed()
+        self.steps = StepTimes(self.prefill, steps_in_flight, clock)
         self._tiers = tiers
         self._record_bytes = record_bytes
         self._clock = clock
@@ -61,12 +67,20 @@ class Policy:
         self._forget_at = np.zeros(len(tiers))
         self._loads: dict[str, _Load] = {}
 
-    def choose(self, options: LoadOptions, *, starts_now: bool = True) -> LoadDecision:
+    def wait_for_steps(self, requests: int) -> float:
+        """What any load costs on a busy engine, or 0 if that is brief. It holds up one of the
+        engine's `requests`, while computing holds up all of them."""
+        seconds = self.steps.wait_after_load() / requests
+        return seconds if seconds > _BRIEF and self.prefill.is_known else 0.0
+
+    def choose(
+        self, options: LoadOptions, *, starts_now: bool = True, wait: float = 0.0
+    ) -> LoadDecision:
         """Any thread may ask about a load that does not start now."""
         start, ends = options.start, options.ends
         loading = options.sizes @ self._costs()
         queue = self._queue() if starts_now else 0.0
-        loading += queue * options.sizes[:, self._first_lower :].any(axis=1)
+        loading += wait + queue * options.sizes[:, self._first_lower :].any(axis=1)
         if loading[-1] <= _BRIEF:
             return LoadDecision(int(ends[-1]))
         computing = self.prefill.seconds(start, ends)
@@ -83,7 +97,8 @@ class Policy:
         return LoadDecision(
             end,
             f"{self._tiers[_lowest(options.sizes[-1])]} would take "
-            f"{loading[-1] - loading[kept].sum():.2f} s ({queue:.2f} s of it behind other loads), "
+            f"{loading[-1] - loading[kept].sum():.2f} s ({queue:.2f} s of it behind other loads, "
+            f"{wait:.2f} s behind the engine's steps), "
             f"and the engine {computing[-1] - computing[kept].sum():.2f} s",
         )
 

@@ -1,9 +1,7 @@
 """How long the engine takes to compute a run of tokens, by its own steps."""
 
 import functools
-import itertools
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,12 +58,8 @@ class _Steps:
 
 
 class PrefillSpeed:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self) -> None:
         self._steps = _Steps({})
-        self._numbers = itertools.count()
-        self._under_way: dict[int, tuple[int, float, float]] = {}
-        self._last_end = -np.inf
 
     @property
     def is_known(self) -> bool:
@@ -75,23 +69,8 @@ class PrefillSpeed:
         first_token, doubling = self._steps.curve
         return first_token * (ends - start) * (1 + (ends + start) / 2 / doubling)
 
-    def begin_step(self, chunks: Sequence[range], step_tokens: int) -> int | None:
-        """`chunks` are the positions of its prefills. Gives a number, if it is worth timing."""
-        tokens = sum(map(len, chunks))
-        if not tokens or 2 * tokens < step_tokens:
-            return None
-        positions = sum(len(chunk) * (chunk.start + chunk.stop) / 2 for chunk in chunks)
-        number = next(self._numbers)
-        self._under_way[number] = (step_tokens, positions, self._clock())
-        return number
-
-    def end_step(self, number: int) -> None:
-        """Once its output has come back: a worker only knows when it launched a device's work."""
-        if number not in self._under_way:
-            return
-        tokens, positions, planned = self._under_way.pop(number)
-        now = self._clock()
-        seconds = now - max(planned, self._last_end)  # it may be planned while another runs
-        self._last_end = now
-        if seconds > 0:
-            self._steps = self._steps.plus(_Step(tokens, positions, seconds))
+    def note_step(self, chunks: Sequence[range], step_tokens: int, seconds: float) -> None:
+        """`chunks` are the positions of its prefills."""
+        if chunks and 2 * sum(map(len, chunks)) >= step_tokens and seconds > 0:
+            positions = sum(len(chunk) * (chunk.start + chunk.stop) / 2 for chunk in chunks)
+            self._steps = self._steps.plus(_Step(step_tokens, positions, seconds))

@@ -10,6 +10,8 @@ from ucm._prefix.scheduler.search import Hit, Search
 
 
 class Chain(Protocol):
+    cacheable_tokens: int  # once its ids are known
+
     def ids(self, tokens: int) -> bytes | None:
         """The ids of the cacheable blocks among the first `tokens`; None until they are known."""
 
@@ -45,6 +47,7 @@ class Request:
 
     search: Search | None = None
     search_started: float = 0.0
+    head: int = 0  # unless 0, the tokens that are looked up: it is new by their end
     hit: Hit | None = None
     chosen: Hit | None = None  # the part of it to load, at the latest match, as are the next
     tokens: int = 0

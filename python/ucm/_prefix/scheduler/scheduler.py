@@ -1,5 +1,6 @@
 """Each request's way through lookup, load, run and save."""
 
+import contextlib
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -27,6 +28,10 @@ logger = init_logger(__name__)
 
 # While a request waits for room, others may store its prefix.
 _LOOKUP_LIFETIME = 1.0
+# A save costs a step nearly as much for one record as for several.
+_ANSWER_RECORDS_A_SAVE = 4
+# A long prompt is hashed only this far past the engine's own hit, if it is new by then.
+_LONG_TOKENS, _HEAD_TOKENS = 16384, 1024
 _IS_PURGED = (
     "a request is not saved: vLLM's own cache holds its start from before a purge. Call "
     "reset_prefix_cache, or restart vLLM"
@@ -57,6 +62,8 @@ class Scheduler:
         self.hand_offs = hand_offs
         self.pins = pins
         self.hit_stats = HitStats(geometry, store)
+        # Whether a request's blocks are all still there to be saved at its end.
+        self.saves_can_wait = geometry.keeps_all and saves.hold_blocks
         self.purged_blocks: PurgedBlocks | None = None
         self._admission = admission
         self._store = store
@@ -65,6 +72,7 @@ class Scheduler:
         self._lookup_timeout = options.lookup_timeout_ms / 1000
         self._load_threshold = options.load_tokens_threshold
         self._hit_ratio = options.hit_ratio
+        self._loads_by_layer = options.use_layerwise
         self._requests: dict[str, Request] = {}
         self._loads: dict[str, Load] = {}
         # Those that drop blocks come first: when room is short, the others can wait.
@@ -115,7 +123,11 @@ class Scheduler:
             self._find_fork(request)
             return 0
         try:
+            self._choose_head(request)
             self._look_up(request)
+            if request.head and request.hit and request.hit.gap.paged >= request.head:
+                request.head, request.hit, request.shared = 0, None, None
+                self._look_up(request)
             self._find_fork(request)
             if request.state is State.AWAITING_HAND_OFF:
                 return None
@@ -123,7 +135,10 @@ class Scheduler:
             # A decoder is there not to prefill, even where that would be faster.
             if request.hit and request.hit.matched > local_tokens and not request.wait:
                 search = partial(self._search, request.hit.chain, tokens)
-                request.chosen = self.planner.choose(request_id, request.hit, local_tokens, search)
+                waits = self.has_running_requests() and not self._loads_by_layer
+                request.chosen = self.planner.choose(
+                    request_id, request.hit, local_tokens, search, waits * len(self._requests)
+                )
         except StoreError as error:
             warn_limited(logger, "look up error, counted as a miss: %s", error)
             self.forget(request_id)
@@ -188,6 +203,7 @@ class Scheduler:
         if not is_counted:
             loaded = range(request.local_tokens, request.local_tokens + load_tokens)
             shared = request.shared or 0
+            hit.gap.is_all_new = bool(request.head)
             self.hit_stats.note(
                 request_id, request.tokens, loaded, hit, offered, shared, by_layer=by_layer
             )
@@ -205,6 +221,8 @@ class Scheduler:
         request = self._requests.get(request_id)
         if request is None:
             return
+        if request.head and request.state is State.RUNNING:  # the device is busy with the head
+            self._note_whole_prompt(request)
         request.state = State.RUNNING
         self.hit_stats.note_step(request_id)
         self._admission.remove(request_id)
@@ -214,17 +232,30 @@ class Scheduler:
             self._hand_off(request, request.sender, computed, tables)
         if 0 < request.fork <= computed:
             self._save_fork(request, tables)
-        if computed < request.save_due:
+        if computed < request.save_due or (request.head and self.saves_can_wait):
             return
-        sizes = map(self._record_tokens, self._groups_of_pages)
+        is_answering = self.saves_can_wait and computed >= request.prompt_end
+        records = _ANSWER_RECORDS_A_SAVE if is_answering else 1
+        sizes = (records * self._record_tokens(group) for group in self._groups_of_pages)
         next_ends = [computed - computed % size + size for size in sizes]
         # The prompt ends a record of its own, so that the same prompt hits in full.
         if computed < request.prompt_end:
             next_ends.append(request.prompt_end)
-        elif not self._save(request, request.prompt_end, tables):
+        elif request.save_due <= request.prompt_end and not self._save(
+            request, request.prompt_end, tables
+        ):
             return
         if self._save(request, computed, tables, whole_records=True):
             request.save_due = min(next_ends, default=0)
+
+    def tokens_to_next_save(self, request_id: str, computed: int) -> int:
+        """After an advance. It needs no other before those, unless it is admitted again."""
+        request = self._requests.get(request_id)
+        if not request or computed < request.tokens or request.sender or request.head:
+            return 0
+        if not request.options.saves:
+            return self._geometry.record_tokens
+        return 0 if request.fork else request.save_due - computed
 
     def save_rest(self, request_id: str, computed: int, tables: Tables) -> None:
         """For a request that ends: its last whole blocks make a short record."""
@@ -234,7 +265,7 @@ class Scheduler:
             end = self._geometry.align(computed)
             self._save(request, end, tables)
             if end > request.prompt_end and (chain := self._chain(request, end)):
-                request.fork = self._shared_tokens(request, chain)  # answers can start alike too
+                request.fork = self._shared_tokens(chain, adds=True)  # answers can start alike too
                 if request.prompt_end < request.fork < end:
                     self._save_fork(request, tables)
 
@@ -362,13 +393,34 @@ class Scheduler:
             self._store, self._layouts, self._geometry, chain, tokens, max_tokens, earlier
         )
 
+    def _choose_head(self, request: Request) -> None:
+        """Before a request's first lookup. Nothing can hit after a record that misses, so the rest
+        of a new prompt need not hold up its first step."""
+        if request.search_started or request.shared is not None or request.hand_off_role:
+            return
+        head = request.local_tokens + _HEAD_TOKENS
+        head += -head % self._geometry.record_tokens
+        if self._geometry.has_full and request.tokens - head >= _LONG_TOKENS:
+            chain = self._chain(request, head)
+            is_plain = request.chain and request.chain.cacheable_tokens >= request.tokens
+            if chain and is_plain and self._shared_tokens(chain, adds=False) < head:
+                request.head = head
+
+    def _note_whole_prompt(self, request: Request) -> None:
+        """For forks and eviction, which learn of a prompt from its lookup."""
+        request.head = 0
+        if chain := self._chain(request, request.tokens):
+            self._shared_tokens(chain, adds=request.options.saves)
+            with contextlib.suppress(StoreError):  # its saves will warn of the same
+                self._search(chain, request.tokens, request.tokens).poll(give_up=True)
+
     def _look_up(self, request: Request) -> None:
         """Moves the request's search on. An older answer stands until there is a new one."""
         now = time.monotonic()
         is_waiting = request.state is State.AWAITING_HAND_OFF
         lifetime = request.wait.pause if request.wait and is_waiting else _LOOKUP_LIFETIME
         if request.search is None and (not request.hit or now > request.search_started + lifetime):
-            chain = self._chain(request, request.tokens)
+            chain = self._chain(request, request.head or request.tokens)
             request.search_started = request.search_started or now
             if chain is None and now < request.search_started + self._lookup_timeout:
                 return
@@ -392,17 +444,18 @@ class Scheduler:
             if wait and wait.ends(hit, request.local_tokens, request.search_started):
                 request.state = State.LOOKING_UP
 
-    def _shared_tokens(self, request: Request, chain: Blocks) -> int:
+    def _shared_tokens(self, chain: Blocks, *, adds: bool) -> int:
         """With any earlier request. A request that is not stored leaves no trace of its own."""
         size = self._geometry.id_tokens
         stride = self._geometry.step_tokens // size
-        return self._store.shared_blocks(chain, stride, adds=request.options.saves) * size
+        return self._store.shared_blocks(chain, stride, adds=adds) * size
 
     def _find_fork(self, request: Request) -> None:
         if not (request.options.loads or request.options.saves):
             return
-        if request.shared is None and (chain := self._chain(request, request.tokens)) is not None:
-            request.shared = self._shared_tokens(request, chain)
+        tokens = request.head or request.tokens
+        if request.shared is None and (chain := self._chain(request, tokens)) is not None:
+            request.shared = self._shared_tokens(chain, adds=request.options.saves)
         stored, paged = (request.hit.tokens, request.hit.gap.paged) if request.hit else (0, 0)
         fork = min(max(request.shared or 0, request.local_tokens, paged), request.prompt_end)
         request.fork = fork if fork > stored else 0

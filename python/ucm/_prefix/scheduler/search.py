@@ -21,6 +21,7 @@ class Gap:
 
     paged: int = 0  # how far every full-attention group is stored
     is_unanswered: bool = False  # a tier had not answered when the search was given up
+    is_all_new: bool = False  # and so the hit's chain need not cover them
 
 
 @dataclass(frozen=True)

@@ -73,13 +73,13 @@ class Worker:
         self._plan = Plan()
 
     def start_loads(self, plan: Plan) -> None:
+        """Before the step's forward pass, which they would otherwise have to follow."""
         # With a drafter, vLLM's older runner tells only the last pipeline stage to save.
         if self._plan.blocks_are_held:
             self.start_saves()
         elif self._plan.saves:
             warn_limited(logger, "this stage saves nothing: unset VLLM_ENABLE_V1_MULTIPROCESSING=0")
         self._plan = plan
-        self._report.timed_step = plan.timed_step
         if plan.loads:
             registry.update("load_requests_num", len(plan.loads))
         for request_id, load in plan.loads.items():
@@ -101,8 +101,10 @@ class Worker:
 
     def start_saves(self) -> None:
         """After the step's forward pass, which computes some of the blocks."""
-        saves, self._plan.saves = self._plan.saves, {}
-        is_in_doubt = saves and any(has_changed(*each) for each in self._plan.adapter_files.items())
+        if not (saves := self._plan.saves):
+            return
+        self._plan.saves = {}
+        is_in_doubt = any(has_changed(*each) for each in self._plan.adapter_files.items())
         started = {
             number: _Save(self._start(self.path.dump, spec), spec.blocks.hand_off)
             for number, spec in saves.items()
@@ -131,6 +133,7 @@ class Worker:
             self._loads[request_id].is_abandoned = True
             self._loads[request_id].cancel()
         if self._plan.engine_is_idle:
+            self._plan.engine_is_idle = False  # a poll between steps must not wait
             next(iter(self._loads.values())).wait(_IDLE_WAIT_SECONDS)
         now = time.monotonic()
         ended = [request_id for request_id, load in self._loads.items() if load.wait(0)]

@@ -115,6 +115,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self._digest: Future[bytes] | None = None
         self._side: SchedulerSide | None = None  # until the workers' handshake, all is a miss
         self._stats = connector_stats.Source(vllm_config, self._config, is_scheduler)
+        self._takes_metrics = True  # in the latest step
         if is_scheduler:
             self._log_settings()
 
@@ -162,7 +163,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         return connector_stats.Sink(vllm_config, *more, **options)
 
     def get_kv_connector_stats(self) -> connector_stats.Stats | None:
-        return self._stats.take()
+        return self._stats.take() if self._takes_metrics else None
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -172,6 +173,11 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def has_unordered_loads(self) -> bool:
         """In any role. Loads follow the model's stream, and a drafter may have another."""
         return True
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """A report may then come with an earlier step's output, which a sparse method's may not."""
+        return not self._methods.all
 
     @property
     def supports_load_range(self) -> bool:
@@ -299,6 +305,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         sparse, blend = self._methods.plan(scheduler_output)
         plan = self._side.plan(scheduler_output)
         plan.sparse, plan.blend = sparse, blend
+        self._takes_metrics = plan.takes_metrics
         return _StepMetadata(plan)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -327,13 +334,16 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         return False, params
 
     def has_pending_push_work(self) -> bool:
-        """vLLM takes events only in a step, and an engine with no work makes none."""
+        """vLLM takes events and metrics only in a step, and an engine with no work makes none."""
         side = self._side
-        if side and side.events and side.events.are_coming():
+        if not self._takes_metrics or (side and side.events and side.events.are_coming()):
             return True
         return bool(side and side.scheduler.saves.are_under_way())
 
     def take_events(self) -> list[Any]:
+        """vLLM calls this for each step's output, even one that has nothing from a connector."""
+        if self._side and (policy := self._side.scheduler.planner.policy):
+            policy.steps.end()
         return self._side.events.take() if self._side and self._side.events else []
 
     def has_pending_block_frees(self) -> bool:
@@ -417,12 +427,14 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         if self._worker and self._worker.layers:
             self._worker.layers.begin_pass()
         self._hosts_to_hash = connector_metadata.plan.hosts_to_hash
+        self._takes_metrics = connector_metadata.plan.takes_metrics
         self._methods.begin_step(connector_metadata.plan)
+        if self._worker:  # vLLM has zeroed its new blocks, and calls `start_load_kv` after the pass
+            self._worker.start_loads(connector_metadata.plan)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
             plan = self._get_connector_metadata().plan
-            self._worker.start_loads(plan)
             if by_layer := {name: load for name, load in plan.loads.items() if load.by_layer}:
                 has_hooks = internals.calls_layer_hooks(self._vllm_config, forward_context)
                 self._worker.load_by_layer(by_layer, has_hooks=has_hooks)

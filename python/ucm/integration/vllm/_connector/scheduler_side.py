@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from ucm._prefix.scheduler.pins import Pins
 from ucm._prefix.scheduler.prefill_speed import MIN_CHUNK_TOKENS
 from ucm._prefix.scheduler.saves import Saves
 from ucm._prefix.scheduler.scheduler import Scheduler
+from ucm._prefix.scheduler.visits import Visits
 from ucm._settings.config import ConnectorConfig
 from ucm._settings.store import lossy_codec
 from ucm.integration.vllm._connector import kv_events
@@ -41,6 +43,7 @@ logger = init_logger(__name__)
 # A step waits while those that it leaves in the queue are hashed, so a long queue takes several.
 _PREFETCHES_A_STEP = 16
 _PREFETCH_TOKENS_A_STEP = 1 << 17
+_METRICS_PERIOD = 1.0  # seconds, while the engine computes
 
 
 class SchedulerSide:
@@ -69,6 +72,7 @@ class SchedulerSide:
         self._requests: dict[str, Any] = {}
         self._arrivals: dict[str, Any] = {}  # neither admitted nor prefetched yet
         self.loading: set[str] = set()  # those that vLLM holds back until a load ends
+        self._metrics_due = 0.0
         self._own_hits = HiddenHits()
         # An engine in its caller's process stops with its last request. Blocks that were still held
         # then would fail a reset or a sleep.
@@ -77,7 +81,9 @@ class SchedulerSide:
 
         self.layouts = [_layout(workers, *each) for each in enumerate(geometry.record_blocks)]
         pool_blocks = vllm_config.cache_config.num_gpu_blocks - 1  # one is the null block
-        planner = make_load_planner(options, geometry, store, workers)
+        planner = make_load_planner(
+            options, geometry, store, workers, vllm_config.max_concurrent_batches
+        )
         self.scheduler = Scheduler(
             store,
             self.layouts,
@@ -95,6 +101,8 @@ class SchedulerSide:
             namespace=secrets.token_bytes(ID_BYTES),  # nothing is stored under it
             options=options,
         )
+        tokens_a_step = 1 + vllm_config.num_speculative_tokens
+        self._visits = Visits(tokens_a_step, may_be_late=self.scheduler.saves_can_wait)
         self._states = States(vllm_config, manager, geometry, self.scheduler)
         self._layerwise = self._wrap_steps(store, workers) if options.use_layerwise else None
         self.events = kv_events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
@@ -138,6 +146,7 @@ class SchedulerSide:
     def admit(self, request: Any, tokens: int, tables: Callable[[], Sequence[list[int]]]) -> None:
         request_id = request.request_id
         self._arrivals.pop(request_id, None)
+        self._visits.forget(request_id)
         self.tracker.note_admission()
         by_layer = bool(self._layerwise and self._layerwise.offered == request_id)
         self.scheduler.admit(request_id, tokens, tables, by_layer=by_layer)
@@ -169,8 +178,11 @@ class SchedulerSide:
             and not self.scheduler.has_running_requests()
             and self._vllm_config.parallel_config.data_parallel_size == 1
         )
-        timed_step = None if by_layer else self._time(step)
-        plan = Plan(loads, saves.take_planned(), saves.hold_blocks, is_idle, timed_step)
+        if policy := self.scheduler.planner.policy:
+            chunks = [] if by_layer else self._prefills(step)
+            policy.steps.begin(chunks, step.total_num_scheduled_tokens)
+        plan = Plan(loads, saves.take_planned(), saves.hold_blocks, is_idle)
+        plan.takes_metrics = self._takes_metrics(step)
         plan.hosts_to_hash = frozenset(self.tracker.unconfirmed_hosts)
         if plan.saves and self._vllm_config.lora_config:
             running = filter(None, map(self._requests.get, step.num_scheduled_tokens))
@@ -212,6 +224,7 @@ class SchedulerSide:
         request_id = request.request_id
         self._requests.pop(request_id, None)
         self._arrivals.pop(request_id, None)
+        self._visits.forget(request_id)
         self.loading.discard(request_id)
         self._own_hits.show(request)
         self._states.forget(request_id)
@@ -278,20 +291,37 @@ class SchedulerSide:
         return internals.own_hit(self._manager, request) > longest
 
     def _plan_saves(self, step: Any) -> None:
-        block_state = step.kv_connector_block_state
         self._states.save_offered(step, self._requests)
-        for request_id, scheduled in step.num_scheduled_tokens.items():
+        for request_id in self._visits.of_next_step(step.num_scheduled_tokens):
             if request := self._requests.get(request_id):
-                tables = partial(block_state.get_block_ids, request_id)
-                computed = request.num_computed_tokens + scheduled
-                if self._geometry.has_states:
-                    self._states.advance(request, computed)
-                self.scheduler.advance(request_id, self._certain(request, computed), tables)
-                if self.events:
-                    self.events.advance(request, self._certain(request, computed))
-                # What is not held cannot be saved after its request's end.
-                if not self._held and _is_last_step(request, computed):
-                    self.scheduler.save_rest(request_id, self._certain(request, computed), tables)
+                self._advance(request, step)
+
+    def _advance(self, request: Any, step: Any) -> None:
+        request_id = request.request_id
+        computed = request.num_computed_tokens + step.num_scheduled_tokens[request_id]
+        certain = self._certain(request, computed)
+        tables = partial(step.kv_connector_block_state.get_block_ids, request_id)
+        if self._geometry.has_states:
+            self._states.advance(request, computed)
+        self.scheduler.advance(request_id, certain, tables)
+        if self.events:
+            self.events.advance(request, certain)
+        if not self._held:  # what is not held cannot be saved after its request's end
+            if _is_last_step(request, computed):
+                self.scheduler.save_rest(request_id, certain, tables)
+        elif certain >= request.num_prompt_tokens:
+            self._visits.skip(
+                request_id,
+                self.scheduler.tokens_to_next_save(request_id, certain) - (computed - certain),
+            )
+
+    def _takes_metrics(self, step: Any) -> bool:
+        """An engine that can hold blocks can also be kept stepping until they are taken."""
+        now = time.monotonic()
+        if self._held and step.num_scheduled_tokens and now < self._metrics_due:
+            return False
+        self._metrics_due = now + _METRICS_PERIOD
+        return True
 
     def _prefetch(self) -> None:
         tokens = 0
@@ -306,16 +336,14 @@ class SchedulerSide:
             if tokens >= _PREFETCH_TOKENS_A_STEP:
                 return
 
-    def _time(self, step: Any) -> int | None:
-        policy = self.scheduler.planner.policy
-        if not policy or step.total_num_scheduled_tokens < MIN_CHUNK_TOKENS:
-            return None
-        chunks = [
+    def _prefills(self, step: Any) -> list[range]:
+        if step.total_num_scheduled_tokens - len(step.num_scheduled_tokens) < MIN_CHUNK_TOKENS - 1:
+            return []
+        return [
             range(request.num_computed_tokens, request.num_computed_tokens + tokens)
             for request_id, tokens in step.num_scheduled_tokens.items()
             if tokens >= MIN_CHUNK_TOKENS and (request := self._requests.get(request_id))
         ]
-        return policy.prefill.begin_step(chunks, step.total_num_scheduled_tokens)
 
     def _wrap_steps(
         self, store: Store, workers: Sequence[WorkerInfo]

@@ -1,6 +1,5 @@
 """What the connector needs of vLLM's prefix cache, block pool and graphs, beyond its API."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,19 +30,23 @@ class HeldBlocks:
 
     def __init__(self, block_pool: Any) -> None:
         self._pool = block_pool
-        self._holds: Counter[int] = Counter()  # however many, they are one reference in the pool
+        self._holds: dict[int, int] = {}  # however many, they are one reference in the pool
 
     def hold(self, block_ids: Sequence[int]) -> None:
-        self._pool.touch([self._pool.blocks[n] for n in block_ids if n not in self._holds])
-        self._holds.update(block_ids)
+        holds, blocks = self._holds, self._pool.blocks
+        self._pool.touch([blocks[number] for number in block_ids if number not in holds])
+        for number in block_ids:
+            holds[number] = holds.get(number, 0) + 1
 
     def release(self, block_ids: Sequence[int]) -> None:
-        self._holds.subtract(block_ids)
+        holds, blocks, free = self._holds, self._pool.blocks, []
         # Tail first, which is the order in which vLLM's own cache then evicts them.
-        free = [number for number in reversed(block_ids) if not self._holds[number]]
-        for number in free:
-            del self._holds[number]
-        self._pool.free_blocks([self._pool.blocks[number] for number in free])
+        for number in reversed(block_ids):
+            if others := holds.pop(number) - 1:
+                holds[number] = others
+            else:
+                free.append(blocks[number])
+        self._pool.free_blocks(free)
 
     def some_will_be_free(self) -> bool:
         return any(self._pool.blocks[number].ref_cnt == 1 for number in self._holds)

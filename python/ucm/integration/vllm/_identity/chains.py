@@ -67,10 +67,10 @@ class RequestChain:
         self._request = request
         self._ids = b""
         self._adapter = chains.adapters.get(request.lora_request) if request.lora_request else None
-        self._cacheable_tokens = 2**63
+        self.cacheable_tokens = 2**63
         # A streaming session takes back each turn's last token, which a drafter has looked at.
         if request.resumable and chains.lookahead:
-            self._cacheable_tokens = request.num_prompt_tokens - chains.lookahead
+            self.cacheable_tokens = request.num_prompt_tokens - chains.lookahead
         self._extras = _embedding_extras(request) + salt_extras(request)
         self._prompt_tokens = self._media_items = 0
         self._hashing: list[tuple[list[Any], Future[list[str | None]]]] = []
@@ -97,7 +97,7 @@ class RequestChain:
             )
             extras = [*extras, Extra(ExtraKind.ADAPTER, digest + _text(repr(mode)))]
 
-        wanted = max(0, min(tokens, self._cacheable_tokens)) // chains.block_tokens
+        wanted = max(0, min(tokens, self.cacheable_tokens)) // chains.block_tokens
         known = len(self._ids) // ID_BYTES
         if wanted > known:
             first, end = known * chains.block_tokens, wanted * chains.block_tokens
@@ -129,7 +129,7 @@ class RequestChain:
     def _add_media(self, item: Any, digest: str | None) -> None:
         place = item.mm_position
         if digest is None:
-            self._cacheable_tokens = min(self._cacheable_tokens, place.offset)
+            self.cacheable_tokens = min(self.cacheable_tokens, place.offset)
         else:
             description = _text(repr((item.modality, name_of(item), place.length)) + digest)
             self._extras.append(Extra(ExtraKind.MEDIA, description, place.offset))
