@@ -54,7 +54,8 @@ check: lint test-c test-python
 
 wheel: dist/.made
 
-bench: .venv/ucm-installed .venv/peers-installed .venv/servers-installed c-release
+bench: .venv/ucm-installed .venv/peers-installed .venv/servers-installed c-release \
+    .venv/vllm/0.36.0/made
 	$(BIN)/python -m bench.main $(BENCH_FLAGS)
 
 soak: .venv/ucm-installed

@@ -13,7 +13,7 @@ from bench.common.environments import PEERS, program
 from bench.common.figures import Figure, markdown_table
 from bench.common.options import Options
 from bench.common.trials import say
-from bench.engine import chat, first_token, hashing, serving, slow_tier
+from bench.engine import chat, first_token, hashing, pace, serving, slow_tier
 from bench.sparse import attention, blend, methods, rerope
 from bench.store import (
     cache_load,
@@ -45,11 +45,13 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "lossy": lossy_error.measure,
     "lookup": files.measure_lookups,
     "hash": hashing.measure,
+    "hash-media": hashing.measure_media,
     "s3": lambda options: remote_tiers.measure("S3", options),
     "mooncake": lambda options: remote_tiers.measure("Mooncake", options),
     "trace": _replay,
     "scale": lambda _: scale.measure(),
     "first-token": first_token.measure,
+    "pace": pace.measure,
     "serving": serving.measure,
     "chat": chat.measure,
     "slow-tier": lambda _: slow_tier.measure(),

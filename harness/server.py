@@ -39,6 +39,9 @@ class Server(LocalServer):
         lines = re.findall(LOAD_LINE, self.log())
         return [Load(name, served_by_tier(tiers), "then failed" in tiers) for name, tiers in lines]
 
+    def last_load_seconds(self) -> float:
+        return float(re.findall(r"loaded blocks in ([\d.]+) ms", self.log())[-1]) / 1000
+
     @contextlib.contextmanager
     def abandoning(self, route: str, body: Mapping[str, Any]) -> Iterator[None]:
         """Sends a request, and hangs up on leaving the `with`."""

@@ -17,6 +17,7 @@ from bench.common.results import ROOT
 OURS = Path(sys.prefix)
 PEERS = ROOT / ".venv/peers"
 UPSTREAM = ROOT / ".venv/peers-upstream"
+NEWEST_VLLM = ROOT / ".venv/vllm/0.36.0"  # of scripts/make-vllm-environment
 
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "LMCACHE_TRACK_USAGE": "false", "VLLM_NO_USAGE_STATS": "1"}
 _TIMEOUT_SECONDS = 180

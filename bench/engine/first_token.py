@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from bench.common.environments import PEERS, program
 from bench.common.figures import UCM, Figure, as_samples, lag_control, ratio_figure, speed_figure
@@ -20,6 +21,7 @@ from bench.store.runner import LMCACHE
 # LMCache's best case, whole chunks; and one that ends 16 tokens past a block, and 144 past a chunk.
 WHOLE_CHUNKS, ORDINARY = 2048, 2192
 _PLAIN_AGAIN = "plain again"
+_LOAD = "UCM's load"  # the part of its time
 _ALL_SERVERS = (UCM, LMCACHE, PLAIN, _PLAIN_AGAIN)
 _PROMPTS_IN_GIB = 10
 
@@ -93,6 +95,9 @@ class _Run:
                     raise RuntimeError(f"the {name} server gave another answer to prompt {number}")
                 self._check_sources(name, answer, tier)
                 answers[name].append(answer)
+                if name == UCM and tier:
+                    seconds = self._servers[UCM].last_load_seconds()
+                    answers[_LOAD].append(replace(answer, seconds=seconds))
         return answers
 
     def _check_sources(self, name: str, answer: Answer, tier: str | None) -> None:
@@ -125,7 +130,9 @@ def _against_lmcache(name: str, passes: Sequence[Answers], least: float) -> Figu
 def _against_own_hit(name: str, passes: Sequence[Answers], most: float | None = None) -> Figure:
     plain = _seconds(passes, PLAIN)
     control = (_seconds(passes, _PLAIN_AGAIN), plain)
-    return ratio_figure(name, _seconds(passes, UCM), plain, control=control, most=most)
+    figure = ratio_figure(name, _seconds(passes, UCM), plain, control=control, most=most)
+    load = statistics.median(_seconds(passes, _LOAD))
+    return replace(figure, note=f"the load takes {load * 1000:.1f} ms of UCM's time")
 
 
 def _cold_over(
