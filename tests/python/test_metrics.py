@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import subprocess
+import sys
 import time
 from collections import defaultdict
 
@@ -69,6 +71,21 @@ def test_a_store_counts_bytes_by_tier_damage_and_use(workspace):
         store.load(LAYOUT, *chain(1, 2, 3)).wait()
     assert counts.now("loaded_bytes{Cache}") == counts["loaded_bytes{Posix}"] == 2 * BLOCK
     assert counts["damaged_records{Posix}"] == 1
+
+
+def test_an_idle_store_shows_what_others_have_written(workspace):
+    counts, settings = Counts(), workspace.store_config(store_pipeline="Posix")
+    program = f"""
+import numpy
+from ucm._core import *
+page = numpy.ones(1 << 20, numpy.uint8)
+memory = Memory(numpy.uint64([page.ctypes.data]))
+Store({settings!r}.items()).dump(Layout([[page.size]]), Blocks(bytes(16)), memory).finish()
+"""
+    with opened(workspace, store_pipeline="Posix"):
+        time.sleep(1.2)  # past its first scan
+        subprocess.run([sys.executable, "-c", program], check=True)
+        counts.wait_for("used_bytes{Posix}", lambda used: used > 1 << 20)
 
 
 def test_a_record_that_finds_no_room_counts_as_dropped(workspace):

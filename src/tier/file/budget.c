@@ -275,9 +275,20 @@ static void run_scan(struct ucm_job *job)
         adjust(budget, 0, 0, &used); /* a writer that declines has no other way to hear of room */
 }
 
+/* For the metrics of a store that writes nothing, while others do. */
+static void follow_ledger(struct ucm_budget *budget)
+{
+    struct ucm_ledger_entry entry;
+    uint64_t tag = atomic_load(&budget->store_tag);
+    if (ucm_ledger_peek(budget->directory, &entry, NULL) == 0 &&
+        memcmp(&entry.store_id, &tag, sizeof tag) == 0)
+        atomic_store(&budget->used, entry.used);
+}
+
 static void run_watch(struct ucm_job *job)
 {
     struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, watch);
+    follow_ledger(budget);
     int64_t period = WATCH_PERIOD;
     if (shortfall(measure_margin(budget->directory), 0) > 0) {
         scan(budget);
