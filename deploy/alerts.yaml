@@ -8,6 +8,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.tier }} does not answer, and its hits are computed. Run `ucm doctor`"
+      - alert: UcmCachePrivate
+        expr: max by (instance) (ucm:cache_impaired{reason="private"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: UCM is unsure of the weights, so only this run's KV can hit. The log has the cause
+      - alert: UcmCacheUnusable
+        expr: max by (instance, reason) (ucm:cache_impaired{reason!="private"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nothing is cached ({{ $labels.reason }}). The log has the cause"
       - alert: UcmDamagedRecords
         expr: sum by (instance, tier) (increase(ucm:damaged_records_total[15m])) > 0
         labels: {severity: warning}

@@ -38,7 +38,7 @@ def configure(model, **arguments):
 
 
 def space(model, options=Options(), info=WORKER_INFO, **arguments):  # noqa: B008
-    return engine_namespace(configure(model, **arguments), options, [info]).result()
+    return engine_namespace(configure(model, **arguments), options, [info]).result().namespace
 
 
 def test_names_paths_lengths_and_tensor_parallelism_leave_the_namespace(model, tmp_path):

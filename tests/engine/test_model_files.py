@@ -452,7 +452,7 @@ def test_an_ordinary_models_namespace_is_the_one_in_existing_stores(
     monkeypatch.setattr(vllm, "__version__", "0.32.0")
     hub(files)
     for name in (write(tmp_path / "copy", files), "org/model"):
-        assert space(engine_of(name)).result(0).hex() == released
+        assert space(engine_of(name)).result(0).namespace.hex() == released
 
 
 def test_a_data_parallel_engine_notices_a_change_too(tmp_path, ucm_log):
@@ -466,7 +466,7 @@ def test_no_error_reaches_the_engine(tmp_path, ucm_log):
     config = engine_of(write(tmp_path, SINGLE | {"processor_config.json": "{"}))
     config.model_config.multimodal_config = config.model_config.trust_remote_code = True
     model_digest.start_hashing(config, Options())
-    assert len(space(config).result(0)) == 16
+    assert len(space(config).result(0).namespace) == 16
     assert "private to this run" in ucm_log.text
 
 

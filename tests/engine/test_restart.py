@@ -168,3 +168,10 @@ def test_a_copy_of_the_model_hits_through_the_torch_path(model, cold, store, tmp
         server.reset_prefix_cache()
         assert_same(complete(server, fresh), cold(fresh))
         assert server.last_load() == {"Cache": 6}
+
+
+def test_a_server_with_another_block_size_says_what_it_cannot_hit(model, store):
+    arguments = [*flags(store[0]), "--block-size=64"]
+    with serving(model, arguments, store[0], forks=True) as server:
+        eventually(lambda: "cannot hit" in server.log())
+        assert "MiB were stored with block size 32; this server has 64\n" in server.log()

@@ -13,10 +13,12 @@ import pytest
 
 from harness import damage
 from harness.cli import ucm, write_config
+from harness.server import free_port
 from tests.python.test_formats import crc32c
 from ucm._core import Blocks, Layout, Memory, Store
 from ucm._inspection import model_notes
-from ucm._inspection.model_notes import Note, leave_note
+from ucm._inspection.lost_hits import leave_note
+from ucm._inspection.model_notes import Note
 from ucm._settings.config import read_config
 
 LLAMA, QWEN, NAMELESS = b"\x11" * 16, b"\x22" * 16, b"\xab" * 16
@@ -103,6 +105,23 @@ def test_stat_shows_the_rate_of_writes_and_their_budget(workspace):
     assert tiers["Posix"]["daily_write_budget_bytes"] == 2 << 40
     assert tiers["Cache"]["daily_write_bytes"] is None
     assert "MiB a day, of 2.0 TiB allowed" in rig.ucm("stat").out
+
+
+def test_without_a_directory_a_start_measures_cache_but_lists_no_remote_tier(workspace, ucm_log):
+    def start(rig, namespace, version):
+        ucm_log.clear()
+        note = Note(["llama"], "float16", {"vLLM": version})
+        leave_note(rig.settings, namespace, note, explains=True).join()
+        return [each.partition(": ")[2] for each in ucm_log.messages if "cannot hit" in each]
+
+    rig, contrast = Rig(workspace, store_pipeline="Cache"), "stored with vLLM 1; this server has 2"
+    with rig.open():
+        assert start(rig, LLAMA, "1") == []
+        rig.save(LLAMA, 2)
+        assert start(rig, QWEN, "2") == [f"1.2 MiB were {contrast}"]
+    rig = Rig(workspace, store_pipeline="S3", s3_url=f"http://127.0.0.1:{free_port()}/bucket")
+    start(rig, LLAMA, "1")
+    assert [start(rig, QWEN, "2") for _ in range(2)] == [[f"KV was {contrast}"], []]
 
 
 def test_stat_counts_a_live_store_by_tier_and_model(rig):

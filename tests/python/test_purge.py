@@ -11,7 +11,8 @@ import pytest
 
 from tests.python.test_cli_store import LAYOUT, LLAMA, NAMELESS, QWEN, Rig
 from ucm._core import Blocks, Layout, Memory, Store
-from ucm._inspection.model_notes import Note, leave_note
+from ucm._inspection.lost_hits import leave_note
+from ucm._inspection.model_notes import Note
 from ucm.serving import AnswerCache
 from ucm.serving._index import AnswerIndex
 from ucm.serving._question import Question

@@ -24,6 +24,7 @@ from ucm._transfer.pages import Pages
 from ucm._transfer.path import Share
 from ucm._transfer.torch_path import TorchPath
 from ucm.integration.vllm._engine import kv_config
+from ucm.integration.vllm._identity.namespaces import Identity
 
 PROMPT = prompt_of("hand-off", 75)
 KINDS = pytest.mark.parametrize("model", ["full", "window hybrid", "state hybrid"])
@@ -336,7 +337,7 @@ def test_an_abort_or_a_new_namespace_at_any_step_of_a_hand_off_frees_its_blocks(
         if steps % 2:
             prefiller.abort(name)
         else:
-            prefiller.ucm._side.tracker._on_change(bytes([steps]) * 16)
+            prefiller.ucm._side.tracker._on_change(Identity(bytes([steps]) * 16))
         prefiller.drain()
     assert prefiller.counts["blocks handed off"]
 

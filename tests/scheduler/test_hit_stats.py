@@ -209,7 +209,7 @@ def test_a_hash_that_ends_after_a_reset_does_not_name_the_new_weights(start, mon
     monkeypatch.setattr(namespaces, "engine_namespace", lambda *_: namespace)
     engine = start()
     engine.sleep_and_wake(new_weights=True)
-    namespace.set_result(old.ucm._side.scheduler.namespace)
+    namespace.set_result(namespaces.Identity(old.ucm._side.scheduler.namespace, b"digest"))
     assert engine.run(PROMPT) == 0
 
 

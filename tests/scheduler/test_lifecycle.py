@@ -9,6 +9,7 @@ from tests.scheduler.late_path import LateTransfer
 from tests.scheduler.script import prompt_of
 from tests.scheduler.wrappers import ASCEND
 from ucm import _rate_limit
+from ucm.integration.vllm._identity.namespaces import Identity
 
 PROMPT = prompt_of("lifecycle", 75)
 KINDS = pytest.mark.parametrize("model", ["full", "window", "window hybrid", "state hybrid"])
@@ -226,7 +227,7 @@ def test_a_new_namespace_between_a_match_and_its_load_fails_the_load(start, mode
 
     def admit_after_a_change(request, blocks, tokens):
         if tokens:
-            engine.ucm._side.tracker._on_change(bytes(16))
+            engine.ucm._side.tracker._on_change(Identity(bytes(16)))
         admit(request, blocks, tokens)
 
     monkeypatch.setattr(engine.ucm, "update_state_after_alloc", admit_after_a_change)

@@ -42,7 +42,7 @@ def test_nothing_is_cached_while_vllms_own_cache_holds_the_old_weights_kv(start,
     run_without_a_reset(engine, NEW)
     assert engine.counts["saved blocks"] == saved
     assert "call reset_prefix_cache" in ucm_log.text
-    assert outcome(engine, NEW) == {"new": 72, "tail": 3}
+    assert outcome(engine, NEW) == {"private": 72, "tail": 3}
     assert engine.run(NEW) == 72
 
 

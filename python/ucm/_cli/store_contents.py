@@ -53,9 +53,9 @@ class StoreContents:
     def __init__(self, inspection: Inspection) -> None:
         self._inspection = inspection
         tiers = inspection.tiers()
-        self._pools = [tier for tier in tiers if tier.medium is Medium.POOL]
+        self.pools = [tier for tier in tiers if tier.medium is Medium.POOL]
         self.tiers = [tier for tier in tiers if not _is_unreadable_pool(tier)]
-        self._notes = read_notes(self.tiers)
+        self.notes = read_notes(self.tiers)
 
     def scan(self, title: str, options: ScanOptions) -> list[Report]:
         """Pools first, so that none writes a record to a tier that has been purged."""
@@ -65,7 +65,7 @@ class StoreContents:
     def erase_pools(self, removals: list[Report]) -> list[Report]:
         """Adds its failures to the reports."""
         reports = {each.tier.index: each for each in removals}
-        for pool in self._pools:
+        for pool in self.pools:
             try:
                 if pool.is_there or _is_unreadable_pool(pool):
                     with progress(f"Erasing {pool.name}", None):
@@ -96,7 +96,7 @@ class StoreContents:
             self._inspection.resize(tier, budget)
 
     def name_of(self, namespace: bytes) -> str:
-        if note := self._notes.get(namespace):
+        if note := self.notes.get(namespace):
             return f"{note.names[0]} ({note.dtype})"
         return namespace.hex()
 
@@ -105,7 +105,7 @@ class StoreContents:
         model = model.strip().rstrip("/")
         names = [
             (key, spelling)
-            for key, note in self._notes.items()
+            for key, note in self.notes.items()
             for name in note.names
             for spelling in (name.rstrip("/"), _SNAPSHOT.sub(r"\1/\2", name.rstrip("/")))
         ]
@@ -126,16 +126,16 @@ class StoreContents:
     def unnamed(self, reports: Iterable[Report]) -> set[bytes]:
         """Namespaces whose note is gone. Programs that open a store save under the zero one."""
         held = {totals.namespace for report in reports for totals in report.found.namespaces}
-        return {key for key in held - self._notes.keys() if any(key)}
+        return {key for key in held - self.notes.keys() if any(key)}
 
     def pool_patterns(self) -> list[str]:
-        folders = {os.path.realpath(pool.paths[0]) for pool in self._pools}
+        folders = {os.path.realpath(pool.paths[0]) for pool in self.pools}
         return [f"{glob.escape(folder)}/ucm-pool-*" for folder in folders]
 
     def other_pools(self) -> list[str]:
         """They belong to other stores, or cannot be read."""
         known = {Path(tier.location) for tier in self.tiers}
-        found = (path for pool in self._pools for path in Path(pool.paths[0]).glob("ucm-pool-*"))
+        found = (path for pool in self.pools for path in Path(pool.paths[0]).glob("ucm-pool-*"))
         return sorted(map(str, set(found) - known))
 
     def as_json(self, report: Report) -> dict[str, Any]:
@@ -157,11 +157,12 @@ class StoreContents:
         }
 
     def _model_as_json(self, totals: NamespaceTotals) -> dict[str, Any]:
-        note = self._notes.get(totals.namespace)
+        note = self.notes.get(totals.namespace)
         return {
             "namespace": totals.namespace.hex(),
             "names": note.names if note else [],
             "dtype": note.dtype if note else None,
+            "settings": {**note.inputs, **note.effects, **note.keying} if note else {},
             "records": totals.records,
             "blocks": totals.blocks,
             "bytes": totals.bytes,

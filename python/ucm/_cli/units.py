@@ -4,6 +4,7 @@ import math
 import re
 
 from ucm._cli.terminal import CommandError
+from ucm._sizes import size_text as size_text
 
 NUMBER = r"(\d{1,18}(?:\.\d+)?|\.\d+)"
 _SECONDS = {
@@ -35,14 +36,6 @@ def parse_seconds(option: str, text: str, *, bare: str = "") -> float:
     return float(match[1]) * unit
 
 
-def size_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if size < 1024:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:,.1f} PiB"
-
-
 def budget_text(budget: int) -> str:
     return size_text(budget) if budget else "unlimited"
 
@@ -52,6 +45,13 @@ def age_text(seconds: float) -> str:
         if seconds >= length:
             return f"{seconds / length:.0f} {unit} ago"
     return "just now"
+
+
+def duration_text(seconds: float) -> str:
+    for unit, length in (("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.2f} s"
 
 
 def counted(count: int, noun: str) -> str:

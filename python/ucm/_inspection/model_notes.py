@@ -1,34 +1,40 @@
-"""Notes that say which model a namespace stands for. Only people need them: no hit does."""
+"""Notes that say which model and settings a namespace stands for. No hit needs them."""
 
 import json
 import os
 import re
 import secrets
 import stat
-import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from ucm._core import Settings
-from ucm._errors import StoreError
-from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, TierInfo, tiers_of
+from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, TierInfo
 from ucm._paths import cache_home
-from ucm.logger import init_logger
-
-logger = init_logger(__name__)
 
 _NAME = re.compile(r"[0-9a-f]{32}\.model")
 _MAX_NOTES = 1000  # each run with a private namespace leaves one
 _MAX_NAMES = 16
 _MAX_BYTES = 1 << 17
+_TABLES = ("inputs", "effects", "keying", "earlier_keying")
 
 
 @dataclass(frozen=True)
 class Note:
     names: list[str]  # the latest server's first: its model, then the names that it serves it by
     dtype: str
+    # The rest are by the names that people know. An older release's note has none of them.
+    inputs: Mapping[str, str] = field(default_factory=dict)  # of the namespace
+    effects: Mapping[str, str] = field(default_factory=dict)  # mostly follow from the inputs
+    keying: Mapping[str, str] = field(default_factory=dict)  # how records are found within it
+    earlier_keying: Mapping[str, str] = field(default_factory=dict)  # before its latest change
+    time: float = 0  # of the latest start
+
+
+def changed_names(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """A name that only one of them has did not apply to the other's server."""
+    return [name for name in new if old.get(name, new[name]) != new[name]]
 
 
 def home_folder() -> Path:
@@ -71,10 +77,20 @@ def read_json(path: Path) -> object:
         return None
 
 
+def _texts(value: object) -> dict[str, str]:
+    pairs = value.items() if isinstance(value, dict) else ()
+    return {
+        name: text for name, text in pairs if isinstance(text, str) and (name + text).isprintable()
+    }
+
+
 def _read(path: Path) -> Note | None:
     match read_json(path):
-        case {"names": [_, *_] as names, "dtype": str(dtype)}:
-            return Note(names, dtype) if all(isinstance(name, str) for name in names) else None
+        case {"names": [_, *_] as names, "dtype": str(dtype), **rest}:
+            if all(isinstance(name, str) for name in names):
+                tables = {key: _texts(rest.get(key)) for key in _TABLES}
+                at = rest.get("time")
+                return Note(names, dtype, **tables, time=at if isinstance(at, int | float) else 0)
     return None
 
 
@@ -93,24 +109,17 @@ def read_notes(tiers: Sequence[TierInfo]) -> dict[bytes, Note]:
 
 def _write(folder: Path, namespace: bytes, note: Note) -> None:
     path = folder / f"{namespace.hex()}.model"
-    earlier = _read(path)
-    names = [*dict.fromkeys([*note.names, *(earlier.names if earlier else ())])][:_MAX_NAMES]
-    write_json(path, {"names": names, "dtype": note.dtype, "time": int(time.time())})
+    earlier = _read(path) or replace(note, keying={})
+    names = [*dict.fromkeys([*note.names, *earlier.names])][:_MAX_NAMES]
+    before = (
+        earlier.keying if changed_names(earlier.keying, note.keying) else earlier.earlier_keying
+    )
+    write_json(path, asdict(replace(note, names=names, earlier_keying=before, time=time.time())))
     if len(notes := _notes_in(folder)) > _MAX_NOTES:
         for old in sorted(notes, key=lambda each: each.lstat().st_mtime_ns)[:-_MAX_NOTES]:
             old.unlink(missing_ok=True)
 
 
-def _leave(settings: Settings, namespace: bytes, note: Note) -> None:
-    try:
-        for folder in store_folders(tiers_of(settings)) or [make_home_folder()]:
-            _write(folder, namespace, note)
-    except (OSError, StoreError) as error:
-        logger.debug("`ucm stat` may not know this model's name: %s", error)
-
-
-def leave_note(settings: Settings, namespace: bytes, note: Note) -> threading.Thread:
-    """On a thread that nothing waits for, since a mount may hang."""
-    thread = threading.Thread(None, _leave, "ucm-note", (settings, namespace, note), daemon=True)
-    thread.start()
-    return thread
+def write_note(tiers: Sequence[TierInfo], namespace: bytes, note: Note) -> None:
+    for folder in store_folders(tiers) or [make_home_folder()]:
+        _write(folder, namespace, note)

@@ -189,20 +189,7 @@ class Inspection:
         self, tier: TierInfo, options: ScanOptions, advance: Callable[[], None] = lambda: None
     ) -> ScanResult:
         """Calls `advance` after each of the tier's steps."""
-        namespaces = options.namespaces or ()
-        self._scan_options = _native.ScanOptions(
-            namespaces=b"".join(namespaces),
-            namespace_count=len(namespaces),
-            used_before_ns=options.used_before_ns,
-            by_namespace=options.namespaces is not None,
-            verifies=options.verifies,
-            only_damaged=options.only_damaged,
-            removes=options.removes,
-        )
-        self._found = _native.ScanResult()
-        _native.check(
-            _native.inspection_begin(self._handle, tier.index, self._scan_options, self._found)
-        )
+        self._begin(tier, options)
         steps, interrupted = iter(range(tier.steps)), threading.Event()
 
         def take_steps() -> None:
@@ -217,6 +204,31 @@ class Inspection:
         finally:
             interrupted.set()
         return _scan_result(self._found)
+
+    def sample(self, tier: TierInfo, records: int) -> tuple[ScanResult, float]:
+        """Ends once it has met that many, on this thread. Also gives the share that it covered."""
+        self._begin(tier, ScanOptions())
+        for step in range(tier.steps):
+            _native.inspection_step(self._handle, step)
+            if (found := _scan_result(self._found)).records >= records:
+                return found, (step + 1) / tier.steps
+        return _scan_result(self._found), 1
+
+    def _begin(self, tier: TierInfo, options: ScanOptions) -> None:
+        namespaces = options.namespaces or ()
+        self._scan_options = _native.ScanOptions(
+            namespaces=b"".join(namespaces),
+            namespace_count=len(namespaces),
+            used_before_ns=options.used_before_ns,
+            by_namespace=options.namespaces is not None,
+            verifies=options.verifies,
+            only_damaged=options.only_damaged,
+            removes=options.removes,
+        )
+        self._found = _native.ScanResult()
+        _native.check(
+            _native.inspection_begin(self._handle, tier.index, self._scan_options, self._found)
+        )
 
     def _run(
         self, work: Callable[[], object], threads: int = 1, seconds: float | None = None

@@ -34,11 +34,16 @@ MISS_REASONS = {
     "tier_down": "A tier was out of service",
     "lookup_timeout": "A tier did not answer within `lookup_timeout_ms`",
     "load_failed": "They were stored, but their load failed or was cancelled",
-    "not_cacheable": "UCM cannot identify the adapter, media or weights. The log says why",
+    "not_cacheable": "UCM cannot identify the adapter or media. The log says why",
+    "private": "They would be `new`, but UCM is unsure of the weights, so only KV from this run "
+    "can hit. The log says why",
+    "unusable": "Nothing is cached, because vLLM's own cache holds KV of replaced weights, or the "
+    "workers have not reported to UCM",
     "hashing_weights": "UCM was still hashing the weight files",
     "opted_out": "The request said `ucm_load: false`, asks for prompt logprobs, is held back by "
     "a threshold or `hit_ratio`, or got them from Blend or another connector",
 }
+IMPAIRMENTS = ("private", "unusable", "hashing_weights")  # the reasons that hold for every request
 ANSWER_SOURCES = ("exact", "similar", "shared", "miss", "bypass")
 REQUEST_ENDS = ("completed", "cancelled", "rejected", "timed_out", "failed")
 
@@ -84,6 +89,15 @@ CATALOGUE = {
         is_schedulers=True,
     ),
     "missed_tokens": _counter("Prompt tokens that missed", "reason", is_schedulers=True),
+    "prefill_saved_seconds": _counter(
+        "Seconds that the engine would have taken to compute the tokens that UCM loaded",
+        is_schedulers=True,
+    ),
+    "cache_impaired": _gauge(
+        f"1 while one of these miss reasons holds for the whole engine: {', '.join(IMPAIRMENTS)}",
+        "reason",
+        is_schedulers=True,
+    ),
     "estimated_hit_ratio": _gauge(
         "The share of recent uses that the tier alone would hit at this multiple of its capacity",
         "tier",

@@ -50,6 +50,15 @@ def _print(contents: "StoreContents", report: "Report") -> None:
         print_table(("Model", "Namespace", "Records", "Size", "Newest", "Oldest"), rows, (0, 1))
 
 
+def _differences(contents: "StoreContents", reports: list["Report"]) -> list[str]:
+    from ucm._inspection.lost_hits import explain_store
+
+    sizes: dict[bytes, int] = {}
+    for totals in (each for report in reports for each in report.found.namespaces):
+        sizes[totals.namespace] = max(totals.bytes, sizes.get(totals.namespace, 0))
+    return explain_store(contents.notes, sizes)
+
+
 def stat(config: options.Config = None, as_json: options.Json = False) -> None:
     """Show what a store holds, by tier and model."""
     from ucm._cli.store_contents import contents_of
@@ -58,13 +67,17 @@ def stat(config: options.Config = None, as_json: options.Json = False) -> None:
     with contents_of(options.load_config(config).store) as contents:
         reports = contents.scan("Listing", ScanOptions())
     others = contents.other_pools()
+    differences = _differences(contents, reports)
     if as_json:
-        print_json({"tiers": [contents.as_json(each) for each in reports], "other_pools": others})
+        tiers = [contents.as_json(each) for each in reports]
+        print_json({"tiers": tiers, "other_pools": others, "differences": differences})
     else:
         for report in reports:
             if report is not reports[0]:
                 say()
             _print(contents, report)
+        if differences:
+            say("\n" + "\n".join(differences), "yellow")
         if others:
             say(f"\nNot listed, since other settings made them: {', '.join(others)}")
     raise typer.Exit(Exit.UNREACHED if any(each.failure for each in reports) else Exit.OK)

@@ -9,6 +9,7 @@ from ucm._metrics import registry
 from ucm._metrics.catalogue import MISS_REASONS
 from ucm._prefix.groups import Geometry, Kind
 from ucm._prefix.messages import FailedLoad, printable
+from ucm._prefix.scheduler.savings import Savings
 from ucm._prefix.scheduler.search import Hit
 from ucm.logger import init_logger
 
@@ -30,6 +31,8 @@ class _Loading:
 class HitStats:
     def __init__(self, geometry: Geometry, store: Store) -> None:
         self._geometry, self._store = geometry, store
+        self.savings = Savings()
+        self.is_private = False  # then nobody can tell what is new
         self._loading: dict[str, _Loading] = {}
         registry.show_zero("hit_tokens", _OWN_CACHE, *store.tiers)
         registry.show_zero("missed_tokens", *MISS_REASONS)
@@ -93,6 +96,7 @@ class HitStats:
     def count_load(self, request_id: str) -> None:
         if load := self._loading.pop(request_id, None):
             if load.good_until > load.tokens.start:
+                self.savings.add(range(load.tokens.start, load.good_until))
                 landed = self._by_tier(load.found, load.tokens.start, load.good_until)
                 for tier, count in landed.items():
                     registry.update("hit_tokens", count, tier)
@@ -121,7 +125,8 @@ class HitStats:
         elif found.matched < named and not self._store.is_healthy():
             ends["tier_down"] = named
         recorded = shared if shared >= named else shared - shared % geometry.record_tokens
-        ends |= {"evicted": min(recorded, named), "fork": min(shared, named), "new": named}
+        ends |= {"evicted": min(recorded, named), "fork": min(shared, named)}
+        ends["private" if self.is_private else "new"] = named
         return ends | {"not_cacheable": reusable, "tail": tokens}
 
     def _note_misses(self, request_id: str, start: int, ends: dict[str, int]) -> None:

@@ -12,7 +12,9 @@ from ucm._prefix.messages import LoadDeadlines, Report, WorkerInfo, printable
 from ucm._prefix.scheduler.load_cost import LoadCost
 from ucm._prefix.scheduler.policy import Policy
 from ucm._prefix.scheduler.prefetch import Prefetcher
+from ucm._prefix.scheduler.prefill_speed import PrefillSpeed
 from ucm._prefix.scheduler.search import Hit, Search
+from ucm._prefix.scheduler.step_times import StepTimes
 from ucm._settings.config import Options
 from ucm.logger import init_logger
 
@@ -37,11 +39,13 @@ class LoadPlanner:
         self,
         cost: LoadCost,
         policy: Policy | None,
+        steps: StepTimes,
         prefetcher: Prefetcher | None,
         lookup_timeout: float,
     ) -> None:
         self.cost = cost
         self.policy = policy
+        self.steps = steps  # the metrics need them even without a policy
         self.prefetcher = prefetcher
         self._lookup_timeout = lookup_timeout
         self._partial: dict[str, _PartialLoad] = {}
@@ -167,7 +171,8 @@ def make_load_planner(
         policy = Policy(store.tiers, record_bytes, steps_in_flight)
     if "Cache" in store.tiers and not {*store.tiers} <= {"Cache", "Empty"}:
         prefetcher = Prefetcher(store, cost, local_layouts(geometry, workers))
-    return LoadPlanner(cost, policy, prefetcher, options.lookup_timeout_ms / 1000)
+    steps = policy.steps if policy else StepTimes(PrefillSpeed(), steps_in_flight, time.monotonic)
+    return LoadPlanner(cost, policy, steps, prefetcher, options.lookup_timeout_ms / 1000)
 
 
 def _ending_at(hit: Hit, end: int) -> Hit:

@@ -12,7 +12,7 @@ _STEPS_KEPT = 3
 class StepTimes:
     def __init__(self, prefill: PrefillSpeed, in_flight: int, clock: Callable[[], float]) -> None:
         """The engine plans `in_flight` steps at most before the first one's output is back."""
-        self._prefill = prefill
+        self.prefill = prefill
         self._in_flight = in_flight
         self._clock = clock
         self._planned: deque[tuple[Sequence[range], int, float]] = deque(maxlen=in_flight)
@@ -31,7 +31,7 @@ class StepTimes:
             seconds = now - max(planned, self._last_end)  # it may be planned while another runs
             self._last_end = now
             self._latest.append(seconds)
-            self._prefill.note_step(chunks, tokens, seconds)
+            self.prefill.note_step(chunks, tokens, seconds)
 
     def wait_after_load(self) -> float:
         """However quick its load, a request misses the steps that are planned before the end of

@@ -49,11 +49,14 @@ def _prepare(engine_args: Any) -> None:
 
 def _add_middleware(app: Any) -> None:
     from ucm._settings.config import read_config
+    from ucm.integration.vllm._serving.idle_metrics import IdleMetrics
     from ucm.integration.vllm._serving.opt_outs import OptOuts
 
     if (given := ucm_settings(getattr(app.state.args, "kv_transfer_config", None))) is None:
         return
-    if settings := read_config(given).serving:
+    config = read_config(given)
+    app.add_middleware(IdleMetrics, config=config)
+    if settings := config.serving:
         from ucm.serving._http.middleware import Middleware
 
         app.add_middleware(Middleware, settings=settings)

@@ -21,6 +21,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from ucm import _ids, _vllm_versions
 from ucm._core import Part, Settings, Store
 from ucm._errors import BadInputError, StoreError
+from ucm._metrics import registry
 from ucm._prefix.messages import Plan, Report, WorkerInfo
 from ucm._prefix.worker.worker import Worker
 from ucm._rate_limit import warn_limited
@@ -255,6 +256,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
             self._methods.all,
             hands_off=self._hands_off,
         )
+        self._stats.before_taking = self._side.update_metrics
         self._methods.bind_scheduler(self._kv_cache_manager, self._side, store)
         batch_slots.reserve_for(self._side.loading, self._vllm_config, self._kv_cache_manager)
         view = View(store, self._side.layouts[0], "none")
@@ -263,6 +265,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Any) -> None:
         if self._side:
             self._side.arrive(request)
+        else:
+            registry.update("missed_tokens", request.num_prompt_tokens, "unusable")
         self._methods.arrive(request)
 
     def may_load_async(self, request: Any) -> bool:
@@ -342,8 +346,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
 
     def take_events(self) -> list[Any]:
         """vLLM calls this for each step's output, even one that has nothing from a connector."""
-        if self._side and (policy := self._side.scheduler.planner.policy):
-            policy.steps.end()
+        if self._side:
+            self._side.scheduler.planner.steps.end()
         return self._side.events.take() if self._side and self._side.events else []
 
     def has_pending_block_frees(self) -> bool:

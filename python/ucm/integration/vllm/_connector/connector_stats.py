@@ -1,14 +1,16 @@
 """Metrics on their way to /metrics. vLLM carries them with each step, also from other hosts."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
+from vllm.v1.engine.core import EngineCore
 
 from ucm._metrics import registry
 from ucm._metrics.catalogue import CATALOGUE, Kind
@@ -16,9 +18,10 @@ from ucm._metrics.exporter import Exporter
 from ucm._metrics.listing import read_listing
 from ucm._settings.config import ConnectorConfig, config_of
 
+IDLE_CALL = "ucm_idle_metrics"  # an API server may call any method of the engine core by name
 _SUMMED = ("hit_tokens", "missed_tokens", "loaded_bytes", "saved_bytes")  # for vLLM's log line
 # One process may have both sides, and either may take the other's counts. By is_scheduler.
-_worker_ids: dict[bool, str] = {}
+_sources: "WeakValueDictionary[bool, Source]" = WeakValueDictionary()
 
 
 @dataclass
@@ -71,27 +74,48 @@ class Source:
         self._is_on = config.options.enable_metrics
         parallel = vllm_config.parallel_config
         rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
-        self._own_id = str(vllm_config.kv_transfer_config.engine_id if is_scheduler else rank)
-        _worker_ids[is_scheduler] = self._own_id
+        # Not vLLM's engine_id, which is new at each start.
+        self._own_id = f"scheduler-{parallel.data_parallel_index}" if is_scheduler else str(rank)
+        self.before_taking: Callable[[bool], None] = lambda is_idle: None
+        _sources[is_scheduler] = self
         read_listing(config.options.metrics_config_path).declare()
         if is_scheduler:
             registry.show_zero("sparse_blocks", "attended", "skipped")
+            registry.update("cache_impaired", 1, "unusable")  # until the workers' handshake
+            setattr(EngineCore, IDLE_CALL, _take_if_idle)
         names: Sequence[str] = ("sparse_freed_blocks", "blended_tokens")
         if not is_scheduler:
             names = ("load_requests_num", "save_requests_num", "failed_loads", "failed_save_blocks")
         for name in names:
             registry.show_zero(name)
 
-    def take(self) -> Stats | None:
+    def take(self, *, is_idle: bool = False) -> Stats | None:
+        self.before_taking(is_idle)
         data: dict[str, list[list[Any]]] = {}
         for reading in registry.take():
             metric = CATALOGUE.get(reading.name)
             side = metric.is_schedulers if metric else self._is_scheduler
-            data.setdefault(_worker_ids.get(side, self._own_id), []).append(list(reading))
+            data.setdefault(_sources.get(side, self)._own_id, []).append(list(reading))
         return Stats(data) if data and self._is_on else None
 
     def close(self) -> None:
-        _worker_ids.pop(self._is_scheduler, None)
+        if _sources.get(self._is_scheduler) is self:
+            del _sources[self._is_scheduler]
+
+
+def _take_here(_worker: Any, is_scheduler: bool = False) -> dict[str, Any]:
+    source = _sources.get(is_scheduler)
+    stats = source and source.take(is_idle=True)
+    return stats.data if stats else {}
+
+
+def _take_if_idle(core: Any) -> dict[str, Any]:
+    """A busy engine's steps carry its metrics, and its workers must not be held up."""
+    stats = Stats({})
+    if not (core.scheduler.has_requests() or core.batch_queue):
+        for data in (_take_here(None, True), *core.model_executor.collective_rpc(_take_here)):
+            stats.aggregate(Stats(data))
+    return stats.data
 
 
 def exporter_for(vllm_config: Any, config: ConnectorConfig, types: Any = None) -> Exporter:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import vllm.envs
 
 from ucm._core import Layout, Store
-from ucm._inspection.model_notes import Note, leave_note
+from ucm._inspection.lost_hits import leave_note
 from ucm._inspection.purges import PurgeWatch
 from ucm._native import ID_BYTES
 from ucm._prefix.groups import Geometry
@@ -31,6 +31,7 @@ from ucm.integration.vllm._connector.states import States
 from ucm.integration.vllm._engine import compat, internals, transfer_params
 from ucm.integration.vllm._identity import namespaces
 from ucm.integration.vllm._identity.chains import Chains, RequestChain
+from ucm.integration.vllm._identity.description import describe_engine, with_weights
 from ucm.integration.vllm._identity.tracker import NamespaceTracker
 from ucm.integration.vllm._patches import layerwise_steps, step_ends
 from ucm.logger import init_logger
@@ -64,6 +65,7 @@ class SchedulerSide:
         self._config, options = config, config.options
         self._methods = methods
         variant = b"".join(method._kv_variant() for method in methods)
+        self._note = describe_engine(vllm_config, config, geometry, workers, variant)
         variant += (lossy_codec(config.store) or "").encode()
         self._vllm_config = vllm_config
         self._manager = manager
@@ -178,9 +180,8 @@ class SchedulerSide:
             and not self.scheduler.has_running_requests()
             and self._vllm_config.parallel_config.data_parallel_size == 1
         )
-        if policy := self.scheduler.planner.policy:
-            chunks = [] if by_layer else self._prefills(step)
-            policy.steps.begin(chunks, step.total_num_scheduled_tokens)
+        chunks = [] if by_layer else self._prefills(step)
+        self.scheduler.planner.steps.begin(chunks, step.total_num_scheduled_tokens)
         plan = Plan(loads, saves.take_planned(), saves.hold_blocks, is_idle)
         plan.takes_metrics = self._takes_metrics(step)
         plan.hosts_to_hash = frozenset(self.tracker.unconfirmed_hosts)
@@ -211,6 +212,12 @@ class SchedulerSide:
     def will_free_blocks(self) -> bool:
         return bool(self._held and self._held.some_will_be_free())
 
+    def update_metrics(self, is_idle: bool) -> None:
+        if is_idle:  # a step would do these
+            self.tracker.adopt_first()
+            self.scheduler.pins.maintain()
+        self.scheduler.hit_stats.savings.count(self.scheduler.planner.steps.prefill)
+
     def close(self) -> None:
         self._purges.close()
         self.scheduler.pins.release_all()
@@ -240,14 +247,14 @@ class SchedulerSide:
             self._is_purged.clear()
             self.scheduler.note_purge(self._vllm_config.cache_config.num_gpu_blocks)
 
-    def _change_namespace(self, namespace: bytes) -> None:
-        self._purges.namespace = namespace
+    def _change_namespace(self, identity: namespaces.Identity) -> None:
+        is_first = self._purges.namespace is None
+        self._purges.namespace = namespace = identity.namespace
         self.scheduler.change_namespace(namespace)
+        self.scheduler.hit_stats.is_private = not identity.weights
         self._requests.clear()
-        model = self._vllm_config.model_config
-        names = [str(model.model), str(model.served_model_name or model.model)]
-        note = Note(names, str(model.dtype).removeprefix("torch."))
-        leave_note(self._config.store, namespace, note)
+        note = with_weights(self._note, identity.weights, self._config.options)
+        leave_note(self._config.store, namespace, note, explains=is_first)
 
     def _add(self, request: Any) -> str:
         request_id: str = request.request_id

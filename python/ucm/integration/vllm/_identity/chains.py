@@ -13,7 +13,7 @@ from ucm.integration.vllm._identity.adapters import Adapters
 from ucm.integration.vllm._identity.media import MediaDigests, name_of
 
 _MEDIA_WAIT_SECONDS = 0.002  # enough for media that are known, which spares their request a step
-_ADAPTER_FIELDS = (
+ADAPTER_FIELDS = (
     "lora_dtype",
     "target_modules",
     "enable_embedding_modules",
@@ -54,7 +54,7 @@ class Chains:
         self.lookahead: int = vllm_config.num_prefill_lookahead_tokens
         lora = vllm_config.lora_config
         self.adapters = Adapters(lora)
-        self.adapter_mode = [getattr(lora, name, None) for name in _ADAPTER_FIELDS]
+        self.adapter_mode = [getattr(lora, name, None) for name in ADAPTER_FIELDS]
         self.media = MediaDigests(vllm_config)
 
 

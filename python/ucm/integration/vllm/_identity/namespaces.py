@@ -3,9 +3,9 @@
 import dataclasses
 import json
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,6 +52,11 @@ _ATTENTION_FIELDS = ("use_non_causal", "indexer_kv_dtype")
 _LENGTH_DEPENDENT_ROPE = ('"longrope"', '"su"', '"dynamic"')
 
 
+class Identity(NamedTuple):
+    namespace: bytes
+    weights: bytes = b""  # their digest, unless the namespace is private to this run
+
+
 def _plain(value: Any) -> Any:
     """As JSON that is the same in every process; or else its repr, which at worst misses."""
     if hasattr(value, "to_dict"):
@@ -96,25 +101,20 @@ def private_epoch(reason: object) -> bytes:
     return secrets.token_bytes(16)
 
 
-def _groups(workers: list[WorkerInfo]) -> list[set[str]]:
+def _groups(workers: Sequence[WorkerInfo]) -> list[set[str]]:
     """The layers of each group, over all pipeline stages."""
     by_group = zip(*(info.layer_names for info in workers), strict=True)
     return [set().union(*stages) for stages in by_group]
 
 
-def _groups_by_head(workers: list[WorkerInfo]) -> set[tuple[int, bool]]:
+def _groups_by_head(workers: Sequence[WorkerInfo]) -> set[tuple[int, bool]]:
     """Engines split each other's records only if both pack their pages head by head."""
     shares = (share for info in workers for share in info.heads_are_runs.items())
     return {(part.group, by_head) for part, by_head in shares}
 
 
-def engine_namespace(
-    vllm_config: Any, options: Options, workers: Iterable[WorkerInfo], variant: bytes = b""
-) -> Future[bytes]:
-    """It is done on return unless much is left to hash, and never holds an error."""
-    workers = list(workers)
-    fields = {
-        "vllm": minor_version().encode(),
+def json_fields(vllm_config: Any, workers: Sequence[WorkerInfo]) -> dict[str, bytes]:
+    return {
         "model": describe_model(vllm_config.model_config),
         "cache": as_json(pick(vllm_config.cache_config, _CACHE_FIELDS)),
         "attention": as_json(pick(vllm_config.attention_config, _ATTENTION_FIELDS)),
@@ -123,17 +123,31 @@ def engine_namespace(
         "by head": as_json(_groups_by_head(workers)),
         "scales": as_json({repr(scale) for info in workers for scale in info.kv_scales.items()}),
     }
+
+
+def draft_field(vllm_config: Any) -> bytes:
+    if not (draft := draft_model(vllm_config)):
+        return b""
+    drafting = as_json(pick(vllm_config.speculative_config, ("method", "kv_cache_dtype")))
+    return drafting + describe_model(draft)
+
+
+def engine_namespace(
+    vllm_config: Any, options: Options, workers: Sequence[WorkerInfo], variant: bytes = b""
+) -> Future[Identity]:
+    """It is done on return unless much is left to hash, and never holds an error."""
+    fields = {"vllm": minor_version().encode(), **json_fields(vllm_config, workers)}
     if variant:
         fields["variant"] = variant
-    if draft := draft_model(vllm_config):
-        drafting = as_json(pick(vllm_config.speculative_config, ("method", "kv_cache_dtype")))
-        fields["draft"] = drafting + describe_model(draft)
+    if draft := draft_field(vllm_config):
+        fields["draft"] = draft
     weights = weights_digest(vllm_config, options, meanwhile="requests miss")
 
-    def finish() -> bytes:
+    def finish() -> Identity:
         if reason := weights.exception():
-            return namespace({**fields, "epoch": private_epoch(reason)}, options.hash)
-        return namespace({**fields, "weights": weights.result()}, options.hash)
+            return Identity(namespace({**fields, "epoch": private_epoch(reason)}, options.hash))
+        digest = weights.result()
+        return Identity(namespace({**fields, "weights": digest}, options.hash), digest)
 
     return after(weights, finish)
 

@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from ucm._metrics import registry
+from ucm._metrics.catalogue import IMPAIRMENTS
 from ucm.integration.vllm._identity import namespaces
 from ucm.integration.vllm._identity.model_digest import digest_here
+from ucm.integration.vllm._identity.namespaces import Identity
 from ucm.integration.vllm._patches import weight_calls
 from ucm.logger import init_logger
 
@@ -18,8 +21,8 @@ class NamespaceTracker:
         self,
         vllm_config: Any,
         manager: Any,
-        first: Future[bytes],
-        on_change: Callable[[bytes], None],
+        first: Future[Identity],
+        on_change: Callable[[Identity], None],
         *,
         hosts: set[str],
         static_weights: bool,
@@ -28,7 +31,7 @@ class NamespaceTracker:
         `hosts` must have the weights that this one has."""
         self.unconfirmed_hosts = hosts - {socket.gethostname()}
         self._digests = {digest_here(vllm_config)} if self.unconfirmed_hosts else set()
-        self._first: Future[bytes] | None = first
+        self._first: Future[Identity] | None = first
         self._reported: set[bytes] = set()
         self._on_change = on_change
         self._sees_resets = manager is not None
@@ -36,15 +39,17 @@ class NamespaceTracker:
         self._own_cache_is_empty = True
         self._own_cache_is_stale = False
         self._epoch = b""
+        self._is_private = False
         self._updates = None if static_weights else weight_calls.watch(self._checked_epoch)
         if manager is not None:
             weight_calls.watch_resets(manager, self._note_reset)
+        self._show_state()
 
     @property
     def reason_not_to_cache(self) -> str | None:
         """As the metrics name it."""
         if self._own_cache_is_stale:
-            return "not_cacheable"
+            return "unusable"
         return "hashing_weights" if self._first else None
 
     def before_work(self) -> None:
@@ -53,7 +58,7 @@ class NamespaceTracker:
             self._first = None
             self._own_cache_is_stale = self._has_own_cache and not self._own_cache_is_empty
             self._epoch = namespaces.private_epoch("the weights have changed")
-            self._on_change(self._epoch)
+            self._change(Identity(self._epoch))
             if self._own_cache_is_stale:
                 logger.warning(
                     "nothing is cached until vLLM's prefix cache is reset, because it holds KV of "
@@ -66,10 +71,11 @@ class NamespaceTracker:
             return
         if not all(each.done() for each in self._digests):
             return
-        namespace, self._first = self._first.result(), None
+        identity, self._first = self._first.result(), None
         if len({each.result() for each in self._digests} | self._reported) > 1:
-            namespace = namespaces.private_epoch("the engine's hosts differ in the weights' files")
-        self._on_change(namespace)
+            reason = "the engine's hosts differ in the weights' files"
+            identity = Identity(namespaces.private_epoch(reason))
+        self._change(identity)
 
     def note_digests(self, by_host: Mapping[str, bytes]) -> None:
         self.unconfirmed_hosts -= by_host.keys()
@@ -86,6 +92,16 @@ class NamespaceTracker:
         if not self._sees_resets:
             self._note_reset(True)
 
+    def _change(self, identity: Identity) -> None:
+        self._is_private = not identity.weights
+        self._show_state()
+        self._on_change(identity)
+
+    def _show_state(self) -> None:
+        state = self.reason_not_to_cache or ("private" if self._is_private else None)
+        for reason in IMPAIRMENTS:
+            registry.update("cache_impaired", reason == state, reason)
+
     def _checked_epoch(self, is_idle: bool) -> bytes | None:
         """Empty for the weights that the engine started with; None while answers are of two."""
         if is_idle:
@@ -98,3 +114,4 @@ class NamespaceTracker:
             self._updates.after_wake_or_reset()
         if is_empty:
             self._own_cache_is_empty, self._own_cache_is_stale = True, False
+            self._show_state()
