@@ -222,6 +222,17 @@ CONNECTOR = (
         "`torch` copies KV through torch even where [the native "
         "path](../internals/architecture.md#devices) works",
     ),
+    Row(
+        "enable_record_traces",
+        "Records the server's requests as [a trace](../guides/sizing.md#record-a-trace) for "
+        "`ucm replay`. The trace holds no text",
+    ),
+    Row("trace_directory", "Where traces are written", default="`$XDG_CACHE_HOME/ucm/traces`"),
+    Row(
+        "trace_capacity",
+        "Recording stops when the traces in that directory reach this size",
+        default="`256MiB`",
+    ),
     Row("enable_metrics", "`false` keeps the connector's metrics out of vLLM's `/metrics`"),
     Row(
         "metrics_config_path",

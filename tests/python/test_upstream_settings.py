@@ -84,18 +84,19 @@ def test_a_tier_of_ones_own_may_have_a_name_and_keys_of_upstreams():
 
 
 @pytest.mark.parametrize(
-    ("key", "tiers"),
+    ("key", "tiers", "traces"),
     [
-        ("use_lite", "Empty"),
-        ("use_inference_duration_monitor", "Empty"),
-        ("enable_record_traces", "Cache|Posix"),
+        ("use_lite", "Empty", True),
+        ("use_inference_duration_monitor", "Empty", False),
+        ("enable_record_traces", "Cache|Posix", True),
     ],
 )
-def test_a_diagnostic_mode_keeps_kv_only_if_upstreams_does(key, tiers, workspace):
+def test_a_diagnostic_mode_keeps_kv_and_traces_as_upstreams_does(key, tiers, traces, workspace):
     read = config({"store_pipeline": "Cache|Posix"}, **{key: True})
-    assert tiers_of(read, workspace) == tiers
-    (warning,) = read.warnings
-    assert warning.startswith(f"{key} is on: ")
+    assert (tiers_of(read, workspace), read.options.enable_record_traces) == (tiers, traces)
+    assert [each.partition(":")[0] for each in read.warnings] == [f"{key} is on"] * (
+        tiers == "Empty"
+    )
 
 
 @pytest.mark.parametrize(("value", "tiers"), [(True, "Posix"), ("false", "Cache|Posix")])

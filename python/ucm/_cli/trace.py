@@ -1,7 +1,8 @@
 """Traces in the form of Mooncake's from FAST'25: a JSON object for each request.
 
 `hash_ids` names its blocks, head first, each with its prefix or by its own tokens alone.
-`timestamp`, in milliseconds, `input_length` and `output_length` may be left out.
+`timestamp`, in milliseconds, `input_length` and `output_length` may be left out. A server's own
+trace also has `block_tokens`, and lists its requests as they ended.
 """
 
 import gzip
@@ -10,7 +11,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ class Request:
     input_length: int | None = None
     output_length: int | None = None
     hash_ids: list[int] = field(default_factory=list, compare=False)
+    block_tokens: int | None = None
 
 
 def _is_whole(value: Any) -> bool:
@@ -45,6 +47,13 @@ def _length(entry: dict[str, Any], key: str) -> int | None:
     return int(length)
 
 
+def _blocks(ids: list[int], numbers: dict[tuple[int, int], int]) -> list[int]:
+    blocks: list[int] = []
+    for each in ids:  # KV depends on all that comes before it
+        blocks.append(numbers.setdefault((blocks[-1] if blocks else -1, each), len(numbers)))
+    return blocks
+
+
 def _request(entry: object, numbers: dict[tuple[int, int], int]) -> Request:
     ids = entry.get("hash_ids") if isinstance(entry, dict) else None
     if not (isinstance(entry, dict) and isinstance(ids, list) and all(map(_is_whole, ids))):
@@ -52,11 +61,10 @@ def _request(entry: object, numbers: dict[tuple[int, int], int]) -> Request:
     stamp = entry.get("timestamp")
     if stamp is not None and (type(stamp) not in (int, float) or not 0 <= stamp < 9e12):
         raise TraceError(f"its timestamp is {stamp!r:.40}: give milliseconds, from 0 on")
-    blocks: list[int] = []
-    for each in ids:  # KV depends on all that comes before it
-        blocks.append(numbers.setdefault((blocks[-1] if blocks else -1, each), len(numbers)))
+    if (size := _length(entry, "block_tokens")) is not None and not 1 <= size <= 1 << 20:
+        raise TraceError(f"its block_tokens is {size}: give from 1 to 1048576")
     lengths = _length(entry, "input_length"), _length(entry, "output_length")
-    return Request(blocks, stamp, *lengths, hash_ids=list(map(int, ids)))
+    return Request(_blocks(ids, numbers), stamp, *lengths, list(map(int, ids)), size)
 
 
 def _requests(text: str) -> Iterator[Request]:
@@ -97,4 +105,10 @@ def read_trace(path: Path) -> list[Request]:
         raise TraceError(f"{path}, {error}") from None
     if not requests:
         raise TraceError(f"{path} names no block: give a trace with hash_ids")
+    if len({each.block_tokens for each in requests}) > 1:
+        raise TraceError(f"{path} mixes several block_tokens: replay each server's trace alone")
+    if requests[0].block_tokens:
+        requests.sort(key=lambda each: each.milliseconds or 0)
+        numbers: dict[tuple[int, int], int] = {}
+        return [replace(each, blocks=_blocks(each.hash_ids, numbers)) for each in requests]
     return requests

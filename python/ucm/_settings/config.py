@@ -3,16 +3,18 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 
 from ucm._core import Settings
 from ucm._errors import BadInputError, unknown_key
+from ucm._paths import cache_home
 from ucm._settings.config_file import read_config_file
 from ucm._settings.names import check_names
 from ucm._settings.serving import KEY as SERVING_KEY
-from ucm._settings.serving import ServingSettings, read_serving
+from ucm._settings.serving import Capacity, ServingSettings, read_serving
 from ucm._settings.sparse.choice import KEY as SPARSE_KEY
 from ucm._settings.sparse.choice import Choice, read_choices
 from ucm._settings.store import (
@@ -77,6 +79,9 @@ class Options(pydantic.BaseModel):
     transfer_path: Annotated[Literal["auto", "torch"], _ANY_CASE] = "auto"
     recompute_if_faster: _Flag = True
     use_layerwise: _Flag = False
+    enable_record_traces: _Flag = False
+    trace_directory: Path = pydantic.Field(default_factory=lambda: cache_home() / "traces")
+    trace_capacity: Capacity = pydantic.ByteSize(256 << 20)
     enable_metrics: _Flag = True
     metrics_config_path: str | dict[str, Any] | None = pydantic.Field(
         None, validation_alias=pydantic.AliasChoices("metrics_config", "metrics_config_path")
@@ -176,8 +181,9 @@ def _parse_options(top: Mapping[str, Any]) -> Options:
         return Options.model_validate({key: top[key] for key in top if top[key] is not None})
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
+        advice = problem["msg"].removeprefix("Value error, ")
         raise BadInputError(
-            f"{problem['loc'][0]} is {problem['input']!r:.100}: {problem['msg'].lower()}"
+            f"{problem['loc'][0]} is {problem['input']!r:.100}: {advice[0].lower()}{advice[1:]}"
         ) from None
 
 
@@ -249,13 +255,16 @@ def _read_store(given: Mapping[str, Any], where: str) -> _StoreConfig:
 def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> ConnectorConfig:
     store = _read_store(given, str(file or "kv_connector_extra_config"))
     diagnostics = {key: DIAGNOSTICS[key] for key in DIAGNOSTICS if is_on(given, key)}
-    if not all(each.moves_kv for each in diagnostics.values()):
+    if diagnostics:
         store = _StoreConfig([("store_pipeline", "Empty")], store.unneeded, [])
-    differences = [f"{key} is on: {each.difference}" for key, each in diagnostics.items()]
+    differences = [
+        f"{key} is on: no KV is saved or loaded, and {rest}" for key, rest in diagnostics.items()
+    ]
+    implied = {"enable_record_traces": True} if "use_lite" in diagnostics else {}
     sparse, blend = read_choices(given.get(SPARSE_KEY))
     return ConnectorConfig(
         given=given,
-        options=_parse_options(given),
+        options=_parse_options(given | implied),
         store=store.settings,
         file=file,
         unneeded=sorted(given.keys() & UNNEEDED_TOP_KEYS | store.unneeded),

@@ -11,7 +11,7 @@ from ucm._errors import BadInputError
 NAME_KEYS = frozenset(
     """
     weights_id unique_id storage_backends nfs_storage_backends ds3fs_storage_backends
-    cache_directory tier_directory s3_url cache_path embedding_model tenant_header
+    cache_directory tier_directory s3_url cache_path embedding_model tenant_header trace_directory
     """.split()  # noqa: SIM905
 )
 _VARIABLE = re.compile(r"\$[{(A-Za-z_]|\{\{")

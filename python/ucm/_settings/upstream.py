@@ -73,18 +73,8 @@ SUBSTITUTES = {
 UNSUPPORTED_PIPELINES = ("ASU", "Delegator", "Dram", "YuanRong")
 
 
-class Diagnostic(NamedTuple):
-    moves_kv: bool
-    difference: str
-
-
-_FOR_HIT_RATIOS = "To size a cache, see the metric estimated_hit_ratio, or `ucm replay`"
+# With any of these on, no KV is saved or loaded.
 DIAGNOSTICS = {
-    "enable_record_traces": Diagnostic(True, f"UCM logs no traces. {_FOR_HIT_RATIOS}"),
-    "use_lite": Diagnostic(
-        False, f"no KV is saved or loaded, and UCM logs no traces. {_FOR_HIT_RATIOS}"
-    ),
-    "use_inference_duration_monitor": Diagnostic(
-        False, "no KV is saved or loaded, and UCM times no layers. Use vLLM's profiler for that"
-    ),
+    "use_lite": "requests are recorded as a trace for `ucm replay`",
+    "use_inference_duration_monitor": "UCM times no layers. Use vLLM's profiler for that",
 }

@@ -124,8 +124,9 @@ def replay(
         Path | None, typer.Option(metavar="FILE.svg", help="Also draw the curve there.")
     ] = None,
     block_tokens: Annotated[
-        int, typer.Option(min=1, max=1 << 20, metavar="N", help="Tokens that a hash id stands for.")
-    ] = 512,
+        int | None,
+        typer.Option(min=1, max=1 << 20, metavar="N", help="Tokens an id. The trace's, or 512."),
+    ] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Only the first N requests.")
     ] = None,
@@ -155,6 +156,7 @@ def replay(
     if not speed >= 1e-3:
         raise CommandError(f"--speed is {speed}: give 0.001 or more")
     requests = read_trace(trace)[:limit]
+    block_tokens = block_tokens or requests[0].block_tokens or 512
     if url is None:
         token_bytes = kv_size.bytes_per_token(model, bytes_per_token)
         _offline(requests, capacities or (), block_tokens, token_bytes, daily_writes, plot, as_json)

@@ -22,6 +22,7 @@ from ucm._prefix.scheduler.pins import Pins
 from ucm._prefix.scheduler.prefill_speed import MIN_CHUNK_TOKENS
 from ucm._prefix.scheduler.saves import Saves
 from ucm._prefix.scheduler.scheduler import Scheduler
+from ucm._prefix.scheduler.trace import TraceRecorder
 from ucm._prefix.scheduler.visits import Visits
 from ucm._settings.config import ConnectorConfig
 from ucm._settings.store import lossy_codec
@@ -108,6 +109,9 @@ class SchedulerSide:
         self._states = States(vllm_config, manager, geometry, self.scheduler)
         self._layerwise = self._wrap_steps(store, workers) if options.use_layerwise else None
         self.events = kv_events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
+        self._trace = None
+        if options.enable_record_traces:
+            self._trace = TraceRecorder(options.trace_directory, options.trace_capacity, geometry)
         self._is_purged = threading.Event()
         self._purges = PurgeWatch(config.store, self._on_purge)
         self.tracker = NamespaceTracker(
@@ -205,6 +209,9 @@ class SchedulerSide:
             self.scheduler.save_rest(request_id, certain, lambda: tables)
             self._states.save_last(request, certain)
         ticket, pinned_tokens = self.scheduler.ticket(request_id), self.scheduler.pin(request_id)
+        if self._trace:
+            lengths = request.num_prompt_tokens, request.num_tokens - request.num_prompt_tokens
+            self._trace.finish(request_id, request.arrival_time, *lengths)
         self._forget(request)
         params = transfer_params.of_request(request)
         return transfer_params.answer(params, ticket, pinned_tokens, hands_off=self._hands_off)
@@ -219,6 +226,8 @@ class SchedulerSide:
         self.scheduler.hit_stats.savings.count(self.scheduler.planner.steps.prefill)
 
     def close(self) -> None:
+        if self._trace:
+            self._trace.close()
         self._purges.close()
         self.scheduler.pins.release_all()
         if prefetcher := self.scheduler.planner.prefetcher:
@@ -288,6 +297,8 @@ class SchedulerSide:
             )
             if self.events:
                 self.events.add(request_id, chain)
+            if self._trace and options.saves and not is_own:
+                self._trace.add(request_id, chain)
         return request_id
 
     def _own_hit_is_too_long(self, request: Any, local_tokens: int) -> bool:
