@@ -81,6 +81,9 @@ UCM_API int ucm_private_locate(ucm_store *store, const struct ucm_batch *batch, 
 UCM_API uint64_t ucm_private_cache_room(const char *directory);
 /* Removes the directory's left-over pools, as far as they could keep an engine from starting. */
 UCM_API void ucm_private_cache_reclaim(const char *directory);
+/* Removes the pool at `path`, unless a process uses it. Without `discards`, a pool that has dirty
+ * records stays too, and their number is returned. */
+UCM_API int ucm_private_cache_free(const char *path, bool discards);
 
 /* ---- Tiers in Python: tier/bridge.h ---- */
 

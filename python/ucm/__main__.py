@@ -5,7 +5,19 @@ from typing import Annotated
 
 import typer
 
-from ucm._cli.commands import bench, demo, doctor, purge, replay, resize, serve, stat, verify, warm
+from ucm._cli.commands import (
+    bench,
+    demo,
+    doctor,
+    free,
+    purge,
+    replay,
+    resize,
+    serve,
+    stat,
+    verify,
+    warm,
+)
 from ucm._cli.terminal import CommandError, Exit, remark
 from ucm._errors import BadInputError, StoreError
 
@@ -23,6 +35,7 @@ app.command()(doctor.doctor)
 app.command()(stat.stat)
 app.command()(verify.verify)
 app.command()(purge.purge)
+app.command()(free.free)
 app.command()(resize.resize)
 app.command(cls=warm.BarePin)(warm.warm)
 app.command()(replay.replay)

@@ -435,6 +435,7 @@ draft = _bind(_instant, "ucm_private_draft", Draft, [*[c_void_p, c_size_t] * 2, 
 available_memory = _bind(_blocking, "ucm_private_available_memory", c_uint64, [])
 cache_room = _bind(_blocking, "ucm_private_cache_room", c_uint64, [c_char_p])
 cache_reclaim = _bind(_blocking, "ucm_private_cache_reclaim", None, [c_char_p])
+cache_free = _bind(_blocking, "ucm_private_cache_free", c_int, [c_char_p, c_bool])
 inspection_open = _bind(
     _blocking, "ucm_private_inspection_open", c_int, [POINTER(Setting), c_size_t, _Out]
 )

@@ -94,6 +94,25 @@ def test_doctor_judges_vllm_by_its_metadata(workspace, tmp_path, monkeypatch, ve
     assert (checks["vLLM"]["status"], checks["Plug-in"]["status"]) == (status, "problem")
 
 
+def test_doctor_checks_the_extras_that_the_config_needs(workspace, monkeypatch):
+    file = write_config(workspace)
+
+    def extras(**features):
+        given = json.loads(file.read_text()) | {"ucm_serving": {"features": features}}
+        file.write_text(json.dumps(given))
+        checks = checks_of(ucm("doctor", "--json", "--config", file))
+        return {name: check["fix"] for name, check in checks.items() if name.startswith("Extra")}
+
+    assert extras(enable_similarity_search=True) == {"Extra, semantic": None}
+    for module in ("onnxruntime", "mooncake"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert extras() == {}
+    assert "'ucm-kv[semantic]'" in extras(enable_drafts=True)["Extra, semantic"]
+    address = f"127.0.0.1:{free_port()}"
+    write_config(workspace, store_pipeline="Mooncake", master_server_address=address)
+    assert "'ucm-kv[mooncake]'" in extras()["Extra, mooncake"]
+
+
 def test_bench_moves_more_than_a_store_holds_and_evicts_nothing(workspace):
     small = {"cache_buffer_capacity_gb": "2MiB", "posix_capacity_gb": "2MiB"}
     page, layout, blocks = np.ones(4096, np.uint8), Layout([[4096]]), Blocks(os.urandom(16))

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 from ucm import _native
@@ -21,6 +21,7 @@ from ucm._cli.units import budget_text, size_text
 from ucm._core import Settings
 from ucm._errors import BadInputError, StoreError
 from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, Origin, TierInfo, tiers_of
+from ucm._settings.config import ConnectorConfig
 from ucm._settings.store import is_on
 from ucm._shared_memory import room_for_a_pool
 from ucm._vllm_versions import INSTALL, TESTED_VERSIONS, check_version
@@ -103,6 +104,22 @@ def _device() -> Check:
 def _io_uring() -> Check:
     state = "allowed" if machine.allows_io_uring() else "not allowed"
     return Check("io_uring", Status.OK, f"{state} here; UCM does not use it")
+
+
+def _extra(extra: str, purpose: str, modules: list[str]) -> Check:
+    name = f"Extra, {extra}"
+    if missing := [module for module in modules if not util.find_spec(module)]:
+        finding = f"no {', '.join(missing)} here, for {purpose}"
+        return Check(name, Status.PROBLEM, finding, f"run `{_PIP} 'ucm-kv[{extra}]'`")
+    return Check(name, Status.OK, f"installed, for {purpose}")
+
+
+def _extras(config: ConnectorConfig, tiers: list[TierInfo]) -> Iterator[Check]:
+    if any(tier.name == "Mooncake" for tier in tiers):
+        yield _extra("mooncake", "the tier Mooncake", ["mooncake"])
+    if config.serving and config.serving.needs_embedder:
+        modules = ["onnxruntime", "tokenizers", "huggingface_hub"]
+        yield _extra("semantic", "similar hits and drafts", modules)
 
 
 def _shared_memory(tier: TierInfo) -> Check:
@@ -222,6 +239,7 @@ def run_checks(config_file: Path | None) -> Iterator[Check]:
         return
     pipeline = "|".join(tier.name for tier in tiers) or "no tier that keeps records"
     yield Check("Config", Status.OK, f"{config.file or 'the defaults'}: {pipeline}")
+    yield from _extras(config, tiers)
     timeout = _TIMEOUTS_PER_CHECK * max(timeout_of(config.store), 2)
     for tier in tiers:
         if tier.medium is Medium.POOL:

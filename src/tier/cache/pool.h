@@ -101,9 +101,14 @@ static inline uint32_t ucm_pool_extents_for(const struct ucm_pool *pool, size_t 
     return (uint32_t)ucm_divide_up(bytes, pool->extent_bytes);
 }
 
+static inline uint32_t ucm_pool_dirty_records(const struct ucm_pool_header *header)
+{
+    return header->queued[UCM_QUEUE_UNCLAIMED] + header->queued[UCM_QUEUE_CLAIMED];
+}
+
 static inline bool ucm_pool_has_dirty(const struct ucm_pool_header *header)
 {
-    return header->queued[UCM_QUEUE_UNCLAIMED] + header->queued[UCM_QUEUE_CLAIMED] > 0;
+    return ucm_pool_dirty_records(header) > 0;
 }
 
 /* The byte of the pool's file that a member keeps locked for as long as it lives. */

@@ -39,6 +39,13 @@ static bool read_header(int fd, struct ucm_pool_header *header)
            header->magic == POOL_MAGIC;
 }
 
+/* 0 too if its header cannot be read. */
+static uint32_t count_dirty(int fd)
+{
+    struct ucm_pool_header header = {0};
+    return read_header(fd, &header) ? ucm_pool_dirty_records(&header) : 0;
+}
+
 /* Removes a pool whose members all died. With `spare_dirty`, not if its server may yet return to
  * write it back: then returns when it was last used, and otherwise 0. */
 static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_dirty)
@@ -47,13 +54,18 @@ static int64_t reclaim_if_abandoned(int directory, const char *name, bool spare_
     if (fd < 0)
         return 0;
     struct stat file = {0};
-    struct ucm_pool_header header = {0};
     bool spared = false;
     if (ucm_lock_byte(fd, JOIN_LOCK_BYTE, 0) == 0 && UCM_SYS(fstat, fd, &file) == 0 &&
         file.st_nlink > 0 && file.st_uid == geteuid() && !has_other_members(fd)) {
-        spared = spare_dirty && read_header(fd, &header) && ucm_pool_has_dirty(&header) &&
+        uint32_t dirty = count_dirty(fd);
+        spared = spare_dirty && dirty > 0 &&
                  llabs(ucm_wall_time() - ucm_nanoseconds(file.st_mtim)) < ADOPTION_PERIOD;
-        if (!spared && UCM_SYS(unlinkat, directory, name, 0) == 0)
+        bool removed = !spared && UCM_SYS(unlinkat, directory, name, 0) == 0;
+        if (removed && dirty > 0)
+            UCM_WARN("removed %s, a Cache pool that no process uses any more, with %u records "
+                     "that had not reached its lower tiers",
+                     name, dirty);
+        else if (removed)
             UCM_INFO("removed %s, a Cache pool that no process uses any more", name);
     }
     ucm_unlock_and_close(fd);
@@ -392,6 +404,28 @@ int ucm_pool_discard(const char *path)
                     "cannot tell what %s holds, as another version of UCM made it or it is "
                     "damaged: stop the servers that use it, and purge again as their user",
                     path);
+}
+
+int ucm_private_cache_free(const char *path, bool discards)
+{
+    int fd = UCM_SYS(open, path, O_RDWR | O_NOFOLLOW | O_CLOEXEC | O_NONBLOCK);
+    if (fd == -ENOENT)
+        return 0;
+    struct stat file = {0};
+    int rc = fd < 0 ? fd : ucm_lock_byte(fd, JOIN_LOCK_BYTE, JOIN_LOCK_TIMEOUT);
+    if (rc == 0)
+        rc = has_other_members(fd) ? -EBUSY : UCM_SYS(fstat, fd, &file);
+    if (rc == 0 && !discards)
+        rc = (int)ucm_min(count_dirty(fd), INT_MAX);
+    if (rc == 0 && file.st_nlink > 0)
+        rc = UCM_SYS(unlink, path);
+    if (fd >= 0)
+        ucm_unlock_and_close(fd);
+    if (rc == -EBUSY)
+        return UCM_FAIL(EBUSY, "a running process uses it: stop the servers that share it");
+    return rc >= 0 ? rc
+                   : UCM_FAIL(-rc, "cannot remove it (%s): run this as the server's user",
+                              ucm_strerror(rc));
 }
 
 int ucm_pool_observe(struct ucm_pool *pool, struct ucm_pool_header *header)
