@@ -15,6 +15,7 @@ from ucm._cli.commands import (
     resize,
     serve,
     stat,
+    top,
     verify,
     warm,
 )
@@ -32,6 +33,7 @@ app.command(cls=serve.PassThrough)(serve.serve)
 app.command()(demo.demo)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
+app.command()(top.top)
 app.command()(stat.stat)
 app.command()(verify.verify)
 app.command()(purge.purge)

@@ -10,6 +10,7 @@ import pytest
 import zmq
 from vllm.config import KVEventsConfig
 
+from harness.cli import ucm
 from harness.server import free_port, quick_flags, ucm_flags
 from tests.engine import masked, test_blend, test_sparse
 from tests.engine.models import make_adapter
@@ -70,6 +71,8 @@ def test_the_request_layer_answers_a_repeated_request(model, workspace):
     settings = settings_of(workspace, cache_buffer_capacity_gb="64MiB") | layer
     body = {"prompt": "t5 t6 t7", "max_tokens": 4, "temperature": 0}
     with serving(model, [*quick_flags(), *ucm_flags(settings)], workspace, forks=True) as server:
+        idle = ucm("top", "--json", "--url", server.url).json  # before the engine's first step
+        assert (idle["hit_tokens"]["Posix"], idle["budget_bytes"].keys()) == (0, {"Cache", "Posix"})
         miss, hit = (
             httpx.post(f"{server.url}/v1/completions", json=body, timeout=60) for _ in "12"
         )

@@ -27,8 +27,11 @@ class Client:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def get(self, route: str) -> Any:
+        return json.loads(self.read(route) or "null")
+
+    def read(self, route: str) -> bytes:
         with self._request("GET", route, None) as response:
-            return json.loads(response.read() or "null")
+            return response.read()
 
     def post(self, route: str, body: Mapping[str, Any] = {}) -> Any:
         with self._request("POST", route, body) as response:

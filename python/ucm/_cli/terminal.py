@@ -52,6 +52,10 @@ def remark(text: str, style: str = "") -> None:
     _console(sys.stderr).print(_printable(text, sys.stderr), style=style, soft_wrap=True)
 
 
+def clear_screen() -> None:
+    _console(sys.stdout).clear()
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
