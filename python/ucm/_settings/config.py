@@ -21,6 +21,7 @@ from ucm._settings.store import (
     STORE_KEYS,
     is_on,
     is_registered,
+    max_age_of,
     native_settings,
     own_store_settings,
     third_party_prefixes,
@@ -253,6 +254,10 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
         store = _StoreConfig([("store_pipeline", "Empty")], store.unneeded, [])
     differences = [f"{key} is on: {each.difference}" for key, each in diagnostics.items()]
     sparse, blend = read_choices(given.get(SPARSE_KEY))
+    serving = read_serving(given[SERVING_KEY]) if SERVING_KEY in given else None
+    max_age = max_age_of(store.settings)
+    if serving and max_age and max_age < serving.cache_ttl_seconds:  # answers reveal more than KV
+        serving = serving.model_copy(update={"cache_ttl_seconds": max_age})
     return ConnectorConfig(
         given=given,
         options=_parse_options(given),
@@ -262,5 +267,5 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
         warnings=[*warnings, *store.warnings, *differences],
         sparse=sparse,
         blend=blend,
-        serving=read_serving(given[SERVING_KEY]) if SERVING_KEY in given else None,
+        serving=serving,
     )
