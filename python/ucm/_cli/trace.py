@@ -30,6 +30,7 @@ class Request:
     input_length: int | None = None
     output_length: int | None = None
     hash_ids: list[int] = field(default_factory=list, compare=False)
+    tenant: bytes = bytes(16)  # its tag
 
 
 def _is_whole(value: Any) -> bool:
