@@ -41,8 +41,8 @@ def test_the_middleware_runs_inside_the_keys_check_and_only_if_asked_for():
         return [each.cls.__name__ for each in build_app(arguments, ("generate",)).user_middleware]
 
     names = outermost_first({"ucm_serving": True})
-    assert names.index("AuthenticationMiddleware") < names.index("OptOuts")
-    assert names.index("OptOuts") < names.index(Middleware.__name__)
+    assert names.index("AuthenticationMiddleware") < names.index("Callers")
+    assert names.index("Callers") < names.index(Middleware.__name__)
     assert Middleware.__name__ not in outermost_first({"chunk_tokens": 64})
 
 

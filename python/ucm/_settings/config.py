@@ -9,6 +9,8 @@ import pydantic
 
 from ucm._core import Settings
 from ucm._errors import BadInputError, unknown_key
+from ucm._settings.clients import KEY as CLIENTS_KEY
+from ucm._settings.clients import Clients, read_clients
 from ucm._settings.config_file import read_config_file
 from ucm._settings.names import check_names
 from ucm._settings.serving import KEY as SERVING_KEY
@@ -78,6 +80,7 @@ class Options(pydantic.BaseModel):
     transfer_path: Annotated[Literal["auto", "torch"], _ANY_CASE] = "auto"
     recompute_if_faster: _Flag = True
     use_layerwise: _Flag = False
+    operator_key_file: str | None = pydantic.Field(None, min_length=1)
     enable_metrics: _Flag = True
     metrics_config_path: str | dict[str, Any] | None = pydantic.Field(
         None, validation_alias=pydantic.AliasChoices("metrics_config", "metrics_config_path")
@@ -89,6 +92,7 @@ _TOP_KEYS = {
     FILE_KEY,
     SPARSE_KEY,
     SERVING_KEY,
+    CLIENTS_KEY,
     *Options.model_fields,
     "metrics_config",
     *DIAGNOSTICS,
@@ -107,6 +111,7 @@ class ConnectorConfig:
     sparse: Choice | None  # the method that changes attention
     blend: Choice | None
     serving: ServingSettings | None
+    clients: Clients
 
 
 def is_known_key(key: str) -> bool:
@@ -268,4 +273,5 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
         sparse=sparse,
         blend=blend,
         serving=serving,
+        clients=read_clients(given.get(CLIENTS_KEY)),
     )

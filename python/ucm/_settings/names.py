@@ -12,6 +12,7 @@ NAME_KEYS = frozenset(
     """
     weights_id unique_id storage_backends nfs_storage_backends ds3fs_storage_backends
     cache_directory tier_directory s3_url cache_path embedding_model tenant_header
+    operator_key_file
     """.split()  # noqa: SIM905
 )
 _VARIABLE = re.compile(r"\$[{(A-Za-z_]|\{\{")

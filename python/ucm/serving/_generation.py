@@ -13,8 +13,8 @@ from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind
 
+from ucm.integration.vllm._serving.caller import Caller
 from ucm.integration.vllm._serving.drafts import KEY as DRAFTS_KEY
-from ucm.integration.vllm._serving.opt_outs import opt_out
 from ucm.serving._coalescing import JobResult
 from ucm.serving._index import Hit
 from ucm.serving._outputs import Step, join
@@ -50,9 +50,10 @@ def question_of(prompt: Any, params: Any, tenant: str, model: bytes | None) -> Q
     try:
         salt = json.dumps(rest.get("cache_salt")).encode()
         described = json.dumps(["generate", rest, context], default=_fields).encode()
+        tag = Caller(tenant).tag(rest.get("cache_salt"))
     except (TypeError, ValueError, RecursionError):
         return None
-    return Question(tenant, model + salt, described, text)
+    return Question(tenant, model + salt, described, text, tag=tag)
 
 
 def _get_answer(steps: list[Step]) -> tuple[str, bytes] | None:
@@ -74,7 +75,7 @@ class Generation:
     form: Hashable = None
 
     def __init__(
-        self, engine: Any, prompt: Any, params: Any, lora_request: Any, policy: Policy
+        self, engine: Any, prompt: Any, params: Any, lora_request: Any, policy: Policy, tenant: str
     ) -> None:
         # The caller may change its own while this waits, and the key would then be another's.
         if isinstance(prompt, dict):
@@ -84,6 +85,7 @@ class Generation:
         self.prompt, self.params = prompt, copy.deepcopy(params)
         self._engine, self._lora_request = engine, copy.copy(lora_request)
         self.policy = policy
+        self._caller = Caller(tenant, is_opted_out=not policy.may_store_kv)
         self.question: Question | None = None
 
     def replay(self, hit: Hit) -> list[Step]:
@@ -97,8 +99,7 @@ class Generation:
     async def generate(self, drafts: list[int], emit: Callable[[Step], None]) -> JobResult[Step]:
         params = copy.copy(self.params)
         params.output_kind = RequestOutputKind.DELTA
-        if not self.policy.may_store_kv:
-            opt_out(self._engine)
+        self._caller.follow(self._engine)
         if drafts:
             params.extra_args = (params.extra_args or {}) | {DRAFTS_KEY: drafts}
         request_id = uuid.uuid4().hex

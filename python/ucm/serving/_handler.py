@@ -210,7 +210,7 @@ class NLPEnhancedVLLMHandler:
             is_greedy=params.temperature == 0,
             is_seeded=params.seed is not None,
         )
-        job = Generation(self.vllm_engine, prompt, params, lora_request, policy)
+        job = Generation(self.vllm_engine, prompt, params, lora_request, policy, tenant)
         model = await self._model.identity(lora_request)
         job.question = question_of(job.prompt, job.params, tenant, model)
         collector = await self.request_manager_v2._submit(job, Priority(priority), timeout)

@@ -26,6 +26,7 @@ def _prepare(engine_args: Any) -> None:
         return
     # It checks vLLM. Here that happens once, and before any weights are loaded.
     importlib.import_module("ucm.integration.vllm.ucm_connector")
+    from ucm._settings.clients import read_operator_key
     from ucm._settings.config import read_config
     from ucm._shared_memory import pool_directory, reclaim_pools
     from ucm.integration.vllm._engine.start_up import stopping_start_up
@@ -44,17 +45,24 @@ def _prepare(engine_args: Any) -> None:
             if settings.features.enable_drafts:
                 drafts.switch_on(engine_args, settings.draft_tokens)
         if settings or api_server.may_build_app():
+            read_operator_key(config.options.operator_key_file)
             api_server.while_building_app(_add_middleware)
 
 
 def _add_middleware(app: Any) -> None:
+    import vllm.envs
+
+    from ucm._settings.clients import read_operator_key
     from ucm._settings.config import read_config
-    from ucm.integration.vllm._serving.opt_outs import OptOuts
+    from ucm.serving._http.callers import Callers
+    from ucm.serving._http.middleware import Middleware
 
-    if (given := ucm_settings(getattr(app.state.args, "kv_transfer_config", None))) is None:
+    arguments = app.state.args
+    if (given := ucm_settings(getattr(arguments, "kv_transfer_config", None))) is None:
         return
-    if settings := read_config(given).serving:
-        from ucm.serving._http.middleware import Middleware
-
-        app.add_middleware(Middleware, settings=settings)
-    app.add_middleware(OptOuts, has_request_layer=bool(settings))  # the last one runs first
+    config = read_config(given)
+    operator_key = read_operator_key(config.options.operator_key_file)
+    api_keys = set(filter(None, arguments.api_key or [vllm.envs.VLLM_API_KEY]))
+    if config.serving:
+        app.add_middleware(Middleware, settings=config.serving)
+    app.add_middleware(Callers, config, api_keys, operator_key)  # the last one runs first

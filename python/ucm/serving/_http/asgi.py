@@ -27,6 +27,10 @@ class Head:
 Chunk = Head | bytes  # one head, and then a whole body or single events
 
 
+def path_of(scope: Message) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
 def header_values(scope: Message, name: str) -> list[str]:
     wanted = name.lower().encode()
     return [value.decode("latin-1") for key, value in scope["headers"] if key == wanted]

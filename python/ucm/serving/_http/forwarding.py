@@ -16,6 +16,8 @@ from ucm.serving._http.asgi import (
     Head,
     Message,
     compact,
+    header,
+    path_of,
     with_length,
 )
 from ucm.serving._http.requests import Body, choices_of
@@ -24,6 +26,14 @@ from ucm.serving._policy import Policy
 from ucm.serving._question import Question
 
 _SECONDS_TO_ABORT = 5
+
+
+def vllms_priority(scope: Message, body: Body) -> int:
+    """As vLLM reads it. The lower, the sooner."""
+    try:
+        return int(header(scope, "X-Vllm-Priority"))
+    except ValueError:
+        return int(body.get("priority") or 0)
 
 
 class RefusalError(Exception):
@@ -103,7 +113,7 @@ class Forwarding:
             self._is_stream,
             self._wants_usage,
             self._wants_running_usage,
-            body.get("priority"),
+            vllms_priority(scope, body),
         )
 
     def replay(self, hit: Hit) -> list[Chunk]:
@@ -133,7 +143,8 @@ class Forwarding:
 
     def may_retry(self, error: Exception) -> bool:
         is_passing = isinstance(error, RefusalError) and error.code in (500, 503)
-        return is_passing and not self._model.is_dead
+        may_have_run_tools = path_of(self._scope) == "/v1/responses"
+        return is_passing and not (self._model.is_dead or may_have_run_tools)
 
     async def _has_another_prompt(self) -> bool:
         """vLLM has rendered it after we did, and the date may have changed in between."""

@@ -1,4 +1,4 @@
-"""Routes chat and completions through the queue and the answer cache."""
+"""Routes what generates through the queue, and chat and completions through the answer cache."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,25 @@ from typing import Any
 
 from ucm._errors import BadInputError, StoreError
 from ucm._settings.serving import MAX_SECONDS, ServingSettings
-from ucm.integration.vllm._serving.opt_outs import is_opted_out
+from ucm.integration.vllm._serving.caller import Caller
 from ucm.integration.vllm._serving.served_model import ServedModel
 from ucm.logger import init_logger
 from ucm.serving._answers import Answers
 from ucm.serving._http import requests
-from ucm.serving._http.asgi import App, Message, Receive, Send, header, header_values, read_body
-from ucm.serving._http.forwarding import Forwarding, RefusalError
+from ucm.serving._http.asgi import (
+    App,
+    Message,
+    Receive,
+    Send,
+    header,
+    header_values,
+    path_of,
+    read_body,
+)
+from ucm.serving._http.callers import caller_now, tenant_of
+from ucm.serving._http.forwarding import Forwarding, RefusalError, vllms_priority
 from ucm.serving._http.responder import Responder
+from ucm.serving._http.retention import retention_seconds
 from ucm.serving._manager import CacheRequestManager
 from ucm.serving._policy import parse_cache_control, policy_of
 from ucm.serving._processor import CacheOutputProcessor
@@ -31,6 +42,8 @@ from ucm.serving._requests import (
 logger = init_logger(__name__)
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_RESPONSES, _MESSAGES = "/v1/responses", "/v1/messages"
+_QUEUED = {_CHAT, _COMPLETIONS, _RESPONSES, _MESSAGES, f"{_CHAT}/batch"}
 _ANSWERS = "/v1/ucm/answers"  # under /v1, which vLLM's API key guards
 # A whole reply that was aborted after a tool call still says `tool_calls`.
 _MAY_ABORT = {"/pause", "/sleep", "/abort_requests"}
@@ -44,13 +57,14 @@ _STATUS_OF = {
 }
 
 
-def _priority(scope: Message, body: requests.Body) -> Priority:
-    vllms = body.get("priority") or 0  # the lower, the sooner
+def _priority(scope: Message, body: requests.Body, caller: Caller) -> Priority:
+    vllms = vllms_priority(scope, body)
     name = header(scope, "X-UCM-Priority").strip()
     name = name or ("high" if vllms < 0 else "low" if vllms else "normal")
     if name.upper() not in Priority.__members__:
         raise BadInputError(f"X-UCM-Priority is {name!r:.60}: give low, normal, high or urgent")
-    return Priority[name.upper()]
+    highest = caller.max_priority(requests.salt_of(body))
+    return min(Priority[name.upper()], Priority[highest.upper()])
 
 
 def _timeout(scope: Message) -> float | None:
@@ -64,13 +78,13 @@ def _timeout(scope: Message) -> float | None:
     return seconds
 
 
-def _directives(scope: Message, body: requests.Body) -> dict[str, object]:
+def _directives(scope: Message, body: requests.Body, caller: Caller) -> dict[str, object]:
     """The body's `cache` is what LiteLLM's clients send."""
     in_body = body.get("cache")
     if not isinstance(in_body, dict):
         in_body = dict.fromkeys(("no-cache", "no-store"), in_body is False)
     in_header = parse_cache_control(",".join(header_values(scope, "Cache-Control")))
-    return in_body | in_header | ({"no-store": True} if is_opted_out.get() else {})
+    return in_body | in_header | ({"no-store": True} if caller.is_opted_out else {})
 
 
 def _is_route(scope: Message, path: str) -> bool:
@@ -93,11 +107,12 @@ class Middleware:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._live(scope, receive, send)
-        method, path = scope.get("method"), scope["path"].removeprefix(scope.get("root_path", ""))
+        method, path = scope.get("method"), path_of(scope)
         if not self._manager.is_running:
             return await self._app(scope, receive, send)
-        if method == "POST" and path in (_CHAT, _COMPLETIONS):
-            return await self._serve(scope, receive, Responder(send), path == _CHAT)
+        if method == "POST" and path in _QUEUED:
+            responder = Responder(send, names_events=path in (_RESPONSES, _MESSAGES))
+            return await self._serve(scope, receive, responder, path)
         if method == "DELETE" and f"{path}/".startswith(f"{_ANSWERS}/"):
             entry_id = None if path == _ANSWERS else path.removeprefix(f"{_ANSWERS}/")
             return await self._delete(scope, Responder(send), entry_id)
@@ -120,18 +135,9 @@ class Middleware:
         finally:
             await self._manager._stop()
 
-    def _tenant(self, scope: Message) -> str | None:
-        """None if a gateway should have named one and did not."""
-        credentials = header(scope, "Authorization")
-        key = credentials[7:] if credentials.lower().startswith("bearer ") else f"\r{credentials}"
-        if not (name := self._settings.tenant_header):
-            return key
-        named = header_values(scope, name)
-        return f"{key}\n{named[0]}" if len(named) == 1 and named[0] else None
-
     async def _delete(self, scope: Message, responder: Responder, entry_id: str | None) -> None:
         try:
-            if (tenant := self._tenant(scope)) is None:
+            if (tenant := tenant_of(scope, self._settings.tenant_header)) is None:
                 raise BadInputError(f"name the tenant in one {self._settings.tenant_header} header")
             deleted = await self._answers.delete(tenant, entry_id, _timeout(scope))
         except (StoreError, RequestTimeoutError) as error:
@@ -141,11 +147,11 @@ class Middleware:
         return await responder.json({"deleted": deleted})
 
     async def _serve(
-        self, scope: Message, receive: Receive, responder: Responder, is_chat: bool
+        self, scope: Message, receive: Receive, responder: Responder, path: str
     ) -> None:
         if (raw := await read_body(receive)) is None:
             return
-        answering = asyncio.create_task(self._answer(scope, raw, responder, is_chat))
+        answering = asyncio.create_task(self._answer(scope, raw, responder, path))
         hang_up = asyncio.create_task(_hang_up(receive))
         try:
             await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
@@ -156,17 +162,17 @@ class Middleware:
         if not answering.cancelled():
             answering.result()
 
-    async def _answer(
-        self, scope: Message, raw: bytes, responder: Responder, is_chat: bool
-    ) -> None:
+    async def _answer(self, scope: Message, raw: bytes, responder: Responder, path: str) -> None:
         try:
             body = requests.parse_body(raw, header(scope, "Content-Type"))
-            job = await self._job(scope, raw, body, is_chat)
+            caller = caller_now()
+            caller.retention_seconds = retention_seconds(body or {})
+            job = await self._job(scope, raw, body, path, caller)
             collector = await self._manager._submit(
-                job, _priority(scope, body or {}), _timeout(scope)
+                job, _priority(scope, body or {}, caller), _timeout(scope)
             )
             name = header(scope, "X-Request-Id") or (body or {}).get("request_id")
-            reply_id = f"{'chatcmpl' if is_chat else 'cmpl'}-{name or uuid.uuid4().hex}"
+            reply_id = f"{'chatcmpl' if path == _CHAT else 'cmpl'}-{name or uuid.uuid4().hex}"
             with contextlib.closing(collector):
                 await responder.relay(collector, reply_id)
         except RefusalError as error:
@@ -175,22 +181,27 @@ class Middleware:
             await responder.fail(_STATUS_OF[type(error)], str(error))
 
     async def _job(
-        self, scope: Message, raw: bytes, body: requests.Body | None, is_chat: bool
+        self, scope: Message, raw: bytes, body: requests.Body | None, path: str, caller: Caller
     ) -> Forwarding:
         fields: dict[str, Any] = body or {}
         temperature, seed = fields.get("temperature"), fields.get("seed")
         policy = policy_of(
             self._settings,
-            _directives(scope, fields),
+            _directives(scope, fields, caller),
             is_greedy=(self._model.temperature if temperature is None else temperature) == 0,
             is_seeded=isinstance(seed, int) and seed != -1,  # vLLM reads -1 as none
         )
-        question, prompt = None, None
-        tenant, namespace = self._tenant(scope), requests.namespace_of(fields)
+        question, prompt, is_chat = None, None, path == _CHAT
+        tenant, namespace = (
+            tenant_of(scope, self._settings.tenant_header),
+            requests.namespace_of(fields),
+        )
         is_wanted = policy.may_reuse or policy.may_store or policy.may_draft
+        is_wanted &= path in (_CHAT, _COMPLETIONS)
         if body and tenant is not None and is_wanted and requests.is_cacheable(body, is_chat):
             model = await self._model.identity_of_name(body.get("model"))
             if model and (parsed := await self._model.parse(raw, is_chat)):
-                question = requests.question_of(parsed, tenant, model, namespace)
+                tag = caller.tag(requests.salt_of(body))
+                question = requests.question_of(parsed, tenant, tag, model, namespace)
                 prompt = parsed.prompt
         return Forwarding(self._app, self._model, scope, raw, fields, question, policy, prompt)

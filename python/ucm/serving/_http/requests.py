@@ -21,7 +21,8 @@ _KINDS: dict[str, type] = {
     **dict.fromkeys(("priority", "stream_interval"), int),
     "stream": bool,
 }
-_HAND_OFFS = ("kv_transfer_params", "ec_transfer_params", "mm_payload")
+# These act on the engine, which a stored answer would not reach.
+_FOR_THE_ENGINE = ("kv_transfer_params", "ec_transfer_params", "mm_payload", "ucm_pin")
 # With these a reply acts on the world, or tells of the prompt's very tokens.
 _EXACT_ONLY = (
     *("tools", "functions", "echo", "logprobs", "prompt_logprobs", "logprob_token_ids"),
@@ -125,11 +126,16 @@ def namespace_of(body: Body) -> str | None:
     return namespace
 
 
+def salt_of(body: Body) -> str | None:
+    """vLLM refuses any other kind."""
+    return salt if isinstance(salt := body.get("cache_salt"), str) else None
+
+
 def is_cacheable(body: Body, is_chat: bool) -> bool:
     messages = body.get("messages") if is_chat else []
     if not isinstance(messages, list) or not all(isinstance(turn, dict) for turn in messages):
         return False
-    if any(name in level for level in (body, body.get("vllm_xargs") or {}) for name in _HAND_OFFS):
+    if not {*body, *(body.get("vllm_xargs") or ())}.isdisjoint(_FOR_THE_ENGINE):
         return False
     try:
         return not _names_outside_media([turn.get("content") for turn in messages])
@@ -138,7 +144,7 @@ def is_cacheable(body: Body, is_chat: bool) -> bool:
 
 
 def question_of(
-    request: ParsedRequest, tenant: str, model: bytes, namespace: str | None
+    request: ParsedRequest, tenant: str, tag: bytes, model: bytes, namespace: str | None
 ) -> Question | None:
     """Of a request that `is_cacheable`. None if it is nested too deeply."""
     given, prompt = request.fields, request.prompt
@@ -162,4 +168,4 @@ def question_of(
     except RecursionError:
         return None
     salt = json.dumps([given.get("cache_salt"), namespace]).encode()
-    return Question(tenant, model + salt, context, text)
+    return Question(tenant, model + salt, context, text, tag=tag)

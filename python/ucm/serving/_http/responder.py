@@ -25,8 +25,9 @@ def _cache_headers(metrics: Mapping[str, Any]) -> Headers:
 
 
 class Responder:
-    def __init__(self, send: Send) -> None:
-        self._send = send
+    def __init__(self, send: Send, *, names_events: bool = False) -> None:
+        """Anthropic's streams name their events, as do those of OpenAI's Responses."""
+        self._send, self._names_events = send, names_events
         self._head: Head | None = None
         self._more_headers: Headers = []
         self._own_id: str | None = None
@@ -53,8 +54,11 @@ class Responder:
         """In the form of vLLM's errors."""
         kind = status.phrase.replace(" ", "") + "Error"
         error = {"error": {"message": message, "type": kind, "param": None, "code": status.value}}
+        named = {"type": "error", **error}
         if self._head is None:
-            await self.json(error, status.value)
+            await self.json(named if self._names_events else error, status.value)
+        elif self._names_events:
+            await self.send_chunks([b"event: error\n" + replies.event(named)])
         else:
             await self.send_chunks([replies.event(error), replies.DONE])
 

@@ -9,7 +9,10 @@ from typing import Any
 from ucm._prefix.scheduler.hand_off import HandOffRole, HandOffTicket
 from ucm._prefix.scheduler.request import RequestOptions
 
-_LOAD, _SAVE, _PIN, _BLEND = _CHOICES = "ucm_load", "ucm_save", "ucm_pin", "blend"
+_LOAD, _SAVE, _PIN, _BLEND = "ucm_load", "ucm_save", "ucm_pin", "blend"
+_RETENTION, _OPERATOR = "ucm_retention", "ucm_operator"  # these come from the API server
+_CHOICES = (_LOAD, _SAVE, _PIN, _BLEND, _RETENTION, _OPERATOR)
+_MARK = b"checked"  # neither JSON nor gRPC's Struct has bytes, so no client can send it
 _RELAYED = ("do_remote_prefill", "ucm_hand_off")
 
 
@@ -32,11 +35,16 @@ def forbids_saving(params: object) -> bool:
     return not _allows(params, _SAVE)
 
 
-def add_opt_out(request: Any) -> None:
-    if sampling := request.sampling_params:
-        sampling.extra_args = {**(sampling.extra_args or {}), _SAVE: False}
-    elif pooling := request.pooling_params:
-        pooling.extra_kwargs = {**(pooling.extra_kwargs or {}), _SAVE: False}
+def add_options(
+    request: Any, *, opts_out: bool, is_operator: bool, retention_seconds: float
+) -> None:
+    more: dict[str, object] = {_SAVE: False} if opts_out else {}
+    more |= {_OPERATOR: _MARK} if is_operator else {}
+    more |= {_RETENTION: retention_seconds} if retention_seconds else {}
+    if more and (sampling := request.sampling_params):
+        sampling.extra_args = {**(sampling.extra_args or {}), **more}
+    elif more and (pooling := request.pooling_params):
+        pooling.extra_kwargs = {**(pooling.extra_kwargs or {}), **more}
 
 
 def request_options(params: object, *, hands_off: bool = True) -> RequestOptions:

@@ -182,6 +182,7 @@ class ServedModel:
         """Asks the model itself, for one token."""
         tokens, yes, no = await asyncio.to_thread(self._judge_prompt, asked, stored)
         params = vllm.SamplingParams(temperature=0, max_tokens=1, allowed_token_ids=[no, yes])
+        params.extra_args = {"ucm_save": False}  # under this salt, no erasure would find its KV
         prompt = {"prompt_token_ids": tokens, "cache_salt": salt}
         outputs = [each async for each in self._engine.generate(prompt, params, uuid.uuid4().hex)]
         return yes != no and list(outputs[-1].outputs[0].token_ids) == [yes]
