@@ -11,8 +11,9 @@ from harness.cli import UCM, ucm, write_config
 from harness.server import Server, quick_flags
 from harness.workspace import temporary_workspace
 from tests.engine.support import eventually, prompt_of
+from ucm._cli.client import Client
 
-KEY = "sk-not-to-be-shown"
+KEY, OPERATOR_KEY = "sk-not-to-be-shown", "the-key-of-the-operator"
 TEMPLATE = "{% for m in messages %}t{{ m.role | length }} {{ m.content }} {% endfor %}"
 
 
@@ -43,7 +44,8 @@ def server(model, place, config):
         *("--config", str(config), "--served-model-name", "tiny", "--api-key", KEY),
         *("--block-size", "128", "--no-enable-prefix-caching", "--enable-prompt-tokens-details"),
     ]
-    with Server(str(folder), flags, place.root / "vllm.log", {}, UCM) as started:
+    environment = {"UCM_OPERATOR_KEY": OPERATOR_KEY}
+    with Server(str(folder), flags, place.root / "vllm.log", environment, UCM) as started:
         yield started.wait_until_serving()
 
 
@@ -87,6 +89,35 @@ def test_warm_reports_what_the_server_pinned(server):
     outcome = pin(300, "5", "--json")
     pinned = outcome.json["documents"][0]["pinned_tokens"]
     assert (outcome.code, pinned) in [(0, 256), (1, None)]
+
+
+def test_only_the_operator_pins_without_end_also_with_no_request_layer(server, monkeypatch):
+    def warm():
+        return ucm("warm", "--pin", "--cache-salt", "s", "--url", server.url, stdin=text.encode())
+
+    def look_up():
+        return operator.post("/ucm/lookup", {"prompt": text, "cache_salt": "s"})
+
+    def pins():
+        return operator.get(f"/ucm/pins?tag={look_up()['tag']}")["pins"]
+
+    text, operator = (
+        text_of("kept", 300),
+        Client(server.url, None, {"X-UCM-Operator-Key": OPERATOR_KEY}),
+    )
+    assert "Pinned for only 3,600 s" in warm().out
+    monkeypatch.setenv("UCM_OPERATOR_KEY", f"{OPERATOR_KEY}-2")
+    assert "correct or drop the operator's key" in warm().err
+    monkeypatch.setenv("UCM_OPERATOR_KEY", OPERATOR_KEY)
+    assert "Pinned for only" not in warm().out
+    assert {each["by"]: each["seconds_left"] is None for each in pins()} == {
+        "client": False,
+        "operator": True,
+    }
+    eventually(lambda: look_up()["engines"][0]["tiers"] == {"Cache": 256, "Posix": 0})
+    assert operator.post("/ucm/erase", {"cache_salt": "s"})["records"]["Cache"] == 2
+    assert (pins(), look_up()["engines"][0]["ucm_tokens"]) == ([], 0)
+    assert OPERATOR_KEY not in server.log()
 
 
 def test_warm_goes_on_past_a_refused_document_and_never_shows_a_key(server, tmp_path):

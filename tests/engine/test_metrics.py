@@ -81,7 +81,7 @@ def test_every_panel_and_alert_has_data(model, workspace):
         assert ask(4, 70, kv_transfer_params={"ucm_pin": True}).tokens
 
         alert = 'ALERTS{alertname="UcmDamagedRecords", alertstate="firing", tier="Posix"}'
-        eventually(lambda: query(alert) and total("pinned_bytes") == 64 * 4096)
+        eventually(lambda: query(alert) and total("pinned_bytes") == 68 * 4096)
         assert total('missed_tokens_total{reason="new"}') == 2 * 64 + 3 * 672
         assert total('hit_tokens_total{tier="Posix"}') > 0
         eventually(lambda: total('answers_total{source="exact"}') == 1)  # on a clock of its own

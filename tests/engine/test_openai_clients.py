@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import math
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +12,17 @@ import httpx
 import openai
 import pytest
 
+from harness.cli import ucm
 from harness.server import quick_flags, ucm_flags
 from harness.workspace import temporary_workspace
 from tests.engine.chatting import greedy_tokens, make_chat_model
 from tests.engine.support import eventually, serving, settings_of
+from ucm._ids import layer_tenant_tag
 from ucm.serving._http.replies import get_answer
 
 KEY, OTHER_KEY = "first-key", "second-key"
+OPERATOR_KEY = "the-key-of-the-operator"
+OPERATOR = {"X-UCM-Operator-Key": OPERATOR_KEY}
 ASKED, REWORDED = "How do I reset my password?", "How can I reset my password"
 ENDLESS = {"max_tokens": 8000, "extra_body": {"ignore_eos": True}}
 WEATHER = {
@@ -52,6 +58,9 @@ class Site:
             "features": {"enable_similarity_search": True, "enable_drafts": True},
         }
         settings = settings_of(self.workspace, cache_buffer_capacity_gb="64MiB")
+        (key_file := self.workspace.root / "key").write_text(f"{OPERATOR_KEY}\n")
+        settings["operator_key_file"] = str(key_file)
+        settings["clients"] = {"tenants": {"humble": {"max_priority": "low"}}}
         flags = [
             *quick_flags(),
             *ucm_flags(settings | {"ucm_serving": layer}),
@@ -98,6 +107,12 @@ class Client:
 
     def delete(self, entry=""):
         return self.api.delete(f"/ucm/answers{entry}", cast_to=object)
+
+    def call(self, route, body=None, method="POST", **headers):
+        headers = {"Authorization": f"Bearer {self.key}", "X-Tenant": self.tenant, **headers}
+        given = {name: value for name, value in headers.items() if value}
+        url = self.site.server.url + route
+        return httpx.request(method, url, json=body, headers=given, timeout=120)
 
     def post(self, **body):
         """Spelt as given, which the `openai` client would not keep to."""
@@ -601,9 +616,160 @@ def test_no_store_keeps_the_prompts_kv_out_of_the_store_too(site, client, route,
         httpx.post(
             f"{site.server.url}/v1/{route}",
             json=body | directives,
-            headers={"Authorization": f"Bearer {KEY}", **headers},
+            headers={"Authorization": f"Bearer {KEY}", "X-Tenant": client.tenant, **headers},
             timeout=60,
         ).raise_for_status()
         site.server.reset_prefix_cache()
         hits.append(site.server.last_lookup().external > 0)
     assert hits == [False] * (len(sends) - 1) + [True]
+
+
+LONG = [{"role": "user", "content": "Keep this in mind. " * 60}]
+ROUTES = {
+    "/v1/chat/completions": {"messages": LONG, "max_tokens": 1},
+    "/v1/chat/completions/batch": {"messages": [LONG], "max_tokens": 1},
+    "/v1/completions": {"prompt": LONG[0]["content"], "max_tokens": 1, "n": 2},
+    "/v1/responses": {"input": LONG, "max_output_tokens": 1},
+    "/v1/messages": {"messages": LONG, "max_tokens": 1},
+}
+
+
+def pins_of(client):
+    route = f"/ucm/pins?tag={layer_tenant_tag(client.tenant).hex()}"
+    return client.call(route, method="GET", **OPERATOR).json()["pins"]
+
+
+def cached(client, **body):
+    (found,) = client.call("/ucm/lookup", body or {"messages": LONG}, **OPERATOR).json()["engines"]
+    return found["ucm_tokens"]
+
+
+@pytest.mark.parametrize("route", [*ROUTES, "/invocations"])
+def test_tenants_share_no_kv_on_any_route(site, client, route):
+    def hits(sender, **more):
+        body = {"model": "tiny", **ROUTES.get(route, ROUTES["/v1/chat/completions"]), **more}
+        sender.call(route, body).raise_for_status()
+        lookups = re.findall(r"hit hbm: (\d+), hit external: (\d+)", site.server.log())
+        return lookups[-body.get("n", 1)] != ("0", "0")
+
+    strangers = [Client(site, client.tenant, OTHER_KEY), Client(site, f"{client.tenant}2")]
+    assert [hits(each) for each in (client, *strangers, client)] == [False, False, False, True]
+    assert [hits(Client(site, None)) for _ in range(2)] == [False, False]
+    assert [hits(client, cache_salt="own") for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize("route", [*ROUTES][1:])
+def test_each_route_waits_in_the_queue(client, route):
+    body = {"model": "tiny", **ROUTES[route]}
+    with contextlib.closing(client.send(ASKED, stream=True, **ENDLESS).parse()):
+        refusal = client.call(route, body, **{"X-UCM-Timeout": "0.2"})
+    assert (refusal.status_code, "still waiting" in refusal.text) == (504, True)
+
+
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
+def test_a_stream_with_named_events_passes_whole_or_ends_with_an_error_event(client, route):
+    def last_event(tokens, **headers):
+        limit = [*ROUTES[route]][-1]
+        body = {"model": "tiny", **ROUTES[route], limit: tokens, "stream": True, "temperature": 0}
+        return re.findall(r"(?m)^event: (.*)", client.call(route, body, **headers).text)[-1]
+
+    assert last_event(2) in ("message_stop", "response.completed", "response.incomplete")
+    assert last_event(7000, **{"X-UCM-Timeout": "3"}) == "error"
+
+
+def test_vllms_priority_header_counts_up_to_the_tenants_limit(site, client):
+    def finished_at(sender, priority):
+        sender.send(priority, headers={"X-Vllm-Priority": priority}, max_tokens=60)
+        return time.monotonic()
+
+    def wait_for_queue(length):
+        gauge = rf"(?m)^ucm:requests_queued{{.*}} {length}\.0$"
+        eventually(lambda: re.search(gauge, httpx.get(f"{site.server.url}/metrics").text))
+
+    for first, second, overtakes in [("0", client, True), ("1", Client(site, "humble"), False)]:
+        blocker = client.send(ASKED, stream=True, **ENDLESS).parse()
+        with ThreadPoolExecutor() as threads, contextlib.closing(blocker):
+            waiting = []
+            for sender, priority in [(client, first), (second, "-5")]:
+                waiting.append(threads.submit(finished_at, sender, priority))
+                wait_for_queue(len(waiting))
+        assert (waiting[1].result() < waiting[0].result()) == overtakes
+        wait_for_queue(0)
+
+
+def test_retention_that_clients_ask_for_is_a_pin_that_expires(client):
+    def minutes(route, **body):
+        client.call(route, {"model": "tiny", **ROUTES[route], **body}).raise_for_status()
+        pins = pins_of(client)
+        for each in pins:
+            dropped = client.call(f"/ucm/pins/{each['id']}", method="DELETE", **OPERATOR)
+            assert dropped.json() == {"dropped": 1}
+        return [math.ceil(each["seconds_left"] / 60) for each in pins]
+
+    def marked(**control):
+        block = {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}
+        block["cache_control"] |= control
+        return [block]
+
+    assert minutes("/v1/messages") == []
+    assert minutes("/v1/messages", system=marked()) == [5]
+    assert minutes("/v1/messages", system=marked(ttl="1h")) == [60]
+    assert minutes("/v1/responses", prompt_cache_retention="24h") == [60]
+    assert minutes("/v1/chat/completions", prompt_cache_retention="24h") == [60]
+    assert minutes("/v1/chat/completions", prompt_cache_retention="in_memory") == []
+
+
+def test_warm_takes_whole_requests_and_the_operator_pins_them_without_end(site, client):
+    chat = {"messages": LONG, "tools": [WEATHER], "stream": True, "max_tokens": 500}
+    tool = {"name": "weather", "input_schema": {"type": "object"}}
+    requests = [
+        chat,
+        {"input": "Hello. " * 150},
+        {"messages": LONG, "tools": [tool], "system": "Hi"},
+    ]
+    flags = ["--url", site.server.url, "--api-key", KEY, "--header", f"X-Tenant: {client.tenant}"]
+    flags += ["--operator-key-file", site.workspace.root / "key", "--as", "request", "--pin"]
+    outcome = ucm("warm", *flags, "--json", stdin="\n".join(map(json.dumps, requests)).encode())
+    assert outcome.code == 0, outcome
+    assert [(each["by"], each["seconds_left"]) for each in pins_of(client)] == [
+        ("operator", None)
+    ] * 3
+    tokens = outcome.json["documents"][0]["pinned_tokens"]
+    eventually(lambda: cached(client, **chat) == tokens > 0)
+
+
+def test_the_operator_erases_one_tenant_with_all_its_salts(site, client):
+    other, salted = Client(site, f"{client.tenant}2"), {"messages": LONG, "cache_salt": "own"}
+    for each in (client, other):
+        each.post(messages=LONG, prompt_cache_retention="24h")
+        each.post(**salted)
+        eventually(lambda sender=each: cached(sender) and cached(sender, **salted))
+    reply = client.call("/ucm/erase", {"tenant": client.tenant}, **OPERATOR).json()
+    assert (reply.get("answers"), reply["records"]["Cache"] > 0) == (2, True)
+    assert (cached(client), cached(client, **salted), pins_of(client)) == (0, 0, [])
+    assert all([cached(other), cached(other, **salted), pins_of(other)])
+    kinds = [each.post(**salted).headers["X-UCM-Cache"] for each in (client, other)]
+    assert kinds == ["miss", "exact"]
+
+
+def test_the_operators_routes_need_its_key_and_name_what_is_wrong(site, client):
+    wrong = {"X-UCM-Operator-Key": KEY}
+    for route in ("/ucm/lookup", "/ucm/erase", "/ucm/pins"):
+        assert [client.call(route, **each).status_code for each in ({}, wrong)] == [403, 403]
+    mistakes = [
+        ("POST", "/ucm/erase", {"cache_salt": ""}),
+        ("POST", "/ucm/erase", {"tag": "0" * 32}),
+        ("POST", "/ucm/erase", {"tenant": "a", "cache_salt": "b"}),
+        ("POST", "/ucm/lookup", []),
+        ("POST", "/ucm/lookup", {"prompt": ["a", "b"]}),
+        ("POST", "/ucm/lookup", {"prompt": "a", "model": "another"}),
+        ("POST", "/ucm/lookup", {"prompt": [-1] * 300}),
+        ("DELETE", "/ucm/pins?tenant=a", None),
+        ("DELETE", "/ucm/pins/", None),
+    ]
+    codes = [client.call(route, body, how, **OPERATOR).status_code for how, route, body in mistakes]
+    assert codes == [400] * len(mistakes)
+    files = [each for each in site.workspace.root.rglob("*") if each.is_file()]
+    stored = b"".join(each.read_bytes() for each in files if each.name != "key")
+    assert OPERATOR_KEY.encode() not in stored
+    assert b"ucm-tenant-" not in stored

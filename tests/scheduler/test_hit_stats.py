@@ -1,12 +1,11 @@
 """Why tokens miss, and the choices that one request can make."""
 
-import time
 from collections import Counter
 from concurrent.futures import Future
 
 import pytest
 
-from tests.scheduler.engine import Engine, eventually
+from tests.scheduler.engine import Engine
 from tests.scheduler.script import prompt_of
 from ucm._core import Store
 from ucm._metrics import registry
@@ -135,42 +134,6 @@ def test_a_request_can_skip_saving_or_loading(start, workspace, model):
     assert outcome(engine, PROMPT, **asking(ucm_load=False)) == {"opted_out": 75}
     assert engine.run(PROMPT, **asking(ucm_load=False)) == 0
     assert engine.run(PROMPT, **asking(ucm_save=False, ucm_load="true", ucm_pin=[1])) == 72
-
-
-def pin(engine, prompt, value):
-    engine.run(prompt, **asking(ucm_pin=value))
-    pins = engine.ucm._side.scheduler.pins
-    eventually(lambda: pins.maintain() or not pins._pending)
-    return engine.transfer_params[str(len(engine.scripts) - 1)]["ucm_pinned_tokens"]
-
-
-def flood(engine):
-    for number in range(30):
-        engine.run(prompt_of(f"flood {len(engine.scripts)} {number}", 75))
-
-
-@pytest.mark.parametrize("model", MODELS)
-def test_a_pinned_prompt_outlasts_a_flood_until_it_is_let_go(start, model):
-    engine = start(model, pipeline="Cache", cache="2MiB" if model != "state hybrid" else "4MiB")
-    assert pin(engine, PROMPT, True) == 72
-    flood(engine)
-    assert engine.run(PROMPT) == 72
-    assert pin(engine, PROMPT, 0) == 0
-    engine.assert_no_pins()
-
-
-def test_a_pin_ends_with_its_time_and_needs_room_in_cache(start, ucm_log):
-    engine = start(pipeline="Cache", cache="1MiB")
-    pin(engine, PROMPT, 0.05)
-    time.sleep(0.06)
-    flood(engine)
-    assert engine.run(PROMPT) == 0
-    for number in range(20):
-        pin(engine, prompt_of(f"pinned {number}", 75), True)
-    stats = engine.ucm._side.scheduler._store.stats()
-    assert 0 < stats.cache_pinned_bytes <= stats.cache_capacity_bytes / 2
-    assert "a prompt is not pinned" in ucm_log.text
-    assert pin(start(pipeline="Posix"), PROMPT, True) == 0
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from harness.cli import ucm
 from tests.scheduler.script import prompt_of
 from tests.scheduler.test_hand_off import KINDS, decode, host, prefill  # noqa: F401
-from tests.scheduler.test_hit_stats import pin
+from tests.scheduler.test_pins import pin
 from tests.scheduler.test_weight_updates import run_without_a_reset
 
 PROMPT = prompt_of("purged", 75)
@@ -71,7 +71,7 @@ def test_an_idle_engine_gives_up_its_pins_unless_they_are_newer(start, workspace
     engine = start()
     pin(engine, PROMPT, True)
     purge(engine, workspace, "--older-than", "1d")
-    assert engine.ucm._side.scheduler.pins._pins
+    assert engine.ucm._side.scheduler.pins.all()
     purge(engine, workspace)
     engine.assert_no_pins()
 

@@ -32,7 +32,7 @@ def parse(settings, *flags):
     )
 
 
-def test_the_middleware_runs_inside_the_keys_check_and_only_if_asked_for():
+def test_the_middleware_runs_inside_the_keys_check_and_only_if_asked_for(monkeypatch):
     from vllm.entrypoints.launchers.app import build_app
 
     def outermost_first(settings):
@@ -44,6 +44,10 @@ def test_the_middleware_runs_inside_the_keys_check_and_only_if_asked_for():
     assert names.index("AuthenticationMiddleware") < names.index("Callers")
     assert names.index("Callers") < names.index(Middleware.__name__)
     assert Middleware.__name__ not in outermost_first({"chunk_tokens": 64})
+    assert "OperatorRoutes" not in names
+    monkeypatch.setenv("UCM_OPERATOR_KEY", "the-key-of-the-operator")
+    names = outermost_first({"chunk_tokens": 64})
+    assert names.index("Callers") < names.index("OperatorRoutes")
 
 
 def test_only_a_server_in_development_mode_has_the_routes_that_retire_answers(monkeypatch):

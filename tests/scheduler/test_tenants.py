@@ -111,9 +111,9 @@ def test_only_its_pins_are_given_up(start, workspace):
     for tenant in (ERASED, KEPT):
         engine.run(PROMPT, extras=tenant, **asking(ucm_pin=True))
     pins = engine.ucm._side.scheduler.pins
-    until(lambda: pins.maintain() or not pins._pending)
+    until(lambda: not pins._pending)
     erase(engine, workspace)
-    assert len(pins._pins) == 1
+    assert len(pins.all()) == 1
 
 
 def test_an_engine_follows_a_purge_on_another_host(host, workspace):  # noqa: F811

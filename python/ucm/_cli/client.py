@@ -19,10 +19,12 @@ class RefusalError(RuntimeError):
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None = None, headers: Mapping[str, str] = {}
+    ) -> None:
         self._address = urlsplit(url)
         self.url = self._address.geturl()
-        self._headers = {"Content-Type": "application/json", "Connection": "close"}
+        self._headers = {"Content-Type": "application/json", "Connection": "close", **headers}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
 

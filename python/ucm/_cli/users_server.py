@@ -5,7 +5,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from ucm._background import in_background
 from ucm._cli.client import Client, RefusalError
 from ucm._cli.terminal import CommandError, Exit
+from ucm._operator_key import OPERATOR_KEY_HEADER
 
 # The last three come of an answer that is not what vLLM would send.
 FAILURES = (RefusalError, OSError, http.client.HTTPException, ValueError, LookupError, TypeError)
@@ -35,21 +36,26 @@ def _base(url: str) -> str:
 
 
 class UsersServer(Client):
-    def __init__(self, url: str, api_key: str | None, model: str | None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, model: str | None, headers: Mapping[str, str] = {}
+    ) -> None:
         """Asks which models it serves. With no `model`, takes the first."""
         keys = (api_key, os.environ.get("OPENAI_API_KEY"), os.environ.get("VLLM_API_KEY"))
         self._key = next((key.strip() for key in keys if key), "")
         if not (self._key.isascii() and self._key.isprintable()):
             raise CommandError("the API key has characters that HTTP cannot carry: copy it again")
-        super().__init__(_base(url), self._key)
+        super().__init__(_base(url), self._key, headers)
         try:
             served = {
                 card["id"]: card.get("max_model_len") for card in self.get("/v1/models")["data"]
             }
             self.model: str = model or [*served][0]  # noqa: RUF015
         except FAILURES as error:
-            is_denied = isinstance(error, RefusalError) and error.status in (401, 403)
+            status = error.status if isinstance(error, RefusalError) else None
+            is_denied = status in (401, 403)
             fix = "give its key in --api-key" if is_denied else "start it, or correct --url"
+            if status == 403 and OPERATOR_KEY_HEADER in headers:
+                fix = "correct or drop the operator's key"
             message = f"cannot use the server at {self.url} ({self.explain(error)}): {fix}"
             raise CommandError(message, Exit.UNREACHED) from None
         if self.model not in served:

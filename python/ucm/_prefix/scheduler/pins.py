@@ -1,118 +1,323 @@
-"""Prompts that requests have asked to keep in Cache."""
+"""Prompts that are kept in Cache, and how much of it each tenant's may take."""
 
+import functools
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Container, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ucm._core import Blocks, Layout, Store, Task
 from ucm._errors import StoreError
+from ucm._ids import namespace, split_ids
 from ucm._metrics import registry
 from ucm._native import ID_BYTES
 from ucm._prefix.scheduler.load_cost import LoadCost
 from ucm._prefix.scheduler.search import Hit
 from ucm._rate_limit import warn_limited
+from ucm._settings.clients import Clients
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
 
+_HEADER_BYTES = 4096
+_POLL_SECONDS = 0.02
+# A removal waits for other engines' pins, and keeps one of the store's threads while it does.
+_SECONDS_TO_REMOVE = 2
+# Pins that share their records take no more of Cache, but each takes memory here.
+_MAX_PINS_OF_A_TENANT, _MAX_PINS = 1024, 16384
+
+
+class Holder(NamedTuple):
+    tag: bytes
+    is_operator: bool = False
+    lease: bytes = b""  # a name for pins that are renewed and released together
+
+    @property
+    def account(self) -> bytes | None:
+        return None if self.is_operator else self.tag
+
+
+class Pinned(NamedTuple):
+    tokens: int = 0
+    seconds: float = 0
+
+
+class _Record(NamedTuple):
+    group: int
+    last_id: bytes
+    end: int  # in the blocks of its run
+    size: int
+
+
+class _Run(NamedTuple):
+    layouts: Sequence[Layout]
+    blocks: Blocks
+    records: list[_Record]
+
+
+@dataclass(eq=False)
+class Pin:
+    id: str
+    holder: Holder
+    tokens: int
+    until: float  # on the monotonic clock
+    last_id: bytes
+    runs: list[_Run]
+    is_saved: Callable[[], bool]
+    tasks: list[Task] | None = None  # a task lets go when it is freed
+    earlier_tasks: list[Task] = field(default_factory=list)  # until its own have ended
+    made_at_ns: int = field(default_factory=time.time_ns)
+
+    @property
+    def records(self) -> list[_Record]:
+        return [record for run in self.runs for record in run.records]
+
 
 @dataclass
-class _Pin:
-    batches: list[tuple[Layout, Blocks]]
-    size: int
-    until: float
-    is_saved: Callable[[], bool]
-    tasks: list[Task] | None = None
-    made_at_ns: int = field(default_factory=time.time_ns)
+class _Account:
+    """A record counts once, however many pins have it."""
+
+    pins: dict[str, Pin] = field(default_factory=dict)
+    holds: Counter[_Record] = field(default_factory=Counter)
+    size: int = 0
+
+
+def _size(capacity: int, layouts: Sequence[Layout], blocks: int) -> int:
+    """Of the records for some blocks. Each takes whole extents, as pool_file.c sizes those."""
+    extent = 1 << min(20, max(14, (capacity >> 17).bit_length()))
+    sizes = (_HEADER_BYTES + blocks * sum(map(sum, layout.shards)) for layout in layouts)
+    return sum(size + -size % extent for size in sizes)
 
 
 class Pins:
-    """They take half of Cache at most, and end with this process."""
+    """They end with this process. Any thread may call.
 
-    def __init__(self, store: Store, cost: LoadCost, layouts: Sequence[Sequence[Layout]]) -> None:
-        """`layouts` has, for each group, one for each part that a rank on this host loads."""
-        self._store, self._cost, self._layouts = store, cost, layouts
-        self._capacity = store.stats().cache_capacity_bytes // 2 if "Cache" in store.tiers else 0
-        self._size = 0
-        self._pins: dict[bytes, _Pin] = {}  # by the prompt's last id
-        self._pending: set[bytes] = set()
+    A thread of their own starts and ends them, so they cost a step nothing, and also expire in an
+    idle engine, whose Cache others may be using.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        cost: LoadCost,
+        layouts: Sequence[Sequence[Layout]],
+        clients: Clients,
+        engines: int,
+    ) -> None:
+        """`layouts` has, for each group, one for each part that a rank on this host loads. The
+        clients' shares are divided among the server's `engines` on this host."""
+        self._store, self._cost, self._layouts, self._clients = store, cost, layouts, clients
+        self._capacity = store.stats().cache_capacity_bytes if "Cache" in store.tiers else 0
+        self._engines = engines
+        self._accounts: defaultdict[bytes | None, _Account] = defaultdict(_Account)
+        self._size = self._count = 0
+        self._pending: set[Pin] = set()
+        self._removals: set[Pin] = set()
         self._next_end = math.inf
-        self._lock = threading.RLock()
+        self._changed = threading.Condition()
+        self._keeper: threading.Thread | None = None
         registry.show_zero("pinned_bytes")
 
-    def add(self, prompt: Hit, seconds: float, is_saved: Callable[[], bool]) -> int:
-        """Replaces the prompt's earlier pin. Gives the tokens that it goes on to pin."""
-        with self._lock:
-            return self._add(prompt, seconds, is_saved)
+    def add(
+        self, prompt: Hit, holder: Holder, seconds: float, is_saved: Callable[[], bool]
+    ) -> Pinned:
+        """Replaces the holder's pin on the same prompt. A lease's pin shortens none, and also
+        replaces those on its beginning."""
+        last_id = prompt.chain.ids[-ID_BYTES:]
+        owner = {"tag": holder.tag, "lease": holder.lease, "by": bytes([holder.is_operator])}
+        name = namespace({"prompt": last_id, **owner}).hex()
+        allowed, now = self._allowed(holder, seconds), time.monotonic()
+        pin = Pin(name, holder, prompt.tokens, now + allowed, last_id, self._runs(prompt), is_saved)
+        with self._changed:
+            replaced = self._replaced_by(pin, prompt)
+            if not seconds:
+                for each in replaced:
+                    self._release(each)
+            if not seconds or not pin.records:
+                return Pinned()
+            if obstacle := self._obstacle(pin, len(replaced)):
+                warn_limited(logger, "a prompt is not pinned: %s", obstacle)
+                return Pinned()
+            for each in replaced:
+                pin.until = max(pin.until, each.until if holder.lease else 0)
+                holding = each.earlier_tasks if each in self._pending else each.tasks
+                pin.earlier_tasks += holding or []
+                self._release(each)
+            self._hold(pin)
+        return Pinned(prompt.tokens, allowed)
 
-    def maintain(self) -> None:
-        if self._pins:
-            with self._lock:
-                self._maintain()
+    def renew(self, holder: Holder, seconds: float) -> None:
+        until = time.monotonic() + self._allowed(holder, seconds)
+        with self._changed:
+            for pin in self._pins_of(holder):
+                pin.until = max(pin.until, until)
+
+    def release(self, holder: Holder, *, removes: bool = False) -> None:
+        """With `removes`, the records that no other pin has also leave every tier."""
+        with self._changed:
+            released = self._pins_of(holder)
+            for pin in released:
+                self._release(pin)
+            for pin in released if removes else ():
+                pin.runs, pin.until = list(map(self._not_held, pin.runs)), math.inf
+                self._removals.add(pin)
+                self._changed.notify()
+
+    def release_if(self, is_chosen: Callable[[Pin], bool]) -> int:
+        with self._changed:
+            chosen = list(filter(is_chosen, self.all()))
+            for pin in chosen:
+                self._release(pin)
+        return len(chosen)
 
     def release_all(self, made_before_ns: float = math.inf) -> None:
-        """Any thread may call this."""
-        with self._lock:
-            for name, pin in list(self._pins.items()):
-                if pin.made_at_ns < made_before_ns:
-                    self._release(name)
+        self.release_if(lambda pin: pin.made_at_ns < made_before_ns)
 
-    def release_tenants(self, tags: Container[bytes]) -> None:
-        """Any thread may call this."""
-        with self._lock:
-            for name, pin in list(self._pins.items()):
-                if pin.batches[0][1].tenant in tags:
-                    self._release(name)
+    def all(self) -> list[Pin]:
+        with self._changed:
+            return [pin for account in self._accounts.values() for pin in account.pins.values()]
 
-    def _add(self, prompt: Hit, seconds: float, is_saved: Callable[[], bool]) -> int:
-        name = prompt.chain.ids[-ID_BYTES:]
-        self._release(name)
-        batches = []
+    def close(self) -> None:
+        with self._changed:
+            self.release_all()
+            self._removals.clear()
+            self._keeper = None
+            self._changed.notify()
+
+    def _allowed(self, holder: Holder, seconds: float) -> float:
+        if holder.is_operator:
+            return seconds
+        return min(seconds, self._clients.limits_of(holder.tag).max_pin_seconds)
+
+    def _runs(self, prompt: Hit) -> list[_Run]:
+        geometry, runs = self._cost.geometry, []
         for group, run in self._cost.runs(prompt, 0):
-            blocks = self._cost.geometry.cut(prompt.chain, group, run.start, run.stop)
-            batches += [(layout, blocks) for layout in self._layouts[group.number] if blocks]
-        size = sum(len(blocks) * sum(map(sum, layout.shards)) for layout, blocks in batches)
-        if not seconds or not size:
-            return 0
-        if self._size + size > self._capacity:
-            warn_limited(logger, "a prompt is not pinned: pins take half of Cache at most")
-            return 0
-        self._pins[name] = pin = _Pin(batches, size, time.monotonic() + seconds, is_saved)
-        self._pending.add(name)
+            layouts, step = self._layouts[group.number], geometry.record_blocks[group.number]
+            if run and layouts:
+                blocks = geometry.cut(prompt.chain, group, run.start, run.stop)
+                ids = split_ids(blocks.ids)
+                size_of = functools.cache(functools.partial(_size, self._capacity, layouts))
+                ends = [*range(step - run.start % step, len(run), step), len(run)]
+                records = [
+                    _Record(group.number, ids[end - 1], end, size_of(end - first))
+                    for first, end in zip([0, *ends], ends, strict=False)
+                ]
+                runs.append(_Run(layouts, blocks, records))
+        return runs
+
+    def _pins_of(self, holder: Holder) -> list[Pin]:
+        account = self._accounts.get(holder.account)
+        return [pin for pin in account.pins.values() if pin.holder == holder] if account else []
+
+    def _replaced_by(self, pin: Pin, prompt: Hit) -> list[Pin]:
+        ends = set(split_ids(prompt.chain.ids)) if pin.holder.lease else set()
+        return [
+            each
+            for each in self._pins_of(pin.holder)
+            if each.id == pin.id or (each.last_id in ends and each.until <= pin.until)
+        ]
+
+    def _obstacle(self, pin: Pin, replaced: int) -> str | None:
+        account = self._accounts.get(pin.holder.account) or _Account()
+        added = sum(record.size for record in pin.records if record not in account.holds)
+        if self._size + added > self._capacity // 2:
+            return "pins take half of Cache at most"
+        if pin.holder.is_operator:
+            return None
+        limits, room = self._clients.limits_of(pin.holder.tag), self._capacity / self._engines
+        clients_size = self._size - self._accounts.get(None, _Account()).size
+        if not limits.max_pin_seconds:
+            return "its tenant's max_pin_seconds is 0"
+        if account.size + added > limits.max_pin_share * room:
+            return "its tenant's pins would take more than max_pin_share of Cache"
+        if clients_size + added > self._clients.total_pin_share * room:
+            return "clients' pins would take more than total_pin_share of Cache"
+        if not replaced and (
+            len(account.pins) >= _MAX_PINS_OF_A_TENANT or self._count >= _MAX_PINS
+        ):
+            return f"a tenant has {_MAX_PINS_OF_A_TENANT} pins at most, and all have {_MAX_PINS}"
+        return None
+
+    def _not_held(self, run: _Run) -> _Run:
+        holds = [account.holds for account in self._accounts.values()]
+        ends = (each.end for each in reversed(run.records) if any(each in held for held in holds))
+        return _Run(run.layouts, run.blocks.cut(next(ends, 0), len(run.blocks)), [])
+
+    def _hold(self, pin: Pin) -> None:
+        account = self._accounts[pin.holder.account]
+        account.pins[pin.id] = pin
+        self._grow(account, sum(each.size for each in pin.records if each not in account.holds))
+        account.holds.update(pin.records)
+        self._count += 1
+        self._pending.add(pin)
         self._next_end = min(self._next_end, pin.until)
-        self._grow(size)
-        self._maintain()
-        return prompt.tokens
+        if not self._keeper:
+            self._keeper = threading.Thread(None, self._keep, "ucm-pins", daemon=True)
+            self._keeper.start()
+        self._changed.notify()
 
-    def _maintain(self) -> None:
-        for name in list(self._pending):
-            try:
-                self._advance(name, self._pins[name])
-            except StoreError as error:
-                warn_limited(logger, "a prompt is not pinned: %s", error)
-                self._release(name)
-        if (now := time.monotonic()) >= self._next_end:
-            for name in [name for name, pin in self._pins.items() if pin.until <= now]:
-                self._release(name)
-            self._next_end = min((pin.until for pin in self._pins.values()), default=math.inf)
+    def _release(self, pin: Pin) -> None:
+        account = self._accounts[pin.holder.account]
+        del account.pins[pin.id]
+        account.holds.subtract(pin.records)
+        free = [each for each in pin.records if not account.holds[each]]
+        for each in free:
+            del account.holds[each]
+        self._grow(account, -sum(each.size for each in free))
+        if not account.pins:
+            del self._accounts[pin.holder.account]
+        self._count -= 1
+        self._pending.discard(pin)
+        pin.tasks, pin.earlier_tasks = None, []
 
-    def _advance(self, name: bytes, pin: _Pin) -> None:
-        if pin.tasks is None and pin.is_saved():
-            pin.tasks = [self._store.pin(*batch) for batch in pin.batches]
-        if pin.tasks and all(task.wait(0) for task in pin.tasks):
-            self._pending.remove(name)
-            if (worst := min(task.results().min() for task in pin.tasks)) < 0:
-                raise StoreError(os.strerror(-worst))
-
-    def _release(self, name: bytes) -> None:
-        self._pending.discard(name)
-        if pin := self._pins.pop(name, None):
-            pin.tasks = None  # a task lets go when it is freed
-            self._grow(-pin.size)
-
-    def _grow(self, size: int) -> None:
+    def _grow(self, account: _Account, size: int) -> None:
+        account.size += size
         self._size += size
         registry.update("pinned_bytes", self._size)
+
+    def _keep(self) -> None:
+        with self._changed:
+            while self._keeper:
+                self._maintain()
+                is_busy = self._pending or self._removals
+                seconds = _POLL_SECONDS if is_busy else self._next_end - time.monotonic()
+                self._changed.wait(min(seconds, threading.TIMEOUT_MAX))
+
+    def _maintain(self) -> None:
+        now = time.monotonic()
+        for pin in list(self._pending):
+            try:
+                if self._has_ended(pin, self._store.pin):
+                    self._pending.remove(pin)
+                    pin.earlier_tasks = []
+            except StoreError as error:
+                warn_limited(logger, "a prompt is not pinned: %s", error)
+                self._release(pin)
+        for pin in list(self._removals):
+            try:
+                if now > pin.until:
+                    raise StoreError("they are in use, or a tier is slow")
+                if self._has_ended(pin, self._store.remove):
+                    self._removals.remove(pin)
+                elif pin.tasks:
+                    pin.until = min(pin.until, now + _SECONDS_TO_REMOVE)
+            except StoreError as error:
+                warn_limited(logger, "some of an invalidated lease's records remain: %s", error)
+                self._removals.remove(pin)
+        if now >= self._next_end:
+            self.release_if(lambda pin: pin.until <= now)
+            self._next_end = min((pin.until for pin in self.all()), default=math.inf)
+
+    def _has_ended(self, pin: Pin, start: Callable[[Layout, Blocks], Task]) -> bool:
+        if pin.tasks is None and pin.is_saved():
+            runs = (run for run in pin.runs if run.blocks)
+            pin.tasks = [start(layout, run.blocks) for run in runs for layout in run.layouts]
+        if pin.tasks is None or not all(task.wait(0) for task in pin.tasks):
+            return False
+        if (worst := min((task.results().min() for task in pin.tasks), default=0)) < 0:
+            raise StoreError(os.strerror(-worst))
+        return True

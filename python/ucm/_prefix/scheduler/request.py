@@ -21,7 +21,6 @@ class Chain(Protocol):
 class RequestOptions(NamedTuple):
     loads: bool
     saves: bool
-    pin_seconds: float | None  # 0 releases the prompt's pin
 
 
 class State(enum.Enum):
@@ -75,5 +74,5 @@ class Request:
         return self.options.loads and not self.has_failed_to_load
 
     def stop_saving(self) -> None:
-        self.options = self.options._replace(saves=False, pin_seconds=None)
+        self.options = self.options._replace(saves=False)
         self.sender = None

@@ -299,17 +299,20 @@ class Scheduler:
         request = self._requests.get(request_id)
         return self.hand_offs.ticket(request.sender) if request and request.sender else None
 
-    def pin(self, request_id: str) -> int:
-        """For a request that ends. Gives the tokens that are being pinned."""
+    def prompt_to_pin(self, request_id: str) -> Hit | None:
+        """For a request that ends. None unless all of its prompt is being stored."""
         request = self._requests.get(request_id)
-        if not request or request.options.pin_seconds is None or request.state is not State.RUNNING:
-            return 0
+        if not request or not request.options.saves or request.state is not State.RUNNING:
+            return None
         chain = self._chain(request, request.prompt_end)
         if not chain or self._geometry.covered(chain) != request.prompt_end:
-            return 0
+            return None
         matched = self._geometry.matched(request.prompt_end, request.prompt_tokens)
-        prompt = Hit(chain, request.prompt_end, matched, [], [])
-        return self.pins.add(prompt, request.options.pin_seconds, self.saves.mark())
+        return Hit(chain, request.prompt_end, matched, [], [])
+
+    def search_for(self, ids: bytes, tokens: int) -> Search:
+        """For a prompt that is no request."""
+        return self._search(Blocks(ids, 0, time.time_ns(), self.namespace), tokens, tokens)
 
     def forget(self, request_id: str) -> None:
         """The one way out, from any state."""
@@ -327,7 +330,6 @@ class Scheduler:
     def take_loads(self) -> dict[str, Load]:
         """Once for each step."""
         self._admission.end_step()
-        self.pins.maintain()
         loads, self._loads = self._loads, {}
         return loads
 
@@ -344,7 +346,6 @@ class Scheduler:
         for succeeded in report.hand_offs:
             self.hand_offs.note_end(succeeded=succeeded)
         self.planner.note(report)
-        self.pins.maintain()
 
     def change_namespace(self, namespace: bytes) -> None:
         """Until they are added again, today's requests load and save nothing more."""

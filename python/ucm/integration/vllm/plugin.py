@@ -26,13 +26,15 @@ def _prepare(engine_args: Any) -> None:
         return
     # It checks vLLM. Here that happens once, and before any weights are loaded.
     importlib.import_module("ucm.integration.vllm.ucm_connector")
-    from ucm._settings.clients import read_operator_key
+    from ucm._operator_key import read_operator_key
     from ucm._settings.config import read_config
     from ucm._shared_memory import pool_directory, reclaim_pools
+    from ucm.integration.vllm._engine.replicas import note_local_engines
     from ucm.integration.vllm._engine.start_up import stopping_start_up
 
     # vLLM's default fails the request. Inside a MultiConnector, UCM sees only its own config.
     fields_of(transfer)["kv_load_failure_policy"] = "recompute"
+    note_local_engines(engine_args)
     with stopping_start_up():
         config = read_config(given)
         # vLLM's executor asks for shared memory before any store opens.
@@ -52,10 +54,9 @@ def _prepare(engine_args: Any) -> None:
 def _add_middleware(app: Any) -> None:
     import vllm.envs
 
-    from ucm._settings.clients import read_operator_key
+    from ucm._operator_key import read_operator_key
     from ucm._settings.config import read_config
     from ucm.serving._http.callers import Callers
-    from ucm.serving._http.middleware import Middleware
 
     arguments = app.state.args
     if (given := ucm_settings(getattr(arguments, "kv_transfer_config", None))) is None:
@@ -64,5 +65,11 @@ def _add_middleware(app: Any) -> None:
     operator_key = read_operator_key(config.options.operator_key_file)
     api_keys = set(filter(None, arguments.api_key or [vllm.envs.VLLM_API_KEY]))
     if config.serving:
+        from ucm.serving._http.middleware import Middleware
+
         app.add_middleware(Middleware, settings=config.serving)
+    if operator_key:
+        from ucm.serving._http.operator_routes import OperatorRoutes
+
+        app.add_middleware(OperatorRoutes, config)
     app.add_middleware(Callers, config, api_keys, operator_key)  # the last one runs first

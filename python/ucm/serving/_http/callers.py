@@ -7,12 +7,16 @@ import secrets
 from collections.abc import Collection
 from http import HTTPStatus
 
-from ucm._settings.clients import OPERATOR_KEY_HEADER
+from ucm._operator_key import OPERATOR_KEY_HEADER
+from ucm._rate_limit import warn_limited
 from ucm._settings.config import ConnectorConfig
 from ucm.integration.vllm._engine.transfer_params import forbids_saving
 from ucm.integration.vllm._serving.caller import Caller, current
+from ucm.logger import init_logger
 from ucm.serving._http.asgi import App, Message, Receive, Send, header, header_values
 from ucm.serving._http.responder import Responder
+
+logger = init_logger(__name__)
 
 _NO_CREDENTIALS = "\r"
 
@@ -86,6 +90,8 @@ class Callers:
         tenant = tenant_of(scope, name := self._layer.tenant_header)
         if tenant is None:  # it shares no answers, and so no KV, not even in vLLM's own cache
             caller.tenant, caller.is_opted_out = secrets.token_hex(16), True
+            if scope.get("method") == "POST" and scope["path"].startswith("/v1"):
+                warn_limited(logger, "a request is not cached: it needs one %s header", name)
         elif name:
             caller.tenant, caller.name = tenant, _as_typed(header(scope, name))
         elif not self._has_one_key and tenant != _NO_CREDENTIALS:

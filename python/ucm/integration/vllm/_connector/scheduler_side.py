@@ -28,8 +28,10 @@ from ucm._settings.config import ConnectorConfig
 from ucm._settings.store import lossy_codec
 from ucm.integration.vllm._connector import kv_events
 from ucm.integration.vllm._connector.hidden_hits import HiddenHits
+from ucm.integration.vllm._connector.operator_calls import OperatorCalls
+from ucm.integration.vllm._connector.retention import Retention
 from ucm.integration.vllm._connector.states import States
-from ucm.integration.vllm._engine import compat, internals, transfer_params
+from ucm.integration.vllm._engine import compat, internals, replicas, transfer_params
 from ucm.integration.vllm._identity import namespaces
 from ucm.integration.vllm._identity.chains import Chains, RequestChain
 from ucm.integration.vllm._identity.tracker import NamespaceTracker
@@ -85,6 +87,7 @@ class SchedulerSide:
         planner = make_load_planner(
             options, geometry, store, workers, vllm_config.max_concurrent_batches
         )
+        pinned_layouts = local_layouts(geometry, workers)
         self.scheduler = Scheduler(
             store,
             self.layouts,
@@ -98,12 +101,14 @@ class SchedulerSide:
             ),
             planner,
             HandOffs(geometry, store.tiers, workers, options.hand_off_timeout_ms / 1000),
-            Pins(store, planner.cost, local_layouts(geometry, workers)),
+            Pins(store, planner.cost, pinned_layouts, config.clients, replicas.local_engines()),
             namespace=secrets.token_bytes(ID_BYTES),  # nothing is stored under it
             options=options,
         )
         tokens_a_step = 1 + vllm_config.num_speculative_tokens
         self._visits = Visits(tokens_a_step, may_be_late=self.scheduler.saves_can_wait)
+        self._retention = Retention(self.scheduler)
+        self._operator_calls = OperatorCalls(self.scheduler, self._chains, store.tiers)
         self._states = States(vllm_config, manager, geometry, self.scheduler)
         self._layerwise = self._wrap_steps(store, workers) if options.use_layerwise else None
         self.events = kv_events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
@@ -125,6 +130,7 @@ class SchedulerSide:
         """Nothing is done before the next step is planned, which may well admit it."""
         if not self.scheduler.has_running_requests():
             self.tracker.note_pause()
+        self._retention.arrive(request)
         if self.scheduler.planner.prefetcher and compat.may_load(request):
             self._arrivals[request.request_id] = request
 
@@ -206,10 +212,10 @@ class SchedulerSide:
         if request_id in self._requests and self._held:
             self.scheduler.save_rest(request_id, certain, lambda: tables)
             self._states.save_last(request, certain)
-        ticket, pinned_tokens = self.scheduler.ticket(request_id), self.scheduler.pin(request_id)
-        self._forget(request)
         params = transfer_params.of_request(request)
-        return transfer_params.answer(params, ticket, pinned_tokens, hands_off=self._hands_off)
+        ticket, pinned = self.scheduler.ticket(request_id), self._retention.finish(request, params)
+        self._forget(request)
+        return transfer_params.answer(params, ticket, pinned, hands_off=self._hands_off)
 
     def will_free_blocks(self) -> bool:
         return bool(self._held and self._held.some_will_be_free())
@@ -217,7 +223,7 @@ class SchedulerSide:
     def close(self) -> None:
         self._purges.close()
         self._erasures.close()
-        self.scheduler.pins.release_all()
+        self.scheduler.pins.close()
         if prefetcher := self.scheduler.planner.prefetcher:
             prefetcher.close()
         if self.events:
@@ -243,7 +249,7 @@ class SchedulerSide:
         """On another thread too."""
         tags = {tag for tag, at in erasures.items() if at >= self._started_ns}
         self._purged.extend(tags)
-        self.scheduler.pins.release_tenants(tags)
+        self.scheduler.pins.release_if(lambda pin: pin.holder.tag in tags)
 
     def _notice_purge(self) -> None:
         while self._purged:

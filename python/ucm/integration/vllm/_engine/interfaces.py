@@ -35,14 +35,14 @@ _ATTRIBUTES = {
         scheduled_cached_reqs total_num_scheduled_tokens""",
     "vllm.v1.core.sched.output:CachedRequestData": "new_block_ids req_ids",
     "vllm.v1.core.sched.scheduler:Scheduler": "kv_cache_manager max_num_active_reqs",
-    "vllm.v1.engine.core:EngineCore": "collective_rpc model_executor",
+    "vllm.v1.engine.core:EngineCore": "collective_rpc model_executor request_block_hasher",
     "vllm.v1.engine.core_client:AsyncMPClient": """_call_utility_async add_request_async
         core_engines""",
     "vllm.v1.executor.abstract:Executor": """collective_rpc get_kv_connector_handshake_metadata
         is_sleeping sleep wake_up""",
     "vllm.v1.outputs:KVConnectorOutput": "finished_recving kv_connector_worker_meta",
-    "vllm.v1.request:Request": """all_token_ids block_hashes cache_salt kv_transfer_params
-        lora_request max_tokens pooling_params sampling_params
+    "vllm.v1.request:Request": """all_token_ids block_hashes cache_salt kv_hints
+        kv_transfer_params lora_request max_tokens pooling_params sampling_params session_id
         mm_features num_computed_tokens num_in_flight_tokens
         num_prompt_tokens num_tokens prompt_embeds prompt_is_token_ids request_id resumable
         shared_prefix_boundary skip_reading_prefix_cache|skip_reading_external_kv""",

@@ -7,7 +7,9 @@ import math
 from typing import Any
 
 from ucm._prefix.scheduler.hand_off import HandOffRole, HandOffTicket
+from ucm._prefix.scheduler.pins import Pinned
 from ucm._prefix.scheduler.request import RequestOptions
+from ucm.integration.vllm._engine.kv_hints import hints_of
 
 _LOAD, _SAVE, _PIN, _BLEND = "ucm_load", "ucm_save", "ucm_pin", "blend"
 _RETENTION, _OPERATOR = "ucm_retention", "ucm_operator"  # these come from the API server
@@ -16,7 +18,7 @@ _MARK = b"checked"  # neither JSON nor gRPC's Struct has bytes, so no client can
 _RELAYED = ("do_remote_prefill", "ucm_hand_off")
 
 
-UNCACHED = RequestOptions(loads=False, saves=False, pin_seconds=None)
+UNCACHED = RequestOptions(loads=False, saves=False)
 
 
 def of_request(request: Any) -> object:
@@ -24,6 +26,8 @@ def of_request(request: Any) -> object:
     So its options may stand in either, and a no in one of them wins."""
     params, sampling = request.kv_transfer_params, request.sampling_params
     more = (sampling.extra_args if sampling else request.pooling_params.extra_kwargs) or {}
+    if (hints := hints_of(request)) and hints.invalidates_request:
+        more = {**more, _SAVE: False}
     if more.keys().isdisjoint(_CHOICES):
         return params
     merged = {key: more[key] for key in _CHOICES if key in more}
@@ -50,13 +54,18 @@ def add_options(
 def request_options(params: object, *, hands_off: bool = True) -> RequestOptions:
     """If another connector hands off, it brings a whole prompt, and a hit would displace that."""
     given = params if isinstance(params, dict) else {}
-    pin = given.get(_PIN)
-    seconds = None
-    if isinstance(pin, int | float) and pin is not False and pin >= 0:
-        seconds = math.inf if pin is True or pin > 2**31 else pin
-    saves = _allows(params, _SAVE)
     loads = _allows(params, _LOAD) and (hands_off or not given.get("do_remote_prefill"))
-    return RequestOptions(loads, saves, seconds if saves else None)
+    return RequestOptions(loads, _allows(params, _SAVE))
+
+
+def pin_seconds(params: object) -> tuple[float | None, float | None]:
+    """Of `ucm_pin`, where 0 releases the prompt's pin, and of the request layer's retention."""
+    given = params if isinstance(params, dict) else {}
+    return _seconds(given.get(_PIN)), _seconds(given.get(_RETENTION))
+
+
+def is_operators(params: object) -> bool:
+    return isinstance(params, dict) and params.get(_OPERATOR) == _MARK
 
 
 def hand_off_role(params: object, kv_role: str, prompt_tokens: int) -> HandOffRole | None:
@@ -70,10 +79,12 @@ def hand_off_role(params: object, kv_role: str, prompt_tokens: int) -> HandOffRo
 
 
 def answer(
-    params: object, ticket: HandOffTicket | None, pinned_tokens: int, *, hands_off: bool = True
+    params: object, ticket: HandOffTicket | None, pinned: Pinned, *, hands_off: bool = True
 ) -> dict[str, Any] | None:
     asks_to_pin = isinstance(params, dict) and _PIN in params
-    ours: dict[str, Any] = {"ucm_pinned_tokens": pinned_tokens} if asks_to_pin else {}
+    ours: dict[str, Any] = {"ucm_pinned_tokens": pinned.tokens} if asks_to_pin else {}
+    if pinned.tokens and pinned.seconds < math.inf:
+        ours["ucm_pinned_seconds"] = pinned.seconds
     if not _says(params, "do_remote_decode"):
         return ours or None
     ours |= {key: False for key in (_LOAD, _SAVE) if not _allows(params, key)}  # for the decoder
@@ -87,6 +98,12 @@ def allows_blend(params: object) -> bool:
     """Not in a hand-off, whose KV must be exact."""
     is_allowed = all(_allows(params, key) for key in (_BLEND, _LOAD, _SAVE))
     return is_allowed and not (_says(params, "do_remote_decode") or _ticket(params))
+
+
+def _seconds(value: object) -> float | None:
+    if not isinstance(value, int | float) or value is False or not value >= 0:
+        return None
+    return math.inf if value is True or value > 2**31 else value
 
 
 def _allows(params: object, choice: str) -> bool:
