@@ -9,6 +9,7 @@ import pydantic
 from scripts import manual_rows
 from scripts.manual_rows import Row
 from ucm._metrics.catalogue import CATALOGUE, MISS_REASONS, Kind
+from ucm._settings.clients import Clients
 from ucm._settings.config import Options
 from ucm._settings.store import STORE_KEYS
 from ucm._settings.upstream import UNNEEDED_STORE_KEYS, UNNEEDED_TOP_KEYS
@@ -65,12 +66,13 @@ def _metrics() -> str:
 
 
 def _parts() -> dict[str, str]:
-    connector_keys = [*Options.model_fields, "ucm_sparse_config", "ucm_serving"]
+    connector_keys = [*Options.model_fields, "clients", "ucm_sparse_config", "ucm_serving"]
     serving_keys = HandlerConfig.model_fields.keys() - {"features"}
     reasons = ((f"`{reason}`", meaning) for reason, meaning in MISS_REASONS.items())
     return {
         "store": _settings(manual_rows.STORE, STORE_KEYS - UNNEEDED_STORE_KEYS),
         "connector": _settings(manual_rows.CONNECTOR, connector_keys, Options),
+        "clients": _settings(manual_rows.CLIENTS, Clients.model_fields, Clients),
         "serving": _settings(manual_rows.SERVING, serving_keys, HandlerConfig),
         "features": _settings(manual_rows.FEATURES, Features.model_fields, Features),
         "unneeded": f"{_quoted(sorted(UNNEEDED_STORE_KEYS | UNNEEDED_TOP_KEYS))}.\n",

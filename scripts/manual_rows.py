@@ -214,6 +214,16 @@ CONNECTOR = (
         " that cannot hold blocks](../internals/request.md#engines-that-cannot-hold-blocks)",
     ),
     Row(
+        "clients",
+        "Holds [the limits on clients' pins and priority](#clients-limits)",
+        default="None",
+    ),
+    Row(
+        "operator_key_file",
+        "A file with the key that turns on [the operator's routes](operator-routes.md)",
+        default="The key in `UCM_OPERATOR_KEY`, if any",
+    ),
+    Row(
         "ucm_sparse_config",
         "Turns on [sparse attention](../guides/sparse-attention.md), "
         "[Blend](../guides/blend.md) or [ReRoPE](../guides/rerope.md), and holds its options",
@@ -234,6 +244,23 @@ CONNECTOR = (
         "metrics_config_path",
         "The path of [a metrics file in upstream's format](metrics.md#upstreams-interfaces). "
         "`metrics_config` may hold the file's contents instead, and wins if both are given",
+    ),
+)
+
+CLIENTS = (
+    Row("max_pin_seconds", "The longest that a client's pin lasts. 0 forbids pins"),
+    Row("max_pin_share", "The share of Cache that one tenant's pins may take, up to 0.5"),
+    Row("total_pin_share", "The share of Cache that all clients' pins may take, up to 0.5"),
+    Row(
+        "max_priority",
+        "The highest priority that a client gets: `low`, `normal`, `high` or `urgent`. It binds "
+        "the request layer's queue, and also keeps vLLM's own `priority` from going below 1, 0 "
+        "or -1. `urgent` leaves that alone",
+    ),
+    Row(
+        "tenants",
+        "Other values of the three `max_` keys for single tenants, each under its "
+        "`tenant_header`'s value or under `tag:` and its tag",
     ),
 )
 
