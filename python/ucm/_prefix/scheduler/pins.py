@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ucm._core import Blocks, Layout, Store, Task
 from ucm._errors import StoreError
-from ucm._ids import namespace, split_ids
+from ucm._ids import namespace
 from ucm._metrics import registry
 from ucm._native import ID_BYTES
 from ucm._prefix.scheduler.load_cost import LoadCost
@@ -47,8 +47,8 @@ class Pinned(NamedTuple):
 
 
 class _Record(NamedTuple):
-    group: int
     last_id: bytes
+    group: int
     end: int  # in the blocks of its run
     size: int
 
@@ -66,15 +66,16 @@ class Pin:
     tokens: int
     until: float  # on the monotonic clock
     last_id: bytes
+    ids_end: int  # where that id ends in the chain's bytes
     runs: list[_Run]
     is_saved: Callable[[], bool]
     tasks: list[Task] | None = None  # a task lets go when it is freed
     earlier_tasks: list[Task] = field(default_factory=list)  # until its own have ended
     made_at_ns: int = field(default_factory=time.time_ns)
 
-    @property
-    def records(self) -> list[_Record]:
-        return [record for run in self.runs for record in run.records]
+    @functools.cached_property
+    def records(self) -> set[_Record]:
+        return {record for run in self.runs for record in run.records}
 
 
 @dataclass
@@ -127,13 +128,14 @@ class Pins:
     ) -> Pinned:
         """Replaces the holder's pin on the same prompt. A lease's pin shortens none, and also
         replaces those on its beginning."""
-        last_id = prompt.chain.ids[-ID_BYTES:]
+        ids = prompt.chain.ids
+        last_id, runs = ids[-ID_BYTES:], self._runs(prompt)
         owner = {"tag": holder.tag, "lease": holder.lease, "by": bytes([holder.is_operator])}
         name = namespace({"prompt": last_id, **owner}).hex()
         allowed, now = self._allowed(holder, seconds), time.monotonic()
-        pin = Pin(name, holder, prompt.tokens, now + allowed, last_id, self._runs(prompt), is_saved)
+        pin = Pin(name, holder, prompt.tokens, now + allowed, last_id, len(ids), runs, is_saved)
         with self._changed:
-            replaced = self._replaced_by(pin, prompt)
+            replaced = self._replaced_by(pin, ids)
             if not seconds:
                 for each in replaced:
                     self._release(each)
@@ -199,11 +201,15 @@ class Pins:
             layouts, step = self._layouts[group.number], geometry.record_blocks[group.number]
             if run and layouts:
                 blocks = geometry.cut(prompt.chain, group, run.start, run.stop)
-                ids = split_ids(blocks.ids)
                 size_of = functools.cache(functools.partial(_size, self._capacity, layouts))
                 ends = [*range(step - run.start % step, len(run), step), len(run)]
                 records = [
-                    _Record(group.number, ids[end - 1], end, size_of(end - first))
+                    _Record(
+                        blocks.ids[(end - 1) * ID_BYTES : end * ID_BYTES],
+                        group.number,
+                        end,
+                        size_of(end - first),
+                    )
                     for first, end in zip([0, *ends], ends, strict=False)
                 ]
                 runs.append(_Run(layouts, blocks, records))
@@ -213,17 +219,18 @@ class Pins:
         account = self._accounts.get(holder.account)
         return [pin for pin in account.pins.values() if pin.holder == holder] if account else []
 
-    def _replaced_by(self, pin: Pin, prompt: Hit) -> list[Pin]:
-        ends = set(split_ids(prompt.chain.ids)) if pin.holder.lease else set()
+    def _replaced_by(self, pin: Pin, ids: bytes) -> list[Pin]:
+        def is_outgrown(other: Pin) -> bool:
+            is_beginning = ids.endswith(other.last_id, 0, other.ids_end)
+            return bool(pin.holder.lease) and is_beginning and other.until <= pin.until
+
         return [
-            each
-            for each in self._pins_of(pin.holder)
-            if each.id == pin.id or (each.last_id in ends and each.until <= pin.until)
+            each for each in self._pins_of(pin.holder) if each.id == pin.id or is_outgrown(each)
         ]
 
     def _obstacle(self, pin: Pin, replaced: int) -> str | None:
         account = self._accounts.get(pin.holder.account) or _Account()
-        added = sum(record.size for record in pin.records if record not in account.holds)
+        added = sum(record.size for record in pin.records.difference(account.holds))
         if self._size + added > self._capacity // 2:
             return "pins take half of Cache at most"
         if pin.holder.is_operator:
@@ -250,7 +257,7 @@ class Pins:
     def _hold(self, pin: Pin) -> None:
         account = self._accounts[pin.holder.account]
         account.pins[pin.id] = pin
-        self._grow(account, sum(each.size for each in pin.records if each not in account.holds))
+        self._grow(account, sum(each.size for each in pin.records.difference(account.holds)))
         account.holds.update(pin.records)
         self._count += 1
         self._pending.add(pin)
@@ -263,11 +270,13 @@ class Pins:
     def _release(self, pin: Pin) -> None:
         account = self._accounts[pin.holder.account]
         del account.pins[pin.id]
-        account.holds.subtract(pin.records)
-        free = [each for each in pin.records if not account.holds[each]]
-        for each in free:
-            del account.holds[each]
-        self._grow(account, -sum(each.size for each in free))
+        freed = 0
+        for record in pin.records:
+            if others := account.holds.pop(record) - 1:
+                account.holds[record] = others
+            else:
+                freed += record.size
+        self._grow(account, -freed)
         if not account.pins:
             del self._accounts[pin.holder.account]
         self._count -= 1
