@@ -674,7 +674,7 @@ def test_a_stream_with_named_events_passes_whole_or_ends_with_an_error_event(cli
         return re.findall(r"(?m)^event: (.*)", client.call(route, body, **headers).text)[-1]
 
     assert last_event(2) in ("message_stop", "response.completed", "response.incomplete")
-    assert last_event(7000, **{"X-UCM-Timeout": "3"}) == "error"
+    assert last_event(7000, **{"X-UCM-Timeout": "1.5"}) == "error"
 
 
 def test_vllms_priority_header_counts_up_to_the_tenants_limit(site, client):
