@@ -78,8 +78,15 @@ STORE = (
     Row(
         "max_age",
         "KV is never served once it is older than this, counted from when it was computed. Give "
-        "seconds, or a time such as `12h` or `30d`",
+        "seconds, or a time such as `12h` or `30d`. Engines also "
+        "[remove it](../guides/removing-data.md#old-records), and stored answers obey it too",
         default="No limit",
+    ),
+    Row(
+        "tenant_quota",
+        "The most that any one tenant may take of Cache, and of each directory's budget, as `0.25` "
+        "or `25%`. Requests without a tenant have no [quota](../guides/sizing.md#tenants-quotas)",
+        default="No quota",
     ),
     Row(
         "io_direct",
@@ -207,6 +214,16 @@ CONNECTOR = (
         " that cannot hold blocks](../internals/request.md#engines-that-cannot-hold-blocks)",
     ),
     Row(
+        "clients",
+        "Holds [the limits on clients' pins and priority](#clients-limits)",
+        default="None",
+    ),
+    Row(
+        "operator_key_file",
+        "A file with the key that turns on [the operator's routes](operator-routes.md)",
+        default="The key in `UCM_OPERATOR_KEY`, if any",
+    ),
+    Row(
         "ucm_sparse_config",
         "Turns on [sparse attention](../guides/sparse-attention.md), "
         "[Blend](../guides/blend.md) or [ReRoPE](../guides/rerope.md), and holds its options",
@@ -238,6 +255,23 @@ CONNECTOR = (
         "metrics_config_path",
         "The path of [a metrics file in upstream's format](metrics.md#upstreams-interfaces). "
         "`metrics_config` may hold the file's contents instead, and wins if both are given",
+    ),
+)
+
+CLIENTS = (
+    Row("max_pin_seconds", "The longest that a client's pin lasts. 0 forbids pins"),
+    Row("max_pin_share", "The share of Cache that one tenant's pins may take, up to 0.5"),
+    Row("total_pin_share", "The share of Cache that all clients' pins may take, up to 0.5"),
+    Row(
+        "max_priority",
+        "The highest priority that a client gets: `low`, `normal`, `high` or `urgent`. It binds "
+        "the request layer's queue, and also keeps vLLM's own `priority` from going below 1, 0 "
+        "or -1. `urgent` leaves that alone",
+    ),
+    Row(
+        "tenants",
+        "Other values of the three `max_` keys for single tenants, each under its "
+        "`tenant_header`'s value or under `tag:` and its tag",
     ),
 )
 

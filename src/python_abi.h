@@ -38,6 +38,8 @@ UCM_API void ucm_private_log(enum ucm_log_level level, const char *message);
 UCM_API const char *ucm_private_setting_key(size_t index);
 /* The bytes in a text such as "1.5 GiB", or -1. A number alone counts `bare_unit` bytes each. */
 UCM_API double ucm_private_parse_size(const char *text, double bare_unit);
+/* The seconds in a text such as "30d", or -1. */
+UCM_API double ucm_private_parse_seconds(const char *text);
 /* Memory that can be taken without swapping, within the limit of this process's cgroup and of each
  * one above it. */
 UCM_API uint64_t ucm_private_available_memory(void);
@@ -118,12 +120,22 @@ UCM_API int ucm_private_inspection_begin(struct ucm_inspection *inspection, size
 /* Takes one of the tier's steps. They may run in any order, on many threads at once. */
 UCM_API void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step);
 /* After a scan that removes from every tier: overwrites what a pool has left of any record that it
- * no longer holds. A pool that cannot be read is removed instead. */
-UCM_API int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index);
+ * no longer holds. A pool that cannot be read is removed instead. It waits for records that
+ * are being filled, or else drops them. */
+UCM_API int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index,
+                                         bool drops_unfinished);
 /* Sets the budget of a directory that is there, and evicts down to it. */
 UCM_API int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index,
                                           uint64_t budget);
+/* As tier/s3/notes.h, for the pipeline's bucket. It need not have been reached. */
+UCM_API int ucm_private_inspection_get(struct ucm_inspection *inspection, const char *name,
+                                       char *content, size_t room);
+UCM_API int ucm_private_inspection_put(struct ucm_inspection *inspection, const char *name,
+                                       const char *content, size_t bytes);
 UCM_API void ucm_private_inspection_close(struct ucm_inspection *inspection);
+/* Whether other hosts may change the directory. If so, drops what this host has cached of the file.
+ */
+UCM_API bool ucm_private_refresh_if_shared(const char *directory, const char *file);
 
 /* ---- The answer cache: answers/types.h ---- */
 
@@ -155,6 +167,8 @@ UCM_API int64_t ucm_private_answers_remove(struct ucm_answers *answers, const uc
 /* The same for every tenant's answers that were last used before then, and for whatever an earlier
  * release left in the file of those that it removed. Servers may use the file meanwhile. */
 UCM_API int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns);
+/* The same for the answers with this tag, and for those that an earlier release left untagged. */
+UCM_API int64_t ucm_private_answers_erase(const char *path, const ucm_id *tag);
 /* Takes the longest match that is followed by a token, and the earliest of equals. A match of fewer
  * than `shortest` tokens guesses nothing; a longer one guesses further, up to `max_count`. */
 UCM_API struct ucm_draft ucm_private_draft(const int32_t *source, size_t source_count,

@@ -11,12 +11,14 @@
 
 struct ucm_scan {
     const struct ucm_scan_options *options;
+    int (*remove_below)(const struct ucm_scan *scan, const ucm_id *key);
     struct ucm_keyring keyring; /* empty unless it verifies */
     struct ucm_pool *pool;      /* NULL if there is none */
     pthread_mutex_t lock;       /* for the rest */
     struct ucm_scan_result *result;
     struct ucm_namespace_totals *namespaces;
     size_t namespace_room;
+    struct ucm_tenant_totals tenants[UCM_COUNTED_TENANTS]; /* sorted */
 };
 
 static inline bool ucm_scan_is_purge(const struct ucm_scan *scan)
@@ -31,8 +33,6 @@ void ucm_scan_record(struct ucm_scan *scan, struct ucm_record_source *source,
                      const struct ucm_record_info *header, int outcome, const char *location);
 /* Takes a record out of Cache, if there is one and it has it. */
 int ucm_scan_uncache(const struct ucm_scan *scan, const ucm_id *key);
-/* -EBADMSG if the file ends first. */
-int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset);
 uint64_t ucm_scan_failures(struct ucm_scan *scan);
 /* As in "cannot `action` `location`/`name`"; the name may be empty. */
 void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *location,
@@ -45,6 +45,8 @@ void ucm_scan_slots(struct ucm_scan *scan, uint32_t step);
 /* ---- scan_files.c ---- */
 
 void ucm_scan_bucket(struct ucm_scan *scan, const struct ucm_directory *directory, unsigned bucket);
+
+int ucm_remove_record_file(const struct ucm_directory *directory, const ucm_id *key);
 
 /* ---- scan_objects.c ---- */
 

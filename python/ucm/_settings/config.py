@@ -11,6 +11,8 @@ import pydantic
 from ucm._core import Settings
 from ucm._errors import BadInputError, unknown_key
 from ucm._paths import cache_home
+from ucm._settings.clients import KEY as CLIENTS_KEY
+from ucm._settings.clients import Clients, read_clients
 from ucm._settings.config_file import read_config_file
 from ucm._settings.names import check_names
 from ucm._settings.serving import KEY as SERVING_KEY
@@ -23,6 +25,7 @@ from ucm._settings.store import (
     STORE_KEYS,
     is_on,
     is_registered,
+    max_age_of,
     native_settings,
     own_store_settings,
     third_party_prefixes,
@@ -82,6 +85,7 @@ class Options(pydantic.BaseModel):
     enable_record_traces: _Flag = False
     trace_directory: Path = pydantic.Field(default_factory=lambda: cache_home() / "traces")
     trace_capacity: Capacity = pydantic.ByteSize(256 << 20)
+    operator_key_file: str | None = pydantic.Field(None, min_length=1)
     enable_metrics: _Flag = True
     metrics_config_path: str | dict[str, Any] | None = pydantic.Field(
         None, validation_alias=pydantic.AliasChoices("metrics_config", "metrics_config_path")
@@ -93,6 +97,7 @@ _TOP_KEYS = {
     FILE_KEY,
     SPARSE_KEY,
     SERVING_KEY,
+    CLIENTS_KEY,
     *Options.model_fields,
     "metrics_config",
     *DIAGNOSTICS,
@@ -111,6 +116,7 @@ class ConnectorConfig:
     sparse: Choice | None  # the method that changes attention
     blend: Choice | None
     serving: ServingSettings | None
+    clients: Clients
 
 
 def is_known_key(key: str) -> bool:
@@ -262,6 +268,10 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
     ]
     implied = {"enable_record_traces": True} if "use_lite" in diagnostics else {}
     sparse, blend = read_choices(given.get(SPARSE_KEY))
+    serving = read_serving(given[SERVING_KEY]) if SERVING_KEY in given else None
+    max_age = max_age_of(store.settings)
+    if serving and max_age and max_age < serving.cache_ttl_seconds:  # answers reveal more than KV
+        serving = serving.model_copy(update={"cache_ttl_seconds": max_age})
     return ConnectorConfig(
         given=given,
         options=_parse_options(given | implied),
@@ -271,5 +281,6 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
         warnings=[*warnings, *store.warnings, *differences],
         sparse=sparse,
         blend=blend,
-        serving=read_serving(given[SERVING_KEY]) if SERVING_KEY in given else None,
+        serving=serving,
+        clients=read_clients(given.get(CLIENTS_KEY)),
     )

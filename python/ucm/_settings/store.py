@@ -33,6 +33,7 @@ _NATIVE_KEYS = frozenset(
 _CACHE_KEYS = {key for key in _NATIVE_KEYS if key.startswith("cache_")} | {
     "encryption_key_file",
     "max_age",
+    "tenant_quota",
     "unique_id",
     "share_with_group",
     "timeout_ms",
@@ -129,6 +130,12 @@ def with_our_pipeline(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], lis
 def lossy_codec(settings: Settings) -> str | None:
     codec = str(dict(settings).get("compression")).lower()
     return codec if codec in _CODECS[2:] else None
+
+
+def max_age_of(settings: Settings) -> float | None:
+    """In seconds. None too for a value that the store will refuse."""
+    seconds: float = _native.parse_seconds(os.fsencode(dict(settings).get("max_age", "")))
+    return seconds if seconds >= 1 else None
 
 
 def third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from ucm import _native
 from ucm._errors import BadInputError, StoreError
-from ucm._paths import ANSWERS_FILE
+from ucm._inspection.answers import answers_file
 from ucm._rate_limit import warn_limited
 from ucm.logger import init_logger
 from ucm.serving._embedder import Embedder
@@ -58,26 +58,6 @@ def _take_hit(pointer: Any, kind: Kind, prompt: str | None = None) -> Hit:
         )
     finally:
         _native.answer_free(pointer)
-
-
-def answers_file(path: Path) -> Path:
-    if "\0" in str(path):
-        raise BadInputError("the answer cache's path holds a NUL: correct it")
-    path = Path(os.path.expanduser(path)).absolute()
-    return path / ANSWERS_FILE if os.path.isdir(path) else path
-
-
-def purge_answers(file: Path, used_before_ns: int) -> int:
-    """The time of the file `.purged` beside it stops the answers that are being generated."""
-    try:
-        Path(f"{file}.purged").touch(0o600)
-        os.utime(f"{file}.purged", ns=(time.time_ns(),) * 2)  # the kernel's own clock is coarse
-        if not file.exists():
-            Path(f"{file}-wal").unlink(missing_ok=True)
-            return 0
-    except OSError as error:
-        raise StoreError(f"cannot change {error.filename}: run this as the server's user") from None
-    return _native.check(_native.answers_purge(os.fsencode(file), used_before_ns))
 
 
 def _close(address: int | None, opener: int) -> None:
@@ -154,6 +134,7 @@ class AnswerIndex:
     def _for_c(self, question: Question, max_age: float | None = None) -> _native.Question:
         native = _native.Question(
             tenant=_native.as_id(tenant_id(question.tenant)),
+            tag=_native.as_id(question.tag),
             scope=_native.as_id(question.scope),
             key=_native.as_id(question.key),
             max_age_ns=_nanoseconds(max_age),

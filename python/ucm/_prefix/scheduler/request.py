@@ -5,11 +5,13 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from ucm._native import ID_BYTES
 from ucm._prefix.scheduler.hand_off import HandOffRole, HandOffSender, HandOffWait
 from ucm._prefix.scheduler.search import Hit, Search
 
 
 class Chain(Protocol):
+    tenant: bytes
     cacheable_tokens: int  # once its ids are known
 
     def ids(self, tokens: int) -> bytes | None:
@@ -19,7 +21,6 @@ class Chain(Protocol):
 class RequestOptions(NamedTuple):
     loads: bool
     saves: bool
-    pin_seconds: float | None  # 0 releases the prompt's pin
 
 
 class State(enum.Enum):
@@ -60,6 +61,10 @@ class Request:
     wait: HandOffWait | None = None
 
     @property
+    def tenant(self) -> bytes:
+        return self.chain.tenant if self.chain else bytes(ID_BYTES)
+
+    @property
     def has_blocks(self) -> bool:
         return self.state in (State.LOADING, State.RUNNING)
 
@@ -69,5 +74,5 @@ class Request:
         return self.options.loads and not self.has_failed_to_load
 
     def stop_saving(self) -> None:
-        self.options = self.options._replace(saves=False, pin_seconds=None)
+        self.options = self.options._replace(saves=False)
         self.sender = None

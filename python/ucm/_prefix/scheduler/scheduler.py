@@ -299,17 +299,20 @@ class Scheduler:
         request = self._requests.get(request_id)
         return self.hand_offs.ticket(request.sender) if request and request.sender else None
 
-    def pin(self, request_id: str) -> int:
-        """For a request that ends. Gives the tokens that are being pinned."""
+    def prompt_to_pin(self, request_id: str) -> Hit | None:
+        """For a request that ends. None unless all of its prompt is being stored."""
         request = self._requests.get(request_id)
-        if not request or request.options.pin_seconds is None or request.state is not State.RUNNING:
-            return 0
+        if not request or not request.options.saves or request.state is not State.RUNNING:
+            return None
         chain = self._chain(request, request.prompt_end)
         if not chain or self._geometry.covered(chain) != request.prompt_end:
-            return 0
+            return None
         matched = self._geometry.matched(request.prompt_end, request.prompt_tokens)
-        prompt = Hit(chain, request.prompt_end, matched, [], [])
-        return self.pins.add(prompt, request.options.pin_seconds, self.saves.mark())
+        return Hit(chain, request.prompt_end, matched, [], [])
+
+    def search_for(self, ids: bytes, tokens: int) -> Search:
+        """For a prompt that is no request."""
+        return self._search(Blocks(ids, 0, time.time_ns(), self.namespace), tokens, tokens)
 
     def forget(self, request_id: str) -> None:
         """The one way out, from any state."""
@@ -327,7 +330,6 @@ class Scheduler:
     def take_loads(self) -> dict[str, Load]:
         """Once for each step."""
         self._admission.end_step()
-        self.pins.maintain()
         loads, self._loads = self._loads, {}
         return loads
 
@@ -344,7 +346,6 @@ class Scheduler:
         for succeeded in report.hand_offs:
             self.hand_offs.note_end(succeeded=succeeded)
         self.planner.note(report)
-        self.pins.maintain()
 
     def change_namespace(self, namespace: bytes) -> None:
         """Until they are added again, today's requests load and save nothing more."""
@@ -358,9 +359,13 @@ class Scheduler:
             request.chosen = request.chosen and _bound_to_fail(request.chosen)
             self.planner.forget(request_id)
 
-    def note_purge(self, pool_blocks: int) -> None:
-        self.purged_blocks = PurgedBlocks(self._geometry, pool_blocks)
+    def note_purge(self, pool_blocks: int, tenant: bytes | None) -> None:
+        """Of one tenant, or of all."""
+        self.purged_blocks = self.purged_blocks or PurgedBlocks(self._geometry, pool_blocks)
+        self.purged_blocks.note_purge(tenant)
         for request in self._requests.values():
+            if tenant not in (None, request.tenant):
+                continue
             request.hit = request.search = None
             if request.has_blocks:
                 request.stop_saving()
@@ -369,7 +374,7 @@ class Scheduler:
         """At an admission. A request has a second one after its load."""
         if not self.purged_blocks or (request.has_blocks and not request.options.saves):
             return
-        old_tokens = self.purged_blocks.admit(tables(), request.local_tokens)
+        old_tokens = self.purged_blocks.admit(tables(), request.local_tokens, request.tenant)
         stored_tokens = max(hit.tokens, hit.gap.paged) if hit else 0
         if old_tokens > stored_tokens and request.options.saves and not request.has_blocks:
             request.stop_saving()  # what follows those blocks could not hit without them
@@ -381,7 +386,9 @@ class Scheduler:
         except StoreError as error:
             warn_limited(logger, "a request is not cached: %s", error)
             ids = b""
-        return None if ids is None else Blocks(ids, 0, request.used_at_ns, self.namespace)
+        if ids is None:
+            return None
+        return Blocks(ids, 0, request.used_at_ns, self.namespace, tenant=request.tenant)
 
     def _record_tokens(self, group: Group) -> int:
         return self._geometry.record_blocks[group.number] * group.block_tokens

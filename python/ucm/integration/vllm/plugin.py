@@ -26,12 +26,15 @@ def _prepare(engine_args: Any) -> None:
         return
     # It checks vLLM. Here that happens once, and before any weights are loaded.
     importlib.import_module("ucm.integration.vllm.ucm_connector")
+    from ucm._operator_key import read_operator_key
     from ucm._settings.config import read_config
     from ucm._shared_memory import pool_directory, reclaim_pools
+    from ucm.integration.vllm._engine.replicas import note_local_engines
     from ucm.integration.vllm._engine.start_up import stopping_start_up
 
     # vLLM's default fails the request. Inside a MultiConnector, UCM sees only its own config.
     fields_of(transfer)["kv_load_failure_policy"] = "recompute"
+    note_local_engines(engine_args)
     with stopping_start_up():
         config = read_config(given)
         # vLLM's executor asks for shared memory before any store opens.
@@ -44,20 +47,31 @@ def _prepare(engine_args: Any) -> None:
             if settings.features.enable_drafts:
                 drafts.switch_on(engine_args, settings.draft_tokens)
         if settings or api_server.may_build_app():
+            read_operator_key(config.options.operator_key_file)
             api_server.while_building_app(_add_middleware)
 
 
 def _add_middleware(app: Any) -> None:
+    import vllm.envs
+
+    from ucm._operator_key import read_operator_key
     from ucm._settings.config import read_config
     from ucm.integration.vllm._serving.idle_metrics import IdleMetrics
-    from ucm.integration.vllm._serving.opt_outs import OptOuts
+    from ucm.serving._http.callers import Callers
 
-    if (given := ucm_settings(getattr(app.state.args, "kv_transfer_config", None))) is None:
+    arguments = app.state.args
+    if (given := ucm_settings(getattr(arguments, "kv_transfer_config", None))) is None:
         return
     config = read_config(given)
     app.add_middleware(IdleMetrics, config=config)
-    if settings := config.serving:
+    operator_key = read_operator_key(config.options.operator_key_file)
+    api_keys = set(filter(None, arguments.api_key or [vllm.envs.VLLM_API_KEY]))
+    if config.serving:
         from ucm.serving._http.middleware import Middleware
 
-        app.add_middleware(Middleware, settings=settings)
-    app.add_middleware(OptOuts, has_request_layer=bool(settings))  # the last one runs first
+        app.add_middleware(Middleware, settings=config.serving)
+    if operator_key:
+        from ucm.serving._http.operator_routes import OperatorRoutes
+
+        app.add_middleware(OperatorRoutes, config)
+    app.add_middleware(Callers, config, api_keys, operator_key)  # the last one runs first

@@ -1,8 +1,8 @@
 """vLLM's requests and steps, translated for `ucm._prefix.scheduler`."""
 
 import secrets
-import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import vllm.envs
 
 from ucm._core import Layout, Store
+from ucm._inspection.erasure_logs import Erasures, ErasureWatch
 from ucm._inspection.lost_hits import leave_note
 from ucm._inspection.purges import PurgeWatch
 from ucm._native import ID_BYTES
@@ -28,8 +29,10 @@ from ucm._settings.config import ConnectorConfig
 from ucm._settings.store import lossy_codec
 from ucm.integration.vllm._connector import kv_events
 from ucm.integration.vllm._connector.hidden_hits import HiddenHits
+from ucm.integration.vllm._connector.operator_calls import OperatorCalls
+from ucm.integration.vllm._connector.retention import Retention
 from ucm.integration.vllm._connector.states import States
-from ucm.integration.vllm._engine import compat, internals, transfer_params
+from ucm.integration.vllm._engine import compat, internals, replicas, transfer_params
 from ucm.integration.vllm._identity import namespaces
 from ucm.integration.vllm._identity.chains import Chains, RequestChain
 from ucm.integration.vllm._identity.description import describe_engine, with_weights
@@ -87,6 +90,7 @@ class SchedulerSide:
         planner = make_load_planner(
             options, geometry, store, workers, vllm_config.max_concurrent_batches
         )
+        pinned_layouts = local_layouts(geometry, workers)
         self.scheduler = Scheduler(
             store,
             self.layouts,
@@ -100,19 +104,23 @@ class SchedulerSide:
             ),
             planner,
             HandOffs(geometry, store.tiers, workers, options.hand_off_timeout_ms / 1000),
-            Pins(store, planner.cost, local_layouts(geometry, workers)),
+            Pins(store, planner.cost, pinned_layouts, config.clients, replicas.local_engines()),
             namespace=secrets.token_bytes(ID_BYTES),  # nothing is stored under it
             options=options,
         )
         tokens_a_step = 1 + vllm_config.num_speculative_tokens
         self._visits = Visits(tokens_a_step, may_be_late=self.scheduler.saves_can_wait)
+        self._retention = Retention(self.scheduler)
+        self._operator_calls = OperatorCalls(self.scheduler, self._chains, store.tiers)
         self._states = States(vllm_config, manager, geometry, self.scheduler)
         self._layerwise = self._wrap_steps(store, workers) if options.use_layerwise else None
         self.events = kv_events.if_wanted(vllm_config, manager, geometry, store, self.layouts)
         self._trace = None
         if options.enable_record_traces:
             self._trace = TraceRecorder(options.trace_directory, options.trace_capacity, geometry)
-        self._is_purged = threading.Event()
+        self._purged: deque[bytes | None] = deque()  # tenants, or None for all
+        self._started_ns = time.time_ns()
+        self._erasures = ErasureWatch(config.store, self._on_erasure, at_home=True)
         self._purges = PurgeWatch(config.store, self._on_purge)
         self.tracker = NamespaceTracker(
             vllm_config,
@@ -128,6 +136,7 @@ class SchedulerSide:
         """Nothing is done before the next step is planned, which may well admit it."""
         if not self.scheduler.has_running_requests():
             self.tracker.note_pause()
+        self._retention.arrive(request)
         if self.scheduler.planner.prefetcher and compat.may_load(request):
             self._arrivals[request.request_id] = request
 
@@ -208,28 +217,28 @@ class SchedulerSide:
         if request_id in self._requests and self._held:
             self.scheduler.save_rest(request_id, certain, lambda: tables)
             self._states.save_last(request, certain)
-        ticket, pinned_tokens = self.scheduler.ticket(request_id), self.scheduler.pin(request_id)
         if self._trace:
             lengths = request.num_prompt_tokens, request.num_tokens - request.num_prompt_tokens
             self._trace.finish(request_id, request.arrival_time, *lengths)
-        self._forget(request)
         params = transfer_params.of_request(request)
-        return transfer_params.answer(params, ticket, pinned_tokens, hands_off=self._hands_off)
+        ticket, pinned = self.scheduler.ticket(request_id), self._retention.finish(request, params)
+        self._forget(request)
+        return transfer_params.answer(params, ticket, pinned, hands_off=self._hands_off)
 
     def will_free_blocks(self) -> bool:
         return bool(self._held and self._held.some_will_be_free())
 
     def update_metrics(self, is_idle: bool) -> None:
-        if is_idle:  # a step would do these
+        if is_idle:  # a step would do this
             self.tracker.adopt_first()
-            self.scheduler.pins.maintain()
         self.scheduler.hit_stats.savings.count(self.scheduler.planner.steps.prefill)
 
     def close(self) -> None:
         if self._trace:
             self._trace.close()
         self._purges.close()
-        self.scheduler.pins.release_all()
+        self._erasures.close()
+        self.scheduler.pins.close()
         if prefetcher := self.scheduler.planner.prefetcher:
             prefetcher.close()
         if self.events:
@@ -248,13 +257,19 @@ class SchedulerSide:
 
     def _on_purge(self, used_before_ns: int) -> None:
         """On another thread, because an idle engine runs nothing and the purge waits for pins."""
-        self._is_purged.set()
+        self._purged.append(None)
         self.scheduler.pins.release_all(made_before_ns=used_before_ns)
 
+    def _on_erasure(self, erasures: Erasures) -> None:
+        """On another thread too."""
+        tags = {tag for tag, at in erasures.items() if at >= self._started_ns}
+        self._purged.extend(tags)
+        self.scheduler.pins.release_if(lambda pin: pin.holder.tag in tags)
+
     def _notice_purge(self) -> None:
-        if self._is_purged.is_set():
-            self._is_purged.clear()
-            self.scheduler.note_purge(self._vllm_config.cache_config.num_gpu_blocks)
+        while self._purged:
+            pool_blocks = self._vllm_config.cache_config.num_gpu_blocks
+            self.scheduler.note_purge(pool_blocks, self._purged.popleft())
 
     def _change_namespace(self, identity: namespaces.Identity) -> None:
         is_first = self._purges.namespace is None
