@@ -155,6 +155,8 @@ UCM_API int64_t ucm_private_answers_remove(struct ucm_answers *answers, const uc
 /* The same for every tenant's answers that were last used before then, and for whatever an earlier
  * release left in the file of those that it removed. Servers may use the file meanwhile. */
 UCM_API int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns);
+/* The same for the answers with this tag, and for those that an earlier release left untagged. */
+UCM_API int64_t ucm_private_answers_erase(const char *path, const ucm_id *tag);
 /* Takes the longest match that is followed by a token, and the earliest of equals. A match of fewer
  * than `shortest` tokens guesses nothing; a longer one guesses further, up to `max_count`. */
 UCM_API struct ucm_draft ucm_private_draft(const int32_t *source, size_t source_count,

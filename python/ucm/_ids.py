@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import re
 import sys
 from array import array
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from ucm._errors import BadInputError
 
 HASHES = {"sha256": 0, "md5": 1}
 _SLICE_TOKENS = 2048
+_LAYER_SALT = re.compile("ucm-tenant-([0-9a-f]{32})-[0-9a-f]{32}")
 
 
 class ExtraKind(enum.IntEnum):
@@ -48,7 +50,28 @@ def tenant_tag(cache_salt: str | None) -> bytes:
     """What a tenant's records carry in place of its salt. Zeros stand for no tenant."""
     if not cache_salt:
         return bytes(_native.ID_BYTES)
+    if derived := _LAYER_SALT.fullmatch(cache_salt):
+        return bytes.fromhex(derived[1])
     return namespace({"cache salt": cache_salt.encode(errors="surrogatepass")})
+
+
+def layer_tenant_tag(name: str) -> bytes:
+    """Of a request-layer tenant: `name` is its `tenant_header`'s value, or else its API key."""
+    return namespace({"tenant": name.encode(errors="surrogatepass")})
+
+
+def engine_salt(cache_salt: str | None, tenant: str = "", name: str = "") -> str | None:
+    """The salt that a client's request has in the engine. `tenant` is all that tells a
+    request-layer tenant from others, and `name` is as for its tag.
+
+    A client's own salt that looks derived is derived again, so that it reaches no tenant's KV.
+    """
+    if not tenant and not _LAYER_SALT.fullmatch(cache_salt or ""):
+        return cache_salt
+    texts = {"tenant": tenant, "cache salt": cache_salt or ""}
+    digest = namespace({key: text.encode(errors="surrogatepass") for key, text in texts.items()})
+    tag = layer_tenant_tag(name or tenant) if tenant else digest
+    return f"ucm-tenant-{tag.hex()}-{digest.hex()}"
 
 
 def _native_extra(extra: Extra) -> _native.Extra:

@@ -241,7 +241,7 @@ class Bytes(ctypes.Structure):
 
 class Question(ctypes.Structure):
     _fields_ = (
-        *((name, Id) for name in ("tenant", "partition", "scope", "key")),
+        *((name, Id) for name in ("tenant", "tag", "partition", "scope", "key")),
         ("text", c_char_p),
         ("text_bytes", c_size_t),
         ("vector", c_void_p),
@@ -428,6 +428,7 @@ answers_remove = _bind(
     _blocking, "ucm_private_answers_remove", c_int64, [c_void_p, c_char_p, c_char_p]
 )
 answers_purge = _bind(_blocking, "ucm_private_answers_purge", c_int64, [c_char_p, c_int64])
+answers_erase = _bind(_blocking, "ucm_private_answers_erase", c_int64, [c_char_p, c_char_p])
 answer_free = _bind(_instant, "ucm_private_answer_free", None, [POINTER(Answer)])
 clauses = _bind(_instant, "ucm_private_clauses", c_int, [*_TEXT, *_TEXT])
 draft = _bind(_instant, "ucm_private_draft", Draft, [*[c_void_p, c_size_t] * 2, c_size_t, c_size_t])

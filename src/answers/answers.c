@@ -84,15 +84,12 @@ int64_t ucm_private_answers_remove(ucm_answers *answers, const ucm_id *tenant, c
     return removed;
 }
 
-int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns)
+static int64_t purge(const char *path, const char *removal)
 {
     sqlite3 *database;
     int rc = ucm_database_open(path, &database);
     if (rc < 0)
         return rc;
-    char removal[96];
-    snprintf(removal, sizeof removal, "DELETE FROM entries WHERE used_at < %lld",
-             (long long)used_before_ns);
     rc = ucm_database_run(database, removal);
     int removed = sqlite3_changes(database);
     if (rc == 0)
@@ -101,6 +98,23 @@ int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns)
         rc = ucm_database_truncate_log(database, 5 * UCM_SECOND);
     sqlite3_close(database);
     return rc < 0 ? rc : removed;
+}
+
+int64_t ucm_private_answers_purge(const char *path, int64_t used_before_ns)
+{
+    char removal[96];
+    snprintf(removal, sizeof removal, "DELETE FROM entries WHERE used_at < %lld",
+             (long long)used_before_ns);
+    return purge(path, removal);
+}
+
+int64_t ucm_private_answers_erase(const char *path, const ucm_id *tag)
+{
+    char removal[160];
+    snprintf(removal, sizeof removal,
+             "DELETE FROM entries WHERE number NOT IN (SELECT number FROM tags WHERE tag != x'%s')",
+             ucm_id_hex(tag).text);
+    return purge(path, removal);
 }
 
 int ucm_private_answers_exact(ucm_answers *answers, const struct ucm_question *question,

@@ -34,6 +34,12 @@ static const char schema[] =
     " BEGIN DELETE FROM bodies WHERE number = old.number; END;"
     "PRAGMA application_id = " TEXT_OF(APPLICATION) "; PRAGMA user_version = " TEXT_OF(FORMAT);
 
+/* Apart from the schema, so that a file from before there were tags keeps its format. */
+static const char tags[] =
+    "CREATE TABLE IF NOT EXISTS tags (number INTEGER PRIMARY KEY, tag BLOB NOT NULL);"
+    "CREATE TRIGGER IF NOT EXISTS tag_removal AFTER DELETE ON entries"
+    " BEGIN DELETE FROM tags WHERE number = old.number; END";
+
 /* A power cut may lose the latest answers, but leaves the file whole. */
 static const char modes[] = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
                             "PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 4194304";
@@ -154,12 +160,13 @@ static int prepare(sqlite3 *database)
         rc = ucm_database_run(database, modes);
     if (rc == 0)
         rc = ucm_database_check(database, ucm_scrub_writes(database));
-    if (rc < 0 || !is_blank)
-        return rc;
-    rc = ucm_database_begin(database);
-    if (rc == 0)
-        rc = identify(database); /* another process may have been quicker */
-    return ucm_database_end(database, rc == 1 ? ucm_database_run(database, schema) : rc);
+    if (rc == 0 && is_blank) {
+        rc = ucm_database_begin(database);
+        if (rc == 0)
+            rc = identify(database); /* another process may have been quicker */
+        rc = ucm_database_end(database, rc == 1 ? ucm_database_run(database, schema) : rc);
+    }
+    return rc < 0 ? rc : ucm_database_run(database, tags);
 }
 
 /* Answers reveal prompts, so the file is private; SQLite gives its log the same mode. */

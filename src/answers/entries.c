@@ -20,6 +20,7 @@ enum statement {
     NEWER,
     ADD_ENTRY,
     ADD_BODY,
+    ADD_TAG,
     NOTE_USE,
     REMOVE,
     REMOVE_TENANT,
@@ -42,6 +43,7 @@ static const char *const sources[STATEMENTS] = {
               " WHERE partition = ?1 AND number > ?2 ORDER BY number LIMIT ?3",
     [ADD_ENTRY] = "INSERT INTO entries VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?5)",
     [ADD_BODY] = "INSERT INTO bodies VALUES (last_insert_rowid(), ?1, ?2, ?3, ?4, ?5)",
+    [ADD_TAG] = "INSERT INTO tags VALUES (last_insert_rowid(), ?1)",
     [NOTE_USE] = "UPDATE entries SET used_at = ?1 WHERE number = ?2",
     [REMOVE] = "DELETE FROM entries WHERE key = ?2 AND tenant = ?1",
     [REMOVE_TENANT] = "DELETE FROM entries WHERE tenant = ?1",
@@ -185,22 +187,24 @@ static int remove_entries(struct ucm_entries *entries, const ucm_id *tenant, con
     return change(entries, which);
 }
 
-static int add(struct ucm_entries *entries, const ucm_id *partition,
+static int add(struct ucm_entries *entries, const struct ucm_question *question,
                const struct ucm_bytes columns[CHECKSUM], int64_t lifetime_ns)
 {
     int64_t now = ucm_wall_time();
     sqlite3_stmt *entry = entries->statements[ADD_ENTRY], *body = entries->statements[ADD_BODY];
     bind_bytes(entry, 1, columns[KEY]);
     bind_bytes(entry, 2, columns[TENANT]);
-    bind_bytes(entry, 3, bytes_of(partition));
+    bind_bytes(entry, 3, bytes_of(question->vector ? &question->partition : NULL));
     bind_bytes(entry, 4, columns[SCOPE]);
     sqlite3_bind_int64(entry, 5, now);
     sqlite3_bind_int64(entry, 6, lifetime_ns > INT64_MAX - now ? INT64_MAX : now + lifetime_ns);
     sqlite3_bind_int64(body, 1, checksum_of(columns));
     for (int i = VECTOR; i < CHECKSUM; i++)
         bind_bytes(body, 2 + i - VECTOR, columns[i]);
+    bind_bytes(entries->statements[ADD_TAG], 1, bytes_of(&question->tag));
     int rc = change(entries, ADD_ENTRY);
-    return rc < 0 ? rc : change(entries, ADD_BODY);
+    rc = rc < 0 ? rc : change(entries, ADD_BODY);
+    return rc < 0 ? rc : change(entries, ADD_TAG);
 }
 
 int ucm_entries_put(struct ucm_entries *entries, const struct ucm_question *question,
@@ -231,7 +235,7 @@ int ucm_entries_put(struct ucm_entries *entries, const struct ucm_question *ques
     if (rc >= 0)
         rc = remove_entries(entries, &question->tenant, &question->key);
     if (rc >= 0)
-        rc = add(entries, question->vector ? &question->partition : NULL, columns, lifetime_ns);
+        rc = add(entries, question, columns, lifetime_ns);
     rc = ucm_database_end(entries->database, rc < 0 ? rc : fit_budget(entries));
     pthread_mutex_unlock(&entries->lock);
     return rc;

@@ -18,6 +18,7 @@ struct ucm_bytes {
 
 struct ucm_question {
     ucm_id tenant;
+    ucm_id tag;       /* that the request's KV records carry */
     ucm_id partition; /* of the tenant, the model and the embedder: no search leaves it */
     ucm_id scope; /* of the tenant, the model and all else that shapes the answer but the text */
     ucm_id key;   /* of the scope and the text */

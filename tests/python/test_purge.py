@@ -9,12 +9,14 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from tests.python.test_answer_cache import FIXTURE
 from tests.python.test_cli_store import LAYOUT, LLAMA, NAMELESS, QWEN, Rig
 from ucm._core import Blocks, Layout, Memory, Store
+from ucm._ids import engine_salt, layer_tenant_tag, tenant_tag
 from ucm._inspection.lost_hits import leave_note
 from ucm._inspection.model_notes import Note
 from ucm.serving import AnswerCache
-from ucm.serving._index import AnswerIndex
+from ucm.serving._index import AnswerIndex, erase_answers
 from ucm.serving._question import Question
 
 SECRET = b"SECRET-KV-BYTES."
@@ -199,3 +201,25 @@ def test_an_answer_that_was_asked_for_before_a_purge_is_not_stored_after_it(work
     for question in (earlier, later):
         index.put(question, "an answer", b"", None)
     assert [bool(index.exact(question)) for question in (earlier, later)] == [False, True]
+
+
+def test_one_tenants_answers_are_erased_from_a_file_in_use_with_those_that_have_no_tag(workspace):
+    file = shutil.copy(FIXTURE, workspace.root / "answers.sqlite3")
+    with closing(sqlite3.connect(file)) as database:
+        (untagged,) = database.execute("SELECT count(*) FROM entries").fetchone()
+    with AnswerCache(file) as cache:
+        for tenant, answer in {"a": SECRET.decode(), "b": "kept", "": "kept"}.items():
+            cache.put("asked", answer, tenant=tenant)
+        assert erase_answers(file, layer_tenant_tag("a")) == untagged + 1 > 1
+        assert [bool(cache.get("asked", tenant=each)) for each in ("a", "b", "")] == [0, 1, 1]
+        assert not holders(workspace)
+
+
+def test_a_layers_tenant_keeps_its_tag_with_any_salt_and_no_client_can_take_its_salt():
+    salts = [engine_salt(own, f"{key}\nacme", "acme") for key in "ab" for own in (None, "x", "y")]
+    assert len(set(salts)) == 6
+    assert set(map(tenant_tag, salts)) == {layer_tenant_tag("acme")} != {tenant_tag("acme")}
+    forged = engine_salt(salts[0])
+    assert forged not in salts
+    assert tenant_tag(forged) != layer_tenant_tag("acme")
+    assert [engine_salt(None), engine_salt("x")] == [None, "x"]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self, cast
 
 from ucm._errors import StoreError
+from ucm._ids import engine_salt, tenant_tag
 from ucm._rate_limit import warn_limited
 from ucm._settings.serving import (
     EMBEDDING_MODEL,
@@ -37,7 +38,7 @@ class _Arguments(Checked):
 
 def _question(prompt: str, tenant: str, context: str) -> Question:
     check_texts(prompt=prompt, tenant=tenant, context=context)
-    return Question(tenant, b"", utf8(context), prompt)
+    return Question(tenant, b"", utf8(context), prompt, tag=tenant_tag(engine_salt(None, tenant)))
 
 
 class AnswerCache:

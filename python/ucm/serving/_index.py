@@ -68,6 +68,15 @@ def answers_file(path: Path) -> Path:
 
 
 def purge_answers(file: Path, used_before_ns: int) -> int:
+    return _remove(file, _native.answers_purge, used_before_ns)
+
+
+def erase_answers(file: Path, tag: bytes) -> int:
+    """Removes a tenant's answers, and those from before answers had tags. Gives their number."""
+    return _remove(file, _native.answers_erase, tag)
+
+
+def _remove(file: Path, removal: Any, which: object) -> int:
     """The time of the file `.purged` beside it stops the answers that are being generated."""
     try:
         Path(f"{file}.purged").touch(0o600)
@@ -77,7 +86,7 @@ def purge_answers(file: Path, used_before_ns: int) -> int:
             return 0
     except OSError as error:
         raise StoreError(f"cannot change {error.filename}: run this as the server's user") from None
-    return _native.check(_native.answers_purge(os.fsencode(file), used_before_ns))
+    return _native.check(removal(os.fsencode(file), which))
 
 
 def _close(address: int | None, opener: int) -> None:
@@ -154,6 +163,7 @@ class AnswerIndex:
     def _for_c(self, question: Question, max_age: float | None = None) -> _native.Question:
         native = _native.Question(
             tenant=_native.as_id(tenant_id(question.tenant)),
+            tag=_native.as_id(question.tag),
             scope=_native.as_id(question.scope),
             key=_native.as_id(question.key),
             max_age_ns=_nanoseconds(max_age),

@@ -32,6 +32,7 @@ class Question:
     context: bytes  # all else that shapes the answer
     text: str | None  # None if the context holds it all, and so only an exact hit will do
     vector: Vector | None = None
+    tag: bytes = bytes(_native.ID_BYTES)  # that its KV carries too
     asked_at_ns: int = field(default_factory=time.time_ns, compare=False)
 
     @cached_property
