@@ -118,12 +118,24 @@ UCM_API int ucm_private_inspection_begin(struct ucm_inspection *inspection, size
 /* Takes one of the tier's steps. They may run in any order, on many threads at once. */
 UCM_API void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t step);
 /* After a scan that removes from every tier: overwrites what a pool has left of any record that it
- * no longer holds. A pool that cannot be read is removed instead. */
-UCM_API int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index);
+ * no longer holds. A pool that cannot be read is removed instead. It waits for records that
+ * are being filled, or else drops them. */
+UCM_API int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index,
+                                         bool drops_unfinished);
 /* Sets the budget of a directory that is there, and evicts down to it. */
 UCM_API int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index,
                                           uint64_t budget);
+/* As tier/s3/notes.h, for the pipeline's bucket. It need not have been reached. */
+UCM_API int ucm_private_inspection_get(struct ucm_inspection *inspection, const char *name,
+                                       char *content, size_t room);
+UCM_API int ucm_private_inspection_put(struct ucm_inspection *inspection, const char *name,
+                                       const char *content, size_t bytes);
+/* The setting `max_age`, or 0. */
+UCM_API int64_t ucm_private_inspection_max_age(const struct ucm_inspection *inspection);
 UCM_API void ucm_private_inspection_close(struct ucm_inspection *inspection);
+/* Whether other hosts may change the directory. If so, drops what this host has cached of the file.
+ */
+UCM_API bool ucm_private_refresh_if_shared(const char *directory, const char *file);
 
 /* ---- The answer cache: answers/types.h ---- */
 

@@ -276,13 +276,24 @@ class TierInfo(ctypes.Structure):
     )
 
 
+class TenantChoice(ctypes.Structure):
+    _fields_ = (("tenant", Id), ("before_ns", c_int64))
+
+
 class ScanOptions(ctypes.Structure):
     _fields_ = (
         ("namespaces", c_char_p),
         ("namespace_count", c_size_t),
-        ("used_before_ns", c_int64),
-        *((name, c_bool) for name in ("by_namespace", "verifies", "only_damaged", "removes")),
+        ("tenants", POINTER(TenantChoice)),
+        ("tenant_count", c_size_t),
+        *((name, c_int64) for name in ("used_before_ns", "created_before_ns")),
+        *((name, c_bool) for name in ("by_namespace", "only_format_1", "verifies", "only_damaged")),
+        *((name, c_bool) for name in ("removes", "removes_below")),
     )
+
+
+class TenantTotals(ctypes.Structure):
+    _fields_ = (("tenant", Id), ("records", c_uint64), ("bytes", c_uint64))
 
 
 class NamespaceTotals(ctypes.Structure):
@@ -297,6 +308,9 @@ class ScanResult(ctypes.Structure):
     _fields_ = (
         ("namespaces", POINTER(NamespaceTotals)),
         ("namespace_count", c_size_t),
+        ("tenants", POINTER(TenantTotals)),
+        ("tenant_count", c_size_t),
+        ("format_1", c_uint64),
         *((name, c_uint64) for name in ("damaged", "damaged_bytes", "newer", "failures")),
         ("damaged_keys", Id * 100),
         ("first_failure", c_char * 1024),
@@ -451,10 +465,16 @@ inspection_begin = _bind(
     [c_void_p, c_size_t, POINTER(ScanOptions), POINTER(ScanResult)],
 )
 inspection_step = _bind(_blocking, "ucm_private_inspection_step", None, [c_void_p, c_uint32])
-inspection_erase = _bind(_blocking, "ucm_private_inspection_erase", c_int, [c_void_p, c_size_t])
+inspection_erase = _bind(
+    _blocking, "ucm_private_inspection_erase", c_int, [c_void_p, c_size_t, c_bool]
+)
+inspection_get = _bind(_blocking, "ucm_private_inspection_get", c_int, [c_void_p, c_char_p, *_TEXT])
+inspection_put = _bind(_blocking, "ucm_private_inspection_put", c_int, [c_void_p, c_char_p, *_TEXT])
 inspection_resize = _bind(
     _blocking, "ucm_private_inspection_resize", c_int, [c_void_p, c_size_t, c_uint64]
 )
+inspection_max_age = _bind(_instant, "ucm_private_inspection_max_age", c_int64, [c_void_p])
+refresh_if_shared = _bind(_blocking, "ucm_private_refresh_if_shared", c_bool, [c_char_p, c_char_p])
 inspection_close = _bind(_blocking, "ucm_private_inspection_close", None, [c_void_p])
 
 

@@ -8,6 +8,7 @@
 #include "tier/cache/headroom.h"
 #include "tier/file/budget.h"
 #include "tier/s3/list.h"
+#include "tier/s3/notes.h"
 #include "tier/s3/s3.h"
 #include "tier/tier.h"
 
@@ -123,6 +124,12 @@ static int stop_at_first(const struct ucm_s3_object *object, void *state)
     return -EEXIST;
 }
 
+static int open_client(struct ucm_inspection *inspection)
+{
+    struct ucm_s3_source *objects = &inspection->objects;
+    return objects->client ? 0 : ucm_s3_client_open(&inspection->config, &objects->client);
+}
+
 static int reach_bucket(struct ucm_inspection *inspection, struct ucm_tier_info *info,
                         ucm_id *for_writers, ucm_id *for_readers)
 {
@@ -131,7 +138,7 @@ static int reach_bucket(struct ucm_inspection *inspection, struct ucm_tier_info 
     objects->url = config->s3.url;
     objects->timeout_ns = config->timeout_ms * UCM_MILLISECOND;
     int rc = ucm_s3_open(config, &objects->tier);
-    if (rc < 0 || (rc = ucm_s3_client_open(config, &objects->client)) < 0)
+    if (rc < 0 || (rc = open_client(inspection)) < 0)
         return rc;
     /* In less time than the caller gives the whole of reaching. */
     rc = ucm_s3_list(objects->client, 0, objects->timeout_ns / 2, stop_at_first, NULL);
@@ -271,6 +278,23 @@ const struct ucm_tier_info *ucm_private_inspection_tier(const struct ucm_inspect
     return index < inspection->count ? &inspection->tiers[index] : NULL;
 }
 
+static int remove_below(const struct ucm_scan *scan, const ucm_id *key)
+{
+    const struct ucm_inspection *inspection = UCM_CONTAINER(scan, struct ucm_inspection, scan);
+    bool is_other_pool = inspection->current >= inspection->configured;
+    int rc = 0;
+    for (size_t i = is_other_pool ? 0 : inspection->current + 1;
+         i < inspection->configured && rc == 0; i++) {
+        const struct ucm_tier_info *info = &inspection->tiers[i];
+        struct ucm_tier *bucket = inspection->objects.tier;
+        if (info->state == UCM_TIER_STATE_PRESENT && info->medium == UCM_MEDIUM_DIRECTORY)
+            rc = ucm_remove_record_file(&inspection->directories[i], key);
+        if (info->state == UCM_TIER_STATE_PRESENT && info->medium == UCM_MEDIUM_BUCKET)
+            rc = bucket->ops->remove(bucket, key);
+    }
+    return rc;
+}
+
 int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index,
                                  const struct ucm_scan_options *options,
                                  struct ucm_scan_result *result)
@@ -285,7 +309,8 @@ int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index
     inspection->current = index;
     scan->options = options;
     scan->result = result;
-    *result = (struct ucm_scan_result){0};
+    scan->remove_below = remove_below;
+    *result = (struct ucm_scan_result){.tenants = scan->tenants};
     size_t cache = inspection->tiers[index].medium == UCM_MEDIUM_POOL ? index : 0;
     scan->pool = is_observed_pool(&inspection->tiers[cache]) ? &inspection->pools[cache] : NULL;
     return options->removes && scan->pool ? ucm_pool_become_member(scan->pool) : 0;
@@ -302,7 +327,8 @@ void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t ste
         ucm_scan_bucket(&inspection->scan, &inspection->directories[inspection->current], step);
 }
 
-int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index)
+int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index,
+                                 bool drops_unfinished)
 {
     if (index >= inspection->count || inspection->tiers[index].medium != UCM_MEDIUM_POOL)
         return UCM_FAIL(EINVAL, "tier %zu is not a pool", index);
@@ -310,7 +336,7 @@ int ucm_private_inspection_erase(struct ucm_inspection *inspection, size_t index
     if (!is_observed_pool(&inspection->tiers[index]))
         return ucm_pool_discard(pool->path);
     int rc = ucm_pool_become_member(pool);
-    return rc < 0 ? rc : ucm_pool_erase_unused(pool);
+    return rc < 0 ? rc : ucm_pool_erase_unused(pool, drops_unfinished);
 }
 
 int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index, uint64_t budget)
@@ -324,6 +350,28 @@ int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t inde
         ucm_set_error("cannot write the ledger in %s (%s): run this as the server's user",
                       directory->roots[0], ucm_strerror(rc));
     return rc;
+}
+
+int ucm_private_inspection_get(struct ucm_inspection *inspection, const char *name, char *content,
+                               size_t room)
+{
+    int rc = open_client(inspection);
+    int64_t deadline = ucm_now() + inspection->config.timeout_ms * UCM_MILLISECOND;
+    return rc < 0 ? rc : ucm_s3_get_note(inspection->objects.client, name, content, room, deadline);
+}
+
+int ucm_private_inspection_put(struct ucm_inspection *inspection, const char *name,
+                               const char *content, size_t bytes)
+{
+    int rc = open_client(inspection);
+    int64_t deadline = ucm_now() + inspection->config.timeout_ms * UCM_MILLISECOND;
+    return rc < 0 ? rc
+                  : ucm_s3_put_note(inspection->objects.client, name, content, bytes, deadline);
+}
+
+int64_t ucm_private_inspection_max_age(const struct ucm_inspection *inspection)
+{
+    return inspection->config.max_age_ns;
 }
 
 void ucm_private_inspection_close(struct ucm_inspection *inspection)

@@ -10,6 +10,24 @@
 
 #define WRITER_TIMEOUT (30 * UCM_SECOND)
 
+static int compare_tags(const void *left, const void *right)
+{
+    return memcmp(left, right, sizeof(ucm_id));
+}
+
+static bool is_of_chosen_tenant(const struct ucm_scan_options *options,
+                                const struct ucm_record_source *source,
+                                const struct ucm_record_info *header)
+{
+    if (options->tenant_count == 0 || !header->is_known)
+        return true;
+    const struct ucm_tenant_choice *choice =
+        bsearch(&header->label.tenant, options->tenants, options->tenant_count, sizeof *choice,
+                compare_tags);
+    return choice && (header->label.created_at_ns < choice->before_ns ||
+                      source->used_at_ns < choice->before_ns);
+}
+
 static bool is_wanted(const struct ucm_scan *scan, const struct ucm_record_source *source,
                       const struct ucm_record_info *header)
 {
@@ -17,7 +35,11 @@ static bool is_wanted(const struct ucm_scan *scan, const struct ucm_record_sourc
     bool is_named = !options->by_namespace || !header->is_known;
     for (size_t i = 0; i < options->namespace_count; i++)
         is_named |= ucm_id_equal(&options->namespaces[i], &header->label.name_space);
-    return is_named && source->used_at_ns < options->used_before_ns;
+    int64_t created_at = header->format > 1 ? header->label.created_at_ns : source->used_at_ns;
+    return is_named && is_of_chosen_tenant(options, source, header) &&
+           (!options->only_format_1 || header->format <= 1) &&
+           source->used_at_ns < options->used_before_ns &&
+           (created_at < options->created_before_ns || options->created_before_ns == INT64_MAX);
 }
 
 static struct ucm_namespace_totals *totals_of(struct ucm_scan *scan, const ucm_id *name_space)
@@ -41,6 +63,28 @@ static struct ucm_namespace_totals *totals_of(struct ucm_scan *scan, const ucm_i
     return totals;
 }
 
+static void count_for_tenant(struct ucm_scan *scan, const ucm_id *tenant, uint64_t bytes)
+{
+    struct ucm_scan_result *result = scan->result;
+    struct ucm_tenant_totals *at = scan->tenants, *end = at + result->tenant_count;
+    for (struct ucm_tenant_totals *above = end; at < above;) {
+        struct ucm_tenant_totals *middle = at + (above - at) / 2;
+        if (compare_tags(&middle->tenant, tenant) < 0)
+            at = middle + 1;
+        else
+            above = middle;
+    }
+    if (at == end || !ucm_id_equal(&at->tenant, tenant)) {
+        if (result->tenant_count == UCM_COUNTED_TENANTS)
+            return;
+        memmove(at + 1, at, (size_t)(end - at) * sizeof *at);
+        *at = (struct ucm_tenant_totals){.tenant = *tenant};
+        result->tenant_count++;
+    }
+    at->records++;
+    at->bytes += bytes;
+}
+
 static void count(struct ucm_scan *scan, const struct ucm_record_source *source,
                   const struct ucm_record_info *header, bool is_damaged)
 {
@@ -54,6 +98,7 @@ static void count(struct ucm_scan *scan, const struct ucm_record_source *source,
         result->damaged++;
         result->damaged_bytes += source->bytes;
     } else if (totals) {
+        count_for_tenant(scan, &header->label.tenant, source->bytes);
         totals->records++;
         totals->blocks += header->blocks;
         totals->bytes += source->bytes;
@@ -88,6 +133,8 @@ static int remove_record(const struct ucm_scan *scan, struct ucm_record_source *
     int rc = ucm_scan_uncache(scan, &source->key);
     if (rc == 0)
         rc = source->remove(source);
+    if (rc == 0 && scan->options->removes_below)
+        rc = scan->remove_below(scan, &source->key);
     return rc < 0 ? rc : ucm_scan_uncache(scan, &source->key);
 }
 
@@ -97,7 +144,9 @@ static void take_newer(struct ucm_scan *scan, struct ucm_record_source *source,
     const struct ucm_scan_options *options = scan->options;
     if (source->used_at_ns >= options->used_before_ns)
         return;
-    bool removes = ucm_scan_is_purge(scan) && !options->by_namespace;
+    bool removes = ucm_scan_is_purge(scan) && !options->by_namespace &&
+                   options->tenant_count == 0 && !options->only_format_1 &&
+                   options->created_before_ns == INT64_MAX;
     int rc = removes ? remove_record(scan, source) : 0;
     if (rc < 0)
         ucm_scan_fail(scan, "remove a record from", location, "", rc);
@@ -117,6 +166,9 @@ void ucm_scan_record(struct ucm_scan *scan, struct ucm_record_source *source,
             ucm_scan_fail(scan, "read a record in", location, "", outcome);
         return;
     }
+    pthread_mutex_lock(&scan->lock);
+    scan->result->format_1 += header->format == 1;
+    pthread_mutex_unlock(&scan->lock);
     if (!is_wanted(scan, source, header))
         return;
     bool removes = scan->options->removes && (is_damaged || !scan->options->only_damaged);

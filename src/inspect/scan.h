@@ -11,12 +11,14 @@
 
 struct ucm_scan {
     const struct ucm_scan_options *options;
+    int (*remove_below)(const struct ucm_scan *scan, const ucm_id *key);
     struct ucm_keyring keyring; /* empty unless it verifies */
     struct ucm_pool *pool;      /* NULL if there is none */
     pthread_mutex_t lock;       /* for the rest */
     struct ucm_scan_result *result;
     struct ucm_namespace_totals *namespaces;
     size_t namespace_room;
+    struct ucm_tenant_totals tenants[UCM_COUNTED_TENANTS]; /* sorted */
 };
 
 static inline bool ucm_scan_is_purge(const struct ucm_scan *scan)
@@ -45,6 +47,8 @@ void ucm_scan_slots(struct ucm_scan *scan, uint32_t step);
 /* ---- scan_files.c ---- */
 
 void ucm_scan_bucket(struct ucm_scan *scan, const struct ucm_directory *directory, unsigned bucket);
+
+int ucm_remove_record_file(const struct ucm_directory *directory, const ucm_id *key);
 
 /* ---- scan_objects.c ---- */
 

@@ -73,6 +73,18 @@ static void take_record(struct bucket *bucket, const char *name, const ucm_id *k
     ucm_scan_record(bucket->scan, &file.source, &header, outcome, bucket->path.text);
 }
 
+/* What a killed writer left holds KV too. A living one starts again. */
+static void take_temporary(struct bucket *bucket, const char *name)
+{
+    struct stat status = {0};
+    if (UCM_SYS(fstatat, bucket->fd, name, &status, AT_SYMLINK_NOFOLLOW) == 0 &&
+        ucm_file_rank(&status, ucm_wall_time()) >= bucket->scan->options->created_before_ns)
+        return;
+    int rc = unlink_name(bucket, name);
+    if (rc < 0)
+        ucm_scan_fail(bucket->scan, "remove", bucket->path.text, name, rc);
+}
+
 static int take_name(int directory, const char *name, void *state)
 {
     (void)directory;
@@ -80,12 +92,10 @@ static int take_name(int directory, const char *name, void *state)
     struct ucm_file_name parsed = ucm_parse_file_name(name);
     if (parsed.kind == UCM_FILE_FOREIGN || ucm_bucket_of(&parsed.key) != bucket->number)
         return 0;
-    /* What a killed writer left holds KV too. A living one starts again. */
-    int rc = 0;
     if (parsed.kind == UCM_FILE_RECORD)
         take_record(bucket, name, &parsed.key);
-    else if (ucm_scan_is_purge(bucket->scan) && (rc = unlink_name(bucket, name)) < 0)
-        ucm_scan_fail(bucket->scan, "remove", bucket->path.text, name, rc);
+    else if (ucm_scan_is_purge(bucket->scan))
+        take_temporary(bucket, name);
     return 0;
 }
 
@@ -126,4 +136,16 @@ void ucm_scan_bucket(struct ucm_scan *scan, const struct ucm_directory *director
      * looks there, since a count would be too high where they are mounts of one file system. */
     for (size_t i = 0; i < (ucm_scan_is_purge(scan) ? directory->root_count : 1); i++)
         scan_bucket_in(scan, directory->roots[(bucket + i) % directory->root_count], bucket);
+}
+
+int ucm_remove_record_file(const struct ucm_directory *directory, const ucm_id *key)
+{
+    struct ucm_path path;
+    ucm_bucket_path(directory, ucm_bucket_of(key), &path);
+    int fd = UCM_SYS(open, path.text, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (fd < 0)
+        return ucm_is_gone(fd) ? 0 : fd;
+    int rc = UCM_SYS(unlinkat, fd, ucm_id_hex(key).text, 0);
+    ucm_close(fd);
+    return ucm_is_gone(rc) ? 0 : rc;
 }

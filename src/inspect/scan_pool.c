@@ -63,8 +63,12 @@ static int audit_slot(const struct ucm_scan *scan, uint32_t index, struct chain 
         *chain = (struct chain){
             {slot.key, slot.bytes, slot.rank, read_chain, remove_chain}, scan, index, 0};
         if ((rc = ucm_record_audit(&chain->source, scan->options->verifies, &scan->keyring,
-                                   header)) != -EBADMSG)
-            return rc;
+                                   header)) == -EBADMSG)
+            continue;
+        /* Nothing can ask for an offloaded record once its request has let go of it. */
+        if (header->label.created_at_ns == UCM_NEVER_EXPIRES && !ucm_slot_is_pinned(&slot))
+            header->label.created_at_ns = 0;
+        return rc;
     }
 }
 

@@ -7,6 +7,7 @@
 #include "config/config.h"
 
 #define UCM_LISTED_DAMAGE 100
+#define UCM_COUNTED_TENANTS 65536
 
 enum ucm_medium { UCM_MEDIUM_POOL, UCM_MEDIUM_DIRECTORY, UCM_MEDIUM_BUCKET, UCM_MEDIUM_OTHER };
 
@@ -32,16 +33,31 @@ struct ucm_tier_info {
     char failure[1024];
 };
 
+struct ucm_tenant_choice {
+    ucm_id tenant;
+    int64_t
+        before_ns; /* its records were created by then, or last used by a request that had come */
+};
+
 /* Which records to take, and what to do with them. A record whose header is damaged may belong to
- * any namespace. */
+ * any namespace and tenant. One that does not say when it was created goes by its last use. */
 struct ucm_scan_options {
     const ucm_id *namespaces;
     size_t namespace_count;
-    int64_t used_before_ns; /* INT64_MAX: of any age */
+    const struct ucm_tenant_choice *tenants; /* sorted; none: of any tenant */
+    size_t tenant_count;
+    int64_t used_before_ns, created_before_ns; /* INT64_MAX: of any age */
     bool by_namespace;
-    bool verifies;     /* every checksum, and not only the header's */
-    bool only_damaged; /* removes only the damaged records */
-    bool removes;      /* also from Cache, or they would still hit */
+    bool only_format_1;
+    bool verifies;      /* every checksum, and not only the header's */
+    bool only_damaged;  /* removes only the damaged records */
+    bool removes;       /* also from Cache, or they would still hit */
+    bool removes_below; /* also from the tiers below the one that is scanned */
+};
+
+struct ucm_tenant_totals {
+    ucm_id tenant;
+    uint64_t records, bytes;
 };
 
 struct ucm_namespace_totals {
@@ -53,8 +69,11 @@ struct ucm_namespace_totals {
 struct ucm_scan_result {
     struct ucm_namespace_totals *namespaces; /* of intact records; valid until the next scan */
     size_t namespace_count;
+    struct ucm_tenant_totals *tenants; /* the same, for the first UCM_COUNTED_TENANTS that it met */
+    size_t tenant_count;
+    uint64_t format_1; /* taken or not: they name no tenant */
     uint64_t damaged, damaged_bytes;
-    uint64_t newer;    /* of a newer format: never removed by namespace, or as damaged */
+    uint64_t newer;    /* of a newer format: removed only by last use */
     uint64_t failures; /* records and buckets that could not be read or removed */
     ucm_id damaged_keys[UCM_LISTED_DAMAGE];
     char first_failure[1024];

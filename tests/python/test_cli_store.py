@@ -208,7 +208,7 @@ def test_a_newer_formats_records_are_not_damage_and_only_a_whole_purge_takes_the
     for command in (["verify", "--remove"], ["purge", "--model", "Llama", "--yes"]):
         outcome = rig.ucm(*command)
         assert (outcome.code, newer.exists()) == (3, True)
-        assert "a newer UCM wrote 1 record" in outcome.out
+        assert "a newer UCM wrote 1 of the records" in outcome.out
     assert rig.ucm("purge", "--all", stdin=b"y\n").code == 0
     assert not rig.workspace.records()
 

@@ -13,10 +13,11 @@ from tests.python.test_answer_cache import FIXTURE
 from tests.python.test_cli_store import LAYOUT, LLAMA, NAMELESS, QWEN, Rig
 from ucm._core import Blocks, Layout, Memory, Store
 from ucm._ids import engine_salt, layer_tenant_tag, tenant_tag
+from ucm._inspection.answers import erase_answers
 from ucm._inspection.lost_hits import leave_note
 from ucm._inspection.model_notes import Note
 from ucm.serving import AnswerCache
-from ucm.serving._index import AnswerIndex, erase_answers
+from ucm.serving._index import AnswerIndex
 from ucm.serving._question import Question
 
 SECRET = b"SECRET-KV-BYTES."

@@ -15,11 +15,12 @@ from ucm._background import in_background
 from ucm._cli import machine
 from ucm._cli.options import load_config
 from ucm._cli.probe import nearest_directory, run_trials
-from ucm._cli.store_contents import contents_of, timeout_of
+from ucm._cli.store_contents import contents_of
 from ucm._cli.terminal import CommandError
 from ucm._cli.units import budget_text, size_text
 from ucm._core import Settings
 from ucm._errors import BadInputError, StoreError
+from ucm._inspection.reports import timeout_of
 from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, Origin, TierInfo, tiers_of
 from ucm._settings.config import ConnectorConfig
 from ucm._settings.store import is_on

@@ -1,95 +1,33 @@
 """What the commands for a store share: finding it, scanning it and naming its models."""
 
-import glob
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from ucm._cli.tenant_use import use_as_json
 from ucm._cli.terminal import CommandError, Exit, progress
-from ucm._cli.units import counted
 from ucm._core import Settings
-from ucm._errors import StoreError
+from ucm._errors import StoreUnhealthyError
 from ucm._inspection.model_notes import read_notes
+from ucm._inspection.reports import Report, Tiers, reach
 from ucm._inspection.scan import (
     Inspection,
-    Medium,
     NamespaceTotals,
-    ScanOptions,
-    ScanResult,
     State,
     TierInfo,
 )
 
-_NOTHING = ScanResult([], 0, 0, [], 0, "")
 # With HF_HUB_OFFLINE=1, vLLM replaces a hub's id by the path of its snapshot.
 _SNAPSHOT = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/\w+$")
-_DEFAULT_TIMEOUT_MS = "30000"
 
 
-@dataclass(frozen=True)
-class Report:
-    tier: TierInfo
-    found: ScanResult
-    failure: str
-
-    @property
-    def gap(self) -> str:
-        """Why some of the tier was not covered, or nothing."""
-        if self.tier.state is State.UNLISTED and not self.failure:
-            return f"UCM cannot list {self.tier.name}: use that store's own tools"
-        return self.failure
-
-
-def _is_unreadable_pool(tier: TierInfo) -> bool:
-    return tier.medium is Medium.POOL and tier.state is State.UNLISTED
-
-
-class StoreContents:
+class StoreContents(Tiers):
     def __init__(self, inspection: Inspection) -> None:
-        self._inspection = inspection
-        tiers = inspection.tiers()
-        self.pools = [tier for tier in tiers if tier.medium is Medium.POOL]
-        self.tiers = [tier for tier in tiers if not _is_unreadable_pool(tier)]
+        super().__init__(inspection, progress)
         self.notes = read_notes(self.tiers)
-
-    def scan(self, title: str, options: ScanOptions) -> list[Report]:
-        """Pools first, so that none writes a record to a tier that has been purged."""
-        order = sorted(self.tiers, key=lambda tier: tier.medium is not Medium.POOL)
-        return [self._scan(title, tier, options) for tier in order]
-
-    def erase_pools(self, removals: list[Report]) -> list[Report]:
-        """Adds its failures to the reports."""
-        reports = {each.tier.index: each for each in removals}
-        for pool in self.pools:
-            try:
-                if pool.is_there or _is_unreadable_pool(pool):
-                    with progress(f"Erasing {pool.name}", None):
-                        self._inspection.erase(pool)
-            except StoreError as error:
-                report = reports.get(pool.index, Report(pool, _NOTHING, ""))
-                reports[pool.index] = replace(report, failure=report.failure or str(error))
-        return list(reports.values())
-
-    def _scan(self, title: str, tier: TierInfo, options: ScanOptions) -> Report:
-        if not tier.is_there:
-            return Report(tier, _NOTHING, tier.failure)
-        try:
-            with progress(f"{title} {tier.name}", tier.steps) as advance:
-                found = self._inspection.scan(tier, options, advance)
-        except StoreError as error:
-            return Report(tier, _NOTHING, str(error))
-        more = f", and {counted(found.failures - 1, 'other')}" if found.failures > 1 else ""
-        fix = ": check this user's rights there" if found.failures else ""
-        failure = found.first_failure + more + fix
-        if found.newer and (options.verifies or options.namespaces is not None):
-            newer = f"a newer UCM wrote {counted(found.newer, 'record')}: use that version"
-            return Report(tier, replace(found, newer=0), failure or newer)
-        return Report(tier, found, failure)
 
     def resize(self, tier: TierInfo, budget: int) -> None:
         with progress(f"Resizing {tier.name}", None):
@@ -128,10 +66,6 @@ class StoreContents:
         held = {totals.namespace for report in reports for totals in report.found.namespaces}
         return {key for key in held - self.notes.keys() if any(key)}
 
-    def pool_patterns(self) -> list[str]:
-        folders = {os.path.realpath(pool.paths[0]) for pool in self.pools}
-        return [f"{glob.escape(folder)}/ucm-pool-*" for folder in folders]
-
     def other_pools(self) -> list[str]:
         """They belong to other stores, or cannot be read."""
         known = {Path(tier.location) for tier in self.tiers}
@@ -153,6 +87,7 @@ class StoreContents:
             "bytes": found.size if is_counted else None,
             "damaged": found.damaged if is_counted else None,
             "models": [self._model_as_json(totals) for totals in found.namespaces],
+            "tenants": use_as_json(found),
             "gap": report.gap or None,
         }
 
@@ -177,18 +112,11 @@ def _moment(ns: int) -> str:
     return moment.isoformat(timespec="seconds")
 
 
-def timeout_of(settings: Settings) -> float:
-    """In seconds, for settings that the library has accepted."""
-    return float(dict(settings).get("timeout_ms", _DEFAULT_TIMEOUT_MS)) / 1000
-
-
 @contextmanager
 def contents_of(settings: Settings) -> Iterator[StoreContents]:
     with closing(Inspection(settings)) as inspection:
-        seconds = timeout_of(settings)
         try:
-            inspection.reach(seconds)
-        except TimeoutError:
-            message = f"a tier has not answered in {seconds:g} s: check its mount or its server"
-            raise CommandError(message, Exit.UNREACHED) from None
+            reach(inspection, settings)
+        except StoreUnhealthyError as error:
+            raise CommandError(str(error), Exit.UNREACHED) from None
         yield StoreContents(inspection)

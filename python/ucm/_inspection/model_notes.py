@@ -65,12 +65,12 @@ def write_json(path: Path, content: object) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def read_json(path: Path) -> object:
+def read_json(path: Path, max_bytes: int = _MAX_BYTES) -> object:
     """None if it is absent or broken."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
-            return json.loads(os.read(descriptor, _MAX_BYTES))
+            return json.loads(os.read(descriptor, max_bytes))
         finally:
             os.close(descriptor)
     except (OSError, ValueError, RecursionError):

@@ -5,10 +5,10 @@ import enum
 import itertools
 import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ucm import _native
 from ucm._background import in_background
@@ -18,7 +18,7 @@ from ucm._core import Settings
 
 FORMAT_DIRECTORY = "ucm-v1"
 _UNKNOWN_BUDGET = 2**64 - 1
-_ANY_AGE = 2**63 - 1
+ANY_AGE = 2**63 - 1
 _THREADS = 8
 
 
@@ -82,10 +82,27 @@ class TierInfo:
 @dataclass(frozen=True)
 class ScanOptions:
     namespaces: Collection[bytes] | None = None  # None: any
-    used_before_ns: int = _ANY_AGE
+    used_before_ns: int = ANY_AGE
     verifies: bool = False
     removes: bool = False
     only_damaged: bool = False
+    # By tag, the time before which its records were created or last used. Empty: any tenant's.
+    tenants: Mapping[bytes, int] = field(default_factory=dict)
+    created_before_ns: int = ANY_AGE
+    only_format_1: bool = False
+    removes_below: bool = False
+
+    @property
+    def needs_labels(self) -> bool:
+        """A record of a newer format then cannot be judged."""
+        return self.namespaces is not None or bool(self.tenants)
+
+
+@dataclass(frozen=True)
+class TenantTotals:
+    tag: bytes
+    records: int
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -107,6 +124,8 @@ class ScanResult:
     failures: int
     first_failure: str
     newer: int = 0  # records of a newer format
+    format_1: int = 0  # records of that format, taken or not
+    tenants: list[TenantTotals] = field(default_factory=list)  # the largest first
 
     @property
     def records(self) -> int:
@@ -124,6 +143,10 @@ def _scan_result(found: _native.ScanResult) -> ScanResult:
         )
         for at in found.namespaces[: found.namespace_count]
     ]
+    tenants = [
+        TenantTotals(bytes(at.tenant), at.records, at.bytes)
+        for at in found.tenants[: found.tenant_count]
+    ]
     return ScanResult(
         sorted(namespaces, key=lambda totals: (-totals.bytes, totals.namespace)),
         found.damaged,
@@ -132,12 +155,17 @@ def _scan_result(found: _native.ScanResult) -> ScanResult:
         found.failures,
         os.fsdecode(found.first_failure),
         found.newer,
+        found.format_1,
+        sorted(tenants, key=lambda totals: -totals.bytes),
     )
 
 
 class Inspection:
-    def __init__(self, settings: Settings, *, bridged: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, *, bridged: bool = True, threads: int = _THREADS
+    ) -> None:
         """Only one that is `bridged` can `reach`."""
+        self._threads = threads
         self._handle = ctypes.c_void_p()
         self._running: list[Future[object]] | None = []  # None while threads are being started
         with ExitStack() as cleanup:
@@ -150,6 +178,7 @@ class Inspection:
             _native.check(_native.inspection_open(self._settings, len(entries), self._handle))
             cleanup.callback(_native.inspection_close, self._handle)
             self._cleanup = cleanup.pop_all()
+        self.max_age_ns: int = _native.inspection_max_age(self._handle)
 
     def close(self) -> None:
         """Leaves all as it is for a thread that hangs in a mount."""
@@ -182,8 +211,18 @@ class Inspection:
     def resize(self, tier: TierInfo, size: int) -> None:
         self._run(lambda: _native.check(_native.inspection_resize(self._handle, tier.index, size)))
 
-    def erase(self, tier: TierInfo) -> None:
-        self._run(lambda: _native.check(_native.inspection_erase(self._handle, tier.index)))
+    def erase(self, tier: TierInfo, *, drops_unfinished: bool) -> None:
+        arguments = (self._handle, tier.index, drops_unfinished)
+        self._run(lambda: _native.check(_native.inspection_erase(*arguments)))
+
+    def get_object(self, name: str, max_bytes: int) -> bytes:
+        """From the pipeline's bucket. Empty if it is absent."""
+        room = ctypes.create_string_buffer(max_bytes)
+        size = _native.check(_native.inspection_get(self._handle, name.encode(), room, max_bytes))
+        return ctypes.string_at(room, size)
+
+    def put_object(self, name: str, content: bytes) -> None:
+        _native.check(_native.inspection_put(self._handle, name.encode(), content, len(content)))
 
     def scan(
         self, tier: TierInfo, options: ScanOptions, advance: Callable[[], None] = lambda: None
@@ -200,7 +239,7 @@ class Inspection:
                 advance()
 
         try:
-            self._run(take_steps, _THREADS)
+            self._run(take_steps, self._threads)
         finally:
             interrupted.set()
         return _scan_result(self._found)
@@ -216,10 +255,16 @@ class Inspection:
 
     def _begin(self, tier: TierInfo, options: ScanOptions) -> None:
         namespaces = options.namespaces or ()
+        tenants = [(_native.as_id(tag), before) for tag, before in sorted(options.tenants.items())]
         self._scan_options = _native.ScanOptions(
             namespaces=b"".join(namespaces),
             namespace_count=len(namespaces),
+            tenants=(_native.TenantChoice * len(tenants))(*tenants),
+            tenant_count=len(tenants),
             used_before_ns=options.used_before_ns,
+            created_before_ns=options.created_before_ns,
+            only_format_1=options.only_format_1,
+            removes_below=options.removes_below,
             by_namespace=options.namespaces is not None,
             verifies=options.verifies,
             only_damaged=options.only_damaged,

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from ucm import _native
 from ucm._errors import BadInputError, StoreError
-from ucm._paths import ANSWERS_FILE
+from ucm._inspection.answers import answers_file
 from ucm._rate_limit import warn_limited
 from ucm.logger import init_logger
 from ucm.serving._embedder import Embedder
@@ -58,35 +58,6 @@ def _take_hit(pointer: Any, kind: Kind, prompt: str | None = None) -> Hit:
         )
     finally:
         _native.answer_free(pointer)
-
-
-def answers_file(path: Path) -> Path:
-    if "\0" in str(path):
-        raise BadInputError("the answer cache's path holds a NUL: correct it")
-    path = Path(os.path.expanduser(path)).absolute()
-    return path / ANSWERS_FILE if os.path.isdir(path) else path
-
-
-def purge_answers(file: Path, used_before_ns: int) -> int:
-    return _remove(file, _native.answers_purge, used_before_ns)
-
-
-def erase_answers(file: Path, tag: bytes) -> int:
-    """Removes a tenant's answers, and those from before answers had tags. Gives their number."""
-    return _remove(file, _native.answers_erase, tag)
-
-
-def _remove(file: Path, removal: Any, which: object) -> int:
-    """The time of the file `.purged` beside it stops the answers that are being generated."""
-    try:
-        Path(f"{file}.purged").touch(0o600)
-        os.utime(f"{file}.purged", ns=(time.time_ns(),) * 2)  # the kernel's own clock is coarse
-        if not file.exists():
-            Path(f"{file}-wal").unlink(missing_ok=True)
-            return 0
-    except OSError as error:
-        raise StoreError(f"cannot change {error.filename}: run this as the server's user") from None
-    return _native.check(removal(os.fsencode(file), which))
 
 
 def _close(address: int | None, opener: int) -> None:

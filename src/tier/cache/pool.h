@@ -161,8 +161,9 @@ void ucm_pool_map_tables(struct ucm_pool *pool);
 
 /* ---- pool_erase.c ---- */
 
-/* For an observer that became a member: overwrites every byte that belongs to no record. */
-int ucm_pool_erase_unused(struct ucm_pool *pool);
+/* For an observer that became a member: overwrites every byte that belongs to no record. It
+ * waits for records that are being filled, or else drops them. */
+int ucm_pool_erase_unused(struct ucm_pool *pool, bool drops_unfinished);
 
 /* ---- cache.c ---- */
 

@@ -2,6 +2,7 @@
 
 #include "base/sys.h"
 #include "base/util.h"
+#include "python_abi.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -65,4 +66,12 @@ int ucm_mount_refresh(const char *path)
 int ucm_mount_refresh_quickly(const char *path)
 {
     return fetch_attributes(path) > 0 ? 0 : ucm_mount_refresh(path);
+}
+
+bool ucm_private_refresh_if_shared(const char *directory, const char *file)
+{
+    bool is_shared = UCM_SYS(access, directory, F_OK) == 0 && ucm_mount_is_shared(directory);
+    if (is_shared)
+        ucm_mount_refresh_quickly(file);
+    return is_shared;
 }

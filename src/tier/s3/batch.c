@@ -47,7 +47,7 @@ static bool add_to_page(struct lane *lane, const char *data, size_t bytes)
 {
     struct ucm_s3_request *request = lane->request;
     if (bytes > request->end - request->next) {
-        lane->refusal = UCM_FAIL(EPROTO, "S3: the server's listing is too long for one page");
+        lane->refusal = UCM_FAIL(EPROTO, "S3: the server's answer is too long for one page");
         return false;
     }
     memcpy(request->page + request->next, data, bytes);
@@ -58,7 +58,7 @@ static bool add_to_page(struct lane *lane, const char *data, size_t bytes)
 static bool on_body(struct ucm_http_call *call, const char *data, size_t bytes)
 {
     struct lane *lane = UCM_CONTAINER(call, struct lane, call);
-    if (ucm_s3_is_success(&lane->request->response) && lane->request->query)
+    if (ucm_s3_is_success(&lane->request->response) && lane->request->page)
         return add_to_page(lane, data, bytes);
     if (ucm_s3_is_success(&lane->request->response))
         return !lane->request->receive || bytes == 0 || pass_on(lane, data, bytes);
@@ -78,10 +78,10 @@ static int start(const struct ucm_s3_batch *batch, struct lane *lane, size_t ind
     const char *query = request->query ? request->query : "";
     char path[UCM_S3_PATH_BYTES + sizeof request->name];
     snprintf(path, sizeof path, "%s%s", address->path, request->name.text);
-    if (request->query) {
+    if (request->query)
         path[address->bucket_path_bytes] = '\0';
+    if (request->page)
         request->next = 0;
-    }
     int count = ucm_s3_sign(address, &batch->keys, methods[request->method], path, query,
                             &signature, lines);
     if (count < 0)

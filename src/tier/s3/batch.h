@@ -19,7 +19,7 @@ struct ucm_s3_request {
     uint64_t next, end;
     int (*receive)(struct ucm_s3_request *request, const char *data, size_t bytes);
     void *state;
-    /* A GET with `query` lists the bucket. `page` gets the body: `next` bytes, `end` at most. */
+    /* A GET with `query` lists the bucket. `page` gets a body: `next` bytes, `end` at most. */
     const char *query;
     char *page;
     struct ucm_s3_response response;

@@ -1,6 +1,4 @@
 import functools
-import glob
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -10,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ucm._cli import options
-from ucm._cli.terminal import CommandError, Exit, print_json, remark, say
+from ucm._cli import options, tenant_options
+from ucm._cli.terminal import CommandError, Exit, print_json, progress, remark, say
 from ucm._cli.units import counted, parse_seconds, size_text
 from ucm._errors import StoreError
-from ucm._paths import ANSWERS_FILE
 
 if TYPE_CHECKING:
-    from ucm._cli.store_contents import Report, StoreContents
+    from ucm._cli.store_contents import StoreContents
+    from ucm._inspection.reports import Report
 
 
 _RESET = (
@@ -38,17 +36,8 @@ class _Answers:
     gap: str | None = None
 
 
-def _is_absent(file: Path) -> bool:
-    """Not if this user merely may not look."""
-    try:
-        os.stat(file)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False
-
-
 def _purge_answers(file: Path, used_before_ns: int) -> _Answers:
-    from ucm.serving._index import purge_answers
+    from ucm._inspection.answers import purge_answers
 
     try:
         return _Answers(str(file), purge_answers(file, used_before_ns))
@@ -97,27 +86,37 @@ def purge(
         str | None, typer.Option(metavar="AGE", help="Unused for this long, such as 12h or 7d.")
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every record and answer.")] = False,
+    cache_salt: tenant_options.CacheSalt = None,
+    tenant: tenant_options.Tenant = None,
+    format_1: Annotated[
+        bool, typer.Option("--format-1", help="The records of format 1, which name no tenant.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Remove records and answers by model, by age, by both, or all."""
+    """Remove records and answers by model, by age, by tenant, or all."""
     from ucm._cli.store_contents import contents_of
+    from ucm._inspection import tenants
+    from ucm._inspection.answers import answer_patterns, answers_file_of, may_hold_answers
     from ucm._inspection.purges import announce_purge, deleted_but_open
     from ucm._inspection.scan import ScanOptions
-    from ucm._settings.serving import ServingSettings
-    from ucm.serving._index import answers_file
 
-    if everything == (bool(models) or older_than is not None):
-        raise CommandError("say what to remove: --model, --older-than or both, or else --all")
-    scan_options = ScanOptions()
+    is_of_tenant = cache_salt is not None or tenant is not None
+    if sum((everything, bool(models) or older_than is not None, is_of_tenant, format_1)) != 1:
+        raise CommandError(
+            "say what to remove: --model, --older-than or both, or else one of --cache-salt, "
+            "--tenant, --format-1 and --all"
+        )
+    tag = tenant_options.tag_of(cache_salt, tenant)
+    scan_options = tenants.of_tenant(tag) if tag else ScanOptions(only_format_1=format_1)
     if older_than is not None:
         age_ns = round(parse_seconds("--older-than", older_than) * 1e9)
         scan_options = ScanOptions(used_before_ns=max(time.time_ns() - age_ns, 0))
 
     given = options.load_config(config)
-    file = answers_file((given.serving or ServingSettings()).cache_path)
-    answers = None if _is_absent(file) and _is_absent(Path(f"{file}-wal")) else _Answers(str(file))
+    file = answers_file_of(given)
+    answers = _Answers(str(file)) if may_hold_answers(file) and not format_1 else None
     failures: list[str] = []
     with contents_of(given.store) as contents:
         if models:
@@ -129,18 +128,25 @@ def purge(
                 unnamed = contents.unnamed(listing()).difference(*chosen)
                 failures += [_UNNAMED.format(key.hex()) for key in sorted(unnamed)]
         reports = contents.scan("Listing", scan_options) if dry_run or not yes else []
-        if not dry_run:
-            if not yes and (answers or any(report.found.records for report in reports)):
-                _confirm(_lines(contents, reports, answers, "will remove"))
+        if not (dry_run or yes) and (answers or any(report.found.records for report in reports)):
+            _confirm(_lines(contents, reports, answers, "will remove"))
+        if dry_run:
+            failures += tenants.format_1_gaps(reports) if tag else []
+        elif tag:
+            erasure = tenants.erase(given.store, tag, file, progress)
+            reports, failures = erasure.reports, erasure.failures
+            answers = None if erasure.answers is None else _Answers(str(file), erasure.answers)
+        elif format_1:  # engines need not know: what they save again names its tenant
+            reports = contents.scan("Purging", replace(scan_options, removes=True))
+            reports = contents.erase_pools(reports, drops_unfinished=False)
+        else:
             announce_purge(contents.tiers, scan_options)
             reports = contents.scan("Purging", replace(scan_options, removes=True))
             # Again, for what was loaded meanwhile.
             failures += filter(None, [announce_purge(contents.tiers, scan_options)])
-            reports = contents.erase_pools(reports)
+            reports = contents.erase_pools(reports, drops_unfinished=True)
             answers = answers and _purge_answers(file, scan_options.used_before_ns)
-            name = glob.escape(os.path.realpath(file))  # or a folder that has been deleted
-            patterns = [name, f"{name}/{ANSWERS_FILE}", *contents.pool_patterns()]
-            failures += deleted_but_open(patterns)
+            failures += deleted_but_open([*answer_patterns(file), *contents.pool_patterns()])
     if as_json:
         print_json(
             {
@@ -152,7 +158,7 @@ def purge(
         )
     else:
         say("\n".join(_lines(contents, reports, answers, "would remove" if dry_run else "removed")))
-    for line in failures if dry_run else [*failures, _RESET]:
+    for line in failures if dry_run or format_1 else [*failures, _RESET]:
         (remark if as_json else say)(line)
     is_complete = not (failures or (answers and answers.gap) or any(each.gap for each in reports))
     raise typer.Exit(Exit.OK if is_complete else Exit.UNREACHED)

@@ -3,12 +3,13 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ucm._cli import options
+from ucm._cli import options, tenant_options, tenant_use
 from ucm._cli.terminal import Exit, print_json, print_table, say
 from ucm._cli.units import age_text, counted, size_text
 
 if TYPE_CHECKING:
-    from ucm._cli.store_contents import Report, StoreContents
+    from ucm._cli.store_contents import StoreContents
+    from ucm._inspection.reports import Report
 
 
 def _summary(report: "Report") -> str:
@@ -48,6 +49,7 @@ def _print(contents: "StoreContents", report: "Report") -> None:
     ]
     if rows:
         print_table(("Model", "Namespace", "Records", "Size", "Newest", "Oldest"), rows, (0, 1))
+    tenant_use.print_use(report.found)
 
 
 def _differences(contents: "StoreContents", reports: list["Report"]) -> list[str]:
@@ -59,13 +61,20 @@ def _differences(contents: "StoreContents", reports: list["Report"]) -> list[str
     return explain_store(contents.notes, sizes)
 
 
-def stat(config: options.Config = None, as_json: options.Json = False) -> None:
-    """Show what a store holds, by tier and model."""
+def stat(
+    config: options.Config = None,
+    cache_salt: tenant_options.CacheSalt = None,
+    tenant: tenant_options.Tenant = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what a store holds, by tier, model and tenant."""
     from ucm._cli.store_contents import contents_of
     from ucm._inspection.scan import ScanOptions
+    from ucm._inspection.tenants import of_tenant
 
+    tag = tenant_options.tag_of(cache_salt, tenant)
     with contents_of(options.load_config(config).store) as contents:
-        reports = contents.scan("Listing", ScanOptions())
+        reports = contents.scan("Listing", of_tenant(tag) if tag else ScanOptions())
     others = contents.other_pools()
     differences = _differences(contents, reports)
     if as_json:

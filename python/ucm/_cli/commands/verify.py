@@ -7,7 +7,7 @@ from ucm._cli.terminal import Exit, print_json, say
 from ucm._cli.units import counted, size_text
 
 if TYPE_CHECKING:
-    from ucm._cli.store_contents import Report
+    from ucm._inspection.reports import Report
 
 
 def _damaged(report: "Report") -> list[str]:
