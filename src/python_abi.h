@@ -38,6 +38,8 @@ UCM_API void ucm_private_log(enum ucm_log_level level, const char *message);
 UCM_API const char *ucm_private_setting_key(size_t index);
 /* The bytes in a text such as "1.5 GiB", or -1. A number alone counts `bare_unit` bytes each. */
 UCM_API double ucm_private_parse_size(const char *text, double bare_unit);
+/* The seconds in a text such as "30d", or -1. */
+UCM_API double ucm_private_parse_seconds(const char *text);
 /* Memory that can be taken without swapping, within the limit of this process's cgroup and of each
  * one above it. */
 UCM_API uint64_t ucm_private_available_memory(void);
@@ -130,8 +132,6 @@ UCM_API int ucm_private_inspection_get(struct ucm_inspection *inspection, const 
                                        char *content, size_t room);
 UCM_API int ucm_private_inspection_put(struct ucm_inspection *inspection, const char *name,
                                        const char *content, size_t bytes);
-/* The setting `max_age`, or 0. */
-UCM_API int64_t ucm_private_inspection_max_age(const struct ucm_inspection *inspection);
 UCM_API void ucm_private_inspection_close(struct ucm_inspection *inspection);
 /* Whether other hosts may change the directory. If so, drops what this host has cached of the file.
  */

@@ -451,6 +451,7 @@ available_memory = _bind(_blocking, "ucm_private_available_memory", c_uint64, []
 cache_room = _bind(_blocking, "ucm_private_cache_room", c_uint64, [c_char_p])
 cache_reclaim = _bind(_blocking, "ucm_private_cache_reclaim", None, [c_char_p])
 cache_free = _bind(_blocking, "ucm_private_cache_free", c_int, [c_char_p, c_bool])
+parse_seconds = _bind(_instant, "ucm_private_parse_seconds", c_double, [c_char_p])
 inspection_open = _bind(
     _blocking, "ucm_private_inspection_open", c_int, [POINTER(Setting), c_size_t, _Out]
 )
@@ -473,7 +474,6 @@ inspection_put = _bind(_blocking, "ucm_private_inspection_put", c_int, [c_void_p
 inspection_resize = _bind(
     _blocking, "ucm_private_inspection_resize", c_int, [c_void_p, c_size_t, c_uint64]
 )
-inspection_max_age = _bind(_instant, "ucm_private_inspection_max_age", c_int64, [c_void_p])
 refresh_if_shared = _bind(_blocking, "ucm_private_refresh_if_shared", c_bool, [c_char_p, c_char_p])
 inspection_close = _bind(_blocking, "ucm_private_inspection_close", None, [c_void_p])
 

@@ -137,7 +137,7 @@ static const char *parse_size(const char *text, void *field)
     return NULL;
 }
 
-static double parse_seconds(const char *text)
+double ucm_private_parse_seconds(const char *text)
 {
     static const char *const units[] = {"", "s", "m", "min", "h", "d", "w"};
     const double scales[] = {1, 1, 60, 60, 3600, 86400, 604800};
@@ -149,7 +149,7 @@ static double parse_seconds(const char *text)
 
 static const char *parse_age(const char *text, void *field)
 {
-    double seconds = parse_seconds(text);
+    double seconds = ucm_private_parse_seconds(text);
     if (seconds < 1 || seconds > MAX_AGE_SECONDS)
         return "a time from 1s to 3650d, such as 90m, 12h or 30d";
     *(int64_t *)field = (int64_t)(seconds * 1e9);

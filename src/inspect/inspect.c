@@ -369,11 +369,6 @@ int ucm_private_inspection_put(struct ucm_inspection *inspection, const char *na
                   : ucm_s3_put_note(inspection->objects.client, name, content, bytes, deadline);
 }
 
-int64_t ucm_private_inspection_max_age(const struct ucm_inspection *inspection)
-{
-    return inspection->config.max_age_ns;
-}
-
 void ucm_private_inspection_close(struct ucm_inspection *inspection)
 {
     for (size_t i = 0; i < inspection->count; i++)

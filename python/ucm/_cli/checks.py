@@ -13,6 +13,7 @@ from pathlib import Path
 from ucm import _native
 from ucm._background import in_background
 from ucm._cli import machine
+from ucm._cli.expiry import expiry_advice
 from ucm._cli.options import load_config
 from ucm._cli.probe import nearest_directory, run_trials
 from ucm._cli.store_contents import contents_of
@@ -23,7 +24,7 @@ from ucm._errors import BadInputError, StoreError
 from ucm._inspection.reports import timeout_of
 from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, Origin, TierInfo, tiers_of
 from ucm._settings.config import ConnectorConfig
-from ucm._settings.store import is_on
+from ucm._settings.store import is_on, max_age_of
 from ucm._shared_memory import room_for_a_pool
 from ucm._vllm_versions import INSTALL, TESTED_VERSIONS, check_version
 
@@ -250,3 +251,5 @@ def run_checks(config_file: Path | None) -> Iterator[Check]:
         if tier.medium is Medium.DIRECTORY and result.status is not Status.PROBLEM:
             yield _within(timeout, "Budget", partial(_budget, config.store, tier))
             yield _within(timeout, "Direct I/O", partial(_direct_io, config.store, tier))
+        if tier.medium >= Medium.BUCKET and (max_age := max_age_of(config.store)):
+            yield Check(f"max_age, {tier.name}", Status.WARNING, *expiry_advice(tier, max_age))

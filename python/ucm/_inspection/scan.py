@@ -178,7 +178,6 @@ class Inspection:
             _native.check(_native.inspection_open(self._settings, len(entries), self._handle))
             cleanup.callback(_native.inspection_close, self._handle)
             self._cleanup = cleanup.pop_all()
-        self.max_age_ns: int = _native.inspection_max_age(self._handle)
 
     def close(self) -> None:
         """Leaves all as it is for a thread that hangs in a mount."""
@@ -204,7 +203,7 @@ class Inspection:
             for index, tier in enumerate(at.contents for at in itertools.takewhile(bool, pointers))
         ]
 
-    def reach(self, seconds: float) -> None:
+    def reach(self, seconds: float | None) -> None:
         """Raises TimeoutError if a mount still hangs after that long."""
         self._run(lambda: _native.check(_native.inspection_reach(self._handle)), seconds=seconds)
 
@@ -255,7 +254,10 @@ class Inspection:
 
     def _begin(self, tier: TierInfo, options: ScanOptions) -> None:
         namespaces = options.namespaces or ()
-        tenants = [(_native.as_id(tag), before) for tag, before in sorted(options.tenants.items())]
+        tenants = [
+            _native.TenantChoice(_native.as_id(tag), before)
+            for tag, before in sorted(options.tenants.items())
+        ]
         self._scan_options = _native.ScanOptions(
             namespaces=b"".join(namespaces),
             namespace_count=len(namespaces),

@@ -23,6 +23,7 @@ from ucm._settings.store import (
     STORE_KEYS,
     is_on,
     is_registered,
+    max_age_of,
     native_settings,
     own_store_settings,
     third_party_prefixes,
@@ -262,6 +263,10 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
     ]
     implied = {"enable_record_traces": True} if "use_lite" in diagnostics else {}
     sparse, blend = read_choices(given.get(SPARSE_KEY))
+    serving = read_serving(given[SERVING_KEY]) if SERVING_KEY in given else None
+    max_age = max_age_of(store.settings)
+    if serving and max_age and max_age < serving.cache_ttl_seconds:  # answers reveal more than KV
+        serving = serving.model_copy(update={"cache_ttl_seconds": max_age})
     return ConnectorConfig(
         given=given,
         options=_parse_options(given | implied),
@@ -271,5 +276,5 @@ def _interpret(given: dict[str, Any], file: str | None, warnings: list[str]) -> 
         warnings=[*warnings, *store.warnings, *differences],
         sparse=sparse,
         blend=blend,
-        serving=read_serving(given[SERVING_KEY]) if SERVING_KEY in given else None,
+        serving=serving,
     )

@@ -131,6 +131,12 @@ def lossy_codec(settings: Settings) -> str | None:
     return codec if codec in _CODECS[2:] else None
 
 
+def max_age_of(settings: Settings) -> float | None:
+    """In seconds. None too for a value that the store will refuse."""
+    seconds: float = _native.parse_seconds(os.fsencode(dict(settings).get("max_age", "")))
+    return seconds if seconds >= 1 else None
+
+
 def third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:
     """Those tiers check their own keys."""
     tiers = {stage.lower() for stage in _stages(config)}
