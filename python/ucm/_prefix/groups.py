@@ -98,7 +98,7 @@ class Geometry:
         ids = chain.ids[((first + 1) * stride - 1) * ID_BYTES : end * stride * ID_BYTES]
         if stride > 1:
             ids = np.frombuffer(ids, f"V{ID_BYTES}")[::stride].tobytes()
-        return Blocks(ids, first, chain.used_at_ns, chain.namespace)
+        return Blocks(ids, first, chain.used_at_ns, chain.namespace, tenant=chain.tenant)
 
     def useful_runs(self, group: Group, first: int, end: int) -> list[range]:
         """The records among these blocks that a hit could need. A window that is shorter than

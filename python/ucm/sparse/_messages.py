@@ -18,6 +18,13 @@ class Decode(NamedTuple):
     new_pages: list[int]  # for summaries
 
 
+class Copy(NamedTuple):
+    """A request's candidates go to Cache."""
+
+    block_ids: list[int]
+    tenant: bytes
+
+
 class Move(NamedTuple):
     """A request's candidates leave the device. Their blocks are intact until the step's pass."""
 
@@ -35,7 +42,7 @@ class StepPlan(UcmSparseMetadata):
     releases: list[int] = field(default_factory=list)
     decodes: list[Decode] = field(default_factory=list)
     moves: dict[int, Move] = field(default_factory=dict)
-    copies: dict[int, list[int]] = field(default_factory=dict)
+    copies: dict[int, Copy] = field(default_factory=dict)
 
 
 class OffloadReport(NamedTuple):

@@ -68,7 +68,7 @@ class Offload:
         self._copies: dict[int, _Copy] = {}
         self._unreported: list[int] = []
 
-    def start_copy(self, sequence: int, block_ids: Sequence[int]) -> None:
+    def start_copy(self, sequence: int, block_ids: Sequence[int], tenant: bytes) -> None:
         ids = os.urandom(ID_BYTES * len(block_ids))
         copying = sum(
             len(self._copies[each].ids) for each in self._unreported if each in self._copies
@@ -76,7 +76,7 @@ class Offload:
         self._unreported.append(sequence)
         try:
             if self._has_room(copying + len(block_ids)):
-                blocks = Blocks(ids, used_at_ns=_LONG_AGO_NS)
+                blocks = Blocks(ids, used_at_ns=_LONG_AGO_NS, tenant=tenant)
                 task = self._store.offload(self._layout, blocks, self._memory(block_ids))
                 self._copies[sequence] = _Copy(
                     np.frombuffer(ids, np.uint8).reshape(-1, ID_BYTES), task

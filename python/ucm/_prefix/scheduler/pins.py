@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 from ucm._core import Blocks, Layout, Store, Task
@@ -58,6 +58,13 @@ class Pins:
         with self._lock:
             for name, pin in list(self._pins.items()):
                 if pin.made_at_ns < made_before_ns:
+                    self._release(name)
+
+    def release_tenants(self, tags: Container[bytes]) -> None:
+        """Any thread may call this."""
+        with self._lock:
+            for name, pin in list(self._pins.items()):
+                if pin.batches[0][1].tenant in tags:
                     self._release(name)
 
     def _add(self, prompt: Hit, seconds: float, is_saved: Callable[[], bool]) -> int:

@@ -5,11 +5,13 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from ucm._native import ID_BYTES
 from ucm._prefix.scheduler.hand_off import HandOffRole, HandOffSender, HandOffWait
 from ucm._prefix.scheduler.search import Hit, Search
 
 
 class Chain(Protocol):
+    tenant: bytes
     cacheable_tokens: int  # once its ids are known
 
     def ids(self, tokens: int) -> bytes | None:
@@ -58,6 +60,10 @@ class Request:
     save_due: int = 0  # the count of computed tokens at which there is more to save
     sender: HandOffSender | None = None
     wait: HandOffWait | None = None
+
+    @property
+    def tenant(self) -> bytes:
+        return self.chain.tenant if self.chain else bytes(ID_BYTES)
 
     @property
     def has_blocks(self) -> bool:

@@ -358,9 +358,13 @@ class Scheduler:
             request.chosen = request.chosen and _bound_to_fail(request.chosen)
             self.planner.forget(request_id)
 
-    def note_purge(self, pool_blocks: int) -> None:
-        self.purged_blocks = PurgedBlocks(self._geometry, pool_blocks)
+    def note_purge(self, pool_blocks: int, tenant: bytes | None) -> None:
+        """Of one tenant, or of all."""
+        self.purged_blocks = self.purged_blocks or PurgedBlocks(self._geometry, pool_blocks)
+        self.purged_blocks.note_purge(tenant)
         for request in self._requests.values():
+            if tenant not in (None, request.tenant):
+                continue
             request.hit = request.search = None
             if request.has_blocks:
                 request.stop_saving()
@@ -369,7 +373,7 @@ class Scheduler:
         """At an admission. A request has a second one after its load."""
         if not self.purged_blocks or (request.has_blocks and not request.options.saves):
             return
-        old_tokens = self.purged_blocks.admit(tables(), request.local_tokens)
+        old_tokens = self.purged_blocks.admit(tables(), request.local_tokens, request.tenant)
         stored_tokens = max(hit.tokens, hit.gap.paged) if hit else 0
         if old_tokens > stored_tokens and request.options.saves and not request.has_blocks:
             request.stop_saving()  # what follows those blocks could not hit without them
@@ -381,7 +385,9 @@ class Scheduler:
         except StoreError as error:
             warn_limited(logger, "a request is not cached: %s", error)
             ids = b""
-        return None if ids is None else Blocks(ids, 0, request.used_at_ns, self.namespace)
+        if ids is None:
+            return None
+        return Blocks(ids, 0, request.used_at_ns, self.namespace, tenant=request.tenant)
 
     def _record_tokens(self, group: Group) -> int:
         return self._geometry.record_blocks[group.number] * group.block_tokens

@@ -17,10 +17,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
     SupportsHMA,
 )
+from vllm.distributed.parallel_state import is_local_first_rank
 
 from ucm import _ids, _vllm_versions
 from ucm._core import Part, Settings, Store
 from ucm._errors import BadInputError, StoreError
+from ucm._inspection.upkeep import Upkeep
 from ucm._metrics import registry
 from ucm._prefix.messages import Plan, Report, WorkerInfo
 from ucm._prefix.worker.worker import Worker
@@ -111,6 +113,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         self._parts: dict[Part, bool] = {}
         self._handshake: _Handshake | None = None
         self._worker: Worker | None = None
+        self._upkeep: Upkeep | None = None
         self._host = socket.gethostname()
         self._hosts_to_hash = frozenset[str]()
         self._digest: Future[bytes] | None = None
@@ -197,6 +200,8 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
     def shutdown(self) -> None:
         self._stats.close()
         self._methods.close()
+        if self._upkeep:
+            self._upkeep.close()
         if self._side:
             self._side.close()
         if self._worker:
@@ -380,6 +385,7 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         }
         if not shares:
             raise StoreError("a pipeline stage has no KV cache: use fewer stages")
+        self._upkeep = self._upkeep or Upkeep(self._config, is_first=is_local_first_rank())
         path = open_path(
             list(shares.values()),
             _with_room_to_copy(self._config.store),

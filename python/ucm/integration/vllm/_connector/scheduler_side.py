@@ -1,8 +1,8 @@
 """vLLM's requests and steps, translated for `ucm._prefix.scheduler`."""
 
 import secrets
-import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import vllm.envs
 
 from ucm._core import Layout, Store
+from ucm._inspection.erasure_logs import Erasures, ErasureWatch
 from ucm._inspection.lost_hits import leave_note
 from ucm._inspection.purges import PurgeWatch
 from ucm._native import ID_BYTES
@@ -112,7 +113,9 @@ class SchedulerSide:
         self._trace = None
         if options.enable_record_traces:
             self._trace = TraceRecorder(options.trace_directory, options.trace_capacity, geometry)
-        self._is_purged = threading.Event()
+        self._purged: deque[bytes | None] = deque()  # tenants, or None for all
+        self._started_ns = time.time_ns()
+        self._erasures = ErasureWatch(config.store, self._on_erasure, at_home=True)
         self._purges = PurgeWatch(config.store, self._on_purge)
         self.tracker = NamespaceTracker(
             vllm_config,
@@ -229,6 +232,7 @@ class SchedulerSide:
         if self._trace:
             self._trace.close()
         self._purges.close()
+        self._erasures.close()
         self.scheduler.pins.release_all()
         if prefetcher := self.scheduler.planner.prefetcher:
             prefetcher.close()
@@ -248,13 +252,19 @@ class SchedulerSide:
 
     def _on_purge(self, used_before_ns: int) -> None:
         """On another thread, because an idle engine runs nothing and the purge waits for pins."""
-        self._is_purged.set()
+        self._purged.append(None)
         self.scheduler.pins.release_all(made_before_ns=used_before_ns)
 
+    def _on_erasure(self, erasures: Erasures) -> None:
+        """On another thread too."""
+        tags = {tag for tag, at in erasures.items() if at >= self._started_ns}
+        self._purged.extend(tags)
+        self.scheduler.pins.release_tenants(tags)
+
     def _notice_purge(self) -> None:
-        if self._is_purged.is_set():
-            self._is_purged.clear()
-            self.scheduler.note_purge(self._vllm_config.cache_config.num_gpu_blocks)
+        while self._purged:
+            pool_blocks = self._vllm_config.cache_config.num_gpu_blocks
+            self.scheduler.note_purge(pool_blocks, self._purged.popleft())
 
     def _change_namespace(self, identity: namespaces.Identity) -> None:
         is_first = self._purges.namespace is None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ucm._ids import Extra, ExtraKind, as_words, block_ids
+from ucm._ids import Extra, ExtraKind, as_words, block_ids, tenant_tag
 from ucm._native import ID_BYTES
 from ucm._settings.config import Options
 from ucm.integration.vllm._identity.adapters import Adapters
@@ -65,6 +65,7 @@ class RequestChain:
         self._chains = chains
         self._namespace = namespace
         self._request = request
+        self.tenant = tenant_tag(request.cache_salt)
         self._ids = b""
         self._adapter = chains.adapters.get(request.lora_request) if request.lora_request else None
         self.cacheable_tokens = 2**63

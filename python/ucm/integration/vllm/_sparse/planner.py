@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ucm import _native
+from ucm._ids import tenant_tag
 from ucm._metrics import registry
 from ucm._prefix.messages import printable
 from ucm._rate_limit import warn_limited
 from ucm._settings.sparse.presets import NEVER, Budget, Settings
 from ucm.integration.vllm._patches.extra_blocks import ExtraBlocks
 from ucm.logger import init_logger
-from ucm.sparse._messages import Decode, Move, OffloadReport, StepPlan
+from ucm.sparse._messages import Copy, Decode, Move, OffloadReport, StepPlan
 from ucm.sparse._model import summary_pages
 
 logger = init_logger(__name__)
@@ -166,7 +167,10 @@ class Planner:
             return
         if seq.stage is _Stage.RESIDENT and seq.steps >= seq.copies_at_step:
             seq.stage, seq.reports_due, seq.all_pinned = (_Stage.COPYING, self._workers, True)
-            self._plan.copies[seq.number] = self._extra.block_ids(request_id, *budget[:2])
+            tag = tenant_tag(self._requests[request_id].cache_salt)
+            self._plan.copies[seq.number] = Copy(
+                self._extra.block_ids(request_id, *budget[:2]), tag
+            )
         elif seq.stage is _Stage.PINNED:
             block_ids = self._extra.block_ids(request_id, *budget[:2])
             if slot_ids := self._extra.exchange(request_id, *budget[:2], budget.keep + spares):

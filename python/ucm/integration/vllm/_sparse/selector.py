@@ -73,8 +73,8 @@ class Selector:
         if self.offload:
             for sequence in plan.releases:
                 self.offload.release(sequence)
-            for sequence, block_ids in plan.copies.items():
-                self.offload.start_copy(sequence, block_ids)
+            for sequence, copy in plan.copies.items():
+                self.offload.start_copy(sequence, copy.block_ids, copy.tenant)
 
     def shorten(self, layer: int, queries: torch.Tensor, metadata: Any) -> None:
         source = self._sources[layer]

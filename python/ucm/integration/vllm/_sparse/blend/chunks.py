@@ -47,12 +47,17 @@ class Chunk:
 
 class Prompt:
     def __init__(
-        self, cache: ChunkStore, words: "array[int]", ends: Sequence[int], extras: Sequence[Extra]
+        self,
+        cache: ChunkStore,
+        words: "array[int]",
+        ends: Sequence[int],
+        extras: Sequence[Extra],
+        tenant: bytes,
     ) -> None:
         self.words = words
         self.namespace = cache.namespace()
         self._cache = cache
-        self._extras = extras
+        self._extras, self._tenant = extras, tenant
         self._used_at_ns = time.time_ns()
         self._chain: Blocks | None = None
         self._lookups: list[Task] | None = None
@@ -93,4 +98,4 @@ class Prompt:
             extras=self._extras,
             hash_name=cache.hash_name,
         )
-        return Blocks(ids, 0, self._used_at_ns, self.namespace)
+        return Blocks(ids, 0, self._used_at_ns, self.namespace, tenant=self._tenant)

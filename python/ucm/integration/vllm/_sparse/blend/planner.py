@@ -10,7 +10,7 @@ from typing import Any
 from vllm.v1.core.sched.interface import PauseState
 
 from ucm._errors import StoreError
-from ucm._ids import as_words
+from ucm._ids import as_words, tenant_tag
 from ucm._metrics import registry
 from ucm._prefix.messages import printable
 from ucm._rate_limit import warn_limited
@@ -158,7 +158,8 @@ class Planner:
             if _may_blend(request) and not self._prefills.owns(request_id):
                 words = as_words(request.all_token_ids, 0, request.num_prompt_tokens)
                 if ends := self._find_ends(words):
-                    prompt = Prompt(self._cache, words, ends, salt_extras(request))
+                    tag = tenant_tag(request.cache_salt)
+                    prompt = Prompt(self._cache, words, ends, salt_extras(request), tag)
                     self._prompts[request_id] = prompt
         return prompt
 
