@@ -78,7 +78,8 @@ STORE = (
     Row(
         "max_age",
         "KV is never served once it is older than this, counted from when it was computed. Give "
-        "seconds, or a time such as `12h` or `30d`",
+        "seconds, or a time such as `12h` or `30d`. Engines also "
+        "[remove it](../guides/removing-data.md#old-records), and stored answers obey it too",
         default="No limit",
     ),
     Row(
