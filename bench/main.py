@@ -20,6 +20,7 @@ from bench.store import (
     compression,
     device_calls,
     files,
+    flood,
     lossy_error,
     remote_tiers,
     scale,
@@ -32,6 +33,12 @@ def _replay(options: Options) -> list[Figure]:
     if not options.traces:
         return [Figure("Hits against LRU", "not run", detail="name a trace with --trace")]
     return [figure for trace in options.traces for figure in trace_replay.measure_all(trace)]
+
+
+def _flood(options: Options) -> list[Figure]:
+    if not options.traces:
+        return [Figure("Hits in a flood", "not run", detail="name a trace with --trace")]
+    return [figure for trace in options.traces for figure in flood.measure(trace)]
 
 
 SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
@@ -49,6 +56,7 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "s3": lambda options: remote_tiers.measure("S3", options),
     "mooncake": lambda options: remote_tiers.measure("Mooncake", options),
     "trace": _replay,
+    "flood": _flood,
     "scale": lambda _: scale.measure(),
     "first-token": first_token.measure,
     "pace": pace.measure,

@@ -83,6 +83,12 @@ STORE = (
         default="No limit",
     ),
     Row(
+        "tenant_quota",
+        "The most that any one tenant may take of Cache, and of each directory's budget, as `0.25` "
+        "or `25%`. Requests without a tenant have no [quota](../guides/sizing.md#tenants-quotas)",
+        default="No quota",
+    ),
+    Row(
         "io_direct",
         "Bypasses the page cache, where the file system allows it. `use_direct` is another name"
         " for this key",

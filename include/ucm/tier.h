@@ -22,8 +22,9 @@
 
 struct ucm_record_ref {
     ucm_id key;
-    int64_t rank;  /* the lowest is to be evicted first; near its last use, in ns since 1970 */
-    uint8_t level; /* the store's */
+    int64_t rank;   /* the lowest is to be evicted first; near its last use, in ns since 1970 */
+    uint8_t level;  /* the store's */
+    uint32_t owner; /* the same */
 };
 
 struct ucm_record {

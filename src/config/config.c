@@ -156,6 +156,20 @@ static const char *parse_age(const char *text, void *field)
     return NULL;
 }
 
+static const char *parse_share(const char *text, void *field)
+{
+    double share;
+    const char *rest = read_decimal(skip_spaces(text), &share);
+    if (rest && *rest == '%') {
+        share /= 100;
+        rest = skip_spaces(rest + 1);
+    }
+    if (!rest || *rest || share <= 0 || share > 1)
+        return "a share above 0 and up to 1, such as 0.25 or 25%";
+    *(double *)field = share < 1 ? share : 0;
+    return NULL;
+}
+
 static const char *read_whole(const char *text, unsigned most, unsigned *out)
 {
     double value;
@@ -284,6 +298,7 @@ static const struct key {
     {"compression", parse_compression, FIELD(compression)},
     {"encryption_key_file", parse_text, FIELD(encryption_key_file)},
     {"max_age", parse_age, FIELD(max_age_ns)},
+    {"tenant_quota", parse_share, FIELD(tenant_quota)},
     {"io_direct", parse_flag, FIELD(io_direct)},
     {"posix_data_trans_concurrency", parse_threads, FIELD(io_threads)},
     {"cache_buffer_capacity_gb", parse_size, FIELD(cache_capacity)},

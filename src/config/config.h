@@ -66,7 +66,8 @@ struct ucm_config {
     const char *bridge_tier, *bridge_id; /* the Python package's own */
     uint64_t cache_capacity;
     enum ucm_codec compression;
-    int64_t max_age_ns; /* 0: no limit */
+    int64_t max_age_ns;  /* 0: no limit */
+    double tenant_quota; /* a share of each tier; 0: none */
     enum ucm_device_kind device;
     unsigned device_id, timeout_ms, copy_threads, io_threads;
     bool io_direct, share_with_group;

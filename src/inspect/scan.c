@@ -6,7 +6,6 @@
 #include "tier/file/mount.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #define WRITER_TIMEOUT (30 * UCM_SECOND)
 
@@ -196,16 +195,4 @@ void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *locati
         snprintf(result->first_failure, sizeof result->first_failure, "cannot %s %.700s%s%s (%s)",
                  action, location, *name ? "/" : "", name, ucm_strerror(rc));
     pthread_mutex_unlock(&scan->lock);
-}
-
-int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset)
-{
-    for (size_t done = 0; done < bytes;) {
-        int got = UCM_SYS(pread, fd, (char *)to + done, bytes - done, (off_t)(offset + done));
-        if (got > 0)
-            done += (size_t)got;
-        else if (got != -EINTR)
-            return got == 0 ? -EBADMSG : got;
-    }
-    return 0;
 }

@@ -33,8 +33,6 @@ void ucm_scan_record(struct ucm_scan *scan, struct ucm_record_source *source,
                      const struct ucm_record_info *header, int outcome, const char *location);
 /* Takes a record out of Cache, if there is one and it has it. */
 int ucm_scan_uncache(const struct ucm_scan *scan, const ucm_id *key);
-/* -EBADMSG if the file ends first. */
-int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset);
 uint64_t ucm_scan_failures(struct ucm_scan *scan);
 /* As in "cannot `action` `location`/`name`"; the name may be empty. */
 void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *location,

@@ -7,6 +7,7 @@
 #include "record/record.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #define STEP_BYTES (256 * UCM_KIB) /* checksummed while it is in the CPU's cache */
 
@@ -120,4 +121,16 @@ int ucm_record_audit(struct ucm_record_source *source, bool cells,
         rc = check_cells(source, keyring, &header);
     ucm_header_free(&header);
     return rc;
+}
+
+int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset)
+{
+    for (size_t done = 0; done < bytes;) {
+        int got = UCM_SYS(pread, fd, (char *)to + done, bytes - done, (off_t)(offset + done));
+        if (got > 0)
+            done += (size_t)got;
+        else if (got != -EINTR)
+            return got == 0 ? -EBADMSG : got;
+    }
+    return 0;
 }

@@ -24,5 +24,7 @@ struct ucm_record_info {
  * -EMEDIUMTYPE if a newer format wrote it; -ENOKEY if its cells need a secret that is not there. */
 int ucm_record_audit(struct ucm_record_source *source, bool cells,
                      const struct ucm_keyring *keyring, struct ucm_record_info *info);
+/* For a source that is a file. -EBADMSG if the file ends first. */
+int ucm_read_exactly(int fd, void *to, size_t bytes, uint64_t offset);
 
 #endif

@@ -9,7 +9,7 @@ static bool admits(struct ucm_store *store, size_t index, const struct ucm_recor
     struct ucm_lower *lower = &store->lowers[index];
     if (lower->stage.kind >= UCM_DISK_KINDS || !ucm_lower_is_up(lower))
         return true;
-    struct ucm_offer offer = {.rank = ref->rank, .bytes = bytes};
+    struct ucm_offer offer = {.rank = ref->rank, .bytes = bytes, .owner = ref->owner};
     if (store->history.memory) {
         offer.lease_ns =
             ucm_history_lease_ns(&store->history, (size_t)ucm_tier_index(store, index), &ref->key);

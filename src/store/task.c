@@ -76,6 +76,7 @@ static void cut_into_spans(struct ucm_task *task)
         span->skipped = skipped;
         for (uint32_t part = 0; part < layout->part_count; part++, ref++) {
             ref->rank = ucm_rank((int64_t)batch->used_at_ns, record + i);
+            ref->owner = ucm_owner_of(&batch->tenant);
             names[named++] = (struct ucm_record_name){batch->ids[first + count - 1],
                                                       layout->parts[part], skipped + count};
             if (named == UCM_COUNT(names)) {

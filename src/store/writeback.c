@@ -104,9 +104,11 @@ int ucm_span_reserve_in_cache(const struct ucm_span *span, unsigned purpose,
                               struct ucm_record_buffer *buffer)
 {
     struct ucm_store *store = span->task->store;
+    struct ucm_record_ref ref = *span->refs;
+    if (span->is_offload) /* it stands in for the engine's memory, which has no quota */
+        ref.owner = 0;
     for (;;) {
-        int rc = ucm_cache_reserve(store->cache, span->refs, ucm_span_shape(span).bytes, purpose,
-                                   buffer);
+        int rc = ucm_cache_reserve(store->cache, &ref, ucm_span_shape(span).bytes, purpose, buffer);
         if (rc != -EAGAIN || (rc = ucm_task_check(span->task)) < 0)
             return rc;
         make_room(store);

@@ -18,7 +18,7 @@ FOLDERS = {
     "record": "codec key",
     "tier/evict": "config",
     "tier/cache": "device record tier/evict",
-    "tier/file": "key tier/evict",
+    "tier/file": "record tier/evict",
     "tier/s3": "config key",
     "tier": "tier/cache tier/file tier/s3",
     "store": "tier",

@@ -77,11 +77,12 @@ def _times(requests: Sequence[Request]) -> list[int]:
     return [start + each for each in times[1:]]
 
 
-def _request(store: Store, layout: Layout, blocks: Sequence[int], used_at_ns: int) -> int:
+def _request(store: Store, layout: Layout, request: Request, used_at_ns: int) -> int:
     """As an engine does: looks the prompt up, loads the hit and dumps the rest."""
+    blocks = request.blocks
     ids = np.zeros((len(blocks), 2), np.uint64)
     ids[:, 0] = blocks
-    chain = Blocks(ids.tobytes(), used_at_ns=used_at_ns)
+    chain = Blocks(ids.tobytes(), used_at_ns=used_at_ns, tenant=request.tenant)
     pages = np.zeros((len(blocks), _BLOCK_BYTES), np.uint8)
     addresses = pages.ctypes.data + np.arange(len(blocks), dtype=np.uint64) * _BLOCK_BYTES
     hits = leading_successes(store.lookup_prefix(layout, chain).results())
@@ -92,9 +93,12 @@ def _request(store: Store, layout: Layout, blocks: Sequence[int], used_at_ns: in
     return hits
 
 
-def _open_cache(workspace: Workspace, budget: int) -> Store:
+def _open_cache(workspace: Workspace, budget: int, quota: float = 1) -> Store:
     config = workspace.store_config(
-        store_pipeline="Cache", cache_buffer_capacity_gb=f"{budget}B", cache_stream_number="1"
+        store_pipeline="Cache",
+        cache_buffer_capacity_gb=f"{budget}B",
+        cache_stream_number="1",
+        tenant_quota=str(quota),
     )
     return Store(config.items())
 
@@ -106,7 +110,7 @@ def _fit_cache(workspace: Workspace, layout: Layout, records: int) -> tuple[int,
         if capacity:
             budget = max(math.ceil(budget * records / capacity), _MIN_BUDGET)
         with closing(_open_cache(workspace, budget)) as store:
-            _request(store, layout, [0], 0)
+            _request(store, layout, Request([0]), 0)
             stats = store.stats()
             capacity = stats.cache_capacity_bytes // stats.cache_used_bytes
         if records <= capacity <= records * 1.002:
@@ -117,18 +121,21 @@ def _fit_cache(workspace: Workspace, layout: Layout, records: int) -> tuple[int,
 def _hits(store: Store, requests: Sequence[Request], advance: Callable[[], None]) -> int:
     layout, hits = Layout([[_BLOCK_BYTES]]), 0
     for request, used_at_ns in zip(requests, _times(requests), strict=True):
-        hits += _request(store, layout, request.blocks, used_at_ns) if request.blocks else 0
+        hits += _request(store, layout, request, used_at_ns) if request.blocks else 0
         advance()
     return hits
 
 
 def replay(
-    requests: Sequence[Request], records: int, advance: Callable[[], None] = lambda: None
+    requests: Sequence[Request],
+    records: int,
+    advance: Callable[[], None] = lambda: None,
+    quota: float = 1,
 ) -> Point:
     """Through a Cache of about this many records. LRU gets exactly as many as that has."""
     with temporary_workspace() as workspace:
         budget, capacity = _fit_cache(workspace, Layout([[_BLOCK_BYTES]]), records)
-        with closing(_open_cache(workspace, budget)) as store:
+        with closing(_open_cache(workspace, budget, quota)) as store:
             hits = _hits(store, requests, advance)
     return Point(capacity, hits, lru_hits(requests, capacity))
 
@@ -144,6 +151,7 @@ def replay_directory(
     records: int,
     daily_writes: float = 0,
     advance: Callable[[], None] = lambda: None,
+    quota: float = 1,
 ) -> Point:
     """Through a directory of about this many records, which may write `daily_writes` a day."""
     buckets = _BUCKETS * -math.expm1(-records / _BUCKETS)  # that have a record
@@ -156,6 +164,7 @@ def replay_directory(
             posix_capacity_gb="0" if holds_all else f"{budget}B",
             posix_daily_write_gb=f"{math.ceil(daily_writes * _FILE_BYTES)}B",
             posix_data_trans_concurrency="1",
+            tenant_quota=str(quota),
         )
         with closing(Store(config.items())) as store:
             before = _saved_files()

@@ -15,6 +15,7 @@ from ucm._inspection.model_notes import read_notes
 from ucm._inspection.reports import Report, Tiers, reach
 from ucm._inspection.scan import (
     Inspection,
+    Medium,
     NamespaceTotals,
     State,
     TierInfo,

@@ -32,6 +32,7 @@ class Request:
     output_length: int | None = None
     hash_ids: list[int] = field(default_factory=list, compare=False)
     block_tokens: int | None = None
+    tenant: bytes = bytes(16)  # its tag
 
 
 def _is_whole(value: Any) -> bool:

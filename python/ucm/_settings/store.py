@@ -33,6 +33,7 @@ _NATIVE_KEYS = frozenset(
 _CACHE_KEYS = {key for key in _NATIVE_KEYS if key.startswith("cache_")} | {
     "encryption_key_file",
     "max_age",
+    "tenant_quota",
     "unique_id",
     "share_with_group",
     "timeout_ms",

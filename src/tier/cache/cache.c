@@ -16,6 +16,7 @@ struct cache {
     struct ucm_pool pool;
     struct ucm_grower grower;
     int64_t max_age_ns;
+    double tenant_quota;
     atomic_bool has_mapped_tables;
 };
 
@@ -179,10 +180,14 @@ static int make_room(struct ucm_pool *pool, uint32_t extents, const struct ucm_r
                      bool may_decline)
 {
     int64_t lease_ns = ucm_history_lease_ns(&pool->history, 0, &ref->key);
-    bool is_leased = false;
     const struct ucm_pool_header *header = pool->header;
     if (extents > header->usable)
         return -ENOSPC;
+    double quota = UCM_CONTAINER(pool, struct cache, pool)->tenant_quota;
+    int rc = ucm_pool_keep_quota(pool, ref, extents, quota, may_decline);
+    if (rc < 0)
+        return may_decline ? UCM_DECLINED : rc;
+    bool is_leased = rc > 0;
     while (ucm_pool_free_extents(pool) < extents) {
         if (header->grown < header->usable)
             return -EINPROGRESS;
@@ -304,7 +309,7 @@ int ucm_cache_claim_dirty(struct ucm_tier *tier, struct ucm_record_ref *ref,
     if (pool->header->queued[UCM_QUEUE_UNCLAIMED] > 0) {
         slot = ucm_heap_first(&pool->queues[UCM_QUEUE_UNCLAIMED]);
         *ref = (struct ucm_record_ref){pool->slots[slot].key, pool->slots[slot].rank,
-                                       pool->slots[slot].level};
+                                       pool->slots[slot].level, pool->owners[slot]};
         pin(pool, slot); /* first: a dead member's claims are found by its pins */
         atomic_signal_fence(memory_order_seq_cst);
         pool->slots[slot].writer = (uint8_t)(pool->member + 1);
@@ -476,6 +481,7 @@ int ucm_cache_open(const struct ucm_config *config, const ucm_id *name,
     if (!cache)
         return UCM_OUT_OF_MEMORY();
     cache->tier = (struct ucm_tier){.ops = &ops, .identity = *name};
+    cache->tenant_quota = config->tenant_quota;
     cache->max_age_ns = config->max_age_ns;
     int rc = ucm_pool_join(&cache->pool, config, name);
     if (rc < 0) {

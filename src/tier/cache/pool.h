@@ -2,8 +2,8 @@
  * fixed-size extents, and each has a slot for its metadata.
  *
  * A member may die at any instruction. So only the slots and their chains are authoritative, and
- * each change to them takes effect by one store to `state`. The buckets, heaps and free list are
- * derived, and are rebuilt when the lock's owner has died. */
+ * each change to them takes effect by one store to `state`. The buckets, heaps, counts and free
+ * list are derived, and are rebuilt when the lock's owner has died. */
 #ifndef UCM_TIER_CACHE_POOL_H
 #define UCM_TIER_CACHE_POOL_H
 
@@ -82,6 +82,8 @@ struct ucm_pool {
     _Atomic uint64_t *negative_cache; /* as many as extents */
     uint32_t *next_extent;            /* of a record's chain, or of the free list */
     uint32_t *buckets;
+    uint32_t *owners;       /* by slot */
+    uint32_t *use_by_owner; /* extents, by a hash, so tenants may share a count */
     struct ucm_heap queues[UCM_QUEUES];
     struct ucm_history history;
     uint8_t *data;
@@ -99,6 +101,11 @@ static inline uint32_t ucm_pool_segment_extents(const struct ucm_pool *pool)
 static inline uint32_t ucm_pool_extents_for(const struct ucm_pool *pool, size_t bytes)
 {
     return (uint32_t)ucm_divide_up(bytes, pool->extent_bytes);
+}
+
+static inline uint32_t *ucm_pool_use_by(const struct ucm_pool *pool, uint32_t owner)
+{
+    return &pool->use_by_owner[owner % pool->extents];
 }
 
 static inline uint32_t ucm_pool_dirty_records(const struct ucm_pool_header *header)
@@ -164,6 +171,13 @@ void ucm_pool_map_tables(struct ucm_pool *pool);
 /* For an observer that became a member: overwrites every byte that belongs to no record. It
  * waits for records that are being filled, or else drops them. */
 int ucm_pool_erase_unused(struct ucm_pool *pool, bool drops_unfinished);
+
+/* ---- pool_quota.c: called with the lock ---- */
+
+/* Evicts the tenant's own records until `extents` more are within its `share` of the pool. -ENOSPC
+ * if it cannot; 1 if it took a record that had a lease. */
+int ucm_pool_keep_quota(struct ucm_pool *pool, const struct ucm_record_ref *ref, uint32_t extents,
+                        double share, bool spares_leased);
 
 /* ---- cache.c ---- */
 

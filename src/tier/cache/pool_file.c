@@ -26,7 +26,7 @@
 #define HISTORY_ENTRIES_PER_EXTENT 16
 #define BYTES_PER_EXTENT                                                         \
     (sizeof(struct ucm_slot) + sizeof(uint64_t) + sizeof(struct ucm_heap_node) + \
-     (2 + UCM_QUEUES) * sizeof(uint32_t))
+     (4 + UCM_QUEUES) * sizeof(uint32_t))
 
 static bool has_other_members(int fd)
 {
@@ -184,7 +184,9 @@ static int map_pool(struct ucm_pool *pool)
     pool->negative_cache = (_Atomic uint64_t *)(pool->slots + pool->extents);
     struct ucm_heap_node *nodes = (struct ucm_heap_node *)(pool->negative_cache + pool->extents);
     pool->next_extent = (uint32_t *)(nodes + pool->extents);
-    pool->buckets = pool->next_extent + pool->extents;
+    pool->owners = pool->next_extent + pool->extents;
+    pool->use_by_owner = pool->owners + pool->extents;
+    pool->buckets = pool->use_by_owner + pool->extents;
     for (size_t i = 0; i < UCM_QUEUES; i++)
         pool->queues[i] = (struct ucm_heap){.count = &pool->header->queued[i],
                                             .items = pool->buckets + (i + 1) * pool->extents,

@@ -93,6 +93,8 @@ uint32_t ucm_pool_allocate(struct ucm_pool *pool, const struct ucm_record_ref *r
                               .level = ref->level,
                               .bytes = (uint32_t)bytes,
                               .queue = UCM_QUEUES};
+    pool->owners[first] = ref->owner;
+    *ucm_pool_use_by(pool, ref->owner) += ucm_pool_extents_for(pool, bytes);
     ucm_member_put(slot->pinned_by, pool->member, true);
     ucm_pool_set_state(pool, first, UCM_SLOT_PARTIAL);
     return first;
@@ -108,6 +110,7 @@ static void free_slot(struct ucm_pool *pool, uint32_t slot)
     pool->next_extent[last] = pool->header->free_head;
     pool->header->free_head = slot;
     pool->header->free_count += extents;
+    *ucm_pool_use_by(pool, pool->owners[slot]) -= extents;
 }
 
 void ucm_pool_requeue(struct ucm_pool *pool, uint32_t index)
@@ -218,6 +221,7 @@ void ucm_pool_rebuild(struct ucm_pool *pool)
 {
     rebuild_free_list(pool);
     memset(pool->buckets, 0xFF, pool->extents * sizeof *pool->buckets);
+    memset(pool->use_by_owner, 0, pool->extents * sizeof *pool->use_by_owner);
     memset(pool->header->queued, 0, sizeof pool->header->queued);
     pool->header->evictable = pool->header->held = 0;
     for (uint32_t index = 0; index < pool->header->fresh; index++) {
@@ -226,6 +230,8 @@ void ucm_pool_rebuild(struct ucm_pool *pool)
         slot->is_held = slot->is_held && ucm_slot_is_pinned(slot);
         if (slot->is_held)
             pool->header->held += ucm_pool_extents_for(pool, slot->bytes);
+        if (slot->state != UCM_SLOT_FREE)
+            *ucm_pool_use_by(pool, pool->owners[index]) += ucm_pool_extents_for(pool, slot->bytes);
         if (is_findable(slot->state))
             link_slot(pool, index);
         ucm_pool_requeue(pool, index);

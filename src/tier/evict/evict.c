@@ -39,3 +39,28 @@ void ucm_heap_remove(const struct ucm_heap *heap, uint32_t item)
     if (last != item)
         sift(heap, heap->nodes[item].place, last);
 }
+
+int64_t ucm_heap_keep_highest(const struct ucm_heap *heap, uint32_t most, int64_t order)
+{
+    uint32_t item = *heap->count;
+    if (item == most) {
+        item = ucm_heap_first(heap);
+        if (heap->nodes[item].order >= order)
+            return -1;
+        ucm_heap_remove(heap, item);
+    }
+    ucm_heap_push(heap, item, order);
+    return item;
+}
+
+/* Each removal frees the heap's last place, which makes this a heapsort. */
+uint32_t ucm_heap_sort(const struct ucm_heap *heap)
+{
+    uint32_t count = *heap->count;
+    while (*heap->count > 0) {
+        uint32_t lowest = ucm_heap_first(heap);
+        ucm_heap_remove(heap, lowest);
+        heap->items[*heap->count] = lowest;
+    }
+    return count;
+}

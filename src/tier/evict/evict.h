@@ -3,7 +3,7 @@
 #ifndef UCM_TIER_EVICT_EVICT_H
 #define UCM_TIER_EVICT_EVICT_H
 
-#include <stdint.h>
+#include "base/util.h"
 
 #define UCM_LEVELS 6 /* for 1 use, 2, up to 4, 8, 16, and more */
 
@@ -13,6 +13,14 @@
 static inline int64_t ucm_rank(int64_t used_at_ns, uint64_t records_before)
 {
     return used_at_ns - 100 * (int64_t)records_before;
+}
+
+/* What a quota knows a tenant by. 0 stands for none. */
+static inline uint32_t ucm_owner_of(const ucm_id *tenant)
+{
+    uint32_t owner;
+    memcpy(&owner, tenant, sizeof owner);
+    return owner ? owner : !ucm_id_equal(tenant, &(ucm_id){{0}});
 }
 
 struct ucm_heap_node {
@@ -30,6 +38,11 @@ struct ucm_heap {
 
 void ucm_heap_push(const struct ucm_heap *heap, uint32_t item, int64_t order);
 void ucm_heap_remove(const struct ucm_heap *heap, uint32_t item);
+/* For a heap of the `most` highest orders that it is offered. Returns the item that now has this
+ * one, or -1. */
+int64_t ucm_heap_keep_highest(const struct ucm_heap *heap, uint32_t most, int64_t order);
+/* Empties the heap, and leaves its items in their array from the highest on. Returns how many. */
+uint32_t ucm_heap_sort(const struct ucm_heap *heap);
 
 /* For a heap that is not empty. */
 static inline uint32_t ucm_heap_first(const struct ucm_heap *heap)

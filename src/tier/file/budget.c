@@ -13,7 +13,7 @@
 #include "base/thread_pool.h"
 #include "base/util.h"
 #include "tier/evict/lease.h"
-#include "tier/file/dir_scan.h"
+#include "tier/file/quota.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -39,6 +39,7 @@ struct ucm_budget {
     _Atomic int64_t offered_rank, lease_ns; /* of the latest offer */
     _Atomic int64_t leased_rank;            /* as last seen in the ledger */
     struct ucm_write_budget writes;
+    struct ucm_quota quota;
     atomic_bool scan_posted, closing;
     struct ucm_thread_pool *scanner;
     struct ucm_job scan, watch;
@@ -221,7 +222,14 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
     uint64_t used = 0;
     if (adjust(budget, 0, 0, &used) < 0)
         return false;
+    dir_scan->visit = budget->quota.share > 0 ? ucm_quota_visit : NULL;
+    dir_scan->visitor = &budget->quota;
+    ucm_quota_begin_scan(&budget->quota);
     int rc = ucm_dir_scan_run(dir_scan, budget->directory, should_continue, budget);
+    if (rc == 0)
+        ucm_quota_evict(&budget->quota, dir_scan, ucm_budget_limit(budget), should_continue,
+                        budget);
+    ucm_quota_end_scan(&budget->quota);
     if (rc < 0 && rc != -ECANCELED)
         UCM_WARN_LIMITED("cannot list %s (%s): nothing is evicted there for now",
                          budget->directory->roots[0], ucm_strerror(rc));
@@ -232,7 +240,9 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
     uint64_t limit = atomic_load(&budget->limit), wanted = atomic_exchange(&budget->wanted, 0);
     uint64_t target = ucm_min(limit / 10 * 9, limit - ucm_min(limit, wanted));
     uint64_t total = dir_scan->total_bytes, excess = 0;
-    if (limit > 0 && used + wanted > limit / 20 * 19)
+    /* With a quota, scans come often, and evicting early would leave the directory emptier. */
+    uint64_t early = limit / (budget->quota.share > 0 ? 100 : 20);
+    if (limit > 0 && used + wanted > limit - early)
         excess = total - ucm_min(total, target);
     uint64_t over = used + wanted - ucm_min(used + wanted, limit);
     record_leased_rank(budget, spare_leased(budget, dir_scan, over, &excess));
@@ -256,8 +266,11 @@ static int scan(struct ucm_budget *budget)
 {
     atomic_store(&budget->last_scan, ucm_now());
     int rc = ucm_ledger_lock_scan(budget->directory, &budget->scan_lock);
-    if (rc < 0)
+    if (rc < 0) {
+        ucm_quota_begin_scan(&budget->quota);
+        ucm_quota_end_scan(&budget->quota);
         return rc;
+    }
     struct ucm_dir_scan *dir_scan = UCM_SYS_POINTER(malloc, sizeof *dir_scan);
     for (bool more = dir_scan != NULL; more;)
         more = scan_once(budget, dir_scan);
@@ -342,11 +355,30 @@ static bool is_full_of_leases(const struct ucm_budget *budget, uint64_t bytes)
            atomic_load(&budget->used) + bytes + UCM_BUCKET_BYTES > limit;
 }
 
+/* A flood that outruns the scans would fill the directory, and others' saves would be dropped. */
+static bool is_within_quota(struct ucm_budget *budget, struct ucm_offer offer)
+{
+    uint64_t limit = ucm_budget_limit(budget);
+    if (ucm_quota_unseen_tenths(&budget->quota, offer.owner, limit) < 2)
+        return true;
+    ucm_thread_pool_drain(budget->scanner, ucm_now() + TIMEOUT);
+    ucm_budget_note_write(budget, offer.owner, 0);
+    return ucm_quota_unseen_tenths(&budget->quota, offer.owner, limit) < 2;
+}
+
+void ucm_budget_note_write(struct ucm_budget *budget, uint32_t owner, uint64_t bytes)
+{
+    ucm_quota_note_write(&budget->quota, owner, bytes);
+    if (ucm_quota_unseen_tenths(&budget->quota, owner, ucm_budget_limit(budget)) > 0)
+        ucm_budget_scan_soon(budget);
+}
+
 bool ucm_budget_admits(struct ucm_budget *budget, struct ucm_offer offer)
 {
     atomic_store(&budget->offered_rank, offer.rank);
     atomic_store(&budget->lease_ns, offer.lease_ns);
-    if (!ucm_write_budget_admits(&budget->writes, offer.rank, offer.chance))
+    if (!ucm_write_budget_admits(&budget->writes, offer.rank, offer.chance) ||
+        !is_within_quota(budget, offer))
         return false;
     if (offer.lease_ns == 0 || !is_full_of_leases(budget, offer.bytes))
         return true;
@@ -436,7 +468,7 @@ int ucm_budget_record(struct ucm_budget *budget, struct ucm_ledger_entry *entry)
 }
 
 int ucm_budget_open(const struct ucm_directory *directory, const struct ucm_disk_config *disk,
-                    const cpu_set_t *cores, struct ucm_budget **out)
+                    double quota, const cpu_set_t *cores, struct ucm_budget **out)
 {
     uint64_t capacity = disk->capacity;
     struct ucm_budget *budget = UCM_SYS_POINTER(calloc, 1, sizeof *budget);
@@ -444,6 +476,7 @@ int ucm_budget_open(const struct ucm_directory *directory, const struct ucm_disk
         return UCM_OUT_OF_MEMORY();
     budget->directory = directory;
     budget->writes.daily_bytes = disk->daily_writes;
+    budget->quota.share = quota;
     budget->scan.run = run_scan;
     budget->watch.run = run_watch;
     atomic_store(&budget->limit, capacity);
@@ -481,6 +514,7 @@ bool ucm_budget_close(struct ucm_budget *budget)
     if (!ucm_thread_pool_drain(budget->scanner, ucm_now() + TIMEOUT))
         return false;
     ucm_thread_pool_free(budget->scanner);
+    ucm_quota_free(&budget->quota);
     free(budget);
     return true;
 }

@@ -11,12 +11,13 @@ struct ucm_offer {
     int64_t rank; /* with no bonus */
     int64_t lease_ns;
     uint64_t bytes;
+    uint32_t owner;
     uint8_t chance; /* of another use, in 255ths */
 };
 
 /* Touches no file. `directory` must outlive the budget. */
 int ucm_budget_open(const struct ucm_directory *directory, const struct ucm_disk_config *disk,
-                    const cpu_set_t *cores, struct ucm_budget **out);
+                    double quota, const cpu_set_t *cores, struct ucm_budget **out);
 /* Records the capacity in the directory, unless it is UCM_DERIVED and one is there already, or it
  * would lower or lift one that an operator set. Gives the ledger's entry. If this fails, the first
  * write that reaches the ledger does it. */
@@ -37,6 +38,8 @@ const struct ucm_write_budget *ucm_budget_writes(const struct ucm_budget *budget
 /* Whether to write a record, whose rank is by the server's clock. It may wait briefly for a scan.
  */
 bool ucm_budget_admits(struct ucm_budget *budget, struct ucm_offer offer);
+/* After a write, for the tenant's quota. */
+void ucm_budget_note_write(struct ucm_budget *budget, uint32_t owner, uint64_t bytes);
 
 /* Counts, evicts and clears orphaned files in the background. */
 void ucm_budget_scan_soon(struct ucm_budget *budget);

@@ -37,18 +37,15 @@ static int64_t order_of(const struct ucm_dir_scan *scan, const struct stat *file
     return ucm_file_order(file, scan->now + ucm_now() - scan->began);
 }
 
-static void consider(struct ucm_dir_scan *scan, const ucm_id *key, const struct stat *file)
+static int consider(struct ucm_dir_scan *scan, int directory, const ucm_id *key,
+                    const struct stat *file)
 {
-    int64_t order = -order_of(scan, file);
-    uint32_t item = scan->heap_size;
-    if (item == UCM_MAX_CANDIDATES) {
-        item = ucm_heap_first(&scan->heap);
-        if (scan->nodes[item].order >= order)
-            return;
-        ucm_heap_remove(&scan->heap, item);
-    }
-    scan->candidates[item] = (struct ucm_candidate){*key, (uint64_t)file->st_size};
-    ucm_heap_push(&scan->heap, item, order);
+    struct ucm_candidate candidate = {*key, (uint64_t)file->st_size};
+    int64_t order = order_of(scan, file);
+    int64_t item = ucm_heap_keep_highest(&scan->heap, UCM_MAX_CANDIDATES, -order);
+    if (item >= 0)
+        scan->candidates[item] = candidate;
+    return scan->visit ? scan->visit(scan->visitor, directory, &candidate, order) : 0;
 }
 
 static bool is_locked(int directory, const char *name)
@@ -111,12 +108,12 @@ static int count_file(int directory, const char *name, void *state)
     if (rc < 0)
         return ucm_is_gone(rc) ? 0 : rc;
     if (parsed.kind == UCM_FILE_RECORD)
-        consider(scan, &parsed.key, &file);
+        rc = consider(scan, directory, &parsed.key, &file);
     else if (is_orphan(scan, directory, name, &file) && UCM_SYS(unlinkat, directory, name, 0) == 0)
         return 0;
     scan->total_bytes += (uint64_t)file.st_size;
     scan->files[scan->bucket]++;
-    return 0;
+    return rc;
 }
 
 static bool remove_if_empty(const struct ucm_dir_scan *scan, unsigned bucket)
@@ -154,33 +151,31 @@ int ucm_dir_scan_run(struct ucm_dir_scan *scan, const struct ucm_directory *dire
     for (scan->bucket = 0; scan->bucket < UCM_FAN_OUT && rc >= 0; scan->bucket++)
         if (exists[scan->bucket])
             rc = should_continue(state) ? count_bucket(scan) : -ECANCELED;
-
-    /* Each removal frees the heap's last place, which makes this a heapsort. */
-    scan->count = scan->heap_size;
-    while (scan->heap_size > 0) {
-        uint32_t highest = ucm_heap_first(&scan->heap);
-        ucm_heap_remove(&scan->heap, highest);
-        scan->items[scan->heap_size] = highest;
-    }
+    scan->count = ucm_heap_sort(&scan->heap);
     return rc < 0 ? rc : 0;
 }
 
-static bool has_risen(const struct ucm_dir_scan *scan, uint32_t item, const struct ucm_path *path)
+static bool has_risen(const struct ucm_dir_scan *scan, int64_t order, const struct ucm_path *path)
 {
     struct stat file = {0};
     return scan->directory->is_shared && ucm_mount_refresh_quickly(path->text) == 0 &&
-           UCM_SYS(lstat, path->text, &file) == 0 &&
-           order_of(scan, &file) > -scan->nodes[item].order;
+           UCM_SYS(lstat, path->text, &file) == 0 && order_of(scan, &file) > order;
 }
 
-uint64_t ucm_dir_scan_evict(struct ucm_dir_scan *scan, uint32_t nth)
+uint64_t ucm_dir_scan_remove(struct ucm_dir_scan *scan, const struct ucm_candidate *victim,
+                             int64_t order)
 {
-    const struct ucm_candidate *victim = &scan->candidates[scan->items[nth]];
     struct ucm_path path;
     ucm_record_path(scan->directory, &victim->key, &path);
-    if (has_risen(scan, scan->items[nth], &path) || UCM_SYS(unlink, path.text) < 0)
+    if (has_risen(scan, order, &path) || UCM_SYS(unlink, path.text) < 0)
         return 0;
     unsigned bucket = ucm_bucket_of(&victim->key);
     scan->files[bucket]--;
     return victim->bytes + (remove_if_empty(scan, bucket) ? UCM_BUCKET_BYTES : 0);
+}
+
+uint64_t ucm_dir_scan_evict(struct ucm_dir_scan *scan, uint32_t nth)
+{
+    return ucm_dir_scan_remove(scan, &scan->candidates[scan->items[nth]],
+                               ucm_dir_scan_order(scan, nth));
 }

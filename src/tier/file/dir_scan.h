@@ -14,8 +14,12 @@ struct ucm_candidate {
     uint64_t bytes;
 };
 
-/* Needs no initialising, and its pages are touched only as it fills. */
+/* Needs only its first two set, and its pages are touched only as it fills. */
 struct ucm_dir_scan {
+    /* Gets each record, and the bucket that it is in. May be NULL. */
+    int (*visit)(void *visitor, int bucket, const struct ucm_candidate *file, int64_t order);
+    void *visitor;
+
     uint64_t total_bytes;
     uint32_t count; /* of the lowest-ranked records, which are the candidates for eviction */
 
@@ -55,5 +59,8 @@ static inline uint64_t ucm_dir_scan_bytes(const struct ucm_dir_scan *scan, uint3
 /* Removes that candidate, and returns the bytes that this freed. On a
  * shared mount, one that another host has used since it was ranked stays. */
 uint64_t ucm_dir_scan_evict(struct ucm_dir_scan *scan, uint32_t nth);
+/* The same for any record that was visited. */
+uint64_t ucm_dir_scan_remove(struct ucm_dir_scan *scan, const struct ucm_candidate *victim,
+                             int64_t order);
 
 #endif

@@ -45,6 +45,13 @@ static inline unsigned ucm_bucket_of(const ucm_id *key)
     return (unsigned)key->bytes[0] << 4 | key->bytes[1] >> 4;
 }
 
+/* What its buckets leave of a full budget. Few records have a bucket each, and many share them. */
+static inline uint64_t ucm_room_for_records(uint64_t budget, uint64_t mean_bytes)
+{
+    uint64_t records = budget / (mean_bytes + UCM_BUCKET_BYTES);
+    return budget - (records < UCM_FAN_OUT ? records : UCM_FAN_OUT) * UCM_BUCKET_BYTES;
+}
+
 static inline uint32_t ucm_host_of(const struct ucm_directory *directory, unsigned bucket)
 {
     return directory->hosts[bucket % directory->root_count];

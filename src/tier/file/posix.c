@@ -158,11 +158,7 @@ static uint64_t posix_room(struct ucm_tier *tier)
 {
     struct posix *posix = as_posix(tier);
     uint64_t mean = atomic_load(&posix->mean_bytes), limit = ucm_budget_limit(posix->budget);
-    if (mean == 0)
-        return 0;
-    /* Few records have a bucket each, and many share them all. */
-    uint64_t buckets = ucm_min(limit / (mean + UCM_BUCKET_BYTES), UCM_FAN_OUT);
-    return (limit - buckets * UCM_BUCKET_BYTES) / mean;
+    return mean ? ucm_room_for_records(limit, mean) / mean : 0;
 }
 
 static int posix_touch(struct ucm_tier *tier, const struct ucm_record_ref *ref)
@@ -208,6 +204,8 @@ static int write_file(struct posix *posix, const struct ucm_record_ref *ref,
         rc = UCM_SYS(rename, temporary.text, path->text);
     if (rc < 0)
         UCM_SYS(unlink, temporary.text);
+    else
+        ucm_budget_note_write(posix->budget, ref->owner, record->bytes);
     return rc;
 }
 
@@ -366,7 +364,8 @@ int ucm_posix_open(const struct ucm_config *config, enum ucm_tier_kind kind, str
         rc = ucm_usrbio_open(&posix->usrbio, &posix->directory,
                              config->timeout_ms * UCM_MILLISECOND);
     if (rc == 0)
-        rc = ucm_budget_open(&posix->directory, disk, &config->cores, &posix->budget);
+        rc = ucm_budget_open(&posix->directory, disk, config->tenant_quota, &config->cores,
+                             &posix->budget);
     if (rc == 0)
         rc = ucm_index_open(&posix->directory, &config->cores, &posix->index);
     if (rc == 0)
