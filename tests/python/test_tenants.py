@@ -151,6 +151,7 @@ def test_a_tenant_of_the_request_layer_loses_its_kv_of_every_salt_and_its_answer
         cache.put("asked", SECRET.decode() * 500, tenant="sk-acme")
         cache.put("asked", "kept", tenant="sk-other")
         assert [*use(rig, "--tenant", "sk-acme")["Posix"].values()] == [2]
+        assert "No record of this tenant" in purge(rig, "--cache-salt", "its own").out
         outcome = purge(rig, "--tenant", "sk-acme", "--json")
         assert (outcome.code, outcome.json["answers"]["removed"], holders(workspace)) == (0, 1, [])
         assert cache.get("asked", tenant="sk-other")
@@ -189,7 +190,7 @@ def test_an_entry_that_another_purge_overwrites_is_written_again(workspace, monk
 
     def pause(_):
         pauses.append(None)
-        if len(pauses) in (1, 3):
+        if len(pauses) in (1, 2, 4):
             log.write_text(json.dumps({OTHER.hex(): 5}))
 
     monkeypatch.setattr(tenants, "time", type("", (), {"sleep": pause, "time_ns": lambda: 9}))

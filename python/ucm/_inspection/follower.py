@@ -68,7 +68,7 @@ class Follower:
                 due, is_last, self._has_news = dict(self._due), not self._has_news, False
             try:
                 failures = self._erase(due)
-            except StoreError as error:
+            except (StoreError, OSError) as error:
                 failures = [str(error)]
             if failures:
                 warn_limited(
@@ -116,8 +116,11 @@ class Follower:
 
     def _erase_answers(self, erasures: Erasures) -> None:
         log = log_of_answers(self._answers_file)
-        if missing := newer(erasures, log.read()):
-            for tag in missing if may_hold_answers(self._answers_file) else ():
+        missing = newer(erasures, log.read())
+        if may_hold_answers(self._answers_file):
+            for tag in missing:
                 erase_answers(self._answers_file, tag)
-            if self._answers_file.parent.is_dir():
+            log.add(missing)
+        else:
+            with suppress(StoreError):  # it only spares later answers
                 log.add(missing)

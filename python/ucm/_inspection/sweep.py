@@ -6,7 +6,7 @@ import stat
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ucm._core import Settings
@@ -30,6 +30,8 @@ def _turn(folder: Path, period: float) -> Iterator[bool]:
     mode = 0o660 if folder.stat().st_mode & stat.S_IWGRP else 0o600
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
     with open(os.open(folder / "swept", flags, mode), "r+b", buffering=0) as file:
+        with suppress(OSError):  # another user's
+            os.fchmod(file.fileno(), mode)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

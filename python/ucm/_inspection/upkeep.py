@@ -7,14 +7,15 @@ from ucm._settings.config import ConnectorConfig
 
 
 class Upkeep:
-    def __init__(self, config: ConnectorConfig, *, is_first: bool) -> None:
-        """Before each worker opens the store. Only its engine's first on the host goes on."""
+    def __init__(self, config: ConnectorConfig) -> None:
+        """Before each worker opens the store."""
         self._jobs = (Follower(config.store, answers_file_of(config)), Sweeper(config.store))
+
+    def start(self) -> None:
+        """In one worker on each host. Only once the store is open, or that would take a left-over
+        pool for one in use, and keep its old size."""
         for job in self._jobs:
-            if is_first:
-                job.start()
-            else:
-                job.close()
+            job.start()
 
     def close(self) -> None:
         for job in self._jobs:

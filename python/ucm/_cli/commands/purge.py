@@ -23,6 +23,10 @@ _RESET = (
     "from there. To empty it, restart vLLM, or POST /reset_prefix_cache (which needs "
     "VLLM_SERVER_DEV_MODE=1)."
 )
+_NONE_FOUND = (
+    "No record of this tenant was found. If it had some, check its name: a request layer with "
+    "several tenants files every salt under --tenant."
+)
 _UNNAMED = (
     "NOT purged: the namespace {0} has lost its model's name, and may be this model's. To remove "
     "it too, give --model {0}"
@@ -46,7 +50,12 @@ def _purge_answers(file: Path, used_before_ns: int) -> _Answers:
 
 
 def _lines(
-    contents: "StoreContents", reports: Sequence["Report"], answers: _Answers | None, verb: str
+    contents: "StoreContents",
+    reports: Sequence["Report"],
+    answers: _Answers | None,
+    verb: str,
+    *,
+    is_of_tenant: bool,
 ) -> list[str]:
     lines = []
     for report in reports:
@@ -63,7 +72,8 @@ def _lines(
         lines.append(f"Answers: NOT purged, so their text may remain: {answers.gap}")
     elif answers:
         amount = "the answers" if answers.removed is None else counted(answers.removed, "answer")
-        lines.append(f"Answers: {verb} {amount} of every model from {answers.location}")
+        whose = "this tenant" if is_of_tenant else "every model"
+        lines.append(f"Answers: {verb} {amount} of {whose} from {answers.location}")
     if others := contents.other_pools():
         lines.append(f"Left alone, since other settings made them: {', '.join(others)}")
     return lines
@@ -129,7 +139,7 @@ def purge(
                 failures += [_UNNAMED.format(key.hex()) for key in sorted(unnamed)]
         reports = contents.scan("Listing", scan_options) if dry_run or not yes else []
         if not (dry_run or yes) and (answers or any(report.found.records for report in reports)):
-            _confirm(_lines(contents, reports, answers, "will remove"))
+            _confirm(_lines(contents, reports, answers, "will remove", is_of_tenant=is_of_tenant))
         if dry_run:
             failures += tenants.format_1_gaps(reports) if tag else []
         elif tag:
@@ -157,7 +167,10 @@ def purge(
             }
         )
     else:
-        say("\n".join(_lines(contents, reports, answers, "would remove" if dry_run else "removed")))
+        verb = "would remove" if dry_run else "removed"
+        say("\n".join(_lines(contents, reports, answers, verb, is_of_tenant=is_of_tenant)))
+        if tag and not any(report.found.namespaces for report in reports):
+            say(_NONE_FOUND)
     for line in failures if dry_run or format_1 else [*failures, _RESET]:
         (remark if as_json else say)(line)
     is_complete = not (failures or (answers and answers.gap) or any(each.gap for each in reports))

@@ -385,12 +385,18 @@ class UCMDirectConnector(KVConnectorBase_V1, SupportsHMA):
         }
         if not shares:
             raise StoreError("a pipeline stage has no KV cache: use fewer stages")
-        self._upkeep = self._upkeep or Upkeep(self._config, is_first=is_local_first_rank())
+        if self._upkeep:
+            self._upkeep.close()
+        self._upkeep = Upkeep(self._config)
         path = open_path(
             list(shares.values()),
             _with_room_to_copy(self._config.store),
             torch_only=self._config.options.transfer_path == "torch",
         )
+        if is_local_first_rank():
+            self._upkeep.start()
+        else:
+            self._upkeep.close()
         if self._is_lossy and not any(each.layout.can_be_quantised() for each in shares.values()):
             logger.warning("compression is lossy, but only bf16 and fp16 attention KV is quantised")
         to_save = {part.group for part, is_first in self._parts.items() if is_first}
