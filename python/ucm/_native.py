@@ -451,6 +451,7 @@ available_memory = _bind(_blocking, "ucm_private_available_memory", c_uint64, []
 cache_room = _bind(_blocking, "ucm_private_cache_room", c_uint64, [c_char_p])
 cache_reclaim = _bind(_blocking, "ucm_private_cache_reclaim", None, [c_char_p])
 cache_free = _bind(_blocking, "ucm_private_cache_free", c_int, [c_char_p, c_bool])
+key_ids = _bind(_blocking, "ucm_private_key_ids", c_int, [c_char_p, POINTER(c_uint64)])
 parse_seconds = _bind(_instant, "ucm_private_parse_seconds", c_double, [c_char_p])
 inspection_open = _bind(
     _blocking, "ucm_private_inspection_open", c_int, [POINTER(Setting), c_size_t, _Out]

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "python_abi.h"
 
 #include <fcntl.h>
 #include <openssl/crypto.h>
@@ -80,6 +81,19 @@ int ucm_keyring_read(const char *path, struct ucm_keyring *keyring)
 void ucm_keyring_erase(struct ucm_keyring *keyring)
 {
     OPENSSL_cleanse(keyring, sizeof *keyring);
+}
+
+int ucm_private_key_ids(const char *path, uint64_t ids[UCM_MAX_SECRETS])
+{
+    struct ucm_keyring keyring;
+    int rc = ucm_keyring_read(path, &keyring);
+    for (size_t i = 0; i < keyring.count; i++) {
+        ids[i] = 0;
+        memcpy(&ids[i], &keyring.secrets[i].id, sizeof keyring.secrets[i].id);
+    }
+    rc = rc < 0 ? rc : (int)keyring.count;
+    ucm_keyring_erase(&keyring);
+    return rc;
 }
 
 int ucm_keyring_derive(const struct ucm_keyring *keyring, struct ucm_secret_id id,

@@ -83,13 +83,25 @@ def test_an_upgrade_of_vllm_is_named(start, ucm_log, monkeypatch):
     ]
 
 
-def test_encryption_is_named_and_its_key_is_not(start, workspace, ucm_log):
-    start().run(PROMPT)
-    (key := workspace.root / "key").write_text("5e" * 32)
-    key.chmod(0o600)
-    assert start(store={"encryption_key_file": str(key)}).run(PROMPT) == 0
-    assert said(ucm_log)[0].endswith("with encryption off; this server has on")
-    assert "5e5e5e5e" not in next(workspace.disk.glob("*/*.model")).read_text()
+@pytest.mark.parametrize(
+    ("before", "after", "complaint"),
+    [
+        ("", "a", r"with encryption off; this server has key \w{12}$"),
+        ("a", "b", r"with encryption key (\w{12}); this server has key (?!\1)\w{12}$"),
+        ("ab", "b", r"with encryption key \w{12} or (key \w{12}); this server has \1$"),
+        ("a", "ba", None),
+        ("ba", "b", None),
+    ],
+)
+def test_a_key_that_misses_is_named_by_its_id(start, workspace, ucm_log, before, after, complaint):
+    def hits_with(keys):
+        (file := workspace.root / f"keys-{keys}").write_text("\n".join(key * 64 for key in keys))
+        return start(store={"encryption_key_file": str(file)} if keys else {}).run(PROMPT)
+
+    hits_with(before)
+    assert hits_with(after) == (0 if complaint else 72)
+    assert [bool(re.search(complaint, each)) for each in said(ucm_log)] == [True] * bool(complaint)
+    assert "a" * 12 not in next(workspace.disk.glob("*/*.model")).read_text()
 
 
 @pytest.mark.parametrize("change", [{}, {"max_num_seqs": 4}, {"store": {"compression": "none"}}])

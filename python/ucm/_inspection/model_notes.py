@@ -13,6 +13,7 @@ from pathlib import Path
 from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, TierInfo
 from ucm._paths import cache_home
 
+OR = " or "  # in keying, between the value that a server saves with and others that it loads
 _NAME = re.compile(r"[0-9a-f]{32}\.model")
 _MAX_NOTES = 1000  # each run with a private namespace leaves one
 _MAX_NAMES = 16
@@ -34,7 +35,8 @@ class Note:
 
 def changed_names(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """A name that only one of them has did not apply to the other's server."""
-    return [name for name in new if old.get(name, new[name]) != new[name]]
+    saved_with = {name: value.split(OR)[0] for name, value in old.items()}
+    return [name for name in new if name in old and saved_with[name] not in new[name].split(OR)]
 
 
 def home_folder() -> Path:

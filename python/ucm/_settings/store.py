@@ -3,6 +3,7 @@
 Only the keys are checked here. The C library, or the bridge to Mooncake, parses the values.
 """
 
+import ctypes
 import itertools
 import os
 import re
@@ -136,6 +137,13 @@ def max_age_of(settings: Settings) -> float | None:
     """In seconds. None too for a value that the store will refuse."""
     seconds: float = _native.parse_seconds(os.fsencode(dict(settings).get("max_age", "")))
     return seconds if seconds >= 1 else None
+
+
+def key_ids(settings: Settings) -> list[str]:
+    """Of the encryption keys, the current one first. None for a file that the store will refuse."""
+    ids = (ctypes.c_uint64 * 2)()
+    count = _native.key_ids(os.fsencode(dict(settings).get("encryption_key_file", "")), ids)
+    return [each.to_bytes(6, "little").hex() for each in ids[: max(count, 0)]]
 
 
 def third_party_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:

@@ -10,11 +10,11 @@ from importlib import metadata
 from typing import Any
 
 from ucm._inspection.lost_hits import PRIVATE, WEIGHTS
-from ucm._inspection.model_notes import Note
+from ucm._inspection.model_notes import OR, Note
 from ucm._prefix.groups import Geometry
 from ucm._prefix.messages import WorkerInfo
 from ucm._settings.config import ConnectorConfig, Options
-from ucm._settings.store import lossy_codec
+from ucm._settings.store import key_ids, lossy_codec
 from ucm.integration.vllm._engine import kv_config
 from ucm.integration.vllm._engine.compat import minor_version
 from ucm.integration.vllm._identity import namespaces
@@ -69,7 +69,7 @@ def _keying(
         "pipeline-parallel stages from layers": _listed(part.first_layer for part, _ in parts),
         "a drafter's lookahead of": str(geometry.lookahead),
         "storage_backends of length": str(len(directories) or 1),
-        "encryption": "on" if "encryption_key_file" in dict(config.store) else "off",
+        "encryption": OR.join(f"key {each}" for each in key_ids(config.store)) or "off",
     }
     if split:
         keying["a tensor-parallel share of KV heads of"] = split
