@@ -2,6 +2,24 @@
 
 #include "base/kernels.h"
 #include "base/runs.h"
+#include "base/sys.h"
+
+#include <stdlib.h>
+
+#define HUGE_PAGE_BYTES (2 * UCM_MIB)
+
+void *ucm_buffer_allocate(size_t bytes)
+{
+    if (bytes < 4 * HUGE_PAGE_BYTES)
+        return UCM_SYS_POINTER(aligned_alloc, UCM_IO_ALIGNMENT, bytes);
+    /* So much comes fresh from the kernel, and a fault for each small page halves a save's speed.
+     */
+    bytes = ucm_round_up(bytes, HUGE_PAGE_BYTES);
+    void *memory = UCM_SYS_POINTER(aligned_alloc, HUGE_PAGE_BYTES, bytes);
+    if (memory)
+        UCM_SYS(madvise, memory, bytes, MADV_HUGEPAGE);
+    return memory;
+}
 
 void ucm_buffer_get(const struct ucm_record_buffer *buffer, size_t offset, void *to, size_t bytes)
 {

@@ -14,6 +14,9 @@ struct ucm_record_buffer {
     bool unchecked; /* from an adopted pool, and not verified since */
 };
 
+/* Aligned for direct I/O, as `bytes` must be. The caller frees it. */
+void *ucm_buffer_allocate(size_t bytes);
+
 void ucm_buffer_get(const struct ucm_record_buffer *buffer, size_t offset, void *to, size_t bytes);
 void ucm_buffer_put(const struct ucm_record_buffer *buffer, size_t offset, const void *from,
                     size_t bytes);

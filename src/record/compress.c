@@ -130,7 +130,7 @@ static int compress(struct encoder *encoder, const struct ucm_record_buffer *raw
         return -EBADMSG;
     /* A shard is given up only after the tile that makes it too long. */
     size_t room = ucm_round_up(raw->bytes + UCM_MAX_STORED_TILE_BYTES, UCM_IO_ALIGNMENT);
-    uint8_t *memory = UCM_SYS_POINTER(aligned_alloc, UCM_IO_ALIGNMENT, room);
+    uint8_t *memory = ucm_buffer_allocate(room);
     int rc = memory ? 0 : -ENOMEM;
     size_t end = header->bytes;
     struct ucm_runs_cursor cursor = {raw->runs, header->bytes};

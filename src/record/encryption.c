@@ -128,8 +128,7 @@ static int encrypt(struct ucm_cipher *cipher, struct ucm_header *header,
                    const struct ucm_record_buffer *plain, struct iovec *out)
 {
     out->iov_len = ucm_record_length(header);
-    uint8_t *memory = out->iov_base =
-        UCM_SYS_POINTER(aligned_alloc, UCM_IO_ALIGNMENT, out->iov_len);
+    uint8_t *memory = out->iov_base = ucm_buffer_allocate(out->iov_len);
     if (!memory)
         return -ENOMEM;
     memset(memory + out->iov_len - UCM_IO_ALIGNMENT, 0, UCM_IO_ALIGNMENT);

@@ -104,8 +104,7 @@ static int take(struct ucm_scratch *scratch, struct allocation wanted, int64_t t
     }
     size_t bytes = wanted.run.iov_len;
     if (bytes > wanted.units * UCM_SCRATCH_UNIT_BYTES)
-        allocation->run.iov_base = allocation->heap =
-            UCM_SYS_POINTER(aligned_alloc, UCM_IO_ALIGNMENT, bytes);
+        allocation->run.iov_base = allocation->heap = ucm_buffer_allocate(bytes);
     else
         allocation->run.iov_base = scratch->arena + allocation->first_unit * UCM_SCRATCH_UNIT_BYTES;
     if (!allocation->run.iov_base) {
