@@ -40,8 +40,9 @@ UCM_API const char *ucm_private_setting_key(size_t index);
 UCM_API double ucm_private_parse_size(const char *text, double bare_unit);
 /* The seconds in a text such as "30d", or -1. */
 UCM_API double ucm_private_parse_seconds(const char *text);
-/* Writes the id of each key in a key file, the current one first. Returns their count. */
-UCM_API int ucm_private_key_ids(const char *path, uint64_t ids[2]);
+/* Writes the id of each key in a key file, the current one first. Returns their count, 2 at most.
+ */
+UCM_API int ucm_private_key_ids(const char *path, uint64_t *ids);
 /* Memory that can be taken without swapping, within the limit of this process's cgroup and of each
  * one above it. */
 UCM_API uint64_t ucm_private_available_memory(void);

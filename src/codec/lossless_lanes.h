@@ -49,7 +49,7 @@ static void survey_exponents(const struct ucm_tile *tile, const uint8_t *values,
     for (size_t row = (stride - survey->rows % stride) % stride; row < tile->rows; row += stride) {
         const word *restrict in = (const word *)values + row * channels;
         for (size_t i = 0; i < channels; i++) {
-            int16_t exponent = in[i] >> 7 & 0xFF;
+            int16_t exponent = (int16_t)(in[i] >> 7 & 0xFF);
             sums[i] = (uint16_t)(sums[i] + (exponent > LEAST_EXPONENT ? exponent : LEAST_EXPONENT));
         }
         survey->sampled++;

@@ -30,6 +30,7 @@ static bool make_tables(struct encoder *encoder, const struct ucm_stored_shard *
         survey->rows = survey->sampled = 0;
         memset(survey->exponent_sums, 0, shard->channels * sizeof *survey->exponent_sums);
         struct ucm_runs_cursor cursor = {raw.run, raw.offset + (size_t)head * head_bytes};
+        struct ucm_tile first = ucm_tile_at(shard, tables, head * head_bytes);
         for (uint32_t block = 0; block < blocks; block++) {
             for (uint32_t at = 0, bytes; at < head_bytes; at += bytes) {
                 struct ucm_tile tile = ucm_tile_at(shard, tables, at);
@@ -39,8 +40,7 @@ static bool make_tables(struct encoder *encoder, const struct ucm_stored_shard *
             }
             cursor.offset += shard->cell_bytes - head_bytes;
         }
-        struct ucm_tile tile = ucm_tile_at(shard, tables, head * head_bytes);
-        if (!encoder->kernels->make_table(&tile, survey, (uint8_t *)tile.table))
+        if (!encoder->kernels->make_table(&first, survey, (uint8_t *)first.table))
             return false;
     }
     return true;

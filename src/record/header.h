@@ -42,7 +42,7 @@ struct ucm_header {
 
 size_t ucm_header_bytes(uint32_t format, uint64_t blocks, uint64_t shards);
 /* How many bytes ucm_header_read wants, by a record's first UCM_HEADER_START_BYTES. */
-size_t ucm_header_claimed_bytes(const void *start);
+size_t ucm_header_claimed_bytes(const void *bytes);
 
 /* Checks the header in the buffer's first `bytes`. -EBADMSG if it is damaged; -EMEDIUMTYPE if it is
  * of a newer format; -EMSGSIZE if it is longer. It then needs no ucm_header_free. */

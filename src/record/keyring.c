@@ -83,7 +83,7 @@ void ucm_keyring_erase(struct ucm_keyring *keyring)
     OPENSSL_cleanse(keyring, sizeof *keyring);
 }
 
-int ucm_private_key_ids(const char *path, uint64_t ids[UCM_MAX_SECRETS])
+int ucm_private_key_ids(const char *path, uint64_t *ids)
 {
     struct ucm_keyring keyring;
     int rc = ucm_keyring_read(path, &keyring);

@@ -196,7 +196,7 @@ int ucm_layout_create(const struct ucm_layout_spec *given, ucm_layout **out)
         rc = make_layout(&spec, segments, 1, 1, &layout);
     if (rc == 0)
         rc = add_splits(&spec, segments, layout);
-    if (rc < 0) {
+    if (rc != 0) {
         ucm_layout_release(layout);
         return rc;
     }

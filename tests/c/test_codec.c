@@ -99,7 +99,7 @@ static void a_few_zeros_cost_only_their_patches(void **state)
     fill_like_kv(&tile, 1);
     size_t before = round_trip(&tile);
     memset(values, 0, 256);
-    assert_true(round_trip(&tile) < before + 4 * 128);
+    assert_true(round_trip(&tile) < before + 512);
 }
 
 static float range_of(size_t first, size_t count, size_t stride, uint16_t element, float *largest)
@@ -120,7 +120,7 @@ static void assert_within_half_a_step(const struct ucm_tile *tile)
     uint16_t element = tile->shape.element;
     for (size_t i = 0; i < ucm_tile_values(tile); i++) {
         bool is_key = i % channels < keys;
-        float largest, steps = tile->codec == UCM_CODEC_INT8 ? 255 : is_key ? 63 : 15;
+        float largest, steps = tile->codec == UCM_CODEC_INT8 ? 255.0F : is_key ? 63.0F : 15.0F;
         float range =
             is_key ? range_of(i % channels, tile->rows, channels, element, &largest)
                    : range_of(i - i % channels + keys, channels - keys, 1, element, &largest);

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 /* The second and the last do not compress, and leave the others at odd offsets. */
-static const uint64_t shards[] = {24576, 1001, 3 * 65536, 4096, 24576, 0};
+static const uint64_t shards[] = {24576, 1001, 196608, 4096, 24576, 0};
 
 static struct engine *make_bf16_engine(unsigned chain, size_t blocks)
 {

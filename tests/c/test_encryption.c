@@ -63,7 +63,7 @@ static void records_load_whole_by_layer_and_directly(void **state)
 {
     (void)state;
     /* The shards end just before, at and just after the end of a chunk. */
-    const uint64_t shards[] = {65519, 1, 1, 24576, 7 * 65536, 65520, 0};
+    const uint64_t shards[] = {65519, 1, 1, 24576, 458752, 65520, 0};
     for (unsigned i = 0; i < 4; i++) {
         struct engine *engine = make_engine_with(i, 9, i < 2 ? 1 : 4, shards);
         engine->bf16_segments = i % 2 ? 8 | 16 : 0;

@@ -151,3 +151,9 @@ def test_a_live_replay_shares_the_prefixes_that_its_trace_does(server, config):
     assert (outcome.code, result["answered"], result["too_long"]) == (0, 2, 1)
     assert (result["prompt_tokens"], result["cached_tokens"]) == (375 + 247, 256 + 128)
     assert 0 < result["first_token_seconds"]["p50"] <= result["first_token_seconds"]["p99"]
+
+
+def test_a_pin_of_true_in_vllm_xargs_lasts_as_long_as_is_allowed(server):
+    body = {"prompt": prompt_of("xargs", 200), "max_tokens": 1, "vllm_xargs": {"ucm_pin": True}}
+    reply = Client(server.url, KEY).post("/v1/completions", body)
+    assert reply["kv_transfer_params"]["ucm_pinned_seconds"] == 3600

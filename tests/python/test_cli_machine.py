@@ -75,6 +75,8 @@ def test_doctor_passes_a_sound_machine_and_makes_nothing(workspace):
         ({"posix_capacity_gb": "900PB"}, "Posix", "warning", "lower posix_capacity_gb"),
         ({"store_pipeline": "Cache|Posx"}, "Posx", "problem", "check this tier's settings"),
         ({"posix_capacity": 1}, "Config", "problem", "correct it"),
+        ({"max_age": None}, "Config", "problem", "correct it"),
+        ({"tenant_quota": None}, "Config", "problem", "correct it"),
     ],
 )
 def test_doctor_names_each_fix(workspace, store, name, status, fix):
@@ -92,6 +94,13 @@ def test_doctor_judges_vllm_by_its_metadata(workspace, tmp_path, monkeypatch, ve
     monkeypatch.setenv("VLLM_PLUGINS", "other")
     checks = checks_of(ucm("doctor", "--json", "--config", write_config(workspace)))
     assert (checks["vLLM"]["status"], checks["Plug-in"]["status"]) == (status, "problem")
+
+
+def test_doctor_checks_the_operators_key(workspace):
+    (config := workspace.root / "ucm.yaml").write_text(f"operator_key_file: {workspace.root}/none")
+    outcome = ucm("doctor", "--json", "--config", config)
+    assert outcome.code == 1
+    assert "cannot read the operator's key" in checks_of(outcome)["Config"]["finding"]
 
 
 def test_doctor_checks_the_extras_that_the_config_needs(workspace, monkeypatch):

@@ -468,7 +468,7 @@ def test_encrypted_records_are_listed_without_their_key_and_verified_only_with_i
     keys.write_text("22" * 32)
     outcome = rig.ucm("verify", "--remove")
     assert outcome.code != 0
-    assert "Required key not available" in outcome.out + outcome.err
+    assert "the key that it was stored with" in outcome.out + outcome.err
     keys.unlink()
     assert rig.held()["Posix"] == {LLAMA: 2}
     assert "cannot read encryption_key_file" in rig.ucm("verify").out

@@ -136,9 +136,13 @@ def test_files_hold_the_documented_bytes(workspace):
     assert len(workspace.records()) == 2
 
     ledger = (workspace.disk / "ucm-v1/ledger").read_bytes()
-    magic, _, budget, used, origin, checksum = struct.unpack("<8s16sQQII", ledger)
+    magic, _, budget, used, origin, checksum = struct.unpack_from("<8s16sQQII", ledger)
     assert (magic, budget, origin, checksum) == (b"UCMLEDG1", 1 << 30, 2, crc32c(ledger[:44]))
     assert used < 1 << 22
+    hour, written, before, _, checksum = struct.unpack("<16xQQQII", ledger[48:])
+    assert abs(hour - time.time() // 3600) <= 1
+    assert written + before == sum(file.stat().st_size for file in workspace.records())
+    assert checksum == crc32c(ledger[48:92])
 
 
 def test_a_store_of_format_1_opens_whole(workspace):

@@ -27,7 +27,8 @@ print(page.sum())
 
 # These compute, or cannot fail, or give something back.
 NEVER_FAIL = r"""
-    _.* | (EVP|SHA256)_.* | dl(open|sym|error) | mem(chr|cmp|cpy|mem|move|set) | str(?!dup).*
+    _.* | (EVP|SHA256|OPENSSL)_.* | HMAC
+    | dl(open|sym|error) | mem(chr|cmp|cpy|mem|move|set) | str(?!dup).*
     | localtime_r | clock_gettime | nanosleep | get(e[ug]id|pid|env|auxval|pagesize) | stderr
     | free | closedir | dirfd | fclose | fgets | munmap | munlock | sigfillset | inotify_rm_watch
     | pthread_(mutex_.*|cond.*|once|join|sigmask|atfork) | .*printf | qsort | bcmp

@@ -23,6 +23,7 @@ from ucm._core import Settings
 from ucm._errors import BadInputError, StoreError
 from ucm._inspection.reports import timeout_of
 from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, Origin, TierInfo, tiers_of
+from ucm._operator_key import read_operator_key
 from ucm._settings.config import ConnectorConfig
 from ucm._settings.store import is_on, max_age_of
 from ucm._shared_memory import room_for_a_pool
@@ -236,6 +237,7 @@ def run_checks(config_file: Path | None) -> Iterator[Check]:
     try:
         config = load_config(config_file)
         tiers = tiers_of(config.store)
+        read_operator_key(config.options.operator_key_file)
     except StoreError as error:
         yield _problem("Config", error, "correct it, and run this again to check the tiers")
         return

@@ -1,5 +1,6 @@
 """Scans of a store's tiers, with what each one found and failed to cover."""
 
+import errno
 import glob
 import os
 from collections.abc import Callable
@@ -123,6 +124,8 @@ class Tiers:
             return Report(tier, _NOTHING, str(error))
         more = f", and {found.failures - 1:,} more" if found.failures > 1 else ""
         fix = ": check this user's rights there" if found.failures else ""
+        if os.strerror(errno.ENOKEY) in found.first_failure:
+            fix = ": give encryption_key_file the key that it was stored with"
         failure = found.first_failure + more + fix
         if found.newer and (options.verifies or options.needs_labels):
             newer = f"a newer UCM wrote {found.newer:,} of the records: use that version"

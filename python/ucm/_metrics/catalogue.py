@@ -107,7 +107,9 @@ CATALOGUE = {
     "loaded_bytes": _counter("Bytes loaded into the engine", "tier"),
     "saved_bytes": _counter("Bytes saved to a tier, including records that it already had", "tier"),
     "used_bytes": _gauge(
-        "Bytes used in Cache or a directory, by all engines that share it", "tier"
+        "Bytes used in Cache or a directory, by all engines that share it. In a directory, this "
+        "includes the room that each writer has reserved",
+        "tier",
     ),
     "budget_bytes": _gauge("The tier's budget. 0 is unlimited", "tier"),
     "daily_write_bytes": _gauge(

@@ -42,6 +42,7 @@ _CACHE_KEYS = {key for key in _NATIVE_KEYS if key.startswith("cache_")} | {
 }
 _DIRECTORY_LISTS = {"storage_backends", "nfs_storage_backends", "ds3fs_storage_backends"}
 _PATHS = {"cache_directory", "tier_directory", "encryption_key_file"}
+_SAFEGUARDS = {"encryption_key_file", "max_age", "tenant_quota"}  # a blank must not turn one off
 _CODECS = ("none", "lossless", "int8", "k6v4")
 _BUILT_IN_TIERS = {"cache", "posix", "nfs", "ds3fs", "s3", "mooncake", "empty"}
 _OLDER_NAMES = {
@@ -208,8 +209,8 @@ def _translated(config: Mapping[str, Any], callers_keys: Collection[str]) -> Set
         if key not in STORE_KEYS and key not in callers_keys and not str(key).startswith(prefixes):
             raise unknown_key(key, STORE_KEYS | set(callers_keys), "the store's config")
         name = _OLDER_NAMES.get(key, key)
-        if key == "encryption_key_file" and value is None:
-            raise BadInputError(f"{key} is empty: give a path, or remove the key to store in plain")
+        if key in _SAFEGUARDS and value is None:
+            raise BadInputError(f"{key} is empty: give a value, or remove the key to do without it")
         outranked = name != key and config.get(name) is not None
         if not (value is None or outranked or key in left_out):
             settings += [(name, text) for text in _values(name, value)]

@@ -40,7 +40,7 @@ void ucm_quota_note_write(struct ucm_quota *quota, uint32_t owner, uint64_t byte
 void ucm_quota_begin_scan(struct ucm_quota *quota);
 void ucm_quota_end_scan(struct ucm_quota *quota);
 /* A ucm_dir_scan's visitor. */
-int ucm_quota_visit(void *quota, int bucket, const struct ucm_candidate *file, int64_t order);
+int ucm_quota_visit(void *state, int bucket, const struct ucm_candidate *file, int64_t order);
 /* After a run of that scan. Takes what it evicts out of the scan's total and candidates. */
 void ucm_quota_evict(struct ucm_quota *quota, struct ucm_dir_scan *scan, uint64_t limit,
                      bool (*should_continue)(void *state), void *state);

@@ -94,7 +94,8 @@ def _print(outcomes: Sequence[Outcome], pin: bool | float) -> None:
     if pins and any(each.pinned_tokens == 0 for each in sent):
         say(
             "Not pinned: a document needs a whole block, and room in Cache, of which a client "
-            "gets less than the operator. The server's log tells which is missing.",
+            "gets less than the operator. A server with a tenant_header also needs --header. "
+            "The server's log tells which is missing.",
             "yellow",
         )
     granted = min((each.pinned_seconds or math.inf for each in sent), default=math.inf)

@@ -31,6 +31,8 @@ def of_request(request: Any) -> object:
     if more.keys().isdisjoint(_CHOICES):
         return params
     merged = {key: more[key] for key in _CHOICES if key in more}
+    if merged.get(_PIN) == 1:  # vLLM turns a true in `vllm_xargs` into 1
+        merged[_PIN] = True
     merged |= params if isinstance(params, dict) else {}
     return merged | {key: False for key in (_LOAD, _SAVE, _BLEND) if not _allows(more, key)}
 
