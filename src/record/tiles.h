@@ -19,7 +19,7 @@ static inline struct ucm_tile ucm_tile_at(const struct ucm_stored_shard *shard,
     size_t rows_left = (head_bytes - offset % head_bytes) / (2U * shape.channels);
     size_t head = offset % shard->cell_bytes / head_bytes;
     return (struct ucm_tile){shard->codec, shape,
-                             ucm_min(rows_left, UCM_TILE_VALUES / shape.channels),
+                             ucm_min(rows_left, (size_t)UCM_TILE_VALUES / shape.channels),
                              tables + head * ucm_head_table_bytes(shard->codec, shape)};
 }
 

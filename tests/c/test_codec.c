@@ -57,7 +57,8 @@ static struct ucm_tile tile_of(enum ucm_codec codec, struct ucm_shard_shape shap
                                size_t rows)
 {
     shape.element = element;
-    return (struct ucm_tile){codec, shape, ucm_min(rows, UCM_TILE_VALUES / shape.channels), table};
+    return (struct ucm_tile){codec, shape, ucm_min(rows, (size_t)UCM_TILE_VALUES / shape.channels),
+                             table};
 }
 
 static void every_bit_pattern_comes_back_exact(void **state)

@@ -82,7 +82,7 @@ struct walk {
 
 static unsigned sizes_of(union marks marks, size_t tier)
 {
-    return marks.sizes >> tier * UCM_LEASE_SIZES & ((1U << UCM_LEASE_SIZES) - 1);
+    return (unsigned)marks.sizes >> tier * UCM_LEASE_SIZES & ((1U << UCM_LEASE_SIZES) - 1);
 }
 
 /* Gives each tier a use of a record, which had `before` uses. Returns its new marks. */
