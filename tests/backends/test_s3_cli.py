@@ -112,7 +112,7 @@ def test_another_host_follows_a_tenants_erasure_through_the_bucket(fleet, backen
 
 
 def test_doctor_names_a_lifecycle_rule_that_covers_the_records(fleet, backend, run):
-    place = {"s3_url": f"s3://{BUCKET}/a b/é/"}
+    place = {"s3_url": f"s3://{BUCKET}/c d/é/"}
     saved(fleet.open("Cache|", **place), LLAMA, 1)
     assert "lifecycle" not in run("doctor", **place).out
     checks = run("doctor", "--json", max_age="36h", **place).json["checks"]
@@ -122,5 +122,5 @@ def test_doctor_names_a_lifecycle_rule_that_covers_the_records(fleet, backend, r
         Bucket=BUCKET, LifecycleConfiguration={"Rules": [rule]}
     )
     backend.boto.delete_bucket_lifecycle(Bucket=BUCKET)
-    covered = {key.startswith(rule["Filter"]["Prefix"]) for key in backend.keys("a b/")}
+    covered = {key.startswith(rule["Filter"]["Prefix"]) for key in backend.keys("c d/")}
     assert (rule["Expiration"], covered) == ({"Days": 2}, {True})
