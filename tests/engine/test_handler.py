@@ -22,6 +22,7 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 from scripts.manual import DOCS
 from tests.engine.chatting import make_chat_model
 from tests.engine.models import make_adapter, rewrite_weights
+from ucm._settings.config import read_config
 from ucm.integration.vllm._serving.served_model import ServedModel
 from ucm.serving import (
     HandlerConfig,
@@ -205,13 +206,16 @@ async def test_the_key_covers_an_adapters_contents(rig, tmp_path):
 
 
 @on_the_loop
-async def test_the_key_covers_the_weights_and_the_template(rig, tmp_path):
+async def test_the_key_covers_the_weights_and_the_template(rig, tmp_path, monkeypatch):
     engine = rig.handler.vllm_engine
 
     async def identity(folder, template=None, **settings):
         time.sleep(0.02)  # files from the engine's own instant are in doubt
         config = copy.deepcopy(engine.vllm_config)
-        config.kv_transfer_config.kv_connector_extra_config.update(settings)
+        # This engine has no connector to carry settings.
+        monkeypatch.setattr(
+            f"{ServedModel.__module__}.read_config", lambda _: read_config(settings)
+        )
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         config.model_config.model, config.instance_id = str(folder), str(time.time_ns())
         tokenizer.chat_template = template or tokenizer.chat_template
@@ -222,11 +226,8 @@ async def test_the_key_covers_the_weights_and_the_template(rig, tmp_path):
     folder = make_chat_model(tmp_path)
     ours = await identity(rig.folder / "model")
     assert await identity(folder) == ours != await identity(folder, "{{ messages }}")
-    assert (
-        await identity(folder, compression="none")
-        == ours
-        != await identity(folder, compression="int8")
-    )
+    assert await identity(folder, compression="none") == ours
+    assert await identity(folder, compression="int8") != ours
     rewrite_weights(folder, lambda old: old | {"model.norm.weight": -old["model.norm.weight"]})
     seen = [ours, await identity(folder)]
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 198]}')
