@@ -15,6 +15,7 @@ import random
 from collections import Counter
 
 import pytest
+import vllm
 from vllm.config import CUDAGraphMode
 
 from harness.workspace import temporary_workspace
@@ -123,6 +124,8 @@ def work(model, seed, layerwise=False, policy=False, engine_class=Engine, **setu
                 "max_num_batched_tokens": chance.choice([24, 64]),
                 "blocks": chance.choice([30, 30, 100, 400]),
             }
+            if setup.get("async_scheduling") and vllm.__version_tuple__ < (0, 32):
+                options["prefix_match_unit"] = None  # or UCM refuses to start
             engine = engine_class(workspace, model, **options, **setup)
             try:
                 live_one_life(engine, chance, workspace, earlier)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import vllm
 import vllm.envs
 from vllm.config import ParallelConfig, PoolerConfig
 
@@ -51,6 +52,11 @@ CASES = {
     "a hybrid in Ascend's wrapper": ({"model": "window hybrid", **ASCEND}, "UCMConnectorV1"),
     "a window in Ascend's wrapper": ({"model": "window", **ASCEND}, "UCMConnectorV1"),
 }
+if vllm.__version_tuple__ < (0, 32):
+    CASES["states that vLLM files wrongly"] = (
+        {"model": "state hybrid", "prefix_match_unit": 2, "async_scheduling": True},
+        "--no-async-scheduling",
+    )
 
 
 @pytest.mark.parametrize("case", CASES)

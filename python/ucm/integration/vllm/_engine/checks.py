@@ -50,6 +50,18 @@ def check_states(vllm_config: Any, geometry: Geometry) -> None:
             "with its prefix cache off, vLLM keeps no Mamba or gated-delta state for UCM to save: "
             "start it with --enable-prefix-caching"
         )
+    # Its own cache then files a later state under the prompt's end, and UCM would keep the damage.
+    unit = vllm_config.cache_config.prefix_match_unit or geometry.step_tokens
+    if (
+        geometry.has_states
+        and unit < geometry.step_tokens
+        and vllm_config.scheduler_config.async_scheduling
+        and compat.minor_version() == "0.31"
+    ):
+        raise BadInputError(
+            "vLLM 0.31 can restore a wrong recurrent state with --prefix-match-unit: "
+            "upgrade vLLM, remove that flag, or add --no-async-scheduling"
+        )
 
 
 def check_layers(layers: Mapping[str, Any]) -> None:
