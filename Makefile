@@ -16,6 +16,8 @@ ARM64_SYSROOT := build/arm64-sysroot
 PYTHON ?= python3
 # The tests start Python some hundred times, and each would compile the same files.
 unexport PYTHONDONTWRITEBYTECODE
+# No test, benchmark or example may take the role of the machine that it runs on.
+export AWS_EC2_METADATA_DISABLED := true
 
 # $(call build,NAME,CMAKE FLAGS) builds all the C into build/NAME.
 build = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DUCM_DEVELOPER=ON $(2) && \

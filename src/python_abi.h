@@ -106,6 +106,19 @@ UCM_API void ucm_private_bridge_end(struct ucm_bridge *bridge);
 /* After the end and the last answer. The store may outlive this. */
 UCM_API void ucm_private_bridge_free(struct ucm_bridge *bridge);
 
+/* ---- S3's profile and credentials: tier/s3/supplied.h ---- */
+
+/* For the store that opens with this `bridge_id`. The AWS variables outrank it. Text that the
+ * profile lacks is empty. */
+UCM_API int ucm_private_s3_profile_add(const char *bridge_id, const char *region,
+                                       const char *endpoint, const char *ca_bundle);
+/* Until there are keys, requests fail with this message. */
+UCM_API void ucm_private_s3_profile_fail(const char *bridge_id, const char *failure);
+/* Any thread may call, also after the removal. If it fails, the earlier keys stay. */
+UCM_API int ucm_private_s3_profile_set_keys(const char *bridge_id, const char *id,
+                                            const char *secret, const char *token);
+UCM_API void ucm_private_s3_profile_remove(const char *bridge_id);
+
 /* ---- The `ucm` command: inspect/types.h ---- */
 
 /* Only reads the settings, which must outlive it. */

@@ -70,15 +70,10 @@ class S3(Networked):
         return {"s3_url": f"s3://{BUCKET}/{PREFIX}", "s3_endpoint": f"http://127.0.0.1:{port}"}
 
     def environment(self) -> dict[str, str]:
-        """It also blanks what the user has set for their own account."""
-        blank = {name: "" for name in os.environ if name.startswith("AWS_")}
         return {
-            **blank,
             "AWS_ACCESS_KEY_ID": self.key_id,
             "AWS_SECRET_ACCESS_KEY": self.secret,
             "AWS_REGION": REGION,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "AWS_CONFIG_FILE": os.devnull,
         }
 
     def client(self, service: str) -> Any:

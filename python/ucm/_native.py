@@ -398,6 +398,10 @@ bridge_take = _bind(
 bridge_answer = _bind(_instant, "ucm_private_bridge_answer", None, [c_void_p, *_REQUESTS])
 bridge_end = _bind(_instant, "ucm_private_bridge_end", None, [c_void_p])
 bridge_free = _bind(_instant, "ucm_private_bridge_free", None, [c_void_p])
+s3_profile_add = _bind(_instant, "ucm_private_s3_profile_add", c_int, [c_char_p] * 4)
+s3_profile_fail = _bind(_instant, "ucm_private_s3_profile_fail", None, [c_char_p] * 2)
+s3_profile_set_keys = _bind(_instant, "ucm_private_s3_profile_set_keys", c_int, [c_char_p] * 4)
+s3_profile_remove = _bind(_instant, "ucm_private_s3_profile_remove", None, [c_char_p])
 
 _LAYER = [POINTER(SparseModel), POINTER(SparseBatch), c_int]
 sparse_measure = _bind(_instant, "ucm_private_sparse_measure", c_int, _LAYER[:1])

@@ -122,9 +122,10 @@ def test_a_record_that_another_host_stores_first_is_kept(fleet, backend, store, 
     assert (len(relay.seen("PUT")), backend.get(name)) == (1, first)
 
 
-def test_a_server_without_conditional_writes_is_asked_for_one_once(fleet, backend, relay):
+@pytest.mark.parametrize("status", [501, 400])
+def test_a_server_without_conditional_writes_is_asked_for_one_once(fleet, backend, relay, status):
     def refuse_conditions(request):
-        return error(501, "NotImplemented") if "If-None-Match" in request.headers else None
+        return error(status, "NotImplemented") if "If-None-Match" in request.headers else None
 
     relay.answer, prompt = refuse_conditions, Prompt(8)
     prompt.save(fleet.open(**backend.settings_via(relay.port)))

@@ -31,8 +31,8 @@ def relay(backend):
 
 @pytest.fixture
 def aws(backend, tmp_path, monkeypatch):
-    """~/.aws, with no variable set."""
-    for name in backend.environment():
+    """~/.aws, with no variable that leads elsewhere."""
+    for name in (*backend.environment(), "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".aws").mkdir()
@@ -194,6 +194,11 @@ FILES = {
         f"[default]\n{WRONG_KEYS}[kv]\n{KEYS}[kv2]\n{WRONG_KEYS}",
         f"[profile kv]\n{WRONG_KEYS}aws_session_token=x\nregion={{region}}\n[default]\nregion=no",
     ),
+    "appended to": (
+        "kv",
+        f"stray = 1\n[kv]\n{WRONG_KEYS}[profile kv]\n{KEYS}[kv]\nx = 1\nx = 2\n",
+        "[kv]\nregion = '{region}' ; Paris\n",
+    ),
     "all in the config": ("my kv", "", f'[profile "my kv"]\n{KEYS}region = {{region}}\n'),
 }
 
@@ -214,6 +219,21 @@ def test_variables_outrank_files_and_take_no_token_from_them(fleet, backend, tmp
     (tmp_path / "config").write_text(f"[default]\n{WRONG_KEYS}aws_session_token=x\nregion=no\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     assert_round_trips(fleet.open())
+
+
+@pytest.mark.parametrize("keys", ["", KEYS], ids=["keys in variables", "keys in the profile"])
+def test_a_profile_gives_the_server_and_its_authority(
+    fleet, backend, relay, tmp_path, monkeypatch, keys
+):
+    if keys:
+        set_all(monkeypatch, dict.fromkeys(KEY_VARIABLES, ""))
+    endpoint, bundle = f"https://{DOMAIN}:{relay.port}", relay.use_tls(tmp_path, DOMAIN)
+    text = f"[default]\nendpoint_url = {endpoint}\nca_bundle = {bundle}\nregion = {REGION}\n"
+    (tmp_path / "config").write_text(text + keys.format(id=backend.key_id, secret=backend.secret))
+    set_all(monkeypatch, {"AWS_CONFIG_FILE": str(tmp_path / "config"), "AWS_REGION": ""})
+    require_loopback_only()  # without the profile, the server would be Amazon's
+    assert_round_trips(fleet.open(s3_endpoint=None))
+    assert relay.requests != []
 
 
 def test_a_file_that_is_not_utf_8_is_named(fleet, aws):
@@ -283,6 +303,40 @@ def test_a_denial_is_a_miss_only_where_absent_objects_are_denied(fleet, backend,
     assert (Prompt(4).load(may_list) == -errno.EACCES).all()
     assert (Prompt(4).load(may_not) == -errno.ENOENT).all()
     assert_round_trips(may_not)
+
+
+def test_a_reader_that_is_denied_absent_objects_starts_after_the_probe_has_expired(
+    fleet, backend, relay
+):
+    def only_read(request):
+        answer = request.method != "PUT" and request.forward()
+        return answer if answer and answer.status != 404 else error(403, "AccessDenied")
+
+    prompt, relay.answer = Prompt(4), only_read
+    prompt.save(fleet.open())
+    backend.delete("probe")
+    reader = fleet.open(**backend.settings_via(relay.port))
+    assert (prompt.served_by(reader), Prompt(4).hits(reader)) == ({"S3"}, 0)
+
+
+def test_a_writer_that_is_denied_every_read_stops_start_up(fleet, backend, relay):
+    relay.answer = lambda request: request.method != "PUT" and error(403, "AccessDenied")
+    with pytest.raises(StoreError, match=r"403 AccessDenied .* allow s3:GetObject"):
+        fleet.open(**backend.settings_via(relay.port))
+
+
+@pytest.mark.parametrize(("status", "code"), [(400, "ExpiredToken"), (403, "SecurityTokenExpired")])
+def test_an_expired_token_is_named_though_a_lookups_answer_has_no_body(
+    fleet, backend, relay, tmp_path, status, code
+):
+    config, log = fleet.config(**backend.settings_via(relay.port)), tmp_path / "log"
+    with host_program(config, log) as ask:
+        assert ask() == [4, 4]
+        relay.answer = lambda request: "Range" not in request.headers and error(status, code)
+        assert ask()[0] == 0
+    assert f"{code} for the bucket {BUCKET}: the session token has expired" in log.read_text()
+    with pytest.raises(StoreError, match="the session token has expired"):
+        fleet.open(**backend.settings_via(relay.port))
 
 
 def over_tls(relay):

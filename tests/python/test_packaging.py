@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy
 import pytest
 
+from harness import NO_AWS_ACCOUNT
 from tests.packages import ROOT, UV, made_wheel, new_environment, output_of
 
 ROUND_TRIP = """
@@ -81,13 +82,14 @@ def test_the_wheel_carries_what_nvrtc_compiles(wheel):
 
 @pytest.fixture
 def installed(wheel, tmp_path):
-    """Runs a program where there are only the wheel and NumPy: no compiler, and no torch."""
-    bare = {"PATH": "", "HOME": str(tmp_path)}
+    """Runs a program with only the wheel, NumPy and botocore: no compiler, and no torch."""
+    bare = {"PATH": "", "HOME": str(tmp_path), **NO_AWS_ACCOUNT}
     python, site = new_environment(tmp_path / "venv")
     flags = ["--offline", "--no-index", "--no-deps", "--no-build"]
     output_of(UV, "pip", "install", *flags, "--python", python, wheel, env=bare)
-    for part in Path(numpy.__file__).parents[1].glob("numpy*"):
-        os.symlink(part, site / part.name)
+    for name in ("numpy", "botocore", "dateutil", "jmespath", "urllib3"):
+        for part in Path(numpy.__file__).parents[1].glob(f"{name}*"):
+            os.symlink(part, site / part.name)
 
     def run(*program, **environment):
         return output_of(python, "-c", *program, env=bare | environment, cwd=tmp_path)
@@ -104,7 +106,17 @@ def test_the_wheel_installs_offline_with_no_compiler_and_its_processes_share_kv(
         assert int(installed(program, action, **seed)) == sum(range(1024))
 
 
-def test_the_wheel_signs_and_sends_s3_requests_through_the_hosts_libcurl(installed):
+def test_an_ordinary_install_brings_botocore_and_the_extra_brings_mooncake_for_cuda_13(library):
+    (metadata,) = library.parents[1].glob("*.dist-info/METADATA")
+    required = re.findall(r"^Requires-Dist: ([\w-]+)[^;\n]*(.*)", metadata.read_text(), re.M)
+    assert ("botocore", "") in required
+    mooncake = [name for name, marker in required if "mooncake" in marker]
+    assert mooncake == ["mooncake-transfer-engine-cuda13"]
+
+
+def test_the_wheel_signs_and_sends_s3_requests_through_the_hosts_libcurl(installed, tmp_path):
+    profile = tmp_path / "credentials"
+    profile.write_text("[default]\naws_access_key_id = unused\naws_secret_access_key = unused\n")
     with socket.create_server(("127.0.0.1", 0)) as server:
         config = {
             "store_pipeline": "S3",
@@ -114,7 +126,7 @@ def test_the_wheel_signs_and_sends_s3_requests_through_the_hosts_libcurl(install
             "timeout_ms": "1000",
         }
         program = f"from ucm._core import Store; Store({list(config.items())}).close()"
-        installed(program, AWS_ACCESS_KEY_ID="unused", AWS_SECRET_ACCESS_KEY="unused")
+        installed(program, AWS_SHARED_CREDENTIALS_FILE=str(profile))
         server.setblocking(False)
         with server.accept()[0] as connection:
             assert b"AWS4-HMAC-SHA256 Credential=unused/" in connection.recv(65536)

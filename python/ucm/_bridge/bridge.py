@@ -29,6 +29,8 @@ from ucm.logger import init_logger
 
 logger = init_logger(__name__)
 
+_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+
 
 class BridgeThread(threading.Thread):
     """Must never wait for a store, which may be waiting for it."""
@@ -114,8 +116,21 @@ class Bridge:
                 _native.bridge_answer(self._handle, taken, count)
 
 
+def _stages(settings: dict[str, str]) -> list[str]:
+    return [stage.strip().lower() for stage in settings.get("store_pipeline", "").split("|")]
+
+
+def _needs_aws_chain(settings: Sequence[tuple[str, str]]) -> bool:
+    """Keys in variables come first in the chain, and the C library reads those."""
+    if any(os.environ.get(name, "").strip() for name in _KEY_VARIABLES):
+        return False
+    stages = _stages(dict(settings))
+    names_bucket = any("s3://" in value.lower() for _, value in settings)
+    return names_bucket and ("s3" in stages or "ds3fs" in stages)
+
+
 def _backends(settings: dict[str, str]) -> Iterable[Backend]:
-    stages = [stage.strip().lower() for stage in settings.get("store_pipeline", "").split("|")]
+    stages = _stages(settings)
     moves_kv = settings.get("device", "").strip().lower() != "none"
     connects = CHECK_ONLY_KEY not in settings
     if "mooncake" in stages:
@@ -131,5 +146,9 @@ def start_bridges(given: Iterable[tuple[str, str]], cleanup: ExitStack) -> list[
     settings, bridge_id = list(given), uuid.uuid4().hex
     for backend in _backends(dict(settings)):
         cleanup.callback(Bridge(bridge_id, backend).end)
+    if _needs_aws_chain(settings):
+        from ucm._bridge import s3_credentials  # botocore is slow to import
+
+        s3_credentials.supply(bridge_id.encode(), cleanup)
     ours = {*MOONCAKE_KEYS, CHECK_ONLY_KEY}
     return [*(each for each in settings if each[0] not in ours), ("bridge_id", bridge_id)]

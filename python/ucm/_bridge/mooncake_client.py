@@ -19,8 +19,9 @@ from ucm._bridge.settings import MooncakeOptions, endpoints
 from ucm._errors import BadInputError, StoreError
 
 INSTALL = (
-    "install mooncake-transfer-engine or mooncake-transfer-engine-non-cuda, 0.3.13 or later, "
-    "and the system's libibverbs, libnuma and libcurl"
+    "install mooncake-transfer-engine-cuda13, 0.3.13 or later, and the system's libibverbs, "
+    "libnuma and libcurl. For CUDA 12 install mooncake-transfer-engine instead, and without CUDA "
+    "mooncake-transfer-engine-non-cuda"
 )
 _TIMEOUT_SECONDS = 10
 _CLOSING_TIMEOUT_SECONDS = 2

@@ -100,7 +100,7 @@ class BucketLog(Log):
             self._inspection.close()
 
     def _bucket(self) -> Inspection:
-        self._inspection = self._inspection or Inspection(self._settings, bridged=False)
+        self._inspection = self._inspection or Inspection(self._settings)
         return self._inspection
 
     def read(self) -> Erasures:

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
+#include "tier/s3/keyring.h"
 
 #include <stdlib.h>
 
@@ -57,7 +58,7 @@ int ucm_s3_client_open(const struct ucm_config *config, struct ucm_s3_client **o
     client->timeout_ns = (int64_t)ucm_max(config->timeout_ms / 3, 1000) * UCM_MILLISECOND;
 
     struct ucm_s3_profile profile;
-    int rc = ucm_s3_keyring_open(&client->keyring, &profile);
+    int rc = ucm_s3_keyring_open(&client->keyring, config->bridge_id, &profile);
     if (rc == 0)
         rc = ucm_s3_address_parse(&config->s3, &profile, &client->address);
     if (rc < 0 || (rc = ucm_http_load()) < 0) {
@@ -104,9 +105,8 @@ int ucm_s3_client_run(struct ucm_s3_client *client, struct ucm_s3_request *reque
                                  .count = count,
                                  .deadline = deadline,
                                  .timeout_ns = client->timeout_ns};
-    ucm_s3_keyring_get(&client->keyring, &batch.keys);
-    int rc = take_session(client, pool, deadline, &batch.session);
-    if (rc < 0)
+    int rc = ucm_s3_keyring_get(&client->keyring, &batch.keys);
+    if (rc < 0 || (rc = take_session(client, pool, deadline, &batch.session)) < 0)
         return rc;
     rc = ucm_s3_batch_run(&batch);
     pthread_mutex_lock(&client->lock);

@@ -1,6 +1,5 @@
 #include "tier/s3/profile.h"
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/sys.h"
 #include "base/util.h"
@@ -11,7 +10,6 @@
 #include <unistd.h>
 
 #define MAX_FILE_BYTES UCM_MIB
-#define READING_PERIOD UCM_SECOND
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 #define FIELD(member) \
@@ -106,6 +104,11 @@ static int set_key(struct text key, struct text value, struct ucm_s3_profile *pr
     return 0;
 }
 
+int ucm_s3_profile_set(const char *key, const char *value, struct ucm_s3_profile *profile)
+{
+    return set_key(trimmed(key, key + strlen(key)), trimmed(value, value + strlen(value)), profile);
+}
+
 int ucm_s3_profile_parse(const char *text, const char *name, struct ucm_s3_profile *profile)
 {
     if (!strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
@@ -161,14 +164,14 @@ static int read_file(const char *path, const char *name, struct ucm_s3_profile *
 }
 
 /* Keys come as a set: a token from one place does not go with a secret from another. */
-static int read_files(const struct ucm_s3_keyring *keyring, struct ucm_s3_profile *profile)
+int ucm_s3_files_read(const struct ucm_s3_files *files, struct ucm_s3_profile *profile)
 {
     memset(profile, 0, sizeof *profile);
-    int rc = read_file(keyring->config_file, keyring->profile, profile);
+    int rc = read_file(files->config, files->profile, profile);
     struct ucm_s3_keys from_config = profile->keys;
     memset(&profile->keys, 0, sizeof profile->keys);
     if (rc == 0)
-        rc = read_file(keyring->credentials_file, keyring->profile, profile);
+        rc = read_file(files->credentials, files->profile, profile);
     if (!*profile->keys.id)
         profile->keys = from_config;
     return rc;
@@ -182,8 +185,15 @@ static struct text variable(const char *name)
     return trimmed(value, value + strlen(value));
 }
 
-static int read_variables(struct ucm_s3_profile *profile, bool with_keys)
+bool ucm_s3_variables_have_keys(void)
 {
+    return length_of(variable("AWS_ACCESS_KEY_ID")) > 0 ||
+           length_of(variable("AWS_SECRET_ACCESS_KEY")) > 0;
+}
+
+int ucm_s3_variables_read(struct ucm_s3_profile *profile)
+{
+    bool with_keys = ucm_s3_variables_have_keys();
     int rc = 0;
     if (with_keys)
         memset(&profile->keys, 0, sizeof profile->keys);
@@ -204,60 +214,10 @@ static void find_file(const char *name, const char *usual, char *path)
     snprintf(path, PATH_MAX, "%s%s", is_at_home ? home : "", given + is_at_home);
 }
 
-static bool are_whole(const struct ucm_s3_keys *keys)
+void ucm_s3_files_find(struct ucm_s3_files *files)
 {
-    return *keys->id && *keys->secret;
-}
-
-int ucm_s3_keyring_open(struct ucm_s3_keyring *keyring, struct ucm_s3_profile *profile)
-{
-    pthread_mutex_init(&keyring->lock, NULL);
     const char *name = getenv("AWS_PROFILE");
-    snprintf(keyring->profile, sizeof keyring->profile, "%s", name && *name ? name : "default");
-    find_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", keyring->credentials_file);
-    find_file("AWS_CONFIG_FILE", "~/.aws/config", keyring->config_file);
-    keyring->is_from_files = length_of(variable("AWS_ACCESS_KEY_ID")) == 0 &&
-                             length_of(variable("AWS_SECRET_ACCESS_KEY")) == 0;
-
-    /* In a container, HOME is often another user's. */
-    int rc = read_files(keyring, profile);
-    if (rc < 0 && (keyring->is_from_files || !ucm_is_denial(rc)))
-        return rc;
-    if ((rc = read_variables(profile, !keyring->is_from_files)) < 0)
-        return rc;
-    keyring->keys = profile->keys;
-    keyring->read_at = ucm_now();
-    if (are_whole(&profile->keys))
-        return 0;
-    if (!keyring->is_from_files)
-        return UCM_FAIL(EINVAL, "S3: only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is "
-                                "set: set both");
-    return UCM_FAIL(EINVAL,
-                    "S3 has no credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-                    "give both in the profile [%s] of %s. UCM does not use instance metadata, web "
-                    "identity, SSO, role_arn or credential_process",
-                    keyring->profile, keyring->credentials_file);
-}
-
-void ucm_s3_keyring_get(struct ucm_s3_keyring *keyring, struct ucm_s3_keys *keys)
-{
-    pthread_mutex_lock(&keyring->lock);
-    bool is_due = keyring->is_from_files && ucm_now() - keyring->read_at > READING_PERIOD;
-    if (is_due)
-        keyring->read_at = ucm_now();
-    *keys = keyring->keys;
-    pthread_mutex_unlock(&keyring->lock);
-
-    /* A file that is being rewritten may lack them for a moment. */
-    struct ucm_s3_profile profile;
-    if (!is_due || read_files(keyring, &profile) < 0 || !are_whole(&profile.keys))
-        return;
-    pthread_mutex_lock(&keyring->lock);
-    *keys = keyring->keys = profile.keys;
-    pthread_mutex_unlock(&keyring->lock);
-}
-
-void ucm_s3_keyring_close(struct ucm_s3_keyring *keyring)
-{
-    pthread_mutex_destroy(&keyring->lock);
+    snprintf(files->profile, sizeof files->profile, "%s", name && *name ? name : "default");
+    find_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", files->credentials);
+    find_file("AWS_CONFIG_FILE", "~/.aws/config", files->config);
 }

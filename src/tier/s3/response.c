@@ -71,6 +71,18 @@ bool ucm_s3_is_denied(const struct ucm_s3_response *response)
            (has_code(response, "AccessDenied") || has_code(response, ""));
 }
 
+/* Alibaba's OSS gives that code with the status 400. */
+bool ucm_s3_is_not_implemented(const struct ucm_s3_response *response)
+{
+    return response->status == UCM_S3_NOT_IMPLEMENTED || has_code(response, "NotImplemented");
+}
+
+static bool is_expired(const struct ucm_s3_response *response)
+{
+    return has_code(response, "ExpiredToken") || has_code(response, "TokenRefreshRequired") ||
+           has_code(response, "SecurityTokenExpired");
+}
+
 bool ucm_s3_is_worth_retrying(const struct ucm_s3_response *response)
 {
     int status = response->status;
@@ -91,10 +103,15 @@ int ucm_s3_explain(const struct ucm_s3_address *address, const struct ucm_s3_res
         return UCM_FAIL(EIO, "%s", what);
     if (has_code(response, "RequestTimeTooSkewed"))
         return UCM_FAIL(ETIME, "%s: set this host's clock", what);
+    if (is_expired(response))
+        return UCM_FAIL(EACCES,
+                        "%s: the session token has expired. Renew it, or check the service that "
+                        "refreshes it. Keys in variables are renewed only by a restart",
+                        what);
     if (has_code(response, "NoSuchBucket"))
         return UCM_FAIL(EINVAL, "%s: create it, or correct s3_url", what);
     if (*response->region && strcmp(response->region, address->region) != 0 &&
-        (is_redirect || response->status == 400))
+        (is_redirect || response->status == UCM_S3_BAD_REQUEST))
         return UCM_FAIL(EINVAL, "%s, which is not in %s: set s3_region to %s", what,
                         address->region, response->region);
     if (is_redirect)
@@ -109,7 +126,7 @@ int ucm_s3_explain(const struct ucm_s3_address *address, const struct ucm_s3_res
         strstr(response->code, "Token"))
         return UCM_FAIL(EACCES,
                         "%s: check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, "
-                        "or the profile that stands for them",
+                        "or the profile or role that stands for them",
                         what);
     return UCM_FAIL(EINVAL,
                     "%s: check s3_url, s3_endpoint, s3_region, s3_addressing and the credentials",

@@ -7,6 +7,7 @@
 
 enum ucm_s3_status {
     UCM_S3_PARTIAL = 206,
+    UCM_S3_BAD_REQUEST = 400,
     UCM_S3_FORBIDDEN = 403,
     UCM_S3_NOT_FOUND = 404,
     UCM_S3_PRECONDITION_FAILED = 412,
@@ -30,6 +31,7 @@ static inline bool ucm_s3_is_success(const struct ucm_s3_response *response)
 
 /* The server knows the keys and does not let them do this, as far as the response tells. */
 bool ucm_s3_is_denied(const struct ucm_s3_response *response);
+bool ucm_s3_is_not_implemented(const struct ucm_s3_response *response);
 bool ucm_s3_is_worth_retrying(const struct ucm_s3_response *response);
 /* Fails with the cause and the fix of a response that was not wanted. */
 int ucm_s3_explain(const struct ucm_s3_address *address, const struct ucm_s3_response *response);

@@ -58,6 +58,19 @@ static int presence(const struct s3 *s3, const struct ucm_s3_response *response)
     return ucm_s3_is_success(response) ? 0 : ucm_s3_explain(s3->address, response);
 }
 
+/* The response to a HEAD gives no reason for a refusal, so a GET asks for it. */
+static int presence_by_head(const struct s3 *s3, const struct ucm_s3_request *head,
+                            int64_t deadline)
+{
+    int rc = presence(s3, &head->response);
+    if (rc == 0 || rc == -ENOENT)
+        return rc;
+    struct ucm_s3_request get = {.method = UCM_HTTP_GET, .name = {"absent"}};
+    bool is_alike = ucm_s3_client_run(s3->client, &get, 1, deadline) == 0 &&
+                    get.response.status == head->response.status;
+    return ucm_s3_explain(s3->address, is_alike ? &get.response : &head->response);
+}
+
 static int s3_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs, size_t count,
                      bool *found)
 {
@@ -74,10 +87,11 @@ static int s3_lookup(struct ucm_tier *tier, const struct ucm_record_ref *refs, s
             requests[asked++].state = &found[i];
         }
     }
-    int rc = ucm_s3_client_run(s3->client, requests, asked, deadline_of(s3));
+    int64_t deadline = deadline_of(s3);
+    int rc = ucm_s3_client_run(s3->client, requests, asked, deadline);
     for (size_t i = 0; i < asked; i++) {
         *(bool *)requests[i].state = ucm_s3_is_success(&requests[i].response);
-        if (rc == 0 && (rc = presence(s3, &requests[i].response)) == -ENOENT)
+        if (rc == 0 && (rc = presence_by_head(s3, &requests[i], deadline)) == -ENOENT)
             rc = 0;
     }
     free(requests);
@@ -169,7 +183,7 @@ static int put(struct s3 *s3, struct ucm_s3_request *request, bool replace, int6
     request->method = UCM_HTTP_PUT;
     request->only_if_absent = !replace && !atomic_load(&s3->lacks_conditions);
     int rc = ucm_s3_client_run(s3->client, request, 1, deadline);
-    if (rc == 0 && request->only_if_absent && request->response.status == UCM_S3_NOT_IMPLEMENTED) {
+    if (rc == 0 && request->only_if_absent && ucm_s3_is_not_implemented(&request->response)) {
         atomic_store(&s3->lacks_conditions, true);
         request->only_if_absent = false;
         rc = ucm_s3_client_run(s3->client, request, 1, deadline);
@@ -187,7 +201,7 @@ static int s3_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
     struct ucm_s3_request request = request_for(UCM_HTTP_HEAD, &ref->key);
     if (!replace) {
         int rc = ucm_s3_client_run(s3->client, &request, 1, deadline);
-        if (rc < 0 || (rc = presence(s3, &request.response)) != -ENOENT)
+        if (rc < 0 || (rc = presence_by_head(s3, &request, deadline)) != -ENOENT)
             return logged(rc);
     }
     if (tier->read_only)
@@ -230,6 +244,7 @@ static int probe_permissions(struct s3 *s3, int64_t deadline)
     s3->tier.read_only = ucm_s3_is_denied(&request.response);
     if (!s3->tier.read_only)
         logged(rc);
+    bool is_written = rc == 0;
 
     request.method = UCM_HTTP_GET;
     request.only_if_absent = false;
@@ -237,7 +252,13 @@ static int probe_permissions(struct s3 *s3, int64_t deadline)
     if (rc < 0 || ucm_s3_is_success(&request.response) ||
         request.response.status == UCM_S3_NOT_FOUND)
         return rc;
-    return ucm_s3_explain(s3->address, &request.response);
+    /* A lifecycle rule expires the marker too. */
+    if (is_written || !s3->denies_absent || !ucm_s3_is_denied(&request.response))
+        return ucm_s3_explain(s3->address, &request.response);
+    UCM_WARN("S3: cannot tell whether these credentials may read the bucket %s: if nothing hits, "
+             "allow s3:GetObject",
+             s3->address->bucket);
+    return 0;
 }
 
 static int s3_connect(struct ucm_tier *tier, ucm_id *identity)
