@@ -119,6 +119,12 @@ STORE = (
     ),
     Row("cache_directory", "The tmpfs that holds Cache's pool", default="`/dev/shm`"),
     Row(
+        "cache_persist",
+        "Keeps Cache's pool when its last user closes it, so that the next start finds it warm. "
+        "Otherwise it stays only after a kill. `ucm free` removes it",
+        default="`false`",
+    ),
+    Row(
         "cache_stream_number",
         "The number of threads that copy between Cache and the engine, in each direction",
         default="One for each core, up to 8; 12 with a GPU",

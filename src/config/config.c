@@ -303,6 +303,7 @@ static const struct key {
     {"posix_data_trans_concurrency", parse_threads, FIELD(io_threads)},
     {"cache_buffer_capacity_gb", parse_size, FIELD(cache_capacity)},
     {"cache_directory", parse_text, FIELD(cache_directory)},
+    {"cache_persist", parse_flag, FIELD(cache_persist)},
     {"cache_stream_number", parse_threads, FIELD(copy_threads)},
     {"unique_id", parse_text, FIELD(unique_id)},
     {"share_with_group", parse_flag, FIELD(share_with_group)},

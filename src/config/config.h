@@ -70,7 +70,7 @@ struct ucm_config {
     double tenant_quota; /* a share of each tier; 0: none */
     enum ucm_device_kind device;
     unsigned device_id, timeout_ms, copy_threads, io_threads;
-    bool io_direct, share_with_group;
+    bool io_direct, share_with_group, cache_persist;
     cpu_set_t cores;
 };
 

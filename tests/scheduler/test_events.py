@@ -1,21 +1,27 @@
 """KV events, through vLLM's own publisher to a subscriber that keeps a router's index."""
 
+import json
 import os
 from functools import partial
 
 import msgspec
 import pytest
+import yaml
 import zmq
 from vllm.config import KVEventsConfig
 from vllm.v1.request import Request
 
 from harness.server import free_port
+from tests.manifests import DEPLOY, engine_pods, flags_of
 from tests.scheduler.engine import eventually
 from tests.scheduler.models import BLOCK
 from tests.scheduler.script import prompt_of
 from ucm._prefix.scheduler import record_watcher
 
 PROMPT = prompt_of("events", 5 * 16 + BLOCK + 1)
+(POD,) = engine_pods("fleet")
+PUBLISHER = json.loads(flags_of(POD)["--kv-events-config"].replace("$(POD_IP)", "127.0.0.1"))
+LLM_D = yaml.safe_load((DEPLOY / "llm-d.yaml").read_text())["plugins"][0]["parameters"]
 
 
 class Router:
@@ -23,11 +29,12 @@ class Router:
 
     def __init__(self):
         self._socket = zmq.Context.instance().socket(zmq.SUB)
-        self._socket.subscribe(b"")
+        self._socket.subscribe(LLM_D["kvEventsConfig"]["topicFilter"])
         # The publisher connects to an address without a wildcard, so no event can be missed.
         address = f"tcp://127.0.0.1:{free_port()}"
         self._socket.bind(address)
-        self.config = KVEventsConfig(enable_kv_cache_events=True, publisher="zmq", endpoint=address)
+        self.config = KVEventsConfig(**PUBLISHER | {"endpoint": address})
+        self.topics = set()
         self.events, self._prefixes = [], {None: ()}
         self._held = {"GPU": set(), "CPU": set(), "STORAGE": set()}
 
@@ -48,7 +55,9 @@ class Router:
 
     def listen(self, milliseconds=0):
         while self._socket.poll(milliseconds):
-            _, events, *_ = msgspec.msgpack.decode(self._socket.recv_multipart()[2])
+            topic, _, batch = self._socket.recv_multipart()
+            self.topics.add(topic.decode())
+            _, events, *_ = msgspec.msgpack.decode(batch)
             for event in events:
                 self.events.append(event)
                 getattr(self, event["type"])(event)
@@ -129,6 +138,22 @@ def test_each_tier_tells_of_the_prompt_and_the_answer_by_the_engines_hashes(begi
     ours = fields(router.events, "STORAGE", names)
     full = [each for each in router.events if each.get("kv_cache_spec_kind") == "full_attention"]
     assert ours == fields(full, "GPU", names)
+
+
+def test_llm_d_knows_the_pod_and_the_model_and_ranks_cache_above_storage(begin, router):
+    engine = begin()
+    serve(engine, PROMPT)
+    until(engine, lambda: router.tokens("CPU", PROMPT) and router.tokens("STORAGE", PROMPT))
+    (container,) = POD["spec"]["containers"]
+    assert router.topics == {f"kv@127.0.0.1:8000@{container['command'][-1]}"}
+    port = LLM_D["kvEventsConfig"]["podDiscoveryConfig"]["socketPort"]
+    assert PUBLISHER["endpoint"] == f"tcp://*:{port}"
+
+    listed = LLM_D["indexerConfig"]["kvCacheBackendConfigs"]
+    weights = {each["name"]: each["weight"] for each in listed}
+    media = {each["medium"] for each in router.events if each["type"] == "BlockStored"}
+    scores = {medium: weights.get(medium.lower(), 1) for medium in media}
+    assert scores["GPU"] > scores["CPU"] > scores["STORAGE"] > 0
 
 
 def test_a_salt_is_told_as_the_engine_tells_it(begin, router, monkeypatch):

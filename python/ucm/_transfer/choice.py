@@ -58,6 +58,7 @@ def _round_trip(kind: _PathKind, shares: Sequence[Share], settings: Settings) ->
         *only_cache(settings),
         ("unique_id", uuid.uuid4().hex),
         ("cache_directory", directory),
+        ("cache_persist", "false"),
         ("cache_buffer_capacity_gb", f"{capacity}B"),
     ]
     logger.info("testing the %s path through a temporary Cache, on the next line", kind.name)

@@ -76,6 +76,7 @@ struct ucm_pool {
     size_t mapped_bytes, data_offset, extent_bytes;
     uint32_t extents;
     uint64_t min_memory; /* with less available, this member does not grow it */
+    bool persists;       /* this member leaves the file behind, even as the last */
 
     struct ucm_pool_header *header;
     struct ucm_slot *slots;

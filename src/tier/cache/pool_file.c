@@ -365,6 +365,7 @@ int ucm_pool_join(struct ucm_pool *pool, const struct ucm_config *config, const 
     ucm_list_directory(config->cache_directory, sweep_file, &(struct sweep){.our_name = file});
 
     pthread_mutex_init(&pool->thread_lock, NULL);
+    pool->persists = config->cache_persist;
     pool->min_memory = ucm_private_available_memory() / 8;
     int rc = open_and_lock(pool, config->share_with_group);
     if (rc == 0)
@@ -391,7 +392,8 @@ void ucm_pool_leave(struct ucm_pool *pool)
         ucm_pool_release_member(pool, pool->member);
         bool is_dirty = ucm_pool_has_dirty(pool->header);
         ucm_pool_unlock(pool);
-        if (has_join_lock && !is_dirty && !has_other_members(pool->fd) && path_is_still_ours(pool))
+        if (has_join_lock && !is_dirty && !pool->persists && !has_other_members(pool->fd) &&
+            path_is_still_ours(pool))
             UCM_SYS(unlink, pool->path);
     }
     detach(pool);
