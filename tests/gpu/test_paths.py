@@ -188,6 +188,12 @@ def test_the_start_up_round_trip_passes_natively_and_leaves_no_trace(workspace, 
     assert not list(workspace.pools.iterdir())
 
 
+def test_the_round_trips_pool_does_not_persist_with_the_real_one(workspace):
+    persisting = [*settings(workspace), ("cache_persist", "true")]
+    open_path([share_of(LAYOUTS["small pages"]())], persisting).close()
+    assert len(list(workspace.pools.iterdir())) == 1
+
+
 def test_a_native_path_that_garbles_gives_way_to_torch_and_says_so(workspace, monkeypatch, ucm_log):
     right = Pages.addresses
     monkeypatch.setattr(
