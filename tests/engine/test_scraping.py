@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import socket
 import subprocess
 import sys
 import threading
@@ -19,19 +20,19 @@ from tests.manifests import DEPLOY, MANIFESTS, resources_of
 PROMETHEUS = Path(sys.prefix, "prometheus/bin/prometheus")
 
 
-def pods_at(port):
+def pods_at(ports):
     for name in MANIFESTS:
         for deployment in resources_of(name, "Deployment"):
             pod = copy.deepcopy(deployment["spec"]["template"])
             pod["metadata"] |= {"name": f"{name}-{deployment['metadata']['name']}"}
             for each in pod["spec"]["containers"][0].get("ports", ()):
-                each["containerPort"] = port
+                each["containerPort"] = ports[each["containerPort"]]
             yield pod | {"status": {"podIP": "127.0.0.1"}}
 
 
 class _Cluster(BaseHTTPRequestHandler):
     def do_GET(self):
-        pods = {"kind": "PodList", "apiVersion": "v1", "items": [*pods_at(self.server.server_port)]}
+        pods = {"kind": "PodList", "apiVersion": "v1", "items": [*pods_at(self.server.ports)]}
         self.send_response_only(200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -44,6 +45,8 @@ class _Cluster(BaseHTTPRequestHandler):
 def test_the_scrape_config_finds_each_engine_once_and_no_router(tmp_path):
     with contextlib.ExitStack() as cleanup:
         cluster = cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), _Cluster))
+        events = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+        cluster.ports = {8000: cluster.server_port, 5557: events.getsockname()[1]}
         threading.Thread(target=cluster.serve_forever, daemon=True).start()
         cleanup.callback(cluster.shutdown)
         config = yaml.safe_load((DEPLOY / "prometheus.yaml").read_text())
