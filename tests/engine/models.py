@@ -140,6 +140,6 @@ def make_adapter(folder, seed):
         for half, shape in (("A", (8, 256)), ("B", (128, 8)))
     }
     safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
-    config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return str(folder)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
+from ucm._inspection.descriptions import as_json, flatten, pick, short_digest
 from ucm._inspection.lost_hits import PRIVATE, WEIGHTS
 from ucm._inspection.model_notes import OR, Note
 from ucm._prefix.groups import Geometry
@@ -20,36 +21,7 @@ from ucm.integration.vllm._engine.compat import minor_version
 from ucm.integration.vllm._identity import namespaces
 from ucm.integration.vllm._identity.chains import ADAPTER_FIELDS
 
-# Any other text may be a path, an address or a secret, and is noted as a digest.
-_HARMLESS_TEXT = re.compile(r".*(dtype|_type|_impl|layout|method|quantization|hidden_act)")
-_MAX_ENTRIES, _MAX_KEYS, _MAX_DEPTH = 300, 128, 4  # keep a note small, whatever the config
-_NAMES = {"cache_dtype": "KV cache dtype"}
 _EFFECTS = {"pages": "page layout", "groups": "layer groups", "by head": "packing of heads"}
-
-
-def _digest(value: bytes) -> str:
-    return f"#{hashlib.sha256(value).hexdigest()[:8]}"
-
-
-def _entries(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict) and len(value) <= _MAX_KEYS and depth < _MAX_DEPTH:
-        for key, item in value.items():
-            word = key if re.fullmatch(r"\w{1,40}", key, re.ASCII) else _digest(ascii(key).encode())
-            yield from _entries(f"{name}.{word}".lstrip("."), item, depth + 1)
-    elif isinstance(value, int | float):
-        yield name, json.dumps(value)[:40]
-    elif isinstance(value, str) and _HARMLESS_TEXT.fullmatch(name):
-        yield _NAMES.get(name, name), ascii(value.removeprefix("torch."))[1:-1][:40]
-    elif value is not None:
-        yield name, _digest(json.dumps(value).encode())
-
-
-def _flat(field: bytes, prefix: str = "") -> dict[str, str]:
-    facts = json.loads(field)
-    if facts.get("text_config") == facts.get("config"):
-        facts.pop("text_config", None)
-    facts = dict(sorted(facts.items(), key=lambda each: isinstance(each[1], dict)))  # flags first
-    return dict(itertools.islice(_entries(prefix, facts), _MAX_ENTRIES))
 
 
 def _listed(values: Any) -> str:
@@ -76,7 +48,7 @@ def _keying(
     if vllm_config.model_config.multimodal_config:
         keying["trust_media_uuids"] = json.dumps(config.options.trust_media_uuids)
     if lora := vllm_config.lora_config:
-        settings = _flat(namespaces.as_json(namespaces.pick(lora, ADAPTER_FIELDS)))
+        settings = flatten(as_json(pick(lora, ADAPTER_FIELDS)))
         keying |= {name: settings.get(name, "unset") for name in ADAPTER_FIELDS}
     return keying
 
@@ -100,13 +72,13 @@ def describe_engine(
         "attention back end": _listed(re.findall(r"\w+Backend", pages)),
         "attention variant": attention_variant.decode(errors="replace"),
         "decode context parallelism": _listed(kv_config.token_splits(vllm_config)),
-        "KV scales": _digest(fields["scales"]) if has_scales else "",
-        "draft model": _digest(draft) if draft else "",
-        **_flat(fields["cache"]),
-        **_flat(fields["attention"]),
-        **_flat(fields["model"]),
+        "KV scales": short_digest(fields["scales"]) if has_scales else "",
+        "draft model": short_digest(draft) if draft else "",
+        **flatten(fields["cache"]),
+        **flatten(fields["attention"]),
+        **flatten(fields["model"]),
     }
-    effects = {name: _digest(fields[key]) for key, name in _EFFECTS.items()}
+    effects = {name: short_digest(fields[key]) for key, name in _EFFECTS.items()}
     # vLLM copies --dtype into the model's config.
     copies = [name for name in inputs if name.endswith((".dtype", ".torch_dtype"))]
     effects |= {name: inputs.pop(name) for name in copies}
@@ -121,5 +93,5 @@ def describe_engine(
 
 
 def with_weights(note: Note, digest: bytes, options: Options) -> Note:
-    weights = _digest(digest) + " (by weights_id)" * bool(options.weights_id)
+    weights = short_digest(digest) + " (by weights_id)" * bool(options.weights_id)
     return replace(note, inputs={WEIGHTS: weights if digest else PRIVATE, **note.inputs})

@@ -11,6 +11,7 @@ import torch
 
 from ucm._background import after
 from ucm._ids import namespace
+from ucm._inspection.descriptions import as_json, has_length_dependent_rope, pick
 from ucm._prefix.messages import WorkerInfo
 from ucm._settings.config import Options
 from ucm._transfer.pages import KVCaches, tensors_of
@@ -20,7 +21,6 @@ from ucm.logger import init_logger
 
 logger = init_logger(__name__)
 
-_PROVENANCE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 _MODEL_FIELDS = (
     "dtype",
     "quantization",
@@ -48,38 +48,11 @@ _CACHE_FIELDS = (
     "use_kda_recoverssm",
 )
 _ATTENTION_FIELDS = ("use_non_causal", "indexer_kv_dtype")
-# vLLM sizes or chooses these kinds of RoPE by the length that it serves.
-_LENGTH_DEPENDENT_ROPE = ('"longrope"', '"su"', '"dynamic"')
 
 
 class Identity(NamedTuple):
     namespace: bytes
     weights: bytes = b""  # their digest, unless the namespace is private to this run
-
-
-def _plain(value: Any) -> Any:
-    """As JSON that is the same in every process; or else its repr, which at worst misses."""
-    if hasattr(value, "to_dict"):
-        return _plain(value.to_dict())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _plain(vars(value))
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items() if key not in _PROVENANCE}
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if hasattr(value, "tolist"):  # an array's repr leaves values out
-        return _plain(value.tolist())
-    return value if isinstance(value, str | int | float | None) else repr(value)
-
-
-def as_json(value: Any) -> bytes:
-    return json.dumps(_plain(value), sort_keys=True).encode()
-
-
-def pick(config: Any, names: Iterable[str]) -> dict[str, Any]:
-    return {name: getattr(config, name, None) for name in names}
 
 
 def describe_model(model: Any) -> bytes:
@@ -89,7 +62,7 @@ def describe_model(model: Any) -> bytes:
         **pick(model, _MODEL_FIELDS),
         **pick(model.multimodal_config, _MEDIA_FIELDS),
     }
-    if any(kind.encode() in as_json(model.hf_config) for kind in _LENGTH_DEPENDENT_ROPE):
+    if has_length_dependent_rope(model.hf_config):
         facts["max_model_len"] = model.max_model_len
     return as_json(facts)
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from vllm.v1.engine import core
 
-from ucm.integration.vllm._patches.hooks import parameters, run_around
+from ucm._hooks import parameters, run_around
 
 
 class Watcher(Protocol):

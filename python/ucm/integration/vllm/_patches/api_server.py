@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ucm.integration.vllm._patches.hooks import run_before
+from ucm._hooks import run_before
 
 _APP_MODULE = "vllm.entrypoints.launchers.app"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ucm._errors import BadInputError
-from ucm.integration.vllm._patches.hooks import parameters
+from ucm._hooks import parameters
 
 
 @dataclass

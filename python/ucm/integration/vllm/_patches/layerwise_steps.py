@@ -13,7 +13,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from ucm.integration.vllm._patches import step_ends
-from ucm.integration.vllm._patches.hooks import run_around
+from ucm._hooks import run_around
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from ucm.integration.vllm._patches.hooks import run_before
+from ucm._hooks import run_before
 
 _waiting: list[Callable[[Any], None]] = []
 

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from ucm._errors import BadInputError
-from ucm.integration.vllm._patches.hooks import parameters, run_around
+from ucm._hooks import parameters, run_around
 
 # Gets the scheduler, the step and the connector's output, before the scheduler reads that.
 StepCallback = Callable[[Any, Any, Any], None]

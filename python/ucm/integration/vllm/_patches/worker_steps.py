@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ucm._errors import BadInputError
-from ucm.integration.vllm._patches.hooks import parameters, run_around, run_before
+from ucm._hooks import parameters, run_around, run_before
 
 MODULE = "vllm.v1.worker.gpu_worker"  # the CPU's worker is a subclass
 

@@ -12,7 +12,7 @@ from typing import Any
 from ucm._ids import engine_salt, tenant_tag
 from ucm._settings.clients import Clients
 from ucm.integration.vllm._engine.transfer_params import add_options
-from ucm.integration.vllm._patches.hooks import run_around
+from ucm._hooks import run_around
 
 _SOONEST = {"low": 1, "normal": 0, "high": -1}  # of vLLM's priorities; the lower, the sooner
 

@@ -30,7 +30,7 @@ from ucm.integration.vllm._connector import connector_stats
 from ucm.integration.vllm._engine import compat
 from ucm.integration.vllm._engine.transfer_config import ucm_settings
 from ucm.integration.vllm._identity import model_digest, namespaces
-from ucm.integration.vllm._identity.namespaces import as_json, pick
+from ucm._inspection.descriptions import as_json, pick
 from ucm.integration.vllm._serving import drafts
 from ucm.integration.vllm._serving.served_adapters import ServedAdapters
 from ucm.integration.vllm._serving.served_requests import ParsedRequest, parse_request

@@ -1,0 +1,1 @@
+"""UCM as the storage back end of SGLang's hierarchical cache, HiCache."""
