@@ -1,5 +1,5 @@
 .PHONY: demo disaggregation test check bench gpu-check lint format docs lock test-c test-sanitizers \
-        test-fuzz test-python test-backends test-scheduler test-vllm test-engine soak \
+        test-fuzz test-python test-backends test-scheduler test-vllm test-sglang test-engine soak \
         build-packages test-packages fuzz-packages backend-packages c-release c-sanitizers \
         c-arm64 test-arm64 arm64-packages wheel
 
@@ -28,18 +28,20 @@ demo: .venv/ucm-installed
 disaggregation: .venv/ucm-installed .venv/servers-installed
 	$(BIN)/python -m examples.disaggregation
 
-test: check test-backends test-sanitizers test-arm64 test-fuzz test-vllm test-engine
+test: check test-backends test-sanitizers test-arm64 test-fuzz test-vllm test-sglang test-engine
 
 ifeq ($(MAKECMDGOALS),test)
 # Each stage prints when it ends. Tests that have deadlines run one stage at a time.
 MAKEFLAGS += --jobs --output-sync=target
-test-c: | .venv/ucm-installed .venv/servers-installed .venv/nixl-installed $(VLLMS) wheel
+test-c: | .venv/ucm-installed .venv/servers-installed .venv/nixl-installed $(VLLMS) wheel \
+          .venv/sglang/made
 test-python: | test-c
 test-backends: | test-python
 test-sanitizers: | test-backends
 test-arm64: | test-sanitizers
 test-vllm: | test-arm64
-test-engine: | test-vllm lint
+test-sglang: | test-vllm
+test-engine: | test-sglang lint
 # What only computes runs beside them, on the time that they leave.
 SPARE := nice -n 19
 c-sanitizers: | c-release
@@ -55,7 +57,7 @@ check: lint test-c test-python
 wheel: dist/.made
 
 bench: .venv/ucm-installed .venv/peers-installed .venv/servers-installed c-release \
-    .venv/vllm/0.36.0/made
+    .venv/vllm/0.36.0/made .venv/sglang/made .venv/nixl-installed
 	$(BIN)/python -m bench.main $(BENCH_FLAGS)
 
 soak: .venv/ucm-installed
@@ -126,6 +128,9 @@ test-scheduler: .venv/ucm-installed $(VLLMS)
 test-vllm: .venv/ucm-installed .venv/nixl-installed $(VLLMS) wheel
 	$(call run,$(call on,$(VERSION),tests/scheduler) \
 	    $(call on,$(lastword $(VERSION)),$(ON_NEWEST_VLLM)) $(call on,$(VERSION),$(ON_EACH_VLLM)))
+
+test-sglang: .venv/ucm-installed .venv/sglang/made
+	scripts/loopback-only .venv/sglang/bin/python -m pytest -n 2 --dist loadfile tests/sglang
 
 # Two files at a time, as an engine spends most of its life starting, on one core. The longest go
 # first, so that neither core idles at the end.
@@ -209,6 +214,10 @@ fuzz-packages: build-packages
                    .venv/tools-installed
 	scripts/make-vllm-environment $(@D) $* --compile-bytecode
 	cd $(@D)/lib/*/site-packages && echo "import site; site.addsitedir('$$(cat base.pth)')" >ucm.pth
+	touch $@
+
+.venv/sglang/made: scripts/make-sglang-environment requirements/sglang.txt .venv/tools-installed
+	scripts/make-sglang-environment
 	touch $@
 
 .venv/ucm-installed: .venv/tools-installed $(LIBRARY_SOURCES)

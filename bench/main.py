@@ -24,6 +24,7 @@ from bench.store import (
     lossy_error,
     remote_tiers,
     scale,
+    sglang_files,
     trace_replay,
 )
 from bench.store.kv_buffer import SHAPES
@@ -48,6 +49,7 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "load": files.measure_loads,
     "direct": files.measure_direct_loads,
     "pipeline": files.measure_pipeline,
+    "sglang": sglang_files.measure,
     "compression": compression.measure,
     "lossy": lossy_error.measure,
     "lookup": files.measure_lookups,

@@ -20,13 +20,19 @@ def __getattr__(name: str) -> Callable[..., NoReturn]:
 
 
 def _backup(
-    src_ptrs: Sequence[Any], dst_ptrs: Sequence[Any], src_indices: Any, dst_indices: Any, page_size: int
+    src_ptrs: Sequence[Any],
+    dst_ptrs: Sequence[Any],
+    src_indices: Any,
+    dst_indices: Any,
+    page_size: int,
 ) -> None:
     """A host buffer is [page, layer, token, ...], and has an equal share of the device's layers."""
     layers = len(src_ptrs) // len(dst_ptrs)
     for number, layer in enumerate(src_ptrs):
         host = dst_ptrs[number // layers]
-        host[dst_indices // page_size, number % layers, dst_indices % page_size] = layer[src_indices]
+        host[dst_indices // page_size, number % layers, dst_indices % page_size] = layer[
+            src_indices
+        ]
 
 
 def _restore(
@@ -41,7 +47,15 @@ def _restore(
         layer[dst_indices] = host[src_indices // page_size, layer_id, src_indices % page_size]
 
 
+def _unpinned(make: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *given, pin_memory=False, **options: make(*given, **options)
+
+
 def register() -> None:
+    torch: Any = importlib.import_module("torch")
+    torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
     def module(name: str) -> dict[str, Any]:
         return vars(importlib.import_module(f"sglang.srt.mem_cache.pool_host.{name}"))
 

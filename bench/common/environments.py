@@ -18,6 +18,7 @@ OURS = Path(sys.prefix)
 PEERS = ROOT / ".venv/peers"
 UPSTREAM = ROOT / ".venv/peers-upstream"
 NEWEST_VLLM = ROOT / ".venv/vllm/0.36.0"  # of scripts/make-vllm-environment
+SGLANG = ROOT / ".venv/sglang"
 
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "LMCACHE_TRACK_USAGE": "false", "VLLM_NO_USAGE_STATS": "1"}
 _TIMEOUT_SECONDS = 180

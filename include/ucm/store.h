@@ -110,7 +110,8 @@ struct ucm_batch {
     size_t count;
     uint64_t position; /* of ids[0] in its chain, in blocks */
     /* When the chain was used, by CLOCK_REALTIME; 0 is now, as is a time over 10 s ahead. Give
-     * every batch of a request the same time, so that its tail is evicted before its head. */
+     * every batch of a request the same time, so that its tail is evicted before its head. A load
+     * or dump with 0 takes the time of the recent lookup that it seems to follow. */
     uint64_t used_at_ns;
 
     /* The rest is for loads and dumps. */

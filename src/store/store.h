@@ -71,6 +71,7 @@ struct ucm_store {
     struct ucm_lower lowers[UCM_MAX_TIERS];
     size_t lower_count;
     struct ucm_history history; /* Cache's, or else this handle's own */
+    _Atomic int64_t next_rank;  /* after the last dump that was joined to a request */
     struct ucm_thread_pool *thread_pools[UCM_THREAD_POOLS];
     struct ucm_scratch scratch;
     struct ucm_write_throttle write_throttle;

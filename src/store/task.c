@@ -142,7 +142,14 @@ static int take_batch(struct ucm_task *task, const struct ucm_batch *given)
     cut_into_spans(task);
     struct ucm_chain chain = {task->refs, task->span_count, task->layout->part_count,
                               (int64_t)batch->used_at_ns};
-    ucm_count_uses(task->store, &chain, counting_for(task, batch->used_at_ns == given->used_at_ns));
+    enum ucm_counting counting = counting_for(task, batch->used_at_ns == given->used_at_ns);
+    bool is_dump = task->kind == UCM_TASK_DUMP;
+    if (given->used_at_ns == 0 && ucm_moves_bytes(task->kind) &&
+        ucm_join_request(task->store, &chain, is_dump)) {
+        batch->used_at_ns = (uint64_t)chain.used_at_ns;
+        counting = is_dump ? UCM_COUNT_ALL : UCM_COUNT_NONE;
+    }
+    ucm_count_uses(task->store, &chain, counting);
     return 0;
 }
 

@@ -206,6 +206,7 @@ static void a_system_prompt_does_not_shorten_the_lease(void **state)
             uint64_t words[] = {name * UINT64_C(0x9E3779B97F4A7C15),
                                 name * UINT64_C(0xBF58476D1CE4E5B9)};
             memcpy(&refs[i].key, words, sizeof words);
+            refs[i].rank = ucm_rank((1 + turn) * UCM_SECOND, i);
         }
         struct ucm_chain chain = {refs, BLOCKS, 1, (1 + turn) * UCM_SECOND};
         uint32_t tick = ucm_history_use(&history, &chain, UCM_COUNT_ALL, 1);

@@ -147,6 +147,39 @@ static void no_record_outlives_the_one_before_it(void **state)
     ucm_store_close(store);
 }
 
+/* As upstream's V1 interface is called: with no times or positions, and a few blocks at a time. */
+static void a_chain_that_arrives_in_several_calls_is_evicted_tail_first(void **state)
+{
+    (void)state;
+    for (size_t looked_up = 2; looked_up <= BLOCKS; looked_up += BLOCKS - 2) {
+        ucm_store *scheduler = open_small("Cache", "none"), *worker = open_small("Cache", "host");
+        unsigned partly_kept = 0;
+        for (unsigned chain = 0; chain < 40; chain++) {
+            struct engine *engine = make_chain(100 * (unsigned)looked_up + chain);
+            assert_int_equal(run(ucm_lookup_prefix, scheduler, blocks_of(engine, 0, looked_up)), 0);
+            for (size_t first = 0; first < BLOCKS; first += 2) {
+                struct ucm_batch batch = blocks_of(engine, first, 2);
+                batch.position = 0;
+                assert_int_equal(run(ucm_dump, worker, batch), 0);
+            }
+            free_engine(engine);
+            for (unsigned earlier = 0; earlier < chain; earlier++) {
+                engine = make_chain(100 * (unsigned)looked_up + earlier);
+                struct ucm_batch batch = all_of(engine);
+                batch.used_at_ns = UCM_SECOND; /* so long ago that it is no use */
+                assert_int_equal(run(ucm_lookup, scheduler, batch), 0);
+                for (size_t block = 1; block < BLOCKS; block++)
+                    assert_true(results[block] < 0 || results[block - 1] >= 0);
+                partly_kept += results[0] >= 0 && results[BLOCKS - 1] < 0;
+                free_engine(engine);
+            }
+        }
+        assert_true(partly_kept > 10);
+        ucm_store_close(scheduler);
+        ucm_store_close(worker);
+    }
+}
+
 static struct ucm_history make_history(uint32_t sets, int filling)
 {
     struct ucm_history history = {aligned_alloc(64, ucm_history_bytes(sets)), sets};
@@ -158,7 +191,7 @@ static struct ucm_history make_history(uint32_t sets, int filling)
 static unsigned level_after(const struct ucm_history *history, uint8_t name, int64_t used_at_ns,
                             enum ucm_counting counting)
 {
-    struct ucm_record_ref ref = {0};
+    struct ucm_record_ref ref = {.rank = used_at_ns};
     memset(&ref.key, name, sizeof ref.key);
     ucm_history_use(history, &(struct ucm_chain){&ref, 1, 1, used_at_ns}, counting, 1);
     return ref.level;
@@ -226,6 +259,7 @@ int main(void)
         TEST(a_record_that_another_handle_stores_again_gets_its_bonus_on_disk),
         TEST(there_is_no_bonus_where_chains_that_were_used_twice_never_return),
         TEST(no_record_outlives_the_one_before_it),
+        TEST(a_chain_that_arrives_in_several_calls_is_evicted_tail_first),
         TEST(a_request_is_one_use_however_often_it_asks),
         TEST(uses_count_again_after_the_clock_has_stepped_back),
         TEST(a_full_history_forgets_the_key_that_was_unused_for_longest),

@@ -129,17 +129,18 @@ def make_vision_model(folder):
     )
 
 
-def make_adapter(folder, seed):
+def make_adapter(folder, seed, modules=("v_proj",)):
     """A LoRA adapter that changes every layer's values."""
     torch.manual_seed(seed)
     weights = {
-        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{half}.weight": (
+        f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{half}.weight": (
             torch.randn(shape) * 0.1
         )
         for layer in range(4)
-        for half, shape in (("A", (8, 256)), ("B", (128, 8)))
+        for module in modules
+        for half, shape in (("A", (8, 256)), ("B", (256 if module == "q_proj" else 128, 8)))
     }
     safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": modules}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return str(folder)

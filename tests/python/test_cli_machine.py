@@ -204,6 +204,10 @@ def test_serve_passes_all_but_its_config_on_unchanged(workspace, executed):
         (["--config", "file"], "ucm_connector_config: {timeout_ms: x}", "timeout_ms is 'x'"),
         (["--config", "absent"], "", "cannot read"),
         (["--config"], "", "needs a file"),
+        (["--engine", "tgi"], "", "give vllm or sglang"),
+        (["--engine=sglang"], "", "SGLang is not installed"),
+        (["--engine=sglang", "--hicache-storage-backend=file"], "", "remove --hicache-storage-b"),
+        (["--engine=sglang", "--config=file"], "ucm_serving: {}", "only with vLLM"),
     ],
 )
 def test_serve_refuses_before_vllm_starts(tmp_path, monkeypatch, executed, flags, content, message):
@@ -212,6 +216,42 @@ def test_serve_refuses_before_vllm_starts(tmp_path, monkeypatch, executed, flags
     outcome = ucm("serve", "model", *flags)
     assert (outcome.code, executed) == (2, [])
     assert message in outcome.err
+
+
+@pytest.fixture
+def sglang_of(tmp_path, monkeypatch):
+    def install(version):
+        (info := tmp_path / f"sglang-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: sglang\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("flags", "added"), [([], 1), (["--page-size=32"], 0), (["--config", "sglang.yaml"], 0)]
+)
+def test_serve_gives_sglang_a_page_size_only_if_it_has_none(
+    tmp_path, monkeypatch, executed, sglang_of, flags, added
+):
+    sglang_of("1.0.1")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sglang.yaml").write_text("page-size: 32\n")
+    assert ucm("serve", "model", "--engine", "sglang", *flags).code == 0
+    assert executed[0][2 : 4 + len(flags)] == ["serve", "model", *flags]
+    assert executed[0].count("--page-size") == added
+
+
+@pytest.mark.parametrize(
+    ("version", "status"), [("0.5.23", "problem"), ("1.0.9", "ok"), ("1.1.0", "warning")]
+)
+def test_doctor_judges_sglang_by_its_metadata(workspace, monkeypatch, sglang_of, version, status):
+    sglang_of(version)
+    monkeypatch.setenv("SGLANG_PLUGINS", "other")
+    monkeypatch.setattr("ucm._cli.checks._vllm_version", lambda: None)
+    checks = checks_of(ucm("doctor", "--config", write_config(workspace), "--json"))
+    assert (checks["SGLang"]["status"], checks["Plug-in, SGLang"]["status"]) == (status, "problem")
+    assert "vLLM" not in checks
 
 
 def test_documents_are_read_as_people_save_them(tmp_path):

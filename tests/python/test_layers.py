@@ -17,7 +17,7 @@ LAYERS = """
     integration  integration/vllm/_engine  integration/vllm/_patches  integration/vllm/_identity
     integration/vllm/_sparse  integration/vllm/_sparse/blend  integration/vllm/_connector
     integration/vllm/_serving  serving  serving/_http  integration/vllm  integration/vllm/patch
-    _cli  _cli/commands  __main__.py
+    integration/sglang  _cli  _cli/commands  __main__.py
 """.split()  # noqa: SIM905
 MAY_IMPORT_VLLM = ("integration/vllm/*", "serving/_handler.py", "serving/_generation.py")
 
@@ -62,8 +62,9 @@ def test_imports_point_down_and_make_no_cycle():
     graphlib.TopologicalSorter(uses).prepare()
 
 
-def test_few_modules_know_vllm_and_none_the_repositorys_own_tools():
+def test_few_modules_know_an_engine_and_none_the_repositorys_own_tools():
     for file, used in imports_by_file().items():
         packages = {each.partition(".")[0] for each in used}
         assert "vllm" not in packages or any(fnmatch(file, each) for each in MAY_IMPORT_VLLM), file
+        assert "sglang" not in packages or fnmatch(file, "integration/sglang/*"), file
         assert packages.isdisjoint({"tests", "harness", "bench", "examples"}), file

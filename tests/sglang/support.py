@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,12 @@ FLAGS = """
     --disable-overlap-schedule --sleep-on-idle --hicache-io-backend direct
     --hicache-mem-layout page_first_direct --hicache-storage-prefetch-policy wait_complete
 """.split()  # noqa: SIM905
+MODELS = Path(find_spec("sglang").origin).parent / "srt/models"
 ENVIRONMENT = {
+    # Importing them all is a third of a start.
+    "SGLANG_DISABLED_MODEL_ARCHS": ",".join(
+        {each.stem for each in MODELS.glob("*.py")} - {"llama", "mellum", "deepseek_v2"}
+    ),
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",

@@ -24,7 +24,9 @@ def test_a_window_hybrid_hits_in_two_ranks_that_only_stage_pages(workspace):
         layer_types=["sliding_attention", "full_attention"] * 2,
         mlp_layer_types=["dense"] * 4,
     )
-    with serve(workspace, model, "--tp-size", 2, "--hicache-host-memory-mode", "buffer_only") as server:
+    with serve(
+        workspace, model, "--tp-size", 2, "--hicache-host-memory-mode", "buffer_only"
+    ) as server:
         cold = server.ask(prompt_of(1))
         assert_answer(server.ask_anew(prompt_of(1)), cold, PAGES * PAGE)
         eventually(lambda: len(workspace.records()) >= 2 * (PAGES + 128 // PAGE))

@@ -15,6 +15,7 @@ from tests.sglang.support import PAGE, UCM_SERVE, assert_answer, eventually, pro
 
 PAGES = 1000 // PAGE
 HIT = PAGES * PAGE
+MODULES = ("q_proj", "v_proj")  # SGLang ignores an adapter of the values alone
 KEPT = prompt_of("kept over restarts")
 
 
@@ -23,7 +24,7 @@ def store():
     with temporary_workspace() as workspace:
         make_model(workspace.root / "model")
         (workspace.root / "adapter").mkdir()
-        make_adapter(workspace.root / "adapter", seed=1)
+        make_adapter(workspace.root / "adapter", 1, MODULES)
         (workspace.root / "ucm.json").write_text(json.dumps(workspace.settings()))
         yield workspace
 
@@ -78,19 +79,29 @@ class TestAfterARestart:
         copy = shutil.copytree(store.root / "adapter", store.root / "copy")
         server.post("/load_lora_adapter", {"lora_name": "copy", "lora_path": str(copy)})
         assert_answer(server.ask_anew(KEPT, lora_path="copy"), first_run["tuned"], HIT)
+        server.post("/unload_lora_adapter", {"lora_name": "copy"})
+        make_adapter(copy, 2, MODULES)
+        server.post("/load_lora_adapter", {"lora_name": "copy", "lora_path": str(copy)})
+        save(server, store, KEPT, lora_path="copy")
 
     def test_an_erased_tenant_is_gone_and_another_is_not(self, server, store):
         prompt = prompt_of("tenants")
         _, erased = save(server, store, prompt, cache_salt="acme")
         cold, _ = save(server, store, prompt, cache_salt="globex")
         assert_answer(server.ask_anew(prompt, cache_salt="acme"), cold, HIT)
-        assert ucm("purge", "--config", store.root / "ucm.json", "--cache-salt", "acme", "--yes").code == 0
+        assert (
+            ucm("purge", "--config", store.root / "ucm.json", "--cache-salt", "acme", "--yes").code
+            == 0
+        )
         assert erased.isdisjoint(store.records())
         assert_answer(server.ask_anew(prompt, cache_salt="globex"), cold, HIT)
         assert_answer(server.ask_anew(prompt, cache_salt="acme"), cold, 0)
 
     def test_stat_names_the_model(self, server, store):
-        assert str(store.root / "model") in ucm("stat", "--config", store.root / "ucm.json", "--json").out
+        assert (
+            str(store.root / "model")
+            in ucm("stat", "--config", store.root / "ucm.json", "--json").out
+        )
 
     def test_nothing_is_cached_once_the_weights_are_replaced(self, server, store):
         other = rewrite_weights(make_model(store.root / "other"), doubled_values)
@@ -118,7 +129,13 @@ def test_other_weights_under_the_same_name_miss_with_upstreams_flags(store, firs
         "kv_connector_extra_config": store.settings()["ucm_connectors"][0],
     }
     launch = [sys.executable, "-m", "sglang.launch_server", "--model-path", store.root / "model"]
-    flags = ["--page-size", PAGE, "--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"]
+    flags = [
+        "--page-size",
+        PAGE,
+        "--enable-hierarchical-cache",
+        "--hicache-storage-backend",
+        "dynamic",
+    ]
     flags += ["--hicache-storage-backend-extra-config", json.dumps(backend)]
     with serving([*launch, *flags], store) as server:
         cold, _ = save(server, store, KEPT)

@@ -54,7 +54,11 @@ def short_digest(value: bytes) -> str:
 def _entries(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict) and len(value) <= _MAX_KEYS and depth < _MAX_DEPTH:
         for key, item in value.items():
-            word = key if re.fullmatch(r"\w{1,40}", key, re.ASCII) else short_digest(ascii(key).encode())
+            word = (
+                key
+                if re.fullmatch(r"\w{1,40}", key, re.ASCII)
+                else short_digest(ascii(key).encode())
+            )
             yield from _entries(f"{name}.{word}".lstrip("."), item, depth + 1)
     elif isinstance(value, int | float):
         yield name, json.dumps(value)[:40]
@@ -70,5 +74,3 @@ def flatten(field: bytes, prefix: str = "") -> dict[str, str]:
         facts.pop("text_config", None)
     facts = dict(sorted(facts.items(), key=lambda each: isinstance(each[1], dict)))  # flags first
     return dict(itertools.islice(_entries(prefix, facts), _MAX_ENTRIES))
-
-

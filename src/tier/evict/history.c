@@ -63,6 +63,7 @@ union marks {
         uint32_t sizes : UCM_MAX_TIERS *UCM_LEASE_SIZES; /* that admitted it, of each tier */
         uint32_t class : 5, chance : 8, is_late : 1;
         uint32_t is_pending : 1; /* between the two passes over a chain */
+        uint32_t is_request : 1; /* not a dump on its own */
     };
     uint32_t word;
 };
@@ -94,6 +95,7 @@ static union marks count_use(struct walk *walk, unsigned before, unsigned uses, 
         ucm_bonus_count(&memory->reuse.returns[old.class]);
     union marks marks = {.word = 0};
     marks.is_pending = true;
+    marks.is_request = walk->counting == UCM_COUNT_ALL;
     for (size_t tier = 0; tier < walk->tiers; tier++) {
         struct ucm_lease_request *request = &walk->requests[tier];
         ucm_bonus_count(&memory->bonuses[tier].uses[level_of(uses)]);
@@ -110,13 +112,14 @@ static union marks count_use(struct walk *walk, unsigned before, unsigned uses, 
 }
 
 /* Returns the record's uses, which are `least` or more. */
-static unsigned visit(struct walk *walk, const ucm_id *key, unsigned least)
+static unsigned visit(struct walk *walk, const struct ucm_record_ref *ref, unsigned least)
 {
+    const ucm_id *key = &ref->key;
     struct ucm_history_set *set = set_of(walk->history, key);
     uint64_t entry;
     size_t way = find_way(set, tag_of(key), walk->tick, &entry);
     unsigned before = uses_in(entry);
-    int64_t last_use = before ? atomic_load(&set->used_at_ns[way]) : 0;
+    int64_t last_use = before ? atomic_load(&set->ranks[way]) + (walk->used_at_ns - ref->rank) : 0;
     bool is_later = walk->used_at_ns > last_use || last_use > walk->latest_ns;
     bool counts = before == 0 ? walk->counting != UCM_COUNT_NONE
                               : walk->counting == UCM_COUNT_ALL && is_later;
@@ -130,7 +133,7 @@ static unsigned visit(struct walk *walk, const ucm_id *key, unsigned least)
     marks = count_use(walk, before, uses, walk->tick - (uint32_t)entry, last_use, marks);
     atomic_store_explicit(&set->entries[way], make_entry(tag_of(key), uses, walk->tick++),
                           memory_order_relaxed);
-    atomic_store_explicit(&set->used_at_ns[way], walk->used_at_ns, memory_order_relaxed);
+    atomic_store_explicit(&set->ranks[way], ref->rank, memory_order_relaxed);
     atomic_store_explicit(&set->marks[way], marks.word, memory_order_relaxed);
     return uses;
 }
@@ -191,7 +194,7 @@ uint32_t ucm_history_use(const struct ucm_history *history, const struct ucm_cha
             struct ucm_record_ref *ref = &chain->refs[record * chain->parts + part];
             if (record >= LOOK_AHEAD)
                 prefetch(set_of(history, &(ref - LOOK_AHEAD * chain->parts)->key));
-            uses = visit(&walk, &ref->key, uses);
+            uses = visit(&walk, ref, uses);
             ref->level = level_of(uses);
         }
     }
@@ -209,6 +212,15 @@ static union marks marks_of(const struct ucm_history *history, const ucm_id *key
 {
     _Atomic uint32_t *word = find_marks(history, key);
     return (union marks){.word = word ? atomic_load(word) : 0};
+}
+
+int64_t ucm_history_requested_rank(const struct ucm_history *history, const ucm_id *key)
+{
+    struct ucm_history_set *set = set_of(history, key);
+    uint64_t entry;
+    size_t way = find_way(set, tag_of(key), 0, &entry);
+    union marks marks = {.word = entry ? atomic_load(&set->marks[way]) : 0};
+    return marks.is_request ? atomic_load(&set->ranks[way]) : 0;
 }
 
 uint8_t ucm_history_chance(const struct ucm_history *history, const ucm_id *key)

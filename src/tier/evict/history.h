@@ -17,7 +17,7 @@
 
 struct ucm_history_set {
     _Atomic uint64_t entries[UCM_HISTORY_WAYS];
-    _Atomic int64_t used_at_ns[UCM_HISTORY_WAYS];
+    _Atomic int64_t ranks[UCM_HISTORY_WAYS];
     _Atomic uint32_t marks[UCM_HISTORY_WAYS];
 };
 
@@ -63,6 +63,8 @@ struct ucm_chain {
  * a record behind it has. Returns the tick. */
 uint32_t ucm_history_use(const struct ucm_history *history, const struct ucm_chain *chain,
                          enum ucm_counting counting, size_t tiers);
+/* The rank of a record's last use, if UCM_COUNT_ALL counted that; or else 0. */
+int64_t ucm_history_requested_rank(const struct ucm_history *history, const ucm_id *key);
 /* The chance in 255ths that a record is used again, as of its last use. */
 uint8_t ucm_history_chance(const struct ucm_history *history, const ucm_id *key);
 /* The lease in a tier that this record has to respect, if it is new there. */

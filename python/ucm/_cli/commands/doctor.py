@@ -9,7 +9,7 @@ _STYLES = {"ok": "", "warning": "yellow", "problem": "red"}
 
 
 def doctor(config: options.Config = None, as_json: options.Json = False) -> None:
-    """Check vLLM, this machine and each tier, and name each fix."""
+    """Check the engine, this machine and each tier, and name each fix."""
     from ucm._cli.checks import Status, run_checks
 
     with progress("Checking", None):

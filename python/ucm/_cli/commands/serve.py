@@ -3,7 +3,6 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -12,7 +11,7 @@ from typer.core import TyperCommand
 
 from ucm._cli import options
 from ucm._cli.local_server import VLLM, require_vllm, ucm_flags
-from ucm._cli.terminal import CommandError, Exit
+from ucm._cli.terminal import CommandError
 
 if TYPE_CHECKING:
     from ucm._settings.config import ConnectorConfig
@@ -40,15 +39,16 @@ def _sglang(
 ) -> list[str]:
     from ucm._settings.config_file import read_config_file
     from ucm.integration.sglang._config import KEY, check_features
+    from ucm.integration.sglang._versions import check_version
     from ucm.integration.sglang.plugin import BACKEND
 
     check_features(config)
-    if not find_spec("sglang"):
-        advice = f"run `{sys.executable} -m pip install sglang`"
-        raise CommandError(f"SGLang is not installed: {advice}", Exit.UNREACHED)
+    check_version()
     files = [file for flag, file in itertools.pairwise(theirs) if flag == "--config"]
     filed = [f"--{key}" for file in files for key in read_config_file(file, "--config")]
-    has_page_size = any(each.startswith(("--page-size", "--page_size")) for each in (*theirs, *filed))
+    has_page_size = any(
+        each.startswith(("--page-size", "--page_size")) for each in (*theirs, *filed)
+    )
     return [
         *(sys.executable, "-c", "from sglang.cli.main import main; main()", "serve", *theirs),
         *(() if has_page_size else ("--page-size", str(_SGLANG_PAGE_TOKENS))),

@@ -47,7 +47,9 @@ class Tenants:
         """None if it is unknown, or if SGLang may still hold KV from before its erasure."""
         with self._lock:
             root = self._roots.get(first_key)
-            return root.tenant if root and root.since_ns > self._erased.get(root.tenant, 0) else None
+            return (
+                root.tenant if root and root.since_ns > self._erased.get(root.tenant, 0) else None
+            )
 
 
 class UseTimes:

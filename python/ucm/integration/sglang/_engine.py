@@ -26,14 +26,13 @@ from ucm.integration.sglang._identity import (
     Identity,
     adapter_digest,
     identify,
-    minor_version,
     weights_digest,
 )
+from ucm.integration.sglang._versions import TESTED_VERSION, minor_version
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
 
-_TESTED_VERSION = "1.0"
 _ADAPTER_MARK = "|ucm-adapter "
 
 
@@ -143,8 +142,8 @@ def _identify(engine: Engine, runners: list[Any], started_ns: int) -> None:
 
 def start(scheduler: Any, extra_config: Mapping[str, Any], load_model: Callable[[], None]) -> None:
     global _running
-    if minor_version() != _TESTED_VERSION:
-        logger.warning("UCM is tested with SGLang %s, not %s", _TESTED_VERSION, minor_version())
+    if minor_version() != TESTED_VERSION:
+        logger.warning("UCM is tested with SGLang %s, not %s", TESTED_VERSION, minor_version())
     engine, started_ns = Engine(config_from(extra_config)), time.time_ns()
     for warning in engine.config.warnings:
         logger.warning("%s", warning)

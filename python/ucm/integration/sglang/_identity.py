@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +26,7 @@ from ucm._weights.file_digests import ModelFile, UnknownContentError, digest_fil
 from ucm._weights.model_files import draft_files, model_files
 from ucm._weights.repos import Repo
 from ucm._weights.source import ModelSource
+from ucm.integration.sglang._versions import minor_version
 
 _FLAGS = """
     kv_cache_dtype indexer_kv_cache_dtype qsa_indexer_dtype model_impl modelopt_quant
@@ -45,10 +45,6 @@ _OTHER_SOURCES = ("kt_weight_path", "modelopt_checkpoint_restore_path", "engram_
 class Identity(NamedTuple):
     namespace: bytes
     note: Note
-
-
-def minor_version() -> str:
-    return ".".join(metadata.version("sglang").split(".")[:2])
 
 
 def _source(runner: Any) -> ModelSource:

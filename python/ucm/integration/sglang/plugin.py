@@ -1,7 +1,9 @@
-"""SGLang runs `register` in each of its processes. A server that does not name UCM is left alone."""
+"""SGLang runs `register` in each of its processes. A server that names no UCM is left alone."""
 
 from collections.abc import Callable
 from typing import Any
+
+from ucm.integration.sglang._versions import check_version
 
 BACKEND = {
     "backend_name": "unifiedcache",
@@ -10,19 +12,20 @@ BACKEND = {
 }
 
 
-def _load_model(original: Callable[[Any], None], scheduler: Any) -> None:
-    from sglang.srt.runtime_context import get_memory
-
-    if get_memory().hicache_storage_backend != "dynamic":
-        return original(scheduler)
-
+def _extra_config(flags: Any) -> dict[str, Any]:
+    if getattr(flags, "hicache_storage_backend", None) != "dynamic":
+        return {}
     from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 
-    flag = get_memory().hicache_storage_backend_extra_config
-    extra_config = HybridCacheController.parse_storage_backend_extra_config(flag)[0]
+    flag = flags.hicache_storage_backend_extra_config
+    return dict(HybridCacheController.parse_storage_backend_extra_config(flag)[0])
+
+
+def _load_model(original: Callable[[Any], None], scheduler: Any) -> None:
+    extra_config = _extra_config(scheduler.server_args)
     if extra_config.get("module_path") != BACKEND["module_path"]:
         return original(scheduler)
-
+    check_version()
     from ucm.integration.sglang._engine import start
 
     return start(scheduler, extra_config, lambda: original(scheduler))

@@ -43,7 +43,16 @@ T = TypeVar("T")
 
 _KV = str(PoolName.KV)
 _SMALL_PAGE_TOKENS = 16
-_POOL_FIELDS = ("layout", "dtype", "page_size", "start_layer", "end_layer", "storage_format_tag")
+_RANK_FIELDS = ("pp_rank", "pp_size", "attn_cp_rank", "attn_cp_size", "dcp_rank", "dcp_size")
+_POOL_FIELDS = (
+    "layout",
+    "dtype",
+    "page_size",
+    "start_layer",
+    "end_layer",
+    "head_group_num",
+    "storage_format_tag",
+)
 
 
 class _Pool(NamedTuple):
@@ -137,7 +146,7 @@ class UnifiedCacheStore(HiCacheStorage):
             "pool": [name, type(host_pool).__qualname__, pages.format],
             "stored as": ranks.model_name.rpartition("dtype_")[2],
             **pick(host_pool, _POOL_FIELDS),
-            **pick(ranks, (*share, "pp_rank", "pp_size", "attn_cp_rank", "attn_cp_size")),
+            **pick(ranks, (*share, *_RANK_FIELDS)),
         }
         mask = namespace({"engine": identity.namespace if identity else b"", "": as_json(facts)})
         self._pools[name] = _Pool(pages, np.frombuffer(mask, np.uint8))
@@ -223,7 +232,11 @@ class UnifiedCacheStore(HiCacheStorage):
         self, keys: list[str], pool_transfers: list[Any] | None = None, extra_info: Any = None
     ) -> Any:
         miss, prefix = PoolTransferResult(0, {}, []), _prefix(extra_info)
-        return _or_else(miss, lambda: self._exists(keys, pool_transfers or (), prefix)) if keys else miss
+        return (
+            _or_else(miss, lambda: self._exists(keys, pool_transfers or (), prefix))
+            if keys
+            else miss
+        )
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         return int(self.batch_exists_v2(keys, None, extra_info).kv_hit_pages)

@@ -1,10 +1,8 @@
 """All that decides which records an engine can hit, in words for its note."""
 
-import hashlib
-import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
 from typing import Any

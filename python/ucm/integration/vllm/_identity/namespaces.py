@@ -1,9 +1,7 @@
 """The digest of all that shapes KV other than the request. It holds no name, path or TP size."""
 
-import dataclasses
-import json
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 

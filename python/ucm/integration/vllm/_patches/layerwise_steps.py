@@ -12,8 +12,8 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from ucm.integration.vllm._patches import step_ends
 from ucm._hooks import run_around
+from ucm.integration.vllm._patches import step_ends
 
 
 @dataclass(frozen=True)

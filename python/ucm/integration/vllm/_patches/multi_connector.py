@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
 
-from ucm.integration.vllm._engine import compat
 from ucm._hooks import run_around
+from ucm.integration.vllm._engine import compat
 
 _MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector"
 # They answer `do_remote_decode` too, and vLLM ends the engine if two connectors give the same key.

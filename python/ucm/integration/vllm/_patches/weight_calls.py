@@ -9,9 +9,9 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 
 from ucm._errors import BadInputError
+from ucm._hooks import run_around, run_before
 from ucm._weights import fingerprints
 from ucm._weights.updates import WeightUpdates
-from ucm._hooks import run_around, run_before
 
 EPOCH_CALL = "ucm_weights_epoch"  # an API server may call any method of the engine core by name
 

@@ -9,10 +9,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from ucm._hooks import run_around
 from ucm._ids import engine_salt, tenant_tag
 from ucm._settings.clients import Clients
 from ucm.integration.vllm._engine.transfer_params import add_options
-from ucm._hooks import run_around
 
 _SOONEST = {"low": 1, "normal": 0, "high": -1}  # of vLLM's priorities; the lower, the sooner
 

@@ -19,6 +19,7 @@ from ucm import _native
 from ucm._background import after
 from ucm._errors import BadInputError
 from ucm._ids import namespace
+from ucm._inspection.descriptions import as_json, pick
 from ucm._metrics import registry
 from ucm._rate_limit import warn_limited
 from ucm._settings.config import FILE_KEY, read_config
@@ -30,7 +31,6 @@ from ucm.integration.vllm._connector import connector_stats
 from ucm.integration.vllm._engine import compat
 from ucm.integration.vllm._engine.transfer_config import ucm_settings
 from ucm.integration.vllm._identity import model_digest, namespaces
-from ucm._inspection.descriptions import as_json, pick
 from ucm.integration.vllm._serving import drafts
 from ucm.integration.vllm._serving.served_adapters import ServedAdapters
 from ucm.integration.vllm._serving.served_requests import ParsedRequest, parse_request

@@ -4,8 +4,8 @@ import asyncio
 import secrets
 from typing import Any
 
-from ucm._rate_limit import warn_limited
 from ucm._hooks import run_around
+from ucm._rate_limit import warn_limited
 from ucm.integration.vllm._patches.weight_calls import EPOCH_CALL
 from ucm.logger import init_logger
 
