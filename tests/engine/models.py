@@ -72,8 +72,8 @@ _KINDS = {
 }
 
 
-def make_kind(folder, kind):
-    return make_model(folder, **_KINDS[kind])
+def make_kind(folder, kind, **changes):
+    return make_model(folder, **_KINDS[kind] | changes)
 
 
 def rewrite_weights(folder, change):

@@ -19,6 +19,7 @@ FLAGS = """
     --context-length 2048 --max-running-requests 4 --skip-tokenizer-init --skip-server-warmup
     --disable-overlap-schedule --sleep-on-idle --hicache-io-backend direct
     --hicache-mem-layout page_first_direct --hicache-storage-prefetch-policy wait_complete
+    --admin-api-key admin --disable-custom-all-reduce
 """.split()  # noqa: SIM905
 MODELS = Path(find_spec("sglang").origin).parent / "srt/models"
 ENVIRONMENT = {
@@ -27,6 +28,8 @@ ENVIRONMENT = {
         {each.stem for each in MODELS.glob("*.py")} - {"llama", "mellum", "deepseek_v2"}
     ),
     "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # it wants a NUMA node for each rank, but binds none here
+    "SGLANG_NCCL_SO_PATH": "none",
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -86,6 +89,7 @@ def serving(command, workspace, **environment):
     """Removes the server's pool afterwards, so the next start has only files."""
     environment = {**os.environ, **ENVIRONMENT, **environment}
     server = Server("SGLang", [*map(str, command), *FLAGS], workspace.root / "log", environment)
+    server._headers["Authorization"] = "Bearer admin"
     try:
         yield server.wait_until_serving()
     finally:

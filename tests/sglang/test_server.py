@@ -57,12 +57,13 @@ def first_run(store):
     return {"base": base, "tuned": tuned, "damaged": (cold, in_order)}
 
 
-class TestAfterARestart:
-    @pytest.fixture(scope="class")
-    def server(self, store, first_run):
-        with serving(command(store), store) as server:
-            yield server
+@pytest.fixture(scope="class")
+def server(store, first_run):
+    with serving(command(store), store) as server:
+        yield server
 
+
+class TestAfterARestart:
     def test_a_prompt_hits_the_disk(self, server, first_run):
         assert_answer(server.ask_anew(KEPT), first_run["base"], HIT)
         eventually(lambda: server.metric("hit_tokens", 'tier="Posix"') == HIT)

@@ -84,8 +84,9 @@ def _refuse_other_connector(engine: str, key: str, where: str = "") -> None:
     for flag, shortest in _ENGINES[engine].own_flags.items():
         if flag.startswith(name) and name.startswith(shortest):
             raise CommandError(
-                f"`ucm serve` sets {_ENGINES[engine].what_ucm_sets} itself: remove --{flag}{where}, "
-                f"and give UCM's settings with --config FILE; or else run `{engine} serve`"
+                f"`ucm serve` sets {_ENGINES[engine].what_ucm_sets} itself: remove "
+                f"--{flag}{where}, and give UCM's settings with --config FILE; or else run "
+                f"`{engine} serve`"
             )
 
 

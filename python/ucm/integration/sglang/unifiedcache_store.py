@@ -160,9 +160,11 @@ class UnifiedCacheStore(HiCacheStorage):
             lookup.cancel()
         return lookup.results(), is_late
 
-    def _exists(self, keys: list[str], transfers: Sequence[Any], prefix: list[str]) -> Any:
-        earlier = self._times.find(keys[-1])  # SGLang asks again while a request waits
-        used_at_ns, hits = self._times.note(keys, earlier), len(keys)
+    def _exists(self, keys: list[str], transfers: Sequence[Any], info: Any) -> Any:
+        request = (getattr(info, "extra_info", None) or {}).get("request_id")
+        query, prefix = f"{request} {keys[-1]}", _prefix(info)
+        earlier = self._times.find(query)  # SGLang asks again while a request waits
+        used_at_ns, hits = self._times.note([*keys, query], earlier), len(keys)
         if not self._engine.identity:
             self._stats.miss("unusable", len(keys) * (not earlier))
             return PoolTransferResult(0, {}, [])
@@ -231,12 +233,8 @@ class UnifiedCacheStore(HiCacheStorage):
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: list[Any] | None = None, extra_info: Any = None
     ) -> Any:
-        miss, prefix = PoolTransferResult(0, {}, []), _prefix(extra_info)
-        return (
-            _or_else(miss, lambda: self._exists(keys, pool_transfers or (), prefix))
-            if keys
-            else miss
-        )
+        miss, transfers = PoolTransferResult(0, {}, []), pool_transfers or ()
+        return _or_else(miss, lambda: self._exists(keys, transfers, extra_info)) if keys else miss
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         return int(self.batch_exists_v2(keys, None, extra_info).kv_hit_pages)
