@@ -64,3 +64,7 @@ def register() -> None:
         module(name).update(
             transfer_kv_all_layer_direct_lf_pf=_backup, transfer_kv_per_layer_direct_pf_lf=_restore
         )
+
+    # torch_native has only the absorbed form of MLA, but SGLang would give it the other.
+    mla = importlib.import_module("sglang.srt.models.deepseek_common.attention_backend_handler")
+    mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)

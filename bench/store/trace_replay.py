@@ -3,21 +3,26 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from bench.common.figures import Figure, markdown_table
 from ucm._cli.simulation import distinct_blocks, duration_days, max_hits, replay, replay_directory
-from ucm._cli.trace import TraceError, read_trace
+from ucm._cli.trace import Request, TraceError, read_trace
+from ucm._core import Layout, Store
 from ucm._metrics import registry
 from ucm._metrics.catalogue import Kind
+from ucm.store._views.view import View
+from ucm.store.pipeline.connector import UcmPipelineStore
 
 _PERCENTS = (1, 2, 5, 10, 25, 50, 100)
 _ESTIMATED_AT_PERCENT = 4
 _FACTORS = ("0.5", "1", "2", "4")
 _DIRECTORY_AT_PERCENT = 2
 _SHARE_OF_WRITES = 0.25
+_V1_BLOCKS, _V1_AT_PERCENT = 4, 2
 # Percentages of hits for the two public traces, by the start of the file's name. All but the first
 # three for agents are half a point under those of 0.2.0.
 _LEAST_HITS = {
@@ -45,12 +50,8 @@ def _hits_figure(name: str, percent: float, least: float | None, detail: str = "
     return Figure(name, f"{percent:.2f}%", "", f">= {least}", percent >= least, detail)
 
 
-def measure(
-    trace: Path, percents: Sequence[int] = _PERCENTS, *, wall_clock: bool = False
-) -> list[Figure]:
+def measure(trace: Path, percents: Sequence[int] = _PERCENTS) -> list[Figure]:
     requests = read_trace(trace)
-    if wall_clock:
-        requests = [replace(each, milliseconds=None) for each in requests]
     references = sum(len(request.blocks) for request in requests)
     distinct = distinct_blocks(requests)
     figures = []
@@ -65,10 +66,41 @@ def measure(
             figures.append(
                 Figure(name, f"{hits / lru:.2f}", "", ">= 1.7", hits >= 1.7 * lru, detail)
             )
-        if not wall_clock and (least := _LEAST_HITS.get(_name(trace), {}).get(percent)):
+        if least := _LEAST_HITS.get(_name(trace), {}).get(percent):
             name = f"Hits, {_name(trace)} at {percent}% capacity"
             figures.append(_hits_figure(name, 100 * hits / references, least))
     return figures
+
+
+def _hits_in_small_calls(store: Store, requests: Sequence[Request], _: Callable[[], None]) -> int:
+    v1, hits = UcmPipelineStore._over(View(store, Layout([[64]]), "host"), {}), 0
+    page = np.zeros(64, np.uint8)
+
+    def calls(ids: list[bytes]) -> list[list[bytes]]:
+        return [ids[at : at + _V1_BLOCKS] for at in range(0, len(ids), _V1_BLOCKS)]
+
+    for request in requests:
+        ids, found = [block.to_bytes(16, "little") for block in request.blocks], 0
+        for call in calls(ids):
+            found += (more := v1.lookup_on_prefix(call) + 1)
+            if more < len(call):
+                break
+        for move, part in ((v1.load_data, ids[:found]), (v1.dump_data, ids[found:])):
+            for call in calls(part):
+                v1.wait(move(call, [0] * len(call), [[page.ctypes.data]] * len(call)))
+        hits += found
+    return hits
+
+
+def measure_v1(trace: Path) -> list[Figure]:
+    """V1 takes no times, so the trace passes as fast as it can."""
+    requests = read_trace(trace)
+    references = sum(len(request.blocks) for request in requests)
+    records = max(distinct_blocks(requests) * _V1_AT_PERCENT // 100, 1)
+    point = replay(requests, records, run=_hits_in_small_calls)
+    name = f"Hits through V1, {_V1_BLOCKS} blocks a call, {_name(trace)} at {_V1_AT_PERCENT}%"
+    lru = round(100 * point.lru_hits / references, 2)
+    return [_hits_figure(name, 100 * point.hits / references, lru, "the target is LRU's")]
 
 
 def measure_directory(trace: Path) -> list[Figure]:
@@ -121,7 +153,7 @@ def _estimate(factor: str) -> float:
 
 
 def measure_all(trace: Path) -> list[Figure]:
-    return measure(trace) + measure_estimate(trace) + measure_directory(trace)
+    return measure(trace) + measure_v1(trace) + measure_estimate(trace) + measure_directory(trace)
 
 
 def main() -> None:
@@ -136,13 +168,10 @@ def main() -> None:
         metavar="N",
         help="capacities, as shares of the trace's distinct blocks",
     )
-    parser.add_argument(
-        "--wall-clock", action="store_true", help="give the store no times, as the V1 API does"
-    )
     arguments = parser.parse_args()
     os.environ.setdefault("UC_LOGGER_LEVEL", "warning")
     try:
-        figures = measure(arguments.trace, arguments.percent, wall_clock=arguments.wall_clock)
+        figures = measure(arguments.trace, arguments.percent)
     except TraceError as error:
         sys.exit(str(error))
     print(markdown_table(figures))

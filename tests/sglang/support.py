@@ -93,5 +93,6 @@ def serving(command, workspace, **environment):
     try:
         yield server.wait_until_serving()
     finally:
+        print(server.log()[-6000:])  # pytest shows it if the test fails
         server.kill()
         workspace.remove_pool()

@@ -34,7 +34,7 @@ def test_a_window_hybrid_hits_in_two_ranks_that_only_stage_pages(workspace):
 
 def test_latent_kv_is_stored_once_for_two_ranks(workspace):
     yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024}
-    model = make_kind(workspace.root / "model", "latent", rope_scaling=yarn)  # as a CPU needs
+    model = make_kind(workspace.root / "model", "latent", rope_scaling=yarn, moe_layer_freq=1)
     with serve(workspace, model, "--tp-size", 2) as server:
         cold = server.ask(prompt_of(1))
         assert_answer(server.ask_anew(prompt_of(1)), cold, PAGES * PAGE)

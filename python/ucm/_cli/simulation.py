@@ -131,12 +131,13 @@ def replay(
     records: int,
     advance: Callable[[], None] = lambda: None,
     quota: float = 1,
+    run: Callable[[Store, Sequence[Request], Callable[[], None]], int] = _hits,
 ) -> Point:
     """Through a Cache of about this many records. LRU gets exactly as many as that has."""
     with temporary_workspace() as workspace:
         budget, capacity = _fit_cache(workspace, Layout([[_BLOCK_BYTES]]), records)
         with closing(_open_cache(workspace, budget, quota)) as store:
-            hits = _hits(store, requests, advance)
+            hits = run(store, requests, advance)
     return Point(capacity, hits, lru_hits(requests, capacity))
 
 
