@@ -31,15 +31,30 @@ if(UCM_FUZZ)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto SSL)
 find_package(SQLite3 3.31 REQUIRED)
 
 # The tests link these objects directly, to reach what the shared library hides.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 add_library(ucm_objects OBJECT ${sources})
 target_include_directories(ucm_objects PUBLIC include src)
-target_link_libraries(ucm_objects PUBLIC Threads::Threads OpenSSL::Crypto SQLite::SQLite3
-                                         ${CMAKE_DL_LIBS})
+target_link_libraries(ucm_objects PUBLIC Threads::Threads OpenSSL::Crypto OpenSSL::SSL
+                                         SQLite::SQLite3 ${CMAKE_DL_LIBS})
+
+# Linked in where there is an archive, so that no host needs it. It cannot be opened at run time as
+# libcurl is: its soname and its structs differ between distributions.
+find_path(HIREDIS_INCLUDE_DIR hiredis/hiredis.h)
+find_library(HIREDIS_LIBRARY NAMES libhiredis.a hiredis)
+if(HIREDIS_INCLUDE_DIR AND HIREDIS_LIBRARY)
+  target_compile_definitions(ucm_objects PUBLIC UCM_HAS_HIREDIS=1)
+  target_include_directories(ucm_objects SYSTEM PUBLIC ${HIREDIS_INCLUDE_DIR})
+  target_link_libraries(ucm_objects PUBLIC ${HIREDIS_LIBRARY})
+  target_link_options(ucm_objects PUBLIC LINKER:--exclude-libs,libhiredis.a)
+else()
+  target_compile_definitions(ucm_objects PUBLIC UCM_HAS_HIREDIS=0)
+  message(STATUS "Building without the tier Valkey, which needs libhiredis-dev")
+endif()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set_source_files_properties(src/base/kernels_simd.c PROPERTIES COMPILE_OPTIONS -march=armv8-a+crc)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -147,7 +147,8 @@ c-arm64: arm64-packages $(ARM64_SYSROOT)
 	    -DCMAKE_SYSROOT=$(CURDIR)/$(ARM64_SYSROOT))
 
 $(ARM64_SYSROOT): scripts/make-arm64-sysroot | build-packages
-	scripts/make-arm64-sysroot $@ libssl-dev libsqlite3-dev libcurl4-openssl-dev libcmocka-dev
+	scripts/make-arm64-sysroot $@ libssl-dev libsqlite3-dev libcurl4-openssl-dev libcmocka-dev \
+	    libhiredis-dev
 
 dist/.made: scripts/make-wheel $(LIBRARY_SOURCES) README.md \
             $(shell find python -type f -not -name '*.pyc') | .venv/bin/uv build-packages
@@ -163,7 +164,7 @@ lock: .venv/tools-installed
 
 build-packages:
 	@scripts/system-packages build-essential cmake ninja-build libssl-dev libsqlite3-dev \
-	    libnuma1 libcurl4-openssl-dev ca-certificates python3-venv python3-dev
+	    libnuma1 libcurl4-openssl-dev libhiredis-dev ca-certificates python3-venv python3-dev
 
 test-packages: build-packages
 	@scripts/system-packages libcmocka-dev clang-format clang-tidy pkg-config git
@@ -196,6 +197,7 @@ fuzz-packages: build-packages
                          | backend-packages
 	$(BIN)/uv pip install --quiet --python $(BIN)/python -r requirements/servers.txt
 	scripts/install-program .venv/s3 minio-server 2025.01.20.14.49.07
+	scripts/install-program .venv/valkey valkey-server 9.1.0
 	scripts/install-program .venv/prometheus prometheus 2.34.0
 	touch $@
 

@@ -54,6 +54,7 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "hash": hashing.measure,
     "hash-media": hashing.measure_media,
     "s3": lambda options: remote_tiers.measure("S3", options),
+    "valkey": lambda options: remote_tiers.measure("Valkey", options),
     "mooncake": lambda options: remote_tiers.measure("Mooncake", options),
     "trace": _replay,
     "flood": _flood,

@@ -5,7 +5,7 @@ ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${VLLM_IMAGE} AS build
 RUN apt-get update && \
     apt-get install -y --no-install-recommends build-essential libssl-dev libsqlite3-dev \
-        libcurl4-openssl-dev
+        libcurl4-openssl-dev libhiredis-dev
 COPY . /source
 RUN python3 -m pip wheel --no-deps --wheel-dir /wheels /source
 

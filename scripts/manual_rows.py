@@ -13,7 +13,7 @@ STORE = (
     Row(
         "store_pipeline",
         "The [tiers](tiers.md) from top to bottom, joined by `|`: `Cache` (only first), "
-        "`Posix`, `NFS`, `DS3FS`, `S3`, `Mooncake`, `Empty` (only last), or [your "
+        "`Posix`, `NFS`, `DS3FS`, `S3`, `Valkey`, `Mooncake`, `Empty` (only last), or [your "
         "own](../guides/custom-tier.md). A pipeline has at most four tiers, and each only once",
         default="`Cache|Posix`",
     ),
@@ -51,6 +51,12 @@ STORE = (
         default="As for `NFS`",
     ),
     Row("s3_url s3_endpoint s3_region s3_addressing", "See [S3](tiers.md#s3)", default=""),
+    Row(
+        "valkey_url valkey_prefix valkey_username valkey_password_file valkey_ca_file "
+        "valkey_cert_file valkey_key_file",
+        "See [Valkey](tiers.md#valkey)",
+        default="",
+    ),
     Row(
         "master_server_address metadata_server local_hostname protocol device_name "
         "global_segment_size global_segment_size_gb local_buffer_size local_buffer_size_gb "

@@ -130,11 +130,13 @@ UCM_API int ucm_private_inspection_erase(struct ucm_inspection *inspection, size
 /* Sets the budget of a directory that is there, and evicts down to it. */
 UCM_API int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t index,
                                           uint64_t budget);
-/* As tier/s3/notes.h, for the pipeline's bucket. It need not have been reached. */
-UCM_API int ucm_private_inspection_get(struct ucm_inspection *inspection, const char *name,
-                                       char *content, size_t room);
-UCM_API int ucm_private_inspection_put(struct ucm_inspection *inspection, const char *name,
-                                       const char *content, size_t bytes);
+/* Fails unless each of Valkey's primaries answers, and evicts. */
+UCM_API int ucm_private_inspection_check_valkey(struct ucm_inspection *inspection);
+/* As tier/s3/notes.h, for a tier that is S3 or Valkey. It need not have been reached. */
+UCM_API int ucm_private_inspection_get(struct ucm_inspection *inspection, size_t index,
+                                       const char *name, char *content, size_t room);
+UCM_API int ucm_private_inspection_put(struct ucm_inspection *inspection, size_t index,
+                                       const char *name, const char *content, size_t bytes);
 UCM_API void ucm_private_inspection_close(struct ucm_inspection *inspection);
 /* Whether other hosts may change the directory. If so, drops what this host has cached of the file.
  */

@@ -28,6 +28,8 @@ from ucm._core import Blocks, Layout, Memory, Store
 from ucm._settings.store import native_settings
 
 _MAX_BYTES = 384 << 20
+_LEAST_SPEED = {"Valkey": 0.9}  # of its own client's; 0.8 for the others
+_MOST_ROUND_TRIPS = {"Valkey": 2}
 _LOOKUP_BLOCKS = 1000
 _ROUND_TRIP_SECONDS = 0.2  # far above the time that the server and the relay compute for
 
@@ -103,7 +105,8 @@ def _transfers(backend: Networked, shape: Shape, options: Options) -> Iterator[F
                     "its client": trials[best],
                 }
                 samples = interleave(compared, options.rounds)
-                yield speed_figure(name, samples, least=0.8, size=shape.size, note=best)
+                least = _LEAST_SPEED.get(backend.tier, 0.8)
+                yield speed_figure(name, samples, least=least, size=shape.size, note=best)
 
 
 def _lookup(backend: Networked, record_blocks: int, rounds: int) -> Figure:
@@ -124,9 +127,12 @@ def _lookup(backend: Networked, record_blocks: int, rounds: int) -> Figure:
     ):
         trial = functools.partial(_seconds, functools.partial(look_up, store))
         seconds = statistics.median(interleave({UCM: trial}, rounds)[UCM])
+    round_trips, most = seconds / _ROUND_TRIP_SECONDS, _MOST_ROUND_TRIPS.get(backend.tier)
     return Figure(
         f"Round trips to look up 1,000 blocks in {backend.tier}, {record_blocks} to a record",
-        f"{seconds / _ROUND_TRIP_SECONDS:.1f}",
+        f"{round_trips:.1f}",
+        target=f"<= {most}" if most else "",
+        met=round_trips <= most if most else None,
         detail=f"{seconds * 1000:.0f} ms, at {_ROUND_TRIP_SECONDS * 1000:.0f} ms each, n={rounds}",
     )
 

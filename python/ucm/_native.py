@@ -470,8 +470,13 @@ inspection_step = _bind(_blocking, "ucm_private_inspection_step", None, [c_void_
 inspection_erase = _bind(
     _blocking, "ucm_private_inspection_erase", c_int, [c_void_p, c_size_t, c_bool]
 )
-inspection_get = _bind(_blocking, "ucm_private_inspection_get", c_int, [c_void_p, c_char_p, *_TEXT])
-inspection_put = _bind(_blocking, "ucm_private_inspection_put", c_int, [c_void_p, c_char_p, *_TEXT])
+inspection_check_valkey = _bind(_blocking, "ucm_private_inspection_check_valkey", c_int, [c_void_p])
+inspection_get = _bind(
+    _blocking, "ucm_private_inspection_get", c_int, [c_void_p, c_size_t, c_char_p, *_TEXT]
+)
+inspection_put = _bind(
+    _blocking, "ucm_private_inspection_put", c_int, [c_void_p, c_size_t, c_char_p, *_TEXT]
+)
 inspection_resize = _bind(
     _blocking, "ucm_private_inspection_resize", c_int, [c_void_p, c_size_t, c_uint64]
 )

@@ -14,8 +14,8 @@
 #define MAX_TIMEOUT_MS 86400000
 #define MAX_AGE_SECONDS (3650 * 86400)
 
-static const char *const tier_names[] = {"Posix", "NFS",   "DS3FS",   "Cache",
-                                         "S3",    "Empty", "Mooncake"};
+static const char *const tier_names[] = {"Posix", "NFS",    "DS3FS", "Cache",
+                                         "S3",    "Valkey", "Empty", "Mooncake"};
 static const char *const device_names[] = {"host", "cuda", "none"};
 
 const char *ucm_tier_kind_name(enum ucm_tier_kind kind)
@@ -294,6 +294,13 @@ static const struct key {
     {"s3_endpoint", parse_text, FIELD(s3.endpoint)},
     {"s3_region", parse_text, FIELD(s3.region)},
     {"s3_addressing", parse_addressing, FIELD(s3.addressing)},
+    {"valkey_url", parse_text, FIELD(valkey.url)},
+    {"valkey_prefix", parse_text, FIELD(valkey.prefix)},
+    {"valkey_username", parse_text, FIELD(valkey.username)},
+    {"valkey_password_file", parse_text, FIELD(valkey.password_file)},
+    {"valkey_ca_file", parse_text, FIELD(valkey.ca_file)},
+    {"valkey_cert_file", parse_text, FIELD(valkey.cert_file)},
+    {"valkey_key_file", parse_text, FIELD(valkey.key_file)},
     {"tier_directory", parse_text, FIELD(tier_directory)},
     {"compression", parse_compression, FIELD(compression)},
     {"encryption_key_file", parse_text, FIELD(encryption_key_file)},
@@ -338,6 +345,8 @@ static int apply(const struct ucm_setting *setting, struct ucm_config *config)
     const char *expected = strnlen(setting->value, MAX_VALUE_BYTES + 1) > MAX_VALUE_BYTES
                                ? "3072 bytes at most"
                                : key->parse(setting->value, (char *)config + key->offset);
+    if (expected && ucm_is_key_of("valkey", key->name)) /* it may have a password */
+        return UCM_FAIL(EINVAL, "%s is empty or too long: give %s", key->name, expected);
     if (expected)
         return UCM_FAIL(EINVAL, "%s is '%.200s': give %s", key->name, setting->value, expected);
     return 0;
@@ -375,6 +384,12 @@ static int take_s3_url(struct ucm_config *config, const char *key,
     return 0;
 }
 
+static bool keeps_below(const struct ucm_pipeline *pipeline)
+{
+    return pipeline->stages[pipeline->count - 1].kind != UCM_TIER_CACHE &&
+           !has_tier(pipeline, UCM_TIER_EMPTY);
+}
+
 /* Upstream's guides also call DS3FS an S3 store. */
 static int assign_bucket(struct ucm_config *config)
 {
@@ -391,12 +406,19 @@ static int assign_bucket(struct ucm_config *config)
     for (size_t i = 0; i < pipeline->count && is_unclaimed && !has_directory; i++)
         if (pipeline->stages[i].kind == UCM_TIER_DS3FS)
             pipeline->stages[i] = (struct ucm_stage){UCM_TIER_S3, "S3"};
-    bool keeps_below = pipeline->stages[pipeline->count - 1].kind != UCM_TIER_CACHE &&
-                       !has_tier(pipeline, UCM_TIER_EMPTY);
-    if (*config->s3.url && keeps_below && !has_tier(pipeline, UCM_TIER_S3))
+    if (*config->s3.url && keeps_below(pipeline) && !has_tier(pipeline, UCM_TIER_S3))
         return UCM_FAIL(
             EINVAL, "%s names a bucket, but no tier takes it: give S3 a place in store_pipeline",
             url_key);
+    return 0;
+}
+
+static int check_valkey_has_a_place(const struct ucm_config *config)
+{
+    if (*config->valkey.url && keeps_below(&config->pipeline) &&
+        !has_tier(&config->pipeline, UCM_TIER_VALKEY))
+        return UCM_FAIL(EINVAL, "valkey_url names a server, but no tier takes it: give Valkey a "
+                                "place in store_pipeline");
     return 0;
 }
 
@@ -457,6 +479,7 @@ int ucm_config_parse(const struct ucm_setting *settings, size_t count, struct uc
         .setting_count = count,
         .disks = {{.capacity = UCM_DERIVED}, {.capacity = UCM_DERIVED}, {.capacity = UCM_DERIVED}},
         .s3 = {.url = "", .endpoint = "", .region = ""},
+        .valkey = {"", "ucm", "", "", "", "", ""},
         .cache_capacity = UCM_DERIVED,
         .cache_directory = "/dev/shm",
         .unique_id = "",
@@ -477,7 +500,7 @@ int ucm_config_parse(const struct ucm_setting *settings, size_t count, struct uc
     }
     for (size_t i = 0; i < count && rc == 0; i++)
         rc = check_key(&config->pipeline, settings[i].key);
-    if (rc < 0 || (rc = assign_bucket(config)) < 0)
+    if (rc < 0 || (rc = assign_bucket(config)) < 0 || (rc = check_valkey_has_a_place(config)) < 0)
         return rc;
     if (config->cache_capacity == 0) /* as upstream reads it */
         config->cache_capacity = UCM_DERIVED;

@@ -13,7 +13,7 @@
 #define UCM_DERIVED UINT64_MAX /* a budget that was not given */
 
 #define UCM_TIER_NAME_BYTES 64
-#define UCM_TIER_NAMES "Cache, Posix, NFS, DS3FS, S3, Mooncake and Empty"
+#define UCM_TIER_NAMES "Cache, Posix, NFS, DS3FS, S3, Valkey, Mooncake and Empty"
 
 enum ucm_tier_kind {
     UCM_TIER_POSIX,
@@ -22,6 +22,7 @@ enum ucm_tier_kind {
     UCM_DISK_KINDS,
     UCM_TIER_CACHE = UCM_DISK_KINDS,
     UCM_TIER_S3,
+    UCM_TIER_VALKEY,
     UCM_TIER_EMPTY,
     UCM_TIER_BRIDGE, /* Mooncake, or the one that `bridge_tier` names */
     UCM_TIER_MODULE,
@@ -55,6 +56,11 @@ struct ucm_s3_config {
     enum ucm_s3_addressing addressing;
 };
 
+/* The same. */
+struct ucm_valkey_config {
+    const char *url, *prefix, *username, *password_file, *ca_file, *cert_file, *key_file;
+};
+
 /* Its strings are borrowed from the settings. */
 struct ucm_config {
     struct ucm_pipeline pipeline;
@@ -62,6 +68,7 @@ struct ucm_config {
     size_t setting_count;
     struct ucm_disk_config disks[UCM_DISK_KINDS];
     struct ucm_s3_config s3;
+    struct ucm_valkey_config valkey;
     const char *cache_directory, *unique_id, *tier_directory, *encryption_key_file;
     const char *bridge_tier, *bridge_id; /* the Python package's own */
     uint64_t cache_capacity;

@@ -11,6 +11,8 @@
 #include "tier/s3/notes.h"
 #include "tier/s3/s3.h"
 #include "tier/tier.h"
+#include "tier/valkey/eviction.h"
+#include "tier/valkey/records.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -26,6 +28,8 @@ struct ucm_inspection {
     ucm_id locations[UCM_MAX_TIERS];
     struct ucm_pool pools[MAX_LISTED];
     struct ucm_s3_source objects;
+    struct ucm_valkey_source values;
+    bool has_discovered_valkey;
     struct ucm_scan scan;
 };
 
@@ -39,6 +43,13 @@ static int describe(struct ucm_inspection *inspection, size_t index)
     if (stage->kind == UCM_TIER_S3) {
         info->medium = UCM_MEDIUM_BUCKET;
         info->paths[info->path_count++] = config->s3.url;
+    }
+    if (stage->kind == UCM_TIER_VALKEY) {
+        info->medium = UCM_MEDIUM_VALKEY;
+        info->paths[info->path_count++] = config->valkey.url;
+        info->paths[info->path_count++] = config->valkey.prefix;
+        /* So that a URL with a password is never shown. */
+        return ucm_valkey_address_parse(&config->valkey, &(struct ucm_valkey_address){0});
     }
     if (stage->kind == UCM_TIER_CACHE) {
         info->medium = UCM_MEDIUM_POOL;
@@ -67,6 +78,7 @@ int ucm_private_inspection_open(const struct ucm_setting *settings, size_t count
     if (!inspection)
         return UCM_OUT_OF_MEMORY();
     pthread_mutex_init(&inspection->scan.lock, NULL);
+    pthread_mutex_init(&inspection->values.listing_lock, NULL);
     int rc = ucm_config_parse(settings, count, &inspection->config);
     const struct ucm_pipeline *pipeline = &inspection->config.pipeline;
     for (size_t i = 0; rc == 0 && i < pipeline->count; i++)
@@ -146,6 +158,36 @@ static int reach_bucket(struct ucm_inspection *inspection, struct ucm_tier_info 
     info->steps = UINT8_MAX + 1;
     *for_writers = objects->tier->identity;
     return ucm_s3_identify(ucm_s3_client_address(objects->client), true, for_readers);
+}
+
+static int open_valkey(struct ucm_inspection *inspection)
+{
+    struct ucm_valkey_source *values = &inspection->values;
+    values->url = inspection->config.valkey.url;
+    return values->client ? 0 : ucm_valkey_client_open(&inspection->config, &values->client);
+}
+
+static int discover_valkey(struct ucm_inspection *inspection)
+{
+    int rc = open_valkey(inspection);
+    if (rc == 0 && !inspection->has_discovered_valkey)
+        rc = ucm_valkey_discover(inspection->values.client);
+    inspection->has_discovered_valkey = rc == 0;
+    return rc;
+}
+
+static int reach_valkey(struct ucm_inspection *inspection, struct ucm_tier_info *info,
+                        ucm_id *for_writers, ucm_id *for_readers)
+{
+    int rc = open_valkey(inspection);
+    if (rc < 0)
+        return rc;
+    struct ucm_valkey_client *client = inspection->values.client;
+    client->is_observer = true;
+    note_outcome(info, discover_valkey(inspection) == 0 ? 0 : -EIO);
+    info->steps = UCM_VALKEY_STEPS;
+    rc = ucm_valkey_identify(&client->address, false, for_writers);
+    return rc < 0 ? rc : ucm_valkey_identify(&client->address, true, for_readers);
 }
 
 /* Without connecting, which may write. */
@@ -250,6 +292,8 @@ int ucm_private_inspection_reach(struct ucm_inspection *inspection)
                                  &identities[i][1]);
         } else if (info->medium == UCM_MEDIUM_BUCKET) {
             rc = reach_bucket(inspection, info, &identities[i][0], &identities[i][1]);
+        } else if (info->medium == UCM_MEDIUM_VALKEY) {
+            rc = reach_valkey(inspection, info, &identities[i][0], &identities[i][1]);
         } else if (info->medium == UCM_MEDIUM_OTHER) {
             rc = identify_other(&inspection->config, i, &identities[i][0]);
             identities[i][1] = identities[i][0];
@@ -291,6 +335,8 @@ static int remove_below(const struct ucm_scan *scan, const ucm_id *key)
             rc = ucm_remove_record_file(&inspection->directories[i], key);
         if (info->state == UCM_TIER_STATE_PRESENT && info->medium == UCM_MEDIUM_BUCKET)
             rc = bucket->ops->remove(bucket, key);
+        if (info->state == UCM_TIER_STATE_PRESENT && info->medium == UCM_MEDIUM_VALKEY)
+            rc = ucm_valkey_remove(inspection->values.client, key);
     }
     return rc;
 }
@@ -307,6 +353,7 @@ int ucm_private_inspection_begin(struct ucm_inspection *inspection, size_t index
     if (rc < 0)
         return rc;
     inspection->current = index;
+    inspection->values.is_listed = false;
     scan->options = options;
     scan->result = result;
     scan->remove_below = remove_below;
@@ -323,6 +370,8 @@ void ucm_private_inspection_step(struct ucm_inspection *inspection, uint32_t ste
         ucm_scan_slots(&inspection->scan, step);
     else if (medium == UCM_MEDIUM_BUCKET)
         ucm_scan_objects(&inspection->scan, &inspection->objects, (uint8_t)step);
+    else if (medium == UCM_MEDIUM_VALKEY)
+        ucm_scan_values(&inspection->scan, &inspection->values, step);
     else
         ucm_scan_bucket(&inspection->scan, &inspection->directories[inspection->current], step);
 }
@@ -352,17 +401,38 @@ int ucm_private_inspection_resize(struct ucm_inspection *inspection, size_t inde
     return rc;
 }
 
-int ucm_private_inspection_get(struct ucm_inspection *inspection, const char *name, char *content,
-                               size_t room)
+static bool is_valkey(const struct ucm_inspection *inspection, size_t index)
 {
+    return index < inspection->count && inspection->tiers[index].medium == UCM_MEDIUM_VALKEY;
+}
+
+int ucm_private_inspection_check_valkey(struct ucm_inspection *inspection)
+{
+    int rc = discover_valkey(inspection);
+    for (unsigned slot = 0; slot < UCM_VALKEY_SLOTS && rc == 0; slot++)
+        rc = ucm_valkey_check_evicts(inspection->values.client, slot);
+    return rc;
+}
+
+int ucm_private_inspection_get(struct ucm_inspection *inspection, size_t index, const char *name,
+                               char *content, size_t room)
+{
+    if (is_valkey(inspection, index)) {
+        int rc = discover_valkey(inspection);
+        return rc < 0 ? rc : ucm_valkey_get_note(inspection->values.client, name, content, room);
+    }
     int rc = open_client(inspection);
     int64_t deadline = ucm_now() + inspection->config.timeout_ms * UCM_MILLISECOND;
     return rc < 0 ? rc : ucm_s3_get_note(inspection->objects.client, name, content, room, deadline);
 }
 
-int ucm_private_inspection_put(struct ucm_inspection *inspection, const char *name,
+int ucm_private_inspection_put(struct ucm_inspection *inspection, size_t index, const char *name,
                                const char *content, size_t bytes)
 {
+    if (is_valkey(inspection, index)) {
+        int rc = discover_valkey(inspection);
+        return rc < 0 ? rc : ucm_valkey_put_note(inspection->values.client, name, content, bytes);
+    }
     int rc = open_client(inspection);
     int64_t deadline = ucm_now() + inspection->config.timeout_ms * UCM_MILLISECOND;
     return rc < 0 ? rc
@@ -380,6 +450,10 @@ void ucm_private_inspection_close(struct ucm_inspection *inspection)
         inspection->objects.tier->ops->close(inspection->objects.tier);
     if (inspection->objects.client)
         ucm_s3_client_close(inspection->objects.client);
+    if (inspection->values.client)
+        ucm_valkey_client_close(inspection->values.client);
+    free(inspection->values.listing.keys);
+    pthread_mutex_destroy(&inspection->values.listing_lock);
     ucm_keyring_erase(&inspection->scan.keyring);
     pthread_mutex_destroy(&inspection->scan.lock);
     free(inspection->scan.namespaces);

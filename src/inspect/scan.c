@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/sys.h"
 #include "tier/file/mount.h"
+#include "tier/tier.h"
 
 #include <stdlib.h>
 
@@ -186,13 +187,40 @@ uint64_t ucm_scan_failures(struct ucm_scan *scan)
     return failures;
 }
 
-void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *location,
-                   const char *name, int rc)
+void ucm_scan_fail_with(struct ucm_scan *scan, const char *message)
 {
     struct ucm_scan_result *result = scan->result;
     pthread_mutex_lock(&scan->lock);
     if (result->failures++ == 0)
-        snprintf(result->first_failure, sizeof result->first_failure, "cannot %s %.700s%s%s (%s)",
-                 action, location, *name ? "/" : "", name, ucm_strerror(rc));
+        snprintf(result->first_failure, sizeof result->first_failure, "%s", message);
     pthread_mutex_unlock(&scan->lock);
+}
+
+void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *location,
+                   const char *name, int rc)
+{
+    char message[sizeof scan->result->first_failure];
+    snprintf(message, sizeof message, "cannot %s %.700s%s%s (%s)", action, location,
+             *name ? "/" : "", name, ucm_strerror(rc));
+    ucm_scan_fail_with(scan, message);
+}
+
+int ucm_scan_read(struct ucm_scan_window *window, struct ucm_record_source *source, void *to,
+                  size_t bytes, uint64_t offset)
+{
+    for (uint64_t at = offset; at < offset + bytes;) {
+        if (at >= window->end) {
+            struct iovec run = {window->buffer, ucm_min(window->room, source->bytes - at)};
+            struct ucm_read read = {&run, 1, at, run.iov_len, ucm_ignore_landed, false};
+            int rc = window->fetch(source, &read);
+            if (rc < 0)
+                return rc == -ENODATA ? -EBADMSG : rc;
+            window->first = at;
+            window->end = at + run.iov_len;
+        }
+        size_t piece = ucm_min(offset + bytes, window->end) - at;
+        memcpy((char *)to + (at - offset), window->buffer + (at - window->first), piece);
+        at += piece;
+    }
+    return 0;
 }

@@ -2,12 +2,16 @@
 #ifndef UCM_INSPECT_SCAN_H
 #define UCM_INSPECT_SCAN_H
 
+#include "base/util.h"
 #include "inspect/types.h"
 #include "record/audit.h"
 #include "tier/cache/pool.h"
 #include "tier/file/directory.h"
+#include "tier/valkey/list.h"
 
 #define UCM_SLOTS_PER_STEP 1024
+#define UCM_VALKEY_STEPS 256
+#define UCM_FAILURES_TO_GIVE_UP 32 /* on a remote tier, each may have waited out `timeout_ms` */
 
 struct ucm_scan {
     const struct ucm_scan_options *options;
@@ -37,6 +41,25 @@ uint64_t ucm_scan_failures(struct ucm_scan *scan);
 /* As in "cannot `action` `location`/`name`"; the name may be empty. */
 void ucm_scan_fail(struct ucm_scan *scan, const char *action, const char *location,
                    const char *name, int rc);
+void ucm_scan_fail_with(struct ucm_scan *scan, const char *message);
+
+/* The part of a remote record that was fetched last. */
+struct ucm_scan_window {
+    int (*fetch)(struct ucm_record_source *source, struct ucm_read *read); /* as a tier's read */
+    uint8_t *buffer;
+    size_t room;
+    uint64_t first, end;
+};
+
+/* The least has most headers. */
+static inline size_t ucm_scan_window_bytes(const struct ucm_scan *scan)
+{
+    return scan->options->verifies ? 8 * UCM_MIB : 16 * UCM_KIB;
+}
+
+/* A source's `read`, in few round trips. */
+int ucm_scan_read(struct ucm_scan_window *window, struct ucm_record_source *source, void *to,
+                  size_t bytes, uint64_t offset);
 
 /* ---- scan_pool.c ---- */
 
@@ -59,5 +82,17 @@ struct ucm_s3_source {
 
 void ucm_scan_objects(struct ucm_scan *scan, const struct ucm_s3_source *objects,
                       uint8_t first_byte);
+
+/* ---- scan_valkey.c ---- */
+
+struct ucm_valkey_source {
+    const char *url;
+    struct ucm_valkey_client *client;
+    pthread_mutex_t listing_lock;
+    bool is_listed; /* in this scan */
+    struct ucm_valkey_listing listing;
+};
+
+void ucm_scan_values(struct ucm_scan *scan, struct ucm_valkey_source *values, uint32_t step);
 
 #endif

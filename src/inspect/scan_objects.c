@@ -5,38 +5,23 @@
 
 #include <stdlib.h>
 
-#define HEADER_READ_BYTES (16 * UCM_KIB) /* most headers, in one round trip */
-#define WHOLE_READ_BYTES (8 * UCM_MIB)
-#define FAILURES_TO_GIVE_UP 32 /* each may have waited out `timeout_ms` */
-
 struct object {
     struct ucm_record_source source;
     struct ucm_scan *scan;
     const struct ucm_s3_source *objects;
-    uint8_t *buffer;
-    size_t room;
-    uint64_t first, end; /* of the bytes in the buffer */
+    struct ucm_scan_window window;
 };
+
+static int read_range(struct ucm_record_source *source, struct ucm_read *read)
+{
+    struct ucm_tier *tier = UCM_CONTAINER(source, struct object, source)->objects->tier;
+    return tier->ops->read(tier, &source->key, read);
+}
 
 static int read_object(struct ucm_record_source *source, void *to, size_t bytes, uint64_t offset)
 {
-    struct object *object = UCM_CONTAINER(source, struct object, source);
-    struct ucm_tier *tier = object->objects->tier;
-    for (uint64_t at = offset; at < offset + bytes;) {
-        if (at >= object->end) {
-            struct iovec run = {object->buffer, ucm_min(object->room, source->bytes - at)};
-            struct ucm_read read = {&run, 1, at, run.iov_len, ucm_ignore_landed, false};
-            int rc = tier->ops->read(tier, &source->key, &read);
-            if (rc < 0)
-                return rc == -ENODATA ? -EBADMSG : rc;
-            object->first = at;
-            object->end = at + run.iov_len;
-        }
-        size_t piece = ucm_min(offset + bytes, object->end) - at;
-        memcpy((char *)to + (at - offset), object->buffer + (at - object->first), piece);
-        at += piece;
-    }
-    return 0;
+    return ucm_scan_read(&UCM_CONTAINER(source, struct object, source)->window, source, to, bytes,
+                         offset);
 }
 
 static int remove_object(struct ucm_record_source *source)
@@ -50,8 +35,8 @@ static int take_object(const struct ucm_s3_object *listed, void *state)
     struct object *object = state;
     object->source = (struct ucm_record_source){listed->key, listed->bytes, listed->written_at_ns,
                                                 read_object, remove_object};
-    object->first = object->end = 0;
-    if (ucm_scan_failures(object->scan) >= FAILURES_TO_GIVE_UP)
+    object->window.first = object->window.end = 0;
+    if (ucm_scan_failures(object->scan) >= UCM_FAILURES_TO_GIVE_UP)
         return -ECANCELED;
     if (listed->written_at_ns >= object->scan->options->used_before_ns)
         return 0;
@@ -65,15 +50,16 @@ static int take_object(const struct ucm_s3_object *listed, void *state)
 void ucm_scan_objects(struct ucm_scan *scan, const struct ucm_s3_source *objects,
                       uint8_t first_byte)
 {
-    if (ucm_scan_failures(scan) >= FAILURES_TO_GIVE_UP)
+    if (ucm_scan_failures(scan) >= UCM_FAILURES_TO_GIVE_UP)
         return;
-    size_t room = scan->options->verifies ? WHOLE_READ_BYTES : HEADER_READ_BYTES;
-    struct object object = {
-        .scan = scan, .objects = objects, .buffer = UCM_SYS_POINTER(malloc, room), .room = room};
-    int rc = object.buffer ? ucm_s3_list(objects->client, first_byte, objects->timeout_ns,
-                                         take_object, &object)
-                           : -ENOMEM;
+    size_t room = ucm_scan_window_bytes(scan);
+    struct object object = {.scan = scan,
+                            .objects = objects,
+                            .window = {read_range, UCM_SYS_POINTER(malloc, room), .room = room}};
+    int rc = object.window.buffer ? ucm_s3_list(objects->client, first_byte, objects->timeout_ns,
+                                                take_object, &object)
+                                  : -ENOMEM;
     if (rc < 0)
         ucm_scan_fail(scan, "list", objects->url, "", rc);
-    free(object.buffer);
+    free(object.window.buffer);
 }

@@ -9,7 +9,13 @@
 #define UCM_LISTED_DAMAGE 100
 #define UCM_COUNTED_TENANTS 65536
 
-enum ucm_medium { UCM_MEDIUM_POOL, UCM_MEDIUM_DIRECTORY, UCM_MEDIUM_BUCKET, UCM_MEDIUM_OTHER };
+enum ucm_medium {
+    UCM_MEDIUM_POOL,
+    UCM_MEDIUM_DIRECTORY,
+    UCM_MEDIUM_BUCKET,
+    UCM_MEDIUM_VALKEY,
+    UCM_MEDIUM_OTHER
+};
 
 enum ucm_tier_state {
     UCM_TIER_STATE_UNLISTED, /* not reached yet, or a medium that cannot be listed */
@@ -23,7 +29,7 @@ enum ucm_tier_state {
  * has served one of the same lower tiers, or one that cannot be read, which stays unlisted. */
 struct ucm_tier_info {
     const char *name;
-    /* Its directories or its bucket, as given. Cache has its directory, and once that is reached,
+    /* Its directories or its URL, as given. Cache has its directory, and once that is reached,
      * also its pool. */
     const char *paths[UCM_MAX_DIRECTORIES];
     uint32_t path_count, medium, state, steps;

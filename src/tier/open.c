@@ -2,6 +2,7 @@
 #include "tier/file/posix.h"
 #include "tier/s3/s3.h"
 #include "tier/tier.h"
+#include "tier/valkey/valkey.h"
 
 int ucm_lower_tier_open(const struct ucm_config *config, const struct ucm_stage *stage,
                         struct ucm_tier **out)
@@ -13,6 +14,8 @@ int ucm_lower_tier_open(const struct ucm_config *config, const struct ucm_stage 
         return ucm_posix_open(config, stage->kind, out);
     case UCM_TIER_S3:
         return ucm_s3_open(config, out);
+    case UCM_TIER_VALKEY:
+        return ucm_valkey_open(config, out);
     case UCM_TIER_BRIDGE:
         return ucm_bridge_open(config, stage->name, out);
     case UCM_TIER_MODULE:

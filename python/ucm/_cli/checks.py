@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata, util
@@ -22,7 +23,7 @@ from ucm._cli.units import budget_text, size_text
 from ucm._core import Settings
 from ucm._errors import BadInputError, StoreError
 from ucm._inspection.reports import timeout_of
-from ucm._inspection.scan import FORMAT_DIRECTORY, Medium, Origin, TierInfo, tiers_of
+from ucm._inspection.scan import FORMAT_DIRECTORY, Inspection, Medium, Origin, TierInfo, tiers_of
 from ucm._operator_key import read_operator_key
 from ucm._settings.config import ConnectorConfig
 from ucm._settings.store import is_on, max_age_of
@@ -209,10 +210,22 @@ def _permissions(tier: TierInfo) -> Check | None:
     return Check(tier.name, Status.PROBLEM, f"this user may not read {root}", fix)
 
 
+def _valkey_problem(settings: Settings, tier: TierInfo) -> Check | None:
+    """A test record reaches only one node of a cluster."""
+    try:
+        with closing(Inspection(settings, bridged=False)) as inspection:
+            inspection.check_valkey()
+    except StoreError as error:
+        return _problem(tier.name, error, "")
+    return None
+
+
 def _tier(settings: Settings, tier: TierInfo) -> Check:
     finding = "saved and loaded a test record" + (f" in {tier.location}" if tier.location else "")
     if tier.medium is Medium.DIRECTORY and (denied := _permissions(tier)):
         return denied
+    if tier.medium is Medium.VALKEY and (problem := _valkey_problem(settings, tier)):
+        return problem
     try:
         run_trials(settings, tier, _TEST_BYTES, _TEST_BYTES, 1)
         if tier.medium is Medium.DIRECTORY:
@@ -253,5 +266,6 @@ def run_checks(config_file: Path | None) -> Iterator[Check]:
         if tier.medium is Medium.DIRECTORY and result.status is not Status.PROBLEM:
             yield _within(timeout, "Budget", partial(_budget, config.store, tier))
             yield _within(timeout, "Direct I/O", partial(_direct_io, config.store, tier))
-        if tier.medium >= Medium.BUCKET and (max_age := max_age_of(config.store)):
+        is_unswept = tier.medium in (Medium.BUCKET, Medium.OTHER)
+        if is_unswept and (max_age := max_age_of(config.store)):
             yield Check(f"max_age, {tier.name}", Status.WARNING, *expiry_advice(tier, max_age))

@@ -22,7 +22,13 @@ from ucm._settings.store import is_third_party_key
 
 _SHARDS = 32
 _GROWTH_SECONDS = 60
-_PLACING_KEYS = ("storage_backends", "nfs_storage_backends", "ds3fs_storage_backends", "s3_url")
+_PLACING_KEYS = (
+    "storage_backends",
+    "nfs_storage_backends",
+    "ds3fs_storage_backends",
+    "s3_url",
+    "valkey_url",
+)
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,7 @@ def _alone(settings: Settings, tier: TierInfo, folders: Sequence[str], size: int
         return [*kept, ("cache_directory", folders[0]), ("cache_buffer_capacity_gb", budget)]
     if tier.medium is Medium.DIRECTORY:
         return [*kept, (f"{own}capacity_gb", "0"), *(("storage_backends", at) for at in folders)]
-    return [*kept, *(("s3_url", url) for url in tier.paths if url)]
+    return [*kept, *((f"{own}url", url) for url in tier.paths[:1] if url)]
 
 
 def _wait_until_grown(store: Store) -> None:

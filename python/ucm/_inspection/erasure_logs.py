@@ -88,30 +88,30 @@ class FileLog(Log):
             raise StoreError(f"cannot write {self.path} ({error.strerror})") from None
 
 
-class BucketLog(Log):
+class RemoteLog(Log):
     is_remote = True
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, tier: TierInfo) -> None:
+        self._settings, self._tier = settings, tier
         self._inspection: Inspection | None = None
 
     def close(self) -> None:
         if self._inspection:
             self._inspection.close()
 
-    def _bucket(self) -> Inspection:
+    def _opened(self) -> Inspection:
         self._inspection = self._inspection or Inspection(self._settings, bridged=False)
         return self._inspection
 
     def read(self) -> Erasures:
-        content = self._bucket().get_object(NAME, _MAX_BYTES)
+        content = self._opened().get_object(self._tier, NAME, _MAX_BYTES)
         try:
             return _parse(json.loads(content))
         except (ValueError, RecursionError):
             return {}
 
     def _write(self, content: dict[str, int]) -> None:
-        self._bucket().put_object(NAME, json.dumps(content).encode())
+        self._opened().put_object(self._tier, NAME, json.dumps(content).encode())
 
 
 def log_of_answers(file: Path) -> FileLog:
@@ -126,11 +126,11 @@ def home_log() -> FileLog:
 def logs_of(settings: Settings, tiers: Sequence[TierInfo]) -> dict[int, Log]:
     """By the tier's index, from the top down. Close each."""
     return {
-        tier.index: BucketLog(settings)
-        if tier.medium is Medium.BUCKET
-        else FileLog(store_folders([tier])[0] / NAME)
+        tier.index: FileLog(store_folders([tier])[0] / NAME)
+        if tier.medium is Medium.DIRECTORY
+        else RemoteLog(settings, tier)
         for tier in tiers
-        if tier.medium in (Medium.DIRECTORY, Medium.BUCKET)
+        if tier.medium in (Medium.DIRECTORY, Medium.BUCKET, Medium.VALKEY)
     }
 
 

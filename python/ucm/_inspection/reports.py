@@ -123,7 +123,8 @@ class Tiers:
         except StoreError as error:
             return Report(tier, _NOTHING, str(error))
         more = f", and {found.failures - 1:,} more" if found.failures > 1 else ""
-        fix = ": check this user's rights there" if found.failures else ""
+        # Any other message has its own fix.
+        fix = ": check this user's rights there" if found.first_failure.endswith(")") else ""
         if os.strerror(errno.ENOKEY) in found.first_failure:
             fix = ": give encryption_key_file the key that it was stored with"
         failure = found.first_failure + more + fix

@@ -26,7 +26,8 @@ class Medium(enum.IntEnum):
     POOL = 0
     DIRECTORY = 1
     BUCKET = 2
-    OTHER = 3
+    VALKEY = 3
+    OTHER = 4
 
 
 class State(enum.IntEnum):
@@ -66,15 +67,19 @@ class TierInfo:
     def location(self) -> str:
         if self.medium is Medium.POOL:
             return self.paths[-1]
+        if self.medium is Medium.VALKEY:  # its other path is the prefix
+            return self.paths[0]
         # A bucket's address is refused for an @, which may follow a secret.
         is_secret = self.medium is Medium.BUCKET and any("@" in path for path in self.paths)
         return "" if is_secret else ":".join(self.paths)
 
     def path_of(self, key: bytes) -> str:
-        """A record's path, its object's address, or in a pool its key."""
+        """A record's path, its object's address, or in a pool or Valkey its key."""
         name = key.hex()
         if self.medium is Medium.POOL:
             return name
+        if self.medium is Medium.VALKEY:
+            return f"{self.paths[1]}:v1:{name}"
         parent = self.paths[int(name[:3], 16) % len(self.paths)]
         return os.path.join(parent, FORMAT_DIRECTORY, name[:3], name)
 
@@ -214,14 +219,19 @@ class Inspection:
         arguments = (self._handle, tier.index, drops_unfinished)
         self._run(lambda: _native.check(_native.inspection_erase(*arguments)))
 
-    def get_object(self, name: str, max_bytes: int) -> bytes:
-        """From the pipeline's bucket. Empty if it is absent."""
-        room = ctypes.create_string_buffer(max_bytes)
-        size = _native.check(_native.inspection_get(self._handle, name.encode(), room, max_bytes))
-        return ctypes.string_at(room, size)
+    def check_valkey(self) -> None:
+        _native.check(_native.inspection_check_valkey(self._handle))
 
-    def put_object(self, name: str, content: bytes) -> None:
-        _native.check(_native.inspection_put(self._handle, name.encode(), content, len(content)))
+    def get_object(self, tier: TierInfo, name: str, max_bytes: int) -> bytes:
+        """From S3 or Valkey. Empty if it is absent."""
+        room = ctypes.create_string_buffer(max_bytes)
+        size = _native.inspection_get(self._handle, tier.index, name.encode(), room, max_bytes)
+        return ctypes.string_at(room, _native.check(size))
+
+    def put_object(self, tier: TierInfo, name: str, content: bytes) -> None:
+        _native.check(
+            _native.inspection_put(self._handle, tier.index, name.encode(), content, len(content))
+        )
 
     def scan(
         self, tier: TierInfo, options: ScanOptions, advance: Callable[[], None] = lambda: None

@@ -12,7 +12,8 @@ NAME_KEYS = frozenset(
     """
     weights_id unique_id storage_backends nfs_storage_backends ds3fs_storage_backends
     cache_directory tier_directory s3_url cache_path embedding_model tenant_header trace_directory
-    operator_key_file encryption_key_file
+    operator_key_file encryption_key_file valkey_prefix valkey_username valkey_ca_file
+    valkey_cert_file valkey_key_file
     """.split()  # noqa: SIM905
 )
 _VARIABLE = re.compile(r"\$[{(A-Za-z_]|\{\{")

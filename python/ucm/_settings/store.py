@@ -41,10 +41,10 @@ _CACHE_KEYS = {key for key in _NATIVE_KEYS if key.startswith("cache_")} | {
     "cpu_affinity_cores",
 }
 _DIRECTORY_LISTS = {"storage_backends", "nfs_storage_backends", "ds3fs_storage_backends"}
-_PATHS = {"cache_directory", "tier_directory", "encryption_key_file"}
+_PATHS = {key for key in _NATIVE_KEYS if key.endswith(("_directory", "_file"))}
 _SAFEGUARDS = {"encryption_key_file", "max_age", "tenant_quota"}  # a blank must not turn one off
 _CODECS = ("none", "lossless", "int8", "k6v4")
-_BUILT_IN_TIERS = {"cache", "posix", "nfs", "ds3fs", "s3", "mooncake", "empty"}
+_BUILT_IN_TIERS = {"cache", "posix", "nfs", "ds3fs", "s3", "valkey", "mooncake", "empty"}
 _OLDER_NAMES = {
     "use_direct": "io_direct",
     "stream_number": "posix_data_trans_concurrency",
@@ -59,13 +59,18 @@ def log_unneeded(keys: Iterable[str]) -> None:
         logger.info("accepted, but with no effect in this UCM: %s", names)
 
 
+def _shown(key: str, value: object) -> str:
+    may_be_secret = key in ("valkey_url", "valkey_password_file")
+    return f"that {type(value).__name__}" if may_be_secret else f"{value!r:.100}"
+
+
 def _text(key: str, value: object) -> str:
     if isinstance(value, float):
         return f"{value:.12f}"
     if isinstance(value, os.PathLike):
         value = os.fsdecode(value)
     if not isinstance(value, str | int) or "\0" in str(value):
-        raise BadInputError(f"{key} cannot be {value!r:.100}: give one number, word or path")
+        raise BadInputError(f"{key} cannot be {_shown(key, value)}: give one number, word or path")
     return str(value).strip()
 
 
@@ -81,7 +86,7 @@ def _path(key: str, text: str) -> str:
     path = os.path.expanduser(text)
     if re.search(r"^[~$]|,\s*[/~]", path):
         raise BadInputError(
-            f"{key} is {text!r:.100}: write the path out, and give several as a list"
+            f"{key} is {_shown(key, text)}: write the path out, and give several as a list"
         )
     return path
 
@@ -90,6 +95,8 @@ def _values(key: str, value: object) -> list[str]:
     many = isinstance(value, list | tuple)
     texts = [_text(key, item) for item in (value if isinstance(value, list | tuple) else [value])]
     if key in _DIRECTORY_LISTS:
+        if any(re.match("(valkey|redis)s?://", text, re.IGNORECASE) for text in texts):
+            raise BadInputError(f"{key} has a server's address: give that in valkey_url")
         paths = texts if many else [*filter(None, map(str.strip, re.split(":(?!//)", texts[0])))]
         return [_path(key, path) for path in paths or [""]]
     if key == "cpu_affinity_cores":

@@ -24,12 +24,12 @@ static struct step first_step(const struct ucm_search *search)
     const struct ucm_store *store = search->task->store;
     size_t width = 0;
     for (size_t i = 0; i < store->lower_count; i++)
-        width = ucm_max(width, ucm_min(store->lowers[i].tier->ops->lookup_width, MAX_REFS));
+        width = ucm_max(width, store->lowers[i].tier->ops->lookup_width);
     if (width == 0)
         return (struct step){1, MAX_LOCAL_REFS, 2};
     bool may_end_early = search->task->kind == UCM_TASK_LOOKUP_PREFIX;
-    return (struct step){may_end_early ? ucm_divide_up(width, REMOTE_GROWTH) : width, width,
-                         REMOTE_GROWTH};
+    return (struct step){may_end_early ? ucm_divide_up(width, REMOTE_GROWTH) : width,
+                         ucm_min(width, MAX_REFS), REMOTE_GROWTH};
 }
 
 static void report_variant(struct ucm_task *task, const struct ucm_variant *variant)
