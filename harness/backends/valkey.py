@@ -63,7 +63,7 @@ class Server:
             "maxmemory": "4gb",
             "maxmemory_policy": "volatile-lru",
             "requirepass": password,
-            "primaryauth": password,
+            "masterauth": password,
             "repl_diskless_sync_delay": 0,
             **options,
         }

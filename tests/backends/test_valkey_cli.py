@@ -48,7 +48,7 @@ def test_records_are_listed_and_purged_by_model_and_age_and_nothing_else_is(flee
     ):
         assert run("purge", *flags, "--yes").code == 0
         assert (hits(store, llama), hits(store, qwen)) == left
-    assert sorted(key.decode() for key in client.keys()) == sorted(foreign)
+    assert sorted(key.decode() for key in client.keys("*")) == sorted(foreign)
 
 
 def test_verify_reads_a_value_to_its_end_and_counts_as_no_use(fleet, backend, run):

@@ -4,8 +4,9 @@ set(runs_of_directory ${UCM_FUZZ_RUNS})
 math(EXPR runs_of_questions "${UCM_FUZZ_RUNS} / 4")
 math(EXPR runs_of_record "${UCM_FUZZ_RUNS} / 4") # each of its inputs checksums a whole record
 math(EXPR runs_of_s3 "${UCM_FUZZ_RUNS} / 4")
+math(EXPR runs_of_valkey "${UCM_FUZZ_RUNS} / 4")
 
-foreach(parser record settings directory s3 questions)
+foreach(parser record settings directory s3 valkey questions)
   # Compiled in every developer's build, so that lint sees it.
   add_library(fuzz_${parser}_object OBJECT fuzz_${parser}.c)
   target_link_libraries(fuzz_${parser}_object PRIVATE ucm_objects)

@@ -56,7 +56,7 @@ def imports_of(library):
 def test_the_wheel_is_tied_to_no_python_and_no_torch(wheel, library):
     assert "-py3-none-manylinux_" in wheel.name
     needed = re.findall(r"\(NEEDED\).*\[(?:lib)?([a-z]+)", output_of("readelf", "-d", library))
-    assert {"c", "crypto", "sqlite"} == set(needed) - {"dl", "pthread", "ld"}
+    assert {"c", "crypto", "ssl", "sqlite"} == set(needed) - {"dl", "pthread", "ld"}
     assert [name for name in imports_of(library) if name.startswith(("Py", "_Py", "_Z"))] == []
 
 
@@ -66,11 +66,12 @@ def test_the_wheel_carries_every_library_but_glibc_with_its_licence(library):
     outside = {name for name, path in found.items() if not Path(path).is_relative_to(unpacked)}
     assert outside <= {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0"}
     carried = {each.name.partition("-")[0] for each in unpacked.glob("*.libs/*")}
-    assert carried == {"libcrypto", "libsqlite3"}
+    assert carried == {"libcrypto", "libssl", "libsqlite3"}
     (licences,) = unpacked.glob("*.dist-info/licenses")
     assert (licences / "LICENSE").read_text() == (ROOT / "LICENSE").read_text()
     assert "OpenSSL" in (licences / "libssl-dev").read_text()
     assert "sqlite" in (licences / "libsqlite3-dev").read_text()
+    assert "hiredis" in (licences / "libhiredis-dev").read_text()
 
 
 def test_the_wheel_carries_what_nvrtc_compiles(wheel):
@@ -118,6 +119,30 @@ def test_the_wheel_signs_and_sends_s3_requests_through_the_hosts_libcurl(install
         server.setblocking(False)
         with server.accept()[0] as connection:
             assert b"AWS4-HMAC-SHA256 Credential=unused/" in connection.recv(65536)
+
+
+def test_the_wheel_speaks_to_valkey_with_a_hiredis_that_it_does_not_export(installed, library):
+    assert "redis" not in output_of("nm", "--dynamic", library)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        config = {
+            "store_pipeline": "Valkey",
+            "device": "none",
+            "valkey_url": f"valkey://127.0.0.1:{server.getsockname()[1]}",
+            "timeout_ms": "100",
+        }
+        installed(f"from ucm._core import Store; Store({list(config.items())}).close()")
+        server.setblocking(False)
+        with server.accept()[0] as connection:
+            assert b"$5\r\nHELLO\r\n" in connection.recv(65536)
+
+
+def test_the_sources_build_without_hiredis(tmp_path):
+    flags = ["-D_GNU_SOURCE", "-DUCM_HAS_HIREDIS=0", "-Iinclude", "-Isrc", "-shared", "-fPIC"]
+    output_of(
+        "cc", *flags, *ROOT.glob("src/tier/valkey/*.c"), "-o", tmp_path / "valkey.so", cwd=ROOT
+    )
+    imports = imports_of(tmp_path / "valkey.so")
+    assert [name for name in imports if re.search("redis|Reply", name)] == []
 
 
 def test_every_call_that_can_fail_passes_the_seam(library):

@@ -83,7 +83,8 @@ int ucm_valkey_send(struct ucm_valkey_connection *connection,
     if (command->upload)
         return put_upload(connection, command, count);
     char *text = NULL;
-    int bytes = redisFormatCommandArgv(&text, (int)count, (const char **)command->words, NULL);
+    long long bytes =
+        redisFormatCommandArgv(&text, (int)count, (const char **)command->words, NULL);
     if (bytes < 0)
         return UCM_OUT_OF_MEMORY();
     int rc = put(connection, text, (size_t)bytes);
