@@ -1,6 +1,7 @@
 """Finding the server, and being let in: addresses, passwords, rights and TLS."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -97,7 +98,7 @@ def test_no_password_reaches_the_log_even_if_the_server_quotes_it(fleet, backend
             file = config_file(fleet, tmp_path, **backend.settings_via(port))
             doctor = subprocess.run(
                 [sys.executable, "-m", "ucm", "doctor", "--config", file],
-                env={"UCM_LOG_LEVEL": "debug"},
+                env=os.environ | {"UCM_LOG_LEVEL": "debug"},
                 capture_output=True,
                 text=True,
             )
