@@ -410,7 +410,7 @@ int ucm_private_inspection_check_valkey(struct ucm_inspection *inspection)
 {
     int rc = discover_valkey(inspection);
     for (unsigned slot = 0; slot < UCM_VALKEY_SLOTS && rc == 0; slot++)
-        rc = ucm_valkey_check_evicts(inspection->values.client, slot);
+        rc = ucm_valkey_check_evicts(inspection->values.client, slot, false);
     return rc;
 }
 

@@ -258,7 +258,8 @@ static int conclude(struct ucm_task *task)
 {
     int outcome = task->kind == UCM_TASK_FLUSH && task->stopped ? task->stopped : task->failure;
     int gap = 0;
-    for (int32_t *result = task->results; result < task->results + task->batch.count; result++) {
+    for (size_t i = 0; i < task->batch.count; i++) {
+        int32_t *result = &task->results[i];
         if (*result == -EINPROGRESS)
             *result = task->stopped ? task->stopped : -ENOENT;
         if (task->kind == UCM_TASK_LOOKUP_PREFIX && gap)

@@ -166,15 +166,21 @@ def test_a_server_that_others_have_filled_costs_only_the_save(fleet, backend):
     conformance.assert_service_resumes(fleet, store)
 
 
-@pytest.mark.parametrize("change", [{"maxmemory": 0}, {"maxmemory_policy": "noeviction"}])
-def test_a_server_that_never_evicts_is_not_filled(fleet, backend, change):
-    earlier = Prompt(4)
-    earlier.save(fleet.open())
+@pytest.mark.parametrize(
+    ("change", "safe_mib"),
+    [({"maxmemory": 0}, 1024), ({"maxmemory": "128mb", "maxmemory_policy": "noeviction"}, 64)],
+)
+def test_a_server_that_never_evicts_is_used_but_not_filled(fleet, backend, change, safe_mib):
+    earlier, client = Prompt(4), backend.server.client
     with configured(backend.server, **change):
         store = fleet.open()
+        earlier.save(store)
+        for name in range(safe_mib // 64):
+            client.setrange(f"theirs {name}", (64 << 20) - 1024, "x")
         with pytest.raises(StoreError, match="no room"):
             Prompt(4).save(store)
         assert (len(backend.names()), earlier.served_by(store)) == (1, {"Valkey"})
+        client.delete(*client.keys("theirs *"))
     conformance.assert_service_resumes(fleet, store)
 
 

@@ -6,10 +6,20 @@
 #include "base/util.h"
 #include "tier/valkey/records.h"
 
+#include <stdlib.h>
+
 #define SETTINGS_LIFETIME (2 * UCM_SECOND)
 #define GATHERING_TIME UCM_MILLISECOND
+/* INFO gives the host's memory, but not a container's limit. */
+#define SAFE_BYTES_WITHOUT_LIMIT (UINT64_C(1) << 30)
 
-int ucm_valkey_check_evicts(struct ucm_valkey_client *client, unsigned slot)
+static uint64_t number_after(const char *text, const char *label)
+{
+    const char *line = strstr(text, label);
+    return line ? strtoull(line + strlen(label), NULL, 10) : 0;
+}
+
+int ucm_valkey_check_evicts(struct ucm_valkey_client *client, unsigned slot, bool room_is_enough)
 {
     struct ucm_valkey_node *node = atomic_load(&client->slots[slot]);
     if (ucm_now() < atomic_load(&node->evicts_until))
@@ -26,12 +36,18 @@ int ucm_valkey_check_evicts(struct ucm_valkey_client *client, unsigned slot)
     if (ucm_valkey_is_error(&info, "NOPERM") && atomic_load(&node->evicts_until) == 0)
         UCM_WARN_LIMITED("Valkey refuses INFO, so UCM cannot tell whether it evicts: see that it "
                          "has maxmemory, and a maxmemory-policy such as volatile-lru");
+    uint64_t limit = number_after(text, "\nmaxmemory:");
+    uint64_t safe = limit ? limit / 2 : SAFE_BYTES_WITHOUT_LIMIT;
+    bool has_room = number_after(text, "\nused_memory:") < safe;
     ucm_valkey_free_replies(&info, 1);
+    if (fault && has_room && room_is_enough)
+        return 0;
     if (fault)
         return UCM_FAIL(ENOSPC,
-                        "Valkey at %s:%u has %s, so UCM would fill it, and stores nothing there: "
+                        "Valkey at %s:%u has %s, so UCM stores nothing once it uses %llu MiB: "
                         "give it maxmemory, and the maxmemory-policy volatile-lru",
-                        node->endpoint.host, node->endpoint.port, fault);
+                        node->endpoint.host, node->endpoint.port, fault,
+                        (unsigned long long)safe >> 20);
     atomic_store(&node->evicts_until, ucm_now() + SETTINGS_LIFETIME);
     return 0;
 }

@@ -9,8 +9,9 @@
 #define UCM_VALKEY_MISSING_KEYS 65536
 
 /* -ENOSPC if the slot's node says that it never evicts. Records would fill it until it was killed,
- * or until it refused the writes of its other users. */
-int ucm_valkey_check_evicts(struct ucm_valkey_client *client, unsigned slot);
+ * or until it refused the writes of its other users. With `room_is_enough`, such a node passes
+ * while it is far from that. */
+int ucm_valkey_check_evicts(struct ucm_valkey_client *client, unsigned slot, bool room_is_enough);
 
 /* The store touches one record at a time, so they are queued to share a round trip. */
 struct ucm_valkey_touches {

@@ -68,10 +68,10 @@ static int valkey_read(struct ucm_tier *tier, const ucm_id *key, struct ucm_read
     return read->refused || rc == -ENOENT || rc == -ENODATA ? rc : logged(rc);
 }
 
-static int check_evicts(struct valkey *valkey, const char *name)
+static int check_evicts(struct valkey *valkey, const char *name, bool room_is_enough)
 {
     struct ucm_valkey_key key = ucm_valkey_key(&valkey->client->address, name);
-    return ucm_valkey_check_evicts(valkey->client, ucm_valkey_slot(key.text));
+    return ucm_valkey_check_evicts(valkey->client, ucm_valkey_slot(key.text), room_is_enough);
 }
 
 /* A record that is stored again, from a tier above, has used up some of max_age. */
@@ -94,7 +94,7 @@ static int valkey_write(struct ucm_tier *tier, const struct ucm_record_ref *ref,
     if (rc == 0 && (replace || !is_there)) {
         if (tier->read_only)
             return -EROFS;
-        if ((rc = check_evicts(valkey, ucm_id_hex(&ref->key).text)) == 0)
+        if ((rc = check_evicts(valkey, ucm_id_hex(&ref->key).text, true)) == 0)
             rc = ucm_valkey_write(valkey->client, &ref->key, record, replace,
                                   lifetime_of(valkey, record));
     }
@@ -145,7 +145,7 @@ static int valkey_connect(struct ucm_tier *tier, ucm_id *identity)
             address->seed.port, address->uses_tls ? ", over TLS" : "",
             tier->read_only ? " is read-only: it serves hits and stores nothing" : "");
     if (!tier->read_only)
-        logged(check_evicts(valkey, "probe"));
+        logged(check_evicts(valkey, "probe", false));
     return ucm_valkey_identify(address, tier->read_only, identity);
 }
 
