@@ -67,7 +67,7 @@ def indexer_pool(layout: str, pages: int) -> Any:
     )
 
 
-def slots(pool: Any, pages: list[int]) -> torch.Tensor:
+def slots(pool: Any, pages: list[int]) -> Any:
     return (torch.tensor(pages)[:, None] * pool.page_size + torch.arange(pool.page_size)).flatten()
 
 

@@ -38,7 +38,7 @@ class Backends:
         )
         kv = torch.from_numpy(sample).view(torch.bfloat16)
         kv = kv[torch.arange(_LAYERS * _HEADS) % len(kv)].view(_LAYERS, _HEADS, -1, 2, 64)
-        by_page = kv.permute(3, 2, 0, 1, 4).split(PAGE, 1)
+        by_page = torch.split(kv.permute(3, 2, 0, 1, 4), PAGE, 1)
         for page in range(pages):
             self._pool.set_from_flat_data_page(page * PAGE, by_page[page % len(by_page)].flatten())
 
