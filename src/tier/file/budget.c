@@ -13,13 +13,16 @@
 #include "base/thread_pool.h"
 #include "base/util.h"
 #include "tier/evict/lease.h"
+#include "tier/file/credit.h"
 #include "tier/file/quota.h"
+#include "tier/file/server_clock.h"
 
 #include <stdlib.h>
 #include <unistd.h>
 
-#define MAX_CREDIT (64 * UCM_MIB)
-#define REMOVALS_PER_REPORT 64
+#define CREDIT_SHARE 24        /* of the budget, for all writers: with 1.1 it stays under 1.15 */
+#define REMOVALS_PER_REPORT 64 /* by each thread of a scan */
+#define SHARED_RENEWAL_PERIOD (10 * UCM_SECOND)
 #define LEAST_SCAN_SHARE 50 /* of the budget, whose leases run out before another scan */
 #define SCAN_PERIOD (600 * UCM_SECOND)
 #define TIMEOUT (2 * UCM_SECOND)
@@ -31,16 +34,17 @@ struct ucm_budget {
     const struct ucm_directory *directory;
     /* As last seen in the ledger, to restore one that is lost. */
     _Atomic uint64_t limit, used, store_tag;
-    _Atomic uint32_t origin;
+    _Atomic uint32_t origin, scans;
     atomic_bool limit_is_new; /* the ledger has yet to be offered it */
-    _Atomic uint64_t credit;  /* charged but not yet written: most writes skip the ledger */
     _Atomic uint64_t wanted;  /* by the write that last found no room, until it does */
     _Atomic int64_t last_scan, next_watch;
     _Atomic int64_t offered_rank, lease_ns; /* of the latest offer */
     _Atomic int64_t leased_rank;            /* as last seen in the ledger */
+    struct ucm_credit credit;
+    struct ucm_server_clock clock;
     struct ucm_write_budget writes;
     struct ucm_quota quota;
-    atomic_bool scan_posted, closing;
+    atomic_bool scan_posted, is_leaving, closing;
     struct ucm_thread_pool *scanner;
     struct ucm_job scan, watch;
     struct ucm_ledger_lock scan_lock; /* during a scan */
@@ -134,6 +138,9 @@ static int begin(struct ucm_budget *budget, struct ucm_ledger *ledger)
         entry->used = ucm_max(entry->used, atomic_load(&budget->used));
         atomic_store(&budget->last_scan, 0);
     }
+    if (atomic_exchange(&budget->scans, ledger->credit.scans) != ledger->credit.scans &&
+        atomic_load(&budget->last_scan) != 0)
+        atomic_store(&budget->last_scan, ucm_now());
     return 0;
 }
 
@@ -162,6 +169,88 @@ static int adjust(struct ucm_budget *budget, uint64_t less, uint64_t more, uint6
     return commit(budget, &ledger);
 }
 
+/* Replaces `before`, the total when a scan began. What was charged during the scan stays on top,
+ * seen or not: the total errs high. */
+static int report_scan(struct ucm_budget *budget, uint64_t before, uint64_t found, uint64_t *used)
+{
+    struct ucm_ledger ledger;
+    int rc = begin(budget, &ledger);
+    if (rc < 0)
+        return rc;
+    *used = ledger.entry.used = ledger.entry.used - ucm_min(ledger.entry.used, before) + found;
+    atomic_store(&budget->scans, ++ledger.credit.scans);
+    return commit(budget, &ledger);
+}
+
+/* `cost` is that of a write which the disk has yet to see. */
+static struct ucm_credit_limits credit_limits(struct ucm_budget *budget, struct margin margin,
+                                              const struct ucm_ledger_entry *entry, uint64_t cost)
+{
+    uint64_t limit = entry->budget ? entry->budget : UINT64_MAX / 2, most = limit + limit / 10;
+    uint64_t spare = margin.free_bytes - ucm_min(margin.free_bytes, margin.floor + cost);
+    struct ucm_credit_limits limits = {
+        .own = ucm_write_budget_share(&budget->writes, UCM_SECOND),
+        .all = ucm_min(limit / CREDIT_SHARE, spare / 2),
+        .growth = most - ucm_min(most, entry->used),
+    };
+    if (!budget->directory->is_shared) /* where the ledger is cheap, it may as well be exact */
+        limits.own = ucm_min(limits.own / 10, ucm_min(limit / 1024, 64 * UCM_MIB));
+    if (atomic_load(&budget->is_leaving))
+        limits.own = 0;
+    return limits;
+}
+
+/* Renews the credit, and charges for the file unless `fd` is -1. -EAGAIN: it has no room until some
+ * is evicted. */
+static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
+{
+    struct margin margin = measure_margin(budget->directory);
+    int64_t offset = ucm_server_clock_offset(&budget->clock, budget->directory);
+    struct ucm_ledger ledger;
+    int rc = begin(budget, &ledger);
+    if (rc < 0)
+        return rc == -EAGAIN ? -EBUSY : rc;
+    uint64_t limit = ledger.entry.budget ? ledger.entry.budget : UINT64_MAX / 2;
+    uint64_t cost = fd < 0 ? 0 : bytes + UCM_BUCKET_BYTES, used = ledger.entry.used + cost;
+    bool fits = fd >= 0 && cost <= limit && used <= limit + limit / 10 &&
+                margin.floor + cost <= margin.free_bytes;
+    /* With the lock: a scan that begins after the charge forgets it, and so must find the file. */
+    int sized = fits ? UCM_SYS(ftruncate, fd, (off_t)bytes) : 0;
+    if (fits && sized == 0) {
+        ledger.entry.used = used;
+        atomic_fetch_add(&budget->writes.unreported, bytes);
+        /* With the lock too, or a scan that finds the file could make room for it a second time. */
+        atomic_compare_exchange_strong(&budget->wanted, &(uint64_t){cost}, 0);
+    }
+    struct ucm_credit_limits limits = credit_limits(budget, margin, &ledger.entry, cost);
+    if (fd >= 0 && !fits)
+        limits.own = 0;
+    uint64_t more = ucm_credit_renew(&budget->credit, &ledger, limits, ucm_wall_time() + offset);
+    if ((rc = commit(budget, &ledger)) < 0)
+        return rc;
+    ucm_credit_add(&budget->credit, more);
+    if (sized < 0 || (fd < 0 && more == 0))
+        return sized;
+    if (cost > limit)
+        return -EDQUOT;
+    if (margin.floor + cost > margin.free_bytes + ledger.entry.used)
+        return -ENOSPC; /* even if all records went */
+
+    if (fd >= 0 && !fits)
+        atomic_store(&budget->wanted, cost);
+    int64_t last_scan = atomic_load(&budget->last_scan);
+    if (ucm_max(used, ledger.entry.used) > limit || shortfall(margin, cost) > 0 || last_scan == 0 ||
+        ucm_now() - last_scan > SCAN_PERIOD)
+        ucm_budget_scan_soon(budget);
+    return fd < 0 || fits ? 0 : -EAGAIN;
+}
+
+static void renew_credit_if_due(struct ucm_budget *budget, int64_t age)
+{
+    if (ucm_credit_begin_renewal(&budget->credit, age))
+        ucm_credit_end_renewal(&budget->credit, charge_ledger(budget, -1, 0));
+}
+
 static bool should_continue(void *state)
 {
     struct ucm_budget *budget = state;
@@ -174,10 +263,18 @@ static bool evict(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan, uint
                   uint64_t *used)
 {
     uint64_t removed = 0, reported = 0;
-    for (uint32_t i = 0; i < dir_scan->count && removed < excess && should_continue(budget); i++) {
-        removed += ucm_dir_scan_evict(dir_scan, i);
-        if ((i + 1) % REMOVALS_PER_REPORT == 0 && adjust(budget, removed - reported, 0, used) == 0)
+    uint32_t most = REMOVALS_PER_REPORT * dir_scan->width, unreported = 0;
+    for (uint32_t nth = 0; nth < dir_scan->count && removed < excess && should_continue(budget);) {
+        uint32_t count = 0;
+        for (uint64_t planned = removed;
+             planned < excess && nth + count < dir_scan->count && count < most; count++)
+            planned += ucm_dir_scan_bytes(dir_scan, nth + count) + UCM_BUCKET_BYTES;
+        removed += ucm_dir_scan_evict(dir_scan, nth, count);
+        nth += count;
+        if ((unreported += count) >= most && adjust(budget, removed - reported, 0, used) == 0) {
             reported = removed;
+            unreported = 0;
+        }
     }
     return adjust(budget, removed - reported, 0, used) == 0 && removed > 0;
 }
@@ -225,16 +322,14 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
     dir_scan->visit = budget->quota.share > 0 ? ucm_quota_visit : NULL;
     dir_scan->visitor = &budget->quota;
     ucm_quota_begin_scan(&budget->quota);
-    int rc = ucm_dir_scan_run(dir_scan, budget->directory, should_continue, budget);
+    int rc = ucm_dir_scan_run(dir_scan);
     if (rc == 0)
-        ucm_quota_evict(&budget->quota, dir_scan, ucm_budget_limit(budget), should_continue,
-                        budget);
+        ucm_quota_evict(&budget->quota, dir_scan, ucm_budget_limit(budget));
     ucm_quota_end_scan(&budget->quota);
     if (rc < 0 && rc != -ECANCELED)
         UCM_WARN_LIMITED("cannot list %s (%s): nothing is evicted there for now",
                          budget->directory->roots[0], ucm_strerror(rc));
-    /* What was charged during the scan stays on top, seen or not: the total errs high. */
-    if (rc < 0 || adjust(budget, used, dir_scan->total_bytes, &used) < 0)
+    if (rc < 0 || report_scan(budget, used, dir_scan->total_bytes, &used) < 0)
         return false;
 
     uint64_t limit = atomic_load(&budget->limit), wanted = atomic_exchange(&budget->wanted, 0);
@@ -271,46 +366,62 @@ static int scan(struct ucm_budget *budget)
         ucm_quota_end_scan(&budget->quota);
         return rc;
     }
-    struct ucm_dir_scan *dir_scan = UCM_SYS_POINTER(malloc, sizeof *dir_scan);
+    struct ucm_dir_scan *dir_scan = ucm_dir_scan_open(budget->directory, should_continue, budget);
     for (bool more = dir_scan != NULL; more;)
         more = scan_once(budget, dir_scan);
-    free(dir_scan);
+    ucm_dir_scan_close(dir_scan);
     ucm_ledger_unlock(&budget->scan_lock);
     return 0;
+}
+
+/* Reads the ledger without its lock. False if it is not the one that was there. */
+static bool follow_ledger(struct ucm_budget *budget, struct ucm_ledger_entry *entry,
+                          struct ucm_ledger_writes *writes)
+{
+    uint64_t tag = atomic_load(&budget->store_tag);
+    if (ucm_ledger_peek(budget->directory, entry, writes) < 0 ||
+        memcmp(&entry->store_id, &tag, sizeof tag) != 0)
+        return false;
+    atomic_store(&budget->used, entry->used);
+    return true;
 }
 
 static void run_scan(struct ucm_job *job)
 {
     struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, scan);
     atomic_store(&budget->scan_posted, false);
-    uint64_t used;
-    if (scan(budget) == -EAGAIN && atomic_load(&budget->leased_rank) != 0)
-        adjust(budget, 0, 0, &used); /* a writer that declines has no other way to hear of room */
+    if (scan(budget) != -EAGAIN || atomic_load(&budget->leased_rank) == 0)
+        return;
+    /* A writer that declines has no other way to hear of room. */
+    struct ucm_ledger_writes writes;
+    struct ucm_ledger_entry entry;
+    if (follow_ledger(budget, &entry, &writes))
+        atomic_store(&budget->leased_rank, writes.leased_rank);
 }
 
-/* For the metrics of a store that writes nothing, while others do. */
-static void follow_ledger(struct ucm_budget *budget)
+static bool has_to_report(struct ucm_budget *budget)
 {
-    struct ucm_ledger_entry entry;
-    uint64_t tag = atomic_load(&budget->store_tag);
-    if (ucm_ledger_peek(budget->directory, &entry, NULL) == 0 &&
-        memcmp(&entry.store_id, &tag, sizeof tag) == 0)
-        atomic_store(&budget->used, entry.used);
+    return atomic_load(&budget->writes.unreported) > 0 || ucm_credit_is_held(&budget->credit);
 }
 
 static void run_watch(struct ucm_job *job)
 {
     struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, watch);
-    follow_ledger(budget);
+    struct ucm_ledger_entry entry;
+    /* Also for the metrics of a store that writes nothing, while others do. */
+    bool is_as_before =
+        follow_ledger(budget, &entry, NULL) && entry.budget == atomic_load(&budget->limit);
+    bool is_short = shortfall(measure_margin(budget->directory), 0) > 0;
+    bool may_wait = budget->directory->is_shared && is_as_before && !is_short &&
+                    !atomic_load(&budget->is_leaving);
+    if (has_to_report(budget))
+        renew_credit_if_due(budget, may_wait ? SHARED_RENEWAL_PERIOD : 0);
     int64_t period = WATCH_PERIOD;
-    if (shortfall(measure_margin(budget->directory), 0) > 0) {
+    if (is_short) {
         scan(budget);
         if (shortfall(measure_margin(budget->directory), 0) > 0)
             period = BACKOFF_WATCH_PERIOD;
     }
-    uint64_t used;
-    if (atomic_load(&budget->writes.unreported) > 0)
-        adjust(budget, 0, 0, &used);
     atomic_store(&budget->next_watch, ucm_now() + period);
 }
 
@@ -391,70 +502,36 @@ bool ucm_budget_admits(struct ucm_budget *budget, struct ucm_offer offer)
     return !is_full_of_leases(budget, offer.bytes);
 }
 
-static bool spend_credit(struct ucm_budget *budget, uint64_t bytes)
+/* Writers that polled a shared mount's ledger with its lock would keep the evictor from it. */
+static void wait_for_room(struct ucm_budget *budget, int64_t deadline)
 {
-    uint64_t credit = atomic_load(&budget->credit);
-    while (credit >= bytes)
-        if (atomic_compare_exchange_weak(&budget->credit, &credit, credit - bytes))
-            return true;
-    return false;
-}
-
-/* -EAGAIN: no room until some is evicted. */
-static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
-{
-    struct margin margin = measure_margin(budget->directory);
-    struct ucm_ledger ledger;
-    int rc = begin(budget, &ledger);
-    if (rc < 0)
-        return rc;
-    uint64_t limit = ledger.entry.budget ? ledger.entry.budget : UINT64_MAX / 2;
-    uint64_t cost = bytes + UCM_BUCKET_BYTES,
-             credit = ucm_min(ucm_min(limit / 1024, margin.floor / 64), MAX_CREDIT);
-    credit = ucm_min(credit, ucm_write_budget_credit(&budget->writes));
-    uint64_t used = ledger.entry.used + cost + credit;
-    bool fits = cost <= limit && used <= limit + limit / 10 &&
-                margin.floor + cost + credit <= margin.free_bytes;
-    /* With the lock: a scan that begins after the charge forgets it, and so must find the file. */
-    int sized = fits ? UCM_SYS(ftruncate, fd, (off_t)bytes) : 0;
-    if (fits && sized == 0) {
-        ledger.entry.used = used;
-        atomic_fetch_add(&budget->writes.unreported, bytes);
-        /* With the lock too, or a scan that finds the file could make room for it a second time. */
-        atomic_compare_exchange_strong(&budget->wanted, &(uint64_t){cost}, 0);
-    }
-    rc = commit(budget, &ledger);
-    if (rc < 0 || sized < 0)
-        return rc < 0 ? rc : sized;
-    if (cost > limit)
-        return -EDQUOT;
-    if (margin.floor + cost + credit > margin.free_bytes + ledger.entry.used)
-        return -ENOSPC; /* even if all records went */
-
-    if (fits)
-        atomic_store(&budget->credit, credit);
-    else
-        atomic_store(&budget->wanted, cost);
-    int64_t last_scan = atomic_load(&budget->last_scan);
-    if (used > limit || shortfall(margin, cost) > 0 || last_scan == 0 ||
-        ucm_now() - last_scan > SCAN_PERIOD)
-        ucm_budget_scan_soon(budget);
-    return fits ? 0 : -EAGAIN;
+    uint64_t before = atomic_load(&budget->used);
+    ucm_sleep(2 * UCM_MILLISECOND);
+    int64_t until = ucm_now() + TIMEOUT / 4;
+    struct ucm_ledger_entry entry;
+    while (budget->directory->is_shared && ucm_now() < until && ucm_now() < deadline &&
+           follow_ledger(budget, &entry, NULL) && entry.used >= before)
+        ucm_sleep(10 * UCM_MILLISECOND);
 }
 
 int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes)
 {
-    for (int64_t deadline = ucm_now() + TIMEOUT;; ucm_sleep(2 * UCM_MILLISECOND)) {
-        if (spend_credit(budget, bytes + UCM_BUCKET_BYTES)) {
-            atomic_fetch_add(&budget->writes.unreported, bytes);
-            return UCM_SYS(ftruncate, fd, (off_t)bytes);
-        }
-        int rc = charge_ledger(budget, fd, bytes);
-        if (rc != -EAGAIN)
-            return rc;
-        if (ucm_now() > deadline)
-            return -EDQUOT;
+    int64_t deadline = ucm_now() + TIMEOUT;
+    int rc = ucm_credit_spend(&budget->credit, bytes + UCM_BUCKET_BYTES, TIMEOUT, &deadline);
+    if (rc < 0)
+        return rc;
+    if (rc == 0) {
+        atomic_fetch_add(&budget->writes.unreported, bytes);
+        rc = UCM_SYS(ftruncate, fd, (off_t)bytes);
+        if (budget->directory->is_shared) /* before it runs out, while the other threads go on */
+            renew_credit_if_due(budget, INT64_MAX);
+        return rc;
     }
+    while ((rc = charge_ledger(budget, fd, bytes)) == -EAGAIN && ucm_now() < deadline)
+        wait_for_room(budget, deadline);
+    rc = rc == -EAGAIN ? -EDQUOT : rc;
+    ucm_credit_end_renewal(&budget->credit, rc);
+    return rc;
 }
 
 int ucm_budget_record(struct ucm_budget *budget, struct ucm_ledger_entry *entry)
@@ -476,7 +553,6 @@ int ucm_budget_open(const struct ucm_directory *directory, const struct ucm_disk
         return UCM_OUT_OF_MEMORY();
     budget->directory = directory;
     budget->writes.daily_bytes = disk->daily_writes;
-    budget->quota.share = quota;
     budget->scan.run = run_scan;
     budget->watch.run = run_watch;
     atomic_store(&budget->limit, capacity);
@@ -484,11 +560,14 @@ int ucm_budget_open(const struct ucm_directory *directory, const struct ucm_disk
                  capacity == UCM_DERIVED ? UCM_ORIGIN_DEFAULT : UCM_ORIGIN_SETTING);
     atomic_store(&budget->limit_is_new, capacity != UCM_DERIVED);
     int rc = ucm_thread_pool_start("ucm-evict", 1, cores, &budget->scanner);
-    if (rc < 0)
+    if (rc < 0) {
         free(budget);
-    else
-        *out = budget;
-    return rc;
+        return rc;
+    }
+    ucm_credit_init(&budget->credit);
+    ucm_quota_init(&budget->quota, quota);
+    *out = budget;
+    return 0;
 }
 
 int ucm_budget_resize(const struct ucm_directory *directory, uint64_t capacity)
@@ -506,7 +585,8 @@ int ucm_budget_resize(const struct ucm_directory *directory, uint64_t capacity)
 
 bool ucm_budget_close(struct ucm_budget *budget)
 {
-    if (atomic_load(&budget->writes.unreported) > 0)
+    atomic_store(&budget->is_leaving, true);
+    if (has_to_report(budget))
         watch_if_due(budget, INT64_MAX - 1);
     /* A scan that is nearly done may finish, so that a short run leaves the directory in budget. */
     ucm_thread_pool_drain(budget->scanner, ucm_now() + TIMEOUT / 4);
@@ -514,6 +594,7 @@ bool ucm_budget_close(struct ucm_budget *budget)
     if (!ucm_thread_pool_drain(budget->scanner, ucm_now() + TIMEOUT))
         return false;
     ucm_thread_pool_free(budget->scanner);
+    ucm_credit_destroy(&budget->credit);
     ucm_quota_free(&budget->quota);
     free(budget);
     return true;

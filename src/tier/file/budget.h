@@ -49,7 +49,8 @@ void ucm_budget_scan_soon(struct ucm_budget *budget);
 void ucm_budget_maintain(struct ucm_budget *budget);
 
 /* Charges for an empty file and gives it its full size, so that a scan counts all of it. -EDQUOT if
- * eviction cannot make room in time, and -ENOSPC if it never could. */
+ * eviction cannot make room in time, -ENOSPC if it never could, and -EBUSY if the ledger
+ * stays locked. */
 int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes);
 
 #endif

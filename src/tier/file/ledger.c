@@ -93,6 +93,7 @@ int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *e
 struct contents {
     struct ucm_ledger_entry entry;
     struct ucm_ledger_writes writes;
+    struct ucm_ledger_credit credit;
 };
 
 static uint32_t checksum_of_writes(const struct ucm_ledger_writes *writes)
@@ -106,13 +107,26 @@ static bool are_intact(const struct ucm_ledger_writes *writes)
            (uint64_t)writes->paid_until <= 2 * MAX_BYTES;
 }
 
-static int read_entry(int fd, struct ucm_ledger_entry *entry, struct ucm_ledger_writes *writes)
+static uint32_t checksum_of_credit(const struct ucm_ledger_credit *credit)
 {
+    return ucm_crc32c(0, credit, offsetof(struct ucm_ledger_credit, checksum));
+}
+
+static bool is_intact(const struct ucm_ledger_credit *credit)
+{
+    return credit->checksum == checksum_of_credit(credit) && credit->bytes[0] <= MAX_BYTES &&
+           credit->bytes[1] <= MAX_BYTES;
+}
+
+static int read_contents(const struct ucm_directory *directory, int fd, struct ucm_ledger *ledger)
+{
+    if (directory->is_shared) /* some mounts keep a file's pages from one open to the next */
+        (void)UCM_SYS_CODE(posix_fadvise, fd, 0, 0, POSIX_FADV_DONTNEED);
     struct contents found = {0};
     int got = UCM_SYS(pread, fd, &found, sizeof found, 0);
-    if (writes)
-        *writes = are_intact(&found.writes) ? found.writes : (struct ucm_ledger_writes){0};
-    return got < 0 ? got : ucm_ledger_parse(&found, (size_t)got, entry);
+    ledger->writes = are_intact(&found.writes) ? found.writes : (struct ucm_ledger_writes){0};
+    ledger->credit = is_intact(&found.credit) ? found.credit : (struct ucm_ledger_credit){0};
+    return got < 0 ? got : ucm_ledger_parse(&found, (size_t)got, &ledger->entry);
 }
 
 int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger)
@@ -120,9 +134,7 @@ int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *l
     int rc = take_lock(directory, ENTRY_BYTE, &entry_spec, &ledger->lock);
     if (rc < 0)
         return rc;
-    if (directory->is_shared) /* some mounts keep a file's pages from one open to the next */
-        (void)UCM_SYS_CODE(posix_fadvise, ledger->lock.fd, 0, 0, POSIX_FADV_DONTNEED);
-    rc = read_entry(ledger->lock.fd, &ledger->entry, &ledger->writes);
+    rc = read_contents(directory, ledger->lock.fd, ledger);
     if (rc == -EBADMSG) {
         ledger->entry = (struct ucm_ledger_entry){.magic = MAGIC, .budget = UCM_DERIVED};
         rc = ucm_random(&ledger->entry.store_id, sizeof(ucm_id));
@@ -136,7 +148,8 @@ int ucm_ledger_commit(struct ucm_ledger *ledger)
 {
     ledger->entry.checksum = checksum_of(&ledger->entry);
     ledger->writes.checksum = checksum_of_writes(&ledger->writes);
-    struct contents contents = {ledger->entry, ledger->writes};
+    ledger->credit.checksum = checksum_of_credit(&ledger->credit);
+    struct contents contents = {ledger->entry, ledger->writes, ledger->credit};
     int rc = UCM_SYS(pwrite, ledger->lock.fd, &contents, sizeof contents, 0);
     ucm_ledger_unlock(&ledger->lock);
     if (rc < 0)
@@ -152,8 +165,12 @@ int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_ent
     int fd = UCM_SYS(open, path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
         return fd;
-    int rc = read_entry(fd, entry, writes);
+    struct ucm_ledger found = {0};
+    int rc = read_contents(directory, fd, &found);
     ucm_close(fd);
+    *entry = found.entry;
+    if (writes)
+        *writes = found.writes;
     return rc;
 }
 

@@ -32,6 +32,16 @@ struct ucm_ledger_writes {
 };
 _Static_assert(sizeof(struct ucm_ledger_writes) == 48, "a stored format");
 
+/* Follows those, in the same way. */
+struct ucm_ledger_credit {
+    int64_t minute;      /* since 1970, by the server's clock */
+    uint64_t bytes[2];   /* credit.h: granted in that minute and the one before, and still held */
+    uint32_t writers[2]; /* that hold it */
+    uint32_t scans;      /* finished so far, so that one periodic scan serves all writers */
+    uint32_t checksum;
+};
+_Static_assert(sizeof(struct ucm_ledger_credit) == 40, "a stored format");
+
 /* One process at a time has the ledger's entry, and one the right to scan and evict. */
 struct ucm_ledger_lock {
     int fd;
@@ -42,6 +52,7 @@ struct ucm_ledger {
     struct ucm_ledger_lock lock;
     struct ucm_ledger_entry entry;
     struct ucm_ledger_writes writes;
+    struct ucm_ledger_credit credit;
 };
 
 /* -EBADMSG unless the bytes begin with an intact entry. */
@@ -51,7 +62,7 @@ int ucm_ledger_parse(const void *bytes, size_t count, struct ucm_ledger_entry *e
 int ucm_ledger_begin(const struct ucm_directory *directory, struct ucm_ledger *ledger);
 /* Writes it back and unlocks it. */
 int ucm_ledger_commit(struct ucm_ledger *ledger);
-/* For a directory that cannot be written. `writes` may be NULL. */
+/* Takes no lock, and needs no right to write. `writes` may be NULL. */
 int ucm_ledger_peek(const struct ucm_directory *directory, struct ucm_ledger_entry *entry,
                     struct ucm_ledger_writes *writes);
 

@@ -67,11 +67,12 @@ int ucm_lockfile_take(const struct ucm_directory *directory, const struct ucm_lo
 
 void ucm_lockfile_renew(struct ucm_lockfile *lockfile)
 {
-    if (!lockfile->directory || ucm_now() - lockfile->renewed_at < lockfile->spec->lifetime / 8)
+    int64_t now = ucm_now(), last = atomic_load(&lockfile->renewed_at);
+    if (!lockfile->directory || now - last < lockfile->spec->lifetime / 8 ||
+        !atomic_compare_exchange_strong(&lockfile->renewed_at, &last, now))
         return;
     struct ucm_path path;
     ucm_lockfile_path(lockfile->directory, lockfile->spec->name, &path);
-    lockfile->renewed_at = ucm_now();
     UCM_SYS(utimensat, AT_FDCWD, path.text, NULL, 0);
 }
 

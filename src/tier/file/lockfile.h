@@ -14,14 +14,14 @@ struct ucm_lockfile_spec {
 struct ucm_lockfile {
     const struct ucm_directory *directory; /* NULL unless the file was made */
     const struct ucm_lockfile_spec *spec;
-    int64_t renewed_at;
+    _Atomic int64_t renewed_at;
 };
 
 /* -EAGAIN if another has it. Succeeds without a file on a local disk, which needs none, and where
  * none can be made: a full disk must still be evicted from. */
 int ucm_lockfile_take(const struct ucm_directory *directory, const struct ucm_lockfile_spec *spec,
                       struct ucm_lockfile *lockfile);
-/* Cheap enough to call at every step of a long job. */
+/* Cheap enough to call at every step of a long job, from any of its threads. */
 void ucm_lockfile_renew(struct ucm_lockfile *lockfile);
 void ucm_lockfile_release(const struct ucm_lockfile *lockfile);
 

@@ -3,6 +3,7 @@
 #include "base/sys.h"
 #include "base/util.h"
 #include "record/audit.h"
+#include "tier/file/parallel.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -11,6 +12,18 @@ struct open_file {
     struct ucm_record_source source;
     int fd;
 };
+
+struct eviction {
+    struct ucm_dir_scan *scan;
+    struct ucm_owned_file *files;
+    _Atomic uint64_t removed;
+};
+
+void ucm_quota_init(struct ucm_quota *quota, double share)
+{
+    quota->share = share;
+    pthread_mutex_init(&quota->lock, NULL);
+}
 
 static uint64_t quota_bytes(const struct ucm_quota *quota, uint64_t limit)
 {
@@ -82,10 +95,8 @@ static const struct ucm_owned_file *find(const struct ucm_owned_files *files, co
                         : NULL;
 }
 
-int ucm_quota_visit(void *state, int bucket, const struct ucm_candidate *file, int64_t order)
+static int append(struct ucm_owned_files *found, struct ucm_owned_file file)
 {
-    struct ucm_quota *quota = state;
-    struct ucm_owned_files *found = &quota->found;
     if (found->count == found->room) {
         size_t room = found->room + found->room / 2 + 1024;
         void *more = UCM_SYS_POINTER(realloc, found->files, room * sizeof *found->files);
@@ -94,26 +105,59 @@ int ucm_quota_visit(void *state, int bucket, const struct ucm_candidate *file, i
         found->files = more;
         found->room = room;
     }
-    const struct ucm_owned_file *known = find(&quota->known, &file->key);
-    struct ucm_owned_file *next = &found->files[found->count];
-    *next =
-        (struct ucm_owned_file){file->key, order, (uint32_t)file->bytes, known ? known->owner : 0};
-    found->count += known || read_owner(bucket, next);
+    found->files[found->count++] = file;
     return 0;
 }
 
-/* Returns the bytes that it had. It has none once it has gone. */
-static uint64_t evict_file(struct ucm_dir_scan *scan, struct ucm_owned_file *file)
+int ucm_quota_visit(void *state, int bucket, const struct ucm_candidate *file, int64_t order)
 {
-    struct ucm_candidate victim = {file->key, file->bytes};
-    uint64_t freed = ucm_dir_scan_remove(scan, &victim, file->order);
-    scan->total_bytes -= ucm_min(freed, scan->total_bytes);
-    file->bytes = freed ? 0 : file->bytes;
-    return victim.bytes - file->bytes;
+    struct ucm_quota *quota = state;
+    const struct ucm_owned_file *known = find(&quota->known, &file->key);
+    struct ucm_owned_file next = {file->key, order, (uint32_t)file->bytes,
+                                  known ? known->owner : 0};
+    if (!known && !read_owner(bucket, &next))
+        return 0;
+    pthread_mutex_lock(&quota->lock);
+    int rc = append(&quota->found, next);
+    pthread_mutex_unlock(&quota->lock);
+    return rc;
 }
 
-void ucm_quota_evict(struct ucm_quota *quota, struct ucm_dir_scan *scan, uint64_t limit,
-                     bool (*should_continue)(void *state), void *state)
+/* A file has no bytes once it has gone. */
+static bool evict_file(void *state, size_t i)
+{
+    struct eviction *eviction = state;
+    struct ucm_dir_scan *scan = eviction->scan;
+    struct ucm_owned_file *file = &eviction->files[i];
+    if (!scan->should_continue(scan->state))
+        return false;
+    uint64_t freed =
+        ucm_dir_scan_remove(scan, &(struct ucm_candidate){file->key, file->bytes}, file->order);
+    if (freed > 0) {
+        scan->total_bytes -= freed;
+        eviction->removed += file->bytes;
+        file->bytes = 0;
+    }
+    return true;
+}
+
+/* Removes files, from the first on, until `excess` bytes are gone. Returns how many are. */
+static uint64_t evict_files(struct ucm_dir_scan *scan, struct ucm_owned_file *files, size_t count,
+                            uint64_t excess)
+{
+    struct eviction eviction = {.scan = scan};
+    for (size_t next = 0;
+         next < count && eviction.removed < excess && scan->should_continue(scan->state);) {
+        eviction.files = &files[next];
+        size_t first = next;
+        for (uint64_t planned = eviction.removed; next < count && planned < excess; next++)
+            planned += files[next].bytes;
+        ucm_for_each(scan->threads, scan->width, next - first, evict_file, &eviction);
+    }
+    return eviction.removed;
+}
+
+void ucm_quota_evict(struct ucm_quota *quota, struct ucm_dir_scan *scan, uint64_t limit)
 {
     struct ucm_owned_files *known = &quota->known;
     free(known->files);
@@ -132,10 +176,8 @@ void ucm_quota_evict(struct ucm_quota *quota, struct ucm_dir_scan *scan, uint64_
         uint64_t used = 0;
         for (; end < known->count && known->files[end].owner == owner; end++)
             used += known->files[end].bytes;
-        if (owner == 0 || used <= most)
-            continue;
-        for (size_t i = first; i < end && used > most / 10 * 9 && should_continue(state); i++)
-            used -= evict_file(scan, &known->files[i]);
+        if (owner != 0 && used > most)
+            evict_files(scan, &known->files[first], end - first, used - most / 10 * 9);
     }
     qsort(known->files, known->count, sizeof *known->files, by_key);
     uint32_t kept = 0;
@@ -149,6 +191,7 @@ void ucm_quota_evict(struct ucm_quota *quota, struct ucm_dir_scan *scan, uint64_
 
 void ucm_quota_free(struct ucm_quota *quota)
 {
+    pthread_mutex_destroy(&quota->lock);
     free(quota->found.files);
     free(quota->known.files);
 }

@@ -8,7 +8,6 @@
 #define MOST_SAVED (HOUR / 2)
 #define LEAST_AHEAD (60 * UCM_SECOND) /* for a record that will not hit */
 #define MOST_AHEAD (HOUR / 2)         /* for one that is sure to */
-#define REPORT_PERIOD (100 * UCM_MILLISECOND)
 
 bool ucm_write_budget_admits(struct ucm_write_budget *budget, int64_t used_at_ns, uint8_t chance)
 {
@@ -19,9 +18,9 @@ bool ucm_write_budget_admits(struct ucm_write_budget *budget, int64_t used_at_ns
            paid_until > ucm_wall_time() + 2 * DAY; /* the clock stepped back: a write mends it */
 }
 
-uint64_t ucm_write_budget_credit(const struct ucm_write_budget *budget)
+uint64_t ucm_write_budget_share(const struct ucm_write_budget *budget, int64_t time)
 {
-    return budget->daily_bytes ? budget->daily_bytes / (DAY / REPORT_PERIOD) : UINT64_MAX;
+    return budget->daily_bytes ? budget->daily_bytes / (uint64_t)(DAY / time) : UINT64_MAX;
 }
 
 /* Hand-offs may run up any debt, and the clock may step back: neither counts for more than a day.

@@ -21,8 +21,8 @@ struct ucm_write_budget {
 
 /* For a record that was used at this time, and has this chance in 255ths of another use. */
 bool ucm_write_budget_admits(struct ucm_write_budget *budget, int64_t used_at_ns, uint8_t chance);
-/* How much a writer may write before it has to report. */
-uint64_t ucm_write_budget_credit(const struct ucm_write_budget *budget);
+/* The bytes that it allows in this time. */
+uint64_t ucm_write_budget_share(const struct ucm_write_budget *budget, int64_t time);
 /* With the ledger's lock. */
 void ucm_write_budget_report(struct ucm_write_budget *budget, struct ucm_ledger_writes *writes);
 

@@ -1,0 +1,133 @@
+"""Writers on a stand-in for a shared mount, whose round trips slow_mount.c adds and counts."""
+
+import ctypes
+import json
+import mmap
+import os
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.backends.nfs import build
+from harness.workspace import Workspace
+from ucm._core import Blocks, Layout, Memory, Store, Task
+from ucm._errors import StoreError
+
+FILE_BYTES = 8192
+_BLOCK_BYTES = 64
+_PROMPT_RECORDS = 100
+_PROMPTS_IN_FLIGHT = 2
+_PATH_MAX = 4096
+
+
+class _Gauge(ctypes.Structure):
+    _fields_ = (("now", ctypes.c_int64), ("most", ctypes.c_int64))
+
+
+class _Controls(ctypes.Structure):
+    _fields_ = (
+        ("root", ctypes.c_char * _PATH_MAX),
+        ("round_trip_us", ctypes.c_int64),
+        ("round_trips", ctypes.c_int64),
+        ("ledger_updates", ctypes.c_int64),
+        ("scans", ctypes.c_int64),
+        ("removals", ctypes.c_int64),
+        ("bytes", _Gauge),
+        ("removing", _Gauge),
+        ("listing", _Gauge),
+    )
+
+
+class SlowMount:
+    """It lies in shared memory, so that no disk's speed is measured."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.root = workspace.pools.resolve() / "mount"
+        self.root.mkdir()
+        flags = ("-U_FORTIFY_SOURCE", "-O2", "-shared", "-fPIC")
+        shim = build("slow_mount.c", workspace.root / "slow_mount.so", *flags)
+        controls = workspace.root / "slow_mount_controls"
+        with controls.open("w+b") as file:
+            file.truncate(ctypes.sizeof(_Controls))
+            self.controls = _Controls.from_buffer(mmap.mmap(file.fileno(), 0))
+        self.controls.root = bytes(self.root)
+        self.environment = {
+            "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {shim}",
+            "UCM_SLOW_MOUNT": str(controls),
+        }
+        self._workspace = workspace
+        self._writers = ExitStack()
+
+    def start_writers(self, count: int, **settings: str) -> list["subprocess.Popen[str]"]:
+        """Each is a process with a store of its own."""
+        config = {"store_pipeline": "NFS", "storage_backends": str(self.root), **settings}
+        writers = []
+        for _ in range(count):
+            own = self._workspace.store_config(unique_id=os.urandom(8).hex(), **config)
+            writer = subprocess.Popen(
+                [sys.executable, "-m", __name__, json.dumps(own)],
+                cwd=Path(__file__).parents[1],
+                env=os.environ | self.environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            writers.append(self._writers.enter_context(writer))
+        for writer in writers:
+            _answer_of(writer)
+        return writers
+
+    def close(self) -> None:
+        self._writers.close()
+
+
+def _answer_of(writer: "subprocess.Popen[str]") -> Any:
+    line = writer.stdout.readline() if writer.stdout else ""
+    if not line:
+        raise RuntimeError("a writer has ended: see its error above")
+    return json.loads(line)
+
+
+def save(writers: Sequence["subprocess.Popen[str]"], records: int) -> tuple[float, int]:
+    """Each saves so many new records. Returns the seconds until all are on the mount, and how many
+    these writers have dropped since they started."""
+    started = time.perf_counter()
+    for writer in writers:
+        print(records, file=writer.stdin, flush=True)
+    dropped = sum(map(_answer_of, writers))
+    return time.perf_counter() - started, dropped
+
+
+def _finish(task: Task) -> None:
+    """What fails is counted as dropped."""
+    with suppress(StoreError):
+        task.finish()
+
+
+def _serve(config: dict[str, str]) -> None:
+    layout, page = Layout([[_BLOCK_BYTES]]), np.zeros(_BLOCK_BYTES, np.uint8)
+    with closing(Store(config.items())) as store:
+        print(0, flush=True)
+        for line in sys.stdin:
+            tasks: deque[Task] = deque()
+            for left in range(int(line), 0, -_PROMPT_RECORDS):
+                count = min(left, _PROMPT_RECORDS)
+                memory = Memory(np.full(count, page.ctypes.data, np.uint64))
+                tasks.append(store.dump(layout, Blocks(os.urandom(16 * count)), memory))
+                if len(tasks) > _PROMPTS_IN_FLIGHT:
+                    _finish(tasks.popleft())
+            while tasks:
+                _finish(tasks.popleft())
+            _finish(store.flush())
+            print(store.stats().dropped_records, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(json.loads(sys.argv[1]))
