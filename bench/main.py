@@ -24,6 +24,7 @@ from bench.store import (
     lossy_error,
     remote_tiers,
     scale,
+    shared_mount,
     trace_replay,
 )
 from bench.store.kv_buffer import SHAPES
@@ -55,6 +56,7 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "hash-media": hashing.measure_media,
     "s3": lambda options: remote_tiers.measure("S3", options),
     "mooncake": lambda options: remote_tiers.measure("Mooncake", options),
+    "shared-mount": lambda _: shared_mount.measure(),
     "trace": _replay,
     "flood": _flood,
     "scale": lambda _: scale.measure(),

@@ -1,6 +1,6 @@
 /* Preloaded, this makes a local directory look like an NFS mount: each call that Linux's client
  * must send to its server sleeps for one round trip. Attributes that a listing or an earlier call
- * has fetched are free, bytes take no time, and the server is never busy. It also counts the calls
+ * has fetched are free, bytes take no time, and the server is never busy. It also counts some calls
  * and the stored bytes of all processes, in a file that slow_mount.py reads. */
 #include <dirent.h>
 #include <dlfcn.h>
@@ -24,15 +24,11 @@
 #define BUCKET_BYTES 4096
 
 /* Mirrored in slow_mount.py. */
-struct gauge {
-    _Atomic int64_t now, most;
-};
-
 struct controls {
     char root[PATH_MAX];
     _Atomic int64_t round_trip_us;
-    _Atomic int64_t round_trips, ledger_updates, scans, removals;
-    struct gauge bytes, removing, listing;
+    _Atomic int64_t ledger_updates, removals;
+    _Atomic int64_t bytes, most_bytes;
 };
 
 static struct controls *controls;
@@ -69,26 +65,16 @@ static int note_file(int fd, bool is_there)
 
 static bool travel(bool is_sent)
 {
-    if (is_sent) {
-        controls->round_trips++;
-        if (controls->round_trip_us > 0)
-            usleep((useconds_t)controls->round_trip_us);
-    }
+    if (is_sent && controls->round_trip_us > 0)
+        usleep((useconds_t)controls->round_trip_us);
     return is_sent;
 }
 
-static void add(struct gauge *gauge, int64_t amount)
+static void add_bytes(int64_t amount)
 {
-    int64_t now = gauge->now += amount, most = gauge->most;
-    while (now > most && !atomic_compare_exchange_weak(&gauge->most, &most, now))
+    int64_t now = controls->bytes += amount, most = controls->most_bytes;
+    while (now > most && !atomic_compare_exchange_weak(&controls->most_bytes, &most, now))
         continue;
-}
-
-static void travel_among(struct gauge *gauge)
-{
-    add(gauge, 1);
-    travel(true);
-    add(gauge, -1);
 }
 
 static const char *name_of(const char *path)
@@ -105,7 +91,7 @@ static bool is_hex(const char *path, size_t digits)
 static int note_bucket(int rc, const char *path, int64_t bytes)
 {
     if (rc == 0 && has_path(path) && is_hex(path, BUCKET_DIGITS))
-        add(&controls->bytes, bytes);
+        add_bytes(bytes);
     return rc;
 }
 
@@ -121,7 +107,7 @@ static int note_removal(int rc, int64_t bytes)
 {
     if (rc == 0 && bytes > 0) {
         controls->removals++;
-        add(&controls->bytes, -bytes);
+        add_bytes(-bytes);
     }
     return rc;
 }
@@ -178,11 +164,7 @@ REPLACE_BOTH(int, openat, (int fd, const char *path, int flags, ...),
 REPLACE(int, close, (int fd), travel(has_file(fd)); return real(note_file(fd, false));)
 /* One round trip to check the directory, and one to list it. */
 REPLACE(DIR *, opendir, (const char *path),
-        bool is_there = travel(has_path(path));
-        if (is_there)
-            travel_among(&controls->listing);
-        if (is_there && strcmp(name_of(path), "ucm-v1") == 0)
-            controls->scans++;
+        bool is_there = travel(travel(has_path(path)));
         DIR *directory = real(path);
         if (directory)
             note_file(dirfd(directory), is_there);
@@ -207,7 +189,7 @@ REPLACE_BOTH(int, ftruncate, (int fd, off_t bytes),
              bool is_there = travel(has_file(fd));
              int rc = real(fd, bytes);
              if (is_there && rc == 0)
-                 add(&controls->bytes, bytes);
+                 add_bytes(bytes);
              return rc;)
 
 REPLACE(int, link, (const char *from, const char *to), SENT_IF(has_path(to), from, to))
@@ -222,7 +204,7 @@ REPLACE(int, rmdir, (const char *path),
 REPLACE(int, unlink, (const char *path),
         if (!has_path(path))
             return real(path);
-        travel_among(&controls->removing);
+        travel(true);
         int64_t bytes = size_at(AT_FDCWD, path);
         return note_removal(real(path), bytes);)
 REPLACE(int, unlinkat, (int fd, const char *path, int flags),

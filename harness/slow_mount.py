@@ -27,21 +27,14 @@ _PROMPTS_IN_FLIGHT = 2
 _PATH_MAX = 4096
 
 
-class _Gauge(ctypes.Structure):
-    _fields_ = (("now", ctypes.c_int64), ("most", ctypes.c_int64))
-
-
 class _Controls(ctypes.Structure):
     _fields_ = (
         ("root", ctypes.c_char * _PATH_MAX),
         ("round_trip_us", ctypes.c_int64),
-        ("round_trips", ctypes.c_int64),
         ("ledger_updates", ctypes.c_int64),
-        ("scans", ctypes.c_int64),
         ("removals", ctypes.c_int64),
-        ("bytes", _Gauge),
-        ("removing", _Gauge),
-        ("listing", _Gauge),
+        ("bytes", ctypes.c_int64),
+        ("most_bytes", ctypes.c_int64),
     )
 
 

@@ -37,7 +37,7 @@ def _measure(evicts: bool, rounds: int, settings: dict[str, str]) -> list[Figure
         writers = mount.start_writers(
             WRITERS,
             store_pipeline="Cache|NFS",
-            cache_buffer_capacity_gb="8MiB",
+            cache_buffer_capacity_gb="64MiB",  # a round fits, so that only the mount is waited for
             nfs_capacity_gb=f"{budget}B",
             **settings,
         )
@@ -46,7 +46,7 @@ def _measure(evicts: bool, rounds: int, settings: dict[str, str]) -> list[Figure
         counts.round_trip_us = _ROUND_TRIP_US
         _, dropped_before = save(writers, _ROUND_RECORDS // 8)
         counts.ledger_updates = counts.removals = 0
-        counts.bytes.most = counts.bytes.now
+        counts.most_bytes = counts.bytes
         cores = []
         for _ in range(rounds):
             seconds[1].append(save(writers[:1], _ROUND_RECORDS)[0] / _ROUND_RECORDS)
@@ -54,7 +54,7 @@ def _measure(evicts: bool, rounds: int, settings: dict[str, str]) -> list[Figure
             took, dropped = save(writers, _ROUND_RECORDS)
             cores.append((_cpu_seconds(writers) - before) / took)
             seconds[WRITERS].append(took / _ROUND_RECORDS / WRITERS)
-        updates, removals, peak = counts.ledger_updates, counts.removals, counts.bytes.most / budget
+        updates, removals, peak = counts.ledger_updates, counts.removals, counts.most_bytes / budget
     state, saved = "evicting" if evicts else "with room", rounds * (WRITERS + 1) * _ROUND_RECORDS
     one, all_ = (1 / statistics.median(series) for series in seconds.values())
     scaling = ratio_figure(

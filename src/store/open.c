@@ -128,21 +128,11 @@ static int open_tiers(struct ucm_store *store, const struct ucm_config *config)
     return 0;
 }
 
-/* A record takes ten round trips to a shared mount, during which its writer only waits. */
-static unsigned count_writers(const struct ucm_store *store, unsigned io_threads)
-{
-    unsigned count = io_threads / 2;
-    for (size_t i = 0; i < store->lower_count; i++)
-        if (store->lowers[i].stage.kind == UCM_TIER_NFS ||
-            store->lowers[i].stage.kind == UCM_TIER_DS3FS)
-            count = io_threads;
-    return (unsigned)ucm_min(ucm_max(count, UCM_MIN_WRITERS), UCM_MAX_WRITERS);
-}
-
 static int start_thread_pools(struct ucm_store *store, const struct ucm_config *config)
 {
     unsigned copiers = store->device ? config->copy_threads : 0;
-    store->writeback.writer_count = count_writers(store, config->io_threads);
+    store->writeback.writer_count =
+        (unsigned)ucm_min(ucm_max(config->io_threads / 2, UCM_MIN_WRITERS), UCM_MAX_WRITERS);
     const struct {
         const char *name;
         unsigned threads;

@@ -5,7 +5,7 @@ target_link_libraries(test_support PUBLIC ucm_objects ${CMOCKA})
 
 set(suites answers concurrent_writers hangs pool damaged_files budget eviction file_index store
            data_path hand_off faults cuda arguments head_splits config key kernels sparse rope
-           offload guard clauses codec compression encryption max_age admission)
+           offload guard clauses codec compression encryption max_age admission shared_mount)
 # It starts some ten thousand threads, which takes ThreadSanitizer minutes.
 if(NOT "thread" IN_LIST UCM_SANITIZE)
   list(PREPEND suites fault_sweep)

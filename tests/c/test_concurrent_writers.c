@@ -15,6 +15,7 @@ static struct {
     _Atomic unsigned writers, finished;
 } * shared;
 static uint64_t block_bytes;
+static bool is_on_a_shared_mount;
 
 static void share_anew(void)
 {
@@ -47,6 +48,8 @@ static struct engine *make_chain(unsigned chain)
 
 static void write_a_share_of_five_budgets(void)
 {
+    if (is_on_a_shared_mount) /* as one that does not name its type is taken to be */
+        inject_fault("statfs", ENOSYS);
     ucm_store *store = must_open("Posix", SETTINGS("posix_capacity_gb", "8MiB"));
     unsigned writer = wait_for_the_others();
     for (unsigned turn = 0; turn < chains_of_a_writer(); turn++) {
@@ -85,10 +88,11 @@ static uint64_t use_while_stopped(const pid_t *writers)
 static void four_writers_at_five_times_the_budget_stay_near_it_throughout(void **state)
 {
     (void)state;
-    const uint64_t sizes[] = {400000, 40000};
+    const uint64_t sizes[] = {400000, 40000, 16000};
     for (size_t round = 0; round < UCM_COUNT(sizes);
          round++) { /* each finds the last one's files */
         block_bytes = sizes[round];
+        is_on_a_shared_mount = round == 2;
         share_anew();
         pid_t writers[WRITERS];
         for (size_t i = 0; i < WRITERS; i++)

@@ -139,10 +139,13 @@ def test_files_hold_the_documented_bytes(workspace):
     magic, _, budget, used, origin, checksum = struct.unpack_from("<8s16sQQII", ledger)
     assert (magic, budget, origin, checksum) == (b"UCMLEDG1", 1 << 30, 2, crc32c(ledger[:44]))
     assert used < 1 << 22
-    hour, written, before, _, checksum = struct.unpack("<16xQQQII", ledger[48:])
+    hour, written, before, _, checksum = struct.unpack("<16xQQQII", ledger[48:96])
     assert abs(hour - time.time() // 3600) <= 1
     assert written + before == sum(file.stat().st_size for file in workspace.records())
     assert checksum == crc32c(ledger[48:92])
+    minute, *credit, scans, checksum = struct.unpack("<qQQIIII", ledger[96:])
+    assert abs(minute - time.time() // 60) <= 2
+    assert (credit, scans > 0, checksum) == ([0] * 4, True, crc32c(ledger[96:132]))
 
 
 def test_a_store_of_format_1_opens_whole(workspace):

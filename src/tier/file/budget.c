@@ -138,6 +138,7 @@ static int begin(struct ucm_budget *budget, struct ucm_ledger *ledger)
         entry->used = ucm_max(entry->used, atomic_load(&budget->used));
         atomic_store(&budget->last_scan, 0);
     }
+    /* Another writer's scan puts this one's periodic scan off. */
     if (atomic_exchange(&budget->scans, ledger->credit.scans) != ledger->credit.scans &&
         atomic_load(&budget->last_scan) != 0)
         atomic_store(&budget->last_scan, ucm_now());
@@ -169,15 +170,14 @@ static int adjust(struct ucm_budget *budget, uint64_t less, uint64_t more, uint6
     return commit(budget, &ledger);
 }
 
-/* Replaces `before`, the total when a scan began. What was charged during the scan stays on top,
- * seen or not: the total errs high. */
-static int report_scan(struct ucm_budget *budget, uint64_t before, uint64_t found, uint64_t *used)
+/* Gives the total that the scan is to replace. */
+static int announce_scan(struct ucm_budget *budget, uint64_t *used)
 {
     struct ucm_ledger ledger;
     int rc = begin(budget, &ledger);
     if (rc < 0)
         return rc;
-    *used = ledger.entry.used = ledger.entry.used - ucm_min(ledger.entry.used, before) + found;
+    *used = ledger.entry.used;
     atomic_store(&budget->scans, ++ledger.credit.scans);
     return commit(budget, &ledger);
 }
@@ -317,7 +317,7 @@ static void record_leased_rank(struct ucm_budget *budget, int64_t rank)
 static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
 {
     uint64_t used = 0;
-    if (adjust(budget, 0, 0, &used) < 0)
+    if (announce_scan(budget, &used) < 0)
         return false;
     dir_scan->visit = budget->quota.share > 0 ? ucm_quota_visit : NULL;
     dir_scan->visitor = &budget->quota;
@@ -329,7 +329,8 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
     if (rc < 0 && rc != -ECANCELED)
         UCM_WARN_LIMITED("cannot list %s (%s): nothing is evicted there for now",
                          budget->directory->roots[0], ucm_strerror(rc));
-    if (rc < 0 || report_scan(budget, used, dir_scan->total_bytes, &used) < 0)
+    /* What was charged during the scan stays on top, seen or not: the total errs high. */
+    if (rc < 0 || adjust(budget, used, dir_scan->total_bytes, &used) < 0)
         return false;
 
     uint64_t limit = atomic_load(&budget->limit), wanted = atomic_exchange(&budget->wanted, 0);

@@ -62,7 +62,7 @@ bool ucm_credit_begin_renewal(struct ucm_credit *credit, int64_t age)
 bool ucm_credit_is_held(struct ucm_credit *credit)
 {
     pthread_mutex_lock(&credit->lock);
-    bool is_held = credit->granted > 0;
+    bool is_held = credit->is_counted;
     pthread_mutex_unlock(&credit->lock);
     return is_held;
 }
@@ -82,7 +82,7 @@ static void move_to_minute(struct ucm_ledger_credit *all, int64_t minute)
 static void withdraw(const struct ucm_credit *credit, struct ucm_ledger_credit *all)
 {
     int64_t age = all->minute - credit->minute;
-    if (credit->granted == 0 || age < 0 || age > 1)
+    if (!credit->is_counted || age < 0 || age > 1)
         return;
     all->bytes[age] -= ucm_min(all->bytes[age], credit->granted);
     all->writers[age] -= all->writers[age] > 0;
@@ -99,16 +99,20 @@ uint64_t ucm_credit_renew(struct ucm_credit *credit, struct ucm_ledger *ledger,
     /* One share is kept for the next writer that comes. */
     uint64_t share = limits.all / ((uint64_t)all->writers[0] + all->writers[1] + 2);
     uint64_t granted = ucm_min(GROWTH * (credit->spent + credit->awaited), limits.own);
+    credit->is_counted = granted > 0; /* even if it gets none, so that the others leave it some */
     granted = ucm_min(ucm_min(granted, credit->left + limits.growth), ucm_min(share, unclaimed));
 
+    if (all->scans != credit->scans)
+        ledger->entry.used += credit->granted;
     ledger->entry.used += granted;
     ledger->entry.used -= ucm_min(ledger->entry.used, credit->left);
     all->bytes[0] += granted;
-    all->writers[0] += granted > 0;
+    all->writers[0] += credit->is_counted;
     credit->left = ucm_min(credit->left, granted);
     credit->spent = 0;
     credit->granted = granted;
     credit->minute = all->minute;
+    credit->scans = all->scans;
     credit->renewed_at = ucm_now();
     uint64_t more = granted - credit->left;
     pthread_mutex_unlock(&credit->lock);

@@ -1,9 +1,10 @@
 /* Room that a writer has charged to the ledger ahead of its writes, so that most of them need not
  * go there. On a shared mount the ledger can be updated only some dozens of times a second.
  *
- * A scan replaces the ledger's total with what it finds, and so forgets all credit. The ledger
- * therefore also has the sum of all writers' credit, which is what bounds that error. A dead
- * writer's part lapses, because the sum is kept by the minute in which it was granted. */
+ * A scan replaces the ledger's total with what it finds, and so forgets all credit: a live writer
+ * charges its own again at its next renewal, and a dead one's is free. The ledger also has the sum
+ * of all writers' credit, which bounds the error meanwhile. A dead writer's part of that lapses,
+ * because the sum is kept by the minute in which it was granted. */
 #ifndef UCM_TIER_FILE_CREDIT_H
 #define UCM_TIER_FILE_CREDIT_H
 
@@ -20,6 +21,8 @@ struct ucm_credit {
     int64_t renewed_at;
     uint64_t granted; /* then, as the ledger has it */
     int64_t minute;
+    uint32_t scans;
+    bool is_counted;  /* among the ledger's writers */
     bool is_renewing; /* one thread goes to the ledger for all */
     int outcome;      /* of the last one that did */
 };

@@ -36,8 +36,8 @@ _Static_assert(sizeof(struct ucm_ledger_writes) == 48, "a stored format");
 struct ucm_ledger_credit {
     int64_t minute;      /* since 1970, by the server's clock */
     uint64_t bytes[2];   /* credit.h: granted in that minute and the one before, and still held */
-    uint32_t writers[2]; /* that hold it */
-    uint32_t scans;      /* finished so far, so that one periodic scan serves all writers */
+    uint32_t writers[2]; /* that asked for it */
+    uint32_t scans;      /* begun so far */
     uint32_t checksum;
 };
 _Static_assert(sizeof(struct ucm_ledger_credit) == 40, "a stored format");
