@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import time
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -22,8 +21,6 @@ from ucm._errors import StoreError
 
 FILE_BYTES = 8192
 _BLOCK_BYTES = 64
-_PROMPT_RECORDS = 100
-_PROMPTS_IN_FLIGHT = 2
 _PATH_MAX = 4096
 
 
@@ -58,16 +55,21 @@ class SlowMount:
         self._workspace = workspace
         self._writers = ExitStack()
 
-    def start_writers(self, count: int, **settings: str) -> list["subprocess.Popen[str]"]:
-        """Each is a process with a store of its own."""
+    def start_writers(
+        self, count: int, stores: int, **settings: str
+    ) -> list["subprocess.Popen[str]"]:
+        """Each is a process with so many stores, which share nothing but the mount."""
         config = {"store_pipeline": "NFS", "storage_backends": str(self.root), **settings}
         writers = []
         for _ in range(count):
-            own = self._workspace.store_config(unique_id=os.urandom(8).hex(), **config)
+            own = [
+                self._workspace.store_config(unique_id=os.urandom(8).hex(), **config)
+                for _ in range(stores)
+            ]
             writer = subprocess.Popen(
                 [sys.executable, "-m", __name__, json.dumps(own)],
                 cwd=Path(__file__).parents[1],
-                env=os.environ | self.environment,
+                env={"UC_LOGGER_LEVEL": "warning"} | os.environ | self.environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
@@ -88,12 +90,14 @@ def _answer_of(writer: "subprocess.Popen[str]") -> Any:
     return json.loads(line)
 
 
-def save(writers: Sequence["subprocess.Popen[str]"], records: int) -> tuple[float, int]:
-    """Each saves so many new records. Returns the seconds until all are on the mount, and how many
-    these writers have dropped since they started."""
+def save(
+    writers: Sequence["subprocess.Popen[str]"], prompts: int, records: int, period: float = 0
+) -> tuple[float, int]:
+    """Each store saves so many new prompts of so many records, at most one in a period. Returns the
+    seconds until all are on the mount, and how many records they have dropped since they opened."""
     started = time.perf_counter()
     for writer in writers:
-        print(records, file=writer.stdin, flush=True)
+        print(json.dumps([prompts, records, period]), file=writer.stdin, flush=True)
     dropped = sum(map(_answer_of, writers))
     return time.perf_counter() - started, dropped
 
@@ -104,22 +108,27 @@ def _finish(task: Task) -> None:
         task.finish()
 
 
-def _serve(config: dict[str, str]) -> None:
+def _save(stores: Sequence[Store], prompts: int, records: int, period: float) -> None:
     layout, page = Layout([[_BLOCK_BYTES]]), np.zeros(_BLOCK_BYTES, np.uint8)
-    with closing(Store(config.items())) as store:
+    memory = Memory(np.full(records, page.ctypes.data, np.uint64))
+    started, tasks = time.monotonic(), []
+    for turn in range(prompts * len(stores)):
+        time.sleep(max(0, started + turn * period / len(stores) - time.monotonic()))
+        blocks = Blocks(os.urandom(16 * records))
+        tasks.append(stores[turn % len(stores)].dump(layout, blocks, memory))
+    for task in tasks:
+        _finish(task)
+    for store in stores:
+        _finish(store.flush())
+
+
+def _serve(configs: Sequence[dict[str, str]]) -> None:
+    with ExitStack() as stack:
+        stores = [stack.enter_context(closing(Store(config.items()))) for config in configs]
         print(0, flush=True)
         for line in sys.stdin:
-            tasks: deque[Task] = deque()
-            for left in range(int(line), 0, -_PROMPT_RECORDS):
-                count = min(left, _PROMPT_RECORDS)
-                memory = Memory(np.full(count, page.ctypes.data, np.uint64))
-                tasks.append(store.dump(layout, Blocks(os.urandom(16 * count)), memory))
-                if len(tasks) > _PROMPTS_IN_FLIGHT:
-                    _finish(tasks.popleft())
-            while tasks:
-                _finish(tasks.popleft())
-            _finish(store.flush())
-            print(store.stats().dropped_records, flush=True)
+            _save(stores, *json.loads(line))
+            print(sum(store.stats().dropped_records for store in stores), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Saves of one writer and of eight to a stand-in for a shared mount, with a round trip of 2 ms.
+"""Saves of one writer and of many to a stand-in for a shared mount, with a round trip of 2 ms.
 
 The records are tiny, because the stand-in models round trips and not bandwidth.
 """
@@ -16,83 +16,105 @@ from bench.common.figures import Figure, lag_control, markdown_table, ratio_figu
 from harness.slow_mount import FILE_BYTES, SlowMount, save
 from harness.workspace import temporary_workspace
 
-WRITERS = 8
+_WRITERS = 8
 _ROUND_TRIP_US = 2000
 _BUDGET_RECORDS = 100_000
-_ROUND_RECORDS = 4000  # for each writer: eight of them replace a third of the directory
+_PROMPT_RECORDS = 100
+_ROUND_PROMPTS = 20  # for each writer: eight of them replace a sixth of the directory
 _ROUNDS = 3
+
+# The example in docs/guides/sizing.md.
+_FLEET_WRITERS = 100
+_FLEET_BUDGET_RECORDS = 880_000
+_FLEET_WRITER_RATE = 10
+_FLEET_SECONDS = 12
 
 
 def _cpu_seconds(writers: Sequence["subprocess.Popen[str]"]) -> float:
     fields = (Path(f"/proc/{each.pid}/stat").read_text().rpartition(")")[2] for each in writers)
-    return sum(int(tick) for each in fields for tick in each.split()[11:13]) / os.sysconf(
-        "SC_CLK_TCK"
-    )
+    ticks = sum(int(tick) for each in fields for tick in each.split()[11:13])
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def _measure(evicts: bool, rounds: int, settings: dict[str, str]) -> list[Figure]:
+def _dropped(state: str, dropped: int, detail: str) -> Figure:
+    return Figure(f"Records dropped, {state}", str(dropped), "", "0", dropped == 0, detail)
+
+
+def _measure_scaling(evicts: bool, rounds: int, round_trip_us: int) -> list[Figure]:
     budget = _BUDGET_RECORDS * FILE_BYTES * (1 if evicts else 100)
-    seconds: dict[int, list[float]] = {1: [], WRITERS: []}
+    records = _ROUND_PROMPTS * _PROMPT_RECORDS
+    alone, together, cores = [], [], []
     with temporary_workspace() as workspace, closing(SlowMount(workspace)) as mount:
         writers = mount.start_writers(
-            WRITERS,
+            _WRITERS,
+            stores=1,
             store_pipeline="Cache|NFS",
-            cache_buffer_capacity_gb="64MiB",  # a round fits, so that only the mount is waited for
+            cache_buffer_capacity_gb="32MiB",  # a round fits, so that only the mount is waited for
             nfs_capacity_gb=f"{budget}B",
-            **settings,
         )
-        save(writers[:1], _BUDGET_RECORDS if evicts else _BUDGET_RECORDS // 5)
+        for _ in range(_BUDGET_RECORDS // records // (1 if evicts else 5)):
+            save(writers[:1], _ROUND_PROMPTS, _PROMPT_RECORDS)
         counts = mount.controls
-        counts.round_trip_us = _ROUND_TRIP_US
-        _, dropped_before = save(writers, _ROUND_RECORDS // 8)
+        counts.round_trip_us = round_trip_us
         counts.ledger_updates = counts.removals = 0
         counts.most_bytes = counts.bytes
-        cores = []
         for _ in range(rounds):
-            seconds[1].append(save(writers[:1], _ROUND_RECORDS)[0] / _ROUND_RECORDS)
+            alone.append(save(writers[:1], _ROUND_PROMPTS, _PROMPT_RECORDS)[0] / records)
             before = _cpu_seconds(writers)
-            took, dropped = save(writers, _ROUND_RECORDS)
+            took, dropped = save(writers, _ROUND_PROMPTS, _PROMPT_RECORDS)
             cores.append((_cpu_seconds(writers) - before) / took)
-            seconds[WRITERS].append(took / _ROUND_RECORDS / WRITERS)
-        updates, removals, peak = counts.ledger_updates, counts.removals, counts.most_bytes / budget
-    state, saved = "evicting" if evicts else "with room", rounds * (WRITERS + 1) * _ROUND_RECORDS
-    one, all_ = (1 / statistics.median(series) for series in seconds.values())
-    scaling = ratio_figure(
-        f"Saves of {WRITERS} writers over one's, {state}",
-        *seconds.values(),
-        control=lag_control(seconds[1]),
-        least=6,
-    )
-    detail = f"{all_:.0f} / {one:.0f} records/s on {statistics.median(cores):.1f} cores, n={rounds}"
-    dropped -= dropped_before
+            together.append(took / records / _WRITERS)
+        work = f"{counts.ledger_updates} updates of the ledger, {counts.removals:,} evictions"
+        peak = counts.most_bytes / budget
+    state = "evicting" if evicts else "with room"
+    name = f"Saves of {_WRITERS} writers over one's, {state}"
+    scaling = ratio_figure(name, alone, together, control=lag_control(alone), least=6)
+    rates = " / ".join(f"{1 / statistics.median(series):.0f}" for series in (together, alone))
+    detail = f"{rates} records/s, {statistics.median(cores):.1f} cores busy, n={rounds}"
     figures = [
         replace(scaling, detail=detail),
-        Figure(f"Records a second of one writer, {state}", f"{one:.0f}", "", ">= 1000", one >= 1000),
-        Figure(
-            f"Records dropped, {state}",
-            str(dropped),
-            target="0",
-            met=dropped == 0,
-            detail=f"of {saved:,}, with {updates} updates of the ledger and {removals:,} evictions",
-        ),
+        _dropped(state, dropped, f"{rounds * (_WRITERS + 1) * records:,} saves, {work}"),
     ]
     if evicts:
-        figures.append(Figure("Highest use of the budget", f"{peak:.3f}", "", "<= 1.15", peak <= 1.15))
+        figures.append(
+            Figure("Highest use of the budget", f"{peak:.3f}", "", "<= 1.15", peak <= 1.15)
+        )
     return figures
 
 
-def measure(rounds: int = _ROUNDS, settings: Sequence[tuple[str, str]] = ()) -> list[Figure]:
-    return [each for evicts in (False, True) for each in _measure(evicts, rounds, dict(settings))]
+def _measure_fleet(round_trip_us: int) -> Figure:
+    """The writers all begin within a second, and none of them has any credit yet."""
+    with temporary_workspace() as workspace, closing(SlowMount(workspace)) as mount:
+        budget = f"{_FLEET_BUDGET_RECORDS * FILE_BYTES}B"
+        writers = mount.start_writers(
+            1, _FLEET_WRITERS, nfs_capacity_gb=budget, posix_data_trans_concurrency="16"
+        )
+        counts = mount.controls
+        counts.round_trip_us, counts.ledger_updates = round_trip_us, 0
+        took, dropped = save(writers, _FLEET_SECONDS, _FLEET_WRITER_RATE, period=1)
+        updates, counts.round_trip_us = counts.ledger_updates, 0
+    stored = _FLEET_WRITERS * _FLEET_WRITER_RATE * _FLEET_SECONDS - dropped
+    return _dropped(
+        f"{_FLEET_WRITERS} writers of {_FLEET_WRITER_RATE} a second",
+        dropped,
+        f"{stored:,} stored in {took:.1f} s, {updates} updates of the ledger",
+    )
+
+
+def measure(rounds: int = _ROUNDS, round_trip_us: int = _ROUND_TRIP_US) -> list[Figure]:
+    return [
+        *_measure_scaling(False, rounds, round_trip_us),
+        *_measure_scaling(True, rounds, round_trip_us),
+        _measure_fleet(round_trip_us),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=_ROUNDS, choices=range(2, 10))
-    parser.add_argument("--threads", help="that write in each writer, in place of the default")
+    parser.add_argument("--round-trip-us", type=int, default=_ROUND_TRIP_US)
     arguments = parser.parse_args()
-    settings = [("posix_data_trans_concurrency", arguments.threads)] if arguments.threads else []
-    os.environ.setdefault("UC_LOGGER_LEVEL", "warning")
-    print(markdown_table(measure(arguments.rounds, settings)))
+    print(markdown_table(measure(arguments.rounds, arguments.round_trip_us)))
 
 
 if __name__ == "__main__":

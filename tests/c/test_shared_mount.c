@@ -1,4 +1,5 @@
 /* A directory that other hosts may write to, where each call is a round trip. */
+#include "base/kernels.h"
 #include "faults.h"
 #include "tier/file/credit.h"
 
@@ -110,7 +111,6 @@ static void few_saves_go_to_the_ledger_and_a_writer_that_leaves_returns_its_cred
     ucm_store_close(store);
     struct ucm_ledger ledger = read_ledger();
     assert_int_equal(credit_in(ledger), 0);
-    assert_true(ledger.entry.used >= bytes_on_disk());
     assert_int_equal(ledger.writes.this_hour + ledger.writes.last_hour,
                      4 * MAX_BLOCKS * FILE_BYTES);
 }
@@ -150,10 +150,35 @@ static void saves_that_wait_for_a_locked_ledger_fail_together_and_not_as_a_full_
     ucm_directory_close(&directory);
 }
 
+static void a_save_waits_on_while_others_take_their_turns_at_the_ledger(void **state)
+{
+    (void)state;
+    ucm_store *store = must_open("NFS", NULL);
+    EVENTUALLY(read_ledger().credit.scans > 0);
+    struct ucm_directory directory;
+    struct ucm_ledger ledger;
+    open_directory(&directory);
+    assert_int_equal(ucm_ledger_begin(&directory, &ledger), 0);
+    struct engine *engine = make_small_chain(1, 1);
+    ucm_task *dump = start(ucm_dump, store, all_of(engine));
+    for (int64_t until = ucm_now() + 2500 * UCM_MILLISECOND; ucm_now() < until;) {
+        struct ucm_ledger_entry *entry = &ledger.entry;
+        entry->used++;
+        entry->checksum = ucm_crc32c(0, entry, offsetof(struct ucm_ledger_entry, checksum));
+        assert_int_equal(pwrite(ledger.lock.fd, entry, sizeof *entry, 0), sizeof *entry);
+        ucm_sleep(UCM_MILLISECOND);
+    }
+    ucm_ledger_unlock(&ledger.lock);
+    assert_int_equal(finish(dump, 1), 0);
+    free_engine(engine);
+    ucm_store_close(store);
+    ucm_directory_close(&directory);
+}
+
 /* Spends all that the writer has and more, and returns its new credit. */
 static uint64_t overspend(struct ucm_credit *credit, struct ucm_ledger *ledger, int64_t now)
 {
-    struct ucm_credit_limits limits = {UINT64_MAX, ALL_CREDIT, UCM_GIB};
+    struct ucm_credit_limits limits = {.own = UINT64_MAX, .all = ALL_CREDIT, .growth = UCM_GIB};
     int64_t deadline = INT64_MAX;
     assert_int_equal(ucm_credit_spend(credit, credit->left, 0, &deadline), !credit->renewed_at);
     if (credit->is_renewing)
@@ -199,17 +224,22 @@ static void a_dead_writers_part_of_that_sum_lapses_within_two_minutes(void **sta
     ucm_credit_destroy(&live);
 }
 
-static void credit_that_a_scan_has_forgotten_is_charged_again(void **state)
+static void credit_that_a_scan_has_forgotten_is_not_returned_a_second_time(void **state)
 {
     (void)state;
     struct ucm_credit credit;
     struct ucm_ledger ledger = {0};
     ucm_credit_init(&credit);
-    uint64_t spent_unseen = overspend(&credit, &ledger, 0);
-    ledger.credit.scans++;
-    ledger.entry.used = 0;
-    uint64_t held = overspend(&credit, &ledger, 0);
-    assert_int_equal(ledger.entry.used, spent_unseen + held);
+    for (int is_scanned = 0; is_scanned <= 1; is_scanned++) {
+        ledger.entry.used = UCM_GIB;
+        overspend(&credit, &ledger, 0);
+        if (is_scanned) {
+            ledger.credit.scans++;
+            ledger.entry.used = UCM_GIB;
+        }
+        ucm_credit_renew(&credit, &ledger, (struct ucm_credit_limits){0}, 0);
+        assert_int_equal(ledger.entry.used, UCM_GIB);
+    }
     ucm_credit_destroy(&credit);
 }
 
@@ -220,9 +250,10 @@ int main(void)
         TEST(few_saves_go_to_the_ledger_and_a_writer_that_leaves_returns_its_credit),
         TEST(a_scan_lists_and_removes_many_at_once_and_keeps_the_newest),
         TEST(saves_that_wait_for_a_locked_ledger_fail_together_and_not_as_a_full_disk),
+        TEST(a_save_waits_on_while_others_take_their_turns_at_the_ledger),
         cmocka_unit_test(any_number_of_writers_come_to_equal_parts_of_one_sum_of_credit),
         cmocka_unit_test(a_dead_writers_part_of_that_sum_lapses_within_two_minutes),
-        cmocka_unit_test(credit_that_a_scan_has_forgotten_is_charged_again),
+        cmocka_unit_test(credit_that_a_scan_has_forgotten_is_not_returned_a_second_time),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -20,12 +20,14 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define CREDIT_SHARE 24        /* of the budget, for all writers: with 1.1 it stays under 1.15 */
-#define REMOVALS_PER_REPORT 64 /* by each thread of a scan */
+#define CREDIT_SHARE 24         /* of the budget, for all writers: with 1.1 it stays under 1.15 */
+#define FIRST_CREDIT_WRITES 256 /* or a fleet that starts to write would queue for the ledger */
+#define REMOVALS_PER_REPORT 64  /* for every four threads of a scan */
 #define SHARED_RENEWAL_PERIOD (10 * UCM_SECOND)
 #define LEAST_SCAN_SHARE 50 /* of the budget, whose leases run out before another scan */
 #define SCAN_PERIOD (600 * UCM_SECOND)
 #define TIMEOUT (2 * UCM_SECOND)
+#define QUEUE_TIMEOUT (8 * UCM_SECOND)
 #define HIGHEST_FLOOR (8 * UCM_GIB)
 #define WATCH_PERIOD UCM_SECOND
 #define BACKOFF_WATCH_PERIOD (60 * UCM_SECOND)
@@ -159,25 +161,26 @@ static int commit(struct ucm_budget *budget, struct ucm_ledger *ledger)
     return rc;
 }
 
-/* Takes `less` off the ledger's total, then adds `more`. Gives the new one in `used`. */
-static int adjust(struct ucm_budget *budget, uint64_t less, uint64_t more, uint64_t *used)
+/* Takes `less` off the ledger's total. Gives the new one in `used`. */
+static int adjust(struct ucm_budget *budget, uint64_t less, uint64_t *used)
 {
     struct ucm_ledger ledger;
     int rc = begin(budget, &ledger);
     if (rc < 0)
         return rc;
-    *used = ledger.entry.used = ledger.entry.used - ucm_min(ledger.entry.used, less) + more;
+    *used = ledger.entry.used -= ucm_min(ledger.entry.used, less);
     return commit(budget, &ledger);
 }
 
-/* Gives the total that the scan is to replace. */
-static int announce_scan(struct ucm_budget *budget, uint64_t *used)
+/* Replaces `before`, the total when a scan began. What was charged during the scan stays on top,
+ * seen or not. */
+static int report_scan(struct ucm_budget *budget, uint64_t before, uint64_t found, uint64_t *used)
 {
     struct ucm_ledger ledger;
     int rc = begin(budget, &ledger);
     if (rc < 0)
         return rc;
-    *used = ledger.entry.used;
+    *used = ledger.entry.used = ledger.entry.used - ucm_min(ledger.entry.used, before) + found;
     atomic_store(&budget->scans, ++ledger.credit.scans);
     return commit(budget, &ledger);
 }
@@ -192,6 +195,7 @@ static struct ucm_credit_limits credit_limits(struct ucm_budget *budget, struct 
         .own = ucm_write_budget_share(&budget->writes, UCM_SECOND),
         .all = ucm_min(limit / CREDIT_SHARE, spare / 2),
         .growth = most - ucm_min(most, entry->used),
+        .least = FIRST_CREDIT_WRITES * cost,
     };
     if (!budget->directory->is_shared) /* where the ledger is cheap, it may as well be exact */
         limits.own = ucm_min(limits.own / 10, ucm_min(limit / 1024, 64 * UCM_MIB));
@@ -263,7 +267,7 @@ static bool evict(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan, uint
                   uint64_t *used)
 {
     uint64_t removed = 0, reported = 0;
-    uint32_t most = REMOVALS_PER_REPORT * dir_scan->width, unreported = 0;
+    uint32_t most = REMOVALS_PER_REPORT * ((dir_scan->width + 3) / 4), unreported = 0;
     for (uint32_t nth = 0; nth < dir_scan->count && removed < excess && should_continue(budget);) {
         uint32_t count = 0;
         for (uint64_t planned = removed;
@@ -271,12 +275,12 @@ static bool evict(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan, uint
             planned += ucm_dir_scan_bytes(dir_scan, nth + count) + UCM_BUCKET_BYTES;
         removed += ucm_dir_scan_evict(dir_scan, nth, count);
         nth += count;
-        if ((unreported += count) >= most && adjust(budget, removed - reported, 0, used) == 0) {
+        if ((unreported += count) >= most && adjust(budget, removed - reported, used) == 0) {
             reported = removed;
             unreported = 0;
         }
     }
-    return adjust(budget, removed - reported, 0, used) == 0 && removed > 0;
+    return adjust(budget, removed - reported, used) == 0 && removed > 0;
 }
 
 /* Lowers `excess` to what has no lease, but not below `least`. If that spares any record, returns
@@ -317,7 +321,7 @@ static void record_leased_rank(struct ucm_budget *budget, int64_t rank)
 static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
 {
     uint64_t used = 0;
-    if (announce_scan(budget, &used) < 0)
+    if (adjust(budget, 0, &used) < 0)
         return false;
     dir_scan->visit = budget->quota.share > 0 ? ucm_quota_visit : NULL;
     dir_scan->visitor = &budget->quota;
@@ -329,8 +333,7 @@ static bool scan_once(struct ucm_budget *budget, struct ucm_dir_scan *dir_scan)
     if (rc < 0 && rc != -ECANCELED)
         UCM_WARN_LIMITED("cannot list %s (%s): nothing is evicted there for now",
                          budget->directory->roots[0], ucm_strerror(rc));
-    /* What was charged during the scan stays on top, seen or not: the total errs high. */
-    if (rc < 0 || adjust(budget, used, dir_scan->total_bytes, &used) < 0)
+    if (rc < 0 || report_scan(budget, used, dir_scan->total_bytes, &used) < 0)
         return false;
 
     uint64_t limit = atomic_load(&budget->limit), wanted = atomic_exchange(&budget->wanted, 0);
@@ -515,6 +518,25 @@ static void wait_for_room(struct ucm_budget *budget, int64_t deadline)
         ucm_sleep(10 * UCM_MILLISECOND);
 }
 
+/* Tells a queue for the lock, as when a fleet starts to write, from a holder that hangs. */
+static bool has_ledger_moved(struct ucm_budget *budget, uint64_t before)
+{
+    struct ucm_ledger_entry entry;
+    return follow_ledger(budget, &entry, NULL) && entry.used != before;
+}
+
+static int charge_or_wait(struct ucm_budget *budget, int fd, uint64_t bytes, int64_t deadline)
+{
+    for (int64_t queue_deadline = ucm_now() + QUEUE_TIMEOUT;;) {
+        uint64_t used = atomic_load(&budget->used);
+        int rc = charge_ledger(budget, fd, bytes);
+        if (rc == -EAGAIN && ucm_now() < deadline)
+            wait_for_room(budget, deadline);
+        else if (rc != -EBUSY || ucm_now() >= queue_deadline || !has_ledger_moved(budget, used))
+            return rc == -EAGAIN ? -EDQUOT : rc;
+    }
+}
+
 int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes)
 {
     int64_t deadline = ucm_now() + TIMEOUT;
@@ -528,9 +550,7 @@ int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes)
             renew_credit_if_due(budget, INT64_MAX);
         return rc;
     }
-    while ((rc = charge_ledger(budget, fd, bytes)) == -EAGAIN && ucm_now() < deadline)
-        wait_for_room(budget, deadline);
-    rc = rc == -EAGAIN ? -EDQUOT : rc;
+    rc = charge_or_wait(budget, fd, bytes, deadline);
     ucm_credit_end_renewal(&budget->credit, rc);
     return rc;
 }

@@ -98,14 +98,14 @@ uint64_t ucm_credit_renew(struct ucm_credit *credit, struct ucm_ledger *ledger,
     uint64_t unclaimed = limits.all - ucm_min(limits.all, all->bytes[0] + all->bytes[1]);
     /* One share is kept for the next writer that comes. */
     uint64_t share = limits.all / ((uint64_t)all->writers[0] + all->writers[1] + 2);
-    uint64_t granted = ucm_min(GROWTH * (credit->spent + credit->awaited), limits.own);
+    uint64_t wanted = ucm_max(GROWTH * (credit->spent + credit->awaited), limits.least);
+    uint64_t granted = ucm_min(wanted, limits.own);
     credit->is_counted = granted > 0; /* even if it gets none, so that the others leave it some */
     granted = ucm_min(ucm_min(granted, credit->left + limits.growth), ucm_min(share, unclaimed));
 
-    if (all->scans != credit->scans)
-        ledger->entry.used += credit->granted;
     ledger->entry.used += granted;
-    ledger->entry.used -= ucm_min(ledger->entry.used, credit->left);
+    if (all->scans == credit->scans) /* or else a scan has taken it off already */
+        ledger->entry.used -= ucm_min(ledger->entry.used, credit->left);
     all->bytes[0] += granted;
     all->writers[0] += credit->is_counted;
     credit->left = ucm_min(credit->left, granted);

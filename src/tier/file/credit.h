@@ -31,6 +31,7 @@ struct ucm_credit {
 struct ucm_credit_limits {
     uint64_t own, all;
     uint64_t growth; /* that the budget has room for */
+    uint64_t least;  /* to ask for, however little was used of late */
 };
 
 void ucm_credit_init(struct ucm_credit *credit);

@@ -16,7 +16,7 @@ struct ucm_ledger_entry {
     char magic[8];
     ucm_id store_id; /* random: a directory that is emptied becomes another store */
     uint64_t budget; /* 0 is unlimited; UCM_DERIVED until one is chosen */
-    uint64_t used;   /* an estimate that errs high, corrected by each scan */
+    uint64_t used;   /* an estimate that includes credit, corrected by each scan */
     uint32_t origin;
     uint32_t checksum;
 };
@@ -37,7 +37,7 @@ struct ucm_ledger_credit {
     int64_t minute;      /* since 1970, by the server's clock */
     uint64_t bytes[2];   /* credit.h: granted in that minute and the one before, and still held */
     uint32_t writers[2]; /* that asked for it */
-    uint32_t scans;      /* begun so far */
+    uint32_t scans;      /* finished so far */
     uint32_t checksum;
 };
 _Static_assert(sizeof(struct ucm_ledger_credit) == 40, "a stored format");
