@@ -23,7 +23,8 @@ PIPELINES = pytest.mark.parametrize("pipeline", ["Cache", "Posix", "Cache|Posix"
 
 def rig_of(workspace, pipeline, quota="25%"):
     sizes = {"cache_buffer_capacity_gb": "16MiB", "posix_capacity_gb": "16MiB"}
-    return Rig(workspace, store_pipeline=pipeline, tenant_quota=quota, **sizes, **PLAIN)
+    capped = {} if quota is None else {"tenant_quota": quota}
+    return Rig(workspace, store_pipeline=pipeline, **capped, **sizes, **PLAIN)
 
 
 def shares(rig, tag):
