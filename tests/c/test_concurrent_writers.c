@@ -38,7 +38,8 @@ static unsigned wait_for_the_others(void)
 
 static unsigned chains_of_a_writer(void)
 {
-    return (unsigned)ucm_divide_up(5 * BUDGET / WRITERS, CHAIN_BLOCKS * block_bytes);
+    uint64_t budgets = is_on_a_shared_mount ? 1 : 5; /* that round finds the directory full */
+    return (unsigned)ucm_divide_up(budgets * BUDGET / WRITERS, CHAIN_BLOCKS * block_bytes);
 }
 
 static struct engine *make_chain(unsigned chain)

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #define ORPHAN_AGE (600 * UCM_SECOND)
+#define BUCKETS_PER_THREAD 16 /* at least, or starting it would cost more than it saves */
 #define CLOCK_SKEW_SECONDS 86400
 
 struct listing {
@@ -194,7 +195,7 @@ void ucm_dir_scan_close(struct ucm_dir_scan *scan)
 /* Without the threads, a scan is only slower. */
 static void widen(struct ucm_dir_scan *scan, unsigned buckets)
 {
-    unsigned width = (unsigned)ucm_min(buckets, UCM_MAX_WIDTH);
+    unsigned width = (unsigned)ucm_min(buckets / BUCKETS_PER_THREAD, UCM_MAX_WIDTH);
     struct ucm_thread_pool *threads = NULL;
     if (!scan->directory->is_shared || width <= scan->width ||
         ucm_thread_pool_start("ucm-scan", width - 1, &(cpu_set_t){0}, &threads) < 0)
