@@ -53,7 +53,7 @@ bool ucm_credit_begin_renewal(struct ucm_credit *credit, int64_t age)
 {
     pthread_mutex_lock(&credit->lock);
     bool is_due = !credit->is_renewing &&
-                  (credit->left < credit->granted / 2 || ucm_now() - credit->renewed_at >= age);
+                  (credit->left < credit->granted / 4 || ucm_now() - credit->renewed_at >= age);
     credit->is_renewing |= is_due;
     pthread_mutex_unlock(&credit->lock);
     return is_due;

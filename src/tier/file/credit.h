@@ -41,8 +41,8 @@ void ucm_credit_destroy(struct ucm_credit *credit);
  * them to the ledger itself. While it waits, each renewal that succeeds puts the deadline `timeout`
  * ahead, and one that fails after the deadline gives its error. */
 int ucm_credit_spend(struct ucm_credit *credit, uint64_t bytes, int64_t timeout, int64_t *deadline);
-/* True if the caller has to renew the credit: no other thread does, and it is half spent or at
- * least this old. */
+/* True if the caller has to renew the credit: no other thread does, and a quarter is left or it is
+ * at least this old. */
 bool ucm_credit_begin_renewal(struct ucm_credit *credit, int64_t age);
 bool ucm_credit_is_held(struct ucm_credit *credit);
 
