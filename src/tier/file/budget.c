@@ -46,7 +46,7 @@ struct ucm_budget {
     struct ucm_server_clock clock;
     struct ucm_write_budget writes;
     struct ucm_quota quota;
-    atomic_bool scan_posted, is_leaving, closing;
+    atomic_bool scan_posted, must_scan, is_leaving, closing;
     struct ucm_thread_pool *scanner;
     struct ucm_job scan, watch;
     struct ucm_ledger_lock scan_lock; /* during a scan */
@@ -185,6 +185,12 @@ static int report_scan(struct ucm_budget *budget, uint64_t before, uint64_t foun
     return commit(budget, &ledger);
 }
 
+static void post_scan(struct ucm_budget *budget)
+{
+    if (!atomic_exchange(&budget->scan_posted, true))
+        ucm_thread_pool_post(budget->scanner, UCM_PRIORITY_NORMAL, &budget->scan);
+}
+
 /* `cost` is that of a write which the disk has yet to see. */
 static struct ucm_credit_limits credit_limits(struct ucm_budget *budget, struct margin margin,
                                               const struct ucm_ledger_entry *entry, uint64_t cost)
@@ -243,9 +249,11 @@ static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
     if (fd >= 0 && !fits)
         atomic_store(&budget->wanted, cost);
     int64_t last_scan = atomic_load(&budget->last_scan);
-    if (ucm_max(used, ledger.entry.used) > limit || shortfall(margin, cost) > 0 || last_scan == 0 ||
+    if ((fd >= 0 && !fits) || shortfall(margin, cost) > 0 || last_scan == 0 ||
         ucm_now() - last_scan > SCAN_PERIOD)
         ucm_budget_scan_soon(budget);
+    else if (ledger.entry.used > limit)
+        post_scan(budget);
     return fd < 0 || fits ? 0 : -EAGAIN;
 }
 
@@ -394,11 +402,15 @@ static void run_scan(struct ucm_job *job)
 {
     struct ucm_budget *budget = UCM_CONTAINER(job, struct ucm_budget, scan);
     atomic_store(&budget->scan_posted, false);
+    struct ucm_ledger_entry entry;
+    /* The scan that was under way when this one was posted has usually made the room. */
+    if (!atomic_exchange(&budget->must_scan, false) && budget->directory->is_shared &&
+        follow_ledger(budget, &entry, NULL) && entry.used <= entry.budget)
+        return;
     if (scan(budget) != -EAGAIN || atomic_load(&budget->leased_rank) == 0)
         return;
     /* A writer that declines has no other way to hear of room. */
     struct ucm_ledger_writes writes;
-    struct ucm_ledger_entry entry;
     if (follow_ledger(budget, &entry, &writes))
         atomic_store(&budget->leased_rank, writes.leased_rank);
 }
@@ -443,8 +455,8 @@ void ucm_budget_maintain(struct ucm_budget *budget)
 
 void ucm_budget_scan_soon(struct ucm_budget *budget)
 {
-    if (!atomic_exchange(&budget->scan_posted, true))
-        ucm_thread_pool_post(budget->scanner, UCM_PRIORITY_NORMAL, &budget->scan);
+    atomic_store(&budget->must_scan, true);
+    post_scan(budget);
 }
 
 uint64_t ucm_budget_limit(const struct ucm_budget *budget)
