@@ -212,7 +212,7 @@ static struct ucm_credit_limits credit_limits(struct ucm_budget *budget, struct 
 
 /* Renews the credit, and charges for the file unless `fd` is -1. -EAGAIN: it has no room until some
  * is evicted. */
-static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
+static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes, uint64_t cost)
 {
     struct margin margin = measure_margin(budget->directory);
     int64_t offset = ucm_server_clock_offset(&budget->clock, budget->directory);
@@ -221,7 +221,7 @@ static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
     if (rc < 0)
         return rc == -EAGAIN ? -EBUSY : rc;
     uint64_t limit = ledger.entry.budget ? ledger.entry.budget : UINT64_MAX / 2;
-    uint64_t cost = fd < 0 ? 0 : bytes + UCM_BUCKET_BYTES, used = ledger.entry.used + cost;
+    uint64_t used = ledger.entry.used + cost;
     bool fits = fd >= 0 && cost <= limit && used <= limit + limit / 10 &&
                 margin.floor + cost <= margin.free_bytes;
     /* With the lock: a scan that begins after the charge forgets it, and so must find the file. */
@@ -260,7 +260,7 @@ static int charge_ledger(struct ucm_budget *budget, int fd, uint64_t bytes)
 static void renew_credit_if_due(struct ucm_budget *budget, int64_t age)
 {
     if (ucm_credit_begin_renewal(&budget->credit, age))
-        ucm_credit_end_renewal(&budget->credit, charge_ledger(budget, -1, 0));
+        ucm_credit_end_renewal(&budget->credit, charge_ledger(budget, -1, 0, 0));
 }
 
 static bool should_continue(void *state)
@@ -537,11 +537,12 @@ static bool has_ledger_moved(struct ucm_budget *budget, uint64_t before)
     return follow_ledger(budget, &entry, NULL) && entry.used != before;
 }
 
-static int charge_or_wait(struct ucm_budget *budget, int fd, uint64_t bytes, int64_t deadline)
+static int charge_or_wait(struct ucm_budget *budget, int fd, uint64_t bytes, uint64_t cost,
+                          int64_t deadline)
 {
     for (int64_t queue_deadline = ucm_now() + QUEUE_TIMEOUT;;) {
         uint64_t used = atomic_load(&budget->used);
-        int rc = charge_ledger(budget, fd, bytes);
+        int rc = charge_ledger(budget, fd, bytes, cost);
         if (rc == -EAGAIN && ucm_now() < deadline)
             wait_for_room(budget, deadline);
         else if (rc != -EBUSY || ucm_now() >= queue_deadline || !has_ledger_moved(budget, used))
@@ -549,10 +550,12 @@ static int charge_or_wait(struct ucm_budget *budget, int fd, uint64_t bytes, int
     }
 }
 
-int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes)
+int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes, bool is_bucket_new)
 {
+    /* A total that errs high brings the next scan forward, which only a local disk can afford. */
+    uint64_t cost = bytes + (is_bucket_new || !budget->directory->is_shared ? UCM_BUCKET_BYTES : 0);
     int64_t deadline = ucm_now() + TIMEOUT;
-    int rc = ucm_credit_spend(&budget->credit, bytes + UCM_BUCKET_BYTES, TIMEOUT, &deadline);
+    int rc = ucm_credit_spend(&budget->credit, cost, TIMEOUT, &deadline);
     if (rc < 0)
         return rc;
     if (rc == 0) {
@@ -562,7 +565,7 @@ int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes)
             renew_credit_if_due(budget, INT64_MAX);
         return rc;
     }
-    rc = charge_or_wait(budget, fd, bytes, deadline);
+    rc = charge_or_wait(budget, fd, bytes, cost, deadline);
     ucm_credit_end_renewal(&budget->credit, rc);
     return rc;
 }

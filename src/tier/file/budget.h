@@ -51,6 +51,6 @@ void ucm_budget_maintain(struct ucm_budget *budget);
 /* Charges for an empty file and gives it its full size, so that a scan counts all of it. -EDQUOT if
  * eviction cannot make room in time, -ENOSPC if it never could, and -EBUSY if the ledger
  * stays locked. */
-int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes);
+int ucm_budget_charge(struct ucm_budget *budget, int fd, uint64_t bytes, bool is_bucket_new);
 
 #endif

@@ -220,12 +220,13 @@ struct ucm_file_name ucm_parse_file_name(const char *name)
     return file;
 }
 
-int ucm_directory_create_file(const struct ucm_directory *directory, const struct ucm_path *path,
-                              int flags)
+static int create_file(const struct ucm_directory *directory, const struct ucm_path *path,
+                       int flags, bool *is_parent_new)
 {
     flags |= O_CREAT | O_CLOEXEC | O_NOFOLLOW;
     int fd = UCM_SYS(open, path->text, flags, directory->file_mode);
-    if (fd == -ENOENT) {
+    *is_parent_new = fd == -ENOENT;
+    if (*is_parent_new) {
         struct ucm_path parent = *path;
         *strrchr(parent.text, '/') = '\0';
         int rc = ucm_make_directories(parent.text, directory->directory_mode);
@@ -234,6 +235,12 @@ int ucm_directory_create_file(const struct ucm_directory *directory, const struc
     if (fd >= 0 && (directory->file_mode & S_IRWXG))
         UCM_SYS(fchmod, fd, directory->file_mode); /* past the umask */
     return fd;
+}
+
+int ucm_directory_create_file(const struct ucm_directory *directory, const struct ucm_path *path,
+                              int flags)
+{
+    return create_file(directory, path, flags, &(bool){false});
 }
 
 static int add_unique_suffix(struct ucm_path *path, uint32_t host, const char *suffix)
@@ -247,11 +254,11 @@ static int add_unique_suffix(struct ucm_path *path, uint32_t host, const char *s
 }
 
 int ucm_directory_create_temporary(const struct ucm_directory *directory, const ucm_id *key,
-                                   struct ucm_path *path)
+                                   struct ucm_path *path, bool *is_bucket_new)
 {
     ucm_record_path(directory, key, path);
     int rc = add_unique_suffix(path, ucm_host_of(directory, ucm_bucket_of(key)), TEMPORARY_SUFFIX);
-    int fd = rc < 0 ? rc : ucm_directory_create_file(directory, path, O_WRONLY | O_EXCL);
+    int fd = rc < 0 ? rc : create_file(directory, path, O_WRONLY | O_EXCL, is_bucket_new);
     if (fd >= 0)
         ucm_lock_byte(fd, 0, 0); /* on a mount with no locks, an orphan is known by its age */
     if (fd != -ENOTDIR && fd != -ELOOP && fd != -ENOENT)

@@ -90,7 +90,7 @@ int ucm_directory_create_file(const struct ucm_directory *directory, const struc
 /* Makes an empty file for a record to be written to, and returns its descriptor. Its first byte is
  * locked until that is closed, which tells it from what a killed writer left. */
 int ucm_directory_create_temporary(const struct ucm_directory *directory, const ucm_id *key,
-                                   struct ucm_path *path);
+                                   struct ucm_path *path, bool *is_bucket_new);
 /* Removes whatever is at the path. A directory that is not empty is only renamed. */
 int ucm_clear_path(const struct ucm_path *path);
 

@@ -177,9 +177,10 @@ static int posix_touch(struct ucm_tier *tier, const struct ucm_record_ref *ref)
     return raise_rank(posix, &path, &file, ref->rank);
 }
 
-static int fill(struct posix *posix, const ucm_id *key, int fd, const struct ucm_record *record)
+static int fill(struct posix *posix, const ucm_id *key, int fd, const struct ucm_record *record,
+                bool is_bucket_new)
 {
-    int rc = ucm_budget_charge(posix->budget, fd, record->bytes);
+    int rc = ucm_budget_charge(posix->budget, fd, record->bytes, is_bucket_new);
     if (rc == 0)
         rc = posix->kind == UCM_TIER_DS3FS ? ucm_usrbio_write(&posix->usrbio, key, fd, record)
                                            : ucm_file_write(&posix->io, fd, record);
@@ -192,10 +193,12 @@ static int write_file(struct posix *posix, const struct ucm_record_ref *ref,
                       const struct ucm_path *path, const struct ucm_record *record)
 {
     struct ucm_path temporary;
-    int fd = ucm_directory_create_temporary(&posix->directory, &ref->key, &temporary);
+    bool is_bucket_new = false;
+    int fd =
+        ucm_directory_create_temporary(&posix->directory, &ref->key, &temporary, &is_bucket_new);
     if (fd < 0)
         return fd;
-    int rc = fill(posix, &ref->key, fd, record);
+    int rc = fill(posix, &ref->key, fd, record, is_bucket_new);
     if (rc == 0) {
         set_rank(posix, &temporary, ref->rank);
         rc = UCM_SYS(rename, temporary.text, path->text);
