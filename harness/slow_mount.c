@@ -72,7 +72,7 @@ static bool travel(bool is_sent)
 
 static void add_bytes(int64_t amount)
 {
-    int64_t now = controls->bytes += amount, most = controls->most_bytes;
+    int64_t now = atomic_fetch_add(&controls->bytes, amount) + amount, most = controls->most_bytes;
     while (now > most && !atomic_compare_exchange_weak(&controls->most_bytes, &most, now))
         continue;
 }
