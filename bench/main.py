@@ -25,6 +25,7 @@ from bench.store import (
     remote_tiers,
     scale,
     sglang_files,
+    shared_mount,
     trace_replay,
 )
 from bench.store.kv_buffer import SHAPES
@@ -58,6 +59,7 @@ SECTIONS: dict[str, Callable[[Options], list[Figure]]] = {
     "s3": lambda options: remote_tiers.measure("S3", options),
     "valkey": lambda options: remote_tiers.measure("Valkey", options),
     "mooncake": lambda options: remote_tiers.measure("Mooncake", options),
+    "shared-mount": lambda _: shared_mount.measure(),
     "trace": _replay,
     "flood": _flood,
     "scale": lambda _: scale.measure(),
