@@ -168,6 +168,7 @@ spec:
     metadata:
       labels: {app: router}
     spec:
+      terminationGracePeriodSeconds: 120
       containers:
         - name: router
           image: ucm-vllm
@@ -180,6 +181,9 @@ spec:
             - --decode=http://decoder:8000
           readinessProbe:
             tcpSocket: {port: 8000}
+          lifecycle:
+            preStop:  # requests still arrive until every proxy has heard that the pod is ending
+              exec: {command: [sleep, "10"]}
 ---
 apiVersion: v1
 kind: Service

@@ -12,7 +12,6 @@ data:
           cache_buffer_capacity_gb: 48
           cache_directory: /mnt/cache
           cache_persist: true
-          posix_capacity_gb: 1000
 ---
 apiVersion: apps/v1
 kind: Deployment

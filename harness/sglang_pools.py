@@ -18,6 +18,7 @@ from ucm.integration.sglang._identity import Identity
 from ucm.integration.sglang.unifiedcache_store import UnifiedCacheStore
 
 PAGE = 64
+WEIGHTS = b"of no server"
 
 sgl_kernel.register()
 
@@ -84,7 +85,7 @@ def storage_config(**fields: Any) -> Any:
 
 
 def open_backend(settings: Mapping[str, Any], pool: Any, **fields: Any) -> UnifiedCacheStore:
-    identity = Identity(namespace({"weights": b"of no server"}), Note(["model"], "bfloat16", {}))
+    identity = Identity(namespace({"weights": WEIGHTS}), Note(["model"], "bfloat16", {}))
     _engine._running = _engine.Engine(read_config(settings), identity)
     backend = UnifiedCacheStore(storage_config(**fields))
     backend.register_mem_pool_host(pool)

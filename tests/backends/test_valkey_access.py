@@ -132,6 +132,13 @@ def test_a_user_that_may_not_read_stops_start_up(fleet, user):
         fleet.open(**user("~other:*", "+@all"))
 
 
+@pytest.mark.parametrize("saved", ["\ufeff{}", " {}", "{} \n"])
+def test_what_an_editor_added_to_a_password_is_named(fleet, backend, tmp_path, saved):
+    (tmp_path / "password").write_text(saved.format(backend.password))
+    with pytest.raises(StoreError, match="byte-order mark or a space"):
+        fleet.open(valkey_password_file=str(tmp_path / "password"))
+
+
 def test_a_password_can_be_rotated(fleet, backend, user):
     login = user("~*", "+@all")
     store = fleet.open(**login)

@@ -33,7 +33,10 @@ NEVER_FAIL = r"""
     | localtime_r | clock_gettime | nanosleep | get(e[ug]id|pid|env|auxval|pagesize) | stderr
     | free | closedir | dirfd | fclose | fgets | munmap | munlock | sigfillset | inotify_rm_watch
     | pthread_(mutex_.*|cond.*|once|join|sigmask|atfork) | .*printf | qsort | bcmp
+    | explicit_bzero | inet_pton | gai_strerror | freeaddrinfo
 """
+# These set no errno. Real servers and wrong certificates make them fail, in tests/backends.
+CONNECTING = r"(SSL|TLS|BIO|ERR|X509)_|getaddrinfo"
 RELEASES = {("sys.c", "close"), ("sys.c", "fcntl")}  # of descriptors and of their locks
 
 
@@ -163,12 +166,13 @@ def test_every_call_that_can_fail_passes_the_seam(library):
         for name in imports_of(library)
         if not re.fullmatch(NEVER_FAIL, name, re.VERBOSE)
         and not name.startswith("sqlite3_")  # test_answers.c fails SQLite's own calls
+        and not re.match(CONNECTING, name)
     }
     assert {"mmap", "pthread_create", "calloc", "preadv"} <= fallible
     bare_call = re.compile(rf"(?<![\w>.])({'|'.join(fallible)})\(")
     assert [
         (source.name, name)
-        for source in sorted(ROOT.glob("src/*/*.[ch]"))
+        for source in sorted(ROOT.glob("src/**/*.[ch]"))
         for name in bare_call.findall(source.read_text())
         if (source.name, name) not in RELEASES
     ] == []

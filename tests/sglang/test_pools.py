@@ -22,7 +22,6 @@ from harness.sglang_pools import (
     slots,
     state_pool,
 )
-from ucm._errors import StoreError
 
 SAVED_FROM, LOADED_TO = [5, 0, 3], [2, 7, 1]
 PAGE_FIRST = ["page_first", "page_first_direct"]
@@ -212,10 +211,13 @@ def test_every_fault_is_a_miss(backend_on, workspace):
     assert backend.batch_exists(keys) == 0
 
 
-def test_one_server_cannot_clear_a_shared_store(backend_on):
-    pool = attention_pool("page_first", 8)
-    backend = backend_on(pool)
-    keys = save(backend, pool)
-    with pytest.raises(StoreError, match="ucm purge"):
-        backend.clear()
-    assert backend.batch_exists(keys) == 3
+def test_clearing_removes_this_models_records_from_every_tier_and_no_others(
+    backend_on, monkeypatch
+):
+    pool, both = attention_pool("page_first", 8), {"store_pipeline": "Cache|Posix"}
+    ours = backend_on(pool, both)
+    monkeypatch.setattr("harness.sglang_pools.WEIGHTS", b"another model's")
+    theirs = backend_on(pool, both)
+    keys, _ = save(ours, pool), save(theirs, pool)
+    ours.clear()
+    assert (ours.batch_exists(keys), theirs.batch_exists(keys)) == (0, 3)

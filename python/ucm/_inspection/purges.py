@@ -1,4 +1,4 @@
-"""Tells running engines of a purge, by a file beside the store's notes on its models."""
+"""A purge, and the file beside the store's notes on its models that tells engines of one."""
 
 import contextlib
 import glob
@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ucm._core import Settings
+from ucm._errors import StoreError
 from ucm._inspection.model_notes import (
     home_folder,
     make_home_folder,
@@ -17,7 +18,8 @@ from ucm._inspection.model_notes import (
     store_folders,
     write_json,
 )
-from ucm._inspection.scan import ScanOptions, TierInfo, tiers_of
+from ucm._inspection.reports import Tiers, reach, unseen
+from ucm._inspection.scan import Inspection, ScanOptions, TierInfo, tiers_of
 
 _POLL_SECONDS = 0.1
 
@@ -45,6 +47,16 @@ def announce_purge(tiers: Sequence[TierInfo], options: ScanOptions) -> str | Non
         f"A running vLLM may save these blocks again from its own cache, since UCM cannot write "
         f"{errors[0]}: run this as the server's user, or restart vLLM and purge again."
     )
+
+
+def purge_namespace(settings: Settings, namespace: bytes) -> None:
+    with contextlib.closing(Inspection(settings)) as inspection:
+        reach(inspection, settings)
+        tiers = Tiers(inspection, unseen)
+        reports = tiers.scan("Purging", ScanOptions(namespaces={namespace}, removes=True))
+        reports = tiers.erase_pools(reports, drops_unfinished=True)
+    if gaps := [f"{each.tier.name}: {each.gap}" for each in reports if each.gap]:
+        raise StoreError(f"some records may remain, so run `ucm purge` ({'; '.join(gaps)})")
 
 
 class PurgeWatch:

@@ -291,12 +291,17 @@ static int read_password(const char *path, char password[MAX_PASSWORD_BYTES + 1]
 }
 
 /* The server's own words are left out, since an error may quote the command. */
-static int check_login(const struct ucm_valkey_command *auth)
+static int check_login(const struct ucm_valkey_command *auth, const char *password)
 {
     if (auth->reply->type == REDIS_REPLY_STATUS)
         return 0;
     if (ucm_valkey_is_error(auth, "ERR max number of clients"))
         return UCM_FAIL(EAGAIN, "Valkey has too many connections: raise its maxclients");
+    if (strncmp(password, "\xEF\xBB\xBF", 3) == 0 || strchr(" \t", password[0]) ||
+        strchr(" \t", password[strlen(password) - 1]))
+        return UCM_FAIL(EACCES,
+                        "Valkey refuses the password, which has a byte-order mark or a space "
+                        "at one end: remove that from valkey_password_file");
     return UCM_FAIL(EACCES, "Valkey refuses the password, or has none: check valkey_username and "
                             "valkey_password_file");
 }
@@ -310,7 +315,7 @@ static int log_in(struct ucm_valkey_connection *connection,
     auth.words[*address->username ? 2 : 1] = password;
     int rc = read_password(address->password_file, password);
     if (rc == 0 && (rc = ucm_valkey_exchange(connection, &auth)) == 0)
-        rc = check_login(&auth);
+        rc = check_login(&auth, password);
     explicit_bzero(password, sizeof password);
     explicit_bzero(connection->output, sizeof connection->output);
     ucm_valkey_free_replies(&auth, 1);

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _RESET = (
     "If a vLLM is running, its own prefix cache still holds these blocks. UCM will not save them "
     "from there. To empty it, restart vLLM, or POST /reset_prefix_cache (which needs "
-    "VLLM_SERVER_DEV_MODE=1)."
+    "VLLM_SERVER_DEV_MODE=1). For a running SGLang, POST /flush_cache."
 )
 _NONE_FOUND = (
     "No record of this tenant was found. If it had some, check its name: a request layer with "

@@ -63,7 +63,7 @@ def _print(server: UsersServer, total: "Snapshot", recent: "Snapshot | None") ->
     if recent:
         rate = sum(recent.of("prefill_saved_seconds").values()) / recent.seconds
         saved += f", and now {rate:.2f} s each second"
-    say(f"{saved}\n")
+    say(f"{saved}\n" if total.of("prefill_saved_seconds") else "")  # SGLang has no estimate
     _print_tokens(total, recent)
     say()
     _print_tiers(total, recent)

@@ -24,6 +24,8 @@ from ucm._inspection.descriptions import as_json, pick
 from ucm._inspection.erasure_logs import ErasureWatch
 from ucm._inspection.lost_hits import leave_note
 from ucm._inspection.model_notes import OR
+from ucm._inspection.purges import purge_namespace
+from ucm._inspection.reports import timeout_of
 from ucm._inspection.upkeep import Upkeep
 from ucm._metrics import registry
 from ucm._native import ID_BYTES
@@ -258,8 +260,14 @@ class UnifiedCacheStore(HiCacheStorage):
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
         return self._try_each(transfers, extra_info, saves=True)
 
-    def clear(self) -> NoReturn:
-        raise StoreError("other servers may share UCM's store: empty it with `ucm purge`")
+    def clear(self) -> None:
+        """SGLang reports success whatever happens here, so refusing would mislead."""
+        settings, identity = self._engine.config.store, self._engine.identity
+        if not identity:
+            raise StoreError("UCM no longer knows which model's KV to remove: run `ucm purge`")
+        self._store.flush().wait(timeout_of(settings))
+        if self._engine.is_first_on_host:
+            purge_namespace(settings, identity.namespace)
 
     def _copying(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError("UCM has only the zero-copy calls, which end in _v1 and _v2")
