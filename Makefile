@@ -33,17 +33,19 @@ disaggregation: .venv/ucm-installed .venv/servers-installed
 test: check test-backends test-sanitizers test-arm64 test-fuzz test-vllm test-sglang test-engine
 
 ifeq ($(MAKECMDGOALS),test)
-# Each stage prints when it ends. Tests that have deadlines run one stage at a time.
+# Each stage prints when it ends. Tests have deadlines, so no more run at once than two cores allow.
 MAKEFLAGS += --jobs --output-sync=target
 test-c: | .venv/ucm-installed .venv/servers-installed .venv/nixl-installed $(VLLMS) wheel \
           .venv/sglang/made
 test-python: | test-c
-test-backends: | test-python
-test-sanitizers: | test-backends
+test-backends: | test-c
+test-sanitizers: | test-python test-backends
 test-arm64: | test-sanitizers
 test-vllm: | test-arm64
-test-sglang: | test-vllm
-test-engine: | test-sglang lint
+test-sglang: | test-arm64
+test-engine: | test-vllm test-sglang lint
+# CI has 50 minutes. `make test-scheduler` runs every case on both versions.
+export UCM_TEST_CASES := $(firstword $(VERSION))=5 $(lastword $(VERSION))=36
 # What only computes runs beside them, on the time that they leave.
 SPARE := nice -n 19
 c-sanitizers: | c-release
@@ -132,7 +134,7 @@ test-vllm: .venv/ucm-installed .venv/nixl-installed $(VLLMS) wheel
 	    $(call on,$(lastword $(VERSION)),$(ON_NEWEST_VLLM)) $(call on,$(VERSION),$(ON_EACH_VLLM)))
 
 test-sglang: .venv/ucm-installed .venv/sglang/made
-	scripts/loopback-only .venv/sglang/bin/python -m pytest -n 2 --dist loadfile tests/sglang
+	scripts/loopback-only .venv/sglang/bin/python -m pytest tests/sglang
 
 # Two files at a time, as an engine spends most of its life starting, on one core. The longest go
 # first, so that neither core idles at the end.

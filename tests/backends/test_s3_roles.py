@@ -28,6 +28,7 @@ from ucm._bridge import aws_chain, s3_credentials
 from ucm._bridge.aws_chain import Keys
 from ucm._errors import BadInputError
 from ucm._inspection.erasure_logs import RemoteLog
+from ucm._inspection.scan import tiers_of
 
 BACKEND = S3
 
@@ -173,7 +174,8 @@ def test_a_process_takes_its_role_once_for_stores_and_the_log_of_erasures(
 ):
     assert_round_trips(fleet.open())
     assert_round_trips(fleet.open())
-    with contextlib.closing(RemoteLog(native_settings(fleet.config()))) as log:
+    settings = native_settings(fleet.config())
+    with contextlib.closing(RemoteLog(settings, tiers_of(settings)[-1])) as log:
         log.add({bytes(16): 7})
         assert log.read() == {bytes(16): 7}
     assert len(services.calls) == 1
