@@ -239,7 +239,8 @@ class ValkeyCluster(_Servers):
             cluster_allow_replica_migration="no",
         )
         self._buses[server] = bus
-        server.run("CLUSTER", "SET-CONFIG-EPOCH", len(self._buses))
+        # Each move of a slot raises an epoch, and a takeover fails if it only ties with one.
+        server.run("CLUSTER", "SET-CONFIG-EPOCH", 1000 * len(self._buses))
         for other in self.primaries:
             server.run("CLUSTER", "MEET", "127.0.0.1", other.port, self._buses[other])
         return server
@@ -295,6 +296,7 @@ class ValkeyCluster(_Servers):
         _wait_until(lambda: replica.client.info().get("master_link_status") == "up", "replicate")
         for server in self.primaries:
             _wait_until(partial(server.run, "CLUSTER", "REPLICAS", primary_id), "tell of a replica")
+        _wait_until(lambda: self._owners(replica) == self._owners(primary), "tell it the slots")
         return replica
 
     def promote(self, replica: Server, dead: Server) -> None:
