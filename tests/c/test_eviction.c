@@ -123,6 +123,19 @@ static void there_is_no_bonus_where_chains_that_were_used_twice_never_return(voi
     ucm_store_close(store);
 }
 
+/* Fails if a block is stored behind a missing one. */
+static bool has_lost_only_its_tail(ucm_store *store, unsigned chain)
+{
+    struct engine *engine = make_chain(chain);
+    struct ucm_batch batch = all_of(engine);
+    batch.used_at_ns = UCM_SECOND; /* so long ago that it is no use */
+    assert_int_equal(run(ucm_lookup, store, batch), 0);
+    for (size_t block = 1; block < BLOCKS; block++)
+        assert_true(results[block] < 0 || results[block - 1] >= 0);
+    free_engine(engine);
+    return results[0] >= 0 && results[BLOCKS - 1] < 0;
+}
+
 static void no_record_outlives_the_one_before_it(void **state)
 {
     (void)state;
@@ -131,14 +144,7 @@ static void no_record_outlives_the_one_before_it(void **state)
     for (unsigned turn = 0; turn < 2 * LEARNING; turn++) {
         unsigned range = 1 + (unsigned)rand_r(&seed) % 200;
         unsigned chain = (unsigned)rand_r(&seed) % range % (1 + range / 4);
-        struct engine *engine = make_chain(chain);
-        struct ucm_batch batch = all_of(engine);
-        batch.used_at_ns = UCM_SECOND; /* so long ago that it is no use */
-        assert_int_equal(run(ucm_lookup, store, batch), 0);
-        for (size_t block = 1; block < BLOCKS; block++)
-            assert_true(results[block] < 0 || results[block - 1] >= 0);
-        partly_kept += results[0] >= 0 && results[BLOCKS - 1] < 0;
-        free_engine(engine);
+        partly_kept += has_lost_only_its_tail(store, chain);
         request(store, store, chain, 1 + (unsigned)rand_r(&seed) % BLOCKS);
         /* The latest dump is taken in whatever its rank, and so is only the next to go. */
         request(store, store, 1000 + turn, 1);
@@ -163,16 +169,9 @@ static void a_chain_that_arrives_in_several_calls_is_evicted_tail_first(void **s
                 assert_int_equal(run(ucm_dump, worker, batch), 0);
             }
             free_engine(engine);
-            for (unsigned earlier = 0; earlier < chain; earlier++) {
-                engine = make_chain(100 * (unsigned)looked_up + earlier);
-                struct ucm_batch batch = all_of(engine);
-                batch.used_at_ns = UCM_SECOND; /* so long ago that it is no use */
-                assert_int_equal(run(ucm_lookup, scheduler, batch), 0);
-                for (size_t block = 1; block < BLOCKS; block++)
-                    assert_true(results[block] < 0 || results[block - 1] >= 0);
-                partly_kept += results[0] >= 0 && results[BLOCKS - 1] < 0;
-                free_engine(engine);
-            }
+            for (unsigned earlier = 0; earlier < chain; earlier++)
+                partly_kept +=
+                    has_lost_only_its_tail(scheduler, 100 * (unsigned)looked_up + earlier);
         }
         assert_true(partly_kept > 10);
         ucm_store_close(scheduler);
