@@ -18,8 +18,10 @@ from ucm._inspection.scan import ANY_AGE, Inspection, Medium, TierInfo, tiers_of
 Erasures = Mapping[bytes, int]  # by tag, the time of the latest, in ns since 1970
 
 NAME = "tenants.erased"
-LOCAL_POLL_SECONDS = 0.1
-REMOTE_POLL_SECONDS = 2.0
+# Each poll takes the GIL from the thread that schedules or launches steps.
+LOCAL_POLL_SECONDS, REMOTE_POLL_SECONDS = 0.5, 2.0
+# After these, every engine has seen a change.
+LOCAL_NOTICE_SECONDS, REMOTE_NOTICE_SECONDS = LOCAL_POLL_SECONDS + 0.25, REMOTE_POLL_SECONDS + 1
 MAX_ENTRIES = 10_000
 _MAX_BYTES = 1 << 20
 _TAG = re.compile("[0-9a-f]{32}")

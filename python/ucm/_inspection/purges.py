@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ucm._core import Settings
 from ucm._errors import StoreError
+from ucm._inspection.erasure_logs import LOCAL_NOTICE_SECONDS, LOCAL_POLL_SECONDS
 from ucm._inspection.model_notes import (
     home_folder,
     make_home_folder,
@@ -20,8 +21,6 @@ from ucm._inspection.model_notes import (
 )
 from ucm._inspection.reports import Tiers, reach, unseen
 from ucm._inspection.scan import Inspection, ScanOptions, TierInfo, tiers_of
-
-_POLL_SECONDS = 0.1
 
 
 def _file_name(namespace: bytes | None) -> str:
@@ -41,7 +40,7 @@ def announce_purge(tiers: Sequence[TierInfo], options: ScanOptions) -> str | Non
         except OSError as error:
             errors.append(f"{error.filename} ({error.strerror})")
         else:
-            time.sleep(3 * _POLL_SECONDS)
+            time.sleep(LOCAL_NOTICE_SECONDS)
             return None
     return (
         f"A running vLLM may save these blocks again from its own cache, since UCM cannot write "
@@ -87,7 +86,7 @@ class PurgeWatch:
                             self._on_purge(used_before)
                 if content or name not in seen:
                     seen[name] = content
-            if self._closed.wait(_POLL_SECONDS):
+            if self._closed.wait(LOCAL_POLL_SECONDS):
                 return
 
 

@@ -10,7 +10,7 @@ from ucm._core import Settings
 from ucm._errors import BadInputError, StoreError
 from ucm._inspection import erasure_logs
 from ucm._inspection.answers import answer_patterns, erase_answers, may_hold_answers
-from ucm._inspection.erasure_logs import LOCAL_POLL_SECONDS, REMOTE_POLL_SECONDS, Log
+from ucm._inspection.erasure_logs import LOCAL_NOTICE_SECONDS, REMOTE_NOTICE_SECONDS, Log
 from ucm._inspection.model_notes import make_home_folder
 from ucm._inspection.purges import deleted_but_open
 from ucm._inspection.reports import Progress, Report, Tiers, reach, unseen
@@ -118,7 +118,7 @@ def _announce(logs: Sequence[Log], answers_file: Path | None, tag: bytes) -> lis
                 pending.remove(log)
                 failures += [str(error)] * (log is not home or not logs)
         is_remote = any(log.is_remote for log in pending if log is not home)
-        time.sleep(REMOTE_POLL_SECONDS + 1 if is_remote else 3 * LOCAL_POLL_SECONDS)
+        time.sleep(REMOTE_NOTICE_SECONDS if is_remote else LOCAL_NOTICE_SECONDS)
         if not (pending := [log for log in pending if not _has(log, tag, at)]):
             break
     else:
