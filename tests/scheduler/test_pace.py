@@ -1,7 +1,9 @@
 """What a connector costs a GPU's short steps, counted in steps and calls."""
 
+import time
 from collections import Counter
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
@@ -9,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from harness.paced_engine import PacedEngine, prompt
 from ucm._metrics import registry
 from ucm._prefix.scheduler.scheduler import Scheduler
+from ucm.integration.vllm._connector import scheduler_side
 from ucm.integration.vllm._identity import chains
 
 pytestmark = pytest.mark.usefixtures("prompt_lookups")
@@ -101,8 +104,9 @@ def test_metrics_are_seldom_taken_from_a_busy_engine_and_all_before_it_rests(
 ):
     from vllm.v1.core.sched.interface import PauseState
 
-    monkeypatch.setattr("ucm.integration.vllm._connector.scheduler_side._METRICS_PERIOD", 1e6)
+    monkeypatch.setattr(scheduler_side, "_METRICS_PERIOD", 1e6)
     engine, counts = start(), Counter()
+    registry.take()
     takes = spy(monkeypatch, registry, "take")
     engine.start(prompt("miss", 257))
     engine.run(20)
@@ -117,3 +121,18 @@ def test_metrics_are_seldom_taken_from_a_busy_engine_and_all_before_it_rests(
             for readings in (batch.scheduler_stats.kv_connector_stats or {}).values():
                 counts.update({(name, label): sum(values) for name, _, label, values in readings})
     assert counts["missed_tokens", "new"] == 256
+
+
+def test_no_metrics_are_taken_before_the_first_token_of_a_hit_on_an_idle_engine(start, monkeypatch):
+    engine, tokens = start(decoding=0), prompt("hit", 1025)
+    store(engine, tokens)
+    engine.drain()
+    later = time.monotonic() + 3600
+    monkeypatch.setattr(scheduler_side, "time", SimpleNamespace(monotonic=lambda: later))
+    takes = spy(monkeypatch, registry, "take")
+    engine.step(engine.request(tokens, 100))
+    engine.run(20)
+    assert not takes
+    later += 1
+    engine.run(4)
+    assert takes

@@ -1,5 +1,6 @@
 """vLLM's requests and steps, translated for `ucm._prefix.scheduler`."""
 
+import math
 import secrets
 import time
 from collections import deque
@@ -48,7 +49,7 @@ logger = init_logger(__name__)
 # A step waits while those that it leaves in the queue are hashed, so a long queue takes several.
 _PREFETCHES_A_STEP = 16
 _PREFETCH_TOKENS_A_STEP = 1 << 17
-_METRICS_PERIOD = 1.0  # seconds, while the engine computes
+_METRICS_PERIOD = 1.0  # seconds, while the engine computes or loads
 
 
 class SchedulerSide:
@@ -78,7 +79,7 @@ class SchedulerSide:
         self._requests: dict[str, Any] = {}
         self._arrivals: dict[str, Any] = {}  # neither admitted nor prefetched yet
         self.loading: set[str] = set()  # those that vLLM holds back until a load ends
-        self._metrics_due = 0.0
+        self._metrics_due = math.inf
         self._own_hits = HiddenHits()
         # An engine in its caller's process stops with its last request. Blocks that were still held
         # then would fail a reset or a sleep.
@@ -350,11 +351,14 @@ class SchedulerSide:
 
     def _takes_metrics(self, step: Any) -> bool:
         """An engine that can hold blocks can also be kept stepping until they are taken."""
+        if not (self._held and (step.num_scheduled_tokens or self.loading)):
+            self._metrics_due = math.inf  # so that they delay no first token after a rest
+            return True
         now = time.monotonic()
-        if self._held and step.num_scheduled_tokens and now < self._metrics_due:
-            return False
-        self._metrics_due = now + _METRICS_PERIOD
-        return True
+        is_due = now >= self._metrics_due
+        if is_due or self._metrics_due == math.inf:
+            self._metrics_due = now + _METRICS_PERIOD
+        return is_due
 
     def _prefetch(self) -> None:
         tokens = 0
