@@ -132,7 +132,12 @@ def _against_own_hit(name: str, passes: Sequence[Answers], most: float | None = 
     control = (_seconds(passes, _PLAIN_AGAIN), plain)
     figure = ratio_figure(name, _seconds(passes, UCM), plain, control=control, most=most)
     load = statistics.median(_seconds(passes, _LOAD))
-    return replace(figure, note=f"the load takes {load * 1000:.1f} ms of UCM's time")
+    ours, own = (
+        statistics.median(answer.queued for answers in passes for answer in answers[each])
+        for each in (UCM, PLAIN)
+    )
+    waits = f"queued for {ours * 1000:.1f} ms against {own * 1000:.1f}"
+    return replace(figure, note=f"{waits}; the load takes {load * 1000:.1f} ms")
 
 
 def _cold_over(

@@ -17,6 +17,7 @@ from harness.workspace import Workspace, temporary_workspace
 PLAIN = "plain"
 COMPLETIONS = "/v1/completions"
 CACHE_BYTES = 2 << 30
+_QUEUED = "request_queue_time_seconds_sum"
 _SETTLE_SECONDS = 1.2  # vLLM's processes spin for a second after their last message
 
 
@@ -61,15 +62,18 @@ class Sources:
 @dataclass(frozen=True)
 class Answer:
     seconds: float  # until the first token
+    queued: float  # of those, from its arrival in the scheduler until its first step
     text: str
     sources: Sources
 
 
 def ask(server: Server, tokens: Sequence[int], answer_tokens: int = 1) -> Answer:
-    before = Sources.so_far(server)
+    before, queued = Sources.so_far(server), server.metric(_QUEUED)
     settle()
     seconds, text = server.stream(COMPLETIONS, completion(tokens, answer_tokens))
-    return Answer(seconds, text, Sources.so_far(server).since(before))
+    return Answer(
+        seconds, server.metric(_QUEUED) - queued, text, Sources.so_far(server).since(before)
+    )
 
 
 class Engines:
@@ -99,7 +103,7 @@ class Engines:
         while self._starting:
             server = self._starting.pop().wait_until_serving()
             for number in range(3):  # an engine's first requests are slow; these fill no block
-                server.post(COMPLETIONS, completion(prompt(f"first {number}", 15), 1))
+                server.stream(COMPLETIONS, completion(prompt(f"first {number}", 15), 1))
 
 
 @contextmanager
