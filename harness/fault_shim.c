@@ -1,10 +1,10 @@
 /* Preloaded into a server, this fails, slows or holds its calls on the files of one store. Its
  * controls are in a file that faults.py writes while the server runs. */
-#include <dlfcn.h>
+#include "preload.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -112,35 +112,8 @@ static long throttled(int fd, long bytes)
     return bytes;
 }
 
-static void *next_definition(void *_Atomic *known, const char *name)
-{
-    if (!*known)
-        *known = dlsym(RTLD_NEXT, name);
-    return *known;
-}
-
-/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and parameter lists. */
-
-/* Defines the symbol `name`, under a C name that no header's prototype can clash with. */
-#define REPLACE(type, name, parameters, ...)                     \
-    type shim_##name parameters __asm__(#name);                  \
-    type shim_##name parameters                                  \
-    {                                                            \
-        static void *_Atomic known;                              \
-        type(*real) parameters = next_definition(&known, #name); \
-        __VA_ARGS__                                              \
-    }
-#define REPLACE_BOTH(type, name, ...) \
-    REPLACE(type, name, __VA_ARGS__) REPLACE(type, name##64, __VA_ARGS__)
 #define UNLESS(refusal, ...) return (refusal) ? -1 : real(__VA_ARGS__);
 #define READING(fd, ...) return refused(READ, fd, NULL) ? -1 : throttled(fd, real(fd, __VA_ARGS__));
-#define OPTIONAL(type, name, after) \
-    va_list rest;                   \
-    va_start(rest, after);          \
-    type name = va_arg(rest, type); \
-    va_end(rest);
-
-/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* clang-format off */
 REPLACE(int, access, (const char *path, int mode), UNLESS(refused(LOOK_UP, -1, path), path, mode))

@@ -2,13 +2,13 @@
  * must send to its server sleeps for one round trip. Attributes that a listing or an earlier call
  * has fetched are free, bytes take no time, and the server is never busy. It also counts some calls
  * and the stored bytes of all processes, in a file that slow_mount.py reads. */
+#include "preload.h"
+
 #include <dirent.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/magic.h>
-#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -112,36 +112,9 @@ static int note_removal(int rc, int64_t bytes)
     return rc;
 }
 
-static void *next_definition(void *_Atomic *known, const char *name)
-{
-    if (!*known)
-        *known = dlsym(RTLD_NEXT, name);
-    return *known;
-}
-
-/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and parameter lists. */
-
-/* Defines the symbol `name`, under a C name that no header's prototype can clash with. */
-#define REPLACE(type, name, parameters, ...)                     \
-    type shim_##name parameters __asm__(#name);                  \
-    type shim_##name parameters                                  \
-    {                                                            \
-        static void *_Atomic known;                              \
-        type(*real) parameters = next_definition(&known, #name); \
-        __VA_ARGS__                                              \
-    }
-#define REPLACE_BOTH(type, name, ...) \
-    REPLACE(type, name, __VA_ARGS__) REPLACE(type, name##64, __VA_ARGS__)
 #define SENT_IF(condition, ...) \
     travel(condition);          \
     return real(__VA_ARGS__);
-#define OPTIONAL(type, name, after) \
-    va_list rest;                   \
-    va_start(rest, after);          \
-    type name = va_arg(rest, type); \
-    va_end(rest);
-
-/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* clang-format off */
 REPLACE_BOTH(int, statfs, (const char *path, struct statfs *system),
