@@ -1,7 +1,9 @@
 import contextlib
+import json
 
 import pytest
 
+from harness.cli import ucm
 from harness.workspace import temporary_workspace
 from tests.backends.support import Fleet
 
@@ -28,3 +30,16 @@ def backend(medium, monkeypatch):
 def fleet(backend, workspace):
     with contextlib.closing(Fleet(backend, workspace)) as made:
         yield made
+
+
+@pytest.fixture
+def run(fleet, workspace):
+    """The `ucm` command, with the settings of the first store that the fleet opens."""
+    first = fleet.config("Cache|")
+
+    def with_config(*arguments, **more):
+        file = workspace.root / "ucm.json"
+        file.write_text(json.dumps({"ucm_connector_config": first | more}))
+        return ucm(*arguments, "--config", file)
+
+    return with_config

@@ -13,6 +13,7 @@ import pytest
 
 from harness.backends.base import require_loopback_only
 from harness.backends.s3 import BUCKET, DOMAIN, REGION, S3
+from tests.backends.cli_conformance import assert_doctor_says_read_only
 from tests.backends.s3_relay import Answer, Relay, error
 from tests.backends.support import Prompt, eventually
 from ucm._errors import StoreError
@@ -272,6 +273,11 @@ def test_read_only_keys_serve_hits_and_upload_nothing(fleet, backend, relay, mon
     with pytest.raises(StoreError):
         Prompt(4).save(reader)
     assert relay.seen("PUT") == []
+
+
+def test_doctor_names_read_only_keys(backend, run, monkeypatch):
+    set_all(monkeypatch, temporary_keys(backend, "s3:GetObject", "s3:ListBucket"))
+    assert_doctor_says_read_only(run("doctor", "--json"), "S3")
 
 
 def test_keys_that_cannot_read_stop_start_up(fleet, backend, monkeypatch):

@@ -2,47 +2,15 @@
 
 import json
 import os
-from contextlib import closing
-from dataclasses import replace
-
-import pytest
 
 from harness.backends.s3 import BUCKET, S3
-from harness.cli import ucm
-from harness.workspace import temporary_workspace
-from tests.backends.support import Prompt
-from tests.python.test_follower import until
-from ucm._core import Store
-from ucm._ids import tenant_tag
-from ucm._inspection.follower import Follower
-from ucm._settings.config import read_config
+from tests.backends.cli_conformance import LLAMA, QWEN, AnyRemoteTier, hits, saved
 
 BACKEND = S3
-LLAMA, QWEN = b"\x11" * 16, b"\x22" * 16
 
 
-@pytest.fixture
-def run(fleet, workspace):
-    """With the settings of the first store that the fleet opens."""
-    first = fleet.config("Cache|")
-
-    def with_config(*arguments, **more):
-        file = workspace.root / "ucm.json"
-        file.write_text(json.dumps({"ucm_connector_config": first | more}))
-        return ucm(*arguments, "--config", file)
-
-    return with_config
-
-
-def saved(store, namespace, records, block_bytes=5000, salt=None):
-    prompt = Prompt(records, [[block_bytes], [77]], 1)
-    prompt.blocks = replace(prompt.blocks, namespace=namespace, tenant=tenant_tag(salt))
-    prompt.save(store)
-    return prompt
-
-
-def hits(store, prompt):
-    return int((store.lookup(prompt.layout, prompt.blocks).results() >= 0).sum())
+class TestConformance(AnyRemoteTier):
+    pass
 
 
 def test_a_bucket_is_listed_and_purged_by_model_and_age(fleet, backend, run):
@@ -94,21 +62,6 @@ def test_doctor_and_bench_leave_no_record_and_wrong_keys_are_named(backend, run,
     assert outcome.code == 3
     assert "S3: NOT purged" in outcome.out
     assert run("doctor").code == 1
-
-
-def test_another_host_follows_a_tenants_erasure_through_the_bucket(fleet, backend, run, tmp_path):
-    with temporary_workspace() as place:
-        config = fleet.config("Cache|") | {"cache_directory": str(place.pools)}
-        settings = read_config({"ucm_connector_config": config}).store
-        with (
-            closing(Follower(settings, tmp_path / "answers")) as follower,
-            closing(Store(settings)) as store,
-        ):
-            follower.start()
-            erased, kept = (saved(store, LLAMA, 2, salt=salt) for salt in ("acme", "other"))
-            assert run("purge", "--cache-salt", "acme", "--yes").code == 0
-            until(lambda: hits(store, erased) == 0)
-            assert (hits(store, kept), run("stat", "--json").tiers["S3"]["records"]) == (2, 2)
 
 
 def test_doctor_names_a_lifecycle_rule_that_covers_the_records(fleet, backend, run):

@@ -13,6 +13,7 @@ import pytest
 from harness.backends.valkey import Server, Valkey, make_certificate
 from harness.cli import ucm
 from tests.backends import conformance
+from tests.backends.cli_conformance import assert_doctor_says_read_only
 from tests.backends.support import Prompt
 from ucm._cli.local_server import free_port
 from ucm._errors import StoreError
@@ -125,6 +126,10 @@ def test_a_user_that_may_only_read_gets_hits(fleet, backend, user):
     Prompt(4).dump(reader).finish()
     assert reader.flush().wait(30)
     assert len(backend.names()) == 1
+
+
+def test_doctor_names_a_user_that_may_only_read(run, user):
+    assert_doctor_says_read_only(run("doctor", "--json", **user("~*", "+@read")), "Valkey")
 
 
 def test_a_user_that_may_not_read_stops_start_up(fleet, user):

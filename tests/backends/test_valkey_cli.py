@@ -1,33 +1,15 @@
 """The `ucm` command on Valkey."""
 
-import json
 import os
-from contextlib import closing
-
-import pytest
 
 from harness.backends.valkey import PREFIX, Valkey
-from harness.cli import ucm
-from harness.workspace import temporary_workspace
-from tests.backends.test_s3_cli import LLAMA, QWEN, hits, saved
-from tests.python.test_follower import until
-from ucm._core import Store
-from ucm._inspection.follower import Follower
-from ucm._settings.config import read_config
+from tests.backends.cli_conformance import LLAMA, QWEN, AnyRemoteTier, hits, saved
 
 BACKEND = Valkey
 
 
-@pytest.fixture
-def run(fleet, workspace):
-    """With the settings of the first store that the fleet opens."""
-    first = fleet.config("Cache|")
-
-    def with_config(*arguments, **more):
-        (file := workspace.root / "ucm.json").write_text(json.dumps(first | more))
-        return ucm(*arguments, "--config", file)
-
-    return with_config
+class TestConformance(AnyRemoteTier):
+    pass
 
 
 def test_records_are_listed_and_purged_by_model_and_age_and_nothing_else_is(fleet, backend, run):
@@ -84,18 +66,3 @@ def test_a_purge_says_that_a_server_is_down(backend, run):
     finally:
         backend.restart()
     assert [(each.code, "Valkey: NOT purged" in each.out) for each in outcomes] == [(3, True)] * 2
-
-
-def test_another_host_follows_a_tenants_erasure(fleet, backend, run, tmp_path):
-    with temporary_workspace() as place:
-        config = fleet.config("Cache|") | {"cache_directory": str(place.pools)}
-        settings = read_config({"ucm_connector_config": config}).store
-        with (
-            closing(Follower(settings, tmp_path / "answers")) as follower,
-            closing(Store(settings)) as store,
-        ):
-            follower.start()
-            erased, kept = (saved(store, LLAMA, 2, salt=salt) for salt in ("acme", "other"))
-            assert run("purge", "--cache-salt", "acme", "--yes").code == 0
-            until(lambda: hits(store, erased) == 0)
-            assert (hits(store, kept), run("stat", "--json").tiers["Valkey"]["records"]) == (2, 2)

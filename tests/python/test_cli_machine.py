@@ -20,6 +20,7 @@ from ucm._cli.documents import read_documents
 from ucm._cli.kv_size import bytes_per_token
 from ucm._cli.terminal import CommandError
 from ucm._core import Blocks, Layout, Memory, Store
+from ucm._shared_memory import room_for_a_pool
 
 
 def checks_of(outcome):
@@ -64,6 +65,14 @@ def test_doctor_passes_a_sound_machine_and_makes_nothing(workspace):
     assert {"Device", "Shared memory", "Cache", "Posix", "Direct I/O, Posix"} <= checks.keys()
     assert [path.name for path in workspace.root.iterdir()] == ["ucm.json"]
     assert not [*workspace.pools.iterdir()]
+
+
+def test_doctor_counts_a_pool_that_is_still_growing_as_room_for_itself(workspace):
+    budget = room_for_a_pool(str(workspace.pools)) * 3 // 4
+    with (workspace.pools / "ucm-pool-growing").open("wb") as pool:
+        pool.truncate(budget)
+    config = write_config(workspace, cache_buffer_capacity_gb=f"{budget}B")
+    assert checks_of(ucm("doctor", "--json", "--config", config))["Shared memory"]["status"] == "ok"
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from ucm._background import in_background
 from ucm._cli import machine
 from ucm._cli.expiry import expiry_advice
 from ucm._cli.options import load_config
-from ucm._cli.probe import nearest_directory, run_trials
+from ucm._cli.probe import ReadOnlyError, nearest_directory, run_trials
 from ucm._cli.store_contents import contents_of
 from ucm._cli.terminal import CommandError
 from ucm._cli.units import budget_text, size_text
@@ -32,6 +32,7 @@ from ucm._vllm_versions import INSTALL, TESTED_VERSIONS, check_version
 from ucm.integration.sglang import _versions as sglang
 
 _TEST_BYTES = 64 << 10
+_IS_READ_ONLY = "is read-only: it serves hits and stores nothing"
 _LOW_SPACE_BYTES = 1 << 30
 _TIMEOUTS_PER_CHECK = 5  # to connect, save, load, remove and close
 _ORIGINS: dict[int, str] = {
@@ -157,14 +158,16 @@ def _shared_memory(tier: TierInfo) -> Check:
     fix = "enlarge it (docker's --shm-size), or set cache_directory to a larger tmpfs"
     try:
         free = shutil.disk_usage(directory).free
-        pools = sum(each.lstat().st_blocks * 512 for each in Path(directory).glob("ucm-pool-*"))
+        files = [each.lstat() for each in Path(directory).glob("ucm-pool-*")]
     except OSError as error:
         return _problem(name, error, "set cache_directory to a tmpfs that exists")
-    memory = _native.available_memory()
+    memory, pools = _native.available_memory(), sum(each.st_blocks * 512 for each in files)
     finding = f"{size_text(free)} free in {directory}, and {size_text(memory)} of memory"
     if pools:
         finding += f"; UCM's pools hold {size_text(pools)}"
-    if tier.budget and tier.budget > pools + room_for_a_pool(directory):
+    # The room leaves out what the pools have yet to grow into.
+    room = room_for_a_pool(directory) + sum(each.st_size for each in files)
+    if tier.budget and tier.budget > room:
         finding += f", so Cache will be smaller than its {size_text(tier.budget)}"
         return Check(name, Status.WARNING, finding, f"lower cache_buffer_capacity_gb, or {fix}")
     if not tier.budget and free + pools < _LOW_SPACE_BYTES:
@@ -231,8 +234,7 @@ def _permissions(tier: TierInfo) -> Check | None:
         return None
     fix = "run as its owner on a writable mount, or set share_with_group for all its users"
     if os.access(root, os.R_OK | os.X_OK):
-        finding = f"{root} is read-only: it serves hits and stores nothing"
-        return Check(tier.name, Status.WARNING, finding, fix)
+        return Check(tier.name, Status.WARNING, f"{root} {_IS_READ_ONLY}", fix)
     return Check(tier.name, Status.PROBLEM, f"this user may not read {root}", fix)
 
 
@@ -256,6 +258,9 @@ def _tier(settings: Settings, tier: TierInfo) -> Check:
         run_trials(settings, tier, _TEST_BYTES, _TEST_BYTES, 1)
         if tier.medium is Medium.DIRECTORY:
             return _disk(tier, finding)
+    except ReadOnlyError:
+        fix = "if this host is to store KV, allow its user to write and delete"
+        return Check(tier.name, Status.WARNING, f"{tier.location} {_IS_READ_ONLY}", fix)
     except (StoreError, OSError) as error:
         is_remote = tier.medium >= Medium.BUCKET and not isinstance(error, BadInputError)
         fix = "check its server, its address and its credentials: a warning on stderr has the cause"

@@ -4,6 +4,7 @@ Cache and the directory tiers get a scratch folder in the configured location, s
 budget of their own and evict nothing. Other tiers get random ids, which are removed afterwards.
 """
 
+import errno
 import os
 import tempfile
 import time
@@ -29,6 +30,10 @@ _PLACING_KEYS = (
     "s3_url",
     "valkey_url",
 )
+
+
+class ReadOnlyError(StoreError):
+    """The tier serves this user hits, but takes no record."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,10 @@ def _trial(store: Store, folders: Sequence[str], records: int, shard_bytes: int)
     )
     try:
         started = time.perf_counter()
-        store.dump(layout, blocks, source).finish()
+        save = store.dump(layout, blocks, source)
+        if -errno.EROFS in save.results():
+            raise ReadOnlyError("the tier is read-only: allow this user to write and delete")
+        save.finish()
         drop_from_page_cache(file for at in folders for file in Path(at).glob("*/???/*"))
         written = time.perf_counter()
         store.load(layout, blocks, target).finish()
