@@ -23,7 +23,7 @@ WHOLE_CHUNKS, ORDINARY = 2048, 2192
 _PLAIN_AGAIN = "plain again"
 _LOAD = "UCM's load"  # the part of its time
 _ALL_SERVERS = (UCM, LMCACHE, PLAIN, _PLAIN_AGAIN)
-_PROMPTS_IN_GIB = 10
+_BLOCK_TOKENS, _BLOCKS_IN_GIB = 128, 180
 
 Answers = dict[str, list[Answer]]
 
@@ -105,7 +105,8 @@ class _Run:
         hit, other = sources.own_cache, sources.connector
         if name in self._directories:
             hit, other = other, hit
-        as_expected = (hit and sources.computed < lmcache_daemon.CHUNK_TOKENS) if tier else not hit
+        most = lmcache_daemon.CHUNK_TOKENS if name == LMCACHE else _BLOCK_TOKENS
+        as_expected = (hit and sources.computed <= most) if tier else not hit
         if other or not as_expected:
             raise RuntimeError(f"{name} was to {'hit' if tier else 'miss'}, but: {sources}")
         if name == UCM and tier and list(served := self._servers[UCM].last_load()) != [tier]:
@@ -150,7 +151,9 @@ def _cold_over(
 
 def measure(options: Options) -> list[Figure]:
     lengths, repeats = (WHOLE_CHUNKS, ORDINARY), range(options.repeats)
-    with engines(pool_gib=math.ceil(options.prompts / _PROMPTS_IN_GIB)) as side_by_side:
+    # The plain server caches one more block whenever it computes a prompt's last block again.
+    blocks = options.prompts * (math.ceil(ORDINARY / _BLOCK_TOKENS) + 2 * (1 + options.repeats))
+    with engines(pool_gib=math.ceil(blocks / _BLOCKS_IN_GIB)) as side_by_side:
         run = _Run(side_by_side, options.prompts)
         cold = run.misses()
         warm = {tokens: [run.hits_from_memory(tokens) for _ in repeats] for tokens in lengths}
