@@ -60,8 +60,9 @@ check: lint test-c test-python
 
 wheel: dist/.made
 
-bench: .venv/ucm-installed .venv/peers-installed .venv/servers-installed c-release \
-    .venv/vllm/0.36.0/made .venv/sglang/made .venv/nixl-installed
+BENCH_NEEDS := .venv/peers-installed .venv/servers-installed c-release .venv/vllm/0.36.0/made \
+    .venv/sglang/made .venv/nixl-installed
+bench: .venv/ucm-installed $(if $(filter -h --help,$(BENCH_FLAGS)),,$(BENCH_NEEDS))
 	$(BIN)/python -m bench.main $(BENCH_FLAGS)
 
 soak: .venv/ucm-installed

@@ -125,12 +125,16 @@ def main() -> int:
     report = Report(given.results.resolve() / time.strftime("%Y%m%d-%H%M%S"))
     report.results.add(f"# Check on {given.device}\n\n{_describe_machine(room)}")
     report.results.add(f"- Prompts of {tokens} tokens. Engine flags: {given.engine_flags}")
+    if not on_gpu:
+        report.results.add("- This is a rehearsal on a tiny model. Its figures say nothing of UCM.")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a worker's core would take minutes to write
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the running part is killed too
         signal.signal(number, signal.default_int_handler)
     chosen = [part for part in parts if part.name in (given.parts or names)]
     if unfinished := run(chosen, report, _SECONDS):
         print(f"\nTo run the unfinished parts again, add PARTS='{' '.join(unfinished)}'")
+    else:
+        print("\nNo part failed.")
     print(f"\nThe results and the log are in {report.log.path.parent}")
     return bool(unfinished)
 
