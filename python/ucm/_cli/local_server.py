@@ -1,10 +1,12 @@
 """A vLLM on this machine: its flags, its process and what its log says."""
 
 import contextlib
+import errno
 import functools
 import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -23,6 +25,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BESIDE_PYTHON = Path(sys.executable).with_name("vllm")  # which is sure to have UCM's plug-in
 VLLM = _BESIDE_PYTHON if _BESIDE_PYTHON.exists() else Path(shutil.which("vllm") or _BESIDE_PYTHON)
 _START_SECONDS = 900
+_PORTS = range(10000, 30000)
 _LOOKUP_LINE = r"request_id: (\S+), total_blocks_num: (\d+), hit hbm: (\d+), hit external: (\d+)"
 LOAD_LINE = r"request_id: (\S+), loaded blocks in [\d.]+ ms: (.*)"
 _EXCEPTION_LINE = r"(?m)^(?:\(.*?\) )?(?:ERROR .*?\] )?([\w.]*(?:Error|Exception): .*)"
@@ -90,9 +93,16 @@ def served_by_tier(line: str) -> dict[str, int]:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Below Linux's ephemeral ports, which any socket may take before a slow server binds."""
+    while True:
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", secrets.choice(_PORTS)))
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            else:
+                return int(probe.getsockname()[1])
 
 
 class Service(Client):
