@@ -107,11 +107,11 @@ os.kill(os.getpid(), 9)
 
 def test_a_killed_hosts_dirty_records_never_reach_the_shared_tier(hosts):
     here, there = hosts
-    shared, saved = here.workspace.root / "shared", 0
-    # On a busy machine, writeback can finish before the kill.
-    while sum(not file.suffix for file in shared.glob("ucm-v1/???/*")) == saved:
+    shared = here.workspace.root / "shared"
+    for saved in range(100, 1100, 100):  # on a busy machine, writeback can finish before the kill
         save_and_be_killed(there)
-        saved += 100
+        if sum(not file.suffix for file in shared.glob("ucm-v1/???/*")) < saved:
+            break
     outcome = purge(here, "--cache-salt", "the-salt-of-acme", "--json")
     assert outcome.tiers["NFS"]["records"] < saved
     with closing(follower_of(there)), there.open():

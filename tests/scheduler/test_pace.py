@@ -130,8 +130,9 @@ def test_no_metrics_are_taken_before_the_first_token_of_a_hit_on_an_idle_engine(
     later = time.monotonic() + 3600
     monkeypatch.setattr(scheduler_side, "time", SimpleNamespace(monotonic=lambda: later))
     takes = spy(monkeypatch, registry, "take")
-    engine.step(engine.request(tokens, 100))
+    engine.step(request := engine.request(tokens, 100))
     engine.run(20)
+    assert engine.worker.first_steps[request.request_id][1] == 1024
     assert not takes
     later += 1
     engine.run(4)
